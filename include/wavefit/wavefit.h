@@ -1,0 +1,210 @@
+/* wavefit's C interface. docs/c-api.md has the rules that every call follows.
+ *
+ * A call returns WAVEFIT_OK, or another status after writing nothing to its operands.
+ * Structs that begin with `struct_size` may grow: zero them, then set it to their sizeof.
+ */
+#ifndef WAVEFIT_WAVEFIT_H_
+#define WAVEFIT_WAVEFIT_H_
+
+/* NOLINTBEGIN(modernize-*, performance-enum-size): this header is C. */
+#include <stddef.h>
+#include <stdint.h>
+
+#define WAVEFIT_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---- */
+
+typedef enum wavefit_status {
+  WAVEFIT_OK = 0,
+  WAVEFIT_INVALID_VALUE = 1,   /* a shape, stride, size, pointer or device breaks a rule */
+  WAVEFIT_INVALID_TYPE = 2,    /* an operand has a type that the operation does not take */
+  WAVEFIT_SHORT_WORKSPACE = 3, /* the workspace is smaller than its query says */
+  WAVEFIT_UNAVAILABLE = 4,     /* the back end, driver or device is missing */
+  WAVEFIT_DEVICE_ERROR = 5,    /* the driver refused a load or a launch */
+  WAVEFIT_INTERNAL_ERROR = 6
+} wavefit_status;
+
+/* Such as "1.2.3". */
+WAVEFIT_API const char* wavefit_version(void);
+
+/* Such as "invalid value". */
+WAVEFIT_API const char* wavefit_status_name(wavefit_status status);
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+WAVEFIT_API const char* wavefit_last_error(void);
+
+/* ---- Devices ---- */
+
+/* The values are DLPack's. */
+typedef enum wavefit_device_type { WAVEFIT_CPU = 1, WAVEFIT_CUDA = 2 } wavefit_device_type;
+
+typedef struct wavefit_device {
+  int32_t type; /* a wavefit_device_type */
+  int32_t index;
+} wavefit_device;
+
+/* Its strings last as long as the process. */
+typedef struct wavefit_device_info {
+  size_t struct_size;
+  const char* name;
+  const char* arch; /* what plans are made for, such as "sm_90" */
+  int64_t compute_units;
+  int64_t shared_bytes; /* the most that one workgroup may have */
+} wavefit_device_info;
+
+/* Fails with WAVEFIT_UNAVAILABLE, and a message that says why, if there is no such device. */
+WAVEFIT_API wavefit_status wavefit_device_count(wavefit_device_type type, int32_t* count);
+
+WAVEFIT_API wavefit_status wavefit_describe_device(wavefit_device device,
+                                                   wavefit_device_info* info);
+
+/* Loads every kernel for `device` now. Otherwise each is loaded on its first use. */
+WAVEFIT_API wavefit_status wavefit_init(wavefit_device device);
+
+/* ---- Tensors ---- */
+
+#define WAVEFIT_MAX_RANK 8
+
+typedef enum wavefit_dtype { WAVEFIT_BF16 = 1, WAVEFIT_FP16 = 2, WAVEFIT_FP32 = 3 } wavefit_dtype;
+
+typedef struct wavefit_tensor {
+  void* data;    /* aligned to its element */
+  int32_t dtype; /* a wavefit_dtype */
+  int32_t rank;
+  wavefit_device device;
+  int64_t sizes[WAVEFIT_MAX_RANK];
+  int64_t strides[WAVEFIT_MAX_RANK]; /* in elements */
+} wavefit_tensor;
+
+typedef struct wavefit_buffer {
+  void* data;
+  size_t bytes;
+} wavefit_buffer;
+
+/* ---- 4-bit weights, in bitsandbytes' stored format (docs/four-bit.md) ---- */
+
+typedef enum wavefit_code_4bit { WAVEFIT_NF4 = 1, WAVEFIT_FP4 = 2 } wavefit_code_4bit;
+
+/* The comments give each buffer's least size, for `count` elements in `blocks` blocks. */
+typedef struct wavefit_weight_4bit {
+  size_t struct_size;
+  int32_t code;       /* a wavefit_code_4bit */
+  int32_t block_size; /* a power of two from 32 to 4096 */
+  int32_t nested;     /* nonzero if the scales are themselves quantised */
+  int32_t rank;
+  wavefit_device device;
+  int64_t sizes[WAVEFIT_MAX_RANK];
+  wavefit_buffer packed;        /* ceil(count / 2) bytes */
+  wavefit_buffer absmax;        /* `blocks` floats, or as many bytes if nested */
+  wavefit_buffer nested_absmax; /* ceil(blocks / 256) floats; this and the rest only if nested */
+  wavefit_buffer nested_code;   /* 256 floats */
+  wavefit_buffer nested_offset; /* 1 float, on the device like the others */
+} wavefit_weight_4bit;
+
+/* To keep a weight in one allocation: fill in all but its buffers, ask for the size, allocate that
+ * much on 16 bytes, and bind it. */
+WAVEFIT_API wavefit_status wavefit_weight_4bit_bytes(const wavefit_weight_4bit* weight,
+                                                     size_t* bytes);
+WAVEFIT_API wavefit_status wavefit_weight_4bit_bind(wavefit_weight_4bit* weight,
+                                                    wavefit_buffer memory);
+
+/* ---- Operations. Null options mean all zeros, and a null stream is the default stream. ---- */
+
+typedef struct wavefit_quantize_4bit_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+} wavefit_quantize_4bit_options;
+
+WAVEFIT_API wavefit_status
+wavefit_quantize_4bit_workspace(const wavefit_tensor* w, const wavefit_weight_4bit* weight,
+                                const wavefit_quantize_4bit_options* options, size_t* bytes);
+
+/* Fills the buffers of `weight` from the contiguous tensor `w`, which has the same sizes. */
+WAVEFIT_API wavefit_status wavefit_quantize_4bit(const wavefit_tensor* w,
+                                                 const wavefit_weight_4bit* weight,
+                                                 const wavefit_quantize_4bit_options* options);
+
+typedef struct wavefit_dequantize_4bit_options {
+  size_t struct_size;
+  void* stream;
+} wavefit_dequantize_4bit_options;
+
+/* Fills the contiguous tensor `out`, which has the weight's sizes. */
+WAVEFIT_API wavefit_status wavefit_dequantize_4bit(const wavefit_weight_4bit* weight,
+                                                   const wavefit_tensor* out,
+                                                   const wavefit_dequantize_4bit_options* options);
+
+typedef struct wavefit_gemm_4bit_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  int32_t untransposed;    /* nonzero for a x W, with a weight of [K, N] */
+  int32_t batch_invariant; /* nonzero to make a row's bits independent of M */
+} wavefit_gemm_4bit_options;
+
+WAVEFIT_API wavefit_status wavefit_gemm_4bit_workspace(
+    const wavefit_tensor* a, const wavefit_weight_4bit* weight, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_gemm_4bit_options* options, size_t* bytes);
+
+/* out[..., N] = a[..., K] x W^T + bias[N], with a weight of [N, K]. `out` has the type of `a`.
+ * `bias` may be null, or of any type. */
+WAVEFIT_API wavefit_status wavefit_gemm_4bit(const wavefit_tensor* a,
+                                             const wavefit_weight_4bit* weight,
+                                             const wavefit_tensor* bias, const wavefit_tensor* out,
+                                             const wavefit_gemm_4bit_options* options);
+
+/* Reads `memory`, less any ends that are not whole 16-byte pieces, and keeps nothing. Benchmarks
+ * time it as the floor for a product that has to read as much. */
+WAVEFIT_API wavefit_status wavefit_read_memory(wavefit_device device, wavefit_buffer memory,
+                                               void* stream);
+
+/* ---- Plans, for any architecture and with no GPU ---- */
+
+/* Operands are taken to be contiguous and aligned. */
+typedef struct wavefit_problem {
+  size_t struct_size;
+  const char* op; /* "gemm4" with sizes M, N, K; "quantize4" or "dequantize4" with the weight's */
+  int32_t dtype;  /* a wavefit_dtype */
+  int32_t rank;
+  int64_t sizes[WAVEFIT_MAX_RANK];
+  int32_t block_size; /* 0 means 64 */
+  int32_t nested;
+  int32_t untransposed;
+  int32_t batch_invariant;
+} wavefit_problem;
+
+typedef struct wavefit_parameter {
+  const char* name;
+  int64_t value;
+} wavefit_parameter;
+
+/* The library owns it, and later versions may add fields at its end. */
+typedef struct wavefit_plan {
+  const char* arch;
+  const char* kernel; /* the main one; "none" if there is nothing to do */
+  int64_t workgroups;
+  int64_t threads; /* of one workgroup */
+  int64_t shared_bytes;
+  int64_t workspace_bytes;
+  const wavefit_parameter* parameters;
+  size_t parameter_count;
+  const char* const* reasons;
+  size_t reason_count;
+} wavefit_plan;
+
+/* A null `arch` means that of the first GPU, or else the CPU. */
+WAVEFIT_API wavefit_status wavefit_plan_create(const wavefit_problem* problem, const char* arch,
+                                               const wavefit_plan** plan);
+WAVEFIT_API void wavefit_plan_destroy(const wavefit_plan* plan);
+
+#ifdef __cplusplus
+}
+#endif
+/* NOLINTEND(modernize-*, performance-enum-size) */
+
+#endif /* WAVEFIT_WAVEFIT_H_ */

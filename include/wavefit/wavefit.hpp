@@ -1,0 +1,202 @@
+// A thin C++20 layer over wavefit.h: builders for its structs, and exceptions for its statuses.
+#pragma once
+
+#include <algorithm>
+#include <initializer_list>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "wavefit/wavefit.h"
+
+namespace wavefit {
+
+// The library's own C++ names are hidden. This keeps the two apart in a program that has both.
+inline namespace v1 {
+
+using Buffer = wavefit_buffer;
+using Device = wavefit_device;
+using Tensor = wavefit_tensor;
+using Weight4bit = wavefit_weight_4bit;
+using Sizes = std::initializer_list<int64_t>;
+
+class Error : public std::runtime_error {
+ public:
+  Error(wavefit_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+
+  [[nodiscard]] wavefit_status status() const { return status_; }
+
+ private:
+  wavefit_status status_;
+};
+
+inline void check(wavefit_status status) {
+  if (status != WAVEFIT_OK) throw Error(status, wavefit_last_error());
+}
+
+namespace detail {
+
+template <class Struct>
+Struct sized() {
+  Struct value{};
+  value.struct_size = sizeof(Struct);
+  return value;
+}
+
+template <class Struct>
+void set_sizes(Struct& target, Sizes sizes) {
+  if (sizes.size() > WAVEFIT_MAX_RANK) {
+    throw Error(WAVEFIT_INVALID_VALUE,
+                "sizes has rank " + std::to_string(sizes.size()) + ", but the limit is 8");
+  }
+  target.rank = static_cast<int32_t>(sizes.size());
+  std::ranges::copy(sizes, target.sizes);
+}
+
+}  // namespace detail
+
+constexpr Device cpu() { return {WAVEFIT_CPU, 0}; }
+constexpr Device cuda(int32_t index = 0) { return {WAVEFIT_CUDA, index}; }
+
+// Zero if the back end is unavailable; wavefit_last_error() then says why.
+inline int32_t device_count(wavefit_device_type type) {
+  int32_t count = 0;
+  const wavefit_status status = wavefit_device_count(type, &count);
+  if (status != WAVEFIT_UNAVAILABLE) check(status);
+  return count;
+}
+
+inline wavefit_device_info describe(Device device) {
+  auto info = detail::sized<wavefit_device_info>();
+  check(wavefit_describe_device(device, &info));
+  return info;
+}
+
+inline void init(Device device) { check(wavefit_init(device)); }
+
+// A contiguous, row-major view. Operations write only through their outputs.
+inline Tensor tensor(const void* data, wavefit_dtype dtype, Sizes sizes, Device device = cpu()) {
+  Tensor view{};
+  view.data = const_cast<void*>(data);
+  view.dtype = dtype;
+  view.device = device;
+  detail::set_sizes(view, sizes);
+  uint64_t stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.strides[axis] = static_cast<int64_t>(stride);
+    stride *= static_cast<uint64_t>(view.sizes[axis]);
+  }
+  return view;
+}
+
+struct Format4bit {
+  wavefit_code_4bit code = WAVEFIT_NF4;
+  int32_t block_size = 64;
+  bool nested = true;
+};
+
+// A weight with no memory yet: bind some, or set its buffers one by one.
+inline Weight4bit weight_4bit(Sizes sizes, Format4bit format = {}, Device device = cpu()) {
+  auto weight = detail::sized<Weight4bit>();
+  weight.code = format.code;
+  weight.block_size = format.block_size;
+  weight.nested = format.nested ? 1 : 0;
+  weight.device = device;
+  detail::set_sizes(weight, sizes);
+  return weight;
+}
+
+inline size_t storage_bytes(const Weight4bit& weight) {
+  size_t bytes = 0;
+  check(wavefit_weight_4bit_bytes(&weight, &bytes));
+  return bytes;
+}
+
+inline void bind_storage(Weight4bit& weight, Buffer memory) {
+  check(wavefit_weight_4bit_bind(&weight, memory));
+}
+
+struct Quantize4bitOptions {
+  void* stream = nullptr;
+  Buffer workspace = {};
+};
+
+inline size_t quantize_4bit_workspace(const Tensor& w, const Weight4bit& weight) {
+  size_t bytes = 0;
+  check(wavefit_quantize_4bit_workspace(&w, &weight, nullptr, &bytes));
+  return bytes;
+}
+
+inline void quantize_4bit(const Tensor& w, const Weight4bit& weight,
+                          const Quantize4bitOptions& options = {}) {
+  auto c_options = detail::sized<wavefit_quantize_4bit_options>();
+  c_options.stream = options.stream;
+  c_options.workspace = options.workspace;
+  check(wavefit_quantize_4bit(&w, &weight, &c_options));
+}
+
+struct Dequantize4bitOptions {
+  void* stream = nullptr;
+};
+
+inline void dequantize_4bit(const Weight4bit& weight, const Tensor& out,
+                            const Dequantize4bitOptions& options = {}) {
+  auto c_options = detail::sized<wavefit_dequantize_4bit_options>();
+  c_options.stream = options.stream;
+  check(wavefit_dequantize_4bit(&weight, &out, &c_options));
+}
+
+struct Gemm4bitOptions {
+  const Tensor* bias = nullptr;
+  void* stream = nullptr;
+  Buffer workspace = {};
+  bool transpose = true;
+  bool batch_invariant = false;
+};
+
+namespace detail {
+
+inline wavefit_gemm_4bit_options to_c(const Gemm4bitOptions& options) {
+  auto c_options = sized<wavefit_gemm_4bit_options>();
+  c_options.stream = options.stream;
+  c_options.workspace = options.workspace;
+  c_options.untransposed = options.transpose ? 0 : 1;
+  c_options.batch_invariant = options.batch_invariant ? 1 : 0;
+  return c_options;
+}
+
+}  // namespace detail
+
+inline size_t gemm_4bit_workspace(const Tensor& a, const Weight4bit& weight, const Tensor& out,
+                                  const Gemm4bitOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  size_t bytes = 0;
+  check(wavefit_gemm_4bit_workspace(&a, &weight, options.bias, &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void gemm_4bit(const Tensor& a, const Weight4bit& weight, const Tensor& out,
+                      const Gemm4bitOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_gemm_4bit(&a, &weight, options.bias, &out, &c_options));
+}
+
+inline wavefit_problem problem(const char* op, Sizes sizes, wavefit_dtype dtype) {
+  auto result = detail::sized<wavefit_problem>();
+  result.op = op;
+  result.dtype = dtype;
+  detail::set_sizes(result, sizes);
+  return result;
+}
+
+using Plan = std::shared_ptr<const wavefit_plan>;
+
+inline Plan plan(const wavefit_problem& problem, const char* arch = nullptr) {
+  const wavefit_plan* result = nullptr;
+  check(wavefit_plan_create(&problem, arch, &result));
+  return {result, wavefit_plan_destroy};
+}
+
+}  // namespace v1
+}  // namespace wavefit

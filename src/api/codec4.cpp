@@ -1,0 +1,94 @@
+#include "plan/codec4.h"
+
+#include "api/boundary.h"
+#include "api/explain.h"
+#include "api/weight4.h"
+#include "backends/cpu/cpu.h"
+#include "backends/devices.h"
+#include "backends/launch_four_bit.h"
+
+namespace wavefit {
+namespace {
+
+// A weight and the dense tensor on the other side of quantising or dequantising, both checked.
+struct Codec4Call {
+  CheckedWeight4 weight;
+  CheckedTensor dense;
+  Gpu* gpu = nullptr;
+
+  Codec4Call(const wavefit_weight_4bit* quantized, const wavefit_tensor* tensor, const char* name)
+      : weight(check_weight4(quantized)),
+        dense(check_tensor(tensor, name, weight.view.device, "the weight")) {
+    if (dense.shape != weight.shape()) {
+      refuse(name, " has shape ", dense.shape, ", but the weight has shape ", weight.shape());
+    }
+    require_contiguous(dense);
+    require_apart(dense.footprint, weight.footprints);
+    gpu = find_gpu(weight.view.device);
+  }
+
+  [[nodiscard]] const Arch& arch() const { return arch_of(gpu); }
+  [[nodiscard]] Codec4Operands operands() const {
+    return {dense.view.data, dense.type, weight.operand};
+  }
+  [[nodiscard]] Codec4Problem problem() const {
+    return {dense.count, weight.view.block_size, dense.type, weight.operand.nested()};
+  }
+};
+
+void quantize(const Codec4Call& call, const wavefit_quantize_4bit_options& options) {
+  const Plan plan = plan_quantize4(call.problem(), call.arch());
+  const CheckedWorkspace workspace = check_workspace(options.workspace, plan);
+  const std::span<const Footprint> buffers = call.weight.footprints;
+  for (size_t i = 1; i < buffers.size(); ++i) require_apart(buffers[i], buffers.first(i));
+  require_apart(workspace.footprint, buffers);
+  require_apart(workspace.footprint, {&call.dense.footprint, 1});
+  if (logging_plans()) {
+    log_plan("quantize4", call.dense.shape, call.dense.type, call.arch(),
+             explain_quantize4(call.problem(), call.arch()));
+  }
+  if (call.gpu == nullptr) {
+    cpu::quantize4(call.operands(), static_cast<float*>(workspace.data));
+  } else {
+    launch_quantize4(*call.gpu, plan, call.operands(), workspace.data, options.stream);
+  }
+}
+
+void dequantize(const Codec4Call& call, const wavefit_dequantize_4bit_options& options) {
+  if (logging_plans()) {
+    log_plan("dequantize4", call.dense.shape, call.dense.type, call.arch(),
+             explain_dequantize4(call.problem(), call.arch()));
+  }
+  if (call.gpu == nullptr) {
+    cpu::dequantize4(call.operands());
+  } else {
+    launch_dequantize4(*call.gpu, plan_dequantize4(call.problem(), call.arch()), call.operands(),
+                       options.stream);
+  }
+}
+
+}  // namespace
+}  // namespace wavefit
+
+using namespace wavefit;
+
+wavefit_status wavefit_quantize_4bit_workspace(const wavefit_tensor* w,
+                                               const wavefit_weight_4bit* weight,
+                                               const wavefit_quantize_4bit_options* options,
+                                               size_t* bytes) {
+  return guarded([&] {
+    read_options(options);
+    const Codec4Call call(weight, w, "w");
+    required(bytes, "bytes") = plan_quantize4(call.problem(), call.arch()).workspace_bytes;
+  });
+}
+
+wavefit_status wavefit_quantize_4bit(const wavefit_tensor* w, const wavefit_weight_4bit* weight,
+                                     const wavefit_quantize_4bit_options* options) {
+  return guarded([&] { quantize({weight, w, "w"}, read_options(options)); });
+}
+
+wavefit_status wavefit_dequantize_4bit(const wavefit_weight_4bit* weight, const wavefit_tensor* out,
+                                       const wavefit_dequantize_4bit_options* options) {
+  return guarded([&] { dequantize({weight, out, "out"}, read_options(options)); });
+}

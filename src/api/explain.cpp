@@ -1,0 +1,103 @@
+#include "api/explain.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <string_view>
+#include <tuple>
+
+#include "api/boundary.h"
+#include "api/weight4.h"
+#include "backends/devices.h"
+#include "plan/codec4.h"
+
+namespace wavefit {
+namespace {
+
+// The public struct, with the text that it points into.
+struct OwnedPlan : wavefit_plan {
+  Explanation text;
+  std::vector<const char*> reason_pointers;
+
+  OwnedPlan(Explanation explanation, const Arch& planned_for)
+      : wavefit_plan(), text(std::move(explanation)) {
+    for (const std::string& reason : text.reasons) reason_pointers.push_back(reason.c_str());
+    arch = planned_for.name;
+    kernel = text.kernel.c_str();
+    if (text.plan.launch_count > 0) {
+      workgroups = text.plan.launches[0].grid.count();
+      threads = text.plan.launches[0].threads.count();
+      shared_bytes = text.plan.launches[0].shared_bytes;
+    }
+    workspace_bytes = text.plan.workspace_bytes;
+    parameters = text.parameters.data();
+    parameter_count = text.parameters.size();
+    reasons = reason_pointers.data();
+    reason_count = reason_pointers.size();
+  }
+};
+
+Explanation explain(const wavefit_problem& problem, const Arch& arch) {
+  const std::string_view op = &required(problem.op, "problem.op");
+  const FloatType type = float_type(problem.dtype, "problem");
+  const int block_size = problem.block_size == 0 ? 64 : problem.block_size;
+  check_block_size(block_size);
+  if (op == "gemm4") {
+    if (problem.rank != 3) refuse("shape has ", problem.rank, " sizes, but gemm4 takes M, N and K");
+    const auto [m, n, k] = std::tuple(problem.sizes[0], problem.sizes[1], problem.sizes[2]);
+    check_gemm4_sizes(m, n, k);
+    weight_element_count({{problem.sizes + 1, 2}});
+    return explain_gemm4({.m = m,
+                          .n = static_cast<int>(n),
+                          .k = static_cast<int>(k),
+                          .block_size = block_size,
+                          .type = type,
+                          .transpose = problem.untransposed == 0,
+                          .batch_invariant = problem.batch_invariant != 0,
+                          .aligned_weight = true,
+                          .vector_activations = m == 1 || k * size_of(type) % 16 == 0},
+                         arch);
+  }
+  if (op == "quantize4" || op == "dequantize4") {
+    const int64_t count = weight_element_count(checked_shape(problem.sizes, problem.rank, "shape"));
+    const Codec4Problem codec = {count, block_size, type, problem.nested != 0};
+    return op == "quantize4" ? explain_quantize4(codec, arch) : explain_dequantize4(codec, arch);
+  }
+  refuse("op is '", op, "', but must be gemm4, quantize4 or dequantize4");
+}
+
+}  // namespace
+
+bool logging_plans() {
+  static const bool enabled = [] {
+    const char* value = std::getenv("WAVEFIT_LOG");
+    return value != nullptr && std::string_view(value) != "" && std::string_view(value) != "0";
+  }();
+  return enabled;
+}
+
+void log_plan(const char* op, Shape shape, FloatType type, const Arch& arch,
+              const Explanation& text) {
+  const OwnedPlan plan(text, arch);
+  std::string line =
+      concat("wavefit: ", op, " ", shape, " ", name_of(type), " on ", arch.name, ": ", plan.kernel,
+             " workgroups=", plan.workgroups, " workspace_bytes=", plan.workspace_bytes);
+  for (const wavefit_parameter& parameter : text.parameters)
+    line += concat(" ", parameter.name, "=", parameter.value);
+  for (const std::string& reason : text.reasons) line += "; " + reason;
+  std::fprintf(stderr, "%s\n", line.c_str());
+}
+
+}  // namespace wavefit
+
+using namespace wavefit;
+
+wavefit_status wavefit_plan_create(const wavefit_problem* problem, const char* arch,
+                                   const wavefit_plan** plan) {
+  return guarded([&] {
+    const wavefit_plan*& result = required(plan, "plan");
+    const Arch& target = arch == nullptr ? default_arch() : find_arch(arch, "arch");
+    result = new OwnedPlan(explain(read_sized(problem, "problem"), target), target);
+  });
+}
+
+void wavefit_plan_destroy(const wavefit_plan* plan) { delete static_cast<const OwnedPlan*>(plan); }

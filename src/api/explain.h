@@ -1,0 +1,17 @@
+// Plans for people: the WAVEFIT_LOG line, and the checks that wavefit_plan_create shares with
+// calls.
+#pragma once
+
+#include "api/tensors.h"
+#include "plan/gemm4.h"
+
+namespace wavefit {
+
+bool logging_plans();
+void log_plan(const char* op, Shape shape, FloatType type, const Arch& arch,
+              const Explanation& text);
+
+// Refuses sizes past the GEMM's limits.
+void check_gemm4_sizes(int64_t m, int64_t n, int64_t k);
+
+}  // namespace wavefit

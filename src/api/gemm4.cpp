@@ -1,0 +1,171 @@
+#include <array>
+
+#include "api/boundary.h"
+#include "api/explain.h"
+#include "api/weight4.h"
+#include "backends/cpu/cpu.h"
+#include "backends/devices.h"
+#include "backends/launch_four_bit.h"
+
+namespace wavefit {
+namespace {
+
+// The search takes longer than a launch, and a model repeats a few shapes, so each thread
+// remembers its latest plans.
+Gemm4Plan remembered_plan(const Gemm4Problem& problem, const Arch& arch) {
+  struct Entry {
+    Gemm4Problem problem;
+    Arch arch;
+    Gemm4Plan plan;
+  };
+  thread_local std::array<Entry, 16> entries{};
+  thread_local size_t oldest = 0;
+  for (const Entry& entry : entries) {
+    if (entry.problem == problem && entry.arch == arch) return entry.plan;
+  }
+  Entry& entry = entries[oldest++ % entries.size()];
+  entry = {problem, arch, plan_gemm4(problem, arch)};
+  return entry.plan;
+}
+
+// The copy engine takes strides below 2^40 bytes.
+bool has_vector_rows(const Gemm4Operands& operands) {
+  const Matrix& a = operands.a;
+  const int64_t stride_bytes = a.row_stride * size_of(operands.type);
+  return a.column_stride == 1 && a.row_stride >= operands.k && is_aligned(a.data, 16) &&
+         stride_bytes % 16 == 0 && stride_bytes < int64_t{1} << 40;
+}
+
+// One call, checked and planned.
+class Gemm4Call {
+ public:
+  Gemm4Call(const wavefit_tensor* a, const wavefit_weight_4bit* weight, const wavefit_tensor* bias,
+            const wavefit_tensor* out, const wavefit_gemm_4bit_options* options)
+      : options_(read_options(options)), weight_(check_weight4(weight)) {
+    take_product(checked(a, "a"), checked(out, "out"));
+    if (bias != nullptr) take_bias(checked(bias, "bias"));
+    require_apart(out_, inputs_);
+    require_apart(out_, weight_.footprints);
+    gpu_ = find_gpu(weight_.view.device);
+    problem_ = {.m = operands_.m,
+                .n = operands_.n,
+                .k = operands_.k,
+                .block_size = weight_.view.block_size,
+                .type = operands_.type,
+                .transpose = operands_.transpose,
+                .batch_invariant = options_.batch_invariant != 0,
+                .aligned_weight = is_aligned(operands_.weight.packed, kChunkBytes),
+                .vector_activations = has_vector_rows(operands_)};
+    plan_ = remembered_plan(problem_, arch_of(gpu_));
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+
+  void run() const {
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    require_apart(workspace.footprint, inputs_);
+    require_apart(workspace.footprint, weight_.footprints);
+    require_apart(workspace.footprint, {&out_, 1});
+    if (logging_plans()) {
+      const int64_t sizes[] = {problem_.m, problem_.n, problem_.k};
+      log_plan("gemm4", {sizes}, problem_.type, arch_of(gpu_),
+               explain_gemm4(problem_, arch_of(gpu_)));
+    }
+    if (gpu_ == nullptr) {
+      cpu::gemm4(operands_);
+    } else {
+      launch_gemm4(*gpu_, plan_, operands_, problem_.vector_activations, workspace.data,
+                   options_.stream);
+    }
+  }
+
+ private:
+  [[nodiscard]] CheckedTensor checked(const wavefit_tensor* tensor, const char* name) const {
+    return check_tensor(tensor, name, weight_.view.device, "the weight");
+  }
+
+  void take_product(const CheckedTensor& a, const CheckedTensor& out) {
+    const Shape stored = weight_.shape();
+    if (stored.sizes.size() != 2) refuse("weight has shape ", stored, ", but must have two axes");
+    const bool transpose = options_.untransposed == 0;
+    const int64_t n = stored.sizes[transpose ? 0 : 1];
+    const int64_t k = stored.sizes[transpose ? 1 : 0];
+    if (a.shape.sizes.empty() || a.shape.sizes.back() != k) {
+      refuse("a has shape ", a.shape, ", but its last size must be K = ", k,
+             ", since the weight is ",
+             transpose ? "[N, K] = " : "untransposed and [K, N] = ", stored);
+    }
+    const size_t leading = a.shape.sizes.size() - 1;
+    std::array<int64_t, WAVEFIT_MAX_RANK> sizes{};
+    std::ranges::copy(a.shape.sizes, sizes.begin());
+    sizes[leading] = n;
+    if (const Shape expected = {{sizes.data(), leading + 1}}; out.shape != expected) {
+      refuse("out has shape ", out.shape, ", but the product has shape ", expected);
+    }
+    if (out.type != a.type) {
+      fail(WAVEFIT_INVALID_TYPE, "out is ", name_of(out.type), ", but must be ", name_of(a.type),
+           " like a");
+    }
+    const int64_t m = element_count({a.shape.sizes.first(leading)});
+    check_gemm4_sizes(m, n, k);
+    operands_ = {.a = as_matrix(a),
+                 .weight = weight_.operand,
+                 .bias = {},
+                 .out = as_matrix(out),
+                 .m = m,
+                 .n = static_cast<int>(n),
+                 .k = static_cast<int>(k),
+                 .type = a.type,
+                 .transpose = transpose};
+    require_distinct_elements(operands_.out, m, n, "out");
+    inputs_[0] = a.footprint;
+    out_ = out.footprint;
+  }
+
+  void take_bias(const CheckedTensor& bias) {
+    if (bias.view.rank != 1 || bias.count != operands_.n) {
+      refuse("bias has shape ", bias.shape, ", but must be [N] = [", operands_.n, "]");
+    }
+    operands_.bias = {bias.view.data, bias.view.strides[0], bias.type};
+    inputs_[1] = bias.footprint;
+  }
+
+  wavefit_gemm_4bit_options options_;
+  CheckedWeight4 weight_;
+  Gemm4Operands operands_{};
+  std::array<Footprint, 2> inputs_{};
+  Footprint out_{};
+  Gpu* gpu_ = nullptr;
+  Gemm4Problem problem_{};
+  Gemm4Plan plan_;
+};
+
+}  // namespace
+
+void check_gemm4_sizes(int64_t m, int64_t n, int64_t k) {
+  if (m < 0 || m > kMaxGemm4Rows) refuse("M is ", m, ", but must be from 0 to 2^31 - 1");
+  if (n < 0 || n > kMaxGemm4Extent) refuse("N is ", n, ", but must be from 0 to 2^29");
+  if (k < 0 || k > kMaxGemm4Extent) refuse("K is ", k, ", but must be from 0 to 2^29");
+  if (m * n > kMaxGemm4Outputs)
+    refuse("M x N is ", m, " x ", n, ", but the limit is 2^35 elements");
+}
+
+}  // namespace wavefit
+
+using namespace wavefit;
+
+wavefit_status wavefit_gemm_4bit_workspace(const wavefit_tensor* a,
+                                           const wavefit_weight_4bit* weight,
+                                           const wavefit_tensor* bias, const wavefit_tensor* out,
+                                           const wavefit_gemm_4bit_options* options,
+                                           size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = Gemm4Call(a, weight, bias, out, options).workspace_bytes();
+  });
+}
+
+wavefit_status wavefit_gemm_4bit(const wavefit_tensor* a, const wavefit_weight_4bit* weight,
+                                 const wavefit_tensor* bias, const wavefit_tensor* out,
+                                 const wavefit_gemm_4bit_options* options) {
+  return guarded([&] { Gemm4Call(a, weight, bias, out, options).run(); });
+}

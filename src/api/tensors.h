@@ -1,0 +1,67 @@
+// Checks that every operation makes of its tensors. `name` is the argument's, for messages.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <ostream>
+#include <span>
+
+#include "core/operands.h"
+#include "plan/plan.h"
+#include "wavefit/wavefit.h"
+
+namespace wavefit {
+
+struct Shape {
+  std::span<const int64_t> sizes;
+
+  bool operator==(const Shape& other) const;
+};
+
+std::ostream& operator<<(std::ostream& stream, Shape shape);
+
+// Refuses a rank outside 0 to 8, a negative size, and more than 2^48 elements.
+Shape checked_shape(const int64_t* sizes, int32_t rank, const char* name);
+int64_t element_count(Shape shape);
+
+FloatType float_type(int32_t dtype, const char* name);
+const char* name_of(FloatType type);
+
+// The addresses from an operand's first byte to its last.
+struct Footprint {
+  const char* name;
+  uintptr_t begin = 0;
+  uintptr_t end = 0;
+};
+
+Footprint footprint(const void* data, int64_t bytes, const char* name);
+void require_apart(const Footprint& written, std::span<const Footprint> others);
+
+struct CheckedTensor {
+  const wavefit_tensor& view;
+  Shape shape;
+  int64_t count;
+  FloatType type;
+  Footprint footprint;
+};
+
+// The tensor must be on `device`, which is that of the argument `device_owner`.
+CheckedTensor check_tensor(const wavefit_tensor* tensor, const char* name, wavefit_device device,
+                           const char* device_owner);
+
+void require_contiguous(const CheckedTensor& tensor);
+
+// Joins all axes but the last into rows. Refuses if no single stride reaches them all.
+Matrix as_matrix(const CheckedTensor& tensor);
+void require_distinct_elements(const Matrix& matrix, int64_t rows, int64_t columns,
+                               const char* name);
+
+// The aligned start of a workspace that is large enough for `plan`, and its footprint.
+struct CheckedWorkspace {
+  void* data;
+  Footprint footprint;
+};
+
+CheckedWorkspace check_workspace(wavefit_buffer workspace, const Plan& plan);
+
+}  // namespace wavefit

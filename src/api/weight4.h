@@ -1,0 +1,23 @@
+// Checks the description of a 4-bit weight.
+#pragma once
+
+#include <array>
+
+#include "api/tensors.h"
+
+namespace wavefit {
+
+void check_block_size(int32_t block_size);
+int64_t weight_element_count(Shape shape);
+
+struct CheckedWeight4 {
+  wavefit_weight_4bit view;
+  Weight4bit operand;
+  std::array<Footprint, 5> footprints;
+
+  [[nodiscard]] Shape shape() const { return {{view.sizes, static_cast<size_t>(view.rank)}}; }
+};
+
+CheckedWeight4 check_weight4(const wavefit_weight_4bit* weight);
+
+}  // namespace wavefit

@@ -1,0 +1,102 @@
+// Quantises and dequantises 4-bit weights, to the same bits as the GPU kernels.
+#include <cmath>
+#include <numeric>
+
+#include "backends/cpu/convert.h"
+#include "backends/cpu/cpu.h"
+#include "backends/cpu/run_decoder.h"
+#include "backends/cpu/threads.h"
+#include "layout/four_bit_rounding.h"
+
+namespace wavefit::cpu {
+namespace {
+
+// Compares bits, so that a NaN wins.
+float largest_magnitude(const float* values, int count) {
+  uint32_t largest = 0;
+  for (int i = 0; i < count; ++i)
+    largest = greater(largest, bit_cast<uint32_t>(values[i]) & 0x7FFFFFFFU);
+  return bit_cast<float>(largest);
+}
+
+uint32_t encode(float scaled, Code4 code, const RoundingTable& table) {
+  const float key = code == Code4::kFp4 ? std::abs(scaled) : scaled;
+  constexpr float kHalfCells = RoundingTable::kLastCell / 2.0F;
+  const int cell = key > -1.0F ? static_cast<int>((lesser(key, 1.0F) + 1.0F) * kHalfCells + 0.5F)
+                               : 0;  // NOLINT(bugprone-incorrect-roundings)
+  const uint32_t* codes = key > table.thresholds[cell] ? table.codes_above : table.codes_below;
+  return codes[cell] + (code == Code4::kFp4 && scaled < 0.0F ? kFp4SignBit : 0);
+}
+
+// Gives the block's exact scale.
+template <class T>
+float quantize_block(const Codec4Operands& operands, int64_t block) {
+  const Weight4bit& weight = operands.weight;
+  const int64_t first = block << weight.block_shift;
+  const int count = static_cast<int>(lesser(weight.count - first, 1 << weight.block_shift));
+  float values[kMaxBlockSize + 1];
+  for (int i = 0; i < count; ++i)
+    values[i] = to_float(static_cast<const T*>(operands.dense)[first + i]);
+  values[count] = 0.0F;  // for an odd count's spare nibble
+
+  const float absmax = largest_magnitude(values, count);
+  const float multiplier = block_multiplier(absmax);
+  const Code4 code = weight.code;
+  const RoundingTable& table = rounding_table(code);
+  uint8_t* packed = weight.packed + first / 2;
+  for (int i = 0; i < count; i += 2) {
+    packed[i / 2] = encode(values[i] * multiplier, code, table) << 4 |
+                    encode(values[i + 1] * multiplier, code, table);
+  }
+  return absmax;
+}
+
+void nest_scales(const Weight4bit& weight, const float* exact) {
+  const int64_t blocks = weight.blocks();
+  const double sum = std::accumulate(exact, exact + blocks, 0.0);
+  const auto mean = static_cast<float>(sum / static_cast<double>(greater(blocks, 1)));
+  const NestedCode& code = standard_nested_code();
+  std::ranges::copy(code.values, weight.nested_code);
+  *weight.nested_offset = mean;
+
+  run_tasks(ceil_div(blocks, kNestedBlocks), [&](int64_t group) {
+    const int64_t first = group * kNestedBlocks;
+    const int count = static_cast<int>(lesser(blocks - first, kNestedBlocks));
+    float centred[kNestedBlocks] = {};
+    for (int i = 0; i < count; ++i) centred[i] = exact[first + i] - mean;
+    weight.nested_absmax[group] = largest_magnitude(centred, count);
+    const float multiplier = block_multiplier(weight.nested_absmax[group]);
+    for (int i = 0; i < count; ++i) {
+      static_cast<uint8_t*>(weight.absmax)[first + i] =
+          nearest_nested_code(centred[i] * multiplier, [&](int j) { return code.values[j]; });
+    }
+  });
+}
+
+}  // namespace
+
+void quantize4(const Codec4Operands& operands, float* workspace) {
+  const Weight4bit& weight = operands.weight;
+  float* exact = weight.nested() ? workspace : static_cast<float*>(weight.absmax);
+  with_type(operands.type, [&]<class T>(T) {
+    run_tasks(weight.blocks(),
+              [&](int64_t block) { exact[block] = quantize_block<T>(operands, block); });
+  });
+  if (weight.nested()) nest_scales(weight, exact);
+}
+
+void dequantize4(const Codec4Operands& operands) {
+  const RunDecoder decoder(operands.weight);
+  with_type(operands.type, [&]<class T>(T) {
+    run_tasks(ceil_div(operands.weight.count, RunDecoder::kMaxRun), [&](int64_t run) {
+      const int64_t first = run * RunDecoder::kMaxRun;
+      const int length =
+          static_cast<int>(lesser(operands.weight.count - first, RunDecoder::kMaxRun));
+      RunDecoder::Buffer buffer;
+      const float* values = decoder.decode(first, length, buffer);
+      std::transform(values, values + length, static_cast<T*>(operands.dense) + first, round_to<T>);
+    });
+  });
+}
+
+}  // namespace wavefit::cpu

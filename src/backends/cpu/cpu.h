@@ -1,0 +1,22 @@
+// The CPU back end. Its calls return when their work is done.
+#pragma once
+
+#include <string>
+
+#include "core/operands.h"
+
+namespace wavefit::cpu {
+
+// Such as "CPU with AVX2".
+const std::string& name();
+int thread_count();
+
+void gemm4(const Gemm4Operands& operands);
+
+// A nested weight needs `workspace` to hold a float for each block.
+void quantize4(const Codec4Operands& operands, float* workspace);
+void dequantize4(const Codec4Operands& operands);
+
+void read_memory(const void* data, int64_t bytes);
+
+}  // namespace wavefit::cpu

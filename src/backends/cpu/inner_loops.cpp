@@ -1,0 +1,53 @@
+#include "backends/cpu/inner_loops.h"
+
+#include <cstdlib>
+
+namespace wavefit::cpu {
+namespace {
+
+void decode(const BytePlanes& planes, const uint8_t* packed, const float* scales, int chunks,
+            float* out) {
+  for (int i = 0; i < chunks * kChunkBytes; ++i, out += 2) {
+    out[0] = planes.codebook->values[packed[i] >> 4] * scales[i / kChunkBytes];
+    out[1] = planes.codebook->values[packed[i] & 15] * scales[i / kChunkBytes];
+  }
+}
+
+void dot(const DotOperands& operands) {
+  const float* activations = operands.activations;
+  float* sums = operands.sums;
+  for (int token = 0; token < operands.tokens; ++token) {
+    for (int row = 0; row < kDotRows; ++row) {
+      float parts[kDotMultiple] = {};
+      for (int k = 0; k < operands.depth; k += kDotMultiple) {
+        for (int i = 0; i < kDotMultiple; ++i)
+          parts[i] += operands.weights[row][k + i] * activations[k + i];
+      }
+      float total = 0.0F;
+      for (const float part : parts) total += part;
+      sums[row] += total;
+    }
+    activations += operands.activation_pitch;
+    sums += operands.sum_pitch;
+  }
+}
+
+const InnerLoops& choose_loops() {
+#ifdef WF_HAVE_HIGHWAY
+  static constexpr InnerLoops kPlain = {"no SIMD", decode, dot};
+  const char* most = std::getenv("WAVEFIT_SIMD");
+  if (const InnerLoops* simd = simd_loops(most == nullptr ? "" : most)) return *simd;
+#else
+  static constexpr InnerLoops kPlain = {"no SIMD (built without Highway)", decode, dot};
+#endif
+  return kPlain;
+}
+
+}  // namespace
+
+const InnerLoops& inner_loops() {
+  static const InnerLoops& loops = choose_loops();
+  return loops;
+}
+
+}  // namespace wavefit::cpu

@@ -1,0 +1,47 @@
+// The two loops in which the CPU's 4-bit GEMM spends its time, in the best form that this
+// processor can run.
+#pragma once
+
+#include <cstdint>
+
+#include "layout/four_bit.h"
+
+namespace wavefit::cpu {
+
+inline constexpr int kDotRows = 4;
+inline constexpr int kDotMultiple = 16;  // floats in the widest vector
+
+// Rows of floats, all `depth` long, which is a multiple of kDotMultiple.
+struct DotOperands {
+  const float* weights[kDotRows];
+  const float* activations;
+  int activation_pitch;
+  int tokens;
+  int depth;
+  float* sums;  // token t and row r add to sums[t * sum_pitch + r]
+  int sum_pitch;
+};
+
+// Byte b of each value of a codebook, for table lookups a byte at a time.
+struct BytePlanes {
+  const Codebook* codebook;
+  alignas(16) uint8_t bytes[4][16];
+};
+
+struct InnerLoops {
+  const char* name;
+
+  // Expands whole chunks, each under its own scale.
+  void (*decode)(const BytePlanes& planes, const uint8_t* packed, const float* scales, int chunks,
+                 float* out);
+
+  // A token's sums do not depend on the other tokens, or on how many there are.
+  void (*dot)(const DotOperands& operands);
+};
+
+const InnerLoops& inner_loops();
+
+// Null if this processor, or this build, has no SIMD loops. WAVEFIT_SIMD may name a lower level.
+const InnerLoops* simd_loops(const char* most);
+
+}  // namespace wavefit::cpu

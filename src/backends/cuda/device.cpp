@@ -1,0 +1,182 @@
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/driver.h"
+#include "backends/embed.h"
+
+#define WF_EMBED_MODULE(module, kernels) \
+  WF_EMBED(cuda_##module, WF_CUDA_MODULES "/" #module ".fatbin")
+WF_MODULES(WF_EMBED_MODULE)
+
+namespace wavefit::cuda {
+namespace {
+
+#define WF_IMAGE(module, kernels) cuda_##module,
+constexpr const unsigned char* kImages[] = {WF_MODULES(WF_IMAGE)};
+
+// Lets a first call load its kernel while some stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  const Driver& api_ = driver();
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+class Device final : public Gpu {
+ public:
+  explicit Device(int index) {
+    check(api_.cuDeviceGet(&device_, index), "open the device");
+    std::array<char, 256> name{};
+    check(api_.cuDeviceGetName(name.data(), name.size(), device_), "name the device");
+    name_ = name.data();
+    const Arch& native = cuda_arch(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
+                                   attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    arch_ = arch_for_device(native, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+                            attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
+  }
+
+  [[nodiscard]] const std::string& name() const override { return name_; }
+  [[nodiscard]] const Arch& arch() const override { return arch_; }
+
+  void load_kernels() override {
+    const Current current(*this);
+    for (int i = 0; i < kKernelCount; ++i) {
+      const auto kernel = static_cast<Kernel>(i);
+      if (arch_.has_wgmma || module_of(kernel) != Module::gemm4_wgmma) loaded(kernel);
+    }
+  }
+
+  TensorMap map_tensor(const BoxedRows& tensor) override {
+    const Current current(*this);
+    const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.row_bytes),
+                                static_cast<cuuint64_t>(tensor.rows)};
+    const cuuint64_t strides[] = {static_cast<cuuint64_t>(tensor.stride_bytes)};
+    const cuuint32_t box[] = {kBoxRowBytes, static_cast<cuuint32_t>(tensor.box_rows)};
+    const cuuint32_t steps[] = {1, 1};
+    CUtensorMap map;
+    check(api_.cuTensorMapEncodeTiled(
+              &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(tensor.data), sizes,
+              strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+          "describe a tensor to the copy engine");
+    return __builtin_bit_cast(TensorMap, map);
+  }
+
+ private:
+  // Makes this device current for a while. A context of the caller's on it stays in use.
+  class Current {
+   public:
+    explicit Current(Device& device) : api_(device.api_) {
+      CUdevice now = -1;
+      pushed_ = api_.cuCtxGetDevice(&now) != CUDA_SUCCESS || now != device.device_;
+      if (pushed_) check(api_.cuCtxPushCurrent(device.primary_context()), "select the device");
+    }
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current() {
+      CUcontext popped = nullptr;
+      if (pushed_) api_.cuCtxPopCurrent(&popped);
+    }
+
+   private:
+    const Driver& api_;
+    bool pushed_;
+  };
+
+  [[nodiscard]] int attribute(CUdevice_attribute which) const {
+    int value = 0;
+    check(api_.cuDeviceGetAttribute(&value, which, device_), "query the device");
+    return value;
+  }
+
+  CUcontext primary_context() {
+    const std::scoped_lock lock(mutex_);
+    if (primary_ == nullptr)
+      check(api_.cuDevicePrimaryCtxRetain(&primary_, device_), "start the device");
+    return primary_;
+  }
+
+  CUkernel loaded(Kernel kernel) {
+    std::atomic<CUkernel>& slot = kernels_[static_cast<int>(kernel)];
+    if (CUkernel known = slot.load(std::memory_order_acquire)) return known;
+
+    const std::scoped_lock lock(mutex_);
+    const RelaxedCapture relaxed;
+    const auto module = static_cast<int>(module_of(kernel));
+    if (libraries_[module] == nullptr) {
+      check(api_.cuLibraryLoadData(&libraries_[module], kImages[module], nullptr, nullptr, 0,
+                                   nullptr, nullptr, 0),
+            "load ", name_of(kernel));
+    }
+    CUkernel handle = nullptr;
+    CUfunction function = nullptr;
+    check(api_.cuLibraryGetKernel(&handle, libraries_[module], name_of(kernel)), "find ",
+          name_of(kernel));
+    check(api_.cuKernelGetFunction(&function, handle), "load ", name_of(kernel));
+    check(api_.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                                    arch_.shared_bytes, handle, device_),
+          "reserve shared memory for ", name_of(kernel));
+    slot.store(handle, std::memory_order_release);
+    return handle;
+  }
+
+  void launch_bytes(const Launch& launch, const void* params, size_t /*bytes*/,
+                    void* stream) override {
+    const Current current(*this);
+    CUlaunchAttribute early{};
+    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    early.value.programmaticStreamSerializationAllowed = 1;
+    CUlaunchConfig config{};
+    config.gridDimX = launch.grid.x;
+    config.gridDimY = launch.grid.y;
+    config.gridDimZ = launch.grid.z;
+    config.blockDimX = launch.threads.x;
+    config.blockDimY = launch.threads.y;
+    config.blockDimZ = launch.threads.z;
+    config.sharedMemBytes = launch.shared_bytes;
+    config.hStream = static_cast<CUstream>(stream);
+    config.attrs = &early;
+    config.numAttrs = arch_.launches_early ? 1 : 0;
+    void* arguments[] = {const_cast<void*>(params)};
+    check(api_.cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(loaded(launch.kernel)),
+                                arguments, nullptr),
+          "launch ", name_of(launch.kernel));
+  }
+
+  const Driver& api_ = driver();
+  CUdevice device_ = 0;
+  std::string name_;
+  Arch arch_{};
+  std::mutex mutex_;
+  CUcontext primary_ = nullptr;
+  std::array<CUlibrary, kModuleCount> libraries_{};
+  std::array<std::atomic<CUkernel>, kKernelCount> kernels_{};
+};
+
+struct Slot {
+  std::atomic<Device*> device = nullptr;
+  std::mutex opening;
+};
+
+}  // namespace
+
+int device_count() { return driver().device_count; }
+
+// Devices are never closed: other threads may still be launching while the process exits.
+Gpu& device(int index) {
+  static auto* const slots = new Slot[device_count()];
+  Slot& slot = slots[index];
+  if (Device* open = slot.device.load(std::memory_order_acquire)) return *open;
+  const std::scoped_lock lock(slot.opening);
+  if (slot.device.load() == nullptr) slot.device.store(new Device(index));
+  return *slot.device.load();
+}
+
+}  // namespace wavefit::cuda

@@ -1,0 +1,19 @@
+// Finds the back end of a device. Each is loaded on first use.
+#pragma once
+
+#include "backends/gpu.h"
+
+namespace wavefit {
+
+// At least one; a back end with no device refuses, and says why.
+int device_count(int32_t type);
+
+// Null for the CPU.
+Gpu* find_gpu(wavefit_device device);
+
+const Arch& arch_of(const Gpu* gpu);
+
+// That of the first GPU, else what WAVEFIT_ARCH names, else the CPU's.
+const Arch& default_arch();
+
+}  // namespace wavefit

@@ -1,0 +1,47 @@
+// What the operations need from a device that runs kernels.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "core/tensor_map.h"
+#include "plan/plan.h"
+
+namespace wavefit {
+
+// Rows of bytes, and how many of them one tensor copy moves.
+struct BoxedRows {
+  const void* data;
+  int64_t rows;
+  int64_t row_bytes;
+  int64_t stride_bytes;
+  int box_rows;
+};
+
+class Gpu {
+ public:
+  Gpu() = default;
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  virtual ~Gpu() = default;
+
+  [[nodiscard]] virtual const std::string& name() const = 0;
+  [[nodiscard]] virtual const Arch& arch() const = 0;
+  virtual void load_kernels() = 0;
+
+  // Only where arch().has_wgmma.
+  virtual TensorMap map_tensor(const BoxedRows& tensor) = 0;
+
+  // Every kernel takes one struct, which is copied before this returns.
+  template <class Params>
+  void launch(const Launch& launch, const Params& params, void* stream) {
+    launch_bytes(launch, &params, sizeof(params), stream);
+  }
+
+ private:
+  virtual void launch_bytes(const Launch& launch, const void* params, size_t bytes,
+                            void* stream) = 0;
+};
+
+}  // namespace wavefit

@@ -1,0 +1,47 @@
+// Integer helpers for the host and the device.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/annotations.h"
+
+namespace wavefit {
+
+template <class T>
+WF_HOST_DEVICE constexpr T ceil_div(T value, std::type_identity_t<T> divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+WF_HOST_DEVICE constexpr T round_up(T value, std::type_identity_t<T> multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// std::min and its relatives are not callable from device code.
+template <class T>
+WF_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+WF_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) {
+  return a < b ? b : a;
+}
+
+template <class T>
+WF_HOST_DEVICE constexpr T clamped(T value, std::type_identity_t<T> low,
+                                   std::type_identity_t<T> high) {
+  return lesser(greater(value, low), high);
+}
+
+template <class To, class From>
+WF_HOST_DEVICE constexpr To bit_cast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
+
+WF_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace wavefit

@@ -1,0 +1,33 @@
+// The instruction wrappers. Kernels reach memory and other lanes through these alone.
+//
+// Shared memory is one block, sized at launch and addressed in bytes from shared_base(). A warp is
+// 32 consecutive threads on every target.
+#pragma once
+
+#include <cstdint>
+
+#include "core/annotations.h"
+
+namespace wavefit {
+
+inline constexpr int kWarpSize = 32;
+
+// N values that move in one access.
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+  T items[N];
+
+  WF_DEVICE T& operator[](int i) { return items[i]; }
+  WF_DEVICE const T& operator[](int i) const { return items[i]; }
+};
+
+template <int N>
+using Words = Vector<uint32_t, N>;
+
+}  // namespace wavefit
+
+#ifdef __CUDACC__
+#include "isa/nvidia.h"
+#else
+#error "no instruction wrappers for this compiler"
+#endif

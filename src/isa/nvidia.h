@@ -1,0 +1,191 @@
+// The instruction wrappers for sm_80 and later. Include isa/isa.h, not this file.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/arithmetic.h"
+#include "core/floats.h"
+
+// Defines the entry point `name` for a kernel class.
+#define WF_DEFINE_KERNEL(name, ...)                                       \
+  extern "C" __global__ void __launch_bounds__(__VA_ARGS__::kMaxThreads,  \
+                                               __VA_ARGS__::kMinResident) \
+      name(const __grid_constant__ __VA_ARGS__::Params params) {          \
+    __VA_ARGS__::run(params);                                             \
+  }
+
+namespace wavefit::isa {
+
+// Position in the launch.
+
+WF_DEVICE int thread_x() { return static_cast<int>(threadIdx.x); }
+WF_DEVICE int thread_y() { return static_cast<int>(threadIdx.y); }
+WF_DEVICE int thread_z() { return static_cast<int>(threadIdx.z); }
+WF_DEVICE int thread_index() {
+  return static_cast<int>((threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x);
+}
+WF_DEVICE int thread_count() { return static_cast<int>(blockDim.x * blockDim.y * blockDim.z); }
+WF_DEVICE int workgroup_x() { return static_cast<int>(blockIdx.x); }
+WF_DEVICE int workgroup_y() { return static_cast<int>(blockIdx.y); }
+WF_DEVICE int grid_x() { return static_cast<int>(gridDim.x); }
+WF_DEVICE int grid_y() { return static_cast<int>(gridDim.y); }
+
+// Ordering.
+
+WF_DEVICE void barrier() { __syncthreads(); }
+
+// A barrier among `threads` threads, in whole warps, that give the same `team` (0 to 14).
+WF_DEVICE void team_barrier(int team, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(team + 1), "r"(threads) : "memory");
+}
+
+WF_DEVICE void warp_barrier() { __syncwarp(); }
+
+// Every kernel calls this before it touches global memory: on sm_90 it may have started early.
+WF_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+WF_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Global memory. Loads avoid the read-only path, which the compiler may move above the wait.
+
+template <class T>
+WF_DEVICE T load(const void* address) {
+  __builtin_assume(__isGlobal(address));
+  return *static_cast<const T*>(address);
+}
+
+template <class T>
+WF_DEVICE void store(void* address, const T& value) {
+  __builtin_assume(__isGlobal(address));
+  *static_cast<T*>(address) = value;
+}
+
+// Asks L2 for the line that holds `address`. Allowed before the wait.
+WF_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Shared memory.
+
+WF_DEVICE int shared_base() {
+  extern __shared__ __align__(1024) char shared_memory[];
+  auto address = static_cast<int>(__cvta_generic_to_shared(shared_memory));
+  asm volatile("" : "+r"(address));  // or it is worked out again, slowly, at every use
+  return address;
+}
+
+template <class T>
+WF_DEVICE T load_shared(int address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(static_cast<uint32_t>(address)));
+}
+
+template <class T>
+WF_DEVICE void store_shared(int address, const T& value) {
+  *static_cast<T*>(__cvta_shared_to_generic(static_cast<uint32_t>(address))) = value;
+}
+
+// Starts a copy of 16 aligned bytes into shared memory.
+WF_DEVICE void copy_async(int address, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
+}
+
+// The same, with zeros after the first `bytes` of the source.
+WF_DEVICE void copy_async(int address, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+WF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed groups are unfinished.
+template <int Pending>
+WF_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Lanes 8i to 8i + 7 each name a 16-byte row of matrix i. Lane l gets word l % 4 of row l / 4.
+WF_DEVICE Words<4> load_matrices(int address) {
+  Words<4> result;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(result[0]), "=r"(result[1]), "=r"(result[2]), "=r"(result[3])
+               : "r"(address)
+               : "memory");
+  return result;
+}
+
+// Exchanges within a warp, all of whose lanes take part.
+
+// Tells the compiler that all lanes hold the same value, so branches on it do not diverge.
+WF_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+template <class T>
+WF_DEVICE T shuffle(T value, int lane) {
+  return __shfl_sync(~0U, value, lane);
+}
+
+template <class T>
+WF_DEVICE T shuffle_xor(T value, int mask) {
+  return __shfl_xor_sync(~0U, value, mask);
+}
+
+// Arithmetic.
+
+// sum + the dot product of the four unsigned bytes of a and b.
+WF_DEVICE uint32_t dot4(uint32_t a, uint32_t b, uint32_t sum) { return __dp4a(a, b, sum); }
+
+WF_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
+
+// A product that is never fused with a later addition.
+WF_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
+
+// Clamps to [0, 1]; NaN gives 0.
+WF_DEVICE float saturate(float value) { return __saturatef(value); }
+
+WF_DEVICE float to_float(Fp32 value) { return value; }
+WF_DEVICE float to_float(Bf16 value) { return __uint_as_float(uint32_t{value.bits} << 16); }
+WF_DEVICE float to_float(Fp16 value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+// Rounds two floats to a 16-bit type, nearest even, and packs them.
+template <class T>
+WF_DEVICE uint32_t round_pair(float low, float high) {
+  uint32_t pair;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// sum[16, 8] += a[16, 16] x b[16, 8], in the fragment layout of mma.sync.m16n8k16.
+template <class T>
+WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+#define WF_MMA(type)                                                    \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, Bf16>) {
+    WF_MMA("bf16");
+  } else {
+    WF_MMA("f16");
+  }
+#undef WF_MMA
+}
+
+}  // namespace wavefit::isa

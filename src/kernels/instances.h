@@ -1,0 +1,95 @@
+// The one list of compiled kernels. Each file in kernels/modules/ compiles one part of it, and the
+// host numbers the whole. X takes a kernel's name and its class.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <iterator>
+
+#include "core/floats.h"
+
+// clang-format off
+#define WF_FOR_16_BIT(X, name, kernel, ...)                      \
+  X(name##_bf16, kernel<Bf16 __VA_OPT__(,) __VA_ARGS__>)         \
+  X(name##_fp16, kernel<Fp16 __VA_OPT__(,) __VA_ARGS__>)
+#define WF_FOR_FLOATS(X, name, kernel, ...)                      \
+  WF_FOR_16_BIT(X, name, kernel, __VA_ARGS__)                    \
+  X(name##_fp32, kernel<Fp32 __VA_OPT__(,) __VA_ARGS__>)
+
+#define WF_GEMM4_WGMMA_KERNELS(X)                                              \
+  WF_FOR_16_BIT(X, gemm4_wgmma_m8, Gemm4Wgmma, 8)                              \
+  WF_FOR_16_BIT(X, gemm4_wgmma_m16, Gemm4Wgmma, 16)                            \
+  WF_FOR_16_BIT(X, gemm4_wgmma_m32, Gemm4Wgmma, 32)                            \
+  WF_FOR_16_BIT(X, gemm4_wgmma_m64, Gemm4Wgmma, 64)
+
+#define WF_GEMM4_MMA_KERNELS(X)                                                \
+  WF_FOR_16_BIT(X, gemm4_mma_m8, Gemm4Mma, aligned_mma_tile(8))                \
+  WF_FOR_16_BIT(X, gemm4_mma_m16, Gemm4Mma, aligned_mma_tile(16))              \
+  WF_FOR_16_BIT(X, gemm4_mma_m32, Gemm4Mma, aligned_mma_tile(32))              \
+  WF_FOR_16_BIT(X, gemm4_mma_ragged_m8, Gemm4Mma, ragged_mma_tile(8))          \
+  WF_FOR_16_BIT(X, gemm4_mma_ragged_m32, Gemm4Mma, ragged_mma_tile(32))        \
+  WF_FOR_16_BIT(X, gemm4_join_splits, Gemm4JoinSplits)
+
+#define WF_GEMM4_SIMT_KERNELS(X)                                               \
+  WF_FOR_FLOATS(X, gemm4_simt_m1_n1, Gemm4Simt, SimtTile{1, 1})                \
+  WF_FOR_FLOATS(X, gemm4_simt_m4_n1, Gemm4Simt, SimtTile{1, 4})                \
+  X(gemm4_simt_m1_n4_fp32, Gemm4Simt<Fp32, SimtTile{4, 1}>)                    \
+  X(gemm4_simt_m1_n8_fp32, Gemm4Simt<Fp32, SimtTile{8, 1}>)                    \
+  X(gemm4_simt_m4_n4_fp32, Gemm4Simt<Fp32, SimtTile{4, 4}>)                    \
+  WF_FOR_FLOATS(X, gemm4_untransposed, Gemm4Untransposed)
+
+#define WF_QUANTIZE_KERNELS(X)                                                 \
+  WF_FOR_FLOATS(X, quantize4, Quantize4)                                       \
+  X(quantize4_nest_scales, NestScales)                                         \
+  WF_FOR_FLOATS(X, dequantize4, Dequantize4)
+
+#define WF_PROBE_KERNELS(X) X(read_memory, ReadMemory)
+
+// Y takes a module's name and its list.
+#define WF_MODULES(Y)                      \
+  Y(gemm4_wgmma, WF_GEMM4_WGMMA_KERNELS)   \
+  Y(gemm4_mma, WF_GEMM4_MMA_KERNELS)       \
+  Y(gemm4_simt, WF_GEMM4_SIMT_KERNELS)     \
+  Y(quantize, WF_QUANTIZE_KERNELS)         \
+  Y(probe, WF_PROBE_KERNELS)
+// clang-format on
+
+namespace wavefit {
+
+#define WF_ENUMERATOR(name, ...) name,
+#define WF_ENUMERATORS(module, kernels) kernels(WF_ENUMERATOR)
+#define WF_NAME(name, ...) #name,
+#define WF_NAMES(module, kernels) kernels(WF_NAME)
+#define WF_ONE(...) 1,
+#define WF_SIZE(module, kernels) std::initializer_list<int>{kernels(WF_ONE)}.size(),
+
+enum class Kernel : uint16_t { WF_MODULES(WF_ENUMERATORS) };
+enum class Module : uint8_t { WF_MODULES(WF_ENUMERATOR) };
+
+inline constexpr const char* kKernelNames[] = {WF_MODULES(WF_NAMES)};
+inline constexpr size_t kModuleSizes[] = {WF_MODULES(WF_SIZE)};
+inline constexpr int kKernelCount = std::size(kKernelNames);
+inline constexpr int kModuleCount = std::size(kModuleSizes);
+
+#undef WF_ENUMERATOR
+#undef WF_ENUMERATORS
+#undef WF_NAME
+#undef WF_NAMES
+#undef WF_ONE
+#undef WF_SIZE
+
+constexpr const char* name_of(Kernel kernel) { return kKernelNames[static_cast<int>(kernel)]; }
+
+constexpr Module module_of(Kernel kernel) {
+  auto index = static_cast<size_t>(kernel);
+  int module = 0;
+  while (index >= kModuleSizes[module]) index -= kModuleSizes[module++];
+  return static_cast<Module>(module);
+}
+
+// A kernel's instances are listed in the order of FloatType.
+constexpr Kernel for_type(Kernel bf16_instance, FloatType type) {
+  return static_cast<Kernel>(static_cast<int>(bf16_instance) + static_cast<int>(type));
+}
+
+}  // namespace wavefit

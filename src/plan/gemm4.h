@@ -1,0 +1,40 @@
+// Plans the 4-bit GEMM.
+#pragma once
+
+#include "layout/gemm4_tiles.h"
+#include "plan/plan.h"
+
+namespace wavefit {
+
+// Kernels index N and K in 32 bits, and these keep every grid within a launch's limits.
+inline constexpr int64_t kMaxGemm4Extent = int64_t{1} << 29;
+inline constexpr int64_t kMaxGemm4Rows = (int64_t{1} << 31) - 1;
+inline constexpr int64_t kMaxGemm4Outputs = int64_t{1} << 35;
+
+struct Gemm4Problem {
+  int64_t m;
+  int n;
+  int k;
+  int block_size;
+  FloatType type;
+  bool transpose;
+  bool batch_invariant;
+  bool aligned_weight;      // the packed bytes start on 16
+  bool vector_activations;  // rows of `a` are contiguous, do not overlap and start on 16 bytes
+
+  bool operator==(const Gemm4Problem&) const = default;
+};
+
+enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma };
+
+struct Gemm4Plan : Plan {
+  Gemm4Method method = Gemm4Method::kSimt;
+  int phases = 1;
+  int tile_tokens = 1;
+  TileSchedule schedule = {};  // only group_rows, unless the method uses tensor cores
+};
+
+Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
+Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);
+
+}  // namespace wavefit

@@ -1,0 +1,198 @@
+#include "plan/gemm4_tiles.h"
+
+#include <limits>
+#include <optional>
+
+#include "core/refusal.h"
+#include "layout/gemm4_mma.h"
+#include "layout/gemm4_wgmma.h"
+#include "layout/row_phases.h"
+#include "layout/simt_tiles.h"
+#include "plan/gemm4_cost.h"
+
+namespace wavefit {
+namespace {
+
+struct Candidate {
+  Gemm4Method method;
+  int tokens;
+  Kernel bf16_kernel;
+};
+
+// Each method's tiles, narrowest first.
+constexpr Candidate kCandidates[] = {
+    {Gemm4Method::kMma, 8, Kernel::gemm4_mma_m8_bf16},
+    {Gemm4Method::kMma, 16, Kernel::gemm4_mma_m16_bf16},
+    {Gemm4Method::kMma, 32, Kernel::gemm4_mma_m32_bf16},
+    {Gemm4Method::kRaggedMma, 8, Kernel::gemm4_mma_ragged_m8_bf16},
+    {Gemm4Method::kRaggedMma, 32, Kernel::gemm4_mma_ragged_m32_bf16},
+    {Gemm4Method::kWgmma, 8, Kernel::gemm4_wgmma_m8_bf16},
+    {Gemm4Method::kWgmma, 16, Kernel::gemm4_wgmma_m16_bf16},
+    {Gemm4Method::kWgmma, 32, Kernel::gemm4_wgmma_m32_bf16},
+    {Gemm4Method::kWgmma, 64, Kernel::gemm4_wgmma_m64_bf16},
+};
+
+constexpr int kSplitCounts[] = {1, 2, 3, 4, 6, 8, 12, 16};
+constexpr int kSliceCounts[] = {1, 2, 3, 4, 6, 8, 12};
+constexpr int64_t kMaxPartialSumBytes = 16 << 20;
+constexpr int kLeastGroupRows = 16;
+constexpr int kInvariantReferenceTokens = 32;
+
+// What fixes the order in which an unsplit row's products are added.
+struct SumOrder {
+  Gemm4Method method;
+  int slices;
+};
+
+class Search {
+ public:
+  Search(const Gemm4Problem& problem, const Arch& arch, std::optional<SumOrder> order)
+      : problem_(problem), arch_(arch), order_(order) {}
+
+  Gemm4Plan cheapest(bool ragged) {
+    const Candidate* narrower = nullptr;
+    for (const Candidate& candidate : kCandidates) {
+      const bool narrower_holds_all = narrower != nullptr && narrower->method == candidate.method &&
+                                      narrower->tokens >= problem_.m;
+      narrower = &candidate;
+      if (narrower_holds_all || (candidate.tokens == 8 && problem_.m > 8)) continue;
+      if (ragged != (candidate.method == Gemm4Method::kRaggedMma)) continue;
+      if (candidate.method == Gemm4Method::kWgmma && !arch_.has_wgmma) continue;
+      if (order_ && order_->method != candidate.method) continue;
+      for (const int splits : kSplitCounts) {
+        if (splits > 1 && !may_split(splits)) break;
+        candidate.method == Gemm4Method::kWgmma ? try_wgmma(candidate, splits)
+                                                : try_mma(candidate, splits);
+      }
+    }
+    if (best_.launch_count == 0) {
+      fail(WAVEFIT_UNAVAILABLE, "no 4-bit GEMM fits in this device's ", arch_.shared_bytes,
+           " bytes of shared memory");
+    }
+    return best_;
+  }
+
+ private:
+  [[nodiscard]] bool may_split(int splits) const {
+    return !problem_.batch_invariant && problem_.m <= kMaxGridY &&
+           4 * problem_.m * problem_.n * splits <= kMaxPartialSumBytes;
+  }
+
+  // Deals the rows evenly over whole waves of workgroups that hold at most `most_rows` each.
+  // Gives nothing if a split would be empty.
+  [[nodiscard]] std::optional<Gemm4Plan> deal(const Candidate& candidate, int splits, int phases,
+                                              int step_depth, int most_rows) const {
+    const int depth = problem_.k + (phases > 1 ? kChunkElements - 1 : 0);  // with the longest lead
+    const int split_depth = round_up(ceil_div(depth, splits), step_depth);
+    if ((splits - 1) * int64_t{split_depth} >= problem_.k) return std::nullopt;
+
+    const int64_t token_tiles = ceil_div(problem_.m, candidate.tokens);
+    const int64_t copies = token_tiles * splits * phases;
+    const int64_t rows = ceil_div(problem_.n, phases);
+    const int64_t fewest = ceil_div(rows, most_rows);
+    const int64_t filling = round_up(fewest * copies, arch_.compute_units) / copies;
+    const int64_t group_rows = ceil_div(rows, lesser(filling, ceil_div(rows, kLeastGroupRows)));
+    const int64_t workgroups = ceil_div(rows, group_rows) * copies;
+    if (workgroups > std::numeric_limits<int>::max()) return std::nullopt;
+
+    Gemm4Plan plan;
+    plan.method = candidate.method;
+    plan.phases = phases;
+    plan.tile_tokens = candidate.tokens;
+    plan.schedule.token_tiles = static_cast<int>(token_tiles);
+    plan.schedule.splits = splits;
+    plan.schedule.group_rows = static_cast<int>(group_rows);
+    plan.schedule.split_depth = split_depth;
+    plan.launches[0].kernel = for_type(candidate.bf16_kernel, problem_.type);
+    plan.launches[0].grid = {static_cast<int>(workgroups)};
+    plan.launch_count = 1;
+    return plan;
+  }
+
+  void try_mma(const Candidate& candidate, int splits) {
+    const MmaTile tile = candidate.method == Gemm4Method::kMma ? aligned_mma_tile(candidate.tokens)
+                                                               : ragged_mma_tile(candidate.tokens);
+    const int phases = phase_count(problem_.k, tile.span());
+    for (int most_warps = 1; most_warps <= tile.max_warps; ++most_warps) {
+      auto plan = deal(candidate, splits, phases, tile.depth, most_warps * tile.rows);
+      if (!plan) continue;
+      const int row_warps = ceil_div(plan->schedule.group_rows, tile.rows);
+      if (row_warps != most_warps) continue;
+      for (const int slices : kSliceCounts) {
+        if (row_warps * slices > tile.max_warps) break;
+        const int steps = ceil_div(plan->schedule.split_depth, slices * tile.depth);
+        plan->schedule.warps = {row_warps, slices};
+        plan->schedule.stages = lesser(steps, tile.stages);
+        plan->launches[0].threads = {32, row_warps, slices};
+        const MmaSharedMap map(tile, plan->schedule.warps, tokens_held(*plan));
+        consider(*plan, tile.depth, map.bytes(plan->schedule.stages));
+      }
+    }
+  }
+
+  void try_wgmma(const Candidate& candidate, int splits) {
+    for (const int slices : {4, 2, 1}) {
+      const WarpGrid warps = {kWgmmaConsumerWarps / slices, slices};
+      auto plan = deal(candidate, splits, 1, kWgmmaDepth, 16 * warps.row_warps);
+      if (!plan) continue;
+      plan->schedule.warps = warps;
+      // More stages only delay the first one, except where one short ring feeds every warp.
+      plan->schedule.stages = slices == 1 && candidate.tokens < 64 ? 3 : 2;
+      plan->launches[0].threads = {kWgmmaThreads};
+      const WgmmaSharedMap map(candidate.tokens, plan->schedule.group_rows, plan->schedule.stages);
+      consider(*plan, kWgmmaDepth, map.bytes(slices));
+    }
+  }
+
+  [[nodiscard]] int tokens_held(const Gemm4Plan& plan) const {
+    return static_cast<int>(lesser(problem_.m, plan.tile_tokens));
+  }
+
+  void consider(const Gemm4Plan& plan, int step_depth, int main_loop_bytes) {
+    const int slices = plan.schedule.warps.slices;
+    if (order_ && order_->slices != slices) return;
+    const int shared_bytes =
+        greater(main_loop_bytes, SumMap(plan.schedule.group_rows, tokens_held(plan)).bytes(slices));
+    if (shared_bytes > arch_.shared_bytes) return;
+    const double time = estimate_microseconds(problem_, plan, step_depth, arch_);
+    if (time >= best_time_) return;
+    best_time_ = time;
+    best_ = plan;
+    best_.launches[0].shared_bytes = shared_bytes;
+  }
+
+  const Gemm4Problem& problem_;
+  const Arch& arch_;
+  std::optional<SumOrder> order_;
+  Gemm4Plan best_;
+  double best_time_ = std::numeric_limits<double>::infinity();
+};
+
+}  // namespace
+
+Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {
+  std::optional<SumOrder> order;
+  if (problem.batch_invariant) {
+    Gemm4Problem reference = problem;
+    reference.m = kInvariantReferenceTokens;
+    const Gemm4Plan model = Search(reference, arch, std::nullopt).cheapest(ragged);
+    order = {model.method, model.schedule.warps.slices};
+  }
+  Gemm4Plan plan = Search(problem, arch, order).cheapest(ragged);
+
+  // An early launch would put two workgroups on a compute unit that happens to be free, and leave
+  // another idle. Asking for over half of the shared memory keeps a single wave one to a unit.
+  Launch& main = plan.launches[0];
+  if (arch.launches_early && main.grid.count() <= arch.compute_units) {
+    main.shared_bytes = greater(main.shared_bytes, arch.shared_bytes / 2 + 512);
+  }
+  if (plan.schedule.splits > 1) {
+    plan.reserve_workspace(4 * problem.m * problem.n * plan.schedule.splits);
+    plan.add({.kernel = for_type(Kernel::gemm4_join_splits_bf16, problem.type),
+              .grid = {ceil_div(problem.n, kJoinThreads), static_cast<int>(problem.m)},
+              .threads = {kJoinThreads}});
+  }
+  return plan;
+}
+
+}  // namespace wavefit
