@@ -1,0 +1,40 @@
+"""GPU kernels for low-precision language models, with no performance cliffs.
+
+Operations take PyTorch tensors on any device, or NumPy arrays, and return the same kind.
+Importing this package does not import PyTorch; `wavefit.torch` does, on first use.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from wavefit._devices import Backend, Device, backends, init
+from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
+from wavefit._library import cmake_prefix, version
+from wavefit._plans import Plan, plan
+from wavefit._weight4bit import Weight4bit
+
+if TYPE_CHECKING:
+    from wavefit import torch as torch
+
+__version__ = version()
+
+__all__ = [
+    "Backend",
+    "Device",
+    "Plan",
+    "Weight4bit",
+    "backends",
+    "cmake_prefix",
+    "dequantize_4bit",
+    "gemm_4bit",
+    "init",
+    "plan",
+    "quantize_4bit",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":
+        return importlib.import_module("wavefit.torch")
+    raise AttributeError(f"module 'wavefit' has no attribute {name!r}")

@@ -1,0 +1,5 @@
+import sys
+
+from wavefit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,146 @@
+"""The 4-bit operations."""
+
+import ctypes
+from typing import Any
+
+from wavefit import _abi
+from wavefit._format4bit import Format4bit, check_block_size, check_code
+from wavefit._frameworks import Array, Framework, Placement, float_dtype_name, framework_of
+from wavefit._library import check, lib
+from wavefit._weight4bit import Weight4bit
+
+_NO_WORKSPACE = (0, 0)
+
+
+def quantize_4bit(
+    w: Array, *, code: str = "nf4", block_size: int = 64, nested: bool = True
+) -> Weight4bit:
+    """Quantises `w` with one scale for each `block_size` elements of the flattened tensor.
+
+    `code` is "nf4" or "fp4". `nested` stores the scales in 8 bits instead of 32.
+    """
+    framework = framework_of(w, "w")
+    placement = framework.placement(w, "w")
+    dtype = float_dtype_name(w.dtype, "w")
+    form = Format4bit(
+        tuple(w.shape), dtype, check_code(code), check_block_size(block_size), bool(nested)
+    )
+    arrays = {
+        name: framework.empty(
+            (length, 1) if name == "packed" else (length,), kind, placement.device
+        )
+        for name, (length, kind) in form.arrays().items()
+    }
+    q = Weight4bit(form, arrays)
+    w = framework.dense(w, w.itemsize)
+    operands = framework.describe(w, "w"), q._describe()
+    needed = ctypes.c_size_t()
+    check(lib.wavefit_quantize_4bit_workspace(*operands, None, needed))
+    workspace = framework.empty((needed.value,), "uint8", placement.device)
+    options = _abi.quantize_options(
+        framework.stream(placement.id), (framework.address(workspace), needed.value)
+    )
+    check(lib.wavefit_quantize_4bit(*operands, options))
+    return q
+
+
+def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Array:
+    """The values that `q` stands for, in `dtype` or else the type that it was quantised from."""
+    framework, placement = _home_of(q)
+    name = q._format.dtype if dtype is None else float_dtype_name(dtype, "dtype")
+    out = framework.empty(q.shape, name, placement.device)
+    options = _abi.dequantize_options(framework.stream(placement.id))
+    check(lib.wavefit_dequantize_4bit(q._describe(), framework.describe(out, "out"), options))
+    return out
+
+
+def gemm_4bit(
+    a: Array,
+    q: Weight4bit,
+    bias: Array | None = None,
+    *,
+    out: Array | None = None,
+    transpose: bool = True,
+    batch_invariant: bool = False,
+    workspace: Array | None = None,
+) -> Array:
+    """`a @ w.T + bias`, or `a @ w + bias` without `transpose`, where `q` holds `w`.
+
+    `a` may have any leading axes, and the result has its type. `batch_invariant` makes a row's
+    bits independent of the other rows. `workspace` is contiguous scratch memory on the same
+    device, of at least `plan(...).workspace_bytes`; by default the framework lends it.
+    No gradient is recorded.
+    """
+    framework, placement = _home_of(q)
+    framework.require(a, "a")
+    # The kernel, and so the last bits, would otherwise depend on the view's strides and alignment.
+    a = framework.dense(a)
+    described_a = framework.describe(a, "a")
+    described_bias = None
+    if bias is not None:
+        framework.require(bias, "bias")
+        bias = framework.dense(bias, bias.itemsize)
+        described_bias = framework.describe(bias, "bias")
+    if out is None:
+        target = framework.empty_like(a, _product_shape(a, q, transpose))
+    else:
+        target = _target_for(out, framework)
+
+    operands = described_a, q._describe(), described_bias, framework.describe(target, "out")
+    stream = framework.stream(placement.id)
+    flags = not transpose, bool(batch_invariant)
+    if workspace is not None:
+        options = _abi.gemm_4bit_options(stream, _lent(workspace, framework, placement), *flags)
+    else:
+        options = _abi.gemm_4bit_options(stream, _NO_WORKSPACE, *flags)
+        needed = ctypes.c_size_t()
+        check(lib.wavefit_gemm_4bit_workspace(*operands, options, needed))
+        if needed.value:
+            workspace = framework.empty((needed.value,), "uint8", placement.device)
+            options = _abi.gemm_4bit_options(
+                stream, (framework.address(workspace), needed.value), *flags
+            )
+    check(lib.wavefit_gemm_4bit(*operands, options))
+
+    if out is None:
+        return target
+    if target is not out:
+        out[...] = target
+    framework.mark_written(out)
+    return out
+
+
+def _home_of(q: Weight4bit) -> tuple[Framework, Placement]:
+    if not isinstance(q, Weight4bit):
+        raise TypeError(f"q is a {type(q).__name__}, but must be a Weight4bit")
+    return q._framework, q._placement
+
+
+def _product_shape(a: Array, q: Weight4bit, transpose: bool) -> tuple[int, ...]:
+    """Operands that do not fit together get an empty result, and the library then says why."""
+    stored, shape = q._format.shape, a.shape
+    if len(stored) != 2 or not shape or shape[-1] != stored[bool(transpose)]:
+        return (0,)
+    return (*shape[:-1], stored[not transpose])
+
+
+def _target_for(out: Array, framework: Framework) -> Array:
+    """`out` itself, or a stand-in for a view that the library might not be able to address."""
+    framework.require(out, "out")
+    framework.check_writable(out, "out")
+    if framework.is_contiguous(out) and framework.address(out) % out.itemsize == 0:
+        return out
+    if framework.repeats_elements(out):
+        raise ValueError("out has a stride of 0, but its elements must lie apart")
+    return framework.empty_like(out, out.shape)
+
+
+def _lent(workspace: Array, framework: Framework, placement: Placement) -> tuple[int, int]:
+    framework.require(workspace, "workspace")
+    framework.check_writable(workspace, "workspace")
+    where = framework.placement(workspace, "workspace")
+    if where.id != placement.id:
+        raise ValueError(f"workspace is on {where.device}, but the weight is on {placement.device}")
+    if not framework.is_contiguous(workspace):
+        raise ValueError("workspace is a strided view, but must be contiguous")
+    return framework.address(workspace), workspace.nbytes

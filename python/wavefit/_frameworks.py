@@ -1,0 +1,119 @@
+"""One interface over the array types that operations take."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from wavefit import _abi
+
+Array: TypeAlias = Any
+"""A torch.Tensor or a numpy.ndarray. Naming them here would import PyTorch."""
+
+_DTYPE_ALIASES = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "f16": "float16",
+    "fp32": "float32",
+    "f32": "float32",
+}
+
+
+def dtype_name(dtype: object) -> str:
+    """Such as "bfloat16", from a dtype of either framework or a short name such as "bf16"."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
+
+
+def float_dtype_name(dtype: object, subject: str) -> str:
+    name = dtype_name(dtype)
+    if name not in _abi.DTYPES:
+        raise TypeError(f"{subject} is {name}, but must be bfloat16, float16 or float32")
+    return name
+
+
+class Placement(NamedTuple):
+    """Where an array's memory is, in the library's terms and in the framework's."""
+
+    id: _abi.DeviceId
+    device: Any
+
+
+class Framework(ABC):
+    kind: str
+    """What messages call its arrays."""
+
+    array_type: type
+
+    def require(self, array: Array, name: str) -> None:
+        if not isinstance(array, self.array_type):
+            kind = type(array).__name__
+            raise TypeError(f"{name} is a {kind}, but must be a {self.kind} like the weight")
+
+    @abstractmethod
+    def placement(self, array: Array, name: str) -> Placement: ...
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def describe(self, array: Array, name: str) -> bytes:
+        """The array as a wavefit_tensor."""
+
+    @abstractmethod
+    def is_contiguous(self, array: Array) -> bool: ...
+
+    @abstractmethod
+    def repeats_elements(self, array: Array) -> bool: ...
+
+    @abstractmethod
+    def check_writable(self, array: Array, name: str) -> None: ...
+
+    @abstractmethod
+    def mark_written(self, array: Array) -> None: ...
+
+    @abstractmethod
+    def copy(self, array: Array, device: Any = None) -> Array:
+        """A contiguous copy in fresh memory."""
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Array: ...
+
+    @abstractmethod
+    def empty_like(self, array: Array, shape: Sequence[int]) -> Array: ...
+
+    @abstractmethod
+    def from_values(self, values: Sequence[float], dtype: str, device: Any = None) -> Array: ...
+
+    @abstractmethod
+    def relabel(self, array: Array, dtype: str) -> Array:
+        """The same contiguous bytes, as a column of another dtype."""
+
+    @abstractmethod
+    def stream(self, device: _abi.DeviceId) -> int: ...
+
+    def dense(self, array: Array, alignment: int = 16) -> Array:
+        """The array if it is contiguous and aligned, else a copy that is."""
+        if self.is_contiguous(array) and self.address(array) % alignment == 0:
+            return array
+        return self.copy(array)
+
+
+_known: dict[type, Framework] = {}
+
+
+def framework_of(array: Array, name: str) -> Framework:
+    kind = type(array)
+    if kind not in _known:
+        # A framework that nobody has imported cannot have made this array.
+        if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+            from wavefit._torch_arrays import TORCH
+
+            _known[kind] = TORCH
+        elif "numpy" in sys.modules and issubclass(kind, sys.modules["numpy"].ndarray):
+            from wavefit._numpy_arrays import NUMPY
+
+            _known[kind] = NUMPY
+        else:
+            raise TypeError(f"{name} is a {kind.__name__}, but must be a tensor or a NumPy array")
+    return _known[kind]

@@ -1,0 +1,65 @@
+"""Loads libwavefit, and turns its statuses into exceptions."""
+
+import ctypes
+import sys
+from pathlib import Path
+
+from wavefit import _abi
+
+
+def _find_prefix() -> Path:
+    # An editable install keeps the built files in another folder of the package's path.
+    folders = [Path(folder) for folder in sys.modules["wavefit"].__path__]
+    for folder in folders:
+        if (folder / "lib" / "libwavefit.so").exists():
+            return folder
+    raise ImportError(f"lib/libwavefit.so is not in {folders[0]}; install wavefit with pip")
+
+
+_PREFIX = _find_prefix()
+lib = ctypes.CDLL(str(_PREFIX / "lib" / "libwavefit.so"))
+
+
+def _declare() -> None:
+    packed, pointer = ctypes.c_char_p, ctypes.POINTER
+    size = pointer(ctypes.c_size_t)
+    lib.wavefit_version.restype = lib.wavefit_last_error.restype = ctypes.c_char_p
+    lib.wavefit_device_count.argtypes = [ctypes.c_int, pointer(ctypes.c_int32)]
+    lib.wavefit_describe_device.argtypes = [_abi.Device, pointer(_abi.DeviceInfo)]
+    lib.wavefit_init.argtypes = [_abi.Device]
+    lib.wavefit_read_memory.argtypes = [_abi.Device, _abi.Buffer, ctypes.c_void_p]
+    lib.wavefit_quantize_4bit_workspace.argtypes = [packed] * 3 + [size]
+    lib.wavefit_quantize_4bit.argtypes = [packed] * 3
+    lib.wavefit_dequantize_4bit.argtypes = [packed] * 3
+    lib.wavefit_gemm_4bit_workspace.argtypes = [packed] * 5 + [size]
+    lib.wavefit_gemm_4bit.argtypes = [packed] * 5
+    lib.wavefit_plan_create.argtypes = [packed, ctypes.c_char_p, pointer(pointer(_abi.Plan))]
+    lib.wavefit_plan_destroy.argtypes = [pointer(_abi.Plan)]
+    lib.wavefit_plan_destroy.restype = None
+
+
+_declare()
+
+_EXCEPTIONS = {
+    _abi.INVALID_VALUE: ValueError,
+    _abi.INVALID_TYPE: TypeError,
+    _abi.SHORT_WORKSPACE: ValueError,
+}
+
+
+def last_error() -> str:
+    return bytes(lib.wavefit_last_error()).decode(errors="replace")
+
+
+def check(status: int) -> None:
+    if status:
+        raise _EXCEPTIONS.get(status, RuntimeError)(last_error())
+
+
+def version() -> str:
+    return bytes(lib.wavefit_version()).decode()
+
+
+def cmake_prefix() -> Path:
+    """The folder to put on CMAKE_PREFIX_PATH, for `find_package(wavefit)`."""
+    return _PREFIX

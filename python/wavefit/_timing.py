@@ -1,0 +1,78 @@
+"""Times contenders in turns, with the cache cold. `wavefit bench` and benchmarks/ share it."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
+
+from wavefit import _abi
+from wavefit._frameworks import Array, framework_of
+from wavefit._library import check, lib
+
+Calls = Sequence[Callable[[], object]]
+"""The same call on each of several copies of its inputs."""
+
+_Turn = Callable[[], list[float]]
+_COLD_BYTES = {False: 64e6, True: 400e6}
+_TURNS = 3
+
+
+def cold_copies(nbytes: float, on_gpu: bool) -> range:
+    """Enough copies of an input that going through them all empties the cache."""
+    return range(int(min(64, max(2, -(-_COLD_BYTES[on_gpu] // max(nbytes, 1))))))
+
+
+def read_memory(array: Array) -> None:
+    """Reads a contiguous array and keeps nothing: the floor for a product that reads as much."""
+    framework = framework_of(array, "array")
+    device = framework.placement(array, "array").id
+    memory = _abi.Buffer(framework.address(array), array.nbytes)
+    check(lib.wavefit_read_memory(_abi.Device(*device), memory, framework.stream(device)))
+
+
+def median_microseconds(contenders: Mapping[str, Calls], on_gpu: bool) -> dict[str, float]:
+    """The median time of one call of each contender. A GPU's are timed inside a CUDA graph."""
+    turns = {
+        name: (_graph_turn if on_gpu else _host_turn)(calls) for name, calls in contenders.items()
+    }
+    samples: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(_TURNS):
+        for name, turn in turns.items():
+            samples[name] += turn()
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _host_turn(calls: Calls) -> _Turn:
+    def turn() -> list[float]:
+        times = []
+        for call in calls:
+            start = time.perf_counter()
+            call()
+            times.append((time.perf_counter() - start) * 1e6)
+        return times
+
+    calls[-1]()
+    return turn
+
+
+def _graph_turn(calls: Calls) -> _Turn:
+    import torch
+
+    calls[0]()
+    torch.cuda.synchronize()
+    repeated = list(calls) * max(1, 8 // len(calls))
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in repeated:
+            call()
+
+    def turn() -> list[float]:
+        time.sleep(0.02)  # lets the power limiter recover from the contender before
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
+        for event in events:
+            graph.replay()
+            event.record()
+        torch.cuda.synchronize()
+        return [a.elapsed_time(b) * 1e3 / len(repeated) for a, b in pairwise(events)]
+
+    return turn

@@ -1,0 +1,82 @@
+"""PyTorch tensors as operands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from wavefit import _abi
+from wavefit._frameworks import Array, Framework, Placement, float_dtype_name
+
+_DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
+_placements: dict[torch.device, Placement] = {}
+
+
+def _public_stream(index: int) -> int:
+    return int(torch.cuda.current_stream(index).cuda_stream)
+
+
+# The private call saves several microseconds, where this version of PyTorch has it.
+_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+class _Torch(Framework):
+    kind = "PyTorch tensor"
+    array_type = torch.Tensor
+
+    def placement(self, array: Array, name: str) -> Placement:
+        device = array.device
+        known = _placements.get(device)
+        if known is None:
+            if device.type not in _abi.DEVICE_TYPES:
+                raise ValueError(f"{name} is on {device}, but must be on the CPU or a CUDA device")
+            known = Placement((_abi.DEVICE_TYPES[device.type], device.index or 0), device)
+            _placements[device] = known
+        return known
+
+    def address(self, array: Array) -> int:
+        return array.data_ptr()  # type: ignore[no-any-return]
+
+    def describe(self, array: Array, name: str) -> bytes:
+        dtype = _DTYPE_CODES.get(array.dtype) or _abi.DTYPES[float_dtype_name(array.dtype, name)]
+        shape = array.shape
+        _abi.check_rank(shape, name)
+        device = self.placement(array, name).id
+        return _abi.tensor(array.data_ptr(), dtype, device, shape, array.stride())
+
+    def is_contiguous(self, array: Array) -> bool:
+        # A lazily negated view holds the bytes of its base.
+        return array.is_contiguous() and not array.is_neg()
+
+    def repeats_elements(self, array: Array) -> bool:
+        return any(
+            size > 1 and not step for size, step in zip(array.shape, array.stride(), strict=True)
+        )
+
+    def check_writable(self, array: Array, name: str) -> None:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires a gradient, but autograd cannot see it written")
+
+    def mark_written(self, array: Array) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def copy(self, array: Array, device: Any = None) -> Array:
+        return array.detach().to(device, copy=True, memory_format=torch.contiguous_format)
+
+    def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Array:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+
+    def empty_like(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.new_empty(shape)
+
+    def from_values(self, values: Sequence[float], dtype: str, device: Any = None) -> Array:
+        return torch.tensor(values, dtype=getattr(torch, dtype), device=device or "cpu")
+
+    def relabel(self, array: Array, dtype: str) -> Array:
+        return array.detach().reshape(-1).view(getattr(torch, dtype))[:, None]
+
+    def stream(self, device: _abi.DeviceId) -> int:
+        return 0 if device == _abi.CPU else _current_stream(device[1])
+
+
+TORCH = _Torch()

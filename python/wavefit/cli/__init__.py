@@ -1,0 +1,43 @@
+"""The `wavefit` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import wavefit
+from wavefit.cli import bench, info, plan
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="wavefit", description="GPU kernels for low-precision language models."
+    )
+    parser.add_argument("--version", action="version", version=f"wavefit {wavefit.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in {"info": info, "plan": plan, "bench": bench}.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        formats = command.add_mutually_exclusive_group()
+        for form in ("json", "csv"):
+            formats.add_argument(
+                f"--{form}",
+                dest="format",
+                action="store_const",
+                const=form,
+                help=f"print {form.upper()}",
+            )
+        command.set_defaults(run=module.run, format="table")
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
+        print(f"wavefit {args.command}: {error}", file=sys.stderr)
+        return 2
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes again
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    return status
