@@ -23,7 +23,7 @@ set_target_properties(wavefit PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON EXPORT_COMPILE_COMMANDS ON)
 target_include_directories(wavefit PRIVATE src PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(wavefit INTERFACE $<$<COMPILE_LANGUAGE:CXX>:cxx_std_20>)
+target_compile_features(wavefit INTERFACE cxx_std_20)
 target_compile_definitions(wavefit PRIVATE WF_VERSION="${PROJECT_VERSION}")
 # Fusing a product into a sum would change the bits of a decoded scale.
 target_compile_options(wavefit PRIVATE -ffp-contract=off -Wall -Wextra -Wshadow

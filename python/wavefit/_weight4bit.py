@@ -9,7 +9,7 @@ from wavefit._frameworks import Array, dtype_name, framework_of
 
 
 class Weight4bit:
-    """A tensor in bitsandbytes' 4-bit format. Make one with `quantize_4bit` or `from_state_dict`."""
+    """A tensor in bitsandbytes' 4-bit format, from `quantize_4bit` or `from_state_dict`."""
 
     def __init__(self, form: Format4bit, arrays: dict[str, Array]) -> None:
         self._format = form

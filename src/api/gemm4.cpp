@@ -42,7 +42,8 @@ class Gemm4Call {
   Gemm4Call(const wavefit_tensor* a, const wavefit_weight_4bit* weight, const wavefit_tensor* bias,
             const wavefit_tensor* out, const wavefit_gemm_4bit_options* options)
       : options_(read_options(options)), weight_(check_weight4(weight)) {
-    take_product(checked(a, "a"), checked(out, "out"));
+    const CheckedTensor activations = checked(a, "a");  // first, since `out` usually follows it
+    take_product(activations, checked(out, "out"));
     if (bias != nullptr) take_bias(checked(bias, "bias"));
     require_apart(out_, inputs_);
     require_apart(out_, weight_.footprints);

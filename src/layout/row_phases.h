@@ -13,8 +13,8 @@
 
 namespace wavefit {
 
-constexpr int phase_count(int k, int span) {
-  return k % span == 0 ? 1 : span / (k & -k);  // span is a power of two
+constexpr int phase_count(int n, int k, int span) {
+  return k % span == 0 ? 1 : lesser(span / (k & -k), n);  // span is a power of two
 }
 
 // Rows phase, phase + phases, phase + 2 * phases and so on, of a weight stored [n, k].

@@ -51,7 +51,7 @@ SimtChoice choose_simt(const Gemm4Problem& problem, const Arch& arch) {
 Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
   const SimtChoice choice = choose_simt(problem, arch);
   Gemm4Plan plan;
-  plan.phases = phase_count(problem.k, kChunkElements);
+  plan.phases = phase_count(problem.n, problem.k, kChunkElements);
   plan.tile_tokens = choice.tile.tokens;
   plan.schedule.group_rows = SimtTile::kWarps * choice.tile.rows;
   const int groups = ceil_div(ceil_div(problem.n, plan.phases), plan.schedule.group_rows);

@@ -32,7 +32,9 @@ constexpr double kJoinPerSum = 1.2e-6;
 
 constexpr double kMemoryPerWave = 1.5;
 constexpr double kBytesPerWeight = 0.516;
-constexpr double kShortRunLoss = 0.18;  // with one slice, a row is read only 128 bytes at a time
+// With one slice, a row is read only 128 bytes at a time.
+constexpr double kMmaShortRunLoss = 0.18;
+constexpr double kWgmmaShortRunLoss = 0.12;
 
 double mma_step(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {
   const WarpGrid warps = plan.schedule.warps;
@@ -77,7 +79,8 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
       steps * (wgmma ? wgmma_step(plan) : mma_step(problem, plan, tokens)) +
       kPerSharedSum * tokens * schedule.group_rows * slices;
   const double read = kBytesPerWeight * problem.n * problem.k / arch.bytes_per_us;
-  const double memory = read * (1 + kShortRunLoss / slices) + kMemoryPerWave * waves;
+  const double loss = (wgmma ? kWgmmaShortRunLoss : kMmaShortRunLoss) / slices;
+  const double memory = read * (1 + loss) + kMemoryPerWave * waves;
   const double partial_sums = static_cast<double>(problem.m) * problem.n * schedule.splits;
   return overlapped(waves * workgroup, memory) +
          (schedule.splits > 1 ? kJoin + kJoinPerSum * partial_sums : 0.0);

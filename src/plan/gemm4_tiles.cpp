@@ -112,7 +112,7 @@ class Search {
   void try_mma(const Candidate& candidate, int splits) {
     const MmaTile tile = candidate.method == Gemm4Method::kMma ? aligned_mma_tile(candidate.tokens)
                                                                : ragged_mma_tile(candidate.tokens);
-    const int phases = phase_count(problem_.k, tile.span());
+    const int phases = phase_count(problem_.n, problem_.k, tile.span());
     for (int most_warps = 1; most_warps <= tile.max_warps; ++most_warps) {
       auto plan = deal(candidate, splits, phases, tile.depth, most_warps * tile.rows);
       if (!plan) continue;

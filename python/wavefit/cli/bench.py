@@ -6,7 +6,7 @@ import sys
 
 import wavefit
 from wavefit.cli.arguments import OPS, add_problem_options, format_shape, parse_shape
-from wavefit.cli.output import print_rows
+from wavefit.cli.output import Row, print_rows
 
 # Layers of Llama 3 8B, and on the CPU of SmolLM2-135M.
 _GPU_WEIGHTS = [(4096, 4096), (28672, 4096), (4096, 14336)]
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError(
                 f"the shape {format_shape(shape)} is empty, so there is nothing to time"
             )
-    rows = []
+    rows: list[Row] = []
     for workload, plan in zip(work, plans, strict=True):
         shape = format_shape(workload.shape)
         print(f"[{len(rows) + 1}/{len(work)}] {args.op} {shape} on {device.name}", file=sys.stderr)

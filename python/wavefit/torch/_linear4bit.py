@@ -127,7 +127,7 @@ class Linear4bit(nn.Linear):
                 self.quantize()
             return self
         moved = self.quantized.to(fn(torch.empty(0, dtype=torch.uint8, device=source)).device)
-        weight, self._parameters["weight"] = self.weight, None
+        weight, self._parameters["weight"] = self._parameters["weight"], None
         try:
             super()._apply(fn, recurse)
         finally:

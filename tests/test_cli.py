@@ -1,0 +1,74 @@
+import csv
+import io
+import json
+
+import pytest
+
+import wavefit as wf
+from wavefit.cli import main
+from wavefit.cli.output import print_rows
+
+
+@pytest.fixture
+def command(capsys):
+    def call(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return call
+
+
+def test_info_accounts_for_every_back_end(command):
+    backends = json.loads(command("info --json").out)["backends"]
+    assert [backend["name"] for backend in backends] == ["cpu", "cuda"]
+    table = command("info").out
+    for backend in backends:
+        facts = [device["name"] for device in backend["devices"]] + backend["problems"]
+        assert facts
+        assert all(fact in table for fact in facts)
+    assert next(csv.DictReader(io.StringIO(command("info --csv").out)))["id"] == "cpu"
+
+
+def test_plan_prints_the_same_plan_in_every_form(command):
+    line = "plan gemm4 16x4096x14336 --arch sm_90 --dtype fp16"
+    plan = wf.plan("gemm4", (16, 4096, 14336), "fp16", arch="sm_90")
+    assert json.loads(command(f"{line} --json").out)["parameters"] == plan.parameters
+    assert next(csv.DictReader(io.StringIO(command(f"{line} --csv").out)))["kernel"] == plan.kernel
+    assert all(reason in command(line).out for reason in plan.reasons)
+
+
+@pytest.mark.caching
+@pytest.mark.parametrize(
+    "problem", ["gemm4 3x70x129 1x1x1", "quantize4 64x65 --code fp4", "dequantize4 999 --plain"]
+)
+def test_bench_checks_and_times(command, device, problem):
+    for row in json.loads(command(f"bench {problem} --device {device} --json").out):
+        assert row["result"] == "ok"
+        assert row["ratio"] == pytest.approx(row["microseconds"] / row["floor_microseconds"])
+
+
+def test_bench_fails_on_a_wrong_result(command, monkeypatch):
+    right = wf.gemm_4bit
+    monkeypatch.setattr(wf, "gemm_4bit", lambda *args, **kwargs: right(*args, **kwargs) * 1.01)
+    assert "WRONG" in command("bench gemm4 8x64x64 --device cpu", status=1).out
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("plan gemm4 1x2", "takes M, N and K"),
+        ("plan gemm4 1x2x3 --arch sm_1", "known architectures"),
+        ("plan gemm4 1x2x3 --block-size 3", "power of two"),
+        ("bench gemm4 0x2x3", "is empty"),
+        ("bench --device tpu", "--device is 'tpu'"),
+    ],
+)
+def test_a_bad_request_gets_one_line(command, line, cause):
+    error = command(line, status=2).err
+    assert cause in error
+    assert error.count("\n") == 1
+
+
+def test_text_in_csv_stays_text(capsys):
+    print_rows([{"text": "=1+1", "number": -1.5}], "csv")
+    assert capsys.readouterr().out == "text,number\n'=1+1,-1.5\n"

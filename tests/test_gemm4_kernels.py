@@ -1,0 +1,72 @@
+"""Runs each compiled GEMM kernel, in each way that the planner deals work to it."""
+
+import itertools
+import re
+import sys
+
+import pytest
+import torch
+
+import wavefit as wf
+from support import DTYPES, ROOT, Guarded, assert_product, assert_same_bits, random_weight, run
+
+SHAPES = list(
+    itertools.product(
+        [1, 3, 8, 13, 27, 64, 70], [50, 1000, 3300, 6500, 13000, 30000], [320, 999, 2080, 4160]
+    )
+)
+
+
+def smallest_of_each_kind(arch=None):
+    found = {}
+    for (m, n, k), dtype in itertools.product(sorted(SHAPES, key=lambda s: s[1] * s[2]), DTYPES):
+        plan = wf.plan("gemm4", (m, n, k), dtype, arch=arch)
+        several = tuple(plan.parameters.get(name, 1) > 1 for name in ("slices", "splits", "phases"))
+        found.setdefault((plan.kernel, several), (m, n, k, dtype))
+    return found
+
+
+def test_the_shapes_reach_every_tensor_core_kernel():
+    listed = re.findall(
+        r"WF_FOR_16_BIT\(X, (gemm4_\w*mma\w+)", (ROOT / "src/kernels/instances.h").read_text()
+    )
+    reached = {kernel for arch in ("sm_80", "sm_90") for kernel, _ in smallest_of_each_kind(arch)}
+    assert len(listed) >= 9
+    assert {f"{name}_{dtype}" for name in listed for dtype in ("bf16", "fp16")} <= reached
+
+
+@pytest.mark.gpu
+def test_every_kernel_is_right_and_repeats_its_bits():
+    for m, n, k, dtype in smallest_of_each_kind().values():
+        q = random_weight((n, k), "cuda", nested=dtype != torch.float16)
+        a, bias = (
+            torch.randn(m, k, device="cuda").to(dtype),
+            torch.randn(n, device="cuda").to(dtype),
+        )
+        out = Guarded((m, n), dtype, "cuda")
+        wf.gemm_4bit(a, q, bias, out=out.view)
+        assert_product(out.view, a, q, bias)
+        out.assert_guards_intact()
+        assert_same_bits(wf.gemm_4bit(a, q, bias), out.view)
+
+
+@pytest.mark.gpu
+@pytest.mark.subprocess
+@pytest.mark.parametrize("arch", ["sm_80", "sm_86"])
+def test_the_plans_of_older_chips_run_here_too(arch):
+    selection = "repeats_its_bits or (batch_invariant and cuda)"
+    files = [__file__, ROOT / "tests/test_gemm4.py"]
+    result = run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-s",
+        *files,
+        "-k",
+        selection,
+        WAVEFIT_ARCH=arch,
+        WAVEFIT_LOG="1",
+    )
+    assert f"on {arch}: gemm4_mma_m32" in result.stderr
+    assert "wgmma" not in result.stderr

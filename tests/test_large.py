@@ -1,0 +1,52 @@
+"""Tensors at and past 2^31 elements, and grids past a launch's limits."""
+
+import pytest
+import torch
+
+import wavefit as wf
+from support import DTYPES, assert_product, assert_same_bits, decode, random_weight
+
+pytestmark = [pytest.mark.gpu, pytest.mark.large]
+
+
+@pytest.fixture(autouse=True)
+def free_memory():
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("rows", [65536, 65537])
+def test_quantising_at_and_past_2_to_the_31(rows):
+    w = torch.randn(rows, 32768, device="cuda")
+    q = wf.quantize_4bit(w)
+    last = wf.quantize_4bit(w[-2:], nested=False)
+    assert_same_bits(q.packed[-32768:], last.packed)
+    dense = wf.dequantize_4bit(q)
+    assert torch.allclose(dense[-2:], decode(last), rtol=0.02)
+    assert (dense.sub_(w).norm(dim=1) / w.norm(dim=1)).max() < 0.1
+
+
+@pytest.mark.parametrize("k", [32768, 32769])
+def test_a_weight_past_2_to_the_32_elements(k):
+    n = 131072 + 64
+    w = torch.randn(n, k, device="cuda", dtype=torch.bfloat16)
+    q, last = wf.quantize_4bit(w, nested=False), wf.quantize_4bit(w[-128:], nested=False)
+    for dtype, m in [(DTYPES[0], 1), (DTYPES[0], 40), (DTYPES[2], 1)]:
+        a = torch.randn(m, k, device="cuda").to(dtype)
+        assert_product(wf.gemm_4bit(a, q)[:, -128:], a, last)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [(DTYPES[0], 64), (DTYPES[0], 8), (DTYPES[2], 8)])
+def test_an_output_past_2_to_the_31(dtype, k):
+    q, a = random_weight((32768, k), "cuda"), torch.randn(65537, k, device="cuda").to(dtype)
+    out = torch.full((65537, 32768), float("nan"), dtype=dtype, device="cuda")
+    wf.gemm_4bit(a, q, out=out)
+    assert not out.isnan().any()
+    assert_product(out[-3:], a[-3:], q)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("transpose", [True, False])
+def test_more_tokens_than_a_grid_has_rows(dtype, transpose):
+    q, a = random_weight((64, 64), "cuda"), torch.randn(600_001, 64, device="cuda").to(dtype)
+    assert_product(wf.gemm_4bit(a, q, transpose=transpose), a, q, transpose=transpose)
