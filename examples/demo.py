@@ -79,9 +79,7 @@ def main() -> int:
     )
     seconds = time.perf_counter() - start
     count = output.shape[1] - inputs["input_ids"].shape[1]
-    print(
-        f"\n{count} tokens in {seconds:.2f} s, with the prompt: {count / seconds:.1f} tokens per second"
-    )
+    print(f"\n{count} tokens in {seconds:.2f} s: {count / seconds:.1f} tokens per second")
     return 0
 
 

@@ -34,7 +34,7 @@ constexpr double kMemoryPerWave = 1.5;
 constexpr double kBytesPerWeight = 0.516;
 // With one slice, a row is read only 128 bytes at a time.
 constexpr double kMmaShortRunLoss = 0.18;
-constexpr double kWgmmaShortRunLoss = 0.12;
+constexpr double kWgmmaShortRunLoss = 0.14;
 
 double mma_step(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {
   const WarpGrid warps = plan.schedule.warps;
