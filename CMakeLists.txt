@@ -1,67 +1,93 @@
 cmake_minimum_required(VERSION 3.22)
 project(wavefit VERSION 0.1.0 LANGUAGES CXX)
 
-set(WAVEFIT_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc is found")
 option(WAVEFIT_STRICT "Fail on any warning, and on any register spill" OFF)
+option(WAVEFIT_TESTS "Build the programs that tests/native holds" OFF)
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
+include(cmake/Hip.cmake)
+include(cmake/Simulator.cmake)
 
 file(GLOB WAVEFIT_MODULES CONFIGURE_DEPENDS src/kernels/modules/*.cu)
 file(GLOB sources CONFIGURE_DEPENDS
      src/api/*.cpp src/layout/*.cpp src/plan/*.cpp src/backends/*.cpp src/backends/cpu/*.cpp)
 list(FILTER sources EXCLUDE REGEX "simd_loops.cpp$")
 
-add_library(wavefit SHARED ${sources})
-add_library(wavefit::wavefit ALIAS wavefit)
-set_target_properties(wavefit PROPERTIES
-  CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_EXTENSIONS OFF CXX_SCAN_FOR_MODULES OFF
-  CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON EXPORT_COMPILE_COMMANDS ON)
-target_include_directories(wavefit PRIVATE src PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_compile_features(wavefit INTERFACE cxx_std_20)
-target_compile_definitions(wavefit PRIVATE WF_VERSION="${PROJECT_VERSION}")
+# The native tests link these objects too, to reach what the library hides.
+add_library(wavefit_objects OBJECT ${sources})
+target_include_directories(wavefit_objects PUBLIC src include)
+target_compile_definitions(wavefit_objects PRIVATE WF_VERSION="${PROJECT_VERSION}")
 # Fusing a product into a sum would change the bits of a decoded scale.
-target_compile_options(wavefit PRIVATE -ffp-contract=off -Wall -Wextra -Wshadow
+target_compile_options(wavefit_objects PUBLIC -ffp-contract=off -Wall -Wextra -Wshadow
   $<$<BOOL:${WAVEFIT_STRICT}>:-Werror>)
-target_link_options(wavefit PRIVATE
-  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" LINKER:--no-undefined)
 find_package(Threads REQUIRED)
-target_link_libraries(wavefit PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(wavefit_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
-  target_link_libraries(wavefit PRIVATE OpenMP::OpenMP_CXX)
+  target_link_libraries(wavefit_objects PUBLIC OpenMP::OpenMP_CXX)
 else()
   message(WARNING "wavefit: OpenMP was not found, so the CPU back end will use one thread")
-  target_compile_options(wavefit PRIVATE -Wno-unknown-pragmas)
+  target_compile_options(wavefit_objects PRIVATE -Wno-unknown-pragmas)
 endif()
 
 find_path(WAVEFIT_HIGHWAY_INCLUDE hwy/detect_compiler_arch.h)
 if(WAVEFIT_HIGHWAY_INCLUDE)
-  target_sources(wavefit PRIVATE src/backends/cpu/simd_loops.cpp)
-  target_include_directories(wavefit SYSTEM PRIVATE "${WAVEFIT_HIGHWAY_INCLUDE}")
-  target_compile_definitions(wavefit PRIVATE WF_HAVE_HIGHWAY)
+  target_sources(wavefit_objects PRIVATE src/backends/cpu/simd_loops.cpp)
+  target_include_directories(wavefit_objects SYSTEM PRIVATE "${WAVEFIT_HIGHWAY_INCLUDE}")
+  target_compile_definitions(wavefit_objects PRIVATE WF_HAVE_HIGHWAY)
 else()
   message(WARNING "wavefit: Highway (libhwy-dev) was not found, so the CPU back end will be slower")
 endif()
 
-wavefit_cuda_obstacle(obstacle)
-if(NOT WAVEFIT_CUDA)
-  set(obstacle "WAVEFIT_CUDA is off")
-elseif(obstacle AND NOT WAVEFIT_CUDA STREQUAL "AUTO")
-  message(FATAL_ERROR "wavefit: WAVEFIT_CUDA is on, but ${obstacle}")
-endif()
-if(obstacle)
-  message(STATUS "wavefit: building without the CUDA back end, because ${obstacle}")
-  target_sources(wavefit PRIVATE src/backends/cuda/absent.cpp)
-else()
-  message(STATUS "wavefit: building the CUDA back end with ${WAVEFIT_NVCC}")
-  wavefit_add_cuda(wavefit)
+# Adds a back end if WAVEFIT_<NAME> and its tools allow, or else a stand-in that says it is absent.
+# Sets WAVEFIT_HAVE_<NAME>.
+function(wavefit_back_end name folder)
+  string(TOUPPER ${name} upper)
+  set(WAVEFIT_${upper} AUTO CACHE STRING "Build this back end: ON, OFF, or AUTO if its tools are found")
+  set(obstacle "WAVEFIT_${upper} is off")
+  if(WAVEFIT_${upper})
+    cmake_language(CALL wavefit_${name}_obstacle obstacle)
+    if(obstacle AND NOT WAVEFIT_${upper} STREQUAL "AUTO")
+      message(FATAL_ERROR "wavefit: WAVEFIT_${upper} is on, but ${obstacle}")
+    endif()
+  endif()
+  if(obstacle)
+    message(STATUS "wavefit: building without the ${name} back end, because ${obstacle}")
+    target_sources(wavefit_objects PRIVATE src/backends/${folder}/absent.cpp)
+  else()
+    message(STATUS "wavefit: building the ${name} back end")
+    cmake_language(CALL wavefit_add_${name} wavefit_objects)
+    set(WAVEFIT_HAVE_${upper} ON PARENT_SCOPE)
+  endif()
+endfunction()
+
+wavefit_back_end(cuda cuda)
+wavefit_back_end(hip hip)
+wavefit_back_end(simulator sim)
+
+add_library(wavefit SHARED)
+add_library(wavefit::wavefit ALIAS wavefit)
+target_link_libraries(wavefit PRIVATE $<BUILD_INTERFACE:wavefit_objects>)
+target_include_directories(wavefit INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(wavefit INTERFACE cxx_std_20)
+target_link_options(wavefit PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
+  LINKER:--no-undefined LINKER:-z,noexecstack)
+
+if(WAVEFIT_TESTS)
+  add_subdirectory(tests/native)
 endif()
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/wavefit")

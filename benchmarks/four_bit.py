@@ -1,7 +1,6 @@
 """Times the 4-bit operations on a GPU beside the installed peers, and writes a CSV."""
 
 import argparse
-import csv
 import importlib.util
 import statistics
 import time
@@ -13,11 +12,10 @@ from typing import Any
 import torch
 
 import wavefit as wf
+from results import Row, Times, checked_times, write_results
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
-from wavefit.cli.workloads import Workload, measure
-
-Times = dict[str, float]
-Row = tuple[str, tuple[int, ...], Times]
+from wavefit.cli.arguments import Problem
+from wavefit.cli.workloads import Workload
 
 SWEPT_WEIGHTS = [(28672, 4096), (4096, 14336), (4096, 4096)]
 SWEPT_TOKENS = [1, 2, 4, 8, 16, 32, 64]
@@ -69,10 +67,7 @@ def time_product(m: int, n: int, k: int) -> Times:
 
 
 def time_codec(op: str, n: int, k: int) -> Times:
-    row = measure(Workload(op, (n, k), "bf16", "nf4", 64, True, "cuda"))
-    if row["result"] != "ok":
-        raise RuntimeError(f"{op} {n}x{k} is wrong, with an error of {row['error']:.1e}")
-    times = {"wavefit": row["microseconds"], "floor": row["floor_microseconds"]}
+    times = checked_times(Workload(Problem(op, (n, k)), "cuda"))
     # Their quantise copies from the host, so a graph cannot hold it.
     if op == "dequantize4" and (bnb := bitsandbytes()):
         weights = [their_weight(random(n, k)) for _ in cold_copies(2.5 * n * k, on_gpu=True)]
@@ -123,16 +118,7 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.error("there is no CUDA device; `wavefit bench` and decode.py run on the CPU")
-    card, lines = torch.cuda.get_device_name(), []
-    for op, shape, times in rows(args.only):
-        name = "x".join(map(str, shape))
-        print(op, name, *(f"{peer}={us:.1f}" for peer, us in times.items()), flush=True)
-        lines += [(card, op, name, peer, f"{us:.2f}") for peer, us in times.items()]
-    with args.output.open("w", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([("device", "op", "shape", "contender", "microseconds"), *lines])
+    write_results(args.output, rows(args.only))
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ PROMPT = "Explain in a few sentences why the sky is blue."
 
 
 def best_device() -> wf.Device:
+    has_gpu = torch.cuda.is_available()
     devices = [device for backend in wf.backends() for device in backend.devices]
-    return devices[1] if len(devices) > 1 and torch.cuda.is_available() else devices[0]
+    return devices[1] if has_gpu and len(devices) > 1 else devices[0]
 
 
 def weight_megabytes(model: torch.nn.Module) -> float:
@@ -61,7 +62,7 @@ def main() -> int:
 
     device = best_device()
     before = weight_megabytes(model)
-    wf.torch.convert(model, "nf4").to(device.id)
+    wf.torch.convert(model, "nf4").to(device.torch_device)
     layers = sum(isinstance(module, wf.torch.Linear4bit) for module in model.modules())
     if layers == 0:
         print(f"{args.model} has no nn.Linear layers that wavefit can convert.", file=sys.stderr)
@@ -70,7 +71,7 @@ def main() -> int:
     print(f"Weights: {before:.1f} MB before, {weight_megabytes(model):.1f} MB after")
     print(f"\n> {args.prompt}")
 
-    inputs = encode(tokenizer, args.prompt).to(device.id)
+    inputs = encode(tokenizer, args.prompt).to(device.torch_device)
     model.generate(**inputs, max_new_tokens=2, do_sample=False)  # loads the kernels
     streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     start = time.perf_counter()

@@ -87,6 +87,36 @@ double four_bit_error(wf::Device device, int64_t m, int64_t n, int64_t k) {
   return std::sqrt(error / norm);
 }
 
+// Rounds a matrix to FP8 in two ways, and checks that they, and a transpose of one, agree.
+bool eight_bit_agrees(wf::Device device, int64_t rows, int64_t columns) {
+  const Memory x(device, random_bf16(rows * columns));
+  const wf::Tensor x_view = wf::tensor(x.data(), WAVEFIT_BF16, {rows, columns}, device);
+  const Memory y(device, rows * columns);
+  const Memory y_t(device, rows * columns);
+  const Memory back(device, rows * columns);
+  const Memory amax(device, sizeof(float));
+  const Memory scale(device, sizeof(float));
+  const auto fp8 = [&](const Memory& memory, wf::Sizes sizes) {
+    return wf::tensor(memory.data(), WAVEFIT_E4M3FN, sizes, device);
+  };
+  const auto number = [&](const Memory& memory) {
+    return wf::tensor(memory.data(), WAVEFIT_FP32, {}, device);
+  };
+
+  const float factor = 16;
+  wf::cast_transpose(x_view, wf::tensor(&factor, WAVEFIT_FP32, {}), fp8(y, {rows, columns}),
+                     fp8(y_t, {columns, rows}), number(amax));
+  wf::transpose(fp8(y_t, {columns, rows}), fp8(back, {rows, columns}));
+  const bool layouts_agree = y.read<uint8_t>() == back.read<uint8_t>();
+
+  const Memory workspace(
+      device, wf::quantize_8bit_workspace(x_view, WAVEFIT_PER_TENSOR, fp8(y, {rows, columns}),
+                                          number(scale)));
+  wf::quantize_8bit(x_view, WAVEFIT_PER_TENSOR, fp8(y, {rows, columns}), number(scale),
+                    {.workspace = workspace.buffer()});
+  return layouts_agree && scale.read<float>()[0] == amax.read<float>()[0] / 448;
+}
+
 }  // namespace
 
 int main() try {
@@ -97,7 +127,7 @@ int main() try {
   std::cout << info.name << " runs " << plan->kernel << ": " << plan->reasons[0] << '\n';
 
   const double error = four_bit_error(device, 16, 512, 2048);
-  const bool correct = error < 3.5e-3;
+  const bool correct = error < 3.5e-3 && eight_bit_agrees(device, 300, 200);
   std::cout << "4-bit error " << error << ": " << (correct ? "correct" : "WRONG") << " on "
             << device_label(device) << '\n';
   return correct ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from support import TARGETS
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -29,4 +31,12 @@ def seed():
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(
+    scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu), *TARGETS]
+)
+def place(request):
+    """A device, or a simulated target."""
     return request.param

@@ -1,5 +1,6 @@
 """References that share no code with the library, and memory that shows stray writes."""
 
+import contextlib
 import ctypes
 import json
 import math
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import wavefit as wf
@@ -17,6 +19,12 @@ from wavefit._torch_arrays import TORCH
 
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+AMD_TARGETS = ["gfx942", "gfx950", "gfx1100", "gfx1201"]
+TARGETS = [*AMD_TARGETS, "sm_80"]
+NATIVE = Path(os.environ.get("WAVEFIT_BUILD", ROOT / "build/python"))
+needs_hip_build = pytest.mark.skipif(
+    not (NATIVE / "hip").exists(), reason="the HIP back end was not built"
+)
 BLOCK_SIZES = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 ERROR_LIMITS = {torch.bfloat16: 3.5e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 
@@ -37,6 +45,13 @@ THRESHOLDS = {
         [0.00260417, 0.0859375, 0.20833333, 0.29166667, 0.4166667, 0.583333, 0.8333333]
     ),
 }
+
+
+@contextlib.contextmanager
+def running_on(place):
+    """Gives the device for operands, on a real device or a simulated target."""
+    with wf.simulate(place) if place in TARGETS else contextlib.nullcontext():
+        yield "cpu" if place in TARGETS else place
 
 
 def state_key(code, key="w"):
@@ -90,7 +105,7 @@ def random_weight(shape, device, dtype=torch.bfloat16, **options):
 
 def assert_same_bits(found, expected):
     assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
-    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32}[found.element_size()]
+    bits = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[found.element_size()]
     assert torch.equal(found.view(bits).cpu(), expected.view(bits).cpu())
 
 

@@ -20,7 +20,7 @@ def command(capsys):
 
 def test_info_accounts_for_every_back_end(command):
     backends = json.loads(command("info --json").out)["backends"]
-    assert [backend["name"] for backend in backends] == ["cpu", "cuda"]
+    assert [backend["name"] for backend in backends] == ["cpu", "cuda", "hip"]
     table = command("info").out
     for backend in backends:
         facts = [device["name"] for device in backend["devices"]] + backend["problems"]
@@ -39,12 +39,32 @@ def test_plan_prints_the_same_plan_in_every_form(command):
 
 @pytest.mark.caching
 @pytest.mark.parametrize(
-    "problem", ["gemm4 3x70x129 1x1x1", "quantize4 64x65 --code fp4", "dequantize4 999 --plain"]
+    "problem",
+    [
+        "gemm4 3x70x129 1x1x1",
+        "quantize4 64x65 --code fp4",
+        "dequantize4 999 --plain",
+        "transpose 5x6x7 --perm 2,0,1 --dtype fp8",
+        "cast_transpose 33x70",
+        "quantize8 130x200 --scaling 128x128",
+    ],
 )
 def test_bench_checks_and_times(command, device, problem):
     for row in json.loads(command(f"bench {problem} --device {device} --json").out):
         assert row["result"] == "ok"
         assert row["ratio"] == pytest.approx(row["microseconds"] / row["floor_microseconds"])
+
+
+@pytest.mark.parametrize(
+    "problem", ["gemm4 3x8x64", "transpose 128x128 --dtype int8", "cast_transpose 9x9"]
+)
+def test_simulate_checks_and_reports(command, problem):
+    report = json.loads(command(f"simulate {problem} --arch gfx1201 --json").out)
+    assert report["result"] == "ok"
+    assert report["kernels"][-1].startswith(problem.split()[0])
+    assert all(
+        name in command(f"simulate {problem} --arch gfx1201").out for name in report["instructions"]
+    )
 
 
 def test_bench_fails_on_a_wrong_result(command, monkeypatch):

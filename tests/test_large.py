@@ -50,3 +50,19 @@ def test_an_output_past_2_to_the_31(dtype, k):
 def test_more_tokens_than_a_grid_has_rows(dtype, transpose):
     q, a = random_weight((64, 64), "cuda"), torch.randn(600_001, 64, device="cuda").to(dtype)
     assert_product(wf.gemm_4bit(a, q, transpose=transpose), a, q, transpose=transpose)
+
+
+@pytest.mark.parametrize("shape", [(65537, 32768), (65552, 32768), (2**28 + 1, 8)])
+def test_transposes_past_2_to_the_31(shape):
+    x = torch.randint(0, 256, shape, dtype=torch.uint8, device="cuda")
+    assert torch.equal(wf.transpose(x), x.t())
+
+
+def test_a_cast_past_2_to_the_31():
+    x = torch.randn(65537, 32768, dtype=torch.float16, device="cuda")
+    x[-1, -1] = 100
+    y, y_t, amax = wf.cast_transpose(x, 1.0, torch.float8_e4m3fn)
+    assert_same_bits(y[-2:], x[-2:].to(torch.float8_e4m3fn))
+    assert torch.equal(y_t.view(torch.uint8), y.view(torch.uint8).t())
+    assert amax == 100
+    assert_same_bits(wf.quantize_8bit(x, "fp8")[0][-2:], wf.quantize_8bit(x[-2:], "fp8")[0])

@@ -40,16 +40,15 @@ def test_a_wheel_works_for_any_python_and_needs_no_driver(tmp_path):
     (wheel,) = tmp_path.glob(f"wavefit-{wf.__version__}-py3-none-*.whl")
     install_and_multiply(tmp_path, wheel)
     library = tmp_path / "site/wavefit/lib/libwavefit.so"
-    assert not re.search("cuda|hwy", run("readelf", "-d", library).stdout)
+    assert not re.search("cuda|hip|hwy|boost", run("readelf", "-d", library).stdout)
     assert library.stat().st_size < 40e6
 
 
 @pytest.mark.packaging
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_git_url_installs_without_nvcc_and_says_so(tmp_path):
-    output = install_and_multiply(
-        tmp_path, "-Ccmake.define.WAVEFIT_NVCC=OFF", f"git+{ROOT.as_uri()}"
-    )
+    no_tools = [f"-Ccmake.define.WAVEFIT_{tool}=OFF" for tool in ("NVCC", "CLANG", "BOOST_CONTEXT")]
+    output = install_and_multiply(tmp_path, *no_tools, f"git+{ROOT.as_uri()}")
     assert "built without nvcc" in output
 
 
@@ -67,7 +66,7 @@ def test_outside_programs_build_with_find_package_and_are_right(examples, device
     assert f"correct on {device}" in run(examples / program, **environment).stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/simulator.md"])
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

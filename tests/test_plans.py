@@ -70,11 +70,13 @@ def test_plans_past_2_to_the_31_elements_count_in_64_bits(count):
 
 
 @pytest.mark.parametrize(
-    "shape", [(2**31 - 1, 16, 33), (1, 2**29, 128), (1, 128, 2**29), (64, 2**29, 1)]
+    "shape", [(2**31 - 1, 16, 33), (1, 2**26, 1024), (1, 1024, 2**26), (512, 2**26, 1)]
 )
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_the_largest_products_have_plans(shape, dtype):
     assert wf.plan("gemm4", shape, dtype, arch="sm_90").workgroups > 0
+    on_amd = wf.plan("gemm4", shape, dtype, arch="gfx942")
+    assert 0 < on_amd.workgroups * on_amd.threads < 2**32
 
 
 @pytest.mark.parametrize(
@@ -87,7 +89,7 @@ def test_the_largest_products_have_plans(shape, dtype):
         ({"shape": (1, 2**30, 3)}, ValueError, "N is 1073741824"),
         ({"shape": (1, 2**20, 2**20)}, ValueError, r"limit is 2\^36"),
         ({"shape": (2**20, 2**20, 1)}, ValueError, r"limit is 2\^35"),
-        ({"dtype": "fp8"}, TypeError, "dtype is fp8"),
+        ({"dtype": "fp8"}, TypeError, "dtype is float8_e4m3fn"),
     ],
 )
 def test_a_bad_problem_is_refused(arguments, error, cause):

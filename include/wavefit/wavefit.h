@@ -24,7 +24,7 @@ typedef enum wavefit_status {
   WAVEFIT_INVALID_TYPE = 2,    /* an operand has a type that the operation does not take */
   WAVEFIT_SHORT_WORKSPACE = 3, /* the workspace is smaller than its query says */
   WAVEFIT_UNAVAILABLE = 4,     /* the back end, driver or device is missing */
-  WAVEFIT_DEVICE_ERROR = 5,    /* the driver refused a load or a launch */
+  WAVEFIT_DEVICE_ERROR = 5,    /* the driver refused a launch, or a simulated kernel faulted */
   WAVEFIT_INTERNAL_ERROR = 6
 } wavefit_status;
 
@@ -40,7 +40,11 @@ WAVEFIT_API const char* wavefit_last_error(void);
 /* ---- Devices ---- */
 
 /* The values are DLPack's. */
-typedef enum wavefit_device_type { WAVEFIT_CPU = 1, WAVEFIT_CUDA = 2 } wavefit_device_type;
+typedef enum wavefit_device_type {
+  WAVEFIT_CPU = 1,
+  WAVEFIT_CUDA = 2,
+  WAVEFIT_HIP = 10
+} wavefit_device_type;
 
 typedef struct wavefit_device {
   int32_t type; /* a wavefit_device_type */
@@ -69,7 +73,21 @@ WAVEFIT_API wavefit_status wavefit_init(wavefit_device device);
 
 #define WAVEFIT_MAX_RANK 8
 
-typedef enum wavefit_dtype { WAVEFIT_BF16 = 1, WAVEFIT_FP16 = 2, WAVEFIT_FP32 = 3 } wavefit_dtype;
+typedef enum wavefit_dtype {
+  WAVEFIT_BF16 = 1,
+  WAVEFIT_FP16 = 2,
+  WAVEFIT_FP32 = 3,
+  WAVEFIT_E4M3FN = 4,
+  WAVEFIT_E5M2 = 5,
+  WAVEFIT_E4M3FNUZ = 6,
+  WAVEFIT_E5M2FNUZ = 7,
+  WAVEFIT_INT8 = 8,
+  /* Any other type of that width, for operations that only move elements. */
+  WAVEFIT_BITS8 = 9,
+  WAVEFIT_BITS16 = 10,
+  WAVEFIT_BITS32 = 11,
+  WAVEFIT_BITS64 = 12
+} wavefit_dtype;
 
 typedef struct wavefit_tensor {
   void* data;    /* aligned to its element */
@@ -145,6 +163,8 @@ typedef struct wavefit_gemm_4bit_options {
   wavefit_buffer workspace;
   int32_t untransposed;    /* nonzero for a x W, with a weight of [K, N] */
   int32_t batch_invariant; /* nonzero to make a row's bits independent of M */
+  int32_t extra_workgroup; /* 1 or -1 forces the rule for resonant grids on or off (docs/amd.md) */
+  int32_t reserved;
 } wavefit_gemm_4bit_options;
 
 WAVEFIT_API wavefit_status wavefit_gemm_4bit_workspace(
@@ -158,6 +178,57 @@ WAVEFIT_API wavefit_status wavefit_gemm_4bit(const wavefit_tensor* a,
                                              const wavefit_tensor* bias, const wavefit_tensor* out,
                                              const wavefit_gemm_4bit_options* options);
 
+typedef struct wavefit_transpose_options {
+  size_t struct_size;
+  void* stream;
+  int32_t bits;             /* 4 if the last axis of an 8-bit tensor holds two elements a byte */
+  int32_t low_nibble_first; /* zero for the order of 4-bit weights, with the high nibble first */
+} wavefit_transpose_options;
+
+/* Axis i of the contiguous `out` is axis perm[i] of `x`. A null `perm` swaps the last two. */
+WAVEFIT_API wavefit_status wavefit_transpose(const wavefit_tensor* x, const int32_t* perm,
+                                             const wavefit_tensor* out,
+                                             const wavefit_transpose_options* options);
+
+typedef struct wavefit_cast_transpose_options {
+  size_t struct_size;
+  void* stream;
+} wavefit_cast_transpose_options;
+
+/* y = saturate(x * scale) in the FP8 type of `y`, y_t is that with its last two axes swapped, and
+ * amax is the largest magnitude of x. All are contiguous. `scale` and `amax` are one float each,
+ * and `scale` may be on the CPU wherever the rest are. */
+WAVEFIT_API wavefit_status wavefit_cast_transpose(const wavefit_tensor* x,
+                                                  const wavefit_tensor* scale,
+                                                  const wavefit_tensor* y,
+                                                  const wavefit_tensor* y_t,
+                                                  const wavefit_tensor* amax,
+                                                  const wavefit_cast_transpose_options* options);
+
+/* The comments give the scales' sizes, for a tensor of [..., M, K]. */
+typedef enum wavefit_scaling {
+  WAVEFIT_PER_TENSOR = 1, /* one element */
+  WAVEFIT_PER_ROW = 2,    /* [..., M, 1] */
+  WAVEFIT_PER_1X128 = 3,  /* [..., M, ceil(K / 128)] */
+  WAVEFIT_PER_128X128 = 4 /* [..., ceil(M / 128), ceil(K / 128)] */
+} wavefit_scaling;
+
+typedef struct wavefit_quantize_8bit_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+} wavefit_quantize_8bit_options;
+
+WAVEFIT_API wavefit_status wavefit_quantize_8bit_workspace(
+    const wavefit_tensor* a, int32_t scaling, const wavefit_tensor* out,
+    const wavefit_tensor* scales, const wavefit_quantize_8bit_options* options, size_t* bytes);
+
+/* Makes a ~ out * scales, with `out` of an FP8 type or int8 and fp32 scales. All are contiguous. */
+WAVEFIT_API wavefit_status wavefit_quantize_8bit(const wavefit_tensor* a, int32_t scaling,
+                                                 const wavefit_tensor* out,
+                                                 const wavefit_tensor* scales,
+                                                 const wavefit_quantize_8bit_options* options);
+
 /* Reads `memory`, less any ends that are not whole 16-byte pieces, and keeps nothing. Benchmarks
  * time it as the floor for a product that has to read as much. */
 WAVEFIT_API wavefit_status wavefit_read_memory(wavefit_device device, wavefit_buffer memory,
@@ -165,17 +236,23 @@ WAVEFIT_API wavefit_status wavefit_read_memory(wavefit_device device, wavefit_bu
 
 /* ---- Plans, for any architecture and with no GPU ---- */
 
-/* Operands are taken to be contiguous and aligned. */
+/* `op` is "gemm4" with sizes M, N and K, or with its input's sizes "quantize4", "dequantize4",
+ * "transpose", "cast_transpose" or "quantize8". Operands are taken to be contiguous and aligned. */
 typedef struct wavefit_problem {
   size_t struct_size;
-  const char* op; /* "gemm4" with sizes M, N, K; "quantize4" or "dequantize4" with the weight's */
-  int32_t dtype;  /* a wavefit_dtype */
+  const char* op;
+  int32_t dtype; /* a wavefit_dtype */
   int32_t rank;
   int64_t sizes[WAVEFIT_MAX_RANK];
   int32_t block_size; /* 0 means 64 */
   int32_t nested;
   int32_t untransposed;
   int32_t batch_invariant;
+  int32_t extra_workgroup;
+  int32_t scaling; /* 0 means WAVEFIT_PER_ROW */
+  int32_t bits;
+  int32_t reserved;
+  const int32_t* perm;
 } wavefit_problem;
 
 typedef struct wavefit_parameter {
@@ -201,6 +278,36 @@ typedef struct wavefit_plan {
 WAVEFIT_API wavefit_status wavefit_plan_create(const wavefit_problem* problem, const char* arch,
                                                const wavefit_plan** plan);
 WAVEFIT_API void wavefit_plan_destroy(const wavefit_plan* plan);
+
+/* ---- The wave simulator (docs/simulator.md) ---- */
+
+typedef struct wavefit_simulation wavefit_simulation;
+
+/* Totals. Later versions may add fields at its end. */
+typedef struct wavefit_report {
+  const char* const* kernels; /* one for each launch */
+  size_t kernel_count;
+  int64_t workgroups;
+  int64_t idle_workgroups;
+  int64_t idle_lanes;
+  int64_t bank_conflicts;
+  int64_t guarded_accesses;
+  const wavefit_parameter* instructions; /* counts by mnemonic */
+  size_t instruction_count;
+} wavefit_report;
+
+/* `target` is such as "gfx950". A simulation serves one thread at a time. */
+WAVEFIT_API wavefit_status wavefit_simulation_create(const char* target,
+                                                     wavefit_simulation** simulation);
+
+/* From now on, this thread's calls on CPU operands run in `simulation`, or on the CPU again if it
+ * is null. Gives the one that was selected before. */
+WAVEFIT_API wavefit_simulation* wavefit_simulation_select(wavefit_simulation* simulation);
+
+/* The report is valid until the simulation is next used. */
+WAVEFIT_API wavefit_status wavefit_simulation_report(wavefit_simulation* simulation,
+                                                     const wavefit_report** report);
+WAVEFIT_API void wavefit_simulation_destroy(wavefit_simulation* simulation);
 
 #ifdef __cplusplus
 }

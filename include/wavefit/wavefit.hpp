@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <initializer_list>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <string>
 
@@ -58,6 +59,7 @@ void set_sizes(Struct& target, Sizes sizes) {
 
 constexpr Device cpu() { return {WAVEFIT_CPU, 0}; }
 constexpr Device cuda(int32_t index = 0) { return {WAVEFIT_CUDA, index}; }
+constexpr Device hip(int32_t index = 0) { return {WAVEFIT_HIP, index}; }
 
 // Zero if the back end is unavailable; wavefit_last_error() then says why.
 inline int32_t device_count(wavefit_device_type type) {
@@ -181,6 +183,83 @@ inline void gemm_4bit(const Tensor& a, const Weight4bit& weight, const Tensor& o
   const auto c_options = detail::to_c(options);
   check(wavefit_gemm_4bit(&a, &weight, options.bias, &out, &c_options));
 }
+
+struct TransposeOptions {
+  std::span<const int32_t> perm = {};  // empty swaps the last two axes
+  void* stream = nullptr;
+  int32_t bits = 0;
+  bool low_nibble_first = false;
+};
+
+inline void transpose(const Tensor& x, const Tensor& out, const TransposeOptions& options = {}) {
+  if (!options.perm.empty() && std::ssize(options.perm) != x.rank) {
+    throw Error(WAVEFIT_INVALID_VALUE, "perm has " + std::to_string(options.perm.size()) +
+                                           " entries, but x has " + std::to_string(x.rank) +
+                                           " axes");
+  }
+  auto c_options = detail::sized<wavefit_transpose_options>();
+  c_options.stream = options.stream;
+  c_options.bits = options.bits;
+  c_options.low_nibble_first = options.low_nibble_first ? 1 : 0;
+  check(wavefit_transpose(&x, options.perm.empty() ? nullptr : options.perm.data(), &out,
+                          &c_options));
+}
+
+struct CastTransposeOptions {
+  void* stream = nullptr;
+};
+
+inline void cast_transpose(const Tensor& x, const Tensor& scale, const Tensor& y, const Tensor& y_t,
+                           const Tensor& amax, const CastTransposeOptions& options = {}) {
+  auto c_options = detail::sized<wavefit_cast_transpose_options>();
+  c_options.stream = options.stream;
+  check(wavefit_cast_transpose(&x, &scale, &y, &y_t, &amax, &c_options));
+}
+
+struct Quantize8bitOptions {
+  void* stream = nullptr;
+  Buffer workspace = {};
+};
+
+inline size_t quantize_8bit_workspace(const Tensor& a, wavefit_scaling scaling, const Tensor& out,
+                                      const Tensor& scales) {
+  size_t bytes = 0;
+  check(wavefit_quantize_8bit_workspace(&a, scaling, &out, &scales, nullptr, &bytes));
+  return bytes;
+}
+
+inline void quantize_8bit(const Tensor& a, wavefit_scaling scaling, const Tensor& out,
+                          const Tensor& scales, const Quantize8bitOptions& options = {}) {
+  auto c_options = detail::sized<wavefit_quantize_8bit_options>();
+  c_options.stream = options.stream;
+  c_options.workspace = options.workspace;
+  check(wavefit_quantize_8bit(&a, scaling, &out, &scales, &c_options));
+}
+
+// While it lives, this thread's calls on CPU operands run `target`'s kernels in the simulator.
+class Simulation {
+ public:
+  explicit Simulation(const char* target) {
+    check(wavefit_simulation_create(target, &own_));
+    outer_ = wavefit_simulation_select(own_);
+  }
+  Simulation(const Simulation&) = delete;
+  Simulation& operator=(const Simulation&) = delete;
+  ~Simulation() {
+    wavefit_simulation_select(outer_);
+    wavefit_simulation_destroy(own_);
+  }
+
+  [[nodiscard]] const wavefit_report& report() const {
+    const wavefit_report* totals = nullptr;
+    check(wavefit_simulation_report(own_, &totals));
+    return *totals;
+  }
+
+ private:
+  wavefit_simulation* own_ = nullptr;
+  wavefit_simulation* outer_ = nullptr;
+};
 
 inline wavefit_problem problem(const char* op, Sizes sizes, wavefit_dtype dtype) {
   auto result = detail::sized<wavefit_problem>();

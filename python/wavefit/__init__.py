@@ -9,9 +9,12 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from wavefit._devices import Backend, Device, backends, init
+from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
 from wavefit._library import cmake_prefix, version
 from wavefit._plans import Plan, plan
+from wavefit._simulation import Report, simulate
+from wavefit._transpose import transpose
 from wavefit._weight4bit import Weight4bit
 
 if TYPE_CHECKING:
@@ -23,14 +26,19 @@ __all__ = [
     "Backend",
     "Device",
     "Plan",
+    "Report",
     "Weight4bit",
     "backends",
+    "cast_transpose",
     "cmake_prefix",
     "dequantize_4bit",
     "gemm_4bit",
     "init",
     "plan",
     "quantize_4bit",
+    "quantize_8bit",
+    "simulate",
+    "transpose",
 ]
 
 

@@ -12,8 +12,13 @@ MAX_RANK = 8
 
 INVALID_VALUE, INVALID_TYPE, SHORT_WORKSPACE, UNAVAILABLE = 1, 2, 3, 4
 
-DEVICE_TYPES = {"cpu": 1, "cuda": 2}
-DTYPES = {"bfloat16": 1, "float16": 2, "float32": 3}
+DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
+FLOAT_DTYPES = {"bfloat16": 1, "float16": 2, "float32": 3}
+FP8_DTYPES = {"float8_e4m3fn": 4, "float8_e5m2": 5, "float8_e4m3fnuz": 6, "float8_e5m2fnuz": 7}
+DTYPES = FLOAT_DTYPES | FP8_DTYPES | {"int8": 8}
+OPAQUE_DTYPES = {1: 9, 2: 10, 4: 11, 8: 12}
+"""By the element's bytes."""
+SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
 CODES = {"nf4": 1, "fp4": 2}
 
 DeviceId = tuple[int, int]
@@ -29,10 +34,11 @@ def _axes(rank: int) -> str:
 _RANKS = range(MAX_RANK + 1)
 _TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
 _WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q") for rank in _RANKS]
-_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}4i") for rank in _RANKS]
-_DEQUANTIZE_OPTIONS = struct.Struct("=2Q")
+_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4xQ") for rank in _RANKS]
+_STREAM_OPTIONS = struct.Struct("=2Q")
 _QUANTIZE_OPTIONS = struct.Struct("=4Q")
-_GEMM_4BIT_OPTIONS = struct.Struct("=4Q2i")
+_GEMM_4BIT_OPTIONS = struct.Struct("=4Q3i4x")
+_TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
 
 
 def check_rank(shape: Sequence[int], name: str) -> None:
@@ -60,13 +66,13 @@ def weight_4bit(
     return layout.pack(*header, *device, *shape, *words, *[0] * (10 - len(words)))
 
 
-def problem(op: int, dtype: int, shape: Sequence[int], block_size: int, *flags: bool) -> bytes:
+def problem(op: int, dtype: int, shape: Sequence[int], *details: int) -> bytes:
     layout = _PROBLEM[len(shape)]
-    return layout.pack(layout.size, op, dtype, len(shape), *shape, block_size, *flags)
+    return layout.pack(layout.size, op, dtype, len(shape), *shape, *details)
 
 
-def dequantize_options(stream: int) -> bytes:
-    return _DEQUANTIZE_OPTIONS.pack(_DEQUANTIZE_OPTIONS.size, stream)
+def stream_options(stream: int) -> bytes:
+    return _STREAM_OPTIONS.pack(_STREAM_OPTIONS.size, stream)
 
 
 def quantize_options(stream: int, workspace: tuple[int, int]) -> bytes:
@@ -74,10 +80,25 @@ def quantize_options(stream: int, workspace: tuple[int, int]) -> bytes:
 
 
 def gemm_4bit_options(
-    stream: int, workspace: tuple[int, int], untransposed: bool, batch_invariant: bool
+    stream: int,
+    workspace: tuple[int, int],
+    untransposed: bool,
+    batch_invariant: bool,
+    extra_workgroup: int = 0,
 ) -> bytes:
     size = _GEMM_4BIT_OPTIONS.size
-    return _GEMM_4BIT_OPTIONS.pack(size, stream, *workspace, untransposed, batch_invariant)
+    return _GEMM_4BIT_OPTIONS.pack(
+        size, stream, *workspace, untransposed, batch_invariant, extra_workgroup
+    )
+
+
+def transpose_options(stream: int, bits: int, low_nibble_first: bool) -> bytes:
+    return _TRANSPOSE_OPTIONS.pack(_TRANSPOSE_OPTIONS.size, stream, bits, low_nibble_first)
+
+
+def switch(value: bool | None) -> int:
+    """On, off, or left to the library."""
+    return 0 if value is None else (1 if value else -1)
 
 
 class Device(ctypes.Structure):
@@ -114,4 +135,18 @@ class Plan(ctypes.Structure):
         ("parameter_count", ctypes.c_size_t),
         ("reasons", ctypes.POINTER(ctypes.c_char_p)),
         ("reason_count", ctypes.c_size_t),
+    )
+
+
+class Report(ctypes.Structure):
+    _fields_ = (
+        ("kernels", ctypes.POINTER(ctypes.c_char_p)),
+        ("kernel_count", ctypes.c_size_t),
+        ("workgroups", ctypes.c_int64),
+        ("idle_workgroups", ctypes.c_int64),
+        ("idle_lanes", ctypes.c_int64),
+        ("bank_conflicts", ctypes.c_int64),
+        ("guarded_accesses", ctypes.c_int64),
+        ("instructions", ctypes.POINTER(Parameter)),
+        ("instruction_count", ctypes.c_size_t),
     )

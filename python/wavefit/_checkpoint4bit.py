@@ -145,7 +145,7 @@ def _parse_state(fields: dict[str, Any], code: str) -> tuple[Format4bit, float]:
         check_code(fields["quant_type"], "quant_type") == code,
         f"{code!r}, as in its key",
     )
-    require("dtype", dtype in tuple(_abi.DTYPES), "bfloat16, float16 or float32")
+    require("dtype", dtype in tuple(_abi.FLOAT_DTYPES), "bfloat16, float16 or float32")
     sizes = isinstance(shape, list) and all(type(size) is int and size >= 0 for size in shape)
     require("shape", sizes, "a list of sizes")
     if nested:

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import sys
 from dataclasses import dataclass
 
 from wavefit import _abi
@@ -11,11 +12,16 @@ from wavefit._library import check, last_error, lib
 @dataclass(frozen=True)
 class Device:
     id: str
-    """As PyTorch spells it, such as "cuda:0"."""
+    """Such as "cpu", "cuda:0" or "hip:0"."""
     name: str
     arch: str
     compute_units: int
     shared_bytes: int
+
+    @property
+    def torch_device(self) -> str:
+        """PyTorch for ROCm calls AMD's GPUs "cuda" too."""
+        return self.id.replace("hip", "cuda")
 
 
 @dataclass(frozen=True)
@@ -36,7 +42,9 @@ def init(device: object) -> None:
     match = re.fullmatch(r"([a-z]+)(?::(\d{1,9}))?", str(device))
     if match is None or match[1] not in _abi.DEVICE_TYPES:
         raise ValueError(f"device is {device!r}, but must be like 'cpu' or 'cuda:0'")
-    check(lib.wavefit_init(_abi.Device(_abi.DEVICE_TYPES[match[1]], int(match[2] or 0))))
+    rocm = "torch" in sys.modules and sys.modules["torch"].version.hip
+    kind = "hip" if match[1] == "cuda" and rocm else match[1]
+    check(lib.wavefit_init(_abi.Device(_abi.DEVICE_TYPES[kind], int(match[2] or 0))))
 
 
 def _probe(name: str, kind: int) -> Backend:

@@ -7,6 +7,7 @@ from wavefit import _abi
 from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import Array, Framework, Placement, float_dtype_name, framework_of
 from wavefit._library import check, lib
+from wavefit._operands import delivered, run_with_workspace, target_for
 from wavefit._weight4bit import Weight4bit
 
 _NO_WORKSPACE = (0, 0)
@@ -34,13 +35,13 @@ def quantize_4bit(
     q = Weight4bit(form, arrays)
     w = framework.dense(w, w.itemsize)
     operands = framework.describe(w, "w"), q._describe()
-    needed = ctypes.c_size_t()
-    check(lib.wavefit_quantize_4bit_workspace(*operands, None, needed))
-    workspace = framework.empty((needed.value,), "uint8", placement.device)
-    options = _abi.quantize_options(
-        framework.stream(placement.id), (framework.address(workspace), needed.value)
+    run_with_workspace(
+        lib.wavefit_quantize_4bit_workspace,
+        lib.wavefit_quantize_4bit,
+        operands,
+        framework,
+        placement,
     )
-    check(lib.wavefit_quantize_4bit(*operands, options))
     return q
 
 
@@ -49,7 +50,7 @@ def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Array:
     framework, placement = _home_of(q)
     name = q._format.dtype if dtype is None else float_dtype_name(dtype, "dtype")
     out = framework.empty(q.shape, name, placement.device)
-    options = _abi.dequantize_options(framework.stream(placement.id))
+    options = _abi.stream_options(framework.stream(placement.id))
     check(lib.wavefit_dequantize_4bit(q._describe(), framework.describe(out, "out"), options))
     return out
 
@@ -63,13 +64,14 @@ def gemm_4bit(
     transpose: bool = True,
     batch_invariant: bool = False,
     workspace: Array | None = None,
+    extra_workgroup: bool | None = None,
 ) -> Array:
     """`a @ w.T + bias`, or `a @ w + bias` without `transpose`, where `q` holds `w`.
 
     `a` may have any leading axes, and the result has its type. `batch_invariant` makes a row's
     bits independent of the other rows. `workspace` is contiguous scratch memory on the same
     device, of at least `plan(...).workspace_bytes`; by default the framework lends it.
-    No gradient is recorded.
+    `extra_workgroup` overrides the rule for resonant grids. No gradient is recorded.
     """
     framework, placement = _home_of(q)
     framework.require(a, "a")
@@ -84,11 +86,11 @@ def gemm_4bit(
     if out is None:
         target = framework.empty_like(a, _product_shape(a, q, transpose))
     else:
-        target = _target_for(out, framework)
+        target = target_for(out, framework)
 
     operands = described_a, q._describe(), described_bias, framework.describe(target, "out")
     stream = framework.stream(placement.id)
-    flags = not transpose, bool(batch_invariant)
+    flags = not transpose, bool(batch_invariant), _abi.switch(extra_workgroup)
     if workspace is not None:
         options = _abi.gemm_4bit_options(stream, _lent(workspace, framework, placement), *flags)
     else:
@@ -101,13 +103,7 @@ def gemm_4bit(
                 stream, (framework.address(workspace), needed.value), *flags
             )
     check(lib.wavefit_gemm_4bit(*operands, options))
-
-    if out is None:
-        return target
-    if target is not out:
-        out[...] = target
-    framework.mark_written(out)
-    return out
+    return delivered(target, out, framework)
 
 
 def _home_of(q: Weight4bit) -> tuple[Framework, Placement]:
@@ -122,17 +118,6 @@ def _product_shape(a: Array, q: Weight4bit, transpose: bool) -> tuple[int, ...]:
     if len(stored) != 2 or not shape or shape[-1] != stored[bool(transpose)]:
         return (0,)
     return (*shape[:-1], stored[not transpose])
-
-
-def _target_for(out: Array, framework: Framework) -> Array:
-    """`out` itself, or a stand-in for a view that the library might not be able to address."""
-    framework.require(out, "out")
-    framework.check_writable(out, "out")
-    if framework.is_contiguous(out) and framework.address(out) % out.itemsize == 0:
-        return out
-    if framework.repeats_elements(out):
-        raise ValueError("out has a stride of 0, but its elements must lie apart")
-    return framework.empty_like(out, out.shape)
 
 
 def _lent(workspace: Array, framework: Framework, placement: Placement) -> tuple[int, int]:

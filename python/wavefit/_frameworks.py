@@ -16,6 +16,8 @@ _DTYPE_ALIASES = {
     "f16": "float16",
     "fp32": "float32",
     "f32": "float32",
+    "fp8": "float8_e4m3fn",
+    **{name.removeprefix("float8_"): name for name in _abi.FP8_DTYPES},
 }
 
 
@@ -27,9 +29,13 @@ def dtype_name(dtype: object) -> str:
 
 def float_dtype_name(dtype: object, subject: str) -> str:
     name = dtype_name(dtype)
-    if name not in _abi.DTYPES:
+    if name not in _abi.FLOAT_DTYPES:
         raise TypeError(f"{subject} is {name}, but must be bfloat16, float16 or float32")
     return name
+
+
+def dtype_code(dtype: object, subject: str) -> int:
+    return _abi.DTYPES.get(dtype_name(dtype)) or _abi.DTYPES[float_dtype_name(dtype, subject)]
 
 
 class Placement(NamedTuple):
@@ -48,7 +54,7 @@ class Framework(ABC):
     def require(self, array: Array, name: str) -> None:
         if not isinstance(array, self.array_type):
             kind = type(array).__name__
-            raise TypeError(f"{name} is a {kind}, but must be a {self.kind} like the weight")
+            raise TypeError(f"{name} is a {kind}, but must be a {self.kind} like the rest")
 
     @abstractmethod
     def placement(self, array: Array, name: str) -> Placement: ...
@@ -57,8 +63,19 @@ class Framework(ABC):
     def address(self, array: Array) -> int: ...
 
     @abstractmethod
-    def describe(self, array: Array, name: str) -> bytes:
-        """The array as a wavefit_tensor."""
+    def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
+        """The array as a wavefit_tensor, under its own dtype unless another is given."""
+
+    def describe_bits(self, array: Array, name: str) -> bytes:
+        """The same for an array of any type, whose elements will only be moved."""
+        if array.itemsize not in _abi.OPAQUE_DTYPES or getattr(array.dtype, "hasobject", False):
+            kind = dtype_name(array.dtype)
+            raise TypeError(f"{name} is {kind}, but must have plain elements of 1, 2, 4 or 8 bytes")
+        return self.describe(array, name, _abi.OPAQUE_DTYPES[array.itemsize])
+
+    @abstractmethod
+    def is_addressable(self, array: Array) -> bool:
+        """Whether its address and strides, in whole elements, lead to its values."""
 
     @abstractmethod
     def is_contiguous(self, array: Array) -> bool: ...

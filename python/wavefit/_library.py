@@ -3,6 +3,7 @@
 import ctypes
 import sys
 from pathlib import Path
+from typing import Any
 
 from wavefit import _abi
 
@@ -35,7 +36,16 @@ def _declare() -> None:
     lib.wavefit_gemm_4bit.argtypes = [packed] * 5
     lib.wavefit_plan_create.argtypes = [packed, ctypes.c_char_p, pointer(pointer(_abi.Plan))]
     lib.wavefit_plan_destroy.argtypes = [pointer(_abi.Plan)]
-    lib.wavefit_plan_destroy.restype = None
+    lib.wavefit_plan_destroy.restype = lib.wavefit_simulation_destroy.restype = None
+    lib.wavefit_transpose.argtypes = [packed, pointer(ctypes.c_int32), packed, packed]
+    lib.wavefit_cast_transpose.argtypes = [packed] * 6
+    quantize_8bit: list[Any] = [packed, ctypes.c_int32, packed, packed, packed]
+    lib.wavefit_quantize_8bit_workspace.argtypes = [*quantize_8bit, size]
+    lib.wavefit_quantize_8bit.argtypes = quantize_8bit
+    handle = lib.wavefit_simulation_select.restype = ctypes.c_void_p
+    lib.wavefit_simulation_create.argtypes = [ctypes.c_char_p, pointer(handle)]
+    lib.wavefit_simulation_select.argtypes = lib.wavefit_simulation_destroy.argtypes = [handle]
+    lib.wavefit_simulation_report.argtypes = [handle, pointer(pointer(_abi.Report))]
 
 
 _declare()
@@ -54,6 +64,12 @@ def last_error() -> str:
 def check(status: int) -> None:
     if status:
         raise _EXCEPTIONS.get(status, RuntimeError)(last_error())
+
+
+def c_text(value: object, name: str) -> bytes:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} is {value!r}, but must be a string")
+    return value.encode(errors="replace").replace(b"\0", b"\\0")
 
 
 def version() -> str:

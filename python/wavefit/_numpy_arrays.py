@@ -1,4 +1,4 @@
-"""NumPy arrays as operands, with bfloat16 from ml_dtypes."""
+"""NumPy arrays as operands, with bfloat16 and FP8 from ml_dtypes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 
 from wavefit import _abi
-from wavefit._frameworks import Array, Framework, Placement, float_dtype_name
+from wavefit._frameworks import Array, Framework, Placement, dtype_code
 
 
 def _dtype(name: str) -> Any:
-    return ml_dtypes.bfloat16 if name == "bfloat16" else name
+    return getattr(ml_dtypes, name, name)
 
 
 class _NumPy(Framework):
@@ -24,11 +24,16 @@ class _NumPy(Framework):
     def address(self, array: Array) -> int:
         return int(array.__array_interface__["data"][0])
 
-    def describe(self, array: Array, name: str) -> bytes:
-        dtype = _abi.DTYPES[float_dtype_name(array.dtype, name)]
+    def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
+        dtype = dtype or dtype_code(array.dtype, name)
         _abi.check_rank(array.shape, name)
         strides = [stride // array.itemsize for stride in array.strides]
         return _abi.tensor(self.address(array), dtype, _abi.CPU, array.shape, strides)
+
+    def is_addressable(self, array: Array) -> bool:
+        return not any(
+            step % max(array.itemsize, 1) for step in (self.address(array), *array.strides)
+        )
 
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.flags.c_contiguous)

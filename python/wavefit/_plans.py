@@ -2,14 +2,17 @@
 
 import ctypes
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from wavefit import _abi
+from wavefit._eight_bit import checked_scaling
 from wavefit._format4bit import check_block_size
-from wavefit._frameworks import float_dtype_name
-from wavefit._library import check, lib
+from wavefit._frameworks import dtype_name, float_dtype_name
+from wavefit._library import c_text, check, lib
+from wavefit._transpose import c_perm, checked_bits, checked_perm
 
 
 @dataclass(frozen=True)
@@ -36,24 +39,38 @@ def plan(
     nested: bool = True,
     transpose: bool = True,
     batch_invariant: bool = False,
+    extra_workgroup: bool | None = None,
+    perm: Sequence[int] | None = None,
+    bits: int | None = None,
+    scaling: str = "row",
 ) -> Plan:
     """The plan for contiguous, aligned operands. It needs no GPU.
 
-    `op` is "gemm4" with a shape of (M, N, K), or "quantize4" or "dequantize4" with the weight's.
+    `op` is "gemm4" with a shape of (M, N, K), or with its input's shape and dtype "quantize4",
+    "dequantize4", "transpose", "cast_transpose" or "quantize8".
     `arch` defaults to that of the first GPU, or else the CPU.
     """
     sizes = [operator.index(size) for size in shape]
     _abi.check_rank(sizes, "shape")
     if not all(0 <= size < 2**63 for size in sizes):
         raise ValueError(f"shape is {sizes}, but each size must be from 0 to 2^63 - 1")
-    name = ctypes.create_string_buffer(_text(op, "op"))
-    dtype_code = _abi.DTYPES[float_dtype_name(dtype, "dtype")]
-    flags = bool(nested), not transpose, bool(batch_invariant)
+    name = ctypes.create_string_buffer(c_text(op, "op"))
+    axes = c_perm(checked_perm(perm, sizes) if op == "transpose" else [])
     problem = _abi.problem(
-        ctypes.addressof(name), dtype_code, sizes, check_block_size(block_size), *flags
+        ctypes.addressof(name),
+        _dtype_code(dtype, op),
+        sizes,
+        check_block_size(block_size),
+        bool(nested),
+        not transpose,
+        bool(batch_invariant),
+        _abi.switch(extra_workgroup),
+        checked_scaling(scaling),
+        checked_bits(bits),
+        ctypes.addressof(axes),
     )
     pointer = ctypes.POINTER(_abi.Plan)()
-    check(lib.wavefit_plan_create(problem, None if arch is None else _text(arch, "arch"), pointer))
+    check(lib.wavefit_plan_create(problem, None if arch is None else c_text(arch, "arch"), pointer))
     try:
         made = pointer.contents
         return Plan(
@@ -70,7 +87,11 @@ def plan(
         lib.wavefit_plan_destroy(pointer)
 
 
-def _text(value: object, name: str) -> bytes:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} is {value!r}, but must be a string")
-    return value.encode(errors="replace").replace(b"\0", b"\\0")
+def _dtype_code(dtype: Any, op: str) -> int:
+    if op != "transpose":
+        return _abi.DTYPES[float_dtype_name(dtype, "dtype")]
+    name = dtype_name(dtype)
+    width = re.match(r"[a-z]+(8|16|32|64)(_|$)", "int8" if name == "bool" else name)
+    if width is None:
+        raise TypeError(f"dtype is {name}, but must have elements of 1, 2, 4 or 8 bytes")
+    return _abi.OPAQUE_DTYPES[int(width[1]) // 8]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from wavefit import _abi
-from wavefit._frameworks import Array, Framework, Placement, float_dtype_name
+from wavefit._frameworks import Array, Framework, Placement, dtype_code
 
 _DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
 _placements: dict[torch.device, Placement] = {}
@@ -28,25 +28,30 @@ class _Torch(Framework):
         device = array.device
         known = _placements.get(device)
         if known is None:
-            if device.type not in _abi.DEVICE_TYPES:
-                raise ValueError(f"{name} is on {device}, but must be on the CPU or a CUDA device")
-            known = Placement((_abi.DEVICE_TYPES[device.type], device.index or 0), device)
+            if device.type not in ("cpu", "cuda"):
+                raise ValueError(f"{name} is on {device}, but must be on the CPU or a GPU")
+            # PyTorch for ROCm calls AMD's GPUs "cuda" too.
+            kind = "hip" if device.type == "cuda" and torch.version.hip else device.type
+            known = Placement((_abi.DEVICE_TYPES[kind], device.index or 0), device)
             _placements[device] = known
         return known
 
     def address(self, array: Array) -> int:
         return array.data_ptr()  # type: ignore[no-any-return]
 
-    def describe(self, array: Array, name: str) -> bytes:
-        dtype = _DTYPE_CODES.get(array.dtype) or _abi.DTYPES[float_dtype_name(array.dtype, name)]
+    def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
+        dtype = dtype or _DTYPE_CODES.get(array.dtype) or dtype_code(array.dtype, name)
         shape = array.shape
         _abi.check_rank(shape, name)
         device = self.placement(array, name).id
         return _abi.tensor(array.data_ptr(), dtype, device, shape, array.stride())
 
+    def is_addressable(self, array: Array) -> bool:
+        # A lazily negated or conjugated view holds the bytes of its base.
+        return not (array.is_neg() or array.is_conj())
+
     def is_contiguous(self, array: Array) -> bool:
-        # A lazily negated view holds the bytes of its base.
-        return array.is_contiguous() and not array.is_neg()
+        return bool(array.is_contiguous() and self.is_addressable(array))
 
     def repeats_elements(self, array: Array) -> bool:
         return any(

@@ -14,56 +14,54 @@ namespace {
 struct Codec4Call {
   CheckedWeight4 weight;
   CheckedTensor dense;
+  FloatType type{};
   Gpu* gpu = nullptr;
 
   Codec4Call(const wavefit_weight_4bit* quantized, const wavefit_tensor* tensor, const char* name)
       : weight(check_weight4(quantized)),
         dense(check_tensor(tensor, name, weight.view.device, "the weight")) {
-    if (dense.shape != weight.shape()) {
-      refuse(name, " has shape ", dense.shape, ", but the weight has shape ", weight.shape());
-    }
+    require_shape(dense, weight.shape());
+    type = dense.float_type();
     require_contiguous(dense);
     require_apart(dense.footprint, weight.footprints);
     gpu = find_gpu(weight.view.device);
   }
 
   [[nodiscard]] const Arch& arch() const { return arch_of(gpu); }
-  [[nodiscard]] Codec4Operands operands() const {
-    return {dense.view.data, dense.type, weight.operand};
-  }
+  [[nodiscard]] Codec4Operands operands() const { return {dense.view.data, type, weight.operand}; }
   [[nodiscard]] Codec4Problem problem() const {
-    return {dense.count, weight.view.block_size, dense.type, weight.operand.nested()};
+    return {dense.count, weight.view.block_size, type, weight.operand.nested()};
   }
 };
 
 void quantize(const Codec4Call& call, const wavefit_quantize_4bit_options& options) {
   const Plan plan = plan_quantize4(call.problem(), call.arch());
   const CheckedWorkspace workspace = check_workspace(options.workspace, plan);
-  const std::span<const Footprint> buffers = call.weight.footprints;
-  for (size_t i = 1; i < buffers.size(); ++i) require_apart(buffers[i], buffers.first(i));
-  require_apart(workspace.footprint, buffers);
-  require_apart(workspace.footprint, {&call.dense.footprint, 1});
+  std::array<Footprint, 6> written = {workspace.footprint};
+  std::ranges::copy(call.weight.footprints, written.begin() + 1);
+  require_all_apart(written, {&call.dense.footprint, 1});
   if (logging_plans()) {
-    log_plan("quantize4", call.dense.shape, call.dense.type, call.arch(),
+    log_plan("quantize4", call.dense.shape, call.dense.view.dtype, call.arch(),
              explain_quantize4(call.problem(), call.arch()));
   }
   if (call.gpu == nullptr) {
     cpu::quantize4(call.operands(), static_cast<float*>(workspace.data));
   } else {
-    launch_quantize4(*call.gpu, plan, call.operands(), workspace.data, options.stream);
+    launch_quantize4(*call.gpu, plan, call.operands(), workspace.data,
+                     {options.stream, {&call.dense.footprint, 1}, written});
   }
 }
 
 void dequantize(const Codec4Call& call, const wavefit_dequantize_4bit_options& options) {
   if (logging_plans()) {
-    log_plan("dequantize4", call.dense.shape, call.dense.type, call.arch(),
+    log_plan("dequantize4", call.dense.shape, call.dense.view.dtype, call.arch(),
              explain_dequantize4(call.problem(), call.arch()));
   }
   if (call.gpu == nullptr) {
     cpu::dequantize4(call.operands());
   } else {
     launch_dequantize4(*call.gpu, plan_dequantize4(call.problem(), call.arch()), call.operands(),
-                       options.stream);
+                       {options.stream, call.weight.footprints, {&call.dense.footprint, 1}});
   }
 }
 

@@ -1,6 +1,7 @@
 #include "backends/devices.h"
 
 #include "api/boundary.h"
+#include "api/tensors.h"
 #include "backends/cpu/cpu.h"
 #include "kernels/probe/params.h"
 #include "layout/simt_tiles.h"
@@ -52,6 +53,7 @@ wavefit_status wavefit_read_memory(wavefit_device device, wavefit_buffer memory,
                            .grid = {static_cast<int>(ceil_div(16 * vectors, StreamTile::kBytes))},
                            .threads = {StreamTile::kThreads},
                            .shared_bytes = 4 * StreamTile::kThreads};
-    gpu->launch(launch, ReadParams{data, vectors}, stream);
+    const Footprint read = footprint(data, 16 * vectors, "memory");
+    gpu->launch(launch, ReadParams{data, vectors}, {stream, {&read, 1}, {}});
   });
 }

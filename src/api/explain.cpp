@@ -6,9 +6,13 @@
 #include <tuple>
 
 #include "api/boundary.h"
+#include "api/eight_bit.h"
+#include "api/transpose.h"
 #include "api/weight4.h"
 #include "backends/devices.h"
 #include "plan/codec4.h"
+#include "plan/quantize8.h"
+#include "plan/transpose.h"
 
 namespace wavefit {
 namespace {
@@ -36,33 +40,62 @@ struct OwnedPlan : wavefit_plan {
   }
 };
 
-Explanation explain(const wavefit_problem& problem, const Arch& arch) {
-  const std::string_view op = &required(problem.op, "problem.op");
-  const FloatType type = float_type(problem.dtype, "problem");
+int block_size_of(const wavefit_problem& problem) {
   const int block_size = problem.block_size == 0 ? 64 : problem.block_size;
   check_block_size(block_size);
-  if (op == "gemm4") {
-    if (problem.rank != 3) refuse("shape has ", problem.rank, " sizes, but gemm4 takes M, N and K");
-    const auto [m, n, k] = std::tuple(problem.sizes[0], problem.sizes[1], problem.sizes[2]);
-    check_gemm4_sizes(m, n, k);
-    weight_element_count({{problem.sizes + 1, 2}});
-    return explain_gemm4({.m = m,
-                          .n = static_cast<int>(n),
-                          .k = static_cast<int>(k),
-                          .block_size = block_size,
-                          .type = type,
-                          .transpose = problem.untransposed == 0,
-                          .batch_invariant = problem.batch_invariant != 0,
-                          .aligned_weight = true,
-                          .vector_activations = m == 1 || k * size_of(type) % 16 == 0},
-                         arch);
-  }
+  return block_size;
+}
+
+Gemm4Problem gemm4_problem(const wavefit_problem& problem) {
+  if (problem.rank != 3) refuse("shape has ", problem.rank, " sizes, but gemm4 takes M, N and K");
+  const auto [m, n, k] = std::tuple(problem.sizes[0], problem.sizes[1], problem.sizes[2]);
+  check_gemm4_sizes(m, n, k);
+  weight_element_count({{problem.sizes + 1, 2}});
+  const FloatType type = float_type(problem.dtype, "dtype");
+  return {.m = m,
+          .n = static_cast<int>(n),
+          .k = static_cast<int>(k),
+          .block_size = block_size_of(problem),
+          .type = type,
+          .transpose = problem.untransposed == 0,
+          .batch_invariant = problem.batch_invariant != 0,
+          .extra_workgroup = problem.extra_workgroup,
+          .aligned_weight = true,
+          .vector_activations = m == 1 || k * size_of(type) % 16 == 0};
+}
+
+Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
+  int64_t strides[WAVEFIT_MAX_RANK];
+  for (int axis = 0; axis < problem.rank; ++axis)
+    strides[axis] = element_count({shape.sizes.subspan(axis + 1)});
+  return check_transpose({shape, strides, problem.perm, element_bytes(problem.dtype, "dtype"),
+                          problem.bits, 16, 16})
+      .permutation;
+}
+
+Explanation explain(const wavefit_problem& problem, const Arch& arch) {
+  const std::string_view op = &required(problem.op, "problem.op");
+  if (op == "gemm4") return explain_gemm4(gemm4_problem(problem), arch);
+  const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
+  if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);
+  const auto type = [&] { return float_type(problem.dtype, "dtype"); };
   if (op == "quantize4" || op == "dequantize4") {
-    const int64_t count = weight_element_count(checked_shape(problem.sizes, problem.rank, "shape"));
-    const Codec4Problem codec = {count, block_size, type, problem.nested != 0};
+    const Codec4Problem codec = {weight_element_count(shape), block_size_of(problem), type(),
+                                 problem.nested != 0};
     return op == "quantize4" ? explain_quantize4(codec, arch) : explain_dequantize4(codec, arch);
   }
-  refuse("op is '", op, "', but must be gemm4, quantize4 or dequantize4");
+  if (op == "cast_transpose") {
+    const FloatMatrices x = as_matrices(shape, type(), 2, "shape");
+    return explain_cast_transpose({x.count, x.rows, x.columns, x.type, 16, 16}, arch);
+  }
+  if (op == "quantize8") {
+    const Scaling scaling =
+        checked_scaling(problem.scaling == 0 ? WAVEFIT_PER_ROW : problem.scaling);
+    const FloatMatrices a = as_matrices(shape, type(), least_rank(scaling), "shape");
+    return explain_quantize8({a.count, a.rows, a.columns, a.type, scaling}, arch);
+  }
+  refuse("op is '", op,
+         "', but must be gemm4, quantize4, dequantize4, transpose, cast_transpose or quantize8");
 }
 
 }  // namespace
@@ -70,17 +103,17 @@ Explanation explain(const wavefit_problem& problem, const Arch& arch) {
 bool logging_plans() {
   static const bool enabled = [] {
     const char* value = std::getenv("WAVEFIT_LOG");
-    return value != nullptr && std::string_view(value) != "" && std::string_view(value) != "0";
+    return value != nullptr && *value != '\0' && std::string_view(value) != "0";
   }();
   return enabled;
 }
 
-void log_plan(const char* op, Shape shape, FloatType type, const Arch& arch,
+void log_plan(const char* op, Shape shape, int32_t dtype, const Arch& arch,
               const Explanation& text) {
   const OwnedPlan plan(text, arch);
-  std::string line =
-      concat("wavefit: ", op, " ", shape, " ", name_of(type), " on ", arch.name, ": ", plan.kernel,
-             " workgroups=", plan.workgroups, " workspace_bytes=", plan.workspace_bytes);
+  std::string line = concat("wavefit: ", op, " ", shape, " ", dtype_name(dtype), " on ", arch.name,
+                            ": ", plan.kernel, " workgroups=", plan.workgroups,
+                            " workspace_bytes=", plan.workspace_bytes);
   for (const wavefit_parameter& parameter : text.parameters)
     line += concat(" ", parameter.name, "=", parameter.value);
   for (const std::string& reason : text.reasons) line += "; " + reason;

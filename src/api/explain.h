@@ -8,7 +8,7 @@
 namespace wavefit {
 
 bool logging_plans();
-void log_plan(const char* op, Shape shape, FloatType type, const Arch& arch,
+void log_plan(const char* op, Shape shape, int32_t dtype, const Arch& arch,
               const Explanation& text);
 
 // Refuses sizes past the GEMM's limits.

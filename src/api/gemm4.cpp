@@ -45,8 +45,7 @@ class Gemm4Call {
     const CheckedTensor activations = checked(a, "a");  // first, since `out` usually follows it
     take_product(activations, checked(out, "out"));
     if (bias != nullptr) take_bias(checked(bias, "bias"));
-    require_apart(out_, inputs_);
-    require_apart(out_, weight_.footprints);
+    std::ranges::copy(weight_.footprints, inputs_.begin() + 2);
     gpu_ = find_gpu(weight_.view.device);
     problem_ = {.m = operands_.m,
                 .n = operands_.n,
@@ -55,6 +54,7 @@ class Gemm4Call {
                 .type = operands_.type,
                 .transpose = operands_.transpose,
                 .batch_invariant = options_.batch_invariant != 0,
+                .extra_workgroup = options_.extra_workgroup,
                 .aligned_weight = is_aligned(operands_.weight.packed, kChunkBytes),
                 .vector_activations = has_vector_rows(operands_)};
     plan_ = remembered_plan(problem_, arch_of(gpu_));
@@ -64,19 +64,17 @@ class Gemm4Call {
 
   void run() const {
     const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
-    require_apart(workspace.footprint, inputs_);
-    require_apart(workspace.footprint, weight_.footprints);
-    require_apart(workspace.footprint, {&out_, 1});
+    const Footprint written[] = {out_, workspace.footprint};
+    require_all_apart(written, inputs_);
     if (logging_plans()) {
       const int64_t sizes[] = {problem_.m, problem_.n, problem_.k};
-      log_plan("gemm4", {sizes}, problem_.type, arch_of(gpu_),
-               explain_gemm4(problem_, arch_of(gpu_)));
+      log_plan("gemm4", {sizes}, dtype_, arch_of(gpu_), explain_gemm4(problem_, arch_of(gpu_)));
     }
     if (gpu_ == nullptr) {
       cpu::gemm4(operands_);
     } else {
       launch_gemm4(*gpu_, plan_, operands_, problem_.vector_activations, workspace.data,
-                   options_.stream);
+                   {options_.stream, inputs_, written});
     }
   }
 
@@ -100,13 +98,10 @@ class Gemm4Call {
     std::array<int64_t, WAVEFIT_MAX_RANK> sizes{};
     std::ranges::copy(a.shape.sizes, sizes.begin());
     sizes[leading] = n;
-    if (const Shape expected = {{sizes.data(), leading + 1}}; out.shape != expected) {
-      refuse("out has shape ", out.shape, ", but the product has shape ", expected);
-    }
-    if (out.type != a.type) {
-      fail(WAVEFIT_INVALID_TYPE, "out is ", name_of(out.type), ", but must be ", name_of(a.type),
-           " like a");
-    }
+    require_shape(out, {{sizes.data(), leading + 1}});
+    const FloatType type = a.float_type();
+    require_dtype(out, a.view.dtype, " like a");
+    dtype_ = a.view.dtype;
     const int64_t m = element_count({a.shape.sizes.first(leading)});
     check_gemm4_sizes(m, n, k);
     operands_ = {.a = as_matrix(a),
@@ -116,7 +111,7 @@ class Gemm4Call {
                  .m = m,
                  .n = static_cast<int>(n),
                  .k = static_cast<int>(k),
-                 .type = a.type,
+                 .type = type,
                  .transpose = transpose};
     require_distinct_elements(operands_.out, m, n, "out");
     inputs_[0] = a.footprint;
@@ -127,14 +122,15 @@ class Gemm4Call {
     if (bias.view.rank != 1 || bias.count != operands_.n) {
       refuse("bias has shape ", bias.shape, ", but must be [N] = [", operands_.n, "]");
     }
-    operands_.bias = {bias.view.data, bias.view.strides[0], bias.type};
+    operands_.bias = {bias.view.data, bias.view.strides[0], bias.float_type()};
     inputs_[1] = bias.footprint;
   }
 
   wavefit_gemm_4bit_options options_;
   CheckedWeight4 weight_;
   Gemm4Operands operands_{};
-  std::array<Footprint, 2> inputs_{};
+  std::array<Footprint, 7> inputs_{};  // a, the bias, then the weight's
+  int32_t dtype_ = 0;
   Footprint out_{};
   Gpu* gpu_ = nullptr;
   Gemm4Problem problem_{};
@@ -145,8 +141,8 @@ class Gemm4Call {
 
 void check_gemm4_sizes(int64_t m, int64_t n, int64_t k) {
   if (m < 0 || m > kMaxGemm4Rows) refuse("M is ", m, ", but must be from 0 to 2^31 - 1");
-  if (n < 0 || n > kMaxGemm4Extent) refuse("N is ", n, ", but must be from 0 to 2^29");
-  if (k < 0 || k > kMaxGemm4Extent) refuse("K is ", k, ", but must be from 0 to 2^29");
+  if (n < 0 || n > kMaxGemm4Extent) refuse("N is ", n, ", but must be from 0 to 2^26");
+  if (k < 0 || k > kMaxGemm4Extent) refuse("K is ", k, ", but must be from 0 to 2^26");
   if (m * n > kMaxGemm4Outputs)
     refuse("M x N is ", m, " x ", n, ", but the limit is 2^35 elements");
 }

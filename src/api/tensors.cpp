@@ -1,7 +1,9 @@
 #include "api/tensors.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
+#include <utility>
 
 #include "api/boundary.h"
 
@@ -10,9 +12,18 @@ namespace {
 
 constexpr int64_t kMaxElements = int64_t{1} << 48;
 
+// In the order of wavefit_dtype.
+constexpr struct {
+  const char* name;
+  int bytes;
+} kDtypes[] = {{"bf16", 2},  {"fp16", 2},     {"fp32", 4},     {"e4m3fn", 1},
+               {"e5m2", 1},  {"e4m3fnuz", 1}, {"e5m2fnuz", 1}, {"int8", 1},
+               {"bits8", 1}, {"bits16", 2},   {"bits32", 4},   {"bits64", 8}};
+
 std::string name_of(wavefit_device device) {
   if (device.type == WAVEFIT_CPU && device.index == 0) return "cpu";
   if (device.type == WAVEFIT_CUDA) return concat("cuda:", device.index);
+  if (device.type == WAVEFIT_HIP) return concat("hip:", device.index);
   return concat("device ", device.index, " of type ", device.type);
 }
 
@@ -55,12 +66,27 @@ FloatType float_type(int32_t dtype, const char* name) {
   if (dtype == WAVEFIT_BF16) return FloatType::kBf16;
   if (dtype == WAVEFIT_FP16) return FloatType::kFp16;
   if (dtype == WAVEFIT_FP32) return FloatType::kFp32;
-  fail(WAVEFIT_INVALID_TYPE, name, " has dtype ", dtype, ", but must be bf16, fp16 or fp32");
+  element_bytes(dtype, name);
+  fail(WAVEFIT_INVALID_TYPE, name, " is ", dtype_name(dtype), ", but must be bf16, fp16 or fp32");
 }
 
-const char* name_of(FloatType type) {
-  constexpr const char* kNames[] = {"bf16", "fp16", "fp32"};
-  return kNames[static_cast<int>(type)];
+int element_bytes(int32_t dtype, const char* name) {
+  if (dtype < 1 || dtype > std::ssize(kDtypes))
+    fail(WAVEFIT_INVALID_TYPE, name, " has dtype ", dtype, ", but must have a wavefit_dtype");
+  return kDtypes[dtype - 1].bytes;
+}
+
+const char* dtype_name(int32_t dtype) { return kDtypes[dtype - 1].name; }
+
+int alignment_of(const void* data) {
+  return 1 << std::countr_zero(reinterpret_cast<uintptr_t>(data) | 16U);
+}
+
+ByteRange CheckedTensor::bytes() const {
+  if (count == 0) return {};
+  const auto* first = static_cast<const uint8_t*>(view.data) -
+                      (reinterpret_cast<uintptr_t>(view.data) - footprint.begin);
+  return {first, first + (footprint.end - footprint.begin)};
 }
 
 Footprint footprint(const void* data, int64_t bytes, const char* name) {
@@ -76,18 +102,26 @@ void require_apart(const Footprint& written, std::span<const Footprint> others) 
   }
 }
 
+void require_all_apart(std::span<const Footprint> written, std::span<const Footprint> read) {
+  for (size_t i = 0; i < written.size(); ++i) {
+    require_apart(written[i], read);
+    require_apart(written[i], written.first(i));
+  }
+}
+
 CheckedTensor check_tensor(const wavefit_tensor* tensor, const char* name, wavefit_device device,
                            const char* device_owner) {
   const wavefit_tensor& view = required(tensor, name);
   const Shape shape = checked_shape(view.sizes, view.rank, name);
-  CheckedTensor checked = {view, shape, element_count(shape), float_type(view.dtype, name), {name}};
+  CheckedTensor checked = {
+      view, shape, element_count(shape), element_bytes(view.dtype, name), {name}};
   if (view.device.type != device.type || view.device.index != device.index) {
     refuse(name, " is on ", name_of(view.device), ", but ", device_owner, " is on ",
            name_of(device));
   }
   if (checked.count == 0) return checked;
 
-  const int element = size_of(checked.type);
+  const int element = checked.element_bytes;
   if (view.data == nullptr) refuse(name, ".data is null, but its shape is ", shape);
   if (!is_aligned(view.data, element)) {
     refuse(name, ".data is ", view.data, ", but must be aligned to its ", element,
@@ -104,6 +138,17 @@ CheckedTensor check_tensor(const wavefit_tensor* tensor, const char* name, wavef
         static_cast<uintptr_t>(reach * element);
   }
   return checked;
+}
+
+void require_shape(const CheckedTensor& tensor, Shape shape) {
+  if (tensor.shape != shape)
+    refuse(tensor.footprint.name, " has shape ", tensor.shape, ", but must have shape ", shape);
+}
+
+void require_dtype(const CheckedTensor& tensor, int32_t dtype, const char* why) {
+  if (tensor.view.dtype == dtype) return;
+  fail(WAVEFIT_INVALID_TYPE, tensor.footprint.name, " is ", dtype_name(tensor.view.dtype),
+       ", but must be ", dtype_name(dtype), why);
 }
 
 void require_contiguous(const CheckedTensor& tensor) {
@@ -152,7 +197,7 @@ void require_distinct_elements(const Matrix& matrix, int64_t rows, int64_t colum
 CheckedWorkspace check_workspace(wavefit_buffer workspace, const Plan& plan) {
   if (plan.workspace_bytes == 0) return {nullptr, {"workspace"}};
   const size_t bytes = workspace.data == nullptr ? 0 : workspace.bytes;
-  if (bytes < static_cast<size_t>(plan.workspace_bytes)) {
+  if (std::cmp_less(bytes, plan.workspace_bytes)) {
     fail(WAVEFIT_SHORT_WORKSPACE, "workspace has ", bytes, " bytes, but this call needs ",
          plan.workspace_bytes);
   }

@@ -1,11 +1,12 @@
 // Checks that every operation makes of its tensors. `name` is the argument's, for messages.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <initializer_list>
 #include <ostream>
 #include <span>
 
+#include "core/footprint.h"
 #include "core/operands.h"
 #include "plan/plan.h"
 #include "wavefit/wavefit.h"
@@ -25,30 +26,39 @@ Shape checked_shape(const int64_t* sizes, int32_t rank, const char* name);
 int64_t element_count(Shape shape);
 
 FloatType float_type(int32_t dtype, const char* name);
-const char* name_of(FloatType type);
+int element_bytes(int32_t dtype, const char* name);
+const char* dtype_name(int32_t dtype);
 
-// The addresses from an operand's first byte to its last.
-struct Footprint {
-  const char* name;
-  uintptr_t begin = 0;
-  uintptr_t end = 0;
-};
+// The largest power of two, up to 16, that divides the address.
+int alignment_of(const void* data);
 
 Footprint footprint(const void* data, int64_t bytes, const char* name);
 void require_apart(const Footprint& written, std::span<const Footprint> others);
+
+// Each of `written` must lie apart from the others and from all of `read`.
+void require_all_apart(std::span<const Footprint> written, std::span<const Footprint> read);
 
 struct CheckedTensor {
   const wavefit_tensor& view;
   Shape shape;
   int64_t count;
-  FloatType type;
+  int element_bytes;
   Footprint footprint;
+
+  [[nodiscard]] FloatType float_type() const {
+    return wavefit::float_type(view.dtype, footprint.name);
+  }
+  [[nodiscard]] ByteRange bytes() const;
 };
 
 // The tensor must be on `device`, which is that of the argument `device_owner`.
 CheckedTensor check_tensor(const wavefit_tensor* tensor, const char* name, wavefit_device device,
                            const char* device_owner);
 
+void require_shape(const CheckedTensor& tensor, Shape shape);
+
+// `why` ends the message.
+void require_dtype(const CheckedTensor& tensor, int32_t dtype, const char* why);
 void require_contiguous(const CheckedTensor& tensor);
 
 // Joins all axes but the last into rows. Refuses if no single stride reaches them all.

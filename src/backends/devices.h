@@ -8,12 +8,15 @@ namespace wavefit {
 // At least one; a back end with no device refuses, and says why.
 int device_count(int32_t type);
 
-// Null for the CPU.
+// From now on, this thread's calls on CPU memory go to `gpu`. Null ends that.
+void stand_in_for_cpu(Gpu* gpu);
+
+// Null for the CPU, unless something stands in for it.
 Gpu* find_gpu(wavefit_device device);
 
 const Arch& arch_of(const Gpu* gpu);
 
-// That of the first GPU, else what WAVEFIT_ARCH names, else the CPU's.
+// That of the simulator in use, else the first GPU's, else what WAVEFIT_ARCH names, else the CPU's.
 const Arch& default_arch();
 
 }  // namespace wavefit

@@ -3,8 +3,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 
+#include "core/footprint.h"
+#include "core/refusal.h"
 #include "core/tensor_map.h"
 #include "plan/plan.h"
 
@@ -19,6 +22,13 @@ struct BoxedRows {
   int box_rows;
 };
 
+// Where a call's kernels go, and the memory that they may touch, which the simulator holds them to.
+struct Submission {
+  void* stream;
+  std::span<const Footprint> read;
+  std::span<const Footprint> written;
+};
+
 class Gpu {
  public:
   Gpu() = default;
@@ -31,17 +41,19 @@ class Gpu {
   virtual void load_kernels() = 0;
 
   // Only where arch().has_wgmma.
-  virtual TensorMap map_tensor(const BoxedRows& tensor) = 0;
+  virtual TensorMap map_tensor(const BoxedRows& /*tensor*/) {
+    fail(WAVEFIT_INTERNAL_ERROR, name(), " has no tensor copy engine");
+  }
 
   // Every kernel takes one struct, which is copied before this returns.
   template <class Params>
-  void launch(const Launch& launch, const Params& params, void* stream) {
-    launch_bytes(launch, &params, sizeof(params), stream);
+  void launch(const Launch& launch, const Params& params, const Submission& submission) {
+    launch_bytes(launch, &params, sizeof(params), submission);
   }
 
  private:
   virtual void launch_bytes(const Launch& launch, const void* params, size_t bytes,
-                            void* stream) = 0;
+                            const Submission& submission) = 0;
 };
 
 }  // namespace wavefit

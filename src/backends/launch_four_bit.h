@@ -9,9 +9,10 @@ namespace wavefit {
 
 // `workspace` is aligned, and as large as the plan asks.
 void launch_gemm4(Gpu& gpu, const Gemm4Plan& plan, const Gemm4Operands& operands,
-                  bool vector_activations, void* workspace, void* stream);
+                  bool vector_activations, void* workspace, const Submission& submission);
 void launch_quantize4(Gpu& gpu, const Plan& plan, const Codec4Operands& operands, void* workspace,
-                      void* stream);
-void launch_dequantize4(Gpu& gpu, const Plan& plan, const Codec4Operands& operands, void* stream);
+                      const Submission& submission);
+void launch_dequantize4(Gpu& gpu, const Plan& plan, const Codec4Operands& operands,
+                        const Submission& submission);
 
 }  // namespace wavefit

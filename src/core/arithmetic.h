@@ -40,6 +40,12 @@ WF_HOST_DEVICE constexpr To bit_cast(const From& from) {
   return __builtin_bit_cast(To, from);
 }
 
+// A float's magnitude as an integer. These order like the floats, with NaN above all, so a maximum
+// of them keeps a NaN.
+WF_HOST_DEVICE uint32_t magnitude_bits(float value) {
+  return bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
+}
+
 WF_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

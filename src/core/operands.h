@@ -8,6 +8,11 @@
 
 namespace wavefit {
 
+struct ByteRange {
+  const uint8_t* begin;
+  const uint8_t* end;
+};
+
 // Strides count elements.
 struct Matrix {
   void* data;

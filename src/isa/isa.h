@@ -5,8 +5,10 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/annotations.h"
+#include "layout/matrix_fragments.h"
 
 namespace wavefit {
 
@@ -24,10 +26,18 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
 template <int N>
 using Words = Vector<uint32_t, N>;
 
+template <MatrixInstruction I>
+using MatrixSum = std::conditional_t<I.type == MatrixType::kInt8, int32_t, float>;
+
+template <MatrixInstruction I>
+using MatrixSums = Vector<MatrixSum<I>, I.sums()>;
+
 }  // namespace wavefit
 
-#ifdef __CUDACC__
+#if defined(__HIP__)
+#include "isa/amd.h"
+#elif defined(__CUDACC__)
 #include "isa/nvidia.h"
 #else
-#error "no instruction wrappers for this compiler"
+#include "isa/simulated.h"
 #endif

@@ -69,6 +69,8 @@ WF_DEVICE void store(void* address, const T& value) {
   *static_cast<T*>(address) = value;
 }
 
+WF_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
+
 // Asks L2 for the line that holds `address`. Allowed before the wait.
 WF_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
@@ -96,13 +98,6 @@ WF_DEVICE void store_shared(int address, const T& value) {
 // Starts a copy of 16 aligned bytes into shared memory.
 WF_DEVICE void copy_async(int address, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
-}
-
-// The same, with zeros after the first `bytes` of the source.
-WF_DEVICE void copy_async(int address, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(bytes)
-               : "memory");
 }
 
 WF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -143,6 +138,16 @@ WF_DEVICE T shuffle_xor(T value, int mask) {
 // sum + the dot product of the four unsigned bytes of a and b.
 WF_DEVICE uint32_t dot4(uint32_t a, uint32_t b, uint32_t sum) { return __dp4a(a, b, sum); }
 
+// Each hexadecimal digit of `selector` picks a byte of the result: 0 to 3 of a, 4 to 7 of b.
+WF_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  return __byte_perm(a, b, selector);
+}
+
+// The 32 bits that start `bits` (under 32) into `low`, where `high` follows it.
+WF_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
+  return __funnelshift_r(low, high, bits);
+}
+
 WF_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 
 // A product that is never fused with a later addition.
@@ -171,6 +176,32 @@ WF_DEVICE uint32_t round_pair(float low, float high) {
   return pair;
 }
 
+// dot2 adds to `sum` the products of two pairs of 16-bit values. Only if has_dot2().
+WF_DEVICE constexpr bool has_dot2() { return false; }
+
+template <class T>
+WF_DEVICE float dot2(uint32_t /*a*/, uint32_t /*b*/, float sum) {
+  return sum;
+}
+
+#if __CUDA_ARCH__ >= 890
+inline constexpr bool kConvertsToFp8 = true;
+#else
+inline constexpr bool kConvertsToFp8 = false;
+#endif
+
+// Two bytes of e4m3fn or else e5m2, by the rule of round_to_fp8. Only if kConvertsToFp8.
+template <bool E4m3>
+WF_DEVICE uint32_t round_pair_to_fp8(float low, float high) {
+  uint16_t pair;
+  if constexpr (E4m3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 // sum[16, 8] += a[16, 16] x b[16, 8], in the fragment layout of mma.sync.m16n8k16.
 template <class T>
 WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
@@ -189,3 +220,5 @@ WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0
 }
 
 }  // namespace wavefit::isa
+
+#include "isa/checked_access.h"

@@ -45,10 +45,8 @@ WF_DEVICE Words<4> gather_vector(const T* row, int64_t stride, Index first, Inde
   WF_UNROLL
   for (int i = 0; i < kVectorElements<T>; ++i) {
     const Index index = first + i;
-    if (index >= 0 && index < length) {
-      vector[i / kPerWord] |= uint32_t{isa::load<Bits>(row + index * stride)}
-                              << (i % kPerWord * 16);
-    }
+    const auto bits = isa::load_if<Bits>(index >= 0 && index < length, row + index * stride);
+    vector[i / kPerWord] |= uint32_t{bits} << (i % kPerWord * 16);
   }
   return vector;
 }

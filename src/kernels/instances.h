@@ -33,15 +33,41 @@
 #define WF_GEMM4_SIMT_KERNELS(X)                                               \
   WF_FOR_FLOATS(X, gemm4_simt_m1_n1, Gemm4Simt, SimtTile{1, 1})                \
   WF_FOR_FLOATS(X, gemm4_simt_m4_n1, Gemm4Simt, SimtTile{1, 4})                \
+  WF_FOR_FLOATS(X, gemm4_untransposed, Gemm4Untransposed)
+
+// Not for AMD, which keeps to four rows in a workgroup.
+#define WF_GEMM4_SIMT_TALL_KERNELS(X)                                          \
   X(gemm4_simt_m1_n4_fp32, Gemm4Simt<Fp32, SimtTile{4, 1}>)                    \
   X(gemm4_simt_m1_n8_fp32, Gemm4Simt<Fp32, SimtTile{8, 1}>)                    \
-  X(gemm4_simt_m4_n4_fp32, Gemm4Simt<Fp32, SimtTile{4, 4}>)                    \
-  WF_FOR_FLOATS(X, gemm4_untransposed, Gemm4Untransposed)
+  X(gemm4_simt_m4_n4_fp32, Gemm4Simt<Fp32, SimtTile{4, 4}>)
 
 #define WF_QUANTIZE_KERNELS(X)                                                 \
   WF_FOR_FLOATS(X, quantize4, Quantize4)                                       \
   X(quantize4_nest_scales, NestScales)                                         \
-  WF_FOR_FLOATS(X, dequantize4, Dequantize4)
+  WF_FOR_FLOATS(X, dequantize4, Dequantize4)                                   \
+  WF_FOR_FLOATS(X, quantize8, Quantize8)
+
+#define WF_PACKED_KERNELS(X, name, ragged)                                     \
+  X(name##_b4, PackedTranspose<packed_tile(4, ragged)>)                        \
+  X(name##_b8, PackedTranspose<packed_tile(8, ragged)>)                        \
+  X(name##_b16, PackedTranspose<packed_tile(16, ragged)>)                      \
+  X(name##_b32, PackedTranspose<packed_tile(32, ragged)>)                      \
+  X(name##_b64, PackedTranspose<packed_tile(64, ragged)>)
+
+#define WF_TRANSPOSE_KERNELS(X)                                                \
+  WF_PACKED_KERNELS(X, transpose_packed, false)                                \
+  WF_PACKED_KERNELS(X, transpose_packed_ragged, true)                          \
+  X(transpose_gather_b4, GatherTranspose<4>)                                   \
+  X(transpose_gather_b8, GatherTranspose<8>)                                   \
+  X(transpose_gather_b16, GatherTranspose<16>)                                 \
+  X(transpose_gather_b32, GatherTranspose<32>)                                 \
+  X(transpose_gather_b64, GatherTranspose<64>)                                 \
+  X(transpose_gather_b128, GatherTranspose<128>)
+
+#define WF_CAST_KERNELS(X)                                                     \
+  WF_FOR_FLOATS(X, cast_transpose, CastTranspose, false)                       \
+  WF_FOR_FLOATS(X, cast_transpose_ragged, CastTranspose, true)                 \
+  X(cast_transpose_clear, ClearWord)
 
 #define WF_PROBE_KERNELS(X) X(read_memory, ReadMemory)
 
@@ -50,7 +76,10 @@
   Y(gemm4_wgmma, WF_GEMM4_WGMMA_KERNELS)   \
   Y(gemm4_mma, WF_GEMM4_MMA_KERNELS)       \
   Y(gemm4_simt, WF_GEMM4_SIMT_KERNELS)     \
+  Y(gemm4_simt_tall, WF_GEMM4_SIMT_TALL_KERNELS) \
   Y(quantize, WF_QUANTIZE_KERNELS)         \
+  Y(transpose, WF_TRANSPOSE_KERNELS)       \
+  Y(cast, WF_CAST_KERNELS)                 \
   Y(probe, WF_PROBE_KERNELS)
 // clang-format on
 
@@ -63,7 +92,7 @@ namespace wavefit {
 #define WF_ONE(...) 1,
 #define WF_SIZE(module, kernels) std::initializer_list<int>{kernels(WF_ONE)}.size(),
 
-enum class Kernel : uint16_t { WF_MODULES(WF_ENUMERATORS) };
+enum class Kernel : uint8_t { WF_MODULES(WF_ENUMERATORS) };
 enum class Module : uint8_t { WF_MODULES(WF_ENUMERATOR) };
 
 inline constexpr const char* kKernelNames[] = {WF_MODULES(WF_NAMES)};

@@ -12,31 +12,38 @@ WF_DEVICE T warp_sum(T value) {
   return value;
 }
 
-// A float's magnitude as an integer. These order like the floats, with NaN above all, so a maximum
-// of them keeps a NaN.
-WF_DEVICE uint32_t magnitude_bits(float value) { return bit_cast<uint32_t>(value) & 0x7FFFFFFFU; }
-
 // The maximum over each run of `lanes` lanes, a power of two.
 WF_DEVICE uint32_t warp_max(uint32_t value, int lanes = kWarpSize) {
   WF_UNROLL
   for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    if (mask >= lanes) break;
-    value = greater(value, isa::shuffle_xor(value, mask));
+    if (mask < lanes) value = greater(value, isa::shuffle_xor(value, mask));
   }
   return value;
 }
 
-// The sum over a workgroup of `Warps` warps, which needs that many doubles of shared memory.
+// Combines one value from each of a workgroup's `Warps` warps, through that many at `scratch`.
+template <int Warps, class T, class Combine>
+WF_DEVICE T across_warps(T value, int scratch, const Combine& combine) {
+  constexpr int kSize = sizeof(T);
+  if (isa::thread_x() % kWarpSize == 0)
+    isa::store_shared(scratch + isa::thread_x() / kWarpSize * kSize, value);
+  isa::barrier();
+  T total = {};
+  WF_UNROLL
+  for (int warp = 0; warp < Warps; ++warp)
+    total = combine(total, isa::load_shared<T>(scratch + kSize * warp));
+  return total;
+}
+
 template <int Warps>
 WF_DEVICE double workgroup_sum(double value, int scratch) {
-  value = warp_sum(value);
-  if (isa::thread_x() % kWarpSize == 0)
-    isa::store_shared(scratch + isa::thread_x() / kWarpSize * 8, value);
-  isa::barrier();
-  double total = 0.0;
-  WF_UNROLL
-  for (int warp = 0; warp < Warps; ++warp) total += isa::load_shared<double>(scratch + 8 * warp);
-  return total;
+  return across_warps<Warps>(warp_sum(value), scratch, [](double a, double b) { return a + b; });
+}
+
+template <int Warps>
+WF_DEVICE uint32_t workgroup_max(uint32_t value, int scratch) {
+  return across_warps<Warps>(warp_max(value), scratch,
+                             [](uint32_t a, uint32_t b) { return greater(a, b); });
 }
 
 }  // namespace wavefit

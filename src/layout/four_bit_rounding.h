@@ -35,7 +35,7 @@ WF_HOST_DEVICE int nearest_nested_code(float value, const EntryAt& entry_at) {
   for (int step = kNestedCodeSize / 2; step > 0; step /= 2) {
     if (entry_at(below + step) <= value) below += step;
   }
-  if (below == kNestedCodeSize - 1) return below;
+  below = lesser(below, kNestedCodeSize - 2);
   const float midpoint = (entry_at(below) + entry_at(below + 1)) * 0.5F;
   return value > midpoint || (value == midpoint && below % 2 == 1) ? below + 1 : below;
 }

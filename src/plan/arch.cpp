@@ -11,23 +11,34 @@ namespace {
 
 constexpr int kKiB = 1024;
 
+// AMD's dispatch packet counts threads in 32 bits.
+constexpr int64_t kAmdThreads = (int64_t{1} << 32) - 1;
+
 // Only sm_90's bandwidth is measured. The others are about 90% of the card's data sheet.
 // clang-format off
 constexpr Arch kArchs[] = {
-    {.name = "cpu", .device_type = WAVEFIT_CPU, .compute_units = 1, .shared_bytes = 0,
-     .bytes_per_us = 0},
-    {.name = "sm_80", .device_type = WAVEFIT_CUDA, .compute_units = 108, .shared_bytes = 163 * kKiB,
+    {.name = "cpu"},
+    {.name = "sm_80", .family = Family::kNvidia, .compute_units = 108, .shared_bytes = 163 * kKiB,
      .bytes_per_us = 1.8e6, .has_mma = true},
-    {.name = "sm_86", .device_type = WAVEFIT_CUDA, .compute_units = 82, .shared_bytes = 99 * kKiB,
+    {.name = "sm_86", .family = Family::kNvidia, .compute_units = 82, .shared_bytes = 99 * kKiB,
      .bytes_per_us = 0.85e6, .has_mma = true},
-    {.name = "sm_89", .device_type = WAVEFIT_CUDA, .compute_units = 128, .shared_bytes = 99 * kKiB,
+    {.name = "sm_89", .family = Family::kNvidia, .compute_units = 128, .shared_bytes = 99 * kKiB,
      .bytes_per_us = 0.9e6, .has_mma = true},
-    {.name = "sm_90", .device_type = WAVEFIT_CUDA, .compute_units = 132, .shared_bytes = 227 * kKiB,
+    {.name = "sm_90", .family = Family::kNvidia, .compute_units = 132, .shared_bytes = 227 * kKiB,
      .bytes_per_us = 3.2e6, .has_mma = true, .has_wgmma = true, .launches_early = true},
-    {.name = "sm_100", .device_type = WAVEFIT_CUDA, .compute_units = 148, .shared_bytes = 227 * kKiB,
+    {.name = "sm_100", .family = Family::kNvidia, .compute_units = 148, .shared_bytes = 227 * kKiB,
      .bytes_per_us = 7.0e6, .has_mma = true, .launches_early = true},
-    {.name = "sm_120", .device_type = WAVEFIT_CUDA, .compute_units = 170, .shared_bytes = 99 * kKiB,
+    {.name = "sm_120", .family = Family::kNvidia, .compute_units = 170, .shared_bytes = 99 * kKiB,
      .bytes_per_us = 1.6e6, .has_mma = true, .launches_early = true},
+    {.name = "gfx942", .family = Family::kCdna3, .compute_units = 304, .shared_bytes = 64 * kKiB,
+     .bytes_per_us = 4.8e6, .wave_size = 64, .most_threads = kAmdThreads, .resonates = true},
+    {.name = "gfx950", .family = Family::kCdna4, .compute_units = 256, .shared_bytes = 160 * kKiB,
+     .bytes_per_us = 7.2e6, .wave_size = 64, .most_threads = kAmdThreads, .resonates = true},
+    // RDNA's units are pairs of compute units, as HIP counts them.
+    {.name = "gfx1100", .family = Family::kRdna3, .compute_units = 48, .shared_bytes = 64 * kKiB,
+     .bytes_per_us = 0.86e6, .most_threads = kAmdThreads, .has_dot2 = true, .resonates = true},
+    {.name = "gfx1201", .family = Family::kRdna4, .compute_units = 32, .shared_bytes = 64 * kKiB,
+     .bytes_per_us = 0.58e6, .most_threads = kAmdThreads, .has_dot2 = true, .resonates = true},
 };
 // clang-format on
 
@@ -49,7 +60,7 @@ const Arch& cuda_arch(int major, int minor) {
   }
   const Arch* nearest = nullptr;
   for (const Arch& arch : kArchs) {
-    if (arch.device_type == WAVEFIT_CUDA && std::stoi(arch.name + 3) <= capability) nearest = &arch;
+    if (arch.family == Family::kNvidia && std::stoi(arch.name + 3) <= capability) nearest = &arch;
   }
   return *nearest;
 }
@@ -62,7 +73,7 @@ const Arch* arch_from_environment() {
 Arch arch_for_device(const Arch& native, int compute_units, int shared_bytes) {
   const Arch* chosen = arch_from_environment();
   Arch arch = chosen == nullptr ? native : *chosen;
-  if (arch.device_type != native.device_type || (arch.has_wgmma && !native.has_wgmma) ||
+  if (arch.family != native.family || (arch.has_wgmma && !native.has_wgmma) ||
       (arch.launches_early && !native.launches_early)) {
     refuse("WAVEFIT_ARCH is '", arch.name, "', whose kernels cannot run on this ", native.name,
            " device");

@@ -7,17 +7,31 @@
 
 namespace wavefit {
 
+// Chips of one family share their instructions, and the way that shared memory serves a wave.
+enum class Family : uint8_t { kCpu, kNvidia, kCdna3, kCdna4, kRdna3, kRdna4 };
+
 struct Arch {
-  const char* name;
-  wavefit_device_type device_type;
-  int compute_units;            // of its best-known card; a real device gives its own
-  int shared_bytes;             // the most for one workgroup
-  double bytes_per_us;          // of a plain read from memory
+  const char* name = "";
+  Family family = Family::kCpu;
+  int compute_units = 1;    // of its best-known card; a real device gives its own
+  int shared_bytes = 0;     // the most for one workgroup
+  double bytes_per_us = 0;  // of a plain read from memory
+  int wave_size = 32;
+  int64_t most_threads = 0;     // in one launch, if that has a limit of its own
   bool has_mma = false;         // mma.sync, ldmatrix and cp.async
   bool has_wgmma = false;       // and the tensor copy engine
   bool launches_early = false;  // a kernel may start while the one before it ends
+  bool has_dot2 = false;        // for both 16-bit types, and with subnormal numbers
+  bool resonates = false;       // large grids that are a multiple of 256 may run slowly
 
-  [[nodiscard]] bool is_gpu() const { return device_type != WAVEFIT_CPU; }
+  [[nodiscard]] wavefit_device_type device_type() const {
+    if (family == Family::kCpu) return WAVEFIT_CPU;
+    return family == Family::kNvidia ? WAVEFIT_CUDA : WAVEFIT_HIP;
+  }
+  [[nodiscard]] int64_t most_workgroups(int threads) const {
+    return most_threads > 0 ? most_threads / threads : (int64_t{1} << 31) - 1;
+  }
+  [[nodiscard]] bool is_gpu() const { return family != Family::kCpu; }
   bool operator==(const Arch&) const = default;
 };
 

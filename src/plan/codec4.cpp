@@ -7,9 +7,12 @@ namespace {
 
 constexpr int kResidentWorkgroups = 4;
 
-// Enough workgroups to fill the card once, with equal shares of the items as nearly as may be.
-int striding_workgroups(int64_t items, const Arch& arch) {
-  const int64_t share = ceil_div(greater(items, 1), kResidentWorkgroups * arch.compute_units);
+// Half as many leave room for the kernel that nests the scales to start early.
+constexpr int kResidentBeforeNesting = 2;
+
+// One wave of workgroups, with equal shares of the items as nearly as may be.
+int striding_workgroups(int64_t items, int resident, const Arch& arch) {
+  const int64_t share = ceil_div(greater(items, 1), resident * arch.compute_units);
   return static_cast<int>(ceil_div(greater(items, 1), share));
 }
 
@@ -22,7 +25,10 @@ Plan plan_quantize4(const Codec4Problem& problem, const Arch& arch) {
     if (problem.nested) plan.reserve_workspace(4 * blocks);
     return plan;
   }
-  const int workgroups = striding_workgroups(ceil_div(problem.count, kMaxBlockSize), arch);
+  const int resident =
+      problem.nested && arch.launches_early ? kResidentBeforeNesting : kResidentWorkgroups;
+  const int workgroups =
+      striding_workgroups(ceil_div(problem.count, kMaxBlockSize), resident, arch);
   plan.add({.kernel = for_type(Kernel::quantize4_bf16, problem.type),
             .grid = {workgroups},
             .threads = {QuantizeTile::kThreads},
@@ -31,7 +37,7 @@ Plan plan_quantize4(const Codec4Problem& problem, const Arch& arch) {
     plan.reserve_workspace(int64_t{8} * workgroups + 4 * blocks);
     const int64_t tiles = ceil_div(blocks, int64_t{kNestedBlocks} * NestScalesTile::kWarps);
     plan.add({.kernel = Kernel::quantize4_nest_scales,
-              .grid = {striding_workgroups(tiles, arch)},
+              .grid = {striding_workgroups(tiles, resident, arch)},
               .threads = {NestScalesTile::kThreads},
               .shared_bytes = NestScalesTile::kSharedBytes});
   }

@@ -26,8 +26,17 @@ const char* why_ragged(const Gemm4Problem& problem) {
   return nullptr;
 }
 
-int token_workgroups(int64_t m, int tile_tokens) {
-  return static_cast<int>(lesser(ceil_div(m, tile_tokens), kMaxGridY));
+// Kernels stride over the tokens that the grid has no room for.
+Extent grid_over_tokens(int across, int64_t m, int tile_tokens, int threads, const Arch& arch) {
+  const int64_t room = lesser(arch.most_workgroups(threads) / across, kMaxGridY);
+  return {across, static_cast<int>(lesser(ceil_div(m, tile_tokens), room))};
+}
+
+// On RDNA3 and RDNA4, bitsandbytes found its kernel of this shape up to 3.5 times slower with such
+// a grid, for no known reason. One more workgroup, which finds no rows, cured it.
+bool wants_extra_workgroup(int across, const Gemm4Problem& problem, const Arch& arch) {
+  const bool enabled = problem.extra_workgroup == 0 ? arch.resonates : problem.extra_workgroup > 0;
+  return enabled && across >= 512 && across % 256 == 0;
 }
 
 struct SimtChoice {
@@ -38,7 +47,8 @@ struct SimtChoice {
 // More rows to a warp reuse the activations more, which fp32 needs, but leave fewer workgroups.
 SimtChoice choose_simt(const Gemm4Problem& problem, const Arch& arch) {
   const bool single = problem.m == 1;
-  if (problem.type == FloatType::kFp32) {
+  // The cure for a resonant grid is known only for four rows to a workgroup.
+  if (problem.type == FloatType::kFp32 && !arch.resonates) {
     const int64_t rows_per_unit = problem.n * ceil_div(problem.m, 4) / arch.compute_units;
     if (single && rows_per_unit >= 96) return {Kernel::gemm4_simt_m1_n8_fp32, {8, 1}};
     if (single && rows_per_unit >= 24) return {Kernel::gemm4_simt_m1_n4_fp32, {4, 1}};
@@ -55,24 +65,26 @@ Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
   plan.tile_tokens = choice.tile.tokens;
   plan.schedule.group_rows = SimtTile::kWarps * choice.tile.rows;
   const int groups = ceil_div(ceil_div(problem.n, plan.phases), plan.schedule.group_rows);
+  plan.has_extra_workgroup = wants_extra_workgroup(groups * plan.phases, problem, arch);
+  const int across = groups * plan.phases + (plan.has_extra_workgroup ? 1 : 0);
   plan.add({.kernel = choice.kernel,
-            .grid = {groups * plan.phases, token_workgroups(problem.m, plan.tile_tokens)},
+            .grid = grid_over_tokens(across, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
             .threads = {SimtTile::kThreads},
             .shared_bytes = NibbleTables::kBytes});
   return plan;
 }
 
-Gemm4Plan plan_untransposed(const Gemm4Problem& problem) {
+Gemm4Plan plan_untransposed(const Gemm4Problem& problem, const Arch& arch) {
   using Tile = UntransposedTile;
   Gemm4Plan plan;
   plan.method = Gemm4Method::kUntransposed;
   plan.tile_tokens = Tile::kTokens;
   plan.schedule.group_rows = Tile::kColumns;
-  plan.add(
-      {.kernel = for_type(Kernel::gemm4_untransposed_bf16, problem.type),
-       .grid = {ceil_div(problem.n, Tile::kColumns), token_workgroups(problem.m, Tile::kTokens)},
-       .threads = {Tile::kThreads},
-       .shared_bytes = Tile::kSharedBytes});
+  plan.add({.kernel = for_type(Kernel::gemm4_untransposed_bf16, problem.type),
+            .grid = grid_over_tokens(ceil_div(problem.n, Tile::kColumns), problem.m, Tile::kTokens,
+                                     Tile::kThreads, arch),
+            .threads = {Tile::kThreads},
+            .shared_bytes = Tile::kSharedBytes});
   return plan;
 }
 
@@ -105,7 +117,7 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
 
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0) return {};
-  if (!problem.transpose) return plan_untransposed(problem);
+  if (!problem.transpose) return plan_untransposed(problem, arch);
   if (why_simt(problem, arch) != nullptr) return plan_simt(problem, arch);
   return plan_gemm4_tiles(problem, arch, why_ragged(problem) != nullptr);
 }
@@ -120,6 +132,12 @@ Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
     text.reasons.emplace_back("an untransposed weight has one kernel, which is not tuned");
   } else if (plan.method == Gemm4Method::kSimt) {
     text.reasons.emplace_back(why_simt(problem, arch));
+    text.parameters.push_back({"extra_workgroup", plan.has_extra_workgroup ? 1 : 0});
+    if (plan.has_extra_workgroup) {
+      text.reasons.push_back(concat("a grid of ", plan.launches[0].grid.x - 1,
+                                    " is a multiple of 256, which resonates on AMD GPUs, so it "
+                                    "gets one extra, guarded workgroup"));
+    }
   } else {
     explain_tiles(text, problem, plan, arch);
   }

@@ -7,7 +7,7 @@
 namespace wavefit {
 
 // Kernels index N and K in 32 bits, and these keep every grid within a launch's limits.
-inline constexpr int64_t kMaxGemm4Extent = int64_t{1} << 29;
+inline constexpr int64_t kMaxGemm4Extent = int64_t{1} << 26;
 inline constexpr int64_t kMaxGemm4Rows = (int64_t{1} << 31) - 1;
 inline constexpr int64_t kMaxGemm4Outputs = int64_t{1} << 35;
 
@@ -19,6 +19,7 @@ struct Gemm4Problem {
   FloatType type;
   bool transpose;
   bool batch_invariant;
+  int extra_workgroup;      // 1 or -1 overrides Arch::resonates
   bool aligned_weight;      // the packed bytes start on 16
   bool vector_activations;  // rows of `a` are contiguous, do not overlap and start on 16 bytes
 
@@ -29,6 +30,7 @@ enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmm
 
 struct Gemm4Plan : Plan {
   Gemm4Method method = Gemm4Method::kSimt;
+  bool has_extra_workgroup = false;
   int phases = 1;
   int tile_tokens = 1;
   TileSchedule schedule = {};  // only group_rows, unless the method uses tensor cores

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import wavefit
-from wavefit.cli import bench, info, plan
+from wavefit.cli import bench, info, plan, simulate
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"wavefit {wavefit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"info": info, "plan": plan, "bench": bench}.items():
+    for name, module in {"info": info, "plan": plan, "simulate": simulate, "bench": bench}.items():
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         formats = command.add_mutually_exclusive_group()

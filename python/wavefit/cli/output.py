@@ -28,6 +28,24 @@ def print_rows(rows: Sequence[Row], form: str) -> None:
             print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def print_record(record: Row, form: str) -> None:
+    """One row, whose values may be lists or dicts."""
+    if form == "json":
+        print_json({key: _finite(value) for key, value in record.items()})
+    elif form == "csv":
+        print_rows([{key: _joined(value, "; ") for key, value in record.items()}], "csv")
+    else:
+        width = max(map(len, record)) + 2
+        for key, value in record.items():
+            print(key.ljust(width) + _readable(_joined(value, "\n" + " " * width)))
+
+
+def _joined(value: object, separator: str) -> object:
+    if isinstance(value, dict):
+        value = [f"{key}={item}" for key, item in value.items()]
+    return separator.join(value) if isinstance(value, list) else value
+
+
 def _finite(value: object) -> object:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 

@@ -1,149 +1,176 @@
-"""Builds, checks and times one row of `wavefit bench`."""
+"""Builds, checks and times one problem of `wavefit bench` or `wavefit simulate`."""
 
 import contextlib
-import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 import wavefit
-from wavefit._format4bit import CODEBOOKS, NESTED_BLOCKS
-from wavefit._frameworks import Array, Framework, float_dtype_name
+from wavefit._frameworks import Array, Framework, dtype_name
 from wavefit._numpy_arrays import NUMPY
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
-
-Floats = npt.NDArray[Any]
+from wavefit._transpose import checked_perm
+from wavefit.cli.arguments import Problem
+from wavefit.cli.references import decode, on_host, relative_error, rescale
 
 # Relative L2 errors. Quantising may lose this much of normal data, at any block size.
 _GEMM_LIMITS = {"bfloat16": 3.5e-3, "float16": 5e-4, "float32": 1e-5}
 _ROUNDING_LIMITS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-24}
 _QUANTIZE_LIMITS = {"nf4": 0.15, "fp4": 0.25}
+_FP8, _FP8_LIMIT = "float8_e4m3fn", 2**-4
+
+_PAGE = 4096  # copies of other sizes are slower, which would flatter the ratio
 
 
 @dataclass(frozen=True)
+class Case:
+    """One call on inputs of its own."""
+
+    call: Callable[[], Any]
+    error: Callable[[Any], float]
+    limit: float
+    traffic: int
+    """The bytes that it must read and write."""
+
+    def judge(self, result: Any) -> dict[str, Any]:
+        error = self.error(result)
+        return {"error": error, "result": "ok" if error <= self.limit else "WRONG"}
+
+
 class Workload:
-    op: str
-    shape: tuple[int, ...]
-    dtype: str
-    code: str
-    block_size: int
-    nested: bool
-    device: str
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.device != "cpu"
-
-    @property
-    def dtype_name(self) -> str:
-        return float_dtype_name(self.dtype, "--dtype")
-
-    @property
-    def framework(self) -> Framework:
-        if not self.on_gpu:
-            return NUMPY
-        from wavefit._torch_arrays import TORCH
-
-        return TORCH
-
-    def random(self, shape: tuple[int, ...]) -> Array:
-        array = self.framework.empty(shape, self.dtype_name, self.device)
+    def __init__(self, problem: Problem, device: str) -> None:
+        if 0 in problem.shape:
+            raise ValueError(
+                f"the shape {problem.label()['shape']} is empty, so there is nothing to run"
+            )
+        self.problem, self.device, self.on_gpu = problem, device, device != "cpu"
+        self.dtype = dtype_name(problem.dtype)
+        self.framework: Framework = NUMPY
         if self.on_gpu:
-            return array.normal_()
-        array[...] = np.random.default_rng(shape).standard_normal(shape, np.float32)
+            from wavefit._torch_arrays import TORCH
+
+            self.framework = TORCH
+
+    def case(self) -> Case:
+        build: Callable[[], Case] = getattr(self, f"_{self.problem.op}")
+        return build()
+
+    def measure(self) -> dict[str, Any]:
+        with self._selected():
+            first = self.case()
+            verdict = first.judge(first.call())
+            copies = cold_copies(first.traffic, self.on_gpu)
+            kept: dict[int, Any] = {}  # so that each copy writes to memory of its own
+            calls = [partial(self._keep, kept, copy, self.case()) for copy in copies]
+            contenders: dict[str, Calls] = {
+                "wavefit": calls,
+                "floor": self._floor(first.traffic, copies),
+            }
+            ours, floor = median_microseconds(contenders, self.on_gpu).values()
+        return {"microseconds": ours, "floor_microseconds": floor, "ratio": ours / floor} | verdict
+
+    @staticmethod
+    def _keep(kept: dict[int, Any], copy: int, case: Case) -> None:
+        kept[copy] = case.call()
+
+    def _selected(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.on_gpu:
+            return contextlib.nullcontext()
+        import torch
+
+        return torch.cuda.device(self.device)
+
+    def _floor(self, traffic: int, copies: range) -> Calls:
+        """A plain read for a product, else a copy that reads and writes as many bytes in all."""
+
+        def buffer(nbytes: int) -> Array:
+            array = self.framework.empty((nbytes // _PAGE * _PAGE or nbytes,), "uint8", self.device)
+            array[...] = 1  # or the CPU would read one page of zeros over and over
+            return array
+
+        if self.problem.op == "gemm4":
+            return [partial(read_memory, buffer(traffic)) for _ in copies]
+        return [
+            partial(buffer(traffic // 2).__setitem__, ..., buffer(traffic // 2)) for _ in copies
+        ]
+
+    def _random(self, shape: tuple[int, ...]) -> Array:
+        array = self.framework.empty(shape, self.dtype, self.device)
+        spread = 30 if "int" in self.dtype else 1
+        if self.on_gpu:
+            return array.copy_(array.float().normal_(0, spread))
+        array[...] = np.random.default_rng(shape).standard_normal(shape, np.float32) * spread
         return array
 
-    def quantize(self, w: Array) -> wavefit.Weight4bit:
-        return wavefit.quantize_4bit(
-            w, code=self.code, block_size=self.block_size, nested=self.nested
+    def _quantize(self, w: Array) -> wavefit.Weight4bit:
+        p = self.problem
+        return wavefit.quantize_4bit(w, code=p.code, block_size=p.block_size, nested=p.nested)
+
+    def _gemm4(self) -> Case:
+        m, n, k = self.problem.shape
+        transpose = self.problem.transpose
+        a, q = self._random((m, k)), self._quantize(self._random((n, k) if transpose else (k, n)))
+
+        def error(y: Array) -> float:
+            w = decode(q).astype(np.float64)
+            return relative_error(on_host(y), on_host(a) @ (w.T if transpose else w))
+
+        # A few outputs can all be rounded badly by chance.
+        limit = _GEMM_LIMITS[self.dtype] * (1 + 32 / (m * n))
+        return Case(
+            partial(wavefit.gemm_4bit, a, q, **self.problem.gemm_options), error, limit, q.nbytes
         )
 
-    def buffers(self, nbytes: int, copies: range) -> list[Array]:
-        buffers = [self.framework.empty((nbytes,), "uint8", self.device) for _ in copies]
-        for buffer in buffers:
-            buffer[...] = 1  # or the CPU would read one page of zeros over and over
-        return buffers
+    def _quantize4(self) -> Case:
+        w = self._random(self.problem.shape)
+        limit, traffic = _QUANTIZE_LIMITS[self.problem.code], w.nbytes + self._quantize(w).nbytes
+        return Case(
+            partial(self._quantize, w),
+            lambda q: relative_error(decode(q), on_host(w)),
+            limit,
+            traffic,
+        )
 
+    def _dequantize4(self) -> Case:
+        w = self._random(self.problem.shape)
+        q, limit = self._quantize(w), _ROUNDING_LIMITS[self.dtype]
+        call = partial(wavefit.dequantize_4bit, q)
+        return Case(
+            call, lambda y: relative_error(on_host(y), decode(q)), limit, w.nbytes + q.nbytes
+        )
 
-def measure(work: Workload) -> dict[str, Any]:
-    with _selected(work):
-        calls, floor, error, limit = (_gemm if work.op == "gemm4" else _codec)(work)
-        times = median_microseconds({"wavefit": calls, "floor": floor}, work.on_gpu)
-    return {
-        "microseconds": times["wavefit"],
-        "floor_microseconds": times["floor"],
-        "ratio": times["wavefit"] / times["floor"],
-        "error": error,
-        "result": "ok" if error <= limit else "WRONG",
-    }
+    def _transpose(self) -> Case:
+        x, perm = (
+            self._random(self.problem.shape),
+            checked_perm(self.problem.perm, self.problem.shape),
+        )
 
+        def error(y: Array) -> float:
+            return float(np.mean(on_host(y) != on_host(x).transpose(perm)))
 
-def _selected(work: Workload) -> contextlib.AbstractContextManager[Any]:
-    if not work.on_gpu:
-        return contextlib.nullcontext()
-    import torch
+        return Case(partial(wavefit.transpose, x, perm), error, 0, 2 * x.nbytes)
 
-    return torch.cuda.device(work.device)
+    def _cast_transpose(self) -> Case:
+        x = self._random(self.problem.shape)
 
+        def error(results: tuple[Array, ...]) -> float:
+            y, y_t, amax, exact = map(on_host, (*results, x))
+            agree = np.array_equal(y.swapaxes(-1, -2), y_t) and amax == np.abs(exact).max()
+            return relative_error(y / 16, exact) if agree else 1.0
 
-def _gemm(work: Workload) -> tuple[Calls, Calls, float, float]:
-    """The floor is a plain read of as many bytes as the weight has."""
-    m, n, k = work.shape
-    a, w = work.random((m, k)), work.random((n, k))
-    q = work.quantize(w)
-    copies = cold_copies(q.nbytes, work.on_gpu)
-    out = wavefit.gemm_4bit(a, q)
-    reference = _on_host(a).astype(np.float64) @ _decode(q).T.astype(np.float64)
-    # A few outputs can all be rounded badly by chance.
-    limit = _GEMM_LIMITS[work.dtype_name] * (1 + 32 / (m * n))
-    calls = [partial(wavefit.gemm_4bit, a, work.quantize(w), out=out) for _ in copies]
-    floor = [partial(read_memory, buffer) for buffer in work.buffers(q.nbytes, copies)]
-    return calls, floor, _error(_on_host(out), reference), limit
+        traffic = x.nbytes + 2 * x.nbytes // x.itemsize
+        return Case(partial(wavefit.cast_transpose, x, 16.0, _FP8), error, _FP8_LIMIT, traffic)
 
+    def _quantize8(self) -> Case:
+        a, scaling = self._random(self.problem.shape), self.problem.scaling
 
-def _codec(work: Workload) -> tuple[Calls, Calls, float, float]:
-    """The floor is a copy that reads and writes, in all, as many bytes as the operation."""
-    w = work.random(work.shape)
-    q = work.quantize(w)
-    traffic = w.nbytes + q.nbytes
-    copies = cold_copies(traffic, work.on_gpu)
-    pairs = zip(*(work.buffers(traffic // 2, copies) for _ in range(2)), strict=True)
-    floor = [partial(target.__setitem__, ..., source) for source, target in pairs]
-    if work.op == "quantize4":
-        quantize = [partial(work.quantize, work.framework.copy(w)) for _ in copies]
-        return quantize, floor, _error(_decode(q), _on_host(w)), _QUANTIZE_LIMITS[work.code]
+        def error(results: tuple[Array, Array]) -> float:
+            return relative_error(
+                rescale(on_host(results[0]), on_host(results[1]), scaling), on_host(a)
+            )
 
-    kept: dict[int, Array] = {}  # so that each copy writes to memory of its own
-
-    def dequantize(copy: int, weight: wavefit.Weight4bit) -> None:
-        kept[copy] = wavefit.dequantize_4bit(weight)
-
-    calls = [partial(dequantize, copy, work.quantize(w)) for copy in copies]
-    error = _error(_on_host(wavefit.dequantize_4bit(q)), _decode(q))
-    return calls, floor, error, _ROUNDING_LIMITS[work.dtype_name]
-
-
-def _on_host(array: Array) -> Floats:
-    if isinstance(array, np.ndarray):
-        return array if array.dtype == np.uint8 else array.astype(np.float32)
-    return np.asarray((array.float() if array.is_floating_point() else array).cpu().numpy())
-
-
-def _decode(q: wavefit.Weight4bit) -> Floats:
-    """Decodes with NumPy alone, so that the check does not lean on what it checks."""
-    arrays = {name: _on_host(array).reshape(-1) for name, array in q._arrays.items()}
-    scales = arrays["absmax"]
-    if q.nested:
-        outer = arrays["nested_absmax"].repeat(NESTED_BLOCKS)[: len(scales)]
-        scales = arrays["nested_code"][scales] * outer + arrays["nested_offset"]
-    count = math.prod(q.shape)
-    codes = np.stack([arrays["packed"] >> 4, arrays["packed"] & 15], 1).reshape(-1)[:count]
-    values = np.array(CODEBOOKS[q.code], np.float32)[codes] * scales.repeat(q.block_size)[:count]
-    return np.asarray(values.reshape(q.shape))
-
-
-def _error(found: Floats, reference: Floats) -> float:
-    return float(np.linalg.norm((found - reference).ravel()) / np.linalg.norm(reference.ravel()))
+        call = partial(wavefit.quantize_8bit, a, _FP8, scaling=scaling)
+        return Case(call, error, _FP8_LIMIT, a.nbytes + a.nbytes // a.itemsize)

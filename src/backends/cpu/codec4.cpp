@@ -14,16 +14,15 @@ namespace {
 // Compares bits, so that a NaN wins.
 float largest_magnitude(const float* values, int count) {
   uint32_t largest = 0;
-  for (int i = 0; i < count; ++i)
-    largest = greater(largest, bit_cast<uint32_t>(values[i]) & 0x7FFFFFFFU);
+  for (int i = 0; i < count; ++i) largest = greater(largest, magnitude_bits(values[i]));
   return bit_cast<float>(largest);
 }
 
 uint32_t encode(float scaled, Code4 code, const RoundingTable& table) {
   const float key = code == Code4::kFp4 ? std::abs(scaled) : scaled;
-  constexpr float kHalfCells = RoundingTable::kLastCell / 2.0F;
-  const int cell = key > -1.0F ? static_cast<int>((lesser(key, 1.0F) + 1.0F) * kHalfCells + 0.5F)
-                               : 0;  // NOLINT(bugprone-incorrect-roundings)
+  const int half_cell =
+      key > -1.0F ? static_cast<int>((lesser(key, 1.0F) + 1.0F) * RoundingTable::kLastCell) : 0;
+  const int cell = (half_cell + 1) / 2;
   const uint32_t* codes = key > table.thresholds[cell] ? table.codes_above : table.codes_below;
   return codes[cell] + (code == Code4::kFp4 && scaled < 0.0F ? kFp4SignBit : 0);
 }

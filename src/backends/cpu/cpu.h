@@ -3,7 +3,9 @@
 
 #include <string>
 
-#include "core/operands.h"
+#include "core/operands8.h"
+#include "layout/regions.h"
+#include "plan/permutation.h"
 
 namespace wavefit::cpu {
 
@@ -16,6 +18,10 @@ void gemm4(const Gemm4Operands& operands);
 // A nested weight needs `workspace` to hold a float for each block.
 void quantize4(const Codec4Operands& operands, float* workspace);
 void dequantize4(const Codec4Operands& operands);
+
+void transpose(const Permutation& permutation, const TransposeOperands& operands);
+void cast_transpose(const CastTransposeOperands& operands);
+void quantize8(const Quantize8Operands& operands, const RegionGrid& grid);
 
 void read_memory(const void* data, int64_t bytes);
 

@@ -1,10 +1,9 @@
 #include <array>
-#include <atomic>
-#include <mutex>
 
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/driver.h"
 #include "backends/embed.h"
+#include "backends/lazy.h"
 
 #define WF_EMBED_MODULE(module, kernels) \
   WF_EMBED(cuda_##module, WF_CUDA_MODULES "/" #module ".fatbin")
@@ -15,19 +14,6 @@ namespace {
 
 #define WF_IMAGE(module, kernels) cuda_##module,
 constexpr const unsigned char* kImages[] = {WF_MODULES(WF_IMAGE)};
-
-// Lets a first call load its kernel while some stream is being captured.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  RelaxedCapture(const RelaxedCapture&) = delete;
-  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { api_.cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  const Driver& api_ = driver();
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
 
 class Device final : public Gpu {
  public:
@@ -97,38 +83,40 @@ class Device final : public Gpu {
   }
 
   CUcontext primary_context() {
-    const std::scoped_lock lock(mutex_);
-    if (primary_ == nullptr)
-      check(api_.cuDevicePrimaryCtxRetain(&primary_, device_), "start the device");
-    return primary_;
+    return primary_.get(0, [&] {
+      CUcontext context = nullptr;
+      check(api_.cuDevicePrimaryCtxRetain(&context, device_), "start the device");
+      return context;
+    });
   }
 
   CUkernel loaded(Kernel kernel) {
-    std::atomic<CUkernel>& slot = kernels_[static_cast<int>(kernel)];
-    if (CUkernel known = slot.load(std::memory_order_acquire)) return known;
+    return kernels_.get(static_cast<int>(kernel), [&] { return load(kernel); });
+  }
 
-    const std::scoped_lock lock(mutex_);
-    const RelaxedCapture relaxed;
+  CUkernel load(Kernel kernel) {
+    const RelaxedCapture relaxed(api_.cuThreadExchangeStreamCaptureMode,
+                                 CU_STREAM_CAPTURE_MODE_RELAXED);
     const auto module = static_cast<int>(module_of(kernel));
-    if (libraries_[module] == nullptr) {
-      check(api_.cuLibraryLoadData(&libraries_[module], kImages[module], nullptr, nullptr, 0,
-                                   nullptr, nullptr, 0),
-            "load ", name_of(kernel));
-    }
+    CUlibrary library = libraries_.get(module, [&] {
+      CUlibrary made = nullptr;
+      check(
+          api_.cuLibraryLoadData(&made, kImages[module], nullptr, nullptr, 0, nullptr, nullptr, 0),
+          "load ", name_of(kernel));
+      return made;
+    });
     CUkernel handle = nullptr;
     CUfunction function = nullptr;
-    check(api_.cuLibraryGetKernel(&handle, libraries_[module], name_of(kernel)), "find ",
-          name_of(kernel));
+    check(api_.cuLibraryGetKernel(&handle, library, name_of(kernel)), "find ", name_of(kernel));
     check(api_.cuKernelGetFunction(&function, handle), "load ", name_of(kernel));
     check(api_.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                     arch_.shared_bytes, handle, device_),
           "reserve shared memory for ", name_of(kernel));
-    slot.store(handle, std::memory_order_release);
     return handle;
   }
 
   void launch_bytes(const Launch& launch, const void* params, size_t /*bytes*/,
-                    void* stream) override {
+                    const Submission& submission) override {
     const Current current(*this);
     CUlaunchAttribute early{};
     early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -141,7 +129,7 @@ class Device final : public Gpu {
     config.blockDimY = launch.threads.y;
     config.blockDimZ = launch.threads.z;
     config.sharedMemBytes = launch.shared_bytes;
-    config.hStream = static_cast<CUstream>(stream);
+    config.hStream = static_cast<CUstream>(submission.stream);
     config.attrs = &early;
     config.numAttrs = arch_.launches_early ? 1 : 0;
     void* arguments[] = {const_cast<void*>(params)};
@@ -153,30 +141,16 @@ class Device final : public Gpu {
   const Driver& api_ = driver();
   CUdevice device_ = 0;
   std::string name_;
-  Arch arch_{};
-  std::mutex mutex_;
-  CUcontext primary_ = nullptr;
-  std::array<CUlibrary, kModuleCount> libraries_{};
-  std::array<std::atomic<CUkernel>, kKernelCount> kernels_{};
-};
-
-struct Slot {
-  std::atomic<Device*> device = nullptr;
-  std::mutex opening;
+  Arch arch_;
+  LazyTable<CUcontext> primary_{1};
+  LazyTable<CUlibrary> libraries_{kModuleCount};
+  LazyTable<CUkernel> kernels_{kKernelCount};
 };
 
 }  // namespace
 
 int device_count() { return driver().device_count; }
 
-// Devices are never closed: other threads may still be launching while the process exits.
-Gpu& device(int index) {
-  static auto* const slots = new Slot[device_count()];
-  Slot& slot = slots[index];
-  if (Device* open = slot.device.load(std::memory_order_acquire)) return *open;
-  const std::scoped_lock lock(slot.opening);
-  if (slot.device.load() == nullptr) slot.device.store(new Device(index));
-  return *slot.device.load();
-}
+Gpu& device(int index) { return open_once<Device>(index, device_count()); }
 
 }  // namespace wavefit::cuda

@@ -54,13 +54,13 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
         float* target = p.partial_sums + (tile.split * p.m + token) * p.n + column;
         WF_UNROLL
         for (int i = 0; i < Batch; ++i, target += p.n) {
-          if (i < count) isa::store(target, totals[i]);
+          isa::store_if(i < count, target, totals[i]);
         }
       } else {
         T* target = p.out.at<T>(token, column);
         WF_UNROLL
         for (int i = 0; i < Batch; ++i, target += p.out.row_stride) {
-          if (i < count) isa::store(target, round_to<T>(totals[i] + bias));
+          isa::store_if(i < count, target, round_to<T>(totals[i] + bias));
         }
       }
     }

@@ -111,7 +111,7 @@ class Gemm4Mma {
                                  int activations) {
     Words<4> packed[kRowTiles];  // a word from two chunks of rows lane / 4 and lane / 4 + 8
                                  // Unrolled, the widest tile would run out of registers.
-#pragma unroll(Tile.tokens >= 32 && !Tile.ragged ? 1 : Weights::kSpans)
+    WF_UNROLL_BY(Tile.tokens >= 32 && !Tile.ragged ? 1 : Weights::kSpans)
     for (unsigned span = 0; span < Weights::kSpans; ++span) {
       const unsigned first_chunk = span * kSpanChunks;
       Words<4> a[kRowTiles][2 * kSpanChunks];

@@ -4,6 +4,7 @@
 #include "kernels/elements.h"
 #include "kernels/gemm4/tile.h"
 #include "kernels/scales.h"
+#include "kernels/unaligned.h"
 #include "layout/gemm4_mma.h"
 
 namespace wavefit {
@@ -23,18 +24,16 @@ class MmaWeightStream {
 
   WF_DEVICE void copy(int destination, int k) const {
     const unsigned chunk = lane_ % kChunks;
-    const int position = k + chunk * kChunkElements;
-    const uint32_t column = tile_.chunk_in_row(position);
+    const uint32_t column = tile_.chunk_in_row(k + chunk * kChunkElements);
+    const ByteRange whole = {weight_.packed, weight_.packed + weight_.bytes()};
     WF_UNROLL
     for (int first = 0; first < Tile.rows; first += kWarpSize / kChunks) {
       const unsigned row = first + lane_ / kChunks;
       const uint8_t* source = chunk_address(row, column);
       const int address = destination + staged_weight(Tile.depth, first / 8 * 8, 0) +
                           staged_weight(Tile.depth, first % 8 + lane_ / kChunks, chunk);
-      if constexpr (Tile.ragged) {
-        // The tensor may end inside a chunk.
-        isa::copy_async(address, source,
-                        clamped((tile_.k_end - position + 1) >> 1, 0, kChunkBytes));
+      if (Tile.ragged && source + kChunkBytes > whole.end) {  // the tensor ends inside the chunk
+        isa::store_shared(address, load_clipped(source, whole));
       } else {
         isa::copy_async(address, source);
       }
@@ -81,17 +80,15 @@ class MmaActivationStream {
 
   WF_DEVICE void copy(int destination, int k) const {
     const int column = k + vector_ * 8 - tile_.phase.lead();
-    if (Tile.ragged && !(p_.vector_activations && tile_.phase.lead() % 8 == 0)) {
-      for_each_row(destination, [&](int address, const T* row) {
-        isa::store_shared(address, gather_vector(row, p_.a.column_stride, column, p_.k));
-      });
-    } else if (column >= 0 && column + 8 <= p_.k) {
+    const bool aligned = !Tile.ragged || (p_.vector_activations && tile_.phase.lead() % 8 == 0);
+    if (aligned && column >= 0 && column + 8 <= p_.k) {
       for_each_row(destination,
                    [&](int address, const T* row) { isa::copy_async(address, row + column); });
     } else {
-      const int bytes = column < 0 ? 0 : 2 * greater(p_.k - column, 0);
       for_each_row(destination, [&](int address, const T* row) {
-        isa::copy_async(address, row + (bytes > 0 ? column : 0), bytes);
+        isa::store_shared(address, Tile.ragged
+                                       ? gather_vector(row, p_.a.column_stride, column, p_.k)
+                                       : Words<4>{});
       });
     }
   }

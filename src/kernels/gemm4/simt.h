@@ -1,5 +1,5 @@
-// The 4-bit GEMM that needs no matrix instructions. It multiplies in fp32, and takes any type,
-// shape, stride and alignment.
+// The 4-bit GEMM that needs no matrix instructions. It multiplies in fp32, or by dot2 where
+// there is one, and takes any type, shape, stride and alignment.
 //
 // A warp owns some rows of the weight. Its lanes take neighbouring pieces of K, each as long as 64
 // bytes of activations, which are reused for all the warp's rows.
@@ -25,7 +25,7 @@ class Gemm4Simt {
 
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
-    const NibbleTable table(p.codebook, base);
+    const NibbleTable table = make_table(p.codebook, base);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
     const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
@@ -77,22 +77,44 @@ class Gemm4Simt {
     return p.a.at<T>(lesser(piece.first_token + token, p.m - 1), 0);
   }
 
-  // Adds the products of one vector of activations for each token. weight_at(r, i) decodes the
-  // weight of row r that meets their element i.
-  template <class WeightAt>
+  WF_DEVICE static bool uses_dot2() { return sizeof(T) == 2 && isa::has_dot2(); }
+
+  WF_DEVICE static NibbleTable make_table(const Codebook& codebook, int address) {
+    if constexpr (sizeof(T) == 2) {
+      if (uses_dot2()) return NibbleTable::rounded<T>(codebook, address);
+    }
+    return NibbleTable(codebook, address);
+  }
+
+  // Adds the products of one vector of activations for each token, with each row's weights from
+  // element `first` of its word.
   WF_DEVICE static void add_vector(Sums& sums, const Words<4> (&activations)[Tile.tokens],
-                                   const WeightAt& weight_at) {
+                                   const uint32_t (&words)[Tile.rows], int first,
+                                   const NibbleTable& table) {
     WF_UNROLL
     for (int i = 0; i < kVectorElements<T>; ++i) {
       WF_UNROLL
       for (int r = 0; r < Tile.rows; ++r) {
-        const float weight = weight_at(r, i);
-        WF_UNROLL
-        for (int t = 0; t < Tile.tokens; ++t) {
-          sums[r][t] = isa::fma(weight, element_of<T>(activations[t], i), sums[r][t]);
+        if constexpr (sizeof(T) == 2) {
+          if (uses_dot2()) {
+            if (i % 2 == 0) add_pair(sums[r], activations, table.decode_pair(words[r], i), i / 2);
+            continue;
+          }
         }
+        const float weight = table.decode(words[r], first + i);
+        WF_UNROLL
+        for (int t = 0; t < Tile.tokens; ++t)
+          sums[r][t] = isa::fma(weight, element_of<T>(activations[t], i), sums[r][t]);
       }
     }
+  }
+
+  WF_DEVICE static void add_pair(float (&sums)[Tile.tokens],
+                                 const Words<4> (&activations)[Tile.tokens], uint32_t weights,
+                                 int pair) {
+    WF_UNROLL
+    for (int t = 0; t < Tile.tokens; ++t)
+      sums[t] = isa::dot2<T>(weights, activations[t][pair], sums[t]);
   }
 
   WF_DEVICE static void add_aligned(Sums& sums, const Params& p, const Piece& piece,
@@ -108,9 +130,10 @@ class Gemm4Simt {
       for (int t = 0; t < Tile.tokens; ++t) {
         activations[t] = isa::load<Words<4>>(activations_of(p, piece, t) + piece.column + first);
       }
-      add_vector(sums, activations, [&](int r, int i) {
-        return table.decode(packed[r][(first + i) / 8], (first + i) % 8);
-      });
+      uint32_t words[Tile.rows];
+      WF_UNROLL
+      for (int r = 0; r < Tile.rows; ++r) words[r] = packed[r][first / 8];
+      add_vector(sums, activations, words, first % 8, table);
     }
   }
 
@@ -130,7 +153,7 @@ class Gemm4Simt {
       for (int t = 0; t < Tile.tokens; ++t) {
         activations[t] = gather_vector(activations_of(p, piece, t), p.a.column_stride, column, p.k);
       }
-      add_vector(sums, activations, [&](int r, int i) { return table.decode(packed[r], i); });
+      add_vector(sums, activations, packed, 0, table);
     }
   }
 

@@ -90,9 +90,10 @@ class Gemm4Wgmma {
       isa::prefetch_map(p.activation_map);
     }
     if (place.row_warp == 0 && place.lane < stages) {
+      // Every lane arrives for itself. That costs nothing, and racecheck can follow it.
       const int warpgroups = ceil_div(tile.rows, kWgmmaRows);
-      isa::init_barrier(map.full_barrier(place.slice, place.lane), 1 + warpgroups);
-      isa::init_barrier(map.empty_barrier(place.slice, place.lane), 4 * warpgroups);
+      isa::init_barrier(map.full_barrier(place.slice, place.lane), 1 + warpgroups * kWarpSize);
+      isa::init_barrier(map.empty_barrier(place.slice, place.lane), 4 * warpgroups * kWarpSize);
       isa::publish_to_async_units();
     }
     isa::warp_barrier();
@@ -137,8 +138,7 @@ class Gemm4Wgmma {
         isa::store_shared(target + (place.row_warp + i) * WgmmaSharedMap::kWarpScaleBytes,
                           Vector<float, 2>{{scales[2 * i], scales[2 * i + 1]}});
       }
-      isa::warp_barrier();
-      if (place.lane == 0) isa::arrive(map.full_barrier(place.slice, cursor.stage));
+      isa::arrive(map.full_barrier(place.slice, cursor.stage));
     }
   }
 
@@ -160,8 +160,7 @@ class Gemm4Wgmma {
         isa::wait_for_phase(map.full_barrier(place.slice, cursor.stage), cursor.parity);
         multiply(sums, unscaled, table, map, place, map.stage(place.slice, cursor.stage),
                  16 * place.row_warp < tile.rows);
-        isa::warp_barrier();
-        if (place.lane == 0) isa::arrive(map.empty_barrier(place.slice, cursor.stage));
+        isa::arrive(map.empty_barrier(place.slice, cursor.stage));
       }
     }
 
@@ -202,7 +201,7 @@ class Gemm4Wgmma {
     Words<4> a[4];
     Vector<float, 2> scale;
     // Unrolled, the wide tiles would run out of registers.
-#pragma unroll(Tokens >= 32 ? 1 : kWgmmaSpans)
+    WF_UNROLL_BY(Tokens >= 32 ? 1 : kWgmmaSpans)
     for (int span = 0; span < kWgmmaSpans; ++span) {
       if (reads) {
         decode_span(a, table, place.lane, weights, span);

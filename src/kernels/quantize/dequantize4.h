@@ -72,7 +72,7 @@ class Dequantize4 {
       } else {
         WF_UNROLL
         for (int i = 0; i < kElements; ++i) {
-          if (first(v) + i < length) isa::store(target + i, round_to<T>(values[i]));
+          isa::store_if(first(v) + i < length, target + i, round_to<T>(values[i]));
         }
       }
     }

@@ -12,6 +12,7 @@ struct NestScales {
   static constexpr int kMaxThreads = NestScalesTile::kThreads;
   static constexpr int kMinResident = 1;
   static constexpr int kLaneScales = kNestedBlocks / kWarpSize;
+  using Scales = Vector<float, kLaneScales>;
   static_assert(kMaxThreads == kNestedCodeSize, "each thread copies one entry of the code");
 
   WF_DEVICE static void run(const Params& p) {
@@ -22,8 +23,11 @@ struct NestScales {
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
 
-    // Every workgroup works the mean out for itself, in the same order.
     const int64_t blocks = p.weight.blocks();
+    int64_t group = isa::workgroup_x() * NestScalesTile::kWarps + thread / kWarpSize;
+    Scales next = load_group(p, group);
+
+    // Every workgroup works the mean out for itself, in the same order.
     double sum = 0.0;
     for (int i = thread; i < p.exact.sum_count; i += kMaxThreads)
       sum += isa::load<double>(p.exact.sums + i);
@@ -34,37 +38,57 @@ struct NestScales {
       if (thread == 0) isa::store(p.weight.nested_offset, mean);
     }
 
-    for (int64_t group = isa::workgroup_x() * NestScalesTile::kWarps + thread / kWarpSize;
-         group * kNestedBlocks < blocks; group += isa::grid_x() * NestScalesTile::kWarps) {
-      compress_group(p, group, mean, code);
+    WF_NO_UNROLL
+    while (group * kNestedBlocks < blocks) {
+      const Scales exact = next;
+      const int64_t following = group + isa::grid_x() * NestScalesTile::kWarps;
+      next = load_group(p, following);
+      compress_group(p, group, exact, mean, code);
+      group = following;
     }
   }
 
-  WF_DEVICE static void compress_group(const Params& p, int64_t group, float mean, int code) {
-    const int lane = isa::thread_x() % kWarpSize;
-    const int64_t first = group * kNestedBlocks + lane;
-    const auto remaining = static_cast<int>(lesser(p.weight.blocks() - first, kNestedBlocks));
-    float centred[kLaneScales] = {};
+  // A lane has every 32nd scale of its group. This many blocks are left from its first.
+  WF_DEVICE static int blocks_left(const Params& p, int64_t group) {
+    return static_cast<int>(clamped(p.weight.blocks() - first_block(group), 0, kNestedBlocks));
+  }
+
+  WF_DEVICE static int64_t first_block(int64_t group) {
+    return group * kNestedBlocks + isa::thread_x() % kWarpSize;
+  }
+
+  WF_DEVICE static Scales load_group(const Params& p, int64_t group) {
+    Scales scales;
+    WF_UNROLL
+    for (int i = 0; i < kLaneScales; ++i) {
+      scales[i] = isa::load_if<float>(i * kWarpSize < blocks_left(p, group),
+                                      p.exact.absmax + first_block(group) + i * kWarpSize);
+    }
+    return scales;
+  }
+
+  WF_DEVICE static void compress_group(const Params& p, int64_t group, const Scales& exact,
+                                       float mean, int code) {
+    const int left = blocks_left(p, group);
+    Scales centred;
     uint32_t largest = 0;
     WF_UNROLL
     for (int i = 0; i < kLaneScales; ++i) {
-      if (i * kWarpSize < remaining)
-        centred[i] = isa::load<float>(p.exact.absmax + first + i * kWarpSize) - mean;
+      centred[i] = i * kWarpSize < left ? exact[i] - mean : 0.0F;
       largest = greater(largest, magnitude_bits(centred[i]));
     }
     const auto absmax = bit_cast<float>(warp_max(largest));
-    if (lane == 0) isa::store(p.weight.nested_absmax + group, absmax);
+    if (isa::thread_x() % kWarpSize == 0) isa::store(p.weight.nested_absmax + group, absmax);
     const float multiplier = block_multiplier(absmax);
+    const auto entry_at = [code](int j) { return isa::load_shared<float>(code + 4 * j); };
+    uint8_t indices[kLaneScales];  // all before any store, so that the searches overlap
     WF_UNROLL
-    for (int i = 0; i < kLaneScales; ++i) {
-      const int index =
-          nearest_nested_code(isa::rounded_product(centred[i], multiplier),
-                              [code](int j) { return isa::load_shared<float>(code + 4 * j); });
-      if (i * kWarpSize < remaining) {
-        isa::store(static_cast<uint8_t*>(p.weight.absmax) + first + i * kWarpSize,
-                   static_cast<uint8_t>(index));
-      }
-    }
+    for (int i = 0; i < kLaneScales; ++i)
+      indices[i] = nearest_nested_code(isa::rounded_product(centred[i], multiplier), entry_at);
+    auto* target = static_cast<uint8_t*>(p.weight.absmax) + first_block(group);
+    WF_UNROLL
+    for (int i = 0; i < kLaneScales; ++i)
+      isa::store_if(i * kWarpSize < left, target + i * kWarpSize, indices[i]);
   }
 };
 

@@ -1,8 +1,10 @@
-// What the host passes to the kernels that quantise and dequantise 4-bit weights.
+// What the host passes to the kernels that quantise and dequantise.
 #pragma once
 
 #include "core/operands.h"
+#include "layout/eight_bit.h"
 #include "layout/four_bit_rounding.h"
+#include "layout/regions.h"
 
 namespace wavefit {
 
@@ -26,6 +28,17 @@ struct NestScalesParams {
 
 struct Dequantize4Params : Codec4Operands {
   Codebook codebook;
+};
+
+struct Quantize8Params {
+  ByteRange in;
+  uint8_t* out;
+  float* scales;
+  uint32_t* maxima;  // what the measuring pass leaves for the rounding one
+  RegionGrid grid;
+  Format8 format;
+  Quantize8Pass pass;
+  int64_t first_region;  // of this launch
 };
 
 }  // namespace wavefit

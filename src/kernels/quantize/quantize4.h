@@ -24,12 +24,14 @@ class Quantize4 {
       isa::store_shared(base + kCodesBelow + 4 * thread, p.rounding.codes_below[thread]);
       isa::store_shared(base + kCodesAbove + 4 * thread, p.rounding.codes_above[thread]);
     }
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
-
     const int64_t stride = int64_t{isa::grid_x()} * kMaxBlockSize;
     const int block_threads = (1 << p.weight.block_shift) / kElements;
     int64_t tile = int64_t{isa::workgroup_x()} * kMaxBlockSize;
+    prefetch(p, tile + thread * kElements);
+    prefetch(p, tile + thread * kElements + stride);
+    isa::wait_for_earlier_kernels();
+    isa::let_next_kernel_start();
+
     Elements next = load(p, tile + thread * kElements);
     isa::barrier();
     double absmax_sum = 0.0;
@@ -42,6 +44,7 @@ class Quantize4 {
         values[i] = element_of<T>(next.vectors[i / kVectorElements<T>], i % kVectorElements<T>);
       }
       next = load(p, first + stride);
+      prefetch(p, first + 2 * stride);
       const float absmax = block_absmax(values, block_threads, base + kScratch);
       if (first >= p.weight.count) continue;
       if ((thread & (block_threads - 1)) == 0) {
@@ -69,6 +72,11 @@ class Quantize4 {
   struct Elements {
     Words<4> vectors[kElements / kVectorElements<T>];
   };
+
+  // One tile in registers is too little in flight to keep memory busy.
+  WF_DEVICE static void prefetch(const Params& p, int64_t first) {
+    if (first < p.weight.count) isa::prefetch_line(static_cast<const T*>(p.dense) + first);
+  }
 
   // Elements past the end are zeros, which is also what an odd count's spare nibble must hold.
   WF_DEVICE static Elements load(const Params& p, int64_t first) {
@@ -132,9 +140,8 @@ class Quantize4 {
     }
     WF_UNROLL
     for (int i = 0; i < kElements / 2; ++i) {
-      if (first + 2 * i < weight.count) {
-        isa::store(target + i, static_cast<uint8_t>(packed[i / 4] >> (i % 4 * 8)));
-      }
+      isa::store_if(first + 2 * i < weight.count, target + i,
+                    static_cast<uint8_t>(packed[i / 4] >> (i % 4 * 8)));
     }
   }
 };

@@ -1,0 +1,63 @@
+# Compiles the kernel modules for AMD's GPUs and embeds them. This needs clang and lld, not ROCm.
+
+find_program(WAVEFIT_CLANG NAMES clang++-22 clang++-23 amdclang++ clang++ HINTS ENV ROCM_PATH
+             PATHS /opt/rocm PATH_SUFFIXES bin llvm/bin)
+
+set(WAVEFIT_HIP_TARGETS gfx942 gfx950 gfx1100 gfx1201 gfx11-generic gfx12-generic)
+set(WAVEFIT_HIP_FLAGS -x hip -std=c++20 -O3 -ffp-contract=off -nogpuinc -nogpulib
+    --offload-device-only --no-gpu-bundle-output -Wall -Wextra -Wno-cuda-compat "-I${PROJECT_SOURCE_DIR}/src")
+
+# Sets `result` to what keeps the HIP back end from being built, or to nothing.
+function(wavefit_hip_obstacle result)
+  set(${result} "" PARENT_SCOPE)
+  if(NOT WAVEFIT_CLANG)
+    set(${result} "clang was not found" PARENT_SCOPE)
+    return()
+  endif()
+  execute_process(COMMAND "${WAVEFIT_CLANG}" ${WAVEFIT_HIP_FLAGS} --offload-arch=gfx950
+                          "${PROJECT_SOURCE_DIR}/src/kernels/modules/probe.cu" -o "${PROJECT_BINARY_DIR}/probe.hsaco"
+                  RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(failed)
+    set(${result} "${WAVEFIT_CLANG} cannot build for gfx950; clang 22 with lld can" PARENT_SCOPE)
+  endif()
+endfunction()
+
+function(wavefit_compile_for_amd source target image)
+  # Version 5 loads on every ROCm 6, but has no generic targets.
+  set(version 5)
+  if(target MATCHES generic)
+    set(version 6)
+  endif()
+  # clang writes no dependency file in this mode.
+  file(GLOB_RECURSE headers "${PROJECT_SOURCE_DIR}/src/*.h")
+  list(FILTER headers INCLUDE REGEX "/src/(core|isa|kernels|layout)/")
+  add_custom_command(
+    OUTPUT "${image}"
+    COMMAND "${WAVEFIT_CLANG}" ${WAVEFIT_HIP_FLAGS} $<$<BOOL:${WAVEFIT_STRICT}>:-Werror> --offload-arch=${target}
+            -mcode-object-version=${version} "${source}" -o "${image}"
+    DEPENDS "${source}" ${headers}
+    COMMAND_EXPAND_LISTS VERBATIM)
+endfunction()
+
+function(wavefit_add_hip library)
+  set(folder "${PROJECT_BINARY_DIR}/hip")
+  set(listing "")
+  foreach(source IN LISTS WAVEFIT_MODULES)
+    cmake_path(GET source STEM module)
+    if(module MATCHES "mma|tall")  # planned only for NVIDIA
+      continue()
+    endif()
+    foreach(target IN LISTS WAVEFIT_HIP_TARGETS)
+      set(image "${folder}/${module}.${target}.hsaco")
+      wavefit_compile_for_amd("${source}" ${target} "${image}")
+      string(MAKE_C_IDENTIFIER "hip_${module}_${target}" symbol)
+      string(APPEND listing "WF_CODE_OBJECT(${symbol}, ${module}, \"${target}\", \"${image}\")\n")
+      list(APPEND images "${image}")
+    endforeach()
+  endforeach()
+  file(CONFIGURE OUTPUT "${folder}/hip_code_objects.inc" CONTENT "${listing}")
+
+  target_sources(${library} PRIVATE src/backends/hip/device.cpp src/backends/hip/runtime.cpp ${images})
+  set_source_files_properties(src/backends/hip/device.cpp PROPERTIES OBJECT_DEPENDS "${images}")
+  target_include_directories(${library} PRIVATE "${folder}")
+endfunction()

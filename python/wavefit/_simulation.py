@@ -1,0 +1,95 @@
+"""Runs a GPU's kernels on the CPU, in the wave simulator."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+
+from wavefit import _abi
+from wavefit._library import c_text, check, lib
+
+
+@dataclass(frozen=True)
+class Totals:
+    kernels: list[str]
+    workgroups: int
+    idle_workgroups: int
+    idle_lanes: int
+    bank_conflicts: int
+    guarded_accesses: int
+    instructions: dict[str, int]
+
+
+class Report:
+    """The totals of a simulation so far. docs/simulator.md defines each."""
+
+    def __init__(self, handle: ctypes.c_void_p) -> None:
+        self._source: ctypes.c_void_p | Totals = handle
+
+    @property
+    def kernels(self) -> list[str]:
+        return self.totals().kernels
+
+    @property
+    def workgroups(self) -> int:
+        return self.totals().workgroups
+
+    @property
+    def idle_workgroups(self) -> int:
+        return self.totals().idle_workgroups
+
+    @property
+    def idle_lanes(self) -> int:
+        return self.totals().idle_lanes
+
+    @property
+    def bank_conflicts(self) -> int:
+        return self.totals().bank_conflicts
+
+    @property
+    def guarded_accesses(self) -> int:
+        return self.totals().guarded_accesses
+
+    @property
+    def instructions(self) -> dict[str, int]:
+        return self.totals().instructions
+
+    def totals(self) -> Totals:
+        """All of them, as they stand now."""
+        if isinstance(self._source, Totals):
+            return self._source
+        pointer = ctypes.POINTER(_abi.Report)()
+        check(lib.wavefit_simulation_report(self._source, pointer))
+        report = pointer.contents
+        return Totals(
+            kernels=[name.decode() for name in report.kernels[: report.kernel_count]],
+            instructions={
+                i.name.decode(): i.value for i in report.instructions[: report.instruction_count]
+            },
+            **{
+                field.name: getattr(report, field.name)
+                for field in fields(Totals)
+                if field.type is int
+            },
+        )
+
+    def __repr__(self) -> str:
+        return repr(self.totals()).replace("Totals", "Report", 1)
+
+
+@contextlib.contextmanager
+def simulate(target: str) -> Iterator[Report]:
+    """Within the block, this thread's calls on CPU operands run the kernels of a GPU like "gfx950".
+
+    A kernel's fault raises RuntimeError, with its workgroup, lane and source line.
+    """
+    handle = ctypes.c_void_p()
+    check(lib.wavefit_simulation_create(c_text(target, "target"), handle))
+    report = Report(handle)
+    outer = lib.wavefit_simulation_select(handle)
+    try:
+        yield report
+    finally:
+        lib.wavefit_simulation_select(outer)
+        report._source = report.totals()
+        lib.wavefit_simulation_destroy(handle)

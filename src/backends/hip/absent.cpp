@@ -1,0 +1,17 @@
+#include "backends/hip/hip.h"
+#include "core/refusal.h"
+
+namespace wavefit::hip {
+namespace {
+
+[[noreturn]] void not_built() {
+  fail(WAVEFIT_UNAVAILABLE, "wavefit was built without clang 22, so it has no HIP back end");
+}
+
+}  // namespace
+
+int device_count() { not_built(); }
+
+Gpu& device(int /*index*/) { not_built(); }
+
+}  // namespace wavefit::hip

@@ -1,0 +1,145 @@
+#include <string_view>
+
+#include "backends/embed.h"
+#include "backends/hip/hip.h"
+#include "backends/hip/runtime.h"
+#include "backends/lazy.h"
+#include "core/refusal.h"
+
+// The build writes this list, with a line WF_CODE_OBJECT(symbol, module, "target", "path") for
+// each.
+#define WF_CODE_OBJECT(symbol, module, target, path) WF_EMBED(symbol, path)
+#include "hip_code_objects.inc"
+#undef WF_CODE_OBJECT
+
+namespace wavefit::hip {
+namespace {
+
+struct CodeObject {
+  Module module;
+  std::string_view target;
+  const unsigned char* image;
+};
+
+constexpr CodeObject kCodeObjects[] = {
+#define WF_CODE_OBJECT(symbol, module, target, path) {Module::module, target, symbol},
+#include "hip_code_objects.inc"
+#undef WF_CODE_OBJECT
+};
+
+// A card's own code loads on any runtime. The generic code of its generation needs a newer one.
+struct Target {
+  std::string_view prefix;
+  const char* arch;
+  std::string_view code;
+};
+
+constexpr Target kTargets[] = {
+    {"gfx942", "gfx942", "gfx942"},         {"gfx950", "gfx950", "gfx950"},
+    {"gfx1100", "gfx1100", "gfx1100"},      {"gfx1201", "gfx1201", "gfx1201"},
+    {"gfx110", "gfx1100", "gfx11-generic"}, {"gfx115", "gfx1100", "gfx11-generic"},
+    {"gfx120", "gfx1201", "gfx12-generic"},
+};
+
+const Target& find_target(std::string_view name) {
+  for (const Target& target : kTargets) {
+    if (name.starts_with(target.prefix)) return target;
+  }
+  fail(WAVEFIT_UNAVAILABLE, "this GPU is ", name.substr(0, name.find(':')),
+       ", but wavefit needs gfx942, gfx950, RDNA3 or RDNA4");
+}
+
+// Makes a device current for a while.
+class Current {
+ public:
+  explicit Current(int device) : device_(device) {
+    check(api_.hipGetDevice(&before_), "find the current device");
+    if (before_ != device) check(api_.hipSetDevice(device), "select the device");
+  }
+  Current(const Current&) = delete;
+  Current& operator=(const Current&) = delete;
+  ~Current() {
+    if (before_ != device_) api_.hipSetDevice(before_);
+  }
+
+ private:
+  const Runtime& api_ = runtime();
+  int device_;
+  int before_ = 0;
+};
+
+class Device final : public Gpu {
+ public:
+  explicit Device(int index) : index_(index) {
+    Properties properties{};
+    check(api_.hipGetDevicePropertiesR0600(&properties, index), "query the device");
+    name_ = properties.name;
+    const Target& target = find_target(properties.target);
+    code_ = target.code;
+    arch_ = arch_for_device(find_arch(target.arch, "the device"), properties.compute_units,
+                            static_cast<int>(properties.shared_bytes));
+  }
+
+  [[nodiscard]] const std::string& name() const override { return name_; }
+  [[nodiscard]] const Arch& arch() const override { return arch_; }
+
+  void load_kernels() override {
+    const Current current(index_);
+    for (int i = 0; i < kKernelCount; ++i) {
+      if (image_of(module_of(static_cast<Kernel>(i))) != nullptr) loaded(static_cast<Kernel>(i));
+    }
+  }
+
+ private:
+  [[nodiscard]] const void* image_of(Module module) const {
+    for (const CodeObject& object : kCodeObjects) {
+      if (object.module == module && object.target == code_) return object.image;
+    }
+    return nullptr;
+  }
+
+  void* loaded(Kernel kernel) {
+    return kernels_.get(static_cast<int>(kernel), [&] {
+      const RelaxedCapture relaxed(api_.hipThreadExchangeStreamCaptureMode, kRelaxedCapture);
+      void* module = modules_.get(static_cast<int>(module_of(kernel)), [&] {
+        void* handle = nullptr;
+        check(api_.hipModuleLoadData(&handle, image_of(module_of(kernel))), "load ",
+              concat(name_of(kernel), " for ", code_,
+                     code_.ends_with("generic") ? ", which needs a recent ROCm" : "")
+                  .c_str());
+        return handle;
+      });
+      void* function = nullptr;
+      check(api_.hipModuleGetFunction(&function, module, name_of(kernel)), "find ",
+            name_of(kernel));
+      return function;
+    });
+  }
+
+  void launch_bytes(const Launch& launch, const void* params, size_t /*bytes*/,
+                    const Submission& submission) override {
+    const Current current(index_);
+    void* arguments[] = {const_cast<void*>(params)};
+    check(api_.hipModuleLaunchKernel(loaded(launch.kernel), launch.grid.x, launch.grid.y,
+                                     launch.grid.z, launch.threads.x, launch.threads.y,
+                                     launch.threads.z, launch.shared_bytes, submission.stream,
+                                     arguments, nullptr),
+          "launch ", name_of(launch.kernel));
+  }
+
+  const Runtime& api_ = runtime();
+  int index_;
+  std::string name_;
+  std::string_view code_;
+  Arch arch_;
+  LazyTable<void*> modules_{kModuleCount};
+  LazyTable<void*> kernels_{kKernelCount};
+};
+
+}  // namespace
+
+int device_count() { return runtime().device_count; }
+
+Gpu& device(int index) { return open_once<Device>(index, device_count()); }
+
+}  // namespace wavefit::hip

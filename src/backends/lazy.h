@@ -1,0 +1,53 @@
+// What both GPU back ends need in order to open devices and load kernels on first use.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+namespace wavefit {
+
+// Pointers that are each made once, by whichever thread first asks.
+template <class Pointer>
+class LazyTable {
+ public:
+  explicit LazyTable(int size) : slots_(size) {}
+
+  template <class Make>
+  Pointer get(int index, const Make& make) {
+    std::atomic<Pointer>& slot = slots_[index];
+    if (Pointer known = slot.load(std::memory_order_acquire)) return known;
+    const std::scoped_lock lock(mutex_);
+    if (slot.load() == nullptr) slot.store(make());
+    return slot.load();
+  }
+
+ private:
+  std::vector<std::atomic<Pointer>> slots_;
+  std::mutex mutex_;
+};
+
+// Devices are never closed: other threads may still be launching while the process exits.
+template <class Device>
+Device& open_once(int index, int count) {
+  static auto* const devices = new LazyTable<Device*>(count);
+  return *devices->get(index, [index] { return new Device(index); });
+}
+
+// Lets a first call load its kernel while some stream is being captured.
+template <class Status, class Mode>
+class RelaxedCapture {
+ public:
+  RelaxedCapture(Status (*exchange)(Mode*), Mode relaxed) : exchange_(exchange), mode_(relaxed) {
+    exchange_(&mode_);
+  }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { exchange_(&mode_); }
+
+ private:
+  Status (*exchange_)(Mode*);
+  Mode mode_;
+};
+
+}  // namespace wavefit

@@ -1,0 +1,185 @@
+// A lane's memory operations, barriers and exchanges.
+#include <algorithm>
+#include <cstring>
+
+#include "backends/sim/workgroup.h"
+#include "core/arithmetic.h"
+#include "core/refusal.h"
+
+namespace wavefit::sim {
+namespace {
+
+constexpr int kWidest = 16;
+
+bool within(std::span<const Footprint> footprints, uintptr_t address, int bytes) {
+  return std::ranges::any_of(footprints, [&](const Footprint& range) {
+    return address >= range.begin && address + bytes <= range.end;
+  });
+}
+
+void check_global(Workgroup& group, const void* pointer, int bytes, int alignment, bool writes) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  const auto fault = [&](const char* kind, const char* why) {
+    return Fault(
+        concat(kind, ": it ", writes ? "writes " : "reads ", bytes, " bytes at ", pointer, why));
+  };
+  if (group.lane().started_early)
+    throw fault("missing wait", " before it has waited for earlier kernels");
+  if (!within(group.memory.written, address, bytes) &&
+      (writes || !within(group.memory.read, address, bytes))) {
+    throw fault("out of bounds",
+                writes ? ", outside the call's outputs" : ", outside the call's operands");
+  }
+  if (address % alignment != 0) throw fault("misaligned", "");
+  group.lane().touched_memory = true;
+  group.stored |= writes;
+}
+
+void access_global(const void* address, int bytes, Op op, Site site) {
+  Workgroup& group = Workgroup::current();
+  const int lane = group.at(site).position.index;
+  check_global(group, address, bytes, lesser(bytes, kWidest), op != Op::kLoadGlobal);
+  for (int done = 0; done < bytes; done += kWidest)
+    group.trace.record(lane, op, lesser(bytes, kWidest), site);
+}
+
+void start_copy(Workgroup& group, int address, const void* source, int bytes, int alignment) {
+  Lane& lane = group.lane();
+  check_global(group, source, bytes, alignment, false);
+  group.shared.start_copy(lane.position.index, address, source, bytes, lane.site);
+  lane.copies.push_back({address, bytes, lane.committed_groups});
+}
+
+void require_support(bool supported, const char* instruction) {
+  if (!supported) throw Fault(concat("unsupported: this target has no ", instruction));
+}
+
+int require_same(Workgroup& group, int lanes, int value) {
+  for (const void* other : group.meet(lanes, &value)) {
+    if (*static_cast<const int*>(other) != value)
+      throw Fault("divergence: lanes disagree on a value that must be uniform");
+  }
+  return value;
+}
+
+}  // namespace
+
+const Position& position() { return Workgroup::current().lane().position; }
+const Arch& arch() { return Workgroup::current().arch; }
+void count(Op op, Site site) { Workgroup::current().trace.record(position().index, op, 0, site); }
+void count_bounds_check() { ++Workgroup::current().report.guarded_accesses; }
+void end_early_start() { Workgroup::current().lane().started_early = false; }
+
+void barrier(int team, int threads, Site site) {
+  Workgroup& group = Workgroup::current();
+  group.at(site);
+  if (team != kOwnWarp) count(Op::kBarrier, site);
+  group.barrier(team, threads);
+}
+
+void load_global(void* value, const void* address, int bytes, Site site) {
+  access_global(address, bytes, Op::kLoadGlobal, site);
+  std::memcpy(value, address, bytes);
+}
+
+void store_global(void* address, const void* value, int bytes, Site site) {
+  access_global(address, bytes, Op::kStoreGlobal, site);
+  std::memcpy(address, value, bytes);
+}
+
+void atomic_max(uint32_t* address, uint32_t value, Site site) {
+  access_global(address, sizeof(value), Op::kAtomicMax, site);
+  *address = greater(*address, value);
+}
+
+void load_shared(void* value, int address, int bytes, Site site) {
+  Workgroup& group = Workgroup::current();
+  const int lane = group.at(site).position.index;
+  group.shared.read(lane, value, address, bytes, site);
+  group.trace.record(lane, Op::kLoadShared, bytes, site, address);
+}
+
+void store_shared(int address, const void* value, int bytes, Site site) {
+  Workgroup& group = Workgroup::current();
+  const int lane = group.at(site).position.index;
+  group.shared.write(lane, address, value, bytes, site);
+  group.trace.record(lane, Op::kStoreShared, bytes, site, address);
+}
+
+void load_matrices(uint32_t* words, int address, Site site) {
+  struct Row {
+    uint32_t* words;
+    uint32_t data[4];
+  } own = {words, {}};
+  Workgroup& group = Workgroup::current();
+  const int index = group.at(site).position.index;
+  require_support(group.arch.has_mma, "ldmatrix");
+  group.shared.read(index, own.data, address, kWidest, site);
+  group.trace.record(index, Op::kLoadMatrices, kWidest, site, address);
+  const auto rows = group.meet(32, &own);
+  for (size_t lane = 0; lane < rows.size(); ++lane) {
+    for (int matrix = 0; matrix < 4; ++matrix) {
+      static_cast<Row*>(rows[lane])->words[matrix] =
+          static_cast<Row*>(rows[8 * matrix + lane / 4])->data[lane % 4];
+    }
+  }
+}
+
+void copy_async(int address, const void* source, Site site) {
+  Workgroup& group = Workgroup::current();
+  const int lane = group.at(site).position.index;
+  require_support(group.arch.has_mma, "cp.async");
+  start_copy(group, address, source, kWidest, kWidest);
+  group.trace.record(lane, Op::kCopyAsync, kWidest, site, address);
+}
+
+void copy_wave_async(int wave_address, const void* source, int bytes, Site site) {
+  Workgroup& group = Workgroup::current();
+  const int lane = group.at(site).position.index;
+  const Family family = group.arch.family;
+  require_support(family == Family::kCdna4 || (family == Family::kCdna3 && bytes == 4),
+                  "direct-to-LDS load of this width");
+  require_same(group, 64, wave_address);
+  start_copy(group, wave_address + lane % 64 * bytes, source, bytes, 4);
+  group.trace.record(lane, Op::kCopyAsync, bytes, site);
+  commit_copies();  // the hardware counts instructions
+}
+
+void commit_copies() { ++Workgroup::current().lane().committed_groups; }
+
+void wait_for_copies(int pending, Site site) {
+  Workgroup& group = Workgroup::current();
+  Lane& lane = group.at(site);
+  group.trace.record(lane.position.index, Op::kWaitForCopies, pending, site);
+  while (!lane.copies.empty() && lane.copies.front().group < lane.committed_groups - pending) {
+    group.shared.finish_copy(lane.position.index, lane.copies.front().address,
+                             lane.copies.front().bytes);
+    lane.copies.pop_front();
+  }
+}
+
+void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
+  struct Request {
+    void* result;
+    const void* value;
+    int lane;
+  } own = {result, value, lane};
+  Workgroup& group = Workgroup::current();
+  const int index = group.at(site).position.index;
+  if (lane < 0 || lane >= 32)
+    throw Fault(concat("out of bounds: it reads lane ", lane, " of a warp"));
+  for (int done = 0; done < bytes; done += 4) group.trace.record(index, Op::kShuffle, 0, site);
+  const auto requests = group.meet(32, &own);
+  for (const void* entry : requests) {
+    const auto& request = *static_cast<const Request*>(entry);
+    std::memcpy(request.result, static_cast<const Request*>(requests[request.lane])->value, bytes);
+  }
+}
+
+int require_uniform(int value, Site site) {
+  Workgroup& group = Workgroup::current();
+  group.at(site);
+  return require_same(group, 32, value);
+}
+
+}  // namespace wavefit::sim

@@ -1,0 +1,268 @@
+// The instruction wrappers for CDNA3, CDNA4, RDNA3 and RDNA4. They need only clang, not ROCm.
+// Include isa/isa.h, not this file. nvidia.h says what each wrapper does.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/arithmetic.h"
+#include "core/floats.h"
+
+#define WF_DEFINE_KERNEL(name, ...)                                                          \
+  extern "C"                                                                                 \
+      __attribute__((global, amdgpu_flat_work_group_size(1, __VA_ARGS__::kMaxThreads))) void \
+      name(const __VA_ARGS__::Params params) {                                               \
+    __VA_ARGS__::run(params);                                                                \
+  }
+
+namespace wavefit::isa {
+namespace detail {
+
+#if defined(__GFX9__)
+inline constexpr bool kRdna = false;
+#else
+inline constexpr bool kRdna = true;
+#endif
+
+// The compiler keeps its own vector types whole, where it would split an array's accesses.
+template <class Element, int Bytes>
+struct NativeOf {
+  using Type __attribute__((ext_vector_type(Bytes / sizeof(Element)))) = Element;
+};
+
+template <class Element, int Bytes>
+  requires(Bytes == sizeof(Element))
+struct NativeOf<Element, Bytes> {
+  using Type = Element;
+};
+
+template <class Element, int Bytes>
+using Native = typename NativeOf<Element, Bytes>::Type;
+
+template <class T>
+using Bits = Native<std::conditional_t<sizeof(T) == 1, uint8_t,
+                                       std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>,
+                    sizeof(T)>;
+
+template <class T>
+using GlobalBits __attribute__((aligned(lesser(sizeof(T), 16)), may_alias)) = Bits<T>;
+
+#define WF_GLOBAL __attribute__((address_space(1)))
+#define WF_SHARED __attribute__((address_space(3)))
+
+template <class T>
+WF_DEVICE WF_SHARED T* shared_pointer(int address) {
+  return reinterpret_cast<WF_SHARED T*>(static_cast<uintptr_t>(static_cast<uint32_t>(address)));
+}
+
+// The hidden arguments start with the grid's size in workgroups.
+WF_DEVICE int grid_size(int axis) { return ((const int*)__builtin_amdgcn_implicitarg_ptr())[axis]; }
+
+WF_DEVICE int wave_lane() {
+  return static_cast<int>(__builtin_amdgcn_mbcnt_hi(~0U, __builtin_amdgcn_mbcnt_lo(~0U, 0)));
+}
+
+template <class T>
+WF_DEVICE T read_lane(T value, int lane) {
+  auto words = bit_cast<Words<sizeof(T) / 4>>(value);
+  WF_UNROLL
+  for (uint32_t& word : words.items) word = __builtin_amdgcn_ds_bpermute(4 * lane, word);
+  return bit_cast<T>(words);
+}
+
+}  // namespace detail
+
+// Position in the launch.
+
+WF_DEVICE int thread_x() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+WF_DEVICE int workgroup_x() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
+WF_DEVICE int workgroup_y() { return static_cast<int>(__builtin_amdgcn_workgroup_id_y()); }
+WF_DEVICE int grid_x() { return detail::grid_size(0); }
+WF_DEVICE int grid_y() { return detail::grid_size(1); }
+
+// Ordering. The instruction alone would not wait for shared memory.
+
+WF_DEVICE void barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+}
+
+WF_DEVICE void wait_for_earlier_kernels() {}
+WF_DEVICE void let_next_kernel_start() {}
+
+// Global memory.
+
+template <class T>
+WF_DEVICE T load(const void* address) {
+  const detail::Bits<T> bits = *(const WF_GLOBAL detail::GlobalBits<T>*)address;
+  return bit_cast<T>(bits);
+}
+
+template <class T>
+WF_DEVICE void store(void* address, const T& value) {
+  *(WF_GLOBAL detail::GlobalBits<T>*)address = bit_cast<detail::Bits<T>>(value);
+}
+
+WF_DEVICE void atomic_max(uint32_t* address, uint32_t value) {
+  __scoped_atomic_fetch_max((WF_GLOBAL uint32_t*)address, value, __ATOMIC_RELAXED,
+                            __MEMORY_SCOPE_DEVICE);
+}
+
+WF_DEVICE void prefetch_line(const void* /*address*/) {}
+
+// Shared memory.
+
+WF_DEVICE int shared_base() {
+  extern __attribute__((shared, aligned(16))) char shared_memory[];
+  return static_cast<int>(reinterpret_cast<uintptr_t>((WF_SHARED char*)shared_memory));
+}
+
+template <class T>
+WF_DEVICE T load_shared(int address) {
+  const detail::Bits<T> bits = *detail::shared_pointer<detail::GlobalBits<T>>(address);
+  return bit_cast<T>(bits);
+}
+
+template <class T>
+WF_DEVICE void store_shared(int address, const T& value) {
+  *detail::shared_pointer<detail::GlobalBits<T>>(address) = bit_cast<detail::Bits<T>>(value);
+}
+
+#if defined(__GFX9__)
+// Starts a copy of each lane's `Bytes` to wave_address + lane * Bytes. gfx942 takes 4, gfx950
+// also 16.
+template <int Bytes>
+WF_DEVICE void copy_wave_async(int wave_address, const void* source) {
+  auto* from = (WF_GLOBAL void*)source;
+  auto* to = detail::shared_pointer<void>(wave_address);
+#if defined(__gfx950__)
+  if constexpr (Bytes == 16) return __builtin_amdgcn_global_load_lds(from, to, 16, 0, 0);
+#else
+  static_assert(Bytes == 4);
+#endif
+  __builtin_amdgcn_global_load_lds(from, to, 4, 0, 0);
+}
+
+// Waits until at most `Pending` of this wave's copies are unfinished. The compiler does not
+// reliably add this wait itself.
+template <int Pending>
+WF_DEVICE void wait_for_wave_copies() {
+  asm volatile("s_waitcnt vmcnt(%0)" ::"n"(Pending) : "memory");
+}
+#endif
+
+// Exchanges within a warp, which is half of a 64-lane wave.
+
+WF_DEVICE int uniform(int value) {
+  return detail::kRdna ? __builtin_amdgcn_readfirstlane(value) : value;
+}
+
+template <class T>
+WF_DEVICE T shuffle(T value, int lane) {
+  return detail::read_lane(value, (detail::wave_lane() & kWarpSize) + lane);
+}
+
+template <class T>
+WF_DEVICE T shuffle_xor(T value, int mask) {
+  return detail::read_lane(value, detail::wave_lane() ^ mask);
+}
+
+// Arithmetic.
+
+WF_DEVICE uint32_t dot4(uint32_t a, uint32_t b, uint32_t sum) {
+  return __builtin_amdgcn_udot4(a, b, sum, false);
+}
+
+WF_DEVICE uint32_t permute_bytes(uint32_t a, uint32_t b, uint32_t selector) {
+  const uint32_t spread = (selector & 0xF) | (selector & 0xF0) << 4 | (selector & 0xF00) << 8 |
+                          (selector & 0xF000) << 12;
+  return __builtin_amdgcn_perm(b, a, spread);
+}
+
+WF_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
+  return __builtin_amdgcn_alignbit(high, low, bits);
+}
+
+WF_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+WF_DEVICE float rounded_product(float a, float b) { return a * b; }  // built with no contraction
+WF_DEVICE float saturate(float value) {
+  return __builtin_fminf(__builtin_fmaxf(value, 0.0F), 1.0F);
+}
+
+WF_DEVICE float to_float(Fp32 value) { return value; }
+WF_DEVICE float to_float(Bf16 value) { return bit_cast<float>(uint32_t{value.bits} << 16); }
+WF_DEVICE float to_float(Fp16 value) { return bit_cast<_Float16>(value); }
+
+template <class T>
+WF_DEVICE uint32_t round_pair(float low, float high) {
+  using Element = std::conditional_t<std::is_same_v<T, Bf16>, __bf16, _Float16>;
+  // Or a product and its rounding could be fused, and round once where the format rounds twice.
+  asm("" : "+v"(low), "+v"(high));
+  return bit_cast<uint32_t>(
+      detail::Native<Element, 4>{static_cast<Element>(low), static_cast<Element>(high)});
+}
+
+// CDNA's flushes subnormal numbers, and gfx942 has none for bf16.
+WF_DEVICE constexpr bool has_dot2() { return detail::kRdna; }
+
+template <class T>
+WF_DEVICE float dot2([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b, float sum) {
+#if !defined(__GFX9__)
+  if constexpr (std::is_same_v<T, Bf16>) {
+    using Pair = detail::Native<short, 4>;
+    sum = __builtin_amdgcn_fdot2_f32_bf16(bit_cast<Pair>(a), bit_cast<Pair>(b), sum, false);
+  } else {
+    using Pair = detail::Native<_Float16, 4>;
+    sum = __builtin_amdgcn_fdot2(bit_cast<Pair>(a), bit_cast<Pair>(b), sum, false);
+  }
+#endif
+  return sum;
+}
+
+inline constexpr bool kConvertsToFp8 = false;
+
+template <bool E4m3>
+WF_DEVICE uint32_t round_pair_to_fp8(float low, float high);
+
+// sums += a x b, by the whole wave, in the layout of layout/matrix_fragments.h.
+template <MatrixInstruction I>
+WF_DEVICE void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
+                                 const Words<I.words()>& b) {
+  auto c = bit_cast<detail::Native<MatrixSum<I>, sizeof(sums)>>(sums);
+#define WF_CASE(mnemonic, its_unit, its_type, m, k, builtin, Element)              \
+  if constexpr (I == WF_MATRIX_INSTRUCTION(its_unit, its_type, m, k)) {            \
+    const auto x = bit_cast<detail::Native<Element, sizeof(a)>>(a);                \
+    const auto y = bit_cast<detail::Native<Element, sizeof(b)>>(b);                \
+    if constexpr (I.unit == MatrixUnit::kMfma) {                                   \
+      c = __builtin_amdgcn_##builtin(x, y, c, 0, 0, 0);                            \
+    } else {                                                                       \
+      c = [&](auto... operands) {                                                  \
+        if constexpr (I.type == MatrixType::kInt8) {                               \
+          return __builtin_amdgcn_##builtin(true, x, true, y, operands..., false); \
+        } else {                                                                   \
+          return __builtin_amdgcn_##builtin(x, y, operands...);                    \
+        }                                                                          \
+      }(c);                                                                        \
+    }                                                                              \
+  } else
+#if defined(__GFX9__)
+  WF_CDNA3_MATRIX_INSTRUCTIONS(WF_CASE)
+#endif
+#if defined(__gfx950__)
+  WF_CDNA4_MATRIX_INSTRUCTIONS(WF_CASE)
+#elif defined(__GFX11__)
+  WF_RDNA3_MATRIX_INSTRUCTIONS(WF_CASE)
+#elif defined(__GFX12__)
+  WF_RDNA4_MATRIX_INSTRUCTIONS(WF_CASE)
+#endif
+  {
+    static_assert(I.m == 0, "this target lacks the instruction");
+  }
+#undef WF_CASE
+  sums = bit_cast<MatrixSums<I>>(c);
+}
+
+}  // namespace wavefit::isa
+
+#include "isa/checked_access.h"

@@ -1,0 +1,94 @@
+// AMD's matrix instructions, and where their operands lie in a wave's registers.
+//
+// Each computes D[m, m] += A[m, k] x B[k, m]. Element e of lane l is A[l % m][depth_of(l, e)],
+// B[depth_of(l, e)][l % m] and D[row_of(l, e)][l % m].
+#pragma once
+
+#include <cstdint>
+
+#include "core/annotations.h"
+
+namespace wavefit {
+
+enum class MatrixUnit : uint8_t { kMfma, kRdna3Wmma, kRdna4Wmma };
+
+// kFp8 is e4m3fnuz on gfx942, and e4m3fn elsewhere.
+enum class MatrixType : uint8_t { kBf16, kFp16, kFp8, kInt8, kFp32 };
+
+struct MatrixInstruction {
+  MatrixUnit unit;
+  MatrixType type;
+  int m;
+  int k;
+
+  constexpr bool operator==(const MatrixInstruction&) const = default;
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const {
+    return unit == MatrixUnit::kMfma ? 64 : 32;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int element_bytes() const {
+    if (type == MatrixType::kFp32) return 4;
+    return type == MatrixType::kFp8 || type == MatrixType::kInt8 ? 1 : 2;
+  }
+
+  // Of one lane. On RDNA3 the two halves of the wave hold the same A and B.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int elements() const {
+    return unit == MatrixUnit::kRdna3Wmma ? k : m * k / lanes();
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int words() const {
+    return elements() * element_bytes() / 4;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int sums() const { return m * m / lanes(); }
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int depth_of(int lane, int element) const {
+    if (unit == MatrixUnit::kRdna3Wmma) return element;
+    if (unit == MatrixUnit::kRdna4Wmma && element_bytes() == 2)
+      return element / 4 * 8 + lane / 16 * 4 + element % 4;
+    return lane / m * elements() + element;
+  }
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int row_of(int lane, int sum) const {
+    if (unit == MatrixUnit::kRdna3Wmma) return 2 * sum + lane / 16;
+    if (unit == MatrixUnit::kRdna4Wmma) return lane / 16 * 8 + sum;
+    return sum / 4 * 8 + lane / m * 4 + sum % 4;
+  }
+};
+
+// X takes the mnemonic, the type, m and k, then the builtin and the element type of its operands.
+// clang-format off
+#define WF_CDNA3_MATRIX_INSTRUCTIONS(X)                                                     \
+  X(v_mfma_f32_16x16x16_bf16, kMfma, kBf16, 16, 16, mfma_f32_16x16x16bf16_1k, short)        \
+  X(v_mfma_f32_32x32x8_bf16, kMfma, kBf16, 32, 8, mfma_f32_32x32x8bf16_1k, short)           \
+  X(v_mfma_f32_16x16x16_f16, kMfma, kFp16, 16, 16, mfma_f32_16x16x16f16, _Float16)          \
+  X(v_mfma_f32_32x32x8_f16, kMfma, kFp16, 32, 8, mfma_f32_32x32x8f16, _Float16)             \
+  X(v_mfma_f32_16x16x32_fp8_fp8, kMfma, kFp8, 16, 32, mfma_f32_16x16x32_fp8_fp8, long)      \
+  X(v_mfma_f32_32x32x16_fp8_fp8, kMfma, kFp8, 32, 16, mfma_f32_32x32x16_fp8_fp8, long)      \
+  X(v_mfma_i32_16x16x32_i8, kMfma, kInt8, 16, 32, mfma_i32_16x16x32_i8, long)               \
+  X(v_mfma_i32_32x32x16_i8, kMfma, kInt8, 32, 16, mfma_i32_32x32x16_i8, long)               \
+  X(v_mfma_f32_16x16x4_f32, kMfma, kFp32, 16, 4, mfma_f32_16x16x4f32, float)                \
+  X(v_mfma_f32_32x32x2_f32, kMfma, kFp32, 32, 2, mfma_f32_32x32x2f32, float)
+
+// gfx950 has these beside gfx942's.
+#define WF_CDNA4_MATRIX_INSTRUCTIONS(X)                                                     \
+  X(v_mfma_f32_16x16x32_bf16, kMfma, kBf16, 16, 32, mfma_f32_16x16x32_bf16, __bf16)         \
+  X(v_mfma_f32_32x32x16_bf16, kMfma, kBf16, 32, 16, mfma_f32_32x32x16_bf16, __bf16)         \
+  X(v_mfma_f32_16x16x32_f16, kMfma, kFp16, 16, 32, mfma_f32_16x16x32_f16, _Float16)         \
+  X(v_mfma_f32_32x32x16_f16, kMfma, kFp16, 32, 16, mfma_f32_32x32x16_f16, _Float16)         \
+  X(v_mfma_i32_16x16x64_i8, kMfma, kInt8, 16, 64, mfma_i32_16x16x64_i8, int)                \
+  X(v_mfma_i32_32x32x32_i8, kMfma, kInt8, 32, 32, mfma_i32_32x32x32_i8, int)
+
+#define WF_RDNA3_MATRIX_INSTRUCTIONS(X)                                                     \
+  X(v_wmma_f32_16x16x16_bf16, kRdna3Wmma, kBf16, 16, 16, wmma_f32_16x16x16_bf16_w32, short) \
+  X(v_wmma_f32_16x16x16_f16, kRdna3Wmma, kFp16, 16, 16, wmma_f32_16x16x16_f16_w32, _Float16) \
+  X(v_wmma_i32_16x16x16_iu8, kRdna3Wmma, kInt8, 16, 16, wmma_i32_16x16x16_iu8_w32, int)
+
+#define WF_RDNA4_MATRIX_INSTRUCTIONS(X)                                                             \
+  X(v_wmma_f32_16x16x16_bf16, kRdna4Wmma, kBf16, 16, 16, wmma_f32_16x16x16_bf16_w32_gfx12, short)   \
+  X(v_wmma_f32_16x16x16_f16, kRdna4Wmma, kFp16, 16, 16, wmma_f32_16x16x16_f16_w32_gfx12, _Float16)  \
+  X(v_wmma_f32_16x16x16_fp8_fp8, kRdna4Wmma, kFp8, 16, 16, wmma_f32_16x16x16_fp8_fp8_w32_gfx12, int) \
+  X(v_wmma_i32_16x16x16_iu8, kRdna4Wmma, kInt8, 16, 16, wmma_i32_16x16x16_iu8_w32_gfx12, int)
+
+#define WF_MATRIX_INSTRUCTION(unit, type, m, k) MatrixInstruction{MatrixUnit::unit, MatrixType::type, m, k}
+// clang-format on
+
+}  // namespace wavefit

@@ -1,0 +1,175 @@
+#include "plan/transpose.h"
+
+#include <bit>
+
+#include "core/refusal.h"
+
+namespace wavefit {
+namespace {
+
+// Instances are listed by width, from 4 bits.
+Kernel for_bits(Kernel narrowest, int bits) {
+  return static_cast<Kernel>(static_cast<int>(narrowest) + std::countr_zero(bits / 4U));
+}
+
+// The output's innermost axis gives a packed tile its rows, and `column_axis` its columns.
+bool inputs_aligned(const Permutation& p, int column_axis) {
+  bool aligned = p.alignment == 16 && p.bytes(p.axes[column_axis].size) % 16 == 0;
+  for (int i = 0; i < p.rank; ++i)
+    aligned &= i == column_axis || p.bytes(p.axes[i].in_stride) % 16 == 0;
+  return aligned;
+}
+
+bool outputs_aligned(const Permutation& p) {
+  return p.out_alignment == 16 && p.bytes(p.axes[0].size) % 16 == 0;
+}
+
+PackedTile tile_for(const Permutation& p, int column_axis) {
+  return packed_tile(p.bits, !inputs_aligned(p, column_axis) || !outputs_aligned(p));
+}
+
+// Null if the packed kernel takes it.
+const char* why_gather(const Permutation& p) {
+  const int column_axis = p.axis_with_in_stride(1);
+  if (column_axis < 0) return "no axis of the input is contiguous";
+  if (column_axis == 0) return "the innermost axis stays in place";
+  const PackedTile tile = tile_for(p, column_axis);
+  const auto fill = [](int64_t size, int extent) {
+    return static_cast<double>(size) / static_cast<double>(round_up(size, extent));
+  };
+  if (p.bits > 64 ||
+      fill(p.axes[0].size, tile.rows()) * fill(p.axes[column_axis].size, tile.columns()) < 0.5) {
+    return "an innermost axis is short, so square tiles would be under half full";
+  }
+  return nullptr;
+}
+
+// Tiles follow the output's order, which measures best, unless told to start with the columns.
+void plan_packed(const Permutation& p, int column_axis, const PackedTile& tile, bool columns_first,
+                 TransposePlan& plan) {
+  const Permutation::Axis& rows = p.axes[0];
+  const Permutation::Axis& columns = p.axes[column_axis];
+  const int halo_bytes = outputs_aligned(p) ? 0 : kHaloBytes;
+  const int halo_rows = halo_bytes * 8 / p.bits;
+  plan.packed = true;
+  plan.matrix = {rows.size, columns.size, p.bytes(rows.in_stride), p.bytes(columns.out_stride),
+                 halo_bytes};
+  TileWalk& walk = plan.walk;
+  const auto add = [&](const Permutation::Axis& axis, int extent, int more) {
+    walk.axes[walk.rank] = {static_cast<uint32_t>(ceil_div(axis.size + more, extent)),
+                            p.bytes(axis.in_stride * extent), p.bytes(axis.out_stride * extent)};
+    return walk.rank++;
+  };
+  if (columns_first) walk.edge_axes[1] = add(columns, tile.columns(), 0);
+  walk.edge_axes[0] = add(rows, tile.rows() - halo_rows, greater(halo_rows - 1, 0));
+  for (int i = 1; i < p.rank; ++i) {
+    if (i != column_axis) {
+      add(p.axes[i], 1, 0);
+    } else if (!columns_first) {
+      walk.edge_axes[1] = add(columns, tile.columns(), 0);
+    }
+  }
+}
+
+void add_launch(TransposePlan& plan, Kernel kernel, int threads, int shared_bytes,
+                const Arch& arch) {
+  plan.tiles = 1;
+  for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles;
+  plan.add({.kernel = kernel,
+            .grid = {static_cast<int>(lesser(plan.tiles, arch.most_workgroups(threads)))},
+            .threads = {threads},
+            .shared_bytes = shared_bytes});
+}
+
+void explain_packed(Explanation& text, const TransposePlan& plan, const PackedTile& tile) {
+  text.parameters.insert(text.parameters.end(), {{"tile_rows", tile.rows()},
+                                                 {"tile_columns", tile.columns()},
+                                                 {"word_elements", tile.word_elements()},
+                                                 {"groups", tile.groups}});
+  text.reasons.push_back(concat(tile.threads, " threads make ", tile.groups,
+                                " shared-memory groups of 32, whatever the wave size"));
+  if (tile.ragged)
+    text.reasons.emplace_back("rows are not aligned, so aligned vectors are shifted in registers");
+  if (plan.matrix.halo_bytes > 0) {
+    text.reasons.emplace_back(
+        "the output's rows are not aligned, so tiles overlap and store whole sectors");
+  }
+}
+
+// The batched transpose of the cast's bytes. Its axes are not merged, so that they keep their
+// roles.
+Permutation permutation_of(const CastTransposeProblem& problem) {
+  const int64_t matrix = problem.rows * problem.columns;
+  return {.bits = 8,
+          .rank = 3,
+          .axes = {{{problem.rows, problem.columns, 1},
+                    {problem.columns, 1, problem.rows},
+                    {problem.matrices, matrix, matrix}}},
+          .alignment = problem.plain_alignment,
+          .out_alignment = problem.transposed_alignment};
+}
+
+}  // namespace
+
+TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch) {
+  TransposePlan plan;
+  if (!arch.is_gpu() || permutation.count() == 0) return plan;
+  if (why_gather(permutation) != nullptr) {
+    plan_gather(permutation, plan);
+    add_launch(plan, for_bits(Kernel::transpose_gather_b4, permutation.bits), GatherTile::kThreads,
+               GatherTile::kSharedBytes, arch);
+    return plan;
+  }
+  const int column_axis = permutation.axis_with_in_stride(1);
+  const PackedTile tile = tile_for(permutation, column_axis);
+  plan_packed(permutation, column_axis, tile, false, plan);
+  const Kernel narrowest =
+      tile.ragged ? Kernel::transpose_packed_ragged_b4 : Kernel::transpose_packed_b4;
+  add_launch(plan, for_bits(narrowest, permutation.bits), tile.threads, tile.shared_bytes(), arch);
+  return plan;
+}
+
+Explanation explain_transpose(const Permutation& permutation, const Arch& arch) {
+  const TransposePlan plan = plan_transpose(permutation, arch);
+  Explanation text = outline(plan, arch, "transpose");
+  if (plan.launch_count == 0) return text;
+  text.parameters = {
+      {"axes", permutation.rank}, {"element_bits", permutation.bits}, {"tiles", plan.tiles}};
+  if (plan.packed) {
+    explain_packed(text, plan, tile_for(permutation, permutation.axis_with_in_stride(1)));
+  } else {
+    text.parameters.insert(text.parameters.end(), {{"in_runs", plan.gather.in.run_count},
+                                                   {"out_runs", plan.gather.out.run_count}});
+    text.reasons.push_back(
+        concat(why_gather(permutation), "; a tile spans enough axes to make long runs"));
+  }
+  return text;
+}
+
+TransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
+  TransposePlan plan;
+  const Permutation permutation = permutation_of(problem);
+  if (!arch.is_gpu()) return plan;
+  if (permutation.count() > 0) {
+    const PackedTile tile = tile_for(permutation, 1);
+    // Three quarters of the bytes move along rows.
+    plan_packed(permutation, 1, tile, true, plan);
+    const Kernel kernel =
+        tile.ragged ? Kernel::cast_transpose_ragged_bf16 : Kernel::cast_transpose_bf16;
+    add_launch(plan, for_type(kernel, problem.type), tile.threads,
+               tile.shared_bytes() + 4 * tile.groups, arch);
+  }
+  plan.add({.kernel = Kernel::cast_transpose_clear, .grid = {}, .threads = {kGroupThreads}});
+  return plan;
+}
+
+Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
+  const TransposePlan plan = plan_cast_transpose(problem, arch);
+  Explanation text = outline(plan, arch, "cast_transpose");
+  if (plan.packed) explain_packed(text, plan, tile_for(permutation_of(problem), 1));
+  if (arch.is_gpu())
+    text.reasons.emplace_back("a one-word kernel first clears the largest magnitude");
+  return text;
+}
+
+}  // namespace wavefit

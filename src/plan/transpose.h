@@ -1,0 +1,40 @@
+// Plans the transpose, and the cast that rides on it.
+#pragma once
+
+#include "kernels/transpose/params.h"
+#include "plan/permutation.h"
+#include "plan/plan.h"
+
+namespace wavefit {
+
+// This keeps the count of tiles within 32 bits.
+inline constexpr int64_t kMaxTransposeElements = int64_t{1} << 38;
+
+// The launch's grid is one slice of the tiles, which may be more than a grid can hold.
+struct TransposePlan : Plan {
+  bool packed = false;
+  int64_t tiles = 0;
+  TileWalk walk{};
+  PackedMatrix matrix{};  // if packed
+  GatherTile gather{};    // if not
+};
+
+TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch);
+Explanation explain_transpose(const Permutation& permutation, const Arch& arch);
+
+struct CastTransposeProblem {
+  int64_t matrices;
+  int64_t rows;
+  int64_t columns;
+  FloatType type;
+  int plain_alignment;  // the lesser of the input's and the untransposed output's
+  int transposed_alignment;
+};
+
+TransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
+Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
+
+// Chooses the box of a gathered tile, and fills in the plan's walk and tile.
+void plan_gather(const Permutation& permutation, TransposePlan& plan);
+
+}  // namespace wavefit

@@ -1,0 +1,121 @@
+"""The HIP back end, against a recording stand-in and against real runtimes with no device."""
+
+import ctypes.util
+import os
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import wavefit as wf
+from support import NATIVE, needs_hip_build, run_python
+from wavefit import _torch_arrays
+
+pytestmark = [pytest.mark.subprocess, needs_hip_build]
+STAND_IN = NATIVE / "tests/native/libamdhip64.so.7"
+
+# The addresses are never read, since the stand-in runs nothing.
+CALLS = """
+import wavefit as wf
+from wavefit import _abi
+from wavefit._library import last_error, lib
+
+def product(index, stream, n=4096):
+    device, far = (10, index), 1 << 40
+    a = _abi.tensor(4096, 1, device, (1, 64), (64, 1))
+    out = _abi.tensor(far, 1, device, (1, n), (n, 1))
+    weight = _abi.weight_4bit("nf4", 64, device, (n, 64), [(2 * far, 32 * n), (3 * far, 4 * n)])
+    options = _abi.gemm_4bit_options(stream, (0, 0), False, False)
+    return lib.wavefit_gemm_4bit(a, weight, None, out, options)
+"""
+
+
+def with_stand_in(targets, code):
+    preload = f"import ctypes; hip = ctypes.CDLL({str(STAND_IN)!r})\n"
+    return run_python(preload + CALLS + code, HIP_STAND_IN_TARGETS=targets).stdout
+
+
+def test_devices_are_found_in_the_copy_that_is_already_loaded():
+    output = with_stand_in("gfx942:sramecc+:xnack- gfx1102 gfx906", "print(wf.backends()[2])")
+    assert (
+        "id='hip:0', name='Stand-in 0', arch='gfx942', compute_units=40, shared_bytes=65536"
+        in output
+    )
+    assert "id='hip:1', name='Stand-in 1', arch='gfx1100', compute_units=41" in output
+    assert "hip:2: this GPU is gfx906" in output
+
+
+def test_the_runtime_is_found_under_rocm_path(tmp_path):
+    (tmp_path / "lib").symlink_to(STAND_IN.parent)
+    code = "import wavefit as wf; print(wf.backends()[2])"
+    assert (
+        "arch='gfx950'"
+        in run_python(code, ROCM_PATH=str(tmp_path), HIP_STAND_IN_TARGETS="gfx950").stdout
+    )
+
+
+# The chips' numbers are LLVM's EF_AMDGPU_MACH values.
+@pytest.mark.parametrize(
+    ("target", "chip"),
+    [
+        ("gfx942", 0x4C),
+        ("gfx950", 0x4F),
+        ("gfx1100", 0x41),
+        ("gfx1201", 0x4E),
+        ("gfx1151", 0x54),
+        ("gfx1200", 0x59),
+    ],
+)
+def test_every_kernel_is_in_the_code_for_its_card(target, chip):
+    loads = with_stand_in(target, "wf.init('hip:0'); wf.init('hip:0')").splitlines()
+    assert loads == [f"load device=0 machine=224 chip={chip:#x}"] * len(
+        list(NATIVE.glob("hip/*.gfx942.hsaco"))
+    )
+
+
+def test_a_launch_follows_its_plan_on_its_device_and_stream():
+    code = "assert product(1, 77) == product(1, 0, 100) == 0\n"
+    code += "now = ctypes.c_int(); hip.hipGetDevice(ctypes.byref(now)); assert now.value == 0"
+    shared = wf.plan("gemm4", (1, 4096, 64), arch="gfx1201").shared_bytes
+    launch = "launch gemm4_simt_m1_n1_bf16 device=1"
+    assert with_stand_in("gfx942 gfx1201", code).splitlines() == [
+        "load device=1 machine=224 chip=0x4e",
+        f"{launch} grid=1025,1,1 threads=128,1,1 shared={shared} stream=77 first=4096",
+        f"{launch} grid=25,1,1 threads=128,1,1 shared={shared} stream=0 first=4096",
+    ]
+
+
+def test_a_huge_transpose_is_launched_in_slices():
+    code = "x, y = (_abi.tensor(at, 9, (10, 0), [2**19] * 2, (2**19, 1)) for at in (16, 2**41))\n"
+    output = with_stand_in("gfx950", code + "assert lib.wavefit_transpose(x, None, y, None) == 0")
+    plan = wf.plan("transpose", (2**19, 2**19), "int8", arch="gfx950")
+    assert [int(size) for size in re.findall(r"grid=(\d+)", output)] == [
+        plan.workgroups,
+        plan.parameters["tiles"] - plan.workgroups,
+    ]
+
+
+def test_failures_come_back_as_statuses():
+    output = with_stand_in(
+        "gfx942", "print(product(0, 13), last_error()); print(product(1, 0), last_error())"
+    )
+    assert "5 HIP could not launch gemm4_simt_m1_n1_bf16: hipErrorLaunchFailure" in output
+    assert "1 the device index is 1" in output
+
+
+@pytest.mark.skipif(os.path.exists("/dev/kfd"), reason="this machine has an AMD GPU")
+def test_a_real_runtime_with_no_device_says_so():
+    library = os.environ.get("WAVEFIT_TEST_HIP_RUNTIME") or ctypes.util.find_library("amdhip64")
+    if library is None:
+        pytest.skip("no HIP runtime is installed")
+    code = f"import ctypes; ctypes.CDLL({library!r})\n"
+    code += "import wavefit as wf; print(wf.backends()[2].problems)"
+    assert run_python(code).stdout == "['the HIP runtime found no AMD GPU']\n"
+
+
+def test_tensors_of_pytorch_for_rocm_go_to_hip(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(_torch_arrays, "_placements", {})
+    tensor = SimpleNamespace(device=torch.device("cuda:3"))
+    assert _torch_arrays.TORCH.placement(tensor, "x").id == (10, 3)
