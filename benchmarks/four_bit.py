@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import wavefit as wf
-from results import Row, Times, checked_times, write_results
+from recording import Row, Times, checked_times, write_results
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit.cli.arguments import Problem
 from wavefit.cli.workloads import Workload

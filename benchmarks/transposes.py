@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from results import Row, checked_times, write_results
+from recording import Row, checked_times, write_results
 from wavefit._timing import cold_copies, median_microseconds
 from wavefit._transpose import checked_perm
 from wavefit.cli.arguments import Problem

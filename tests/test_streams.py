@@ -1,5 +1,7 @@
 """Streams, graphs, threads and more than one device."""
 
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -74,6 +76,24 @@ def test_a_chain_of_calls_waits_for_each_link(m):
         return buffers[0]
 
     assert_same_bits(chain(lambda: None), chain(torch.cuda.synchronize))
+
+
+@pytest.mark.gpu
+@pytest.mark.subprocess
+def test_another_process_may_preempt_the_kernels():
+    q, a = random_weight((32768, 64), "cuda"), torch.randn(1024, 64, device="cuda").bfloat16()
+    expected = wf.gemm_4bit(a, q)
+    wrong = torch.zeros((), dtype=torch.int64, device="cuda")
+    busy = "import torch\nx = torch.ones(9, device='cuda')\nprint(flush=True)\n"
+    busy += "while True: x.sum().item()"
+    with subprocess.Popen([sys.executable, "-c", busy], stdout=subprocess.PIPE) as rival:
+        try:
+            rival.stdout.readline()
+            for _ in range(10_000):
+                wrong += (wf.gemm_4bit(a, q) != expected).any()
+            assert wrong.item() == 0
+        finally:
+            rival.kill()
 
 
 @pytest.mark.gpu

@@ -10,10 +10,8 @@
 #include "backends/cpu/convert.h"
 #include "backends/sim/lane.h"
 
-#define WF_DEFINE_KERNEL(name, ...)                                                \
-  static const sim::Registration registered_##name(#name, [](const void* params) { \
-    __VA_ARGS__::run(*static_cast<const __VA_ARGS__::Params*>(params));            \
-  });
+#define WF_DEFINE_KERNEL(name, ...) \
+  static const sim::Registration registered_##name(#name, sim::entry_of<__VA_ARGS__>);
 
 #define WF_SITE sim::Site site = sim::Site::current()
 

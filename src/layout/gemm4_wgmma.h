@@ -14,10 +14,14 @@ inline constexpr int kWgmmaSpan = kBoxRowBytes / 2;  // weights under one scale,
 inline constexpr int kWgmmaSpans = kWgmmaDepth / kWgmmaSpan;
 inline constexpr int kWgmmaMaxStages = 8;
 
-// After the tables come the barriers, then each slice's ring of stages. A stage has a box of
+// First come the barriers, then the tables, then each slice's ring of stages. A stage has a box of
 // weights, a box of activations for each span, and the decoded scales.
 class WgmmaSharedMap {
  public:
+  // The sums must not overwrite these. The hardware keeps a barrier's state elsewhere too, and
+  // writes it back whenever another process preempts the kernel.
+  static constexpr int kBarrierBytes = kBoxAlignment;
+
   // The scales of 16 rows: for each span and each of 8 rows, that row's and the one 8 below.
   static constexpr int kWarpScaleBytes = 16 * kWgmmaSpans * 4;
 
@@ -30,13 +34,13 @@ class WgmmaSharedMap {
             round_up(scales() + ceil_div(group_rows, 16) * kWarpScaleBytes, kBoxAlignment)) {}
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int full_barrier(int slice, int stage) const {
-    return base_ + DecodeTables::kBytes + (slice * kWgmmaMaxStages + stage) * 16;
+    return base_ + (slice * kWgmmaMaxStages + stage) * 16;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int empty_barrier(int slice, int stage) const {
     return full_barrier(slice, stage) + 8;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int stage(int slice, int stage) const {
-    return base_ + DecodeTables::kBytes + kBoxAlignment + (slice * stages_ + stage) * stage_bytes_;
+    return base_ + kBarrierBytes + DecodeTables::kBytes + (slice * stages_ + stage) * stage_bytes_;
   }
 
   // Offsets in a stage, whose weights come first.

@@ -151,8 +151,9 @@ class Search {
   void consider(const Gemm4Plan& plan, int step_depth, int main_loop_bytes) {
     const int slices = plan.schedule.warps.slices;
     if (order_ && order_->slices != slices) return;
-    const int shared_bytes =
-        greater(main_loop_bytes, SumMap(plan.schedule.group_rows, tokens_held(plan)).bytes(slices));
+    const int reserved = plan.method == Gemm4Method::kWgmma ? WgmmaSharedMap::kBarrierBytes : 0;
+    const SumMap sums(plan.schedule.group_rows, tokens_held(plan));
+    const int shared_bytes = greater(main_loop_bytes, reserved + sums.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
     const double time = estimate_microseconds(problem_, plan, step_depth, arch_);
     if (time >= best_time_) return;

@@ -49,6 +49,11 @@ struct Registration {
   const Registration* next;
 };
 
+template <class KernelClass>
+void entry_of(const void* params) {
+  KernelClass::run(*static_cast<const typename KernelClass::Params*>(params));
+}
+
 const Position& position();
 const Arch& arch();
 void count(Op op, Site site);

@@ -1,5 +1,6 @@
 #include "backends/sim/mnemonics.h"
 
+#include <array>
 #include <bit>
 #include <span>
 
@@ -32,10 +33,10 @@ std::span<const NamedMatrix> matrices_of(Family family) {
 }
 
 // Suffixes for 1, 2, 4, 8 and 16 bytes.
-using Widths = const char* [5];
+using Widths = std::array<const char*, 5>;
 
 std::string sized(const char* stem, const Widths& suffixes, int bytes) {
-  return concat(stem, suffixes[std::countr_zero(static_cast<unsigned>(bytes))]);
+  return concat(stem, suffixes.at(std::countr_zero(static_cast<unsigned>(bytes))));
 }
 
 std::string nvidia_mnemonic(Op op, int detail) {

@@ -23,8 +23,9 @@ class Gemm4Wgmma {
 
   WF_DEVICE static void run(const Params& p) {
     const Gemm4Tile tile = find_tile(p, Tokens, kWgmmaSpan, 1);
-    const int base = isa::shared_base();
-    const WgmmaSharedMap map(Tokens, p.schedule.group_rows, p.schedule.stages, base);
+    const int barriers = isa::shared_base();
+    const int base = barriers + WgmmaSharedMap::kBarrierBytes;  // of the tables, and later the sums
+    const WgmmaSharedMap map(Tokens, p.schedule.group_rows, p.schedule.stages, barriers);
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
     if (warp >= kWgmmaConsumerWarps) {
       produce(p, tile, map, place_of(p, 4 * (warp - kWgmmaConsumerWarps)), base);

@@ -53,13 +53,14 @@ class PackedTileMover {
     const bool inside = !Tile.ragged || (first_row_ >= 0 && place_.edge_tiles[1] > 0 &&
                                          columns_left_ >= Tile.columns() + Tile.vector_elements());
     const bool full = inside && rows_ == Tile.rows() && columns_left_ >= Tile.columns();
-    const bool works = Tile.groups * kGroupThreads == Tile.threads || group_ < Tile.groups;
+    const bool works = Tile.groups * kGroupThreads == Tile.threads || group_ < kGroups;
     if (works) full ? stage<false>(source) : stage<true>(source);
     isa::barrier();
     if (works) full ? store<false>() : store<true>();
   }
 
  private:
+  static constexpr unsigned kGroups = Tile.groups;
   static constexpr int kWordRows = Tile.word_elements();
   static constexpr int kWordBytes = Tile.word_bytes();
   // In one turn a group covers a panel of four rows of words, or of four columns.
