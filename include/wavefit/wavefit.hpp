@@ -10,10 +10,8 @@
 
 #include "wavefit/wavefit.h"
 
-namespace wavefit {
-
 // The library's own C++ names are hidden. This keeps the two apart in a program that has both.
-inline namespace v1 {
+namespace wavefit::inline v1 {
 
 using Buffer = wavefit_buffer;
 using Device = wavefit_device;
@@ -185,7 +183,8 @@ inline void gemm_4bit(const Tensor& a, const Weight4bit& weight, const Tensor& o
 }
 
 struct TransposeOptions {
-  std::span<const int32_t> perm = {};  // empty swaps the last two axes
+  // Empty swaps the last two axes. The initialiser spares callers who omit it a warning.
+  std::span<const int32_t> perm = {};  // NOLINT(readability-redundant-member-init)
   void* stream = nullptr;
   int32_t bits = 0;
   bool low_nibble_first = false;
@@ -277,5 +276,4 @@ inline Plan plan(const wavefit_problem& problem, const char* arch = nullptr) {
   return {result, wavefit_plan_destroy};
 }
 
-}  // namespace v1
-}  // namespace wavefit
+}  // namespace wavefit::inline v1

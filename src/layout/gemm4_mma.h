@@ -19,7 +19,7 @@ struct MmaTile {
 };
 
 // Registers limit the warps of the wider tiles.
-WF_HOST_DEVICE constexpr MmaTile aligned_mma_tile(int tokens) {
+WF_HOST_DEVICE constexpr MmaTile aligned_mma_tile(int tokens) noexcept {
   return {.tokens = tokens,
           .rows = 32,
           .depth = 256,
@@ -28,7 +28,7 @@ WF_HOST_DEVICE constexpr MmaTile aligned_mma_tile(int tokens) {
           .ragged = false};
 }
 
-WF_HOST_DEVICE constexpr MmaTile ragged_mma_tile(int tokens) {
+WF_HOST_DEVICE constexpr MmaTile ragged_mma_tile(int tokens) noexcept {
   return {.tokens = tokens,
           .rows = 32,
           .depth = 128,

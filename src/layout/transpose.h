@@ -61,7 +61,7 @@ struct PackedTile {
   }
 };
 
-WF_HOST_DEVICE constexpr PackedTile packed_tile(int bits, bool ragged) {
+WF_HOST_DEVICE constexpr PackedTile packed_tile(int bits, bool ragged) noexcept {
   return {.bits = bits,
           .in_panels = bits >= 32 ? 2 : 1,
           .out_panels = bits >= 16 ? 2 : 1,

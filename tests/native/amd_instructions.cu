@@ -4,12 +4,13 @@
 #include "probes.h"
 
 namespace wavefit {
+namespace {
 
 // Each lane has 32 bytes for A, then 32 for B, and writes its sums to 64.
 template <MatrixInstruction I>
 struct MatrixProbe {
   using Params = ProbeParams;
-  static constexpr int kMaxThreads = I.lanes();
+  [[maybe_unused]] static constexpr int kMaxThreads = I.lanes();
 
   WF_DEVICE static void run(const Params& p) {
     isa::wait_for_earlier_kernels();
@@ -22,38 +23,39 @@ struct MatrixProbe {
   }
 };
 
+#if !defined(__HIP__) || defined(__GFX9__)
 // Three stages are in flight, and each is read as soon as it has landed.
 template <int Bytes>
 struct CopyProbe {
   using Params = ProbeParams;
-  static constexpr int kMaxThreads = 64;
+  [[maybe_unused]] static constexpr int kMaxThreads = 64;
 
-  WF_DEVICE static void run(const Params& p);
+  WF_DEVICE static void run(const Params& p) {
+    isa::wait_for_earlier_kernels();
+    const int base = isa::shared_base();
+    const int lane = isa::thread_x();
+    WF_UNROLL
+    for (int stage = 0; stage < 3; ++stage)
+      isa::copy_wave_async<Bytes>(base + 64 * Bytes * stage, p.in + Bytes * (64 * stage + lane));
+    const auto read = [&](int stage) {
+      return isa::load_shared<uint32_t>(base + Bytes * (64 * stage + lane));
+    };
+    isa::wait_for_wave_copies<2>();
+    uint32_t sum = read(0);
+    isa::wait_for_wave_copies<1>();
+    sum += read(1);
+    isa::wait_for_wave_copies<0>();
+    isa::store(p.out + 4 * lane, sum + read(2));
+  }
 };
+#endif
+
+}  // namespace
 
 #define WF_PROBE(mnemonic, unit, type, m, k, ...) \
   WF_DEFINE_KERNEL(unit##_##mnemonic, MatrixProbe<WF_MATRIX_INSTRUCTION(unit, type, m, k)>)
 
 #if !defined(__HIP__) || defined(__GFX9__)
-template <int Bytes>
-WF_DEVICE void CopyProbe<Bytes>::run(const Params& p) {
-  isa::wait_for_earlier_kernels();
-  const int base = isa::shared_base();
-  const int lane = isa::thread_x();
-  WF_UNROLL
-  for (int stage = 0; stage < 3; ++stage)
-    isa::copy_wave_async<Bytes>(base + 64 * Bytes * stage, p.in + Bytes * (64 * stage + lane));
-  const auto read = [&](int stage) {
-    return isa::load_shared<uint32_t>(base + Bytes * (64 * stage + lane));
-  };
-  isa::wait_for_wave_copies<2>();
-  uint32_t sum = read(0);
-  isa::wait_for_wave_copies<1>();
-  sum += read(1);
-  isa::wait_for_wave_copies<0>();
-  isa::store(p.out + 4 * lane, sum + read(2));
-}
-
 WF_CDNA3_MATRIX_INSTRUCTIONS(WF_PROBE)
 WF_DEFINE_KERNEL(copy_4, CopyProbe<4>)
 #endif

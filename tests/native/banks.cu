@@ -3,12 +3,13 @@
 #include "probes.h"
 
 namespace wavefit {
+namespace {
 
 // The argument is the access's bytes, plus 100 for a store. 200 is ldmatrix.
 struct BankProbe {
   using Params = ProbeParams;
-  static constexpr int kMaxThreads = 64;
-  static constexpr int kMinResident = 1;
+  [[maybe_unused]] static constexpr int kMaxThreads = 64;
+  [[maybe_unused]] static constexpr int kMinResident = 1;
   static constexpr int kSharedBytes = 8192;
 
   WF_DEVICE static void run(const Params& p) {
@@ -35,6 +36,8 @@ struct BankProbe {
     for (int i = 0; i < Count; ++i) result[i] = words[i];
   }
 };
+
+}  // namespace
 
 WF_DEFINE_KERNEL(bank_probe, BankProbe)
 

@@ -3,6 +3,7 @@
 #include "probes.h"
 
 namespace wavefit {
+namespace {
 
 template <int Groups>
 struct FixedGroups {
@@ -19,6 +20,8 @@ struct FixedGroups {
     PackedTranspose<kTile>::run({{p.in, p.out, {}, walk, 0, 0}, {128, 128, 128, 128, 0}});
   }
 };
+
+}  // namespace
 
 WF_DEFINE_KERNEL(transpose_4_groups, FixedGroups<4>)
 WF_DEFINE_KERNEL(transpose_8_groups, FixedGroups<8>)

@@ -51,7 +51,7 @@ struct Registration {
 
 template <class KernelClass>
 void entry_of(const void* params) {
-  KernelClass::run(*static_cast<const typename KernelClass::Params*>(params));
+  KernelClass::run(*static_cast<const KernelClass::Params*>(params));
 }
 
 const Position& position();
