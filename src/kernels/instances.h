@@ -69,6 +69,10 @@
   WF_FOR_FLOATS(X, cast_transpose_ragged, CastTranspose, true)                 \
   X(cast_transpose_clear, ClearWord)
 
+#define WF_GEMM_HELPER_KERNELS(X)                                              \
+  X(gemm_join, GemmJoin)                                                       \
+  X(gemm_repack, GemmRepack)
+
 #define WF_PROBE_KERNELS(X) X(read_memory, ReadMemory)
 
 // Y takes a module's name and its list.
@@ -77,6 +81,7 @@
   Y(gemm4_mma, WF_GEMM4_MMA_KERNELS)       \
   Y(gemm4_simt, WF_GEMM4_SIMT_KERNELS)     \
   Y(gemm4_simt_tall, WF_GEMM4_SIMT_TALL_KERNELS) \
+  Y(gemm_helpers, WF_GEMM_HELPER_KERNELS)  \
   Y(quantize, WF_QUANTIZE_KERNELS)         \
   Y(transpose, WF_TRANSPOSE_KERNELS)       \
   Y(cast, WF_CAST_KERNELS)                 \
@@ -92,7 +97,7 @@ namespace wavefit {
 #define WF_ONE(...) 1,
 #define WF_SIZE(module, kernels) std::initializer_list<int>{kernels(WF_ONE)}.size(),
 
-enum class Kernel : uint8_t { WF_MODULES(WF_ENUMERATORS) };
+enum class Kernel : uint16_t { WF_MODULES(WF_ENUMERATORS) };
 enum class Module : uint8_t { WF_MODULES(WF_ENUMERATOR) };
 
 inline constexpr const char* kKernelNames[] = {WF_MODULES(WF_NAMES)};

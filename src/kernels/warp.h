@@ -21,6 +21,18 @@ WF_DEVICE uint32_t warp_max(uint32_t value, int lanes = kWarpSize) {
   return value;
 }
 
+// Each lane gets its own value combined with those of the lanes before it.
+template <class T, class Combine>
+WF_DEVICE T warp_scan(T value, const Combine& combine) {
+  const int lane = isa::thread_x() % kWarpSize;
+  WF_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T before = isa::shuffle(value, greater(lane - distance, 0));
+    if (lane >= distance) value = combine(before, value);
+  }
+  return value;
+}
+
 // Combines one value from each of a workgroup's `Warps` warps, through that many at `scratch`.
 template <int Warps, class T, class Combine>
 WF_DEVICE T across_warps(T value, int scratch, const Combine& combine) {

@@ -26,6 +26,7 @@ struct Launch {
   Extent grid;
   Extent threads;
   int shared_bytes = 0;
+  int cluster = 1;  // neighbours along x that start together and can reach each other's memory
 };
 
 // Any address will do for a workspace, because its size includes room to align it to this.

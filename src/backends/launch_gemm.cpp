@@ -1,0 +1,50 @@
+#include "backends/launch_gemm.h"
+
+#include "kernels/gemm/params.h"
+
+namespace wavefit {
+namespace {
+
+// Gives the copy, as an operand.
+MatrixStack repack(Gpu& gpu, const Repack& copy, const MatrixStack& operand,
+                   const OperandForm& form, int lines, int depth, void* workspace,
+                   const Submission& submission) {
+  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const int runs = by_lines ? depth : lines;
+  const int64_t batch_elements = runs * copy.leading_stride;
+  const MatrixStack to = {static_cast<char*>(workspace) + copy.offset,
+                          form.batches > 1 ? batch_elements : 0, copy.leading_stride, 1};
+  gpu.launch(copy.launch,
+             RepackParams{by_lines ? operand.transposed() : operand, to, runs,
+                          by_lines ? lines : depth, form.batches * batch_elements / 8},
+             submission);
+  return by_lines ? to.transposed() : to;
+}
+
+}  // namespace
+
+void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, const Product& product,
+                 const Weight4bit* weight, void* workspace, const Submission& submission) {
+  if (plan.launch_count == 0) return;
+  const GemmProblem seen = plan.swapped ? problem.transposed() : problem;
+  GemmParams params = {};
+  params.product = plan.swapped ? product.transposed() : product;
+  params.schedule = plan.schedule;
+  params.partial_sums = static_cast<float*>(workspace);
+  if (weight != nullptr) {
+    params.weight = *weight;
+    params.codebook = codebook(weight->code);
+  }
+  MatrixStack& left = params.product.left;
+  MatrixStack& right = params.product.right;
+  if (plan.left_copy)
+    left =
+        repack(gpu, *plan.left_copy, left, seen.left, seen.rows, seen.depth, workspace, submission);
+  if (plan.right_copy)
+    right = repack(gpu, *plan.right_copy, right, seen.right, seen.columns, seen.depth, workspace,
+                   submission);
+  gpu.launch(plan.launches[0], params, submission);
+  if (plan.join) gpu.launch(*plan.join, params, submission);
+}
+
+}  // namespace wavefit

@@ -1,0 +1,28 @@
+// What the host passes to the kernels of the GEMM family.
+#pragma once
+
+#include "core/operands.h"
+#include "core/product.h"
+#include "layout/gemm_schedule.h"
+
+namespace wavefit {
+
+struct GemmParams {
+  Product product;  // with a list, only its count of batches and what all entries share
+  GemmSchedule schedule;
+  float* partial_sums;  // [splits, split_tiles, a tile laid out like the output]
+  const Product* list;  // on the device, with one batch in each entry; or null
+  Weight4bit weight;    // the left operand, for the kernels that decode it
+  Codebook codebook;
+};
+
+// Copies lines of 16-bit elements to where each is contiguous and starts on 16 bytes.
+struct RepackParams {
+  MatrixStack from;
+  MatrixStack to;
+  int lines;
+  int length;
+  int64_t vectors;  // in all of `to`
+};
+
+}  // namespace wavefit

@@ -1,0 +1,7 @@
+#include "kernels/gemm/join.h"
+#include "kernels/gemm/repack.h"
+#include "kernels/instances.h"
+
+namespace wavefit {
+WF_GEMM_HELPER_KERNELS(WF_DEFINE_KERNEL)
+}  // namespace wavefit

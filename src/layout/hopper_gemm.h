@@ -1,0 +1,10 @@
+// The run-time shape of the Hopper main loop.
+#pragma once
+
+namespace wavefit {
+
+struct HopperShape {
+  int cluster;
+};
+
+}  // namespace wavefit

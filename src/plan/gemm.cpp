@@ -1,0 +1,106 @@
+#include "plan/gemm.h"
+
+#include "core/refusal.h"
+#include "plan/gemm_portable.h"
+
+namespace wavefit {
+namespace {
+
+// Long runs start on cache lines, which costs them at most 3%.
+int64_t padded_length(int length) { return round_up<int64_t>(length, length < 2048 ? 8 : 64); }
+
+Repack plan_copy(const OperandForm& form, int lines, int depth, int64_t& offset) {
+  constexpr int64_t kMostWorkgroups = 1 << 20;  // the kernel strides over the rest
+  const int64_t bytes = copy_bytes(form, lines, depth);
+  const int64_t workgroups = lesser(ceil_div(bytes, 16 * kGemmHelperThreads), kMostWorkgroups);
+  const Repack copy = {{Kernel::gemm_repack, {static_cast<int>(workgroups)}, {kGemmHelperThreads}},
+                       offset,
+                       padded_length(form.contiguous == Contiguous::kLines ? lines : depth)};
+  offset += bytes;
+  return copy;
+}
+
+}  // namespace
+
+GemmSchedule whole_tiles(const GemmProblem& problem, int tile_rows, int tile_columns) {
+  const int down = ceil_div(problem.rows, tile_rows);
+  const int across = ceil_div(problem.columns, tile_columns);
+  const int64_t tiles = int64_t{down} * across * problem.batches;
+  return {.tile_rows = tile_rows,
+          .tile_columns = tile_columns,
+          .down = down,
+          .across = across,
+          .band = across,
+          .chiplets = 1,
+          .whole_tiles = problem.ragged == Ragged::kNone ? static_cast<int>(tiles) : 0,
+          .split_tiles = 0,
+          .splits = 1,
+          .split_depth = problem.depth,
+          .granule = problem.ragged == Ragged::kRows ? tile_rows : tile_columns};
+}
+
+void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, int step_depth) {
+  if (splits == 1 || depth <= step_depth) return;
+  schedule.split_depth = ceil_div(ceil_div(depth, step_depth), splits) * step_depth;
+  schedule.splits = (depth - 1) / schedule.split_depth + 1;
+  schedule.split_tiles = tiles;
+  schedule.whole_tiles -= tiles;
+}
+
+int64_t copy_bytes(const OperandForm& form, int lines, int depth) {
+  const bool by_lines = form.contiguous == Contiguous::kLines;
+  return 2 * padded_length(by_lines ? lines : depth) * (by_lines ? depth : lines) * form.batches;
+}
+
+void add_helpers(GemmPlan& plan, const GemmProblem& problem, bool copies_left, bool copies_right) {
+  const GemmSchedule& schedule = plan.schedule;
+  int64_t bytes = int64_t{4} * schedule.tile_elements() * schedule.split_tiles * schedule.splits;
+  if (bytes > 0) {
+    const int across = ceil_div(schedule.tile_elements(), kRunLength * kGemmHelperThreads);
+    plan.join = {Kernel::gemm_join, {across, schedule.split_tiles}, {kGemmHelperThreads}};
+  }
+  if (copies_left && problem.depth > 0)
+    plan.left_copy = plan_copy(problem.left, problem.rows, problem.depth, bytes);
+  if (copies_right && problem.depth > 0)
+    plan.right_copy = plan_copy(problem.right, problem.columns, problem.depth, bytes);
+  if (bytes > 0) plan.reserve_workspace(bytes);
+}
+
+GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
+  if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0)
+    return {};
+  return plan_portable_gemm(problem, arch);
+}
+
+Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
+  const GemmPlan plan = plan_gemm(problem, arch);
+  Explanation text = outline(plan, arch, "gemm");
+  if (plan.launch_count == 0) return text;
+  const GemmSchedule& schedule = plan.schedule;
+  // A 4-bit weight is the caller's right operand, though it comes as the left.
+  const bool swapped = plan.swapped != problem.four_bit;
+  text.parameters = {{"tile_m", swapped ? schedule.tile_columns : schedule.tile_rows},
+                     {"tile_n", swapped ? schedule.tile_rows : schedule.tile_columns},
+                     {"swapped", swapped ? 1 : 0},
+                     {"splits", schedule.splits},
+                     {"split_tiles", schedule.split_tiles}};
+  explain_portable_gemm(text, plan.swapped ? problem.transposed() : problem, plan, arch);
+  if (plan.join) {
+    text.reasons.push_back(
+        concat(schedule.whole_tiles > 0 ? "the last wave's " : "the ", schedule.split_tiles,
+               " tiles would leave much of the card idle, so their K is split ", schedule.splits,
+               " ways and a second kernel adds the parts in order"));
+  }
+  for (const bool left : {true, false}) {
+    if (!(left ? plan.left_copy : plan.right_copy)) continue;
+    text.reasons.push_back(
+        concat(left != swapped ? "a" : "b",
+               " is strided or not aligned to 16 bytes, so it is copied into the workspace"));
+  }
+  if (problem.wishes.batch_invariant)
+    text.reasons.emplace_back(
+        "batch_invariant keeps K in one piece, so that M cannot change a sum's order");
+  return text;
+}
+
+}  // namespace wavefit
