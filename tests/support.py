@@ -163,11 +163,11 @@ def c_gemm(a, q, bias, out, transpose=True):
     operands = [None if x is None else TORCH.describe(x, "x") for x in (a, bias, out)]
     operands.insert(1, q._describe())
     needed = ctypes.c_size_t()
-    query = _abi.gemm_4bit_options(0, (0, 0), not transpose, False)
+    query = _abi.workspace_options(0, (0, 0), [not transpose])
     check(lib.wavefit_gemm_4bit_workspace(*operands, query, needed))
     workspace = Guarded((needed.value,), torch.uint8, a.device, offset=3)
     memory = workspace.view.data_ptr(), needed.value
-    check(lib.wavefit_gemm_4bit(*operands, _abi.gemm_4bit_options(0, memory, not transpose, False)))
+    check(lib.wavefit_gemm_4bit(*operands, _abi.workspace_options(0, memory, [not transpose])))
     workspace.assert_guards_intact()
 
 

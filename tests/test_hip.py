@@ -26,7 +26,7 @@ def product(index, stream, n=4096):
     a = _abi.tensor(4096, 1, device, (1, 64), (64, 1))
     out = _abi.tensor(far, 1, device, (1, n), (n, 1))
     weight = _abi.weight_4bit("nf4", 64, device, (n, 64), [(2 * far, 32 * n), (3 * far, 4 * n)])
-    options = _abi.gemm_4bit_options(stream, (0, 0), False, False)
+    options = _abi.workspace_options(stream, (0, 0))
     return lib.wavefit_gemm_4bit(a, weight, None, out, options)
 """
 

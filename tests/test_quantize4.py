@@ -74,7 +74,7 @@ def test_any_tensor_round_trips_within_its_buffers(
     needed = ctypes.c_size_t()
     check(lib.wavefit_quantize_4bit_workspace(TORCH.describe(w, "w"), q._describe(), None, needed))
     workspace = Guarded((needed.value,), torch.uint8, device, offset=1)
-    options = _abi.quantize_options(0, (workspace.view.data_ptr(), needed.value))
+    options = _abi.workspace_options(0, (workspace.view.data_ptr(), needed.value))
     check(lib.wavefit_quantize_4bit(TORCH.describe(w, "w"), q._describe(), options))
     out = Guarded(shape, dtype, device, offset=offsets[2])
     check(lib.wavefit_dequantize_4bit(q._describe(), TORCH.describe(out.view, "out"), None))

@@ -86,7 +86,8 @@ typedef enum wavefit_dtype {
   WAVEFIT_BITS8 = 9,
   WAVEFIT_BITS16 = 10,
   WAVEFIT_BITS32 = 11,
-  WAVEFIT_BITS64 = 12
+  WAVEFIT_BITS64 = 12,
+  WAVEFIT_INT32 = 13 /* for offsets */
 } wavefit_dtype;
 
 typedef struct wavefit_tensor {
@@ -178,6 +179,73 @@ WAVEFIT_API wavefit_status wavefit_gemm_4bit(const wavefit_tensor* a,
                                              const wavefit_tensor* bias, const wavefit_tensor* out,
                                              const wavefit_gemm_4bit_options* options);
 
+typedef struct wavefit_gemm_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  int32_t accumulate;      /* nonzero to add to what `out` holds */
+  int32_t batch_invariant; /* nonzero to make a row's bits independent of M */
+  int32_t always_check;    /* nonzero to keep bounds checks that the shape does not need */
+  int32_t reserved;
+} wavefit_gemm_options;
+
+WAVEFIT_API wavefit_status wavefit_gemm_workspace(const wavefit_tensor* a, const wavefit_tensor* b,
+                                                  const wavefit_tensor* bias,
+                                                  const wavefit_tensor* out,
+                                                  const wavefit_gemm_options* options,
+                                                  size_t* bytes);
+
+/* out[..., M, N] = a[..., M, K] x b[..., K, N] + bias, with any strides. Leading axes broadcast,
+ * and so does `bias`, which may be null. `a` and `b` are both bf16 or both fp16, and `out` and
+ * `bias` may be of any floating-point type. */
+WAVEFIT_API wavefit_status wavefit_gemm(const wavefit_tensor* a, const wavefit_tensor* b,
+                                        const wavefit_tensor* bias, const wavefit_tensor* out,
+                                        const wavefit_gemm_options* options);
+
+typedef struct wavefit_grouped_gemm_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  int32_t accumulate; /* these three as in wavefit_gemm_options */
+  int32_t batch_invariant;
+  int32_t always_check;
+  int32_t untransposed; /* nonzero for a x W, with 4-bit experts of [G, K, N] */
+} wavefit_grouped_gemm_options;
+
+WAVEFIT_API wavefit_status wavefit_grouped_gemm_workspace(
+    const wavefit_tensor* a, const wavefit_tensor* b, const wavefit_tensor* offs,
+    const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_grouped_gemm_options* options, size_t* bytes);
+
+/* A product for each of G groups. `offs` is a contiguous WAVEFIT_INT32 [G] on the operands' device,
+ * and holds where each group ends along the ragged axis (docs/gemm.md).
+ *
+ *   a          b          out        ragged axis
+ *   [M, K]     [G, K, N]  [M, N]     M
+ *   [M, K]     [K, N]     [G, M, N]  K
+ *   [G, M, K]  [K, N]     [M, N]     N
+ *   [G, M, K]  [G, K, N]  [G, M, N]  none, and `offs` is null
+ *
+ * `bias` is null, [N] or [G, N]; with a ragged N the last is [G, M] instead. */
+WAVEFIT_API wavefit_status wavefit_grouped_gemm(const wavefit_tensor* a, const wavefit_tensor* b,
+                                                const wavefit_tensor* offs,
+                                                const wavefit_tensor* bias,
+                                                const wavefit_tensor* out,
+                                                const wavefit_grouped_gemm_options* options);
+
+WAVEFIT_API wavefit_status wavefit_grouped_gemm_4bit_workspace(
+    const wavefit_tensor* a, const wavefit_weight_4bit* weight, const wavefit_tensor* offs,
+    const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_grouped_gemm_options* options, size_t* bytes);
+
+/* The same, where b[g] is the transpose of W[g] and the weight is [G, N, K]. */
+WAVEFIT_API wavefit_status wavefit_grouped_gemm_4bit(const wavefit_tensor* a,
+                                                     const wavefit_weight_4bit* weight,
+                                                     const wavefit_tensor* offs,
+                                                     const wavefit_tensor* bias,
+                                                     const wavefit_tensor* out,
+                                                     const wavefit_grouped_gemm_options* options);
+
 typedef struct wavefit_transpose_options {
   size_t struct_size;
   void* stream;
@@ -236,8 +304,16 @@ WAVEFIT_API wavefit_status wavefit_read_memory(wavefit_device device, wavefit_bu
 
 /* ---- Plans, for any architecture and with no GPU ---- */
 
-/* `op` is "gemm4" with sizes M, N and K, or with its input's sizes "quantize4", "dequantize4",
- * "transpose", "cast_transpose" or "quantize8". Operands are taken to be contiguous and aligned. */
+typedef enum wavefit_ragged_axis {
+  WAVEFIT_RAGGED_NONE = 0,
+  WAVEFIT_RAGGED_M = 1,
+  WAVEFIT_RAGGED_N = 2,
+  WAVEFIT_RAGGED_K = 3
+} wavefit_ragged_axis;
+
+/* `op` is "gemm", "grouped" or "gemm4" with sizes M, N and K, or with its input's sizes
+ * "quantize4", "dequantize4", "transpose", "cast_transpose" or "quantize8". Operands are taken to
+ * be contiguous and to start on 16 bytes. A ragged axis's size is that of all groups together. */
 typedef struct wavefit_problem {
   size_t struct_size;
   const char* op;
@@ -253,6 +329,11 @@ typedef struct wavefit_problem {
   int32_t bits;
   int32_t reserved;
   const int32_t* perm;
+  const char* layout; /* for a, then b: 'n' if row-major, 't' if column-major; null means "nt" */
+  int32_t batches;    /* or groups; 0 means 1 */
+  int32_t ragged;     /* a wavefit_ragged_axis, for "grouped" */
+  int32_t four_bit;   /* nonzero for "grouped" with 4-bit experts */
+  int32_t always_check;
 } wavefit_problem;
 
 typedef struct wavefit_parameter {

@@ -18,6 +18,8 @@ FP8_DTYPES = {"float8_e4m3fn": 4, "float8_e5m2": 5, "float8_e4m3fnuz": 6, "float
 DTYPES = FLOAT_DTYPES | FP8_DTYPES | {"int8": 8}
 OPAQUE_DTYPES = {1: 9, 2: 10, 4: 11, 8: 12}
 """By the element's bytes."""
+INT32 = 13
+RAGGED_AXES = {None: 0, "m": 1, "n": 2, "k": 3}
 SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
 CODES = {"nf4": 1, "fp4": 2}
 
@@ -34,10 +36,9 @@ def _axes(rank: int) -> str:
 _RANKS = range(MAX_RANK + 1)
 _TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
 _WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q") for rank in _RANKS]
-_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4xQ") for rank in _RANKS]
+_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4x2Q4i") for rank in _RANKS]
 _STREAM_OPTIONS = struct.Struct("=2Q")
-_QUANTIZE_OPTIONS = struct.Struct("=4Q")
-_GEMM_4BIT_OPTIONS = struct.Struct("=4Q3i4x")
+_WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
 
 
@@ -75,21 +76,10 @@ def stream_options(stream: int) -> bytes:
     return _STREAM_OPTIONS.pack(_STREAM_OPTIONS.size, stream)
 
 
-def quantize_options(stream: int, workspace: tuple[int, int]) -> bytes:
-    return _QUANTIZE_OPTIONS.pack(_QUANTIZE_OPTIONS.size, stream, *workspace)
-
-
-def gemm_4bit_options(
-    stream: int,
-    workspace: tuple[int, int],
-    untransposed: bool,
-    batch_invariant: bool,
-    extra_workgroup: int = 0,
-) -> bytes:
-    size = _GEMM_4BIT_OPTIONS.size
-    return _GEMM_4BIT_OPTIONS.pack(
-        size, stream, *workspace, untransposed, batch_invariant, extra_workgroup
-    )
+def workspace_options(stream: int, workspace: tuple[int, int], flags: Sequence[int] = ()) -> bytes:
+    """Any operation's options that are a stream, a workspace and then integers."""
+    layout = _WORKSPACE_OPTIONS[len(flags)]
+    return layout.pack(layout.size, stream, *workspace, *flags)
 
 
 def transpose_options(stream: int, bits: int, low_nibble_first: bool) -> bytes:

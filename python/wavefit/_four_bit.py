@@ -1,6 +1,5 @@
 """The 4-bit operations."""
 
-import ctypes
 from typing import Any
 
 from wavefit import _abi
@@ -9,8 +8,6 @@ from wavefit._frameworks import Array, Framework, Placement, float_dtype_name, f
 from wavefit._library import check, lib
 from wavefit._operands import delivered, run_with_workspace, target_for
 from wavefit._weight4bit import Weight4bit
-
-_NO_WORKSPACE = (0, 0)
 
 
 def quantize_4bit(
@@ -89,20 +86,9 @@ def gemm_4bit(
         target = target_for(out, framework)
 
     operands = described_a, q._describe(), described_bias, framework.describe(target, "out")
-    stream = framework.stream(placement.id)
     flags = not transpose, bool(batch_invariant), _abi.switch(extra_workgroup)
-    if workspace is not None:
-        options = _abi.gemm_4bit_options(stream, _lent(workspace, framework, placement), *flags)
-    else:
-        options = _abi.gemm_4bit_options(stream, _NO_WORKSPACE, *flags)
-        needed = ctypes.c_size_t()
-        check(lib.wavefit_gemm_4bit_workspace(*operands, options, needed))
-        if needed.value:
-            workspace = framework.empty((needed.value,), "uint8", placement.device)
-            options = _abi.gemm_4bit_options(
-                stream, (framework.address(workspace), needed.value), *flags
-            )
-    check(lib.wavefit_gemm_4bit(*operands, options))
+    query, run = lib.wavefit_gemm_4bit_workspace, lib.wavefit_gemm_4bit
+    run_with_workspace(query, run, operands, framework, placement, flags, workspace)
     return delivered(target, out, framework)
 
 
@@ -118,14 +104,3 @@ def _product_shape(a: Array, q: Weight4bit, transpose: bool) -> tuple[int, ...]:
     if len(stored) != 2 or not shape or shape[-1] != stored[bool(transpose)]:
         return (0,)
     return (*shape[:-1], stored[not transpose])
-
-
-def _lent(workspace: Array, framework: Framework, placement: Placement) -> tuple[int, int]:
-    framework.require(workspace, "workspace")
-    framework.check_writable(workspace, "workspace")
-    where = framework.placement(workspace, "workspace")
-    if where.id != placement.id:
-        raise ValueError(f"workspace is on {where.device}, but the weight is on {placement.device}")
-    if not framework.is_contiguous(workspace):
-        raise ValueError("workspace is a strided view, but must be contiguous")
-    return framework.address(workspace), workspace.nbytes

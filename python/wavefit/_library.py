@@ -34,6 +34,9 @@ def _declare() -> None:
     lib.wavefit_dequantize_4bit.argtypes = [packed] * 3
     lib.wavefit_gemm_4bit_workspace.argtypes = [packed] * 5 + [size]
     lib.wavefit_gemm_4bit.argtypes = [packed] * 5
+    for name, operands in [("gemm", 4), ("grouped_gemm", 5), ("grouped_gemm_4bit", 5)]:
+        getattr(lib, f"wavefit_{name}_workspace").argtypes = [packed] * (operands + 1) + [size]
+        getattr(lib, f"wavefit_{name}").argtypes = [packed] * (operands + 1)
     lib.wavefit_plan_create.argtypes = [packed, ctypes.c_char_p, pointer(pointer(_abi.Plan))]
     lib.wavefit_plan_destroy.argtypes = [pointer(_abi.Plan)]
     lib.wavefit_plan_destroy.restype = lib.wavefit_simulation_destroy.restype = None

@@ -36,12 +36,33 @@ def run_with_workspace(
     operands: Sequence[Any],
     framework: Framework,
     placement: Placement,
+    flags: Sequence[int] = (),
+    workspace: Array | None = None,
 ) -> None:
-    """For an operation whose options are only a stream and a workspace."""
+    """`flags` end the options. Without a `workspace`, the framework lends what the call needs."""
+    stream = framework.stream(placement.id)
+    if workspace is not None:
+        memory = _lent(workspace, framework, placement)
+        check(run(*operands, _abi.workspace_options(stream, memory, flags)))
+        return
+    options = _abi.workspace_options(stream, (0, 0), flags)
     needed = ctypes.c_size_t()
-    check(query(*operands, None, needed))
-    workspace = (
-        framework.empty((needed.value,), "uint8", placement.device) if needed.value else None
-    )
-    memory = (0, 0) if workspace is None else (framework.address(workspace), needed.value)
-    check(run(*operands, _abi.quantize_options(framework.stream(placement.id), memory)))
+    check(query(*operands, options, needed))
+    if needed.value:
+        workspace = framework.empty((needed.value,), "uint8", placement.device)
+        memory = framework.address(workspace), needed.value
+        options = _abi.workspace_options(stream, memory, flags)
+    check(run(*operands, options))
+
+
+def _lent(workspace: Array, framework: Framework, placement: Placement) -> tuple[int, int]:
+    framework.require(workspace, "workspace")
+    framework.check_writable(workspace, "workspace")
+    where = framework.placement(workspace, "workspace")
+    if where.id != placement.id:
+        raise ValueError(
+            f"workspace is on {where.device}, but the operands are on {placement.device}"
+        )
+    if not framework.is_contiguous(workspace):
+        raise ValueError("workspace is a strided view, but must be contiguous")
+    return framework.address(workspace), workspace.nbytes

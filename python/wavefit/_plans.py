@@ -43,11 +43,20 @@ def plan(
     perm: Sequence[int] | None = None,
     bits: int | None = None,
     scaling: str = "row",
+    layout: str = "nt",
+    batches: int = 1,
+    groups: int = 1,
+    ragged: str | None = "m",
+    four_bit: bool = False,
+    always_check: bool = False,
 ) -> Plan:
     """The plan for contiguous, aligned operands. It needs no GPU.
 
-    `op` is "gemm4" with a shape of (M, N, K), or with its input's shape and dtype "quantize4",
-    "dequantize4", "transpose", "cast_transpose" or "quantize8".
+    `op` is "gemm", "grouped" or "gemm4" with a shape of (M, N, K), or with its input's shape and
+    dtype "quantize4", "dequantize4", "transpose", "cast_transpose" or "quantize8".
+    `layout` has a letter for `a` and one for `b`: "n" if row-major and "t" if column-major.
+    "gemm" takes `batches`. "grouped" takes `groups`, `four_bit`, and `ragged`, which is "m", "n",
+    "k" or None; the size along that axis is that of all groups together.
     `arch` defaults to that of the first GPU, or else the CPU.
     """
     sizes = [operator.index(size) for size in shape]
@@ -56,6 +65,9 @@ def plan(
         raise ValueError(f"shape is {sizes}, but each size must be from 0 to 2^63 - 1")
     name = ctypes.create_string_buffer(c_text(op, "op"))
     axes = c_perm(checked_perm(perm, sizes) if op == "transpose" else [])
+    letters = ctypes.create_string_buffer(c_text(layout, "layout"))
+    if ragged not in _abi.RAGGED_AXES:
+        raise ValueError(f"ragged is {ragged!r}, but must be 'm', 'n', 'k' or None")
     problem = _abi.problem(
         ctypes.addressof(name),
         _dtype_code(dtype, op),
@@ -68,6 +80,11 @@ def plan(
         checked_scaling(scaling),
         checked_bits(bits),
         ctypes.addressof(axes),
+        ctypes.addressof(letters),
+        _count(groups, "groups") if op == "grouped" else _count(batches, "batches"),
+        _abi.RAGGED_AXES[ragged],
+        bool(four_bit),
+        bool(always_check),
     )
     pointer = ctypes.POINTER(_abi.Plan)()
     check(lib.wavefit_plan_create(problem, None if arch is None else c_text(arch, "arch"), pointer))
@@ -85,6 +102,12 @@ def plan(
         )
     finally:
         lib.wavefit_plan_destroy(pointer)
+
+
+def _count(count: int, name: str) -> int:
+    if not 1 <= operator.index(count) < 2**31:
+        raise ValueError(f"{name} is {count}, but must be from 1 to 2^31 - 1")
+    return count
 
 
 def _dtype_code(dtype: Any, op: str) -> int:

@@ -7,10 +7,12 @@
 
 #include "api/boundary.h"
 #include "api/eight_bit.h"
+#include "api/products.h"
 #include "api/transpose.h"
 #include "api/weight4.h"
 #include "backends/devices.h"
 #include "plan/codec4.h"
+#include "plan/gemm.h"
 #include "plan/quantize8.h"
 #include "plan/transpose.h"
 
@@ -76,6 +78,8 @@ Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
 Explanation explain(const wavefit_problem& problem, const Arch& arch) {
   const std::string_view op = &required(problem.op, "problem.op");
   if (op == "gemm4") return explain_gemm4(gemm4_problem(problem), arch);
+  if (op == "gemm" || op == "grouped")
+    return explain_gemm(described_problem(problem, op == "grouped"), arch);
   const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
   if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);
   const auto type = [&] { return float_type(problem.dtype, "dtype"); };
@@ -95,16 +99,19 @@ Explanation explain(const wavefit_problem& problem, const Arch& arch) {
     return explain_quantize8({a.count, a.rows, a.columns, a.type, scaling}, arch);
   }
   refuse("op is '", op,
-         "', but must be gemm4, quantize4, dequantize4, transpose, cast_transpose or quantize8");
+         "', but must be gemm, grouped, gemm4, quantize4, dequantize4, transpose, cast_transpose "
+         "or quantize8");
 }
 
 }  // namespace
 
+bool is_switched_on(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+}
+
 bool logging_plans() {
-  static const bool enabled = [] {
-    const char* value = std::getenv("WAVEFIT_LOG");
-    return value != nullptr && *value != '\0' && std::string_view(value) != "0";
-  }();
+  static const bool enabled = is_switched_on("WAVEFIT_LOG");
   return enabled;
 }
 

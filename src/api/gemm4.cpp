@@ -2,6 +2,7 @@
 
 #include "api/boundary.h"
 #include "api/explain.h"
+#include "api/remembered.h"
 #include "api/weight4.h"
 #include "backends/cpu/cpu.h"
 #include "backends/devices.h"
@@ -9,24 +10,6 @@
 
 namespace wavefit {
 namespace {
-
-// The search takes longer than a launch, and a model repeats a few shapes, so each thread
-// remembers its latest plans.
-Gemm4Plan remembered_plan(const Gemm4Problem& problem, const Arch& arch) {
-  struct Entry {
-    Gemm4Problem problem;
-    Arch arch;
-    Gemm4Plan plan;
-  };
-  thread_local std::array<Entry, 16> entries{};
-  thread_local size_t oldest = 0;
-  for (const Entry& entry : entries) {
-    if (entry.problem == problem && entry.arch == arch) return entry.plan;
-  }
-  Entry& entry = entries[oldest++ % entries.size()];
-  entry = {problem, arch, plan_gemm4(problem, arch)};
-  return entry.plan;
-}
 
 // The copy engine takes strides below 2^40 bytes.
 bool has_vector_rows(const Gemm4Operands& operands) {
@@ -57,7 +40,7 @@ class Gemm4Call {
                 .extra_workgroup = options_.extra_workgroup,
                 .aligned_weight = is_aligned(operands_.weight.packed, kChunkBytes),
                 .vector_activations = has_vector_rows(operands_)};
-    plan_ = remembered_plan(problem_, arch_of(gpu_));
+    plan_ = remembered<plan_gemm4>(problem_, arch_of(gpu_));
   }
 
   [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
@@ -113,7 +96,7 @@ class Gemm4Call {
                  .k = static_cast<int>(k),
                  .type = type,
                  .transpose = transpose};
-    require_distinct_elements(operands_.out, m, n, "out");
+    require_distinct_elements(out);
     inputs_[0] = a.footprint;
     out_ = out.footprint;
   }

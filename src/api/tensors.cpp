@@ -16,9 +16,9 @@ constexpr int64_t kMaxElements = int64_t{1} << 48;
 constexpr struct {
   const char* name;
   int bytes;
-} kDtypes[] = {{"bf16", 2},  {"fp16", 2},     {"fp32", 4},     {"e4m3fn", 1},
-               {"e5m2", 1},  {"e4m3fnuz", 1}, {"e5m2fnuz", 1}, {"int8", 1},
-               {"bits8", 1}, {"bits16", 2},   {"bits32", 4},   {"bits64", 8}};
+} kDtypes[] = {{"bf16", 2},     {"fp16", 2},     {"fp32", 4}, {"e4m3fn", 1}, {"e5m2", 1},
+               {"e4m3fnuz", 1}, {"e5m2fnuz", 1}, {"int8", 1}, {"bits8", 1},  {"bits16", 2},
+               {"bits32", 4},   {"bits64", 8},   {"int32", 4}};
 
 std::string name_of(wavefit_device device) {
   if (device.type == WAVEFIT_CPU && device.index == 0) return "cpu";
@@ -181,16 +181,22 @@ Matrix as_matrix(const CheckedTensor& tensor) {
   return matrix;
 }
 
-void require_distinct_elements(const Matrix& matrix, int64_t rows, int64_t columns,
-                               const char* name) {
-  if (rows == 0 || columns == 0) return;
-  const int64_t row_step = std::abs(matrix.row_stride);
-  const int64_t column_step = std::abs(matrix.column_stride);
-  const bool rows_apart = column_step > 0 && (rows == 1 || row_step > (columns - 1) * column_step);
-  const bool columns_apart = row_step > 0 && (columns == 1 || column_step > (rows - 1) * row_step);
-  if (!rows_apart && !columns_apart) {
-    refuse(name, " has a row stride of ", matrix.row_stride, " and a column stride of ",
-           matrix.column_stride, ", but its rows or its columns must lie apart");
+void require_distinct_elements(const CheckedTensor& tensor) {
+  if (tensor.count == 0) return;
+  const wavefit_tensor& view = tensor.view;
+  // Each axis must step past all that the axes with shorter steps reach.
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.sizes[axis] == 1) continue;
+    const int64_t step = std::abs(view.strides[axis]);
+    int64_t reach = 0;
+    for (int other = 0; other < view.rank; ++other) {
+      if (other != axis && view.sizes[other] > 1 && std::abs(view.strides[other]) <= step)
+        reach += (view.sizes[other] - 1) * std::abs(view.strides[other]);
+    }
+    if (step <= reach) {
+      refuse(tensor.footprint.name, " has shape ", tensor.shape, " and strides ",
+             strides_of(tensor), ", but its elements must lie apart");
+    }
   }
 }
 

@@ -63,8 +63,7 @@ void require_contiguous(const CheckedTensor& tensor);
 
 // Joins all axes but the last into rows. Refuses if no single stride reaches them all.
 Matrix as_matrix(const CheckedTensor& tensor);
-void require_distinct_elements(const Matrix& matrix, int64_t rows, int64_t columns,
-                               const char* name);
+void require_distinct_elements(const CheckedTensor& tensor);
 
 // The aligned start of a workspace that is large enough for `plan`, and its footprint.
 struct CheckedWorkspace {

@@ -40,6 +40,10 @@ class Gpu {
   [[nodiscard]] virtual const Arch& arch() const = 0;
   virtual void load_kernels() = 0;
 
+  // Waits for `stream`, and copies device memory to the host. While the stream is being captured
+  // there is nothing to read yet, and this gives false.
+  virtual bool read_back(void* to, const void* from, size_t bytes, void* stream) = 0;
+
   // Only where arch().has_wgmma.
   virtual TensorMap map_tensor(const BoxedRows& /*tensor*/) {
     fail(WAVEFIT_INTERNAL_ERROR, name(), " has no tensor copy engine");

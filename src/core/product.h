@@ -75,6 +75,11 @@ struct Product {
     return other;
   }
 
+  [[nodiscard]] WF_HOST_DEVICE int ragged_length() const {
+    if (ragged == Ragged::kDepth) return depth;
+    return ragged == Ragged::kRows ? rows : columns;
+  }
+
   // Whether neighbours in a row of `out` lie closer than neighbours in a column.
   [[nodiscard]] WF_HOST_DEVICE bool out_is_row_major() const {
     if (rows == 1 || columns == 1) return columns > 1;

@@ -1,7 +1,9 @@
 #include "plan/gemm_problem.h"
 
+#include <numeric>
 #include <utility>
 
+#include "core/arithmetic.h"
 #include "layout/four_bit.h"
 
 namespace wavefit {
@@ -11,17 +13,18 @@ namespace {
 constexpr int64_t kMaxLeadingStride = int64_t{1} << 30;
 constexpr int64_t kMaxBatchStride = int64_t{1} << 39;
 
-// `vector` is the elements in 16 bytes. A stride along an axis of one element never counts.
-OperandForm form_of(const MatrixStack& operand, const void* start, int vector, int lines,
-                    const Product& product) {
+// A stride along an axis of one element never counts.
+OperandForm form_of(const MatrixStack& operand, int lines, const Product& product) {
+  constexpr int kVector = 8;  // elements in 16 bytes
+  if (product.depth == 0) return {};
   const int depth = product.depth;
   const int batches = operand.batch_stride == 0 ? 1 : product.batches;
   const auto form = [&](Contiguous contiguous, int runs, int length, int64_t inner) {
-    const int64_t stride = runs > 1 ? leading_stride(operand, contiguous) : vector;
+    const int64_t stride = runs > 1 ? leading_stride(operand, contiguous) : kVector;
     const int64_t batch_stride = batches > 1 ? operand.batch_stride : 0;
     const bool usable = (inner == 1 || length == 1) && stride > 0 && stride < kMaxLeadingStride &&
                         batch_stride >= 0 && batch_stride < kMaxBatchStride;
-    const bool aligned = is_aligned(start, 16) && (stride | batch_stride) % vector == 0;
+    const bool aligned = is_aligned(operand.data, 16) && (stride | batch_stride) % kVector == 0;
     return OperandForm{usable ? contiguous : Contiguous::kNeither, usable && aligned, batches};
   };
   const OperandForm by_depth = form(Contiguous::kDepth, lines, depth, operand.column_stride);
@@ -32,6 +35,17 @@ OperandForm form_of(const MatrixStack& operand, const void* start, int vector, i
              : by_depth;
 }
 
+OperandForm weight_form(const Product& product, const void* packed) {
+  const Contiguous contiguous =
+      product.left.column_stride == 1 ? Contiguous::kDepth : Contiguous::kLines;
+  const int64_t stored_row = leading_stride(product.left, contiguous);
+  const int length = contiguous == Contiguous::kDepth ? product.depth : product.rows;
+  return {contiguous,
+          is_aligned(packed, kChunkBytes) && (stored_row | length) % kChunkElements == 0 &&
+              stored_row < kMaxLeadingStride,
+          product.batches};
+}
+
 }  // namespace
 
 GemmProblem GemmProblem::transposed() const {
@@ -40,7 +54,37 @@ GemmProblem GemmProblem::transposed() const {
   std::swap(other.left, other.right);
   other.out_is_row_major = !out_is_row_major;
   other.ragged = wavefit::transposed(ragged);
+  if (other.list) {
+    std::swap(other.list->row_divisor, other.list->column_divisor);
+    std::swap(other.list->rows, other.list->columns);
+  }
   return other;
+}
+
+int GemmProblem::row_divisor() const {
+  if (ragged == Ragged::kRows) return 1;
+  return list ? list->row_divisor : rows;
+}
+
+int GemmProblem::column_divisor() const { return transposed().row_divisor(); }
+
+int GemmProblem::depth_divisor() const {
+  if (ragged == Ragged::kDepth) return 1;
+  return list ? list->depth_divisor : depth;
+}
+
+int64_t GemmProblem::most_tiles(int tile_rows, int tile_columns) const {
+  if (ragged == Ragged::kColumns) return transposed().most_tiles(tile_columns, tile_rows);
+  const int64_t down = ceil_div(rows, tile_rows);
+  const int64_t across = ceil_div(columns, tile_columns);
+  if (ragged == Ragged::kRows) return lesser(down + batches, rows) * across;
+  if (!list) return down * across * batches;
+  // The most that rounding up to whole tiles adds to an entry.
+  const int64_t more_rows = tile_rows - std::gcd(list->row_divisor, tile_rows);
+  const int64_t more_columns = tile_columns - std::gcd(list->column_divisor, tile_columns);
+  const int64_t padded = list->outputs + more_rows * list->columns + more_columns * list->rows +
+                         more_rows * more_columns * batches;
+  return lesser(padded / (int64_t{tile_rows} * tile_columns), down * across * batches);
 }
 
 GemmProblem problem_of(const Product& product, GemmWishes wishes, const void* packed) {
@@ -50,13 +94,14 @@ GemmProblem problem_of(const Product& product, GemmWishes wishes, const void* pa
           .depth = product.depth,
           .batches = product.batches,
           .type = product.type,
-          .left = form_of(product.left, four_bit ? packed : product.left.data,
-                          four_bit ? kChunkElements : 8, product.rows, product),
-          .right = form_of(product.right, product.right.data, 8, product.columns, product),
+          .left = four_bit ? weight_form(product, packed)
+                           : form_of(product.left, product.rows, product),
+          .right = form_of(product.right, product.columns, product),
           .out_is_row_major = product.out_is_row_major(),
           .ragged = product.ragged,
           .four_bit = four_bit,
-          .wishes = wishes};
+          .wishes = wishes,
+          .list = {}};
 }
 
 int64_t leading_stride(const MatrixStack& operand, Contiguous contiguous) {

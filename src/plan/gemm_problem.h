@@ -1,6 +1,8 @@
 // What a planner needs to know of a product: all but its addresses.
 #pragma once
 
+#include <optional>
+
 #include "core/product.h"
 
 namespace wavefit {
@@ -24,6 +26,19 @@ struct GemmWishes {
   bool operator==(const GemmWishes&) const = default;
 };
 
+// A list's entries, in brief. The problem's own sizes are then the largest along each axis, and its
+// batches are the count of entries.
+struct ListSizes {
+  int row_divisor = 0;  // the greatest that all entries have
+  int column_divisor = 0;
+  int depth_divisor = 0;
+  int64_t rows = 0;  // of all entries together
+  int64_t columns = 0;
+  int64_t outputs = 0;
+
+  bool operator==(const ListSizes&) const = default;
+};
+
 struct GemmProblem {
   int rows = 0;
   int columns = 0;
@@ -37,10 +52,22 @@ struct GemmProblem {
   bool four_bit = false;  // the left operand, which is aligned if it starts on 16 bytes and its
                           // stored rows are whole chunks
   GemmWishes wishes;
+  std::optional<ListSizes> list;
 
   bool operator==(const GemmProblem&) const = default;
 
   [[nodiscard]] GemmProblem transposed() const;
+
+  // Whether its tiles come from the group scheduler, which never splits the depth.
+  [[nodiscard]] bool is_grouped() const { return ragged != Ragged::kNone || list.has_value(); }
+
+  // What the size along an axis is a multiple of in every batch, as far as the host knows.
+  [[nodiscard]] int row_divisor() const;
+  [[nodiscard]] int column_divisor() const;
+  [[nodiscard]] int depth_divisor() const;
+
+  // No fewer than its tiles, whatever the offsets are, and with those past the last offset.
+  [[nodiscard]] int64_t most_tiles(int tile_rows, int tile_columns) const;
 };
 
 // `packed` is the left operand's bytes if that is a 4-bit weight, and else null.

@@ -62,6 +62,23 @@ int hipSetDevice(int device) {
 
 int hipThreadExchangeStreamCaptureMode(int* /*mode*/) { return 0; }
 
+// Stream 14 is being captured.
+int hipStreamIsCapturing(uintptr_t stream, int* capture) {
+  *capture = stream == 14 ? 1 : 0;
+  return 0;
+}
+
+int hipMemcpyDtoHAsync(void* to, const void* from, size_t bytes, uintptr_t stream) {
+  std::printf("copy device=%d bytes=%zu stream=%zu\n", current_device, bytes, stream);
+  std::memcpy(to, from, bytes);
+  return 0;
+}
+
+int hipStreamSynchronize(uintptr_t stream) {
+  std::printf("wait device=%d stream=%zu\n", current_device, stream);
+  return 0;
+}
+
 int hipModuleLoadData(const Elf64_Ehdr** module, const Elf64_Ehdr* image) {
   *module = image;
   std::printf("load device=%d machine=%d chip=%#x\n", current_device, image->e_machine,

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "core/operands8.h"
+#include "core/product.h"
 #include "layout/regions.h"
 #include "plan/permutation.h"
 
@@ -13,6 +14,8 @@ namespace wavefit::cpu {
 const std::string& name();
 int thread_count();
 
+// `weight` is the left operand if that is a 4-bit one, and else null. Offsets must be in order.
+void gemm(const Product& product, const Weight4bit* weight);
 void gemm4(const Gemm4Operands& operands);
 
 // A nested weight needs `workspace` to hold a float for each block.

@@ -31,6 +31,18 @@ class Device final : public Gpu {
   [[nodiscard]] const std::string& name() const override { return name_; }
   [[nodiscard]] const Arch& arch() const override { return arch_; }
 
+  bool read_back(void* to, const void* from, size_t bytes, void* stream) override {
+    const Current current(*this);
+    auto* const queue = static_cast<CUstream>(stream);
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    check(api_.cuStreamIsCapturing(queue, &capture), "query the stream");
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return false;
+    check(api_.cuMemcpyDtoHAsync(to, reinterpret_cast<CUdeviceptr>(from), bytes, queue),
+          "read device memory");
+    check(api_.cuStreamSynchronize(queue), "wait for the stream");
+    return true;
+  }
+
   void load_kernels() override {
     const Current current(*this);
     for (int i = 0; i < kKernelCount; ++i) {

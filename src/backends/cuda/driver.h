@@ -12,7 +12,8 @@ namespace wavefit::cuda {
   X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetName) X(cuDeviceGetAttribute) \
   X(cuDevicePrimaryCtxRetain) X(cuCtxGetDevice) X(cuCtxPushCurrent) X(cuCtxPopCurrent) \
   X(cuLibraryLoadData) X(cuLibraryGetKernel) X(cuKernelGetFunction) X(cuKernelSetAttribute) \
-  X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) X(cuThreadExchangeStreamCaptureMode)
+  X(cuLaunchKernelEx) X(cuTensorMapEncodeTiled) X(cuThreadExchangeStreamCaptureMode) \
+  X(cuStreamIsCapturing) X(cuMemcpyDtoHAsync) X(cuStreamSynchronize)
 // clang-format on
 
 struct Driver {

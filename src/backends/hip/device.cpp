@@ -83,6 +83,17 @@ class Device final : public Gpu {
   [[nodiscard]] const std::string& name() const override { return name_; }
   [[nodiscard]] const Arch& arch() const override { return arch_; }
 
+  bool read_back(void* to, const void* from, size_t bytes, void* stream) override {
+    const Current current(index_);
+    int capture = 0;
+    check(api_.hipStreamIsCapturing(stream, &capture), "query the stream");
+    if (capture != 0) return false;
+    check(api_.hipMemcpyDtoHAsync(to, const_cast<void*>(from), bytes, stream),
+          "read device memory");
+    check(api_.hipStreamSynchronize(stream), "wait for the stream");
+    return true;
+  }
+
   void load_kernels() override {
     const Current current(index_);
     for (int i = 0; i < kKernelCount; ++i) {

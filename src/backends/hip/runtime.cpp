@@ -63,6 +63,9 @@ Runtime open_runtime() {
   WF_FIND(hipModuleLoadData);
   WF_FIND(hipModuleGetFunction);
   WF_FIND(hipModuleLaunchKernel);
+  WF_FIND(hipStreamIsCapturing);
+  WF_FIND(hipMemcpyDtoHAsync);
+  WF_FIND(hipStreamSynchronize);
 #undef WF_FIND
   return api;
 }

@@ -41,6 +41,9 @@ struct Runtime {
                                   unsigned threads_x, unsigned threads_y, unsigned threads_z,
                                   unsigned shared_bytes, void* stream, void** arguments,
                                   void** extra);
+  Status (*hipStreamIsCapturing)(void* stream, int* capture);  // 0 if it is not
+  Status (*hipMemcpyDtoHAsync)(void* to, void* from, size_t bytes, void* stream);
+  Status (*hipStreamSynchronize)(void* stream);
   int device_count;
 };
 

@@ -1,5 +1,7 @@
 #include "backends/sim/simulator.h"
 
+#include <cstring>
+
 #include "backends/sim/workgroup.h"
 #include "core/refusal.h"
 
@@ -14,6 +16,11 @@ class Simulator final : public Gpu {
   [[nodiscard]] const std::string& name() const override { return name_; }
   [[nodiscard]] const Arch& arch() const override { return arch_; }
   void load_kernels() override {}
+
+  bool read_back(void* to, const void* from, size_t bytes, void* /*stream*/) override {
+    std::memcpy(to, from, bytes);
+    return true;
+  }
 
  private:
   void launch_bytes(const Launch& launch, const void* params, size_t /*bytes*/,

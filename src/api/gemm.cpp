@@ -1,0 +1,232 @@
+// The dense product: broadcasts its batches, and joins their axes where the strides allow.
+#include <array>
+
+#include "api/boundary.h"
+#include "api/explain.h"
+#include "api/products.h"
+#include "api/remembered.h"
+#include "backends/cpu/cpu.h"
+#include "backends/devices.h"
+#include "backends/launch_gemm.h"
+
+namespace wavefit {
+namespace {
+
+// An axis of the result other than its columns, and each operand's stride along it.
+struct Axis {
+  int64_t size = 1;
+  int64_t a = 0;
+  int64_t b = 0;
+  int64_t bias = 0;
+  int64_t out = 0;
+
+  // Takes in the next axis outwards, if one set of strides reaches both.
+  bool absorb(const Axis& outer) {
+    if (size == 1) {
+      *this = outer;
+      return true;
+    }
+    if (outer.a != a * size || outer.b != b * size || outer.bias != bias * size ||
+        outer.out != out * size)
+      return false;
+    size *= outer.size;
+    return true;
+  }
+};
+
+int64_t size_from_end(const CheckedTensor& tensor, int axis) {
+  return tensor.view.rank + axis < 0 ? 1 : tensor.view.sizes[tensor.view.rank + axis];
+}
+
+void advance(MatrixStack& stack, int64_t elements, FloatType type) {
+  stack.data = static_cast<char*>(stack.data) + elements * size_of(type);
+}
+
+// One call, checked and planned.
+class GemmCall {
+ public:
+  GemmCall(const wavefit_tensor* a_view, const wavefit_tensor* b_view,
+           const wavefit_tensor* bias_view, const wavefit_tensor* out_view,
+           const wavefit_gemm_options* options)
+      : options_(read_options(options)) {
+    const wavefit_device device = required(a_view, "a").device;
+    const CheckedTensor a = check_tensor(a_view, "a", device, "a");
+    const CheckedTensor b = check_tensor(b_view, "b", device, "a");
+    const FloatType type = operand_type(a.view.dtype, "a");
+    require_dtype(b, a.view.dtype, " like a");
+    std::array<int64_t, WAVEFIT_MAX_RANK> sizes{};
+    const Shape shape = result_shape(a, b, sizes);
+    const CheckedTensor out = check_tensor(out_view, "out", device, "a");
+    require_shape(out, shape);
+    require_distinct_elements(out);
+    const CheckedTensor bias = bias_view == nullptr ? CheckedTensor{kAbsent, {}, 0, 0, {"bias"}}
+                                                    : check_tensor(bias_view, "bias", device, "a");
+    require_broadcast(bias, shape);
+
+    take_axes(a, b, bias, out, type);
+    product_.out_type = out.float_type();
+    if (bias_view != nullptr) product_.bias_type = bias.float_type();
+    product_.accumulate = options_.accumulate != 0;
+    inputs_ = {a.footprint, b.footprint, bias.footprint};
+    out_ = out.footprint;
+    dtype_ = a.view.dtype;
+
+    problem_ = problem_of(product_, wishes_of(options_));
+    for (const Axis& axis : loops()) {
+      problem_.left.aligned &= axis.a % 8 == 0;
+      problem_.right.aligned &= axis.b % 8 == 0;
+    }
+    gpu_ = find_gpu(device);
+    plan_ = remembered<plan_gemm>(problem_, arch_of(gpu_));
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+
+  void run() const {
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const Footprint written[] = {out_, workspace.footprint};
+    require_all_apart(written, inputs_);
+    if (logging_plans()) {
+      const int64_t sizes[] = {problem_.rows, problem_.columns, problem_.depth};
+      log_plan("gemm", {sizes}, dtype_, arch_of(gpu_), explain_gemm(problem_, arch_of(gpu_)));
+    }
+    int64_t products = 1;
+    for (const Axis& axis : loops()) products *= axis.size;
+    for (int64_t index = 0; index < products; ++index) {
+      if (gpu_ == nullptr) {
+        cpu::gemm(product_at(index), nullptr);
+      } else {
+        launch_gemm(*gpu_, problem_, plan_, product_at(index), nullptr, workspace.data,
+                    {options_.stream, inputs_, written});
+      }
+    }
+  }
+
+ private:
+  static constexpr wavefit_tensor kAbsent = {};
+
+  // A vector stands for one row of `a` or one column of `b`, and the result lacks that axis.
+  Shape result_shape(const CheckedTensor& a, const CheckedTensor& b,
+                     std::array<int64_t, WAVEFIT_MAX_RANK>& sizes) {
+    for (const CheckedTensor* operand : {&a, &b}) {
+      if (operand->view.rank == 0)
+        refuse(operand->footprint.name, " has shape [], but must have at least one axis");
+    }
+    has_rows_ = a.view.rank > 1;
+    has_columns_ = b.view.rank > 1;
+    sizes_ = {size_from_end(a, -2), has_columns_ ? size_from_end(b, -1) : 1, size_from_end(a, -1)};
+    if (size_from_end(b, has_columns_ ? -2 : -1) != sizes_.k) {
+      refuse("b has shape ", b.shape, ", but must have K = ", sizes_.k, " rows, since a has shape ",
+             a.shape);
+    }
+    size_t rank = 0;
+    for (int axis = -greater(a.view.rank, b.view.rank); axis < -2; ++axis) {
+      const int64_t of_a = size_from_end(a, axis);
+      const int64_t of_b = size_from_end(b, axis);
+      if (of_a != of_b && of_a != 1 && of_b != 1) {
+        refuse("b has shape ", b.shape, ", but its leading axes must broadcast with those of a, ",
+               "which has shape ", a.shape);
+      }
+      sizes[rank++] = of_a == 1 ? of_b : of_a;
+    }
+    return finish_shape(sizes, rank);
+  }
+
+  Shape finish_shape(std::array<int64_t, WAVEFIT_MAX_RANK>& sizes, size_t rank) {
+    sizes_.batches =
+        element_count(checked_shape(sizes.data(), static_cast<int>(rank), "the batch"));
+    check_product_sizes(sizes_);
+    if (has_rows_) sizes[rank++] = sizes_.m;
+    if (has_columns_) sizes[rank++] = sizes_.n;
+    return {{sizes.data(), rank}};
+  }
+
+  // Batches that share `b` become more rows. Of the axes that are left, the kernels take the
+  // longest, and the host loops over the others.
+  void take_axes(const CheckedTensor& a, const CheckedTensor& b, const CheckedTensor& bias,
+                 const CheckedTensor& out, FloatType type) {
+    if (out.count == 0) {
+      product_ = sized_product(sizes_, type);
+      return;
+    }
+    int next = has_columns_ ? -2 : -1;  // the axis of `out`
+    Axis rows;
+    if (has_rows_) {
+      rows = {sizes_.m, stride_from_end(a, -2), 0, stride_from_end(bias, next),
+              stride_from_end(out, next)};
+      --next;
+    }
+    for (int axis = -3; next >= -out.view.rank; --axis, --next) {
+      const Axis batch = {size_from_end(out, next), stride_from_end(a, axis),
+                          stride_from_end(b, axis), stride_from_end(bias, next),
+                          stride_from_end(out, next)};
+      if (batch.size == 1) continue;
+      if (batch.b == 0 && rows.size * batch.size <= kMaxProductExtent && rows.absorb(batch))
+        continue;
+      if (loop_count_ == 0 || !loops_[loop_count_ - 1].absorb(batch)) loops_[loop_count_++] = batch;
+    }
+    Axis batches;
+    if (loop_count_ > 0) {
+      Axis& longest =
+          *std::ranges::max_element(loops_.begin(), loops_.begin() + loop_count_, {}, &Axis::size);
+      batches = longest;
+      longest = loops_[--loop_count_];
+    }
+    const auto column_stride = [&](const CheckedTensor& tensor) {
+      return has_columns_ ? stride_from_end(tensor, -1) : 0;
+    };
+    product_ = sized_product({rows.size, sizes_.n, sizes_.k, batches.size}, type);
+    product_.left = {a.view.data, batches.a, rows.a, stride_from_end(a, -1)};
+    product_.right = {b.view.data, batches.b, column_stride(b),
+                      stride_from_end(b, has_columns_ ? -2 : -1)};
+    product_.bias = {bias.view.data, batches.bias, rows.bias, column_stride(bias)};
+    product_.out = {out.view.data, batches.out, rows.out, column_stride(out)};
+  }
+
+  [[nodiscard]] std::span<const Axis> loops() const { return {loops_.data(), loop_count_}; }
+
+  [[nodiscard]] Product product_at(int64_t index) const {
+    Product product = product_;
+    for (const Axis& axis : loops()) {
+      const int64_t position = index % axis.size;
+      index /= axis.size;
+      advance(product.left, position * axis.a, product.type);
+      advance(product.right, position * axis.b, product.type);
+      advance(product.bias, position * axis.bias, product.bias_type);
+      advance(product.out, position * axis.out, product.out_type);
+    }
+    return product;
+  }
+
+  wavefit_gemm_options options_;
+  ProductSizes sizes_{};
+  bool has_rows_ = true;
+  bool has_columns_ = true;
+  Product product_{};
+  std::array<Axis, WAVEFIT_MAX_RANK> loops_;
+  size_t loop_count_ = 0;
+  std::array<Footprint, 3> inputs_{};
+  Footprint out_{};
+  int32_t dtype_ = 0;
+  Gpu* gpu_ = nullptr;
+  GemmProblem problem_;
+  GemmPlan plan_;
+};
+
+}  // namespace
+}  // namespace wavefit
+
+using namespace wavefit;
+
+wavefit_status wavefit_gemm_workspace(const wavefit_tensor* a, const wavefit_tensor* b,
+                                      const wavefit_tensor* bias, const wavefit_tensor* out,
+                                      const wavefit_gemm_options* options, size_t* bytes) {
+  return guarded(
+      [&] { required(bytes, "bytes") = GemmCall(a, b, bias, out, options).workspace_bytes(); });
+}
+
+wavefit_status wavefit_gemm(const wavefit_tensor* a, const wavefit_tensor* b,
+                            const wavefit_tensor* bias, const wavefit_tensor* out,
+                            const wavefit_gemm_options* options) {
+  return guarded([&] { GemmCall(a, b, bias, out, options).run(); });
+}

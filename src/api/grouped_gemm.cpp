@@ -1,0 +1,252 @@
+// The grouped product, of 16-bit operands or with 4-bit experts.
+#include <array>
+#include <vector>
+
+#include "api/boundary.h"
+#include "api/explain.h"
+#include "api/products.h"
+#include "api/remembered.h"
+#include "api/weight4.h"
+#include "backends/cpu/cpu.h"
+#include "backends/devices.h"
+#include "backends/launch_gemm.h"
+
+namespace wavefit {
+namespace {
+
+void check_ends(std::span<const int32_t> ends, int length) {
+  int32_t before = 0;
+  for (size_t group = 0; group < ends.size(); before = ends[group++]) {
+    if (ends[group] >= before && ends[group] <= length) continue;
+    refuse("offs[", group, "] is ", ends[group], ", but must be from ", before,
+           group == 0 ? "" : " (the offset before it)", " to ", length,
+           " (the length of the ragged axis)");
+  }
+}
+
+void require_matrices(Shape shape, const char* name) {
+  if (shape.sizes.size() != 2 && shape.sizes.size() != 3)
+    refuse(name, " has shape ", shape, ", but must have two or three axes");
+}
+
+// The arguments that both entry points have.
+struct GroupedArguments {
+  const wavefit_tensor* a;
+  const wavefit_tensor* offs;
+  const wavefit_tensor* bias;
+  const wavefit_tensor* out;
+  const wavefit_grouped_gemm_options* options;
+};
+
+// One call, checked and planned.
+class GroupedCall {
+ public:
+  GroupedCall(const GroupedArguments& arguments, const wavefit_tensor* b_view)
+      : options_(read_options(arguments.options)), device_(required(arguments.a, "a").device) {
+    const CheckedTensor a = checked(arguments.a, "a");
+    const CheckedTensor b = checked(b_view, "b");
+    operand_type(a.view.dtype, "a");
+    require_dtype(b, a.view.dtype, " like a");
+    require_matrices(b.shape, "b");
+    take_product(arguments, a, b.shape);
+    product_.right = as_stack(b).transposed();
+    inputs_[3] = b.footprint;
+    plan(nullptr);
+  }
+
+  GroupedCall(const GroupedArguments& arguments, const wavefit_weight_4bit* weight_view)
+      : options_(read_options(arguments.options)), device_owner_("the weight") {
+    const CheckedWeight4 weight = check_weight4(weight_view);
+    device_ = weight.view.device;
+    if (weight.view.rank != 3)
+      refuse("weight has shape ", weight.shape(), ", but must have three axes");
+    const bool transpose = options_.untransposed == 0;
+    const int64_t* stored = weight.view.sizes;
+    const int64_t as_b[] = {stored[0], stored[transpose ? 2 : 1], stored[transpose ? 1 : 2]};
+    b_name_ = transpose ? "the transposed weight" : "the weight";
+    take_product(arguments, checked(arguments.a, "a"), {as_b});
+    product_.right = weight_stack(product_.columns, product_.depth, transpose);
+    product_ = product_.transposed();
+    weight_ = weight.operand;
+    std::ranges::copy(weight.footprints, inputs_.begin() + 3);
+    // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
+    plan(weight.operand.packed);
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+
+  void run() const {
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const Footprint written[] = {out_, workspace.footprint};
+    require_all_apart(written, inputs_);
+    check_offsets();
+    if (logging_plans()) {
+      const int64_t sizes[] = {sizes_.m, sizes_.n, sizes_.k};
+      log_plan("grouped", {sizes}, dtype_, arch_of(gpu_), explain_gemm(problem_, arch_of(gpu_)));
+    }
+    const Weight4bit* weight = problem_.four_bit ? &weight_ : nullptr;
+    if (gpu_ == nullptr) {
+      cpu::gemm(product_, weight);
+    } else {
+      launch_gemm(*gpu_, problem_, plan_, product_, weight, workspace.data,
+                  {options_.stream, inputs_, written});
+    }
+  }
+
+ private:
+  [[nodiscard]] CheckedTensor checked(const wavefit_tensor* tensor, const char* name) const {
+    return check_tensor(tensor, name, device_, device_owner_);
+  }
+
+  // All but the right operand, of which only the shape is needed.
+  void take_product(const GroupedArguments& arguments, const CheckedTensor& a, Shape b) {
+    const FloatType type = operand_type(a.view.dtype, "a");
+    require_matrices(a.shape, "a");
+    const bool a_grouped = a.view.rank == 3;
+    const bool b_grouped = b.sizes.size() == 3;
+    sizes_ = {.m = a.shape.sizes.last(2)[0],
+              .n = b.sizes.back(),
+              .k = a.shape.sizes.back(),
+              .batches = b_grouped ? b.sizes[0] : a.shape.sizes[0],
+              .ragged = a_grouped ? (b_grouped ? Ragged::kNone : Ragged::kColumns)
+                                  : (b_grouped ? Ragged::kRows : Ragged::kDepth)};
+    if (b.sizes.last(2)[0] != sizes_.k) {
+      refuse(b_name_, " has shape ", b, ", but must have K = ", sizes_.k,
+             " rows, since a has shape ", a.shape);
+    }
+    if (a_grouped && a.shape.sizes[0] != sizes_.batches) {
+      refuse(b_name_, " has shape ", b, ", but must have ", a.shape.sizes[0],
+             " groups, since a has shape ", a.shape);
+    }
+    const int32_t* ends = take_offsets(arguments.offs);
+    check_group_count(sizes_.batches);
+    check_product_sizes(sizes_);
+
+    const CheckedTensor out = checked(arguments.out, "out");
+    const int64_t shape[] = {sizes_.batches, sizes_.m, sizes_.n};
+    require_shape(out, {std::span(shape).last(a_grouped == b_grouped ? 3 : 2)});
+    require_distinct_elements(out);
+    product_ = sized_product(sizes_, type);
+    product_.left = as_stack(a);
+    product_.out = as_stack(out);
+    product_.out_type = out.float_type();
+    product_.ends = ends;
+    product_.accumulate = options_.accumulate != 0;
+    if (arguments.bias != nullptr) take_bias(checked(arguments.bias, "bias"));
+    if (sizes_.batches == 0 && out.count > 0 && !product_.accumulate) become_zero_fill();
+    inputs_[0] = a.footprint;
+    out_ = out.footprint;
+    dtype_ = a.view.dtype;
+  }
+
+  const int32_t* take_offsets(const wavefit_tensor* view) {
+    if (sizes_.ragged == Ragged::kNone) {
+      if (view != nullptr)
+        refuse("offs is given, but operands that both have three axes take none");
+      return nullptr;
+    }
+    if (view == nullptr) refuse("offs is missing, but an operand of two axes needs it");
+    const CheckedTensor offs = checked(view, "offs");
+    require_dtype(offs, WAVEFIT_INT32, "");
+    if (sizes_.ragged == Ragged::kDepth) sizes_.batches = offs.count;
+    require_shape(offs, {{&sizes_.batches, 1}});
+    require_contiguous(offs);
+    inputs_[1] = offs.footprint;
+    return static_cast<const int32_t*>(offs.view.data);
+  }
+
+  void take_bias(const CheckedTensor& bias) {
+    const bool by_rows = sizes_.ragged == Ragged::kColumns && bias.view.rank == 2;
+    const int64_t shared[] = {sizes_.n};
+    const int64_t each[] = {sizes_.batches,
+                            sizes_.ragged == Ragged::kColumns ? sizes_.m : sizes_.n};
+    if (bias.shape != Shape{shared} && bias.shape != Shape{each}) {
+      refuse("bias has shape ", bias.shape, ", but must have shape ", Shape{each}, " or ",
+             Shape{shared});
+    }
+    const int64_t step = stride_from_end(bias, -1);
+    product_.bias = {bias.view.data, stride_from_end(bias, -2), by_rows ? step : 0,
+                     by_rows ? 0 : step};
+    product_.bias_type = bias.float_type();
+    inputs_[2] = bias.footprint;
+  }
+
+  // With no groups, all of the result lies past the last offset.
+  void become_zero_fill() {
+    product_.ragged = Ragged::kNone;
+    product_.batches = 1;
+    product_.depth = 0;
+    product_.bias = {};
+  }
+
+  void plan(const void* packed) {
+    problem_ = problem_of(product_, wishes_of(options_), packed);
+    gpu_ = find_gpu(device_);
+    plan_ = remembered<plan_gemm>(problem_, arch_of(gpu_));
+  }
+
+  // A GPU's offsets are read only on request, since that waits for its stream.
+  void check_offsets() const {
+    if (product_.ragged == Ragged::kNone || product_.batches == 0) return;
+    const auto groups = static_cast<size_t>(product_.batches);
+    if (gpu_ == nullptr) {
+      check_ends({product_.ends, groups}, product_.ragged_length());
+    } else if (is_switched_on("WAVEFIT_CHECK")) {
+      std::vector<int32_t> ends(groups);
+      if (gpu_->read_back(ends.data(), product_.ends, 4 * groups, options_.stream))
+        check_ends(ends, product_.ragged_length());
+    }
+  }
+
+  wavefit_grouped_gemm_options options_;
+  wavefit_device device_{};
+  const char* device_owner_ = "a";
+  const char* b_name_ = "b";
+  ProductSizes sizes_{};
+  Product product_{};
+  Weight4bit weight_{};
+  std::array<Footprint, 8> inputs_{};  // a, the offsets, the bias, then b or the weight's
+  Footprint out_{};
+  int32_t dtype_ = 0;
+  Gpu* gpu_ = nullptr;
+  GemmProblem problem_;
+  GemmPlan plan_;
+};
+
+}  // namespace
+}  // namespace wavefit
+
+using namespace wavefit;
+
+wavefit_status wavefit_grouped_gemm_workspace(const wavefit_tensor* a, const wavefit_tensor* b,
+                                              const wavefit_tensor* offs,
+                                              const wavefit_tensor* bias, const wavefit_tensor* out,
+                                              const wavefit_grouped_gemm_options* options,
+                                              size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = GroupedCall({a, offs, bias, out, options}, b).workspace_bytes();
+  });
+}
+
+wavefit_status wavefit_grouped_gemm(const wavefit_tensor* a, const wavefit_tensor* b,
+                                    const wavefit_tensor* offs, const wavefit_tensor* bias,
+                                    const wavefit_tensor* out,
+                                    const wavefit_grouped_gemm_options* options) {
+  return guarded([&] { GroupedCall({a, offs, bias, out, options}, b).run(); });
+}
+
+wavefit_status wavefit_grouped_gemm_4bit_workspace(
+    const wavefit_tensor* a, const wavefit_weight_4bit* weight, const wavefit_tensor* offs,
+    const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_grouped_gemm_options* options, size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = GroupedCall({a, offs, bias, out, options}, weight).workspace_bytes();
+  });
+}
+
+wavefit_status wavefit_grouped_gemm_4bit(const wavefit_tensor* a, const wavefit_weight_4bit* weight,
+                                         const wavefit_tensor* offs, const wavefit_tensor* bias,
+                                         const wavefit_tensor* out,
+                                         const wavefit_grouped_gemm_options* options) {
+  return guarded([&] { GroupedCall({a, offs, bias, out, options}, weight).run(); });
+}

@@ -1,0 +1,128 @@
+#include "api/products.h"
+
+#include <string_view>
+
+#include "api/boundary.h"
+#include "api/weight4.h"
+
+namespace wavefit {
+namespace {
+
+// No tile is smaller along either axis, so counting outputs in these keeps tiles within an int.
+constexpr int64_t kLeastTile = 8;
+
+void check_extent(const char* name, int64_t extent) {
+  if (extent < 0 || extent > kMaxProductExtent)
+    refuse(name, " is ", extent, ", but must be from 0 to 2^31 - 2^16");
+}
+
+MatrixStack contiguous_stack(int64_t rows, int64_t columns, bool row_major) {
+  return {nullptr, rows * columns, row_major ? columns : 1, row_major ? 1 : rows};
+}
+
+Ragged ragged_axis(int32_t axis) {
+  constexpr Ragged kAxes[] = {Ragged::kNone, Ragged::kRows, Ragged::kColumns, Ragged::kDepth};
+  if (axis < 0 || axis >= std::ssize(kAxes))
+    refuse("ragged is ", axis, ", but must be a wavefit_ragged_axis");
+  return kAxes[axis];
+}
+
+}  // namespace
+
+void check_group_count(int64_t groups) {
+  if (groups > kMaxGroups) refuse("there are ", groups, " groups, but the limit is ", kMaxGroups);
+}
+
+void check_product_sizes(const ProductSizes& sizes) {
+  check_extent("M", sizes.m);
+  check_extent("N", sizes.n);
+  check_extent("K", sizes.k);
+  check_extent("the count of batches", sizes.batches);
+  const bool ragged_m = sizes.ragged == Ragged::kRows;
+  const bool ragged_n = sizes.ragged == Ragged::kColumns;
+  const auto padded = [&](int64_t extent, bool ragged) {
+    return round_up(extent, kLeastTile) + (ragged ? kLeastTile * sizes.batches : 0);
+  };
+  const int64_t batches = ragged_m || ragged_n ? 1 : sizes.batches;
+  if (batches > 0 &&
+      padded(sizes.m, ragged_m) * padded(sizes.n, ragged_n) > kMaxProductOutputs / batches) {
+    refuse("the result is ", batches, " x ", sizes.m, " x ", sizes.n,
+           ", but the limit is 2^35 elements, with each M and N rounded up to ", kLeastTile);
+  }
+}
+
+Product sized_product(const ProductSizes& sizes, FloatType type) {
+  Product product = {};
+  product.rows = static_cast<int>(sizes.m);
+  product.columns = static_cast<int>(sizes.n);
+  product.depth = static_cast<int>(sizes.k);
+  product.batches = static_cast<int>(sizes.batches);
+  product.ragged = sizes.ragged;
+  product.type = product.out_type = type;
+  return product;
+}
+
+FloatType operand_type(int32_t dtype, const char* name) {
+  if (dtype == WAVEFIT_BF16 || dtype == WAVEFIT_FP16) return float_type(dtype, name);
+  element_bytes(dtype, name);
+  fail(WAVEFIT_INVALID_TYPE, name, " is ", dtype_name(dtype), ", but must be bf16 or fp16");
+}
+
+int64_t stride_from_end(const CheckedTensor& tensor, int axis) {
+  const int index = tensor.view.rank + axis;
+  return index < 0 || tensor.view.sizes[index] == 1 || tensor.count == 0
+             ? 0
+             : tensor.view.strides[index];
+}
+
+MatrixStack as_stack(const CheckedTensor& tensor) {
+  return {tensor.view.data, stride_from_end(tensor, -3), stride_from_end(tensor, -2),
+          stride_from_end(tensor, -1)};
+}
+
+void require_broadcast(const CheckedTensor& bias, Shape shape) {
+  const std::span<const int64_t> own = bias.shape.sizes;
+  if (own.size() > shape.sizes.size() ||
+      !std::ranges::equal(own, shape.sizes.last(own.size()),
+                          [](int64_t size, int64_t full) { return size == full || size == 1; })) {
+    refuse(bias.footprint.name, " has shape ", bias.shape, ", but must broadcast to ", shape);
+  }
+}
+
+MatrixStack weight_stack(int64_t lines, int64_t depth, bool transpose) {
+  return contiguous_stack(lines, depth, transpose);
+}
+
+GemmProblem described_problem(const wavefit_problem& problem, bool grouped) {
+  if (problem.rank != 3)
+    refuse("shape has ", problem.rank, " sizes, but ", problem.op, " takes M, N and K");
+  const std::string_view layout = problem.layout == nullptr ? "nt" : problem.layout;
+  if (layout.size() != 2 || layout.find_first_not_of("nt") != std::string_view::npos)
+    refuse("layout is '", layout, "', but must be nn, nt, tn or tt");
+  const ProductSizes sizes = {problem.sizes[0], problem.sizes[1], problem.sizes[2],
+                              problem.batches == 0 ? 1 : problem.batches,
+                              grouped ? ragged_axis(problem.ragged) : Ragged::kNone};
+  if (grouped) check_group_count(sizes.batches);
+  check_product_sizes(sizes);
+  Product product = sized_product(sizes, operand_type(problem.dtype, "dtype"));
+  product.left = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
+  product.right = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
+  product.out = contiguous_stack(sizes.m, sizes.n, true);
+  if (sizes.ragged == Ragged::kRows || sizes.ragged == Ragged::kDepth)
+    product.left.batch_stride = 0;
+  if (sizes.ragged == Ragged::kColumns || sizes.ragged == Ragged::kDepth)
+    product.right.batch_stride = 0;
+  const GemmWishes wishes = wishes_of(problem);
+  if (!grouped || problem.four_bit == 0) return problem_of(product, wishes);
+
+  if (sizes.ragged != Ragged::kRows && sizes.ragged != Ragged::kNone)
+    refuse("ragged is ", sizes.ragged == Ragged::kDepth ? "K" : "N",
+           ", but with 4-bit experts it must be M or none");
+  const int64_t stored[] = {sizes.batches, sizes.n, sizes.k};
+  weight_element_count(checked_shape(stored, 3, "weight"));
+  product.right = weight_stack(sizes.n, sizes.k, problem.untransposed == 0);
+  alignas(kChunkBytes) static constexpr char kAligned = 0;
+  return problem_of(product.transposed(), wishes, &kAligned);
+}
+
+}  // namespace wavefit

@@ -1,0 +1,48 @@
+// The checks that the dense, grouped and list products share.
+#pragma once
+
+#include "api/tensors.h"
+#include "plan/gemm_problem.h"
+
+namespace wavefit {
+
+// The sizes of one call, in the caller's terms.
+struct ProductSizes {
+  int64_t m;
+  int64_t n;
+  int64_t k;
+  int64_t batches = 1;
+  Ragged ragged = Ragged::kNone;
+};
+
+void check_group_count(int64_t groups);
+void check_product_sizes(const ProductSizes& sizes);
+
+// A product of these sizes, which must be within the limits, with no operands yet.
+Product sized_product(const ProductSizes& sizes, FloatType type);
+
+// Refuses all but bf16 and fp16.
+FloatType operand_type(int32_t dtype, const char* name);
+
+// The stride along an axis counted from the end, where -1 is the last. It is 0 if the tensor lacks
+// that axis, or has one element along it, or none at all.
+int64_t stride_from_end(const CheckedTensor& tensor, int axis);
+
+// A tensor of two or three axes.
+MatrixStack as_stack(const CheckedTensor& tensor);
+
+// Refuses a bias that does not broadcast to `shape`.
+void require_broadcast(const CheckedTensor& bias, Shape shape);
+
+// A 4-bit weight that is stored [batches, lines, depth], or else [batches, depth, lines].
+MatrixStack weight_stack(int64_t lines, int64_t depth, bool transpose);
+
+template <class Options>
+GemmWishes wishes_of(const Options& options) {
+  return {options.batch_invariant != 0, options.always_check != 0};
+}
+
+// What wavefit_plan_create is asked for "gemm" or "grouped".
+GemmProblem described_problem(const wavefit_problem& problem, bool grouped);
+
+}  // namespace wavefit
