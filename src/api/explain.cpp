@@ -12,7 +12,7 @@
 #include "api/weight4.h"
 #include "backends/devices.h"
 #include "plan/codec4.h"
-#include "plan/gemm.h"
+#include "plan/panels.h"
 #include "plan/quantize8.h"
 #include "plan/transpose.h"
 
@@ -66,6 +66,24 @@ Gemm4Problem gemm4_problem(const wavefit_problem& problem) {
           .vector_activations = m == 1 || k * size_of(type) % 16 == 0};
 }
 
+Explanation explain_any_gemm4(const Gemm4Problem& problem, const Arch& arch) {
+  const char* reason = why_main_loops(problem, arch);
+  if (reason == nullptr) return explain_gemm4(problem, arch);
+  const Gemm4Operands contiguous = {.a = {nullptr, problem.k, 1},
+                                    .weight = {},
+                                    .bias = {},
+                                    .out = {nullptr, problem.n, 1},
+                                    .m = problem.m,
+                                    .n = problem.n,
+                                    .k = problem.k,
+                                    .type = problem.type,
+                                    .transpose = problem.transpose};
+  Explanation text = explain_product(
+      problem_of(contiguous.as_product(), {problem.batch_invariant, false}, &kAlignedWeight), arch);
+  text.reasons.insert(text.reasons.begin(), reason);
+  return text;
+}
+
 Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
   int64_t strides[WAVEFIT_MAX_RANK];
   for (int axis = 0; axis < problem.rank; ++axis)
@@ -77,9 +95,9 @@ Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
 
 Explanation explain(const wavefit_problem& problem, const Arch& arch) {
   const std::string_view op = &required(problem.op, "problem.op");
-  if (op == "gemm4") return explain_gemm4(gemm4_problem(problem), arch);
+  if (op == "gemm4") return explain_any_gemm4(gemm4_problem(problem), arch);
   if (op == "gemm" || op == "grouped")
-    return explain_gemm(described_problem(problem, op == "grouped"), arch);
+    return explain_product(described_problem(problem, op == "grouped"), arch);
   const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
   if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);
   const auto type = [&] { return float_type(problem.dtype, "dtype"); };

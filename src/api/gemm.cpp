@@ -2,12 +2,9 @@
 #include <array>
 
 #include "api/boundary.h"
-#include "api/explain.h"
+#include "api/planned_product.h"
 #include "api/products.h"
-#include "api/remembered.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_gemm.h"
 
 namespace wavefit {
 namespace {
@@ -38,10 +35,6 @@ int64_t size_from_end(const CheckedTensor& tensor, int axis) {
   return tensor.view.rank + axis < 0 ? 1 : tensor.view.sizes[tensor.view.rank + axis];
 }
 
-void advance(MatrixStack& stack, int64_t elements, FloatType type) {
-  stack.data = static_cast<char*>(stack.data) + elements * size_of(type);
-}
-
 // One call, checked and planned.
 class GemmCall {
  public:
@@ -69,36 +62,26 @@ class GemmCall {
     product_.accumulate = options_.accumulate != 0;
     inputs_ = {a.footprint, b.footprint, bias.footprint};
     out_ = out.footprint;
-    dtype_ = a.view.dtype;
 
-    problem_ = problem_of(product_, wishes_of(options_));
+    GemmProblem problem = problem_of(product_, wishes_of(options_));
     for (const Axis& axis : loops()) {
-      problem_.left.aligned &= axis.a % 8 == 0;
-      problem_.right.aligned &= axis.b % 8 == 0;
+      problem.left.aligned &= axis.a % 8 == 0;
+      problem.right.aligned &= axis.b % 8 == 0;
     }
-    gpu_ = find_gpu(device);
-    plan_ = remembered<plan_gemm>(problem_, arch_of(gpu_));
+    planned_ = {find_gpu(device), problem};
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const { return planned_.plan().workspace_bytes; }
 
   void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, planned_.plan());
     const Footprint written[] = {out_, workspace.footprint};
     require_all_apart(written, inputs_);
-    if (logging_plans()) {
-      const int64_t sizes[] = {problem_.rows, problem_.columns, problem_.depth};
-      log_plan("gemm", {sizes}, dtype_, arch_of(gpu_), explain_gemm(problem_, arch_of(gpu_)));
-    }
+    planned_.log("gemm");
     int64_t products = 1;
     for (const Axis& axis : loops()) products *= axis.size;
     for (int64_t index = 0; index < products; ++index) {
-      if (gpu_ == nullptr) {
-        cpu::gemm(product_at(index), nullptr);
-      } else {
-        launch_gemm(*gpu_, problem_, plan_, product_at(index), nullptr, workspace.data,
-                    {options_.stream, inputs_, written});
-      }
+      planned_.run(product_at(index), nullptr, workspace.data, {options_.stream, inputs_, written});
     }
   }
 
@@ -190,10 +173,10 @@ class GemmCall {
     for (const Axis& axis : loops()) {
       const int64_t position = index % axis.size;
       index /= axis.size;
-      advance(product.left, position * axis.a, product.type);
-      advance(product.right, position * axis.b, product.type);
-      advance(product.bias, position * axis.bias, product.bias_type);
-      advance(product.out, position * axis.out, product.out_type);
+      product.left.advance(position * axis.a, product.type);
+      product.right.advance(position * axis.b, product.type);
+      product.bias.advance(position * axis.bias, product.bias_type);
+      product.out.advance(position * axis.out, product.out_type);
     }
     return product;
   }
@@ -207,10 +190,7 @@ class GemmCall {
   size_t loop_count_ = 0;
   std::array<Footprint, 3> inputs_{};
   Footprint out_{};
-  int32_t dtype_ = 0;
-  Gpu* gpu_ = nullptr;
-  GemmProblem problem_;
-  GemmPlan plan_;
+  PlannedProduct planned_;
 };
 
 }  // namespace

@@ -1,7 +1,9 @@
 #include <array>
+#include <optional>
 
 #include "api/boundary.h"
 #include "api/explain.h"
+#include "api/planned_product.h"
 #include "api/remembered.h"
 #include "api/weight4.h"
 #include "backends/cpu/cpu.h"
@@ -40,15 +42,27 @@ class Gemm4Call {
                 .extra_workgroup = options_.extra_workgroup,
                 .aligned_weight = is_aligned(operands_.weight.packed, kChunkBytes),
                 .vector_activations = has_vector_rows(operands_)};
-    plan_ = remembered<plan_gemm4>(problem_, arch_of(gpu_));
+    if (why_main_loops(problem_, arch_of(gpu_)) == nullptr) {
+      plan_ = remembered<plan_gemm4>(problem_, arch_of(gpu_));
+    } else {
+      main_loops_.emplace(gpu_,
+                          problem_of(operands_.as_product(), {problem_.batch_invariant, false},
+                                     operands_.weight.packed));
+    }
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const { return plan().workspace_bytes; }
 
   void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan());
     const Footprint written[] = {out_, workspace.footprint};
     require_all_apart(written, inputs_);
+    const Submission submission = {options_.stream, inputs_, written};
+    if (main_loops_) {
+      main_loops_->log("gemm4");
+      main_loops_->run(operands_.as_product(), &operands_.weight, workspace.data, submission);
+      return;
+    }
     if (logging_plans()) {
       const int64_t sizes[] = {problem_.m, problem_.n, problem_.k};
       log_plan("gemm4", {sizes}, dtype_, arch_of(gpu_), explain_gemm4(problem_, arch_of(gpu_)));
@@ -57,11 +71,13 @@ class Gemm4Call {
       cpu::gemm4(operands_);
     } else {
       launch_gemm4(*gpu_, plan_, operands_, problem_.vector_activations, workspace.data,
-                   {options_.stream, inputs_, written});
+                   submission);
     }
   }
 
  private:
+  [[nodiscard]] const Plan& plan() const { return main_loops_ ? main_loops_->plan() : plan_; }
+
   [[nodiscard]] CheckedTensor checked(const wavefit_tensor* tensor, const char* name) const {
     return check_tensor(tensor, name, weight_.view.device, "the weight");
   }
@@ -87,6 +103,8 @@ class Gemm4Call {
     dtype_ = a.view.dtype;
     const int64_t m = element_count({a.shape.sizes.first(leading)});
     check_gemm4_sizes(m, n, k);
+    if (options_.batch_invariant != 0 && m > kMaxProductExtent)
+      refuse("M is ", m, ", but with batch_invariant the limit is 2^31 - 2^16");
     operands_ = {.a = as_matrix(a),
                  .weight = weight_.operand,
                  .bias = {},
@@ -118,6 +136,7 @@ class Gemm4Call {
   Gpu* gpu_ = nullptr;
   Gemm4Problem problem_{};
   Gemm4Plan plan_;
+  std::optional<PlannedProduct> main_loops_;  // in place of that
 };
 
 }  // namespace

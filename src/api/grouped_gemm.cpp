@@ -4,12 +4,10 @@
 
 #include "api/boundary.h"
 #include "api/explain.h"
+#include "api/planned_product.h"
 #include "api/products.h"
-#include "api/remembered.h"
 #include "api/weight4.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_gemm.h"
 
 namespace wavefit {
 namespace {
@@ -73,24 +71,15 @@ class GroupedCall {
     plan(weight.operand.packed);
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const { return planned_.plan().workspace_bytes; }
 
   void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, planned_.plan());
     const Footprint written[] = {out_, workspace.footprint};
     require_all_apart(written, inputs_);
     check_offsets();
-    if (logging_plans()) {
-      const int64_t sizes[] = {sizes_.m, sizes_.n, sizes_.k};
-      log_plan("grouped", {sizes}, dtype_, arch_of(gpu_), explain_gemm(problem_, arch_of(gpu_)));
-    }
-    const Weight4bit* weight = problem_.four_bit ? &weight_ : nullptr;
-    if (gpu_ == nullptr) {
-      cpu::gemm(product_, weight);
-    } else {
-      launch_gemm(*gpu_, problem_, plan_, product_, weight, workspace.data,
-                  {options_.stream, inputs_, written});
-    }
+    planned_.log("grouped");
+    planned_.run(product_, &weight_, workspace.data, {options_.stream, inputs_, written});
   }
 
  private:
@@ -136,7 +125,6 @@ class GroupedCall {
     if (sizes_.batches == 0 && out.count > 0 && !product_.accumulate) become_zero_fill();
     inputs_[0] = a.footprint;
     out_ = out.footprint;
-    dtype_ = a.view.dtype;
   }
 
   const int32_t* take_offsets(const wavefit_tensor* view) {
@@ -180,9 +168,8 @@ class GroupedCall {
   }
 
   void plan(const void* packed) {
-    problem_ = problem_of(product_, wishes_of(options_), packed);
     gpu_ = find_gpu(device_);
-    plan_ = remembered<plan_gemm>(problem_, arch_of(gpu_));
+    planned_ = {gpu_, problem_of(product_, wishes_of(options_), packed)};
   }
 
   // A GPU's offsets are read only on request, since that waits for its stream.
@@ -207,10 +194,8 @@ class GroupedCall {
   Weight4bit weight_{};
   std::array<Footprint, 8> inputs_{};  // a, the offsets, the bias, then b or the weight's
   Footprint out_{};
-  int32_t dtype_ = 0;
   Gpu* gpu_ = nullptr;
-  GemmProblem problem_;
-  GemmPlan plan_;
+  PlannedProduct planned_;
 };
 
 }  // namespace

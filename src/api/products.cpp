@@ -89,10 +89,6 @@ void require_broadcast(const CheckedTensor& bias, Shape shape) {
   }
 }
 
-MatrixStack weight_stack(int64_t lines, int64_t depth, bool transpose) {
-  return contiguous_stack(lines, depth, transpose);
-}
-
 GemmProblem described_problem(const wavefit_problem& problem, bool grouped) {
   if (problem.rank != 3)
     refuse("shape has ", problem.rank, " sizes, but ", problem.op, " takes M, N and K");
@@ -121,8 +117,8 @@ GemmProblem described_problem(const wavefit_problem& problem, bool grouped) {
   const int64_t stored[] = {sizes.batches, sizes.n, sizes.k};
   weight_element_count(checked_shape(stored, 3, "weight"));
   product.right = weight_stack(sizes.n, sizes.k, problem.untransposed == 0);
-  alignas(kChunkBytes) static constexpr char kAligned = 0;
-  return problem_of(product.transposed(), wishes, &kAligned);
+  return problem_of(product.transposed(), wishes,
+                    sizes.n * sizes.k > 0 ? &kAlignedWeight : nullptr);
 }
 
 }  // namespace wavefit

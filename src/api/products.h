@@ -34,13 +34,13 @@ MatrixStack as_stack(const CheckedTensor& tensor);
 // Refuses a bias that does not broadcast to `shape`.
 void require_broadcast(const CheckedTensor& bias, Shape shape);
 
-// A 4-bit weight that is stored [batches, lines, depth], or else [batches, depth, lines].
-MatrixStack weight_stack(int64_t lines, int64_t depth, bool transpose);
-
 template <class Options>
 GemmWishes wishes_of(const Options& options) {
   return {options.batch_invariant != 0, options.always_check != 0};
 }
+
+// Stands for a weight's bytes in a plan that has no operands.
+alignas(kChunkBytes) inline constexpr uint8_t kAlignedWeight = 0;
 
 // What wavefit_plan_create is asked for "gemm" or "grouped".
 GemmProblem described_problem(const wavefit_problem& problem, bool grouped);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/floats.h"
+#include "core/product.h"
 #include "layout/four_bit.h"
 
 namespace wavefit {
@@ -49,6 +50,11 @@ struct Weight4bit {
   }
 };
 
+// A 4-bit weight that is stored [batches, lines, depth], or else [batches, depth, lines].
+constexpr MatrixStack weight_stack(int64_t lines, int64_t depth, bool transpose) {
+  return {nullptr, lines * depth, transpose ? depth : 1, transpose ? 1 : lines};
+}
+
 // out[m, n] = a[m, k] x W + bias, where the weight is stored [n, k] if `transpose`, else [k, n].
 struct Gemm4Operands {
   Matrix a;
@@ -60,6 +66,24 @@ struct Gemm4Operands {
   int k;
   FloatType type;  // of a and out
   bool transpose;
+
+  // As the GEMM family sees it, with the weight on the left. M must fit an int.
+  [[nodiscard]] Product as_product() const {
+    return {.left = weight_stack(n, k, transpose),
+            .right = {a.data, 0, a.row_stride, a.column_stride},
+            .out = {out.data, 0, out.column_stride, out.row_stride},
+            .bias = {const_cast<void*>(bias.data), 0, bias.stride, 0},
+            .ends = nullptr,
+            .rows = n,
+            .columns = static_cast<int>(m),
+            .depth = k,
+            .batches = 1,
+            .type = type,
+            .out_type = type,
+            .bias_type = bias.type,
+            .ragged = Ragged::kNone,
+            .accumulate = false};
+  }
 };
 
 // A contiguous tensor and its quantised form.

@@ -21,6 +21,9 @@ struct MatrixStack {
   [[nodiscard]] WF_HOST_DEVICE T* at(int64_t batch, int64_t row, int64_t column) const {
     return static_cast<T*>(data) + index(batch, row, column);
   }
+  void advance(int64_t elements, FloatType type) {
+    data = static_cast<char*>(data) + elements * size_of(type);
+  }
   [[nodiscard]] MatrixStack transposed() const {
     return {data, batch_stride, column_stride, row_stride};
   }

@@ -70,6 +70,7 @@
   X(cast_transpose_clear, ClearWord)
 
 #define WF_GEMM_HELPER_KERNELS(X)                                              \
+  X(gemm_decode_panel, GemmDecodePanel)                                        \
   X(gemm_join, GemmJoin)                                                       \
   X(gemm_repack, GemmRepack)
 

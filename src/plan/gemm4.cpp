@@ -1,5 +1,6 @@
 #include "plan/gemm4.h"
 
+#include "core/product.h"
 #include "core/refusal.h"
 #include "layout/row_phases.h"
 #include "layout/simt_tiles.h"
@@ -115,6 +116,32 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
 
 }  // namespace
 
+const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
+  // The most tokens for which streaming the weight once for every few of them is the quicker.
+  constexpr int kMostForTensorCores = 64;
+  constexpr int kMostForSimt = 8;
+  constexpr int kMostForSimtBesidePanels = 16;
+  constexpr int kDeepestPanel = 1 << 16;  // deeper ones have too few lines to fill a tile
+  if (!arch.is_gpu() || problem.type == FloatType::kFp32 || problem.m == 0 || problem.n == 0 ||
+      problem.k == 0 || problem.m > kMaxProductExtent)
+    return nullptr;
+  const bool on_tensor_cores = problem.transpose && why_simt(problem, arch) == nullptr;
+  const int stored_row = problem.transpose ? problem.k : problem.n;
+  const bool decodes_in_loop = problem.aligned_weight && stored_row % kChunkElements == 0;
+  if (!decodes_in_loop && problem.k > kDeepestPanel) return nullptr;
+  if (decodes_in_loop && !problem.transpose)
+    return "only the GEMM's main loops take an untransposed weight to the tensor cores";
+  if (problem.batch_invariant) {
+    return decodes_in_loop && !on_tensor_cores
+               ? "batch_invariant keeps every M on the GEMM's main loops"
+               : nullptr;
+  }
+  const int most_on_simt = decodes_in_loop ? kMostForSimt : kMostForSimtBesidePanels;
+  return problem.m > (on_tensor_cores ? kMostForTensorCores : most_on_simt)
+             ? "with this many tokens arithmetic is the limit, so the GEMM's main loops take over"
+             : nullptr;
+}
+
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0) return {};
   if (!problem.transpose) return plan_untransposed(problem, arch);
@@ -129,7 +156,8 @@ Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   text.parameters = {
       {"tile_m", plan.tile_tokens}, {"tile_n", plan.schedule.group_rows}, {"phases", plan.phases}};
   if (plan.method == Gemm4Method::kUntransposed) {
-    text.reasons.emplace_back("an untransposed weight has one kernel, which is not tuned");
+    text.reasons.emplace_back(
+        "fp32, or few tokens and unaligned rows, leave an untransposed weight to a plain kernel");
   } else if (plan.method == Gemm4Method::kSimt) {
     text.reasons.emplace_back(why_simt(problem, arch));
     text.parameters.push_back({"extra_workgroup", plan.has_extra_workgroup ? 1 : 0});

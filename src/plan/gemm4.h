@@ -36,6 +36,10 @@ struct Gemm4Plan : Plan {
   TileSchedule schedule = {};  // only group_rows, unless the method uses tensor cores
 };
 
+// Why the product goes to the main loops of the GEMM family, or null if it is for the kernels that
+// plan_gemm4 chooses from.
+const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch);
+
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
 Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);
 

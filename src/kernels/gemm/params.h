@@ -25,4 +25,16 @@ struct RepackParams {
   int64_t vectors;  // in all of `to`
 };
 
+// In both stacks, a row is a contiguous run.
+struct DecodePanelParams {
+  Weight4bit weight;
+  Codebook codebook;
+  int64_t first;     // element of the flattened weight
+  MatrixStack from;  // only its strides
+  MatrixStack to;
+  int runs;
+  int length;
+  FloatType type;
+};
+
 }  // namespace wavefit

@@ -1,3 +1,4 @@
+#include "kernels/gemm/decode_panel.h"
 #include "kernels/gemm/join.h"
 #include "kernels/gemm/repack.h"
 #include "kernels/instances.h"
