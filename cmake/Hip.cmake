@@ -28,14 +28,14 @@ function(wavefit_compile_for_amd source target image)
   if(target MATCHES generic)
     set(version 6)
   endif()
-  # clang writes no dependency file in this mode.
-  file(GLOB_RECURSE headers "${PROJECT_SOURCE_DIR}/src/*.h")
-  list(FILTER headers INCLUDE REGEX "/src/(core|isa|kernels|layout)/")
+  # The driver drops -MD in this mode, so the compiler proper is asked.
+  set(depend -Xclang -dependency-file -Xclang "${image}.d" -Xclang -MT -Xclang "${image}")
   add_custom_command(
     OUTPUT "${image}"
     COMMAND "${WAVEFIT_CLANG}" ${WAVEFIT_HIP_FLAGS} $<$<BOOL:${WAVEFIT_STRICT}>:-Werror> --offload-arch=${target}
-            -mcode-object-version=${version} "${source}" -o "${image}"
-    DEPENDS "${source}" ${headers}
+            -mcode-object-version=${version} ${depend} "${source}" -o "${image}"
+    DEPENDS "${source}"
+    DEPFILE "${image}.d"
     COMMAND_EXPAND_LISTS VERBATIM)
 endfunction()
 
@@ -48,6 +48,9 @@ function(wavefit_add_hip library)
       continue()
     endif()
     foreach(target IN LISTS WAVEFIT_HIP_TARGETS)
+      if(module MATCHES "wide" AND NOT target MATCHES "gfx9")  # too many registers for RDNA
+        continue()
+      endif()
       set(image "${folder}/${module}.${target}.hsaco")
       wavefit_compile_for_amd("${source}" ${target} "${image}")
       string(MAKE_C_IDENTIFIER "hip_${module}_${target}" symbol)

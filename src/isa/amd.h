@@ -18,11 +18,16 @@
 namespace wavefit::isa {
 namespace detail {
 
-#if defined(__GFX9__)
-inline constexpr bool kRdna = false;
+#if defined(__gfx950__)
+inline constexpr Family kFamily = Family::kCdna4;
+#elif defined(__GFX9__)
+inline constexpr Family kFamily = Family::kCdna3;
+#elif defined(__GFX11__)
+inline constexpr Family kFamily = Family::kRdna3;
 #else
-inline constexpr bool kRdna = true;
+inline constexpr Family kFamily = Family::kRdna4;
 #endif
+inline constexpr bool kRdna = is_rdna(kFamily);
 
 // The compiler keeps its own vector types whole, where it would split an array's accesses.
 template <class Element, int Bytes>
@@ -71,6 +76,26 @@ WF_DEVICE T read_lane(T value, int lane) {
 }
 
 }  // namespace detail
+
+template <template <Family> class Kernel>
+using ForTarget = Kernel<detail::kFamily>;
+
+template <class Params>
+WF_DEVICE const Params& reread(const Params& /*params*/) {
+  auto* address = __builtin_amdgcn_kernarg_segment_ptr();
+  asm volatile("" : "+s"(address));
+  return *(const Params*)address;
+}
+
+WF_DEVICE int opaque(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+WF_DEVICE int opaque_uniform(int value) {
+  asm volatile("" : "+s"(value));
+  return value;
+}
 
 // Position in the launch.
 
@@ -129,34 +154,56 @@ WF_DEVICE void store_shared(int address, const T& value) {
   *detail::shared_pointer<detail::GlobalBits<T>>(address) = bit_cast<detail::Bits<T>>(value);
 }
 
-#if defined(__GFX9__)
-// Starts a copy of each lane's `Bytes` to wave_address + lane * Bytes. gfx942 takes 4, gfx950
-// also 16.
-template <int Bytes>
-WF_DEVICE void copy_wave_async(int wave_address, const void* source) {
-  auto* from = (WF_GLOBAL void*)source;
-  auto* to = detail::shared_pointer<void>(wave_address);
-#if defined(__gfx950__)
-  if constexpr (Bytes == 16) return __builtin_amdgcn_global_load_lds(from, to, 16, 0, 0);
-#else
-  static_assert(Bytes == 4);
-#endif
-  __builtin_amdgcn_global_load_lds(from, to, 4, 0, 0);
+// A read that is never merged with another into ds_read2, which sees half of gfx950's banks.
+template <class T>
+WF_DEVICE T load_shared_alone(int address) {
+  const detail::Bits<T> bits = *detail::shared_pointer<volatile detail::GlobalBits<T>>(address);
+  return bit_cast<T>(bits);
 }
 
-// Waits until at most `Pending` of this wave's copies are unfinished. The compiler does not
-// reliably add this wait itself.
+#if defined(__gfx950__)
+// Each 16 lanes name four rows of 16 elements, four lanes to a row. Lane l gets column l % 16.
+WF_DEVICE Words<2> load_shared_transposed(int address) {
+  return bit_cast<Words<2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16(
+      detail::shared_pointer<detail::Native<short, 8>>(address)));
+}
+#endif
+
+// Starts a copy of each lane's `Bytes` to wave_address + lane * Bytes. gfx942 takes 4, gfx950
+// also 16. The compiler would wait for all copies that it knew of, at each barrier and transposing
+// read, so this is assembly. The copy may not directly follow the write to m0.
+template <int Bytes>
+WF_DEVICE void copy_wave_async(int wave_address, const void* source) {
+  static_assert(!detail::kRdna || Bytes == 0);
+  static_assert(Bytes == 4 || (Bytes == 16 && detail::kFamily == Family::kCdna4));
+  const int base = __builtin_amdgcn_readfirstlane(wave_address);
+  if constexpr (Bytes == 16) {
+    asm volatile("s_nop 0\nglobal_load_lds_dwordx4 %0, off" ::"v"(source), "{m0}"(base) : "memory");
+  } else {
+    asm volatile("s_nop 0\nglobal_load_lds_dword %0, off" ::"v"(source), "{m0}"(base) : "memory");
+  }
+}
+
+// Lanes that are not `inside` copy zeros. They stay active, since waits count instructions.
+template <int Bytes>
+WF_DEVICE void copy_wave_async_if(bool inside, int wave_address, const void* source) {
+  static constexpr Words<Bytes / 4> kZeros = {};
+  copy_wave_async<Bytes>(wave_address, inside ? source : &kZeros);
+}
+
+// Waits until at most `Pending` of this wave's copies are unfinished.
 template <int Pending>
 WF_DEVICE void wait_for_wave_copies() {
   asm volatile("s_waitcnt vmcnt(%0)" ::"n"(Pending) : "memory");
 }
-#endif
 
 // Exchanges within a warp, which is half of a 64-lane wave.
 
 WF_DEVICE int uniform(int value) {
   return detail::kRdna ? __builtin_amdgcn_readfirstlane(value) : value;
 }
+
+WF_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
 template <class T>
 WF_DEVICE T shuffle(T value, int lane) {
@@ -262,6 +309,22 @@ WF_DEVICE void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
 #undef WF_CASE
   sums = bit_cast<MatrixSums<I>>(c);
 }
+
+// What only other targets have is declared, so that a discarded branch may name it.
+
+#if !defined(__gfx950__)
+__attribute__((device)) Words<2> load_shared_transposed(int address);
+#endif
+__attribute__((device)) Words<4> load_matrices(int address);
+__attribute__((device)) Words<4> load_matrices_transposed(int address);
+__attribute__((device)) void copy_async(int address, const void* source);
+__attribute__((device)) void copy_async_if(bool inside, int address, const void* source);
+__attribute__((device)) void commit_copies();
+template <int Pending>
+__attribute__((device)) void wait_for_copies();
+template <class T>
+__attribute__((device)) void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0,
+                                         uint32_t b1);
 
 }  // namespace wavefit::isa
 

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "core/annotations.h"
+#include "core/family.h"
 #include "layout/matrix_fragments.h"
 
 namespace wavefit {

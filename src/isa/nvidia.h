@@ -17,6 +17,25 @@
 
 namespace wavefit::isa {
 
+// The instance of a kernel for the family that is being compiled.
+template <template <Family> class Kernel>
+using ForTarget = Kernel<Family::kNvidia>;
+
+// A kernel's parameters, read anew from here on, so that no register holds them in between.
+template <class Params>
+WF_DEVICE const Params& reread(const Params& params) {
+  return params;
+}
+
+// The same value, but nothing that follows from it is worked out early and kept in a register.
+WF_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
+// The same, for a value that a whole wave shares.
+WF_DEVICE int opaque_uniform(int value) { return value; }
+
 // Position in the launch.
 
 WF_DEVICE int thread_x() { return static_cast<int>(threadIdx.x); }
@@ -100,6 +119,15 @@ WF_DEVICE void copy_async(int address, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(source) : "memory");
 }
 
+// The same, but it writes zeros and reads nothing unless `inside`.
+WF_DEVICE void copy_async_if(bool inside, int address, const void* source) {
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.s32 outside, %2, 0;"
+      "cp.async.cg.shared.global [%0], [%1], 16, outside; }" ::"r"(address),
+      "l"(source), "r"(static_cast<int>(inside))
+      : "memory");
+}
+
 WF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed groups are unfinished.
@@ -118,10 +146,23 @@ WF_DEVICE Words<4> load_matrices(int address) {
   return result;
 }
 
+// The same, with each matrix transposed.
+WF_DEVICE Words<4> load_matrices_transposed(int address) {
+  Words<4> result;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(result[0]), "=r"(result[1]), "=r"(result[2]), "=r"(result[3])
+               : "r"(address)
+               : "memory");
+  return result;
+}
+
 // Exchanges within a warp, all of whose lanes take part.
 
 // Tells the compiler that all lanes hold the same value, so branches on it do not diverge.
 WF_DEVICE int uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+// The same for a whole wave, whatever its size.
+WF_DEVICE int wave_uniform(int value) { return uniform(value); }
 
 template <class T>
 WF_DEVICE T shuffle(T value, int lane) {
@@ -218,6 +259,21 @@ WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0
   }
 #undef WF_MMA
 }
+
+// What only AMD has is declared, so that a discarded branch may name it. amd.h says what each does.
+
+__device__ Words<2> load_shared_transposed(int address);
+template <class T>
+__device__ T load_shared_alone(int address);
+template <int Bytes>
+__device__ void copy_wave_async(int wave_address, const void* source);
+template <int Bytes>
+__device__ void copy_wave_async_if(bool inside, int wave_address, const void* source);
+template <int Pending>
+__device__ void wait_for_wave_copies();
+template <MatrixInstruction I>
+__device__ void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
+                                  const Words<I.words()>& b);
 
 }  // namespace wavefit::isa
 

@@ -17,6 +17,29 @@
 
 namespace wavefit::isa {
 
+template <template <Family> class Kernel>
+struct ForTarget {
+  using Params = Kernel<Family::kNvidia>::Params;
+
+  static void run(const Params& params) {
+    switch (sim::arch().family) {
+      case Family::kCdna3: return Kernel<Family::kCdna3>::run(params);
+      case Family::kCdna4: return Kernel<Family::kCdna4>::run(params);
+      case Family::kRdna3: return Kernel<Family::kRdna3>::run(params);
+      case Family::kRdna4: return Kernel<Family::kRdna4>::run(params);
+      default: return Kernel<Family::kNvidia>::run(params);
+    }
+  }
+};
+
+template <class Params>
+const Params& reread(const Params& params) {
+  return params;  // NOLINT(bugprone-return-const-ref-from-parameter): they outlive the kernel
+}
+
+inline int opaque(int value) { return value; }
+inline int opaque_uniform(int value) { return value; }
+
 // Position in the launch.
 
 inline int thread_x() { return sim::position().thread.x; }
@@ -87,6 +110,10 @@ void store_shared(int address, const T& value, WF_SITE) {
 inline void copy_async(int address, const void* source, WF_SITE) {
   sim::copy_async(address, source, site);
 }
+inline void copy_async_if(bool inside, int address, const void* source, WF_SITE) {
+  sim::count_bounds_check();
+  sim::copy_async(address, inside ? source : sim::kZeros, site);
+}
 inline void commit_copies() { sim::commit_copies(); }
 
 template <int Pending>
@@ -99,6 +126,12 @@ void copy_wave_async(int wave_address, const void* source, WF_SITE) {
   sim::copy_wave_async(wave_address, source, Bytes, site);
 }
 
+template <int Bytes>
+void copy_wave_async_if(bool inside, int wave_address, const void* source, WF_SITE) {
+  sim::count_bounds_check();
+  sim::copy_wave_async(wave_address, inside ? source : sim::kZeros, Bytes, site);
+}
+
 template <int Pending>
 void wait_for_wave_copies(WF_SITE) {
   sim::wait_for_copies(Pending, site);
@@ -106,13 +139,33 @@ void wait_for_wave_copies(WF_SITE) {
 
 inline Words<4> load_matrices(int address, WF_SITE) {
   Words<4> result;
-  sim::load_matrices(result.items, address, site);
+  sim::load_matrices(result.items, address, false, site);
+  return result;
+}
+
+inline Words<4> load_matrices_transposed(int address, WF_SITE) {
+  Words<4> result;
+  sim::load_matrices(result.items, address, true, site);
+  return result;
+}
+
+template <class T>
+T load_shared_alone(int address, WF_SITE) {
+  return load_shared<T>(address, site);
+}
+
+inline Words<2> load_shared_transposed(int address, WF_SITE) {
+  Words<2> result;
+  sim::load_shared_transposed(result.items, address, site);
   return result;
 }
 
 // Exchanges.
 
-inline int uniform(int value, WF_SITE) { return sim::require_uniform(value, site); }
+inline int uniform(int value, WF_SITE) { return sim::require_uniform(value, kWarpSize, site); }
+inline int wave_uniform(int value, WF_SITE) {
+  return sim::require_uniform(value, sim::arch().wave_size, site);
+}
 
 template <class T>
 T shuffle(T value, int lane, WF_SITE) {

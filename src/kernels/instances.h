@@ -7,6 +7,7 @@
 #include <iterator>
 
 #include "core/floats.h"
+#include "kernels/gemm/portable/instances.h"
 
 // clang-format off
 #define WF_FOR_16_BIT(X, name, kernel, ...)                      \
@@ -83,6 +84,7 @@
   Y(gemm4_simt, WF_GEMM4_SIMT_KERNELS)     \
   Y(gemm4_simt_tall, WF_GEMM4_SIMT_TALL_KERNELS) \
   Y(gemm_helpers, WF_GEMM_HELPER_KERNELS)  \
+  WF_PORTABLE_GEMM_MODULES(Y)              \
   Y(quantize, WF_QUANTIZE_KERNELS)         \
   Y(transpose, WF_TRANSPOSE_KERNELS)       \
   Y(cast, WF_CAST_KERNELS)                 \

@@ -18,7 +18,8 @@ struct GemmSchedule {
   int split_tiles;
   int splits;
   int split_depth;
-  int granule;  // a group's tiles share its ragged axis evenly, in multiples of this
+  int granule;                // a group's tiles share its ragged axis evenly, in multiples of this
+  bool always_check = false;  // even whole tiles take the accesses of an edge
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int pieces() const {
     return whole_tiles + split_tiles * splits;

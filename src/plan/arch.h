@@ -3,19 +3,19 @@
 
 #include <string_view>
 
+#include "core/family.h"
 #include "wavefit/wavefit.h"
 
 namespace wavefit {
 
-// Chips of one family share their instructions, and the way that shared memory serves a wave.
-enum class Family : uint8_t { kCpu, kNvidia, kCdna3, kCdna4, kRdna3, kRdna4 };
-
 struct Arch {
   const char* name = "";
   Family family = Family::kCpu;
-  int compute_units = 1;    // of its best-known card; a real device gives its own
-  int shared_bytes = 0;     // the most for one workgroup
-  double bytes_per_us = 0;  // of a plain read from memory
+  int compute_units = 1;         // of its best-known card; a real device gives its own
+  int shared_bytes = 0;          // the most for one workgroup
+  double bytes_per_us = 0;       // of a plain read from memory
+  double unit_flops_per_us = 0;  // of one unit's mma.sync, MFMA or WMMA on 16-bit types
+  int chiplets = 1;              // that take workgroups in turn, each with its own L2
   int wave_size = 32;
   int64_t most_threads = 0;     // in one launch, if that has a limit of its own
   bool has_mma = false;         // mma.sync, ldmatrix and cp.async

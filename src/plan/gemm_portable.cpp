@@ -1,14 +1,207 @@
 #include "plan/gemm_portable.h"
 
+#include <limits>
+
 #include "core/refusal.h"
+#include "plan/gemm_portable_cost.h"
 
 namespace wavefit {
+namespace {
 
-GemmPlan plan_portable_gemm(const GemmProblem& /*problem*/, const Arch& arch) {
-  fail(WAVEFIT_UNAVAILABLE, "this build has no dense GEMM kernel for ", arch.name);
+struct Instance {
+  Kernel kernel;
+  FloatType type;
+  PortableVariant variant;
+};
+
+// The list of instances is read with a stand-in for the kernel's class.
+template <class T, PortableVariant V>
+struct PortableGemm {
+  static constexpr Instance named(Kernel kernel) {
+    return {kernel, std::is_same_v<T, Bf16> ? FloatType::kBf16 : FloatType::kFp16, V};
+  }
+};
+
+#define WF_INSTANCE(name, ...) __VA_ARGS__::named(Kernel::name),
+#define WF_INSTANCES(module, kernels) kernels(WF_INSTANCE)
+constexpr Instance kInstances[] = {WF_PORTABLE_GEMM_MODULES(WF_INSTANCES)};
+#undef WF_INSTANCE
+#undef WF_INSTANCES
+
+// A copy keeps its contiguous axis, or gets the depth as that.
+bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::kLines; }
+
+// No copy can stand in for a list's operands or a 4-bit weight. Checked kernels gather those.
+bool copies_left(const GemmProblem& problem, LeftOperand left) {
+  return !problem.left.aligned && !problem.list && left == LeftOperand::kAligned;
+}
+bool copies_right(const GemmProblem& problem) { return !problem.right.aligned && !problem.list; }
+
+// The axes, as the loop sees them, that are not known to be whole tiles.
+struct Edges {
+  bool rows;
+  bool columns;
+  bool depth;
+};
+
+Edges edges_of(const GemmProblem& problem, const PortableShape& shape) {
+  return {problem.row_divisor() % kPortableRows != 0, problem.column_divisor() % shape.columns != 0,
+          problem.depth_divisor() % shape.depth != 0};
 }
 
-void explain_portable_gemm(Explanation& /*text*/, const GemmProblem& /*problem*/,
-                           const GemmPlan& /*plan*/, const Arch& /*arch*/) {}
+bool gathers(const GemmProblem& problem) {
+  return (!problem.left.aligned && (problem.list || problem.four_bit)) ||
+         (!problem.right.aligned && problem.list);
+}
+
+bool takes(const GemmProblem& problem, const PortableShape& shape) {
+  const PortableVariant& variant = shape.variant;
+  const Edges edges = edges_of(problem, shape);
+  const bool needs_checks =
+      edges.rows || edges.columns || edges.depth || problem.wishes.always_check || gathers(problem);
+  const bool could_realign =
+      !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither;
+  return variant.left_by_lines == by_lines(problem.left) &&
+         variant.right_by_lines == by_lines(problem.right) &&
+         (variant.left == LeftOperand::kFourBit) == problem.four_bit &&
+         (variant.left != LeftOperand::kUnaligned || could_realign) &&
+         (variant.checked || !needs_checks);
+}
+
+struct Choice {
+  Kernel kernel{};
+  bool swapped = false;
+  PortableEstimate estimate = {.us = std::numeric_limits<double>::infinity()};
+};
+
+// Of equal estimates the first wins: the operands as they are, and the kernel without checks.
+Choice choose(const GemmProblem& problem, const Arch& arch) {
+  Choice best;
+  for (const bool swapped : {false, true}) {
+    if (swapped && problem.four_bit) break;
+    const GemmProblem seen = swapped ? problem.transposed() : problem;
+    for (const auto& [kernel, type, variant] : kInstances) {
+      if (type != problem.type) continue;
+      const PortableShape shape = portable_shape(arch.family, variant);
+      if (!takes(seen, shape) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+        continue;
+      PortableEstimate estimate = estimate_portable(seen, shape, arch);
+      if (copies_left(seen, variant.left))
+        estimate.us += copy_us(copy_bytes(seen.left, seen.rows, seen.depth), arch);
+      if (copies_right(seen))
+        estimate.us += copy_us(copy_bytes(seen.right, seen.columns, seen.depth), arch);
+      if (estimate.us < best.estimate.us) best = {kernel, swapped, estimate};
+    }
+  }
+  if (best.estimate.us == std::numeric_limits<double>::infinity())
+    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
+  return best;
+}
+
+std::string checks_reason(const GemmProblem& problem, const PortableShape& shape, bool swapped) {
+  if (!shape.variant.checked)
+    return "every dimension is a whole number of tiles, so the kernel has no bounds checks";
+  if (problem.wishes.always_check) return "bounds checks are forced on in every tile";
+  std::string text;
+  const auto add = [&](bool has_edge, const char* axis, Ragged ragged, int size, int tile) {
+    if (!has_edge) return;
+    text += text.empty() ? "" : ", and ";
+    if (problem.ragged == ragged) {
+      text += concat(axis, " is ragged");
+    } else {
+      text += problem.list ? concat("some group's ", axis) : concat(axis, " = ", size);
+      text += concat(" is not a multiple of ", tile);
+    }
+  };
+  const Edges edges = edges_of(problem, shape);
+  add(edges.rows, swapped ? "N" : "M", Ragged::kRows, problem.rows, kPortableRows);
+  add(edges.columns, swapped ? "M" : "N", Ragged::kColumns, problem.columns, shape.columns);
+  add(edges.depth, "K", Ragged::kDepth, problem.depth, shape.depth);
+  if (text.empty())
+    return "only a kernel with bounds checks takes such operands, but its whole tiles skip them";
+  return text + ", so the kernel has bounds checks, which only edge tiles take";
+}
+
+std::string layout_reason(const char* operand, const OperandTile& tile) {
+  const SharedTile layout = tile.layout();
+  const std::string start = concat(operand, "'s tile of ", 16 * layout.slots() / 1024, " KB ");
+  if (layout.padding > 0) {
+    return concat(start, "is copied straight into LDS, with its rows reordered and ",
+                  layout.padding, " bytes of padding after each 1024");
+  }
+  return start + (tile.feed == Feed::kCopied ? "is too small to pad" : "goes through registers") +
+         ", so it takes the XOR swizzle";
+}
+
+}  // namespace
+
+PortableShape portable_shape_of(Kernel kernel, const Arch& arch) {
+  for (const Instance& instance : kInstances) {
+    if (instance.kernel == kernel) return portable_shape(arch.family, instance.variant);
+  }
+  fail(WAVEFIT_INTERNAL_ERROR, name_of(kernel), " is not a portable GEMM kernel");
+}
+
+GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch) {
+  const Choice choice = choose(problem, arch);
+  const GemmProblem seen = choice.swapped ? problem.transposed() : problem;
+  const PortableShape shape = portable_shape_of(choice.kernel, arch);
+  GemmPlan plan;
+  plan.swapped = choice.swapped;
+  GemmSchedule& schedule = plan.schedule = whole_tiles(seen, kPortableRows, shape.columns);
+  // The tiles that share a cache at any time should cover a square of the output.
+  schedule.band = (arch.chiplets > 1 ? 1024 : 2048) / shape.columns;
+  schedule.chiplets = arch.chiplets;
+  schedule.always_check = problem.wishes.always_check;
+  split_last_tiles(schedule, choice.estimate.split_tiles, choice.estimate.splits, seen.depth,
+                   shape.depth);
+
+  // Workgroups stride over the pieces. Those of a grouped product stay, and walk the groups once.
+  const int64_t workgroups =
+      seen.is_grouped() ? lesser(seen.most_tiles(kPortableRows, shape.columns),
+                                 arch.compute_units * resident_workgroups(shape, arch))
+                        : lesser<int64_t>(schedule.pieces(), arch.most_workgroups(shape.threads()));
+  plan.add(
+      {choice.kernel, {static_cast<int>(workgroups)}, {shape.threads()}, shape.shared_bytes()});
+  add_helpers(plan, seen, copies_left(seen, shape.variant.left), copies_right(seen));
+  return plan;
+}
+
+void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                           const Arch& arch) {
+  const PortableShape shape = portable_shape_of(plan.launches[0].kernel, arch);
+  const bool swapped = plan.swapped != problem.four_bit;
+  const char* left = swapped ? "b" : "a";
+  const char* right = swapped ? "a" : "b";
+  text.parameters.insert(
+      text.parameters.end(),
+      {{"tile_k", shape.depth},
+       {"stages", shape.stages},
+       {"checked", shape.variant.checked ? 1 : 0},
+       {"padding_a", (swapped ? shape.right() : shape.left()).layout().padding},
+       {"padding_b", (swapped ? shape.left() : shape.right()).layout().padding}});
+  text.reasons.push_back(concat("tiles of ", kPortableRows, " lines of ", left, " by ",
+                                shape.columns, " of ", right, " are estimated to be the quickest"));
+  text.reasons.push_back(checks_reason(problem, shape, swapped));
+  if (shape.variant.left == LeftOperand::kUnaligned) {
+    text.reasons.push_back(concat(left,
+                                  " is not aligned to 16 bytes and a copy would cost more "
+                                  "than the product, so the kernel realigns it"));
+  } else if (gathers(problem)) {
+    text.reasons.emplace_back(
+        "an operand is not aligned and cannot be copied, so it is gathered "
+        "an element at a time");
+  }
+  if (problem.four_bit)
+    text.reasons.emplace_back("the weight is decoded on its way into shared memory");
+  if (arch.family == Family::kCdna4) {
+    text.reasons.push_back(layout_reason(left, shape.left()));
+    text.reasons.push_back(layout_reason(right, shape.right()));
+  }
+  if (arch.chiplets > 1) {
+    text.reasons.push_back(concat("workgroups are renumbered, so that each of the ", arch.chiplets,
+                                  " chiplets takes neighbouring tiles"));
+  }
+}
 
 }  // namespace wavefit

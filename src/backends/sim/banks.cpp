@@ -62,7 +62,7 @@ int bank_conflicts(const Arch& arch, Op op, int bytes, const WaveAddresses& addr
     return conflicts(phases, arch.wave_size, bytes, addresses);
   };
   const int lanes = 128 / greater(bytes, 4);
-  if (op != Op::kLoadShared) return under({lanes});
+  if (op != Op::kLoadShared && op != Op::kLoadSharedTransposed) return under({lanes});
   switch (arch.family) {
     case Family::kNvidia:
       // Wide reads take half the phases if neighbours read in pairs.

@@ -45,8 +45,12 @@ void access_global(const void* address, int bytes, Op op, Site site) {
 
 void start_copy(Workgroup& group, int address, const void* source, int bytes, int alignment) {
   Lane& lane = group.lane();
-  check_global(group, source, bytes, alignment, false);
-  group.shared.start_copy(lane.position.index, address, source, bytes, lane.site);
+  if (source != kZeros) check_global(group, source, bytes, alignment, false);
+  // It is written in pieces as wide as its alignment.
+  for (int done = 0; done < bytes; done += alignment) {
+    group.shared.start_copy(lane.position.index, address + done,
+                            static_cast<const uint8_t*>(source) + done, alignment, lane.site);
+  }
   lane.copies.push_back({address, bytes, lane.committed_groups});
 }
 
@@ -60,6 +64,34 @@ int require_same(Workgroup& group, int lanes, int value) {
       throw Fault("divergence: lanes disagree on a value that must be uniform");
   }
   return value;
+}
+
+struct Origin {
+  int lane;
+  int element;
+};
+
+// Each lane reads `Elements` of 16 bits, and gets as many of all that `lanes` lanes have read.
+template <int Elements, class OriginOf>
+void read_and_exchange(uint32_t* words, int address, Op op, int lanes, Site site,
+                       const OriginOf& origin_of) {
+  struct Row {
+    uint32_t* words;
+    uint16_t data[Elements];
+  } own = {words, {}};
+  Workgroup& group = Workgroup::current();
+  const int index = group.at(site).position.index;
+  group.shared.read(index, own.data, address, sizeof(own.data), site);
+  group.trace.record(index, op, sizeof(own.data), site, address);
+  const auto rows = group.meet(lanes, &own);
+  for (int lane = 0; lane < std::ssize(rows); ++lane) {
+    uint16_t received[Elements];
+    for (int element = 0; element < Elements; ++element) {
+      const Origin origin = origin_of(lane, element);
+      received[element] = static_cast<Row*>(rows[origin.lane])->data[origin.element];
+    }
+    std::memcpy(static_cast<Row*>(rows[lane])->words, received, sizeof(received));
+  }
 }
 
 }  // namespace
@@ -106,23 +138,23 @@ void store_shared(int address, const void* value, int bytes, Site site) {
   group.trace.record(lane, Op::kStoreShared, bytes, site, address);
 }
 
-void load_matrices(uint32_t* words, int address, Site site) {
-  struct Row {
-    uint32_t* words;
-    uint32_t data[4];
-  } own = {words, {}};
-  Workgroup& group = Workgroup::current();
-  const int index = group.at(site).position.index;
-  require_support(group.arch.has_mma, "ldmatrix");
-  group.shared.read(index, own.data, address, kWidest, site);
-  group.trace.record(index, Op::kLoadMatrices, kWidest, site, address);
-  const auto rows = group.meet(32, &own);
-  for (size_t lane = 0; lane < rows.size(); ++lane) {
-    for (int matrix = 0; matrix < 4; ++matrix) {
-      static_cast<Row*>(rows[lane])->words[matrix] =
-          static_cast<Row*>(rows[8 * matrix + lane / 4])->data[lane % 4];
-    }
-  }
+void load_matrices(uint32_t* words, int address, bool transposed, Site site) {
+  const Op op = transposed ? Op::kLoadMatricesTransposed : Op::kLoadMatrices;
+  require_support(arch().has_mma, "ldmatrix");
+  read_and_exchange<8>(words, address, op, 32, site, [transposed](int lane, int element) {
+    const int row = lane / 4;
+    const int column = lane % 4 * 2 + element % 2;
+    const int first = element / 2 * 8;
+    return transposed ? Origin{first + column, row} : Origin{first + row, column};
+  });
+}
+
+void load_shared_transposed(uint32_t* words, int address, Site site) {
+  require_support(arch().family == Family::kCdna4, "transposing LDS read");
+  read_and_exchange<4>(words, address, Op::kLoadSharedTransposed, 64, site,
+                       [](int lane, int element) {
+                         return Origin{lane / 16 * 16 + 4 * element + lane % 16 / 4, lane % 4};
+                       });
 }
 
 void copy_async(int address, const void* source, Site site) {
@@ -176,10 +208,10 @@ void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
   }
 }
 
-int require_uniform(int value, Site site) {
+int require_uniform(int value, int lanes, Site site) {
   Workgroup& group = Workgroup::current();
   group.at(site);
-  return require_same(group, 32, value);
+  return require_same(group, lanes, value);
 }
 
 }  // namespace wavefit::sim

@@ -19,6 +19,8 @@ enum class Op : uint8_t {
   kLoadShared,
   kStoreShared,
   kLoadMatrices,
+  kLoadMatricesTransposed,
+  kLoadSharedTransposed,
   kCopyAsync,
   kWaitForCopies,
   kBarrier,
@@ -70,7 +72,11 @@ void atomic_max(uint32_t* address, uint32_t value, Site site);
 
 void load_shared(void* value, int address, int bytes, Site site);
 void store_shared(int address, const void* value, int bytes, Site site);
-void load_matrices(uint32_t* words, int address, Site site);
+void load_matrices(uint32_t* words, int address, bool transposed, Site site);
+void load_shared_transposed(uint32_t* words, int address, Site site);
+
+// What a copy reads in place of memory that failed its bounds check.
+alignas(16) inline constexpr uint8_t kZeros[16] = {};
 
 void copy_async(int address, const void* source, Site site);
 void copy_wave_async(int wave_address, const void* source, int bytes, Site site);
@@ -78,7 +84,7 @@ void commit_copies();
 void wait_for_copies(int pending, Site site);
 
 void shuffle(void* result, const void* value, int bytes, int lane, Site site);
-int require_uniform(int value, Site site);
+int require_uniform(int value, int lanes, Site site);
 
 // One lane's registers.
 struct Fragments {

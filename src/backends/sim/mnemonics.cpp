@@ -48,6 +48,7 @@ std::string nvidia_mnemonic(Op op, int detail) {
     case Op::kLoadShared: return sized("LDS", kWidths, detail);
     case Op::kStoreShared: return sized("STS", kWidths, detail);
     case Op::kLoadMatrices: return "LDSM.16.M88.4";
+    case Op::kLoadMatricesTransposed: return "LDSM.16.MT88.4";
     case Op::kCopyAsync: return "LDGSTS.E.BYPASS.128";
     case Op::kWaitForCopies: return concat("DEPBAR.LE ", detail);
     case Op::kBarrier: return "BAR.SYNC";
@@ -71,6 +72,7 @@ std::string amd_mnemonic(Family family, Op op, int detail) {
     case Op::kAtomicMax: return cdna ? "global_atomic_umax" : "global_atomic_max_u32";
     case Op::kLoadShared: return sized(cdna ? "ds_read_" : "ds_load_", kLoads, detail);
     case Op::kStoreShared: return sized(cdna ? "ds_write_" : "ds_store_", kStores, detail);
+    case Op::kLoadSharedTransposed: return "ds_read_b64_tr_b16";
     case Op::kCopyAsync: return sized("global_load_lds_", kCdnaLoads, detail);
     case Op::kWaitForCopies: return concat("s_waitcnt vmcnt(", detail, ")");
     case Op::kBarrier: return family == Family::kRdna4 ? "s_barrier_wait" : "s_barrier";

@@ -1,0 +1,135 @@
+// Decodes a 4-bit weight's steps into shared memory, to the bits that dequantize_4bit gives.
+#pragma once
+
+#include "kernels/elements.h"
+#include "kernels/gemm/portable/fragments.h"
+#include "kernels/gemm/portable/region.h"
+#include "kernels/nibbles.h"
+#include "kernels/scales.h"
+#include "kernels/unaligned.h"
+
+namespace wavefit::portable {
+
+// The whole workgroup makes these, once.
+struct FourBitTables {
+  WF_DEVICE FourBitTables(const GemmParams& p, int nibble_table, int nested_code)
+      : params(p), codes(p.codebook, nibble_table), scales(p.weight, nested_code, isa::thread_x()) {
+    isa::barrier();
+  }
+
+  [[nodiscard]] WF_DEVICE float scale(const StoredScale& stored) const {
+    float value[1];
+    scales(value, {stored});
+    return value[0];
+  }
+
+  const GemmParams& params;
+  NibbleTable codes;
+  ScaleDecoder scales;
+};
+
+// dense_source.h says what a source does. A piece is up to a chunk of one run, so it has one
+// scale. A few neighbouring threads share a run, and the next take the next run.
+template <class T, OperandTile O>
+class FourBitSource {
+  static constexpr int kVectors = lesser(O.vectors(), kChunkElements / OperandTile::kVectorLength);
+
+ public:
+  static constexpr int kPieces = O.vectors() / kVectors;
+
+  WF_DEVICE FourBitSource(const OperandView& view, const Seat& seat, const FourBitTables& tables)
+      : tables_(tables),
+        stride_(static_cast<uint32_t>(Region<O>::run_stride(view)) / kChunkElements) {
+    constexpr OperandTile kTile = O;
+    first_ = spot_of(seat.thread);
+    const int64_t index = view.index(first_);
+    chunk_ = static_cast<uint32_t>(index >> kChunkShift);
+    packed_ = tables.params.weight.packed + index % kChunkElements / 2;
+    offset_ = kTile.offset(first_);
+  }
+
+  WF_DEVICE static bool is_aligned(const OperandView& view, const FourBitTables& tables) {
+    return wavefit::is_aligned(tables.params.weight.packed, 16) &&
+           view.index({0, 0}) % kChunkElements == 0;
+  }
+
+  template <bool Checked>
+  WF_DEVICE void fetch(int piece, int /*buffer*/, const Region<O>& region, int step) {
+    const Spot further = spot_of(piece * O.threads);
+    const uint32_t chunk =
+        chunk_ + (O.by_lines ? further.depth * stride_ + further.line / kChunkElements
+                             : further.line * stride_ + further.depth / kChunkElements);
+    const uint8_t* source = packed_ + uint64_t{chunk} * kChunkBytes;
+    Held& held = held_[piece];
+    held.inside = !Checked ||
+                  region.fetches(step, {first_.line + further.line, first_.depth + further.depth});
+    held.words = Checked ? isa::load_if<Words<kVectors>>(held.inside, source)
+                         : isa::load<Words<kVectors>>(source);
+    held.scale = stored_scale(held.inside ? chunk : 0);
+  }
+
+  WF_DEVICE void deposit(int piece, int buffer) const {
+    constexpr OperandTile kTile = O;
+    constexpr SharedTile kLayout = O.layout();
+    const Held& held = held_[piece];
+    const float decoded = tables_.scale(held.scale);
+    const float scale = held.inside ? decoded : 0.0F;
+    WF_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      float values[OperandTile::kVectorLength];
+      WF_UNROLL
+      for (int i = 0; i < OperandTile::kVectorLength; ++i)
+        values[i] = tables_.codes.decode(held.words[vector], i) * scale;
+      const int distance = kTile.offset(spot_of(piece * O.threads)) ^ 16 * vector;
+      isa::store_shared(buffer + kLayout.combine(offset_, distance), round_vector<T>(values));
+    }
+  }
+
+  WF_DEVICE void advance() { chunk_ += O.by_lines ? stride_ * O.depth : O.depth / kChunkElements; }
+
+  WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin, int end) const {
+    const int64_t stride = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
+    Words<4> vector = {};
+    WF_NO_UNROLL
+    for (int i = 0; i < OperandTile::kVectorLength; ++i) {
+      const bool inside = i >= begin && i < end;
+      const int64_t index = inside ? view.index(spot) + i * stride : 0;
+      const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.params.weight.packed + index / 2);
+      const float scale = tables_.scale(stored_scale(static_cast<uint32_t>(index >> kChunkShift)));
+      const float value = tables_.codes.decode(index % 2 == 0 ? byte >> 4 : byte, 1) * scale;
+      vector = shift_bytes(vector, {{isa::round_pair<T>(inside ? value : 0.0F, 0.0F)}}, 2);
+    }
+    return vector;
+  }
+
+ private:
+  struct Held {
+    Words<kVectors> words;
+    StoredScale scale;
+    bool inside;
+  };
+
+  WF_DEVICE static Spot spot_of(unsigned index) {
+    constexpr OperandTile kTile = O;
+    constexpr unsigned kRuns = O.layout().runs;
+    constexpr unsigned kSharers = lesser(O.layout().vectors, 8) / kVectors;
+    const unsigned vector = (index / (kSharers * kRuns) * kSharers + index % kSharers) * kVectors;
+    return kTile.spot_of({static_cast<int>(index / kSharers % kRuns), static_cast<int>(vector)});
+  }
+
+  [[nodiscard]] WF_DEVICE StoredScale stored_scale(uint32_t chunk) const {
+    StoredScale stored[1];
+    load_scales(stored, tables_.params.weight, [chunk](int) { return chunk; });
+    return stored[0];
+  }
+
+  const FourBitTables& tables_;
+  const uint8_t* packed_;
+  uint32_t chunk_;
+  uint32_t stride_;  // in chunks
+  Spot first_;
+  int offset_;
+  Held held_[kPieces] = {};
+};
+
+}  // namespace wavefit::portable

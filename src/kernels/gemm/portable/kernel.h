@@ -1,0 +1,78 @@
+// The GEMM kernel that sm_80 and AMD's GPUs share: a scheduler, the main loop and the epilogue.
+#pragma once
+
+#include "kernels/gemm/dense_scheduler.h"
+#include "kernels/gemm/group_scheduler.h"
+#include "kernels/gemm/portable/main_loop.h"
+#include "kernels/gemm/portable/store_tile.h"
+
+namespace wavefit {
+namespace portable {
+
+template <class T, PortableShape S>
+class Gemm {
+ public:
+  using Params = GemmParams;
+  static constexpr int kMaxThreads = S.threads();
+  static constexpr int kMinResident = S.variant.size == TileSize::kNarrow ? 2 : 1;
+
+  WF_DEVICE static void run(const Params& params) {
+    if constexpr (S.is_built()) {
+      using Loop = MainLoop<T, S>;
+      constexpr int kNibbleTable = S.nibble_table();
+      constexpr int kNestedCode = S.nested_code();
+      const Params& p = isa::reread(params);
+      const int shared = isa::shared_base();
+      isa::wait_for_earlier_kernels();
+      isa::let_next_kernel_start();
+      const typename Loop::Tables tables(p, shared + kNibbleTable, shared + kNestedCode);
+      GroupScheduler groups;
+      GemmTile tile;
+      WF_NO_UNROLL
+      for (unsigned piece = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);
+           find_tile(isa::reread(p), groups, piece, tile); piece += isa::grid_x()) {
+        WaveSums<S> sums;
+        Loop(isa::reread(p), tile, tables, shared).run(sums);
+        store_tile<S>(sums, isa::reread(p), tile, shared);
+        isa::barrier();
+      }
+    }
+  }
+
+ private:
+  WF_DEVICE static bool find_tile(const Params& p, GroupScheduler& groups, unsigned piece,
+                                  GemmTile& tile) {
+    if (p.product.ragged == Ragged::kNone && p.list == nullptr) {
+      if (piece >= static_cast<unsigned>(p.schedule.pieces())) return false;
+      tile = dense_tile(p, static_cast<int>(piece));
+    } else {
+      Group group = {};
+      if (isa::wave_uniform(groups.find(p, static_cast<int>(piece), group) ? 1 : 0) == 0)
+        return false;
+      tile = group.tile(static_cast<int>(piece), p.schedule.band);
+    }
+    tile = {.batch = isa::wave_uniform(tile.batch),
+            .row = isa::wave_uniform(tile.row),
+            .column = isa::wave_uniform(tile.column),
+            .rows = isa::wave_uniform(tile.rows),
+            .columns = isa::wave_uniform(tile.columns),
+            .depth_begin = isa::wave_uniform(tile.depth_begin),
+            .depth_end = isa::wave_uniform(tile.depth_end),
+            .part = tile.part,
+            .biased = tile.biased};
+    return true;
+  }
+};
+
+template <class T, PortableVariant V>
+struct Instances {
+  template <Family F>
+  using On = Gemm<T, portable_shape(F, V)>;
+};
+
+}  // namespace portable
+
+template <class T, PortableVariant V>
+using PortableGemm = isa::ForTarget<portable::Instances<T, V>::template On>;
+
+}  // namespace wavefit

@@ -1,0 +1,107 @@
+// The part of an operand that a tile needs, and how much of it wide accesses can fetch.
+#pragma once
+
+#include "kernels/gemm/tile.h"
+#include "layout/operand_tile.h"
+
+namespace wavefit::portable {
+
+// A tile's depth, counted from the start of its first step.
+struct DepthRange {
+  int origin;  // in the product
+  int begin;   // under 8: a group that starts within a vector steps from that vector's start
+  int end;
+};
+
+// A tile's lines in an operand.
+struct OperandView {
+  MatrixStack stack;
+  int batch;
+  int first_line;
+  int lines;
+  int all_lines;  // of the operand
+  int all_depth;
+  DepthRange depth;
+
+  [[nodiscard]] WF_DEVICE int64_t index(Spot spot) const {
+    return stack.index(batch, first_line + spot.line, depth.origin + spot.depth);
+  }
+};
+
+template <OperandTile O>
+WF_DEVICE OperandView view_of(const Product& product, const GemmTile& tile,
+                              const DepthRange& depth) {
+  if constexpr (O.is_right) {
+    return {product.right,   tile.batch,    tile.column, tile.columns,
+            product.columns, product.depth, depth};
+  } else {
+    return {product.left, tile.batch, tile.row, tile.rows, product.rows, product.depth, depth};
+  }
+}
+
+// Wide accesses fetch whole units of a run, between two depths. Beside a run of lines they may
+// bring lines that the tile lacks, which reach no result. Beside a run of depth they may not.
+template <OperandTile O>
+class Region {
+ public:
+  static constexpr int kUnit =
+      O.feed == Feed::kDecoded ? kChunkElements : OperandTile::kVectorLength;
+
+  WF_DEVICE static int64_t run_stride(const OperandView& view) {
+    return O.by_lines ? view.stack.column_stride : view.stack.row_stride;
+  }
+
+  // `aligned` says whether the tile's first element lies where a wide access may start.
+  WF_DEVICE Region(const OperandView& view, bool aligned) : lines_(view.lines) {
+    // A realigned vector comes from the two aligned ones around it.
+    constexpr int kReach = O.feed == Feed::kRealigned ? kUnit : 0;
+    const DepthRange& depth = view.depth;
+    const int left_in_operand = view.all_depth - depth.origin;
+    const bool at_start = kReach > 0 && depth.origin == 0;
+    int end = depth.end;
+    if constexpr (O.by_lines) {
+      // What overhangs a run is inside the operand, except beside its first and last runs.
+      const bool before = at_start && view.first_line < kReach;
+      const bool after = view.first_line + round_up(lines_, kUnit) + kReach > view.all_lines;
+      begin_ = greater(depth.begin, before ? 1 : 0);
+      if (after) end = lesser(end, left_in_operand - 1);
+    } else {
+      begin_ = depth.begin > 0 || at_start ? kUnit : 0;
+      end = lesser(end, left_in_operand - kReach) & -kUnit;
+    }
+    const int64_t stride = run_stride(view);
+    const int64_t inner = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
+    const bool one_run = (O.by_lines ? view.all_depth : view.all_lines) == 1;
+    const bool steps_well = stride >= kUnit + kReach && stride < int64_t{1} << 30 &&
+                            (kReach > 0 || stride % kUnit == 0);
+    end_ = isa::wave_uniform(aligned && inner == 1 && (one_run || steps_well) ? end : 0);
+    begin_ = isa::wave_uniform(begin_);
+  }
+
+  [[nodiscard]] WF_DEVICE bool fetches_any() const { return end_ > 0; }
+
+  [[nodiscard]] WF_DEVICE bool fetches(int step, Spot spot) const {
+    const int depth = step * O.depth + spot.depth;
+    return spot.line < isa::opaque_uniform(lines_) && depth >= begin_ && depth < end_;
+  }
+
+  // The steps, from the first, that need no checks.
+  [[nodiscard]] WF_DEVICE int whole_steps() const {
+    return lines_ == O.lines && begin_ == 0 ? end_ / O.depth : 0;
+  }
+  [[nodiscard]] WF_DEVICE bool is_whole(int step) const {
+    return lines_ == O.lines && step * O.depth >= begin_ && (step + 1) * O.depth <= end_;
+  }
+
+  // Whether a step has elements that fetches() leaves out.
+  [[nodiscard]] WF_DEVICE bool leaves_gaps(int step, const DepthRange& depth) const {
+    return (step == 0 && begin_ > depth.begin) || (end_ < depth.end && (step + 1) * O.depth > end_);
+  }
+
+ private:
+  int lines_;
+  int begin_;
+  int end_;
+};
+
+}  // namespace wavefit::portable

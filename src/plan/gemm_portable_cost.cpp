@@ -1,0 +1,115 @@
+#include "plan/gemm_portable_cost.h"
+
+namespace wavefit {
+namespace {
+
+constexpr double kHelperUs = 3.0;  // to start a kernel before or after the main loop
+constexpr double kTileUs = 1.5;    // to fill the pipeline and store the sums
+constexpr int kMostSplits = 64;
+constexpr int kLeastSplitDepth = 256;
+
+// A unit can draw this many times its share of the memory's rate, and from the cache more.
+constexpr double kMemoryShare = 1.5;
+constexpr double kCacheShare = 2.0;
+
+// Of the matrix units' rate. Smaller tiles wait more for shared memory.
+double efficiency(const PortableShape& shape) {
+  const TileSize size = shape.variant.size;
+  const double of_tile = size == TileSize::kWide ? 0.9 : (size == TileSize::kSquare ? 0.75 : 0.45);
+  return shape.variant.left == LeftOperand::kUnaligned ? 0.8 * of_tile : of_tile;
+}
+
+// One batch or group, as if all were alike.
+struct Typical {
+  double rows;
+  double columns;
+  double depth;
+  double tiles;  // of all together
+  double batches;
+};
+
+Typical typical(const GemmProblem& problem, int tile_columns) {
+  const int batches = problem.batches;
+  Typical one = {1.0 * problem.rows, 1.0 * problem.columns, 1.0 * problem.depth, 0, 1.0 * batches};
+  if (problem.list) {
+    one.rows = 1.0 * problem.list->rows / batches;
+    one.columns = 1.0 * problem.list->columns / batches;
+  } else if (problem.ragged == Ragged::kDepth) {
+    one.depth /= batches;
+  } else if (problem.ragged != Ragged::kNone) {
+    double& length = problem.ragged == Ragged::kRows ? one.rows : one.columns;
+    one.batches = lesser(one.batches, length);
+    length /= one.batches;
+  }
+  // Where sizes vary, the last tile along an axis is half empty on average.
+  const auto tiles_along = [](double length, int tile, bool varies) {
+    return varies ? greater(length / tile + 0.5, 1.0) : ceil_div(static_cast<int>(length), tile);
+  };
+  one.tiles = one.batches *
+              tiles_along(one.rows, kPortableRows, problem.row_divisor() != problem.rows) *
+              tiles_along(one.columns, tile_columns, problem.column_divisor() != problem.columns);
+  return one;
+}
+
+}  // namespace
+
+double copy_us(int64_t bytes, const Arch& arch) {
+  return kHelperUs + 2.0 * bytes / arch.bytes_per_us;
+}
+
+int resident_workgroups(const PortableShape& shape, const Arch& arch) {
+  // RDNA's unit has twice the LDS that one workgroup may take.
+  const int unit_bytes = is_rdna(arch.family) ? 2 * arch.shared_bytes : arch.shared_bytes;
+  const bool has_registers = shape.variant.size == TileSize::kNarrow || is_rdna(arch.family);
+  return clamped(unit_bytes / shape.shared_bytes(), 1, has_registers ? 3 : 1);
+}
+
+PortableEstimate estimate_portable(const GemmProblem& problem, const PortableShape& shape,
+                                   const Arch& arch) {
+  const Typical one = typical(problem, shape.columns);
+  const double units = arch.compute_units;
+  const double left_bytes = problem.four_bit ? 0.5 : 2.0;
+  const double bytes =
+      one.depth * (left_bytes * one.rows * (problem.left.batches > 1 ? one.batches : 1.0) +
+                   2.0 * one.columns * (problem.right.batches > 1 ? one.batches : 1.0));
+
+  // A short tile skips half its rows and a quarter of its columns at a time, and loads only what
+  // it has. Decoding a weight costs about as much as 96 more columns.
+  const double rows = lesser<double>(one.rows, kPortableRows);
+  const double columns = lesser<double>(one.columns, shape.columns);
+  const double multiplied = (rows > 64 ? kPortableRows : 96) *
+                            (greater(columns, 0.75 * shape.columns) + (problem.four_bit ? 96 : 0));
+  const double us_per_depth =
+      greater(2 * multiplied / (efficiency(shape) * arch.unit_flops_per_us),
+              (left_bytes * rows + 2 * columns) * units / (kCacheShare * arch.bytes_per_us));
+  const double tile_us = greater(one.depth * us_per_depth,
+                                 bytes / one.tiles * units / (kMemoryShare * arch.bytes_per_us));
+  const double fixed_us = kTileUs / resident_workgroups(shape, arch);
+
+  const auto tiles = static_cast<int64_t>(one.tiles);
+  const int64_t full_waves = tiles / arch.compute_units;
+  const int last_tiles = static_cast<int>(tiles % arch.compute_units);
+  const auto estimate = [&](int splits) {
+    const int last_waves = ceil_div(last_tiles * splits, arch.compute_units);
+    const double loop_us =
+        full_waves * (tile_us + fixed_us) + last_waves * (tile_us / splits + fixed_us);
+    const double join_us =
+        splits > 1 ? kHelperUs + 8 * rows * columns * last_tiles * splits / arch.bytes_per_us : 0.0;
+    // Whichever of the two limits is not the tighter still breaks a tie.
+    const double memory_us = bytes / arch.bytes_per_us;
+    return PortableEstimate{
+        greater(loop_us, memory_us) + 0.05 * lesser(loop_us, memory_us) + join_us,
+        splits > 1 ? last_tiles : 0, splits};
+  };
+  PortableEstimate best = estimate(1);
+  if (problem.is_grouped() || problem.wishes.batch_invariant || last_tiles == 0) return best;
+  const int most_splits = lesser(lesser(kMostSplits, problem.depth / kLeastSplitDepth),
+                                 3 * arch.compute_units / last_tiles);
+  for (int splits = 2; splits <= most_splits; ++splits) {
+    const PortableEstimate split = estimate(splits);
+    if (split.us < best.us) best = split;
+  }
+  return best;
+}
+
+}  // namespace wavefit
