@@ -68,7 +68,7 @@ class Gemm4Call {
       log_plan("gemm4", {sizes}, dtype_, arch_of(gpu_), explain_gemm4(problem_, arch_of(gpu_)));
     }
     if (gpu_ == nullptr) {
-      cpu::gemm4(operands_);
+      cpu::gemm(operands_.as_product(), &operands_.weight);
     } else {
       launch_gemm4(*gpu_, plan_, operands_, problem_.vector_activations, workspace.data,
                    submission);

@@ -16,7 +16,6 @@ int thread_count();
 
 // `weight` is the left operand if that is a 4-bit one, and else null. Offsets must be in order.
 void gemm(const Product& product, const Weight4bit* weight);
-void gemm4(const Gemm4Operands& operands);
 
 // A nested weight needs `workspace` to hold a float for each block.
 void quantize4(const Codec4Operands& operands, float* workspace);

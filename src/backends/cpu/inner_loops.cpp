@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "backends/cpu/convert.h"
+
 namespace wavefit::cpu {
 namespace {
 
@@ -10,6 +12,18 @@ void decode(const BytePlanes& planes, const uint8_t* packed, const float* scales
   for (int i = 0; i < chunks * kChunkBytes; ++i, out += 2) {
     out[0] = planes.codebook->values[packed[i] >> 4] * scales[i / kChunkBytes];
     out[1] = planes.codebook->values[packed[i] & 15] * scales[i / kChunkBytes];
+  }
+}
+
+void widen(const void* elements, FloatType type, int count, float* out) {
+  with_type(type, [&]<class T>(T) {
+    for (int i = 0; i < count; ++i) out[i] = to_float(static_cast<const T*>(elements)[i]);
+  });
+}
+
+void turn(const float* const* runs, int length, float* out, int pitch) {
+  for (int i = 0; i < length; ++i, out += pitch) {
+    for (int run = 0; run < kTurnedRuns; ++run) out[run] = runs[run][i];
   }
 }
 
@@ -34,11 +48,12 @@ void dot(const DotOperands& operands) {
 
 const InnerLoops& choose_loops() {
 #ifdef WF_HAVE_HIGHWAY
-  static constexpr InnerLoops kPlain = {"no SIMD", decode, dot};
+  static constexpr InnerLoops kPlain = {"no SIMD", decode, widen, turn, dot};
   const char* most = std::getenv("WAVEFIT_SIMD");
   if (const InnerLoops* simd = simd_loops(most == nullptr ? "" : most)) return *simd;
 #else
-  static constexpr InnerLoops kPlain = {"no SIMD (built without Highway)", decode, dot};
+  static constexpr InnerLoops kPlain = {"no SIMD (built without Highway)", decode, widen, turn,
+                                        dot};
 #endif
   return kPlain;
 }

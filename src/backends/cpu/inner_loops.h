@@ -1,15 +1,17 @@
-// The two loops in which the CPU's 4-bit GEMM spends its time, in the best form that this
-// processor can run.
+// The loops in which the CPU's products spend their time, in the best form that this processor can
+// run.
 #pragma once
 
 #include <cstdint>
 
+#include "core/floats.h"
 #include "layout/four_bit.h"
 
 namespace wavefit::cpu {
 
 inline constexpr int kDotRows = 4;
 inline constexpr int kDotMultiple = 16;  // floats in the widest vector
+inline constexpr int kTurnedRuns = 4;
 
 // Rows of floats, all `depth` long, which is a multiple of kDotMultiple.
 struct DotOperands {
@@ -34,6 +36,12 @@ struct InnerLoops {
   // Expands whole chunks, each under its own scale.
   void (*decode)(const BytePlanes& planes, const uint8_t* packed, const float* scales, int chunks,
                  float* out);
+
+  // Widens 16-bit elements, of which there are a multiple of kDotMultiple.
+  void (*widen)(const void* elements, FloatType type, int count, float* out);
+
+  // Puts element i of each of kTurnedRuns runs side by side, at out + i * pitch.
+  void (*turn)(const float* const* runs, int length, float* out, int pitch);
 
   // A token's sums do not depend on the other tokens, or on how many there are.
   void (*dot)(const DotOperands& operands);

@@ -15,7 +15,7 @@ class RunDecoder {
 
   // A run may start and end inside a chunk, and is followed by zeros.
   struct alignas(64) Buffer {
-    float values[kMaxRun + 2 * kChunkElements];
+    float values[kMaxRun + 2 * kChunkElements + kDotMultiple];  // an odd count of cache lines
   };
 
   explicit RunDecoder(const Weight4bit& weight) : weight_(weight) {
@@ -47,6 +47,8 @@ class RunDecoder {
     std::fill(run + length, run + round_up(length, kDotMultiple), 0.0F);
     return run;
   }
+
+  void prefetch(int64_t element) const { __builtin_prefetch(weight_.packed + element / 2); }
 
  private:
   void load_scales(int64_t first_chunk, int chunks, float* scales) const {

@@ -77,6 +77,40 @@ void decode(const BytePlanes& planes, const uint8_t* packed, const float* scales
   }
 }
 
+void widen(const void* elements, FloatType type, int count, float* out) {
+  const hn::CappedTag<float, kDotMultiple> floats;
+  const auto widen_all = [&]<class Half>(const Half* halves) HWY_ATTR {
+    const hn::Rebind<Half, decltype(floats)> narrow;
+    for (size_t i = 0; i < static_cast<size_t>(count); i += hn::Lanes(floats))
+      hn::StoreU(hn::PromoteTo(floats, hn::LoadU(narrow, halves + i)), floats, out + i);
+  };
+  if (type == FloatType::kBf16) {
+    widen_all(static_cast<const hwy::bfloat16_t*>(elements));
+  } else {
+    widen_all(static_cast<const hwy::float16_t*>(elements));
+  }
+}
+
+void turn(const float* const* runs, int length, float* out, int pitch) {
+  const hn::Full128<float> four;
+  const ptrdiff_t step = pitch;
+  int i = 0;
+  for (; i + 4 <= length; i += 4, out += 4 * step) {
+    const auto run = [&](int index) HWY_ATTR { return hn::LoadU(four, runs[index] + i); };
+    const auto low_even = hn::InterleaveLower(four, run(0), run(2));
+    const auto low_odd = hn::InterleaveLower(four, run(1), run(3));
+    const auto high_even = hn::InterleaveUpper(four, run(0), run(2));
+    const auto high_odd = hn::InterleaveUpper(four, run(1), run(3));
+    hn::StoreU(hn::InterleaveLower(four, low_even, low_odd), four, out);
+    hn::StoreU(hn::InterleaveUpper(four, low_even, low_odd), four, out + step);
+    hn::StoreU(hn::InterleaveLower(four, high_even, high_odd), four, out + 2 * step);
+    hn::StoreU(hn::InterleaveUpper(four, high_even, high_odd), four, out + 3 * step);
+  }
+  for (; i < length; ++i, out += step) {
+    for (int index = 0; index < kTurnedRuns; ++index) out[index] = runs[index][i];
+  }
+}
+
 template <int Tokens>
 void dot_tokens(const DotOperands& operands, ptrdiff_t first_token) {
   const hn::CappedTag<float, kDotMultiple> floats;
@@ -123,8 +157,10 @@ const InnerLoops* simd_loops(const char* most) {
   const std::string_view limit = most;
   if (limit == "none") return nullptr;
 #if HWY_ARCH_X86 && (HWY_TARGETS & HWY_AVX2) && (HWY_TARGETS & HWY_AVX3)
-  static constexpr InnerLoops kAvx512 = {"AVX-512", N_AVX3::decode, N_AVX3::dot};
-  static constexpr InnerLoops kAvx2 = {"AVX2", N_AVX2::decode, N_AVX2::dot};
+  static constexpr InnerLoops kAvx512 = {"AVX-512", N_AVX3::decode, N_AVX3::widen, N_AVX3::turn,
+                                         N_AVX3::dot};
+  static constexpr InnerLoops kAvx2 = {"AVX2", N_AVX2::decode, N_AVX2::widen, N_AVX2::turn,
+                                       N_AVX2::dot};
   if (limit != "avx2" && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw")) {
     return &kAvx512;
@@ -135,6 +171,7 @@ const InnerLoops* simd_loops(const char* most) {
   }
 #elif HWY_ARCH_ARM_A64 && !HWY_HAVE_SCALABLE
   static constexpr InnerLoops kNeon = {"NEON", HWY_STATIC_DISPATCH(decode),
+                                       HWY_STATIC_DISPATCH(widen), HWY_STATIC_DISPATCH(turn),
                                        HWY_STATIC_DISPATCH(dot)};
   return &kNeon;
 #endif
