@@ -129,30 +129,34 @@ def offsets(ends, device):
     )
 
 
+class _Entry:
+    """The operands of one dense product."""
+
+    def __init__(
+        self, device, dtype, accumulate, m, n, k, *, layout="nt", fits=("tight",) * 3, out_order="n",
+        batch=(), out_dtype=None, bias_dtype=None
+    ):
+        self.a = operand((*batch, m, k), dtype, device, layout[0], fits[0])
+        self.b = operand((*batch, k, n), dtype, device, layout[1], fits[1])
+        self.bias = bias_dtype and operand((1, n), bias_dtype, device, "n", fits[2])[0]
+        self.out = laid_out((*batch, m, n), out_dtype or dtype, device, out_order, fits[2])
+        self.result = self.out.view
+        self.held = self.result.normal_().double() if accumulate else 0
+
+    def check(self):
+        extra = self.held if self.bias is None else self.held + self.bias.double()
+        assert_matmul(self.result, self.a, self.b, extra)
+        self.out.assert_guards_intact()
+
+
 def check_gemm(
-    device,
-    m,
-    n,
-    k,
-    *,
-    layout="nt",
-    fits=("tight",) * 3,
-    out_order="n",
-    batch=(),
-    dtype=torch.bfloat16,
-    out_dtype=None,
-    bias_dtype=None,
-    accumulate=False,
-    **options,
+    device, m, n, k, *, dtype=torch.bfloat16, accumulate=False, batch_invariant=False,
+    always_check=False, **choices
 ):
-    a = operand((*batch, m, k), dtype, device, layout[0], fits[0])
-    b = operand((*batch, k, n), dtype, device, layout[1], fits[1])
-    out = laid_out((*batch, m, n), out_dtype or dtype, device, out_order, fits[2])
-    bias = bias_dtype and operand((1, n), bias_dtype, device, "n", fits[2])[0]
-    extra = out.view.normal_().double() if accumulate else 0
-    guarded(wf.gemm, a, b, bias, out=out.view, accumulate=accumulate, **options)
-    assert_matmul(out.view, a, b, extra if bias is None else extra + bias.double())
-    out.assert_guards_intact()
+    entry = _Entry(device, dtype, accumulate, m, n, k, **choices)
+    options = {"batch_invariant": batch_invariant, "always_check": always_check}
+    guarded(wf.gemm, entry.a, entry.b, entry.bias, out=entry.result, accumulate=accumulate, **options)
+    entry.check()
 
 
 def check_grouped(
@@ -208,6 +212,15 @@ def check_grouped(
     guarded(wf.grouped_gemm, a, b, offs, bias, out=out.view, accumulate=accumulate, **options)
     assert_grouped(out.view, a, values, ends, extra, None if weight is None else dtype)
     out.assert_guards_intact()
+
+
+def check_list(device, entries, *, dtype=torch.bfloat16, accumulate=False, **options):
+    """An entry is (m, n, k) and a dict with any of check_gemm's choices for one product."""
+    made = [_Entry(device, dtype, accumulate, *sizes, **choices) for sizes, choices in entries]
+    a, b, bias, out = ([getattr(e, name) for e in made] for name in ("a", "b", "bias", "result"))
+    guarded(wf.gemm_list, a, b, bias, out=out, accumulate=accumulate, **options)
+    for entry in made:
+        entry.check()
 
 
 class Draws(random.Random):

@@ -7,6 +7,7 @@ from products import (
     Draws,
     check_gemm,
     check_grouped,
+    check_list,
     guarded,
     is_simulated,
     operand,
@@ -58,6 +59,22 @@ def test_4bit_experts(place):
         cases.append(((draws.choice(["m", "m", "m", None]), sizes, m, n, k), options))
     with running_on(place) as device:
         run_cases(lambda *sizes, **options: check_grouped(device, *sizes, **options), cases)
+
+
+def test_lists(place):
+    draws, (count, most) = Draws(f"list {place}"), scale_of(place)
+    shared = ["dtype", "accumulate", "batch_invariant", "always_check"]
+    cases = []
+    for _ in range(max(count // 6, 2)):
+        options, entries = draws.options(), []
+        length = 3 if is_simulated(place) else draws.size(40)
+        for _ in range(length):
+            own = draws.options() if draws.random() < 0.2 else options | {"fits": ["padded"] * 3}
+            sizes = [draws.size(most // 2) * (draws.random() > 0.03) for _ in range(3)]
+            entries.append((sizes, {name: own[name] for name in own if name not in shared}))
+        cases.append(((entries,), {name: options[name] for name in shared}))
+    with running_on(place) as device:
+        run_cases(lambda entries, **options: check_list(device, entries, **options), cases)
 
 
 def check_4bit(device, m, n, k, *, dtype, transpose, weight, bias_dtype, packed_offset):

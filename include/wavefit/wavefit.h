@@ -202,6 +202,18 @@ WAVEFIT_API wavefit_status wavefit_gemm(const wavefit_tensor* a, const wavefit_t
                                         const wavefit_tensor* bias, const wavefit_tensor* out,
                                         const wavefit_gemm_options* options);
 
+WAVEFIT_API wavefit_status wavefit_gemm_list_workspace(
+    size_t count, const wavefit_tensor* a, const wavefit_tensor* b, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_gemm_options* options, size_t* bytes);
+
+/* out[i] = a[i] x b[i] + bias[i] for up to 4096 matrices, each of its own M, N and K, on one device
+ * and with operands of one type. The four are arrays of `count` in host memory, which is not needed
+ * after the call returns. `bias` may be null, and an entry of it that is all zeros means none. */
+WAVEFIT_API wavefit_status wavefit_gemm_list(size_t count, const wavefit_tensor* a,
+                                             const wavefit_tensor* b, const wavefit_tensor* bias,
+                                             const wavefit_tensor* out,
+                                             const wavefit_gemm_options* options);
+
 typedef struct wavefit_grouped_gemm_options {
   size_t struct_size;
   void* stream;

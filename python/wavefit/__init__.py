@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from wavefit._devices import Backend, Device, backends, init
 from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
-from wavefit._gemm import gemm, grouped_gemm
+from wavefit._gemm import gemm, gemm_list, grouped_gemm
 from wavefit._library import cmake_prefix, version
 from wavefit._plans import Plan, plan
 from wavefit._simulation import Report, simulate
@@ -35,6 +35,7 @@ __all__ = [
     "dequantize_4bit",
     "gemm",
     "gemm_4bit",
+    "gemm_list",
     "grouped_gemm",
     "init",
     "plan",

@@ -41,6 +41,8 @@ _STREAM_OPTIONS = struct.Struct("=2Q")
 _WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
 
+NO_TENSOR = bytes(_TENSOR[0].size)
+
 
 def check_rank(shape: Sequence[int], name: str) -> None:
     if len(shape) > MAX_RANK:

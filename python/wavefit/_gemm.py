@@ -1,4 +1,4 @@
-"""The dense and grouped products."""
+"""The dense, grouped and list products."""
 
 import math
 from collections.abc import Sequence
@@ -103,6 +103,59 @@ def grouped_gemm(
         workspace,
     )
     return delivered(target, out, call.framework)
+
+
+def gemm_list(
+    a: Sequence[Array],
+    b: Sequence[Array],
+    bias: Sequence[Array | None] | None = None,
+    *,
+    out: Sequence[Array] | None = None,
+    out_dtype: Any = None,
+    accumulate: bool = False,
+    batch_invariant: bool = False,
+    workspace: Array | None = None,
+    always_check: bool = False,
+) -> list[Array]:
+    """`a[i] @ b[i] + bias[i]` for up to 4096 matrices, each with its own M, N and K.
+
+    On a GPU, aligned entries with the same layouts share one launch. The rest are as in `gemm`.
+    """
+    count = len(_listed(a, "a"))
+    biases = [None] * count if bias is None else _listed(bias, "bias", count)
+    outs = [None] * count if out is None else _listed(out, "out", count)
+    entries = list(zip(a, _listed(b, "b", count), biases, outs, strict=True))
+    if not entries:
+        return []
+    call = _Call(framework_of(a[0], "a[0]"))
+    described, targets = [], []
+    for index, (left, right, addend, given) in enumerate(entries):
+        try:
+            operands = call.read(left, "a"), call.read(right, "b")
+            shape = _matmul_shape(left.shape, right.shape) if given is None else _UNFIT
+            targets.append(call.result(left, shape, given, out_dtype, accumulate))
+            rest = call.read_optional(addend, "bias") or _abi.NO_TENSOR
+            described.append((*operands, rest, call.framework.describe(targets[-1], "out")))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"entry {index}: {error}") from None
+    run_with_workspace(
+        lib.wavefit_gemm_list_workspace,
+        lib.wavefit_gemm_list,
+        (count, *map(b"".join, zip(*described, strict=True))),
+        call.framework,
+        call.framework.placement(a[0], "a"),
+        (bool(accumulate), bool(batch_invariant), bool(always_check)),
+        workspace,
+    )
+    return [delivered(*pair, call.framework) for pair in zip(targets, outs, strict=True)]
+
+
+def _listed(arrays: Sequence[Array], name: str, count: int | None = None) -> Sequence[Array]:
+    if not isinstance(arrays, list | tuple):
+        raise TypeError(f"{name} is a {type(arrays).__name__}, but must be a list or a tuple")
+    if count not in (None, len(arrays)):
+        raise ValueError(f"{name} has {len(arrays)} entries, but a has {count}")
+    return arrays
 
 
 class _Call:

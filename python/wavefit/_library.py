@@ -37,6 +37,9 @@ def _declare() -> None:
     for name, operands in [("gemm", 4), ("grouped_gemm", 5), ("grouped_gemm_4bit", 5)]:
         getattr(lib, f"wavefit_{name}_workspace").argtypes = [packed] * (operands + 1) + [size]
         getattr(lib, f"wavefit_{name}").argtypes = [packed] * (operands + 1)
+    gemm_list: list[Any] = [ctypes.c_size_t, *[packed] * 5]
+    lib.wavefit_gemm_list_workspace.argtypes = [*gemm_list, size]
+    lib.wavefit_gemm_list.argtypes = gemm_list
     lib.wavefit_plan_create.argtypes = [packed, ctypes.c_char_p, pointer(pointer(_abi.Plan))]
     lib.wavefit_plan_destroy.argtypes = [pointer(_abi.Plan)]
     lib.wavefit_plan_destroy.restype = lib.wavefit_simulation_destroy.restype = None

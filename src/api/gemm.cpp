@@ -98,10 +98,7 @@ class GemmCall {
     has_rows_ = a.view.rank > 1;
     has_columns_ = b.view.rank > 1;
     sizes_ = {size_from_end(a, -2), has_columns_ ? size_from_end(b, -1) : 1, size_from_end(a, -1)};
-    if (size_from_end(b, has_columns_ ? -2 : -1) != sizes_.k) {
-      refuse("b has shape ", b.shape, ", but must have K = ", sizes_.k, " rows, since a has shape ",
-             a.shape);
-    }
+    require_depth(a.shape, b.shape, "b");
     size_t rank = 0;
     for (int axis = -greater(a.view.rank, b.view.rank); axis < -2; ++axis) {
       const int64_t of_a = size_from_end(a, axis);

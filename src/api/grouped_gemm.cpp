@@ -99,10 +99,7 @@ class GroupedCall {
               .batches = b_grouped ? b.sizes[0] : a.shape.sizes[0],
               .ragged = a_grouped ? (b_grouped ? Ragged::kNone : Ragged::kColumns)
                                   : (b_grouped ? Ragged::kRows : Ragged::kDepth)};
-    if (b.sizes.last(2)[0] != sizes_.k) {
-      refuse(b_name_, " has shape ", b, ", but must have K = ", sizes_.k,
-             " rows, since a has shape ", a.shape);
-    }
+    require_depth(a.shape, b, b_name_);
     if (a_grouped && a.shape.sizes[0] != sizes_.batches) {
       refuse(b_name_, " has shape ", b, ", but must have ", a.shape.sizes[0],
              " groups, since a has shape ", a.shape);

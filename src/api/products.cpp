@@ -38,17 +38,25 @@ void check_product_sizes(const ProductSizes& sizes) {
   check_extent("N", sizes.n);
   check_extent("K", sizes.k);
   check_extent("the count of batches", sizes.batches);
-  const bool ragged_m = sizes.ragged == Ragged::kRows;
-  const bool ragged_n = sizes.ragged == Ragged::kColumns;
-  const auto padded = [&](int64_t extent, bool ragged) {
-    return round_up(extent, kLeastTile) + (ragged ? kLeastTile * sizes.batches : 0);
-  };
-  const int64_t batches = ragged_m || ragged_n ? 1 : sizes.batches;
-  if (batches > 0 &&
-      padded(sizes.m, ragged_m) * padded(sizes.n, ragged_n) > kMaxProductOutputs / batches) {
+  const bool one_result = sizes.ragged == Ragged::kRows || sizes.ragged == Ragged::kColumns;
+  const int64_t batches = one_result ? 1 : sizes.batches;
+  if (batches > 0 && padded_outputs(sizes) > kMaxProductOutputs / batches) {
     refuse("the result is ", batches, " x ", sizes.m, " x ", sizes.n,
            ", but the limit is 2^35 elements, with each M and N rounded up to ", kLeastTile);
   }
+}
+
+int64_t padded_outputs(const ProductSizes& sizes) {
+  const auto padded = [&](int64_t extent, Ragged axis) {
+    return round_up(extent, kLeastTile) + (sizes.ragged == axis ? kLeastTile * sizes.batches : 0);
+  };
+  return padded(sizes.m, Ragged::kRows) * padded(sizes.n, Ragged::kColumns);
+}
+
+void require_depth(Shape a, Shape b, const char* b_name) {
+  if (b.sizes.last(lesser(b.sizes.size(), 2))[0] == a.sizes.back()) return;
+  refuse(b_name, " has shape ", b, ", but must have K = ", a.sizes.back(),
+         " rows, since a has shape ", a);
 }
 
 Product sized_product(const ProductSizes& sizes, FloatType type) {

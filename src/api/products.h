@@ -18,6 +18,12 @@ struct ProductSizes {
 void check_group_count(int64_t groups);
 void check_product_sizes(const ProductSizes& sizes);
 
+// The outputs of one batch, or of all groups along M or N, as they count towards the limit.
+int64_t padded_outputs(const ProductSizes& sizes);
+
+// The last axis of `a` must match the rows of `b`, or its one axis.
+void require_depth(Shape a, Shape b, const char* b_name);
+
 // A product of these sizes, which must be within the limits, with no operands yet.
 Product sized_product(const ProductSizes& sizes, FloatType type);
 

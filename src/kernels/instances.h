@@ -72,6 +72,7 @@
 
 #define WF_GEMM_HELPER_KERNELS(X)                                              \
   X(gemm_decode_panel, GemmDecodePanel)                                        \
+  X(gemm_upload, GemmUpload)                                                   \
   X(gemm_join, GemmJoin)                                                       \
   X(gemm_repack, GemmRepack)
 

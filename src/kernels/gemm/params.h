@@ -25,6 +25,16 @@ struct RepackParams {
   int64_t vectors;  // in all of `to`
 };
 
+// Bytes that reach the device as a kernel's argument, which a captured graph keeps a copy of.
+struct UploadParams {
+  static constexpr int kMostWords =
+      478;  // a launch takes 4 KB, of which AMD's runtime needs 256 bytes
+
+  uint64_t* to;
+  int64_t count;
+  uint64_t words[kMostWords];
+};
+
 // In both stacks, a row is a contiguous run.
 struct DecodePanelParams {
   Weight4bit weight;

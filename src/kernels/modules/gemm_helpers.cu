@@ -1,6 +1,7 @@
 #include "kernels/gemm/decode_panel.h"
 #include "kernels/gemm/join.h"
 #include "kernels/gemm/repack.h"
+#include "kernels/gemm/upload.h"
 #include "kernels/instances.h"
 
 namespace wavefit {

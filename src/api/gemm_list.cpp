@@ -1,0 +1,164 @@
+// A list of products, each with its own pointers and sizes.
+#include "plan/gemm_list.h"
+
+#include <vector>
+
+#include "api/boundary.h"
+#include "api/explain.h"
+#include "api/products.h"
+#include "api/remembered.h"
+#include "backends/cpu/cpu.h"
+#include "backends/devices.h"
+#include "backends/launch_gemm_list.h"
+
+namespace wavefit {
+namespace {
+
+struct ListArguments {
+  size_t count;
+  const wavefit_tensor* a;
+  const wavefit_tensor* b;
+  const wavefit_tensor* bias;
+  const wavefit_tensor* out;
+};
+
+// One call, checked and planned.
+class ListCall {
+ public:
+  ListCall(const ListArguments& list, const wavefit_gemm_options* options)
+      : options_(read_options(options)) {
+    if (list.count == 0) return;
+    if (list.count > kMaxGroups)
+      refuse("the list has ", list.count, " entries, but the limit is ", kMaxGroups);
+    dtype_ = required(list.a, "a").dtype;
+    required(list.b, "b");
+    required(list.out, "out");
+    std::vector<Product> entries;
+    int64_t outputs = 0;
+    for (size_t i = 0; i < list.count; ++i) {
+      try {
+        entries.push_back(take_entry(list, i));
+      } catch (const Refusal& refusal) {
+        fail(refusal.status(), "entry ", i, ": ", refusal.what());
+      }
+      outputs += padded_outputs({entries[i].rows, entries[i].columns, 0});
+    }
+    if (outputs > kMaxProductOutputs)
+      refuse("the results have ", outputs,
+             " elements, with each M and N rounded up to 8, but the limit is 2^35");
+    gpu_ = find_gpu(list.a->device);
+    plan_ = plan_gemm_list(entries, wishes_of(options_), arch_of(gpu_),
+                           remembered<plan_gemm, GemmProblem>);
+  }
+
+  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+
+  void run() {
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    require_outputs_apart();
+    require_apart(workspace.footprint, read_);
+    require_apart(workspace.footprint, written_);
+    written_.push_back(workspace.footprint);
+    for (const ListLaunch& launch : plan_.parts) {
+      if (logging_plans()) {
+        const GemmProblem& problem = launch.problem;
+        const int64_t sizes[] = {problem.batches, problem.rows, problem.columns, problem.depth};
+        log_plan("gemm_list", {sizes}, dtype_, arch_of(gpu_), explain_gemm(problem, arch_of(gpu_)));
+      }
+      if (gpu_ == nullptr) {
+        cpu::gemm(launch.entries.front(), nullptr);
+      } else {
+        launch_gemm_list(*gpu_, launch, workspace.data, {options_.stream, read_, written_});
+      }
+    }
+  }
+
+ private:
+  static constexpr size_t kInputs = 3;  // of each entry
+
+  Product take_entry(const ListArguments& list, size_t index) {
+    const auto checked = [&](const wavefit_tensor* tensors, const char* name) {
+      return check_tensor(tensors + index, name, list.a->device, "the first a");
+    };
+    const CheckedTensor a = checked(list.a, "a");
+    const CheckedTensor b = checked(list.b, "b");
+    const FloatType type = operand_type(a.view.dtype, "a");
+    require_dtype(a, dtype_, " like the first a");
+    require_dtype(b, dtype_, " like a");
+    for (const CheckedTensor* operand : {&a, &b}) {
+      if (operand->view.rank != 2)
+        refuse(operand->footprint.name, " has shape ", operand->shape, ", but must have two axes");
+    }
+    require_depth(a.shape, b.shape, "b");
+    const int64_t shape[] = {a.view.sizes[0], b.view.sizes[1]};
+    const ProductSizes sizes = {shape[0], shape[1], a.view.sizes[1]};
+    check_product_sizes(sizes);
+    const CheckedTensor out = checked(list.out, "out");
+    require_shape(out, {shape});
+    require_distinct_elements(out);
+
+    Product product = sized_product(sizes, type);
+    product.left = as_stack(a);
+    product.right = as_stack(b).transposed();
+    product.out = as_stack(out);
+    product.out_type = out.float_type();
+    product.accumulate = options_.accumulate != 0;
+    read_.insert(read_.end(), {a.footprint, b.footprint, {"bias"}});
+    written_.push_back(out.footprint);
+    if (list.bias != nullptr && list.bias[index].dtype != 0) {
+      const CheckedTensor bias = checked(list.bias, "bias");
+      require_broadcast(bias, {shape});
+      product.bias = as_stack(bias);
+      product.bias_type = bias.float_type();
+      read_.back() = bias.footprint;
+    }
+    return product;
+  }
+
+  // Sorts the outputs, since trying every pair would take longer than the products.
+  void require_outputs_apart() const {
+    std::vector<const Footprint*> sorted;
+    for (const Footprint& out : written_) {
+      if (out.begin < out.end) sorted.push_back(&out);
+    }
+    std::ranges::sort(sorted, {}, &Footprint::begin);
+    const auto require = [&](const Footprint* out, const Footprint& other, size_t entry) {
+      if (greater(out->begin, other.begin) >= lesser(out->end, other.end)) return;
+      refuse("out of entry ", out - written_.data(), " overlaps ", other.name, " of entry ", entry,
+             " in memory, but must lie apart from it");
+    };
+    for (size_t i = 1; i < sorted.size(); ++i)
+      require(sorted[i], *sorted[i - 1], sorted[i - 1] - written_.data());
+    for (size_t i = 0; i < read_.size(); ++i) {
+      const auto next = std::ranges::upper_bound(sorted, read_[i].begin, {}, &Footprint::end);
+      if (next != sorted.end()) require(*next, read_[i], i / kInputs);
+    }
+  }
+
+  wavefit_gemm_options options_;
+  int32_t dtype_ = 0;
+  std::vector<Footprint> read_;
+  std::vector<Footprint> written_;
+  Gpu* gpu_ = nullptr;
+  ListPlan plan_;
+};
+
+}  // namespace
+}  // namespace wavefit
+
+using namespace wavefit;
+
+wavefit_status wavefit_gemm_list_workspace(size_t count, const wavefit_tensor* a,
+                                           const wavefit_tensor* b, const wavefit_tensor* bias,
+                                           const wavefit_tensor* out,
+                                           const wavefit_gemm_options* options, size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = ListCall({count, a, b, bias, out}, options).workspace_bytes();
+  });
+}
+
+wavefit_status wavefit_gemm_list(size_t count, const wavefit_tensor* a, const wavefit_tensor* b,
+                                 const wavefit_tensor* bias, const wavefit_tensor* out,
+                                 const wavefit_gemm_options* options) {
+  return guarded([&] { ListCall({count, a, b, bias, out}, options).run(); });
+}
