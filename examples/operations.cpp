@@ -1,7 +1,10 @@
 // Runs every operation through the C++ interface, on the GPU where there is one.
+#include <algorithm>
 #include <bit>
 #include <cmath>
+#include <functional>
 #include <iostream>
+#include <numeric>
 #include <random>
 #include <span>
 #include <vector>
@@ -52,39 +55,109 @@ std::vector<Bf16> random_bf16(int64_t count) {
   return values;
 }
 
-// Gives the product's relative error against the dequantised weight.
-double four_bit_error(wf::Device device, int64_t m, int64_t n, int64_t k) {
-  const Memory w(device, random_bf16(n * k));
-  const wf::Tensor w_view = wf::tensor(w.data(), WAVEFIT_BF16, {n, k}, device);
-  wf::Weight4bit weight = wf::weight_4bit({n, k}, {.code = WAVEFIT_NF4}, device);
-  const Memory storage(device, wf::storage_bytes(weight));
+// The relative error of rows of K activations times the transposes of [N, K] weights. Row i takes
+// the weight of the first group whose end is past it.
+double product_error(const Memory& a, const std::vector<float>& weights, const Memory& y,
+                     const std::vector<int32_t>& ends, int64_t n, int64_t k) {
+  const auto activations = a.read<Bf16>();
+  const auto found = y.read<Bf16>();
+  double error = 0;
+  double norm = 0;
+  for (int64_t i = 0; i < std::ssize(found); ++i) {
+    const int64_t group = std::ranges::upper_bound(ends, i / n) - ends.begin();
+    double expected = 0;
+    for (int64_t j = 0; j < k; ++j)
+      expected += double{widen(activations[i / n * k + j])} * weights[(group * n + i % n) * k + j];
+    error += std::pow(widen(found[i]) - expected, 2);
+    norm += expected * expected;
+  }
+  return std::sqrt(error / norm);
+}
+
+// Quantises into `storage`, and gives the values that the weight then stands for.
+std::vector<float> quantize(wf::Weight4bit& weight, const Memory& storage, wf::Sizes sizes) {
+  const int64_t count = std::reduce(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies());
+  const Memory w(weight.device, random_bf16(count));
+  const wf::Tensor w_view = wf::tensor(w.data(), WAVEFIT_BF16, sizes, weight.device);
   wf::bind_storage(weight, storage.buffer());
-  const Memory scratch(device, wf::quantize_4bit_workspace(w_view, weight));
+  const Memory scratch(weight.device, wf::quantize_4bit_workspace(w_view, weight));
   wf::quantize_4bit(w_view, weight, {.workspace = scratch.buffer()});
 
-  const Memory dense(device, n * k * sizeof(float));
-  wf::dequantize_4bit(weight, wf::tensor(dense.data(), WAVEFIT_FP32, {n, k}, device));
+  const Memory dense(weight.device, count * sizeof(float));
+  wf::dequantize_4bit(weight, wf::tensor(dense.data(), WAVEFIT_FP32, sizes, weight.device));
+  return dense.read<float>();
+}
 
-  const std::vector<Bf16> activations = random_bf16(m * k);
-  const Memory a(device, activations);
+double four_bit_error(wf::Device device, int32_t m, int64_t n, int64_t k) {
+  wf::Weight4bit weight = wf::weight_4bit({n, k}, {.code = WAVEFIT_NF4}, device);
+  const Memory storage(device, wf::storage_bytes(weight));
+  const std::vector<float> values = quantize(weight, storage, {n, k});
+
+  const Memory a(device, random_bf16(m * k));
   const Memory y(device, m * n * sizeof(Bf16));
   const wf::Tensor a_view = wf::tensor(a.data(), WAVEFIT_BF16, {m, k}, device);
   const wf::Tensor y_view = wf::tensor(y.data(), WAVEFIT_BF16, {m, n}, device);
   const Memory workspace(device, wf::gemm_4bit_workspace(a_view, weight, y_view));
   wf::gemm_4bit(a_view, weight, y_view, {.workspace = workspace.buffer()});
+  return product_error(a, values, y, {m}, n, k);
+}
 
-  const auto values = dense.read<float>();
-  const auto found = y.read<Bf16>();
-  double error = 0;
-  double norm = 0;
-  for (int64_t i = 0; i < m * n; ++i) {
-    double expected = 0;
-    for (int64_t j = 0; j < k; ++j)
-      expected += double{widen(activations[i / n * k + j])} * values[i % n * k + j];
-    error += std::pow(widen(found[i]) - expected, 2);
-    norm += expected * expected;
+// A mixture-of-experts layer, done in four ways. Gives the worst error.
+double experts_error(wf::Device device, const std::vector<int32_t>& ends, int64_t n, int64_t k) {
+  const int64_t groups = std::ssize(ends);
+  const int64_t m = ends.back();
+  const std::vector<Bf16> experts = random_bf16(groups * n * k);
+  std::vector<float> values(experts.size());
+  std::ranges::transform(experts, values.begin(), widen);
+  const Memory w(device, experts);
+  const Memory a(device, random_bf16(m * k));
+  const Memory y(device, m * n * sizeof(Bf16));
+  const auto view = [&](const Memory& memory, int64_t first, wf::Sizes sizes) {
+    return wf::tensor(static_cast<Bf16*>(memory.data()) + first, WAVEFIT_BF16, sizes, device);
+  };
+  double worst = 0;
+  const auto run = [&](size_t workspace_bytes, const auto& product) {
+    const std::vector<Bf16> zeros(m * n);
+    copy_bytes(device, y.data(), zeros.data(), y.buffer().bytes);
+    const Memory workspace(device, workspace_bytes);
+    product(workspace.buffer());
+    const double error = product_error(a, values, y, ends, n, k);
+    worst = std::isnan(error) ? error : std::max(worst, error);
+  };
+
+  // With the groups' sizes on the host: one at a time, or as a list.
+  std::vector<wf::Tensor> as;
+  std::vector<wf::Tensor> bs;
+  std::vector<wf::Tensor> ys;
+  size_t most_bytes = 0;
+  for (int64_t group = 0, first = 0; group < groups; first = ends[group++]) {
+    as.push_back(view(a, first * k, {ends[group] - first, k}));
+    bs.push_back(wf::transposed(view(w, group * n * k, {n, k})));
+    ys.push_back(view(y, first * n, {ends[group] - first, n}));
+    most_bytes = std::max(most_bytes, wf::gemm_workspace(as.back(), bs.back(), ys.back()));
   }
-  return std::sqrt(error / norm);
+  run(most_bytes, [&](wf::Buffer workspace) {
+    for (int64_t i = 0; i < groups; ++i) wf::gemm(as[i], bs[i], ys[i], {.workspace = workspace});
+  });
+  run(wf::gemm_list_workspace(as, bs, ys),
+      [&](wf::Buffer workspace) { wf::gemm_list(as, bs, ys, {.workspace = workspace}); });
+
+  // With them on the device, for 16-bit and for 4-bit experts.
+  const Memory offsets(device, ends);
+  const wf::Tensor offs = wf::tensor(offsets.data(), WAVEFIT_INT32, {groups}, device);
+  const auto run_grouped = [&](const auto& b) {
+    const wf::Tensor a_view = view(a, 0, {m, k});
+    const wf::Tensor y_view = view(y, 0, {m, n});
+    run(wf::grouped_gemm_workspace(a_view, b, y_view, {.offs = &offs}), [&](wf::Buffer workspace) {
+      wf::grouped_gemm(a_view, b, y_view, {.offs = &offs, .workspace = workspace});
+    });
+  };
+  run_grouped(wf::transposed(view(w, 0, {groups, n, k})));
+  wf::Weight4bit weight = wf::weight_4bit({groups, n, k}, {}, device);
+  const Memory storage(device, wf::storage_bytes(weight));
+  values = quantize(weight, storage, {groups, n, k});
+  run_grouped(weight);
+  return worst;
 }
 
 // Rounds a matrix to FP8 in two ways, and checks that they, and a transpose of one, agree.
@@ -127,9 +200,10 @@ int main() try {
   std::cout << info.name << " runs " << plan->kernel << ": " << plan->reasons[0] << '\n';
 
   const double error = four_bit_error(device, 16, 512, 2048);
-  const bool correct = error < 3.5e-3 && eight_bit_agrees(device, 300, 200);
-  std::cout << "4-bit error " << error << ": " << (correct ? "correct" : "WRONG") << " on "
-            << device_label(device) << '\n';
+  const double experts = experts_error(device, {37, 37, 150, 200}, 96, 256);
+  const bool correct = error < 3.5e-3 && experts < 3.5e-3 && eight_bit_agrees(device, 300, 200);
+  std::cout << "4-bit error " << error << ", experts' error " << experts << ": "
+            << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';
   return correct ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

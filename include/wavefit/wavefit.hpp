@@ -7,6 +7,7 @@
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "wavefit/wavefit.h"
 
@@ -180,6 +181,139 @@ inline void gemm_4bit(const Tensor& a, const Weight4bit& weight, const Tensor& o
                       const Gemm4bitOptions& options = {}) {
   const auto c_options = detail::to_c(options);
   check(wavefit_gemm_4bit(&a, &weight, options.bias, &out, &c_options));
+}
+
+// The same memory with its last two axes swapped, such as a weight of [N, K] to use as `b`.
+inline Tensor transposed(Tensor view) {
+  if (view.rank < 2 || view.rank > WAVEFIT_MAX_RANK) {
+    throw Error(WAVEFIT_INVALID_VALUE,
+                "view has rank " + std::to_string(view.rank) + ", but must have 2 to 8 axes");
+  }
+  std::swap(view.sizes[view.rank - 2], view.sizes[view.rank - 1]);
+  std::swap(view.strides[view.rank - 2], view.strides[view.rank - 1]);
+  return view;
+}
+
+struct GemmOptions {
+  const Tensor* bias = nullptr;
+  void* stream = nullptr;
+  Buffer workspace = {};
+  bool accumulate = false;
+  bool batch_invariant = false;
+  bool always_check = false;
+};
+
+struct GroupedGemmOptions {
+  const Tensor* offs = nullptr;
+  const Tensor* bias = nullptr;
+  void* stream = nullptr;
+  Buffer workspace = {};
+  bool accumulate = false;
+  bool batch_invariant = false;
+  bool always_check = false;
+  bool transpose = true;  // of 4-bit experts
+};
+
+struct GemmListOptions {
+  std::span<const Tensor> bias = {};  // NOLINT(readability-redundant-member-init)
+  void* stream = nullptr;
+  Buffer workspace = {};
+  bool accumulate = false;
+  bool batch_invariant = false;
+  bool always_check = false;
+};
+
+namespace detail {
+
+template <class Struct, class Options>
+Struct product_options(const Options& options) {
+  auto c_options = sized<Struct>();
+  c_options.stream = options.stream;
+  c_options.workspace = options.workspace;
+  c_options.accumulate = options.accumulate ? 1 : 0;
+  c_options.batch_invariant = options.batch_invariant ? 1 : 0;
+  c_options.always_check = options.always_check ? 1 : 0;
+  if constexpr (requires { options.transpose; }) c_options.untransposed = options.transpose ? 0 : 1;
+  return c_options;
+}
+
+// Gives the list's bias, or null.
+inline const Tensor* check_list(std::span<const Tensor> a, std::span<const Tensor> b,
+                                std::span<const Tensor> out, std::span<const Tensor> bias) {
+  const auto require = [&](std::span<const Tensor> list, const char* name) {
+    if (list.size() == a.size()) return;
+    throw Error(WAVEFIT_INVALID_VALUE, name + (" has " + std::to_string(list.size())) +
+                                           " entries, but a has " + std::to_string(a.size()));
+  };
+  require(b, "b");
+  require(out, "out");
+  if (bias.empty()) return nullptr;
+  require(bias, "bias");
+  return bias.data();
+}
+
+}  // namespace detail
+
+inline size_t gemm_workspace(const Tensor& a, const Tensor& b, const Tensor& out,
+                             const GemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_gemm_workspace(&a, &b, options.bias, &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void gemm(const Tensor& a, const Tensor& b, const Tensor& out,
+                 const GemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_gemm_options>(options);
+  check(wavefit_gemm(&a, &b, options.bias, &out, &c_options));
+}
+
+inline size_t grouped_gemm_workspace(const Tensor& a, const Tensor& b, const Tensor& out,
+                                     const GroupedGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_grouped_gemm_options>(options);
+  size_t bytes = 0;
+  check(
+      wavefit_grouped_gemm_workspace(&a, &b, options.offs, options.bias, &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& out,
+                         const GroupedGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_grouped_gemm_options>(options);
+  check(wavefit_grouped_gemm(&a, &b, options.offs, options.bias, &out, &c_options));
+}
+
+inline size_t grouped_gemm_workspace(const Tensor& a, const Weight4bit& b, const Tensor& out,
+                                     const GroupedGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_grouped_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_grouped_gemm_4bit_workspace(&a, &b, options.offs, options.bias, &out, &c_options,
+                                            &bytes));
+  return bytes;
+}
+
+inline void grouped_gemm(const Tensor& a, const Weight4bit& b, const Tensor& out,
+                         const GroupedGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_grouped_gemm_options>(options);
+  check(wavefit_grouped_gemm_4bit(&a, &b, options.offs, options.bias, &out, &c_options));
+}
+
+inline size_t gemm_list_workspace(std::span<const Tensor> a, std::span<const Tensor> b,
+                                  std::span<const Tensor> out,
+                                  const GemmListOptions& options = {}) {
+  const Tensor* bias = detail::check_list(a, b, out, options.bias);
+  const auto c_options = detail::product_options<wavefit_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_gemm_list_workspace(a.size(), a.data(), b.data(), bias, out.data(), &c_options,
+                                    &bytes));
+  return bytes;
+}
+
+inline void gemm_list(std::span<const Tensor> a, std::span<const Tensor> b,
+                      std::span<const Tensor> out, const GemmListOptions& options = {}) {
+  const Tensor* bias = detail::check_list(a, b, out, options.bias);
+  const auto c_options = detail::product_options<wavefit_gemm_options>(options);
+  check(wavefit_gemm_list(a.size(), a.data(), b.data(), bias, out.data(), &c_options));
 }
 
 struct TransposeOptions {
