@@ -42,6 +42,12 @@ def test_plan_prints_the_same_plan_in_every_form(command):
     "problem",
     [
         "gemm4 3x70x129 1x1x1",
+        "gemm 33x70x129 1x1x1 --layout tn --batches 2",
+        "grouped 50x24x40 --groups 5 --skewed",
+        "grouped 50x24x64 --four-bit --untransposed --dtype fp16",
+        "grouped 20x24x90 --ragged k --layout tn",
+        "grouped 20x24x90 --ragged n",
+        "grouped 20x24x90 --ragged none --groups 2",
         "quantize4 64x65 --code fp4",
         "dequantize4 999 --plain",
         "transpose 5x6x7 --perm 2,0,1 --dtype fp8",
@@ -56,7 +62,8 @@ def test_bench_checks_and_times(command, device, problem):
 
 
 @pytest.mark.parametrize(
-    "problem", ["gemm4 3x8x64", "transpose 128x128 --dtype int8", "cast_transpose 9x9"]
+    "problem",
+    ["gemm 20x24x32", "gemm4 3x8x64", "transpose 128x128 --dtype int8", "cast_transpose 9x9"],
 )
 def test_simulate_checks_and_reports(command, problem):
     report = json.loads(command(f"simulate {problem} --arch gfx1201 --json").out)
@@ -79,6 +86,8 @@ def test_bench_fails_on_a_wrong_result(command, monkeypatch):
         ("plan gemm4 1x2", "takes M, N and K"),
         ("plan gemm4 1x2x3 --arch sm_1", "known architectures"),
         ("plan gemm4 1x2x3 --block-size 3", "power of two"),
+        ("plan grouped 1x2x3 --groups 5000", "limit is 4096"),
+        ("plan gemm 1x2x3 --dtype fp32", "must be bf16 or fp16"),
         ("bench gemm4 0x2x3", "is empty"),
         ("bench --device tpu", "--device is 'tpu'"),
     ],

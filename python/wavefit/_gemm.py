@@ -11,7 +11,6 @@ from wavefit._library import lib
 from wavefit._operands import delivered, run_with_workspace
 from wavefit._weight4bit import Weight4bit
 
-_MOST_OUTPUTS = 2**35
 _UNFIT = (0,)
 """Operands that do not fit together get an empty result, and the library then says why."""
 
@@ -196,7 +195,7 @@ class _Call:
         if out is None:
             if accumulate:
                 raise ValueError("accumulate is set, but there is no out to add to")
-            if math.prod(shape) > _MOST_OUTPUTS:
+            if _is_too_large(shape):
                 shape = _UNFIT
             if dtype is None:
                 return framework.empty_like(a, shape)
@@ -206,6 +205,12 @@ class _Call:
         if dtype is not None and dtype != dtype_name(out.dtype):
             raise TypeError(f"out is {dtype_name(out.dtype)}, but out_dtype is {dtype}")
         return out if framework.is_addressable(out) else framework.copy(out)
+
+
+def _is_too_large(shape: Sequence[int]) -> bool:
+    """Whether the library is sure to refuse a result, which is then not worth allocating."""
+    count = math.prod(shape)
+    return count > 2**31 and (count > 2**35 or max(shape) >= 2**31)
 
 
 def _matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:

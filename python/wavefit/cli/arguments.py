@@ -2,14 +2,15 @@
 
 import argparse
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import wavefit
 from wavefit import _abi
 
-OPS = ("gemm4", "quantize4", "dequantize4", "transpose", "cast_transpose", "quantize8")
-SHAPE_HELP = "MxNxK for gemm4, else the input's"
+PRODUCTS = ("gemm", "grouped", "gemm4")
+OPS = (*PRODUCTS, "quantize4", "dequantize4", "transpose", "cast_transpose", "quantize8")
+SHAPE_HELP = "MxNxK for a product, else the input's"
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -34,9 +35,26 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--code", choices=("nf4", "fp4"), default="nf4")
     add("--block-size", type=int, default=64, help="weights for each scale; default 64")
     add("--plain", action="store_true", help="fp32 scales instead of nested ones")
-    add("--untransposed", action="store_true", help="gemm4 as a x W, with a weight of KxN")
+    add("--untransposed", action="store_true", help="a x W, with a 4-bit weight of KxN")
     add("--batch-invariant", action="store_true", help="the same bits for every M")
     add("--extra-workgroup", choices=("on", "off"), help="overrides the rule for resonant grids")
+    add(
+        "--layout",
+        choices=("nn", "nt", "tn", "tt"),
+        default="nt",
+        help="of a and b: n is row-major and t column-major; default nt",
+    )
+    add("--batches", type=int, default=1, help="for gemm")
+    add("--groups", type=int, default=8, help="for grouped; default 8")
+    add(
+        "--ragged",
+        choices=("m", "n", "k", "none"),
+        default="m",
+        help="the axis that the groups divide; default m",
+    )
+    add("--skewed", action="store_true", help="groups of uneven sizes")
+    add("--four-bit", action="store_true", help="grouped with 4-bit experts")
+    add("--always-check", action="store_true", help="keeps bounds checks that are not needed")
     add("--perm", type=parse_perm, help="for transpose; by default the last two axes swap")
     add("--scaling", choices=tuple(_abi.SCALINGS), default="row", help="for quantize8")
 
@@ -54,14 +72,26 @@ class Problem:
     extra_workgroup: bool | None = None
     perm: tuple[int, ...] | None = None
     scaling: str = "row"
+    layout: str = "nt"
+    batches: int = 1
+    groups: int = 8
+    ragged: str | None = "m"
+    skewed: bool = False
+    four_bit: bool = False
+    always_check: bool = False
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace, op: str, shape: tuple[int, ...]) -> "Problem":
-        extra = {"on": True, "off": False}.get(args.extra_workgroup)
-        weight = args.code, args.block_size, not args.plain, not args.untransposed
-        return cls(
-            op, shape, args.dtype, *weight, args.batch_invariant, extra, args.perm, args.scaling
-        )
+        special = {
+            "op": op,
+            "shape": shape,
+            "nested": not args.plain,
+            "transpose": not args.untransposed,
+            "extra_workgroup": {"on": True, "off": False}.get(args.extra_workgroup),
+            "ragged": None if args.ragged == "none" else args.ragged,
+        }
+        given = vars(args) | special
+        return cls(**{field.name: given[field.name] for field in fields(cls)})
 
     @property
     def gemm_options(self) -> dict[str, Any]:
@@ -71,12 +101,11 @@ class Problem:
         }
 
     def plan(self, arch: str | None) -> wavefit.Plan:
+        # A plan does not depend on these, which only the operands' values show.
         options = {
-            name: getattr(self, name) for name in ("block_size", "nested", "perm", "scaling")
+            name: value for name, value in vars(self).items() if name not in ("code", "skewed")
         }
-        return wavefit.plan(
-            self.op, self.shape, self.dtype, arch=arch, **options, **self.gemm_options
-        )
+        return wavefit.plan(**options, arch=arch)
 
     def label(self) -> dict[str, str]:
         return {"op": self.op, "shape": "x".join(map(str, self.shape)), "dtype": self.dtype}

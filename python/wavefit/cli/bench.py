@@ -6,7 +6,14 @@ import sys
 from dataclasses import replace
 
 import wavefit
-from wavefit.cli.arguments import OPS, SHAPE_HELP, Problem, add_problem_options, parse_shape
+from wavefit.cli.arguments import (
+    OPS,
+    PRODUCTS,
+    SHAPE_HELP,
+    Problem,
+    add_problem_options,
+    parse_shape,
+)
 from wavefit.cli.output import Row, print_rows
 
 # Layers of Llama 3 8B, and on the CPU of SmolLM2-135M.
@@ -51,11 +58,13 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
             "'all' takes no shapes, since they mean different things to its operations"
         )
     weights = _CPU_WEIGHTS if device.id == "cpu" else _GPU_WEIGHTS
-    products = [(m, *weight) for weight in weights for m in (1, 16)]
+    many = 128 if device.id == "cpu" else 2048
+    tokens = {"gemm": (16, many), "grouped": (16, many), "gemm4": (1, 16)}
+    products = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in PRODUCTS}
     return [
         Problem.from_arguments(args, op, shape)
         for op in (OPS if args.op == "all" else [args.op])
-        for shape in args.shapes or (products if op == "gemm4" else weights)
+        for shape in args.shapes or products.get(op, weights)
     ]
 
 

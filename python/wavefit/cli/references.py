@@ -1,6 +1,7 @@
 """References in NumPy alone, so that a check does not lean on what it checks."""
 
 import math
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,18 @@ def decode(q: wavefit.Weight4bit) -> Floats:
     codes = np.stack([packed >> 4, packed & 15], 1).reshape(-1)[:count]
     values = np.array(CODEBOOKS[q.code], np.float32)[codes] * scales.repeat(q.block_size)[:count]
     return np.asarray(values.reshape(q.shape))
+
+
+def grouped_product(a: Floats, b: Floats, ends: list[int] | None) -> Floats:
+    """In any of the four forms, where the groups cover all of the ragged axis."""
+    if ends is None:
+        return np.asarray(a.astype(np.float64) @ b)
+    spans = [slice(*pair) for pair in pairwise([0, *ends])]
+    if a.ndim == b.ndim:
+        return np.stack([grouped_product(a[:, span], b[span], None) for span in spans])
+    if a.ndim == 2:
+        return np.vstack([grouped_product(a[s], w, None) for s, w in zip(spans, b, strict=True)])
+    return grouped_product(b.T, a.swapaxes(-1, -2), ends).T
 
 
 def rescale(values: Floats, scales: Floats, scaling: str) -> Floats:

@@ -13,10 +13,11 @@ from wavefit._frameworks import Array, Framework, dtype_name
 from wavefit._numpy_arrays import NUMPY
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
-from wavefit.cli.arguments import Problem
-from wavefit.cli.references import decode, on_host, relative_error, rescale
+from wavefit.cli.arguments import PRODUCTS, Problem
+from wavefit.cli.references import decode, grouped_product, on_host, relative_error, rescale
 
 # Relative L2 errors. Quantising may lose this much of normal data, at any block size.
+_DENSE_LIMITS = {"bfloat16": 2.5e-3, "float16": 4e-4}
 _GEMM_LIMITS = {"bfloat16": 3.5e-3, "float16": 5e-4, "float32": 1e-5}
 _ROUNDING_LIMITS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-24}
 _QUANTIZE_LIMITS = {"nf4": 0.15, "fp4": 0.25}
@@ -38,6 +39,19 @@ class Case:
     def judge(self, result: Any) -> dict[str, Any]:
         error = self.error(result)
         return {"error": error, "result": "ok" if error <= self.limit else "WRONG"}
+
+
+def group_ends(length: int, groups: int, skewed: bool) -> list[int]:
+    """Even shares, or shares that fall off like a router's and are shuffled."""
+    shares = np.ones(groups)
+    if skewed:
+        shares = np.random.default_rng(0).permutation(1 / (np.arange(groups) + 4))
+    return [round(length * share) for share in shares.cumsum() / shares.sum()]
+
+
+def _allowing_chance(limit: float, outputs: int) -> float:
+    """A few outputs can all be rounded badly by chance."""
+    return limit * (1 + 32 / outputs)
 
 
 class Workload:
@@ -91,7 +105,7 @@ class Workload:
             array[...] = 1  # or the CPU would read one page of zeros over and over
             return array
 
-        if self.problem.op == "gemm4":
+        if self.problem.op in PRODUCTS:
             return [partial(read_memory, buffer(traffic)) for _ in copies]
         return [
             partial(buffer(traffic // 2).__setitem__, ..., buffer(traffic // 2)) for _ in copies
@@ -109,6 +123,57 @@ class Workload:
         p = self.problem
         return wavefit.quantize_4bit(w, code=p.code, block_size=p.block_size, nested=p.nested)
 
+    def _matrices(self, batches: tuple[int, ...], rows: int, columns: int, order: str) -> Array:
+        if order == "n":
+            return self._random((*batches, rows, columns))
+        return self._random((*batches, columns, rows)).swapaxes(-1, -2)
+
+    def _gemm(self) -> Case:
+        p = self.problem
+        (m, n, k), batches = p.shape, (p.batches,)
+        a, b = (
+            self._matrices(batches, m, k, p.layout[0]),
+            self._matrices(batches, k, n, p.layout[1]),
+        )
+        call = partial(
+            wavefit.gemm, a, b, batch_invariant=p.batch_invariant, always_check=p.always_check
+        )
+
+        def error(y: Array) -> float:
+            return relative_error(on_host(y), grouped_product(on_host(a), on_host(b), None))
+
+        limit = _allowing_chance(_DENSE_LIMITS[self.dtype], m * n)
+        return Case(call, error, limit, a.nbytes + b.nbytes)
+
+    def _grouped(self) -> Case:
+        p = self.problem
+        (m, n, k), groups = p.shape, (p.groups,)
+        a = self._matrices(() if p.ragged in ("m", "k") else groups, m, k, p.layout[0])
+        if p.four_bit:
+            b = self._quantize(self._random((*groups, n, k) if p.transpose else (*groups, k, n)))
+        else:
+            b = self._matrices(() if p.ragged in ("n", "k") else groups, k, n, p.layout[1])
+        ends, offs, used = None, None, 1.0
+        if p.ragged is not None:
+            ends = group_ends(p.shape["mnk".index(p.ragged)], p.groups, p.skewed)
+            offs = self.framework.from_values(ends, "int32", self.device)
+            used = len(set(ends) - {0}) / p.groups
+        options = {
+            name: getattr(p, name) for name in ("transpose", "batch_invariant", "always_check")
+        }
+
+        def error(y: Array) -> float:
+            w = decode(b) if p.four_bit else on_host(b)
+            w = w.swapaxes(-1, -2) if p.four_bit and p.transpose else w
+            return relative_error(on_host(y), grouped_product(on_host(a), w, ends))
+
+        limit = _allowing_chance((_GEMM_LIMITS if p.four_bit else _DENSE_LIMITS)[self.dtype], m * n)
+        # An empty group's matrix is not read.
+        traffic = sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in (a, b))
+        return Case(
+            partial(wavefit.grouped_gemm, a, b, offs, **options), error, limit, int(traffic)
+        )
+
     def _gemm4(self) -> Case:
         m, n, k = self.problem.shape
         transpose = self.problem.transpose
@@ -118,8 +183,7 @@ class Workload:
             w = decode(q).astype(np.float64)
             return relative_error(on_host(y), on_host(a) @ (w.T if transpose else w))
 
-        # A few outputs can all be rounded badly by chance.
-        limit = _GEMM_LIMITS[self.dtype] * (1 + 32 / (m * n))
+        limit = _allowing_chance(_GEMM_LIMITS[self.dtype], m * n)
         return Case(
             partial(wavefit.gemm_4bit, a, q, **self.problem.gemm_options), error, limit, q.nbytes
         )
