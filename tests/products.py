@@ -133,8 +133,20 @@ class _Entry:
     """The operands of one dense product."""
 
     def __init__(
-        self, device, dtype, accumulate, m, n, k, *, layout="nt", fits=("tight",) * 3, out_order="n",
-        batch=(), out_dtype=None, bias_dtype=None
+        self,
+        device,
+        dtype,
+        accumulate,
+        m,
+        n,
+        k,
+        *,
+        layout="nt",
+        fits=("tight",) * 3,
+        out_order="n",
+        batch=(),
+        out_dtype=None,
+        bias_dtype=None,
     ):
         self.a = operand((*batch, m, k), dtype, device, layout[0], fits[0])
         self.b = operand((*batch, k, n), dtype, device, layout[1], fits[1])
@@ -150,12 +162,22 @@ class _Entry:
 
 
 def check_gemm(
-    device, m, n, k, *, dtype=torch.bfloat16, accumulate=False, batch_invariant=False,
-    always_check=False, **choices
+    device,
+    m,
+    n,
+    k,
+    *,
+    dtype=torch.bfloat16,
+    accumulate=False,
+    batch_invariant=False,
+    always_check=False,
+    **choices,
 ):
     entry = _Entry(device, dtype, accumulate, m, n, k, **choices)
     options = {"batch_invariant": batch_invariant, "always_check": always_check}
-    guarded(wf.gemm, entry.a, entry.b, entry.bias, out=entry.result, accumulate=accumulate, **options)
+    guarded(
+        wf.gemm, entry.a, entry.b, entry.bias, out=entry.result, accumulate=accumulate, **options
+    )
     entry.check()
 
 

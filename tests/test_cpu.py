@@ -13,8 +13,8 @@ from support import ROOT, assert_same_bits, random_weight, run, run_python
 def test_each_simd_level_is_right(level, above):
     code = "import wavefit as wf; print(wf.backends()[0].devices[0].name)"
     assert above not in run_python(code, WAVEFIT_SIMD=level).stdout
-    selection = "cpu and (any_shape or every_code)"
-    files = [ROOT / "tests/test_gemm4.py", ROOT / "tests/test_quantize4.py"]
+    selection = "cpu and (any_shape or every_code or leading_dimension or every_kind_of_output)"
+    files = [ROOT / f"tests/test_{name}.py" for name in ("gemm", "gemm4", "quantize4")]
     run(sys.executable, "-m", "pytest", *files, "-k", selection, WAVEFIT_SIMD=level)
 
 

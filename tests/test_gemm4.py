@@ -123,14 +123,16 @@ def test_a_nan_spoils_only_its_own_row(device, k, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("n", "k"), [(96, 4096), (4000, 1024), (300, 1001)])
-def test_batch_invariant_rows_have_the_same_bits_for_every_m(device, dtype, n, k):
-    q = random_weight((n, k), device)
+@pytest.mark.parametrize("transpose", [True, False])
+def test_batch_invariant_rows_have_the_same_bits_for_every_m(device, dtype, n, k, transpose):
+    q = random_weight((n, k) if transpose else (k, n), device)
+    options = {"batch_invariant": True, "transpose": transpose}
     a = torch.randn(130, k, device=device).to(dtype)
-    whole = wf.gemm_4bit(a, q, batch_invariant=True)
-    assert_product(whole, a, q)
+    whole = wf.gemm_4bit(a, q, **options)
+    assert_product(whole, a, q, transpose=transpose)
     for first, m in [(0, 1), (77, 1), (3, 2), (5, 9), (1, 17), (60, 33), (2, 64)]:
         rows = slice(first, first + m)
-        assert_same_bits(wf.gemm_4bit(a[rows], q, batch_invariant=True), whole[rows])
+        assert_same_bits(wf.gemm_4bit(a[rows], q, **options), whole[rows])
 
 
 @pytest.mark.parametrize(

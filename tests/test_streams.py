@@ -80,8 +80,9 @@ def test_a_chain_of_calls_waits_for_each_link(m):
 
 @pytest.mark.gpu
 @pytest.mark.subprocess
-def test_another_process_may_preempt_the_kernels():
-    q, a = random_weight((32768, 64), "cuda"), torch.randn(1024, 64, device="cuda").bfloat16()
+@pytest.mark.parametrize(("m", "n"), [(64, 524288), (1024, 32768)])
+def test_another_process_may_preempt_the_kernels(m, n):
+    q, a = random_weight((n, 64), "cuda"), torch.randn(m, 64, device="cuda").bfloat16()
     expected = wf.gemm_4bit(a, q)
     wrong = torch.zeros((), dtype=torch.int64, device="cuda")
     busy = "import torch\nx = torch.ones(9, device='cuda')\nprint(flush=True)\n"
