@@ -43,7 +43,11 @@ def test_aligned_groups_need_under_a_megabyte(arch, shape, groups, form):
 
 
 @settings(max_examples=400)
-@given(arch=st.sampled_from(ARCHES), shape=SHAPES, transpose=st.booleans())
+@given(
+    arch=st.sampled_from(ARCHES),
+    shape=st.tuples(SIZES, SIZES, SIZES | st.integers(1, 2**20)),
+    transpose=st.booleans(),
+)
 def test_a_4bit_product_stays_within_32_megabytes(arch, shape, transpose):
     assert wf.plan("gemm4", shape, arch=arch, transpose=transpose).workspace_bytes <= 32e6
 

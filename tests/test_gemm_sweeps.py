@@ -118,6 +118,14 @@ def test_a_weight_of_many_panels(transpose):
 
 
 @pytest.mark.gpu
+def test_unaligned_tokens_go_some_at_a_time():
+    m, n, k = 700, 512, 50257
+    assert wf.plan("gemm4", (m, n, k), transpose=False).parameters["panel_m"] < m
+    options = {"dtype": torch.float16, "weight": {}, "bias_dtype": torch.float16}
+    check_4bit("cuda", m, n, k, transpose=False, packed_offset=0, **options)
+
+
+@pytest.mark.gpu
 def test_few_rows_and_a_long_k():
     draws = Draws("skinny")
     cases = [

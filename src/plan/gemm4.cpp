@@ -121,14 +121,15 @@ const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
   constexpr int kMostForTensorCores = 64;
   constexpr int kMostForSimt = 8;
   constexpr int kMostForSimtBesidePanels = 16;
-  constexpr int kDeepestPanel = 1 << 16;  // deeper ones have too few lines to fill a tile
+  constexpr int kDeepestPanel = 1 << 19;  // past this, 8 lines and 8 tokens overflow the workspace
   if (!arch.is_gpu() || problem.type == FloatType::kFp32 || problem.m == 0 || problem.n == 0 ||
       problem.k == 0 || problem.m > kMaxProductExtent)
     return nullptr;
   const bool on_tensor_cores = problem.transpose && why_simt(problem, arch) == nullptr;
   const int stored_row = problem.transpose ? problem.k : problem.n;
   const bool decodes_in_loop = problem.aligned_weight && stored_row % kChunkElements == 0;
-  if (!decodes_in_loop && problem.k > kDeepestPanel) return nullptr;
+  const bool copies = !decodes_in_loop || problem.k % 8 != 0;
+  if (copies && problem.k > kDeepestPanel) return nullptr;
   if (decodes_in_loop && !problem.transpose)
     return "only the GEMM's main loops take an untransposed weight to the tensor cores";
   if (problem.batch_invariant) {

@@ -9,6 +9,7 @@ namespace wavefit {
 namespace {
 
 constexpr int64_t kRoomBytes = kPanelWorkspaceBytes - 4096;  // less what aligning the parts takes
+constexpr int kLineElements = 64;                            // runs start on cache lines
 
 // The fewest equal shares of `length` that are each at most `most`, and whole tiles if they can be.
 int even_share(int length, int64_t most) {
@@ -18,28 +19,43 @@ int even_share(int length, int64_t most) {
   return static_cast<int>(lesser(round_up(ceil_div<int64_t>(length, shares), granule), length));
 }
 
+int64_t line_bytes(const GemmProblem& problem) {
+  return 2 * round_up<int64_t>(problem.depth, kLineElements);
+}
+
+bool is_one_product(const GemmProblem& problem) {
+  return problem.batches == 1 && !problem.is_grouped();
+}
+
+// A copy of them takes at most half the room, whichever axis it pads.
+int tokens_at_a_time(const GemmProblem& problem) {
+  if (problem.right.aligned || !is_one_product(problem)) return problem.columns;
+  const int64_t most = kRoomBytes / 2 / line_bytes(problem);
+  return even_share(problem.columns, problem.right.contiguous == Contiguous::kLines
+                                         ? most / kLineElements * kLineElements
+                                         : most);
+}
+
 }  // namespace
 
 bool needs_panels(const GemmProblem& problem, const Arch& arch) {
-  return arch.is_gpu() && problem.four_bit && !problem.left.aligned && problem.columns > 0;
+  return arch.is_gpu() && problem.four_bit && problem.columns > 0 &&
+         (!problem.left.aligned || (!problem.right.aligned && is_one_product(problem)));
 }
 
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
-  constexpr int kLineElements = 64;  // runs start on cache lines
-  const bool by_lines = problem.left.contiguous == Contiguous::kLines;
-  const int64_t line_bytes = 2 * round_up<int64_t>(problem.depth, kLineElements);
   PanelPlan plan;
-  plan.tokens = problem.columns;
-  int64_t room = kRoomBytes;
-  if (!problem.right.aligned && problem.batches == 1 && !problem.is_grouped()) {
-    // A copy that keeps tokens contiguous pads them too.
-    plan.tokens =
-        even_share(problem.columns, room / 2 / line_bytes / kLineElements * kLineElements);
-    room -= lesser(copy_bytes(problem.right, plan.tokens, problem.depth), room / 2);
+  plan.lines = problem.rows;
+  plan.tokens = tokens_at_a_time(problem);
+  if (!problem.left.aligned) {
+    const int64_t copy =
+        problem.right.aligned ? 0 : copy_bytes(problem.right, plan.tokens, problem.depth);
+    const int64_t room = kRoomBytes - lesser(copy, kRoomBytes / 2);
+    const bool by_lines = problem.left.contiguous == Contiguous::kLines;
+    plan.lines = even_share(problem.rows, room / (line_bytes(problem) * problem.batches) / 8 * 8);
+    plan.pitch = by_lines ? round_up(plan.lines, 8) : line_bytes(problem) / 2;
+    plan.panel_bytes = 2 * plan.pitch * (by_lines ? problem.depth : plan.lines) * problem.batches;
   }
-  plan.lines = even_share(problem.rows, room / (line_bytes * problem.batches) / 8 * 8);
-  plan.pitch = by_lines ? round_up(plan.lines, 8) : line_bytes / 2;
-  plan.panel_bytes = 2 * plan.pitch * (by_lines ? problem.depth : plan.lines) * problem.batches;
 
   int64_t most_bytes = 0;
   for (const int lines : {plan.lines, problem.rows % plan.lines}) {
@@ -49,7 +65,7 @@ PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
       if (plan.launch_count == 0) plan.add(piece.launches[0]);
     }
   }
-  plan.reserve_workspace(plan.panel_bytes + most_bytes);
+  if (plan.panel_bytes + most_bytes > 0) plan.reserve_workspace(plan.panel_bytes + most_bytes);
   return plan;
 }
 
@@ -58,7 +74,7 @@ PanelPiece plan_piece(const GemmProblem& whole, const PanelPlan& panels, int lin
   GemmProblem problem = whole;
   problem.rows = lines;
   problem.columns = tokens;
-  problem.four_bit = false;
+  problem.four_bit = whole.left.aligned;
   problem.left.aligned = true;
   if (lines == 1 || tokens == 1) problem.out_is_row_major = tokens > 1;
   const GemmPlan plan = plan_gemm(problem, arch);
@@ -81,20 +97,25 @@ Explanation explain_product(const GemmProblem& problem, const Arch& arch) {
   const PanelPlan plan = plan_panels(problem, arch);
   const GemmProblem piece = plan_piece(problem, plan, plan.lines, plan.tokens, arch).problem;
   Explanation text = explain_gemm(piece, arch);
-  // In the caller's terms, tokens are the rows.
-  for (wavefit_parameter& parameter : text.parameters) {
-    const std::string_view name = parameter.name;
-    if (name == "tile_m" || name == "tile_n")
-      parameter.name = name == "tile_m" ? "tile_n" : "tile_m";
-    if (name == "swapped") parameter.value ^= 1;
-  }
   text.plan = plan;
-  text.parameters.insert(text.parameters.end(),
-                         {{"panel_m", plan.tokens}, {"panel_n", plan.lines}});
-  text.reasons = {
-      concat("the weight's stored rows do not all start on 16 bytes, so it is decoded into ",
-             "the workspace in ", ceil_div(problem.rows, plan.lines),
-             " panels, and each is multiplied as a 16-bit operand")};
+  text.parameters.push_back({"panel_m", plan.tokens});
+  if (!piece.four_bit) {
+    // The piece knows nothing of the weight, and took its lines for the caller's M.
+    for (wavefit_parameter& parameter : text.parameters) {
+      const std::string_view name = parameter.name;
+      if (name == "tile_m") parameter.name = "tile_n";
+      if (name == "tile_n") parameter.name = "tile_m";
+      if (name == "swapped") parameter.value ^= 1;
+    }
+    text.parameters.push_back({"panel_n", plan.lines});
+    text.reasons = {concat(
+        "the weight's stored rows do not all start on 16 bytes, so it is decoded into ",
+        "the workspace ", plan.lines, " of N at a time, and multiplied as a 16-bit operand")};
+  }
+  if (plan.tokens < problem.columns) {
+    text.reasons.push_back(concat("a is not aligned to 16 bytes, so it goes ", plan.tokens,
+                                  " rows at a time, which leaves room for a copy"));
+  }
   return text;
 }
 

@@ -1,5 +1,6 @@
-// Plans a product whose 4-bit weight no main loop can read: panels of its lines are decoded into
-// the workspace, and each is multiplied as a 16-bit operand.
+// Plans a 4-bit product in pieces, to bound its workspace. Where no main loop can read the weight,
+// panels of its lines are decoded, and each is multiplied as a 16-bit operand. Where the tokens
+// need a copy, they go some at a time.
 #pragma once
 
 #include "plan/gemm.h"
@@ -14,9 +15,9 @@ inline constexpr int64_t kPanelWorkspaceBytes = 32'000'000;
 // first piece's main loop.
 struct PanelPlan : Plan {
   int lines = 0;
-  int tokens = 0;     // of the right operand at a time, so that a copy of them fits too
-  int64_t pitch = 0;  // between the panel's contiguous runs, in elements
-  int64_t panel_bytes = 0;
+  int tokens = 0;           // of the right operand at a time, so that a copy of them fits too
+  int64_t pitch = 0;        // between the panel's contiguous runs, in elements
+  int64_t panel_bytes = 0;  // 0 if the main loop decodes the weight
 };
 
 // Some of a panel's lines times some tokens.
