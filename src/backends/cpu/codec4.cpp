@@ -11,13 +11,6 @@
 namespace wavefit::cpu {
 namespace {
 
-// Compares bits, so that a NaN wins.
-float largest_magnitude(const float* values, int count) {
-  uint32_t largest = 0;
-  for (int i = 0; i < count; ++i) largest = greater(largest, magnitude_bits(values[i]));
-  return bit_cast<float>(largest);
-}
-
 uint32_t encode(float scaled, Code4 code, const RoundingTable& table) {
   const float key = code == Code4::kFp4 ? std::abs(scaled) : scaled;
   const int half_cell =

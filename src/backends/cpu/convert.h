@@ -21,6 +21,15 @@ inline float to_float(Fp16 value) {
   return bit_cast<float>(sign | bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
 }
 
+// Compares bits, so that a NaN wins.
+template <class T>
+float largest_magnitude(const T* values, int64_t count, float so_far = 0.0F) {
+  uint32_t largest = magnitude_bits(so_far);
+  for (int64_t i = 0; i < count; ++i)
+    largest = greater(largest, magnitude_bits(to_float(values[i])));
+  return bit_cast<float>(largest);
+}
+
 // Drops the low `Bits` bits.
 template <int Bits>
 constexpr uint32_t round_off(uint32_t value) {
@@ -38,7 +47,7 @@ inline uint32_t fp16_magnitude(uint32_t magnitude) {
 template <class T>
 T round_to(float value) {
   const auto bits = bit_cast<uint32_t>(value);
-  const uint32_t magnitude = bits & 0x7FFFFFFFU;
+  const uint32_t magnitude = magnitude_bits(value);
   if constexpr (std::is_same_v<T, Bf16>) {
     return {static_cast<uint16_t>(magnitude > 0x7F800000U ? 0x7FFFU : round_off<16>(bits))};
   } else if constexpr (std::is_same_v<T, Fp16>) {

@@ -23,12 +23,14 @@ void for_each_element(const FloatMatrices& matrices, const Region& region,
   });
 }
 
-uint32_t largest_bits(const FloatMatrices& matrices, const Region& region) {
-  uint32_t amax = 0;
-  for_each_element(matrices, region, [&](int64_t /*offset*/, float value) {
-    amax = greater(amax, magnitude_bits(value));
+float amax_of(const FloatMatrices& matrices, const Region& region) {
+  return with_type(matrices.type, [&]<class T>(T) {
+    const T* elements = reinterpret_cast<const T*>(matrices.bytes.begin) + region.offset;
+    float amax = 0.0F;
+    for (int row = 0; row < region.rows; ++row)
+      amax = largest_magnitude(elements + row * matrices.columns, region.columns, amax);
+    return amax;
   });
-  return amax;
 }
 
 template <class Task>
@@ -39,10 +41,10 @@ void for_each_share(const FloatMatrices& matrices, const Task& task) {
   });
 }
 
-float largest_magnitude(const FloatMatrices& matrices) {
+float amax_of(const FloatMatrices& matrices) {
   std::atomic<uint32_t> amax = 0;
   for_each_share(matrices, [&](const Region& share) {
-    const uint32_t own = largest_bits(matrices, share);
+    const uint32_t own = magnitude_bits(amax_of(matrices, share));
     uint32_t known = amax;
     while (known < own && !amax.compare_exchange_weak(known, own)) {
     }
@@ -64,7 +66,7 @@ void cast_transpose(const CastTransposeOperands& operands) {
   const FloatMatrices& x = operands.x;
   const Format8 format = format_of(x.target);
   const float scale = operands.scale_address == nullptr ? operands.scale : *operands.scale_address;
-  *operands.amax = largest_magnitude(x);
+  *operands.amax = amax_of(x);
   for_each_share(x, [&](const Region& share) {
     for_each_element(x, share, [&](int64_t offset, float value) {
       operands.plain[offset] = round_to_fp8(value * scale, format);
@@ -78,13 +80,13 @@ void cast_transpose(const CastTransposeOperands& operands) {
 void quantize8(const Quantize8Operands& operands, const RegionGrid& grid) {
   const Format8 format = format_of(operands.a.target);
   if (operands.scaling == Scaling::kTensor) {
-    const float scale = *operands.scales = scale_for(largest_magnitude(operands.a), format);
+    const float scale = *operands.scales = scale_for(amax_of(operands.a), format);
     for_each_share(operands.a, [&](const Region& share) { round_region(operands, share, scale); });
     return;
   }
   run_tasks(grid.count, [&](int64_t index) {
     const Region region = grid.region(index);
-    operands.scales[index] = scale_for(bit_cast<float>(largest_bits(operands.a, region)), format);
+    operands.scales[index] = scale_for(amax_of(operands.a, region), format);
     round_region(operands, region, operands.scales[index]);
   });
 }

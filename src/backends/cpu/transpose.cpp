@@ -46,40 +46,42 @@ void move_nibbles(const Block& block, bool high_first) {
   }
 }
 
-int densest_outer_axis(const Permutation& p) {
-  if (const int contiguous = p.axis_with_in_stride(1); contiguous > 0) return contiguous;
-  return p.rank > 1 ? 1 : -1;
+int densest_outer_axis(const Permutation& permutation) {
+  if (const int contiguous = permutation.axis_with_in_stride(1); contiguous > 0) return contiguous;
+  return permutation.rank > 1 ? 1 : -1;
 }
 
 }  // namespace
 
 void transpose(const Permutation& permutation, const TransposeOperands& operands) {
-  const Permutation& p = permutation;
-  if (p.count() == 0) return;
-  const int column_axis = densest_outer_axis(p);
-  const int64_t block_columns = column_axis < 0 ? 1 : lesser(p.axes[column_axis].size, 64);
-  const int64_t block_rows = lesser(p.axes[0].size, kBlockElements / block_columns / 2 * 2);
+  if (permutation.count() == 0) return;
+  const int column_axis = densest_outer_axis(permutation);
+  const int64_t block_columns =
+      column_axis < 0 ? 1 : lesser(permutation.axes[column_axis].size, 64);
+  const int64_t block_rows =
+      lesser(permutation.axes[0].size, kBlockElements / block_columns / 2 * 2);
   const auto extent = [&](int axis) -> int64_t {
     if (axis == 0) return block_rows;
     return axis == column_axis ? greater(block_columns, kBlockElements / block_rows / 2 * 2) : 1;
   };
   int64_t blocks = 1;
-  for (int axis = 0; axis < p.rank; ++axis) blocks *= ceil_div(p.axes[axis].size, extent(axis));
+  for (int axis = 0; axis < permutation.rank; ++axis)
+    blocks *= ceil_div(permutation.axes[axis].size, extent(axis));
 
   run_tasks(blocks, [&](int64_t index) {
     Block block = {operands.in, operands.out, {}, {1, 0, 0}};
-    for (int axis = 0; axis < p.rank; ++axis) {
-      Permutation::Axis part = p.axes[axis];
+    for (int axis = 0; axis < permutation.rank; ++axis) {
+      Permutation::Axis part = permutation.axes[axis];
       const int64_t count = ceil_div(part.size, extent(axis));
       const int64_t first = index % count * extent(axis);
       index /= count;
-      block.in += p.bytes(first * part.in_stride);
-      block.out += p.bytes(first * part.out_stride);
+      block.in += permutation.bytes(first * part.in_stride);
+      block.out += permutation.bytes(first * part.out_stride);
       part.size = lesser(part.size - first, extent(axis));
       if (axis == 0) block.rows = part;
       if (axis == column_axis) block.columns = part;
     }
-    switch (p.bits) {
+    switch (permutation.bits) {
       case 4: return move_nibbles(block, operands.high_nibble_first);
       case 8: return move_elements<1>(block);
       case 16: return move_elements<2>(block);
