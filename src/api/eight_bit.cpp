@@ -81,7 +81,8 @@ void cast_transpose(const wavefit_tensor* x_view, const wavefit_tensor* scale_vi
       matrices.columns,
       matrices.type,
       lesser(alignment_of(x.view.data), alignment_of(y.view.data)),
-      alignment_of(y_t.view.data)};
+      alignment_of(y_t.view.data),
+      static_cast<int>(y.footprint.begin % kHaloBytes)};
   Gpu* gpu = find_gpu(device);
   if (logging_plans())
     log_plan("cast_transpose", x.shape, x.view.dtype, arch_of(gpu),

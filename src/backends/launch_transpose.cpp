@@ -40,20 +40,17 @@ void launch_transpose(Gpu& gpu, const TransposePlan& plan, const TransposeOperan
   }
 }
 
-void launch_cast_transpose(Gpu& gpu, const TransposePlan& plan,
+void launch_cast_transpose(Gpu& gpu, const CastTransposePlan& plan,
                            const CastTransposeOperands& operands, const Submission& submission) {
   auto* amax = reinterpret_cast<uint32_t*>(operands.amax);
-  gpu.launch(plan.launches[plan.launch_count - 1], ClearParams{amax}, submission);
-  const int64_t count = operands.x.count * operands.x.rows * operands.x.columns;
-  const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(operands.plain) % kHaloBytes);
-  const int64_t share = round_up(ceil_div(count + lead, greater(plan.tiles, 1)), kHaloBytes);
+  gpu.launch(plan.clear, ClearParams{amax}, submission);
   const TransposeParams params = {
       operands.x.bytes.begin, operands.transposed, operands.x.bytes, plan.walk, 0, 0};
   launch_tiles(gpu, plan,
                CastTransposeParams{{params, plan.matrix},
                                    operands.plain,
-                                   count,
-                                   share,
+                                   operands.x.elements(),
+                                   plan.share,
                                    operands.scale_address,
                                    operands.scale,
                                    amax,

@@ -10,7 +10,7 @@ namespace wavefit {
 
 void launch_transpose(Gpu& gpu, const TransposePlan& plan, const TransposeOperands& operands,
                       const Submission& submission);
-void launch_cast_transpose(Gpu& gpu, const TransposePlan& plan,
+void launch_cast_transpose(Gpu& gpu, const CastTransposePlan& plan,
                            const CastTransposeOperands& operands, const Submission& submission);
 void launch_quantize8(Gpu& gpu, const Quantize8Plan& plan, const Quantize8Operands& operands,
                       void* workspace, const Submission& submission);

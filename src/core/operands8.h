@@ -21,6 +21,8 @@ struct FloatMatrices {
   int64_t columns;
   FloatType type;
   Type8 target;
+
+  [[nodiscard]] int64_t elements() const { return count * rows * columns; }
 };
 
 struct CastTransposeOperands {

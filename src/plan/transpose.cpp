@@ -146,25 +146,26 @@ Explanation explain_transpose(const Permutation& permutation, const Arch& arch) 
   return text;
 }
 
-TransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
-  TransposePlan plan;
+CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
+  CastTransposePlan plan;
+  plan.clear = {.kernel = Kernel::cast_transpose_clear, .grid = {}, .threads = {kGroupThreads}};
   const Permutation permutation = permutation_of(problem);
-  if (!arch.is_gpu()) return plan;
-  if (permutation.count() > 0) {
-    const PackedTile tile = tile_for(permutation, 1);
-    // Three quarters of the bytes move along rows.
-    plan_packed(permutation, 1, tile, true, plan);
-    const Kernel kernel =
-        tile.ragged ? Kernel::cast_transpose_ragged_bf16 : Kernel::cast_transpose_bf16;
-    add_launch(plan, for_type(kernel, problem.type), tile.threads,
-               tile.shared_bytes() + 4 * tile.groups, arch);
-  }
-  plan.add({.kernel = Kernel::cast_transpose_clear, .grid = {}, .threads = {kGroupThreads}});
+  const int64_t elements = permutation.count();
+  if (!arch.is_gpu() || elements == 0) return plan;
+  const PackedTile tile = tile_for(permutation, 1);
+  // Three quarters of the bytes move along rows.
+  plan_packed(permutation, 1, tile, true, plan);
+  const Kernel kernel =
+      tile.ragged ? Kernel::cast_transpose_ragged_bf16 : Kernel::cast_transpose_bf16;
+  add_launch(plan, for_type(kernel, problem.type), tile.threads,
+             tile.shared_bytes() + 4 * tile.groups, arch);
+  plan.share = round_up(ceil_div(elements + problem.plain_lead, plan.tiles), kHaloBytes);
   return plan;
 }
 
 Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
-  const TransposePlan plan = plan_cast_transpose(problem, arch);
+  CastTransposePlan plan = plan_cast_transpose(problem, arch);
+  if (arch.is_gpu() && plan.launch_count == 0) plan.add(plan.clear);
   Explanation text = outline(plan, arch, "cast_transpose");
   if (plan.packed) explain_packed(text, plan, tile_for(permutation_of(problem), 1));
   if (arch.is_gpu())

@@ -29,9 +29,15 @@ struct CastTransposeProblem {
   FloatType type;
   int plain_alignment;  // the lesser of the input's and the untransposed output's
   int transposed_alignment;
+  int plain_lead = 0;  // the untransposed output's address, modulo kHaloBytes
 };
 
-TransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
+struct CastTransposePlan : TransposePlan {
+  Launch clear;       // of the largest magnitude; it goes first, even if there is nothing to cast
+  int64_t share = 0;  // of the untransposed output, for each tile of a ragged cast
+};
+
+CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
 Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
 
 // Chooses the box of a gathered tile, and fills in the plan's walk and tile.

@@ -35,7 +35,7 @@ float amax_of(const FloatMatrices& matrices, const Region& region) {
 
 template <class Task>
 void for_each_share(const FloatMatrices& matrices, const Task& task) {
-  const int64_t count = matrices.count * matrices.rows * matrices.columns;
+  const int64_t count = matrices.elements();
   run_tasks(ceil_div(count, kTaskElements), [&](int64_t i) {
     task(Region{i * kTaskElements, 1, lesser(count - i * kTaskElements, kTaskElements)});
   });
