@@ -23,7 +23,6 @@ struct Codec4Call {
     require_shape(dense, weight.shape());
     type = dense.float_type();
     require_contiguous(dense);
-    require_apart(dense.footprint, weight.footprints);
     gpu = find_gpu(weight.view.device);
   }
 
@@ -53,6 +52,7 @@ void quantize(const Codec4Call& call, const wavefit_quantize_4bit_options& optio
 }
 
 void dequantize(const Codec4Call& call, const wavefit_dequantize_4bit_options& options) {
+  require_apart(call.dense.footprint, call.weight.footprints);
   if (logging_plans()) {
     log_plan("dequantize4", call.dense.shape, call.dense.view.dtype, call.arch(),
              explain_dequantize4(call.problem(), call.arch()));
