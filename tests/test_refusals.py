@@ -32,6 +32,7 @@ from wavefit._torch_arrays import TORCH
         ("out", lambda x: x["out"][:2], ValueError, r"out has shape \[2, 64\].*\[3, 64\]"),
         ("out", lambda x: x["out"].half(), TypeError, "out is fp16, but must be fp32"),
         ("out", lambda x: x["a"], ValueError, "out overlaps a"),
+        ("out", lambda x: x["a"].view(64, 3).t(), ValueError, "out overlaps a"),
         (
             "out",
             lambda x: x["q"].packed[:768].view(3, 256).view(torch.float32),

@@ -203,6 +203,9 @@ def test_an_output_that_overlaps_the_input_is_refused(device):
     memory = torch.arange(31.0, device=device)
     with pytest.raises(ValueError, match="out overlaps x"):
         wf.transpose(memory[:16].view(4, 4), out=memory[15:].view(4, 4))
+    with pytest.raises(ValueError, match="out overlaps x"):
+        wf.transpose(memory[:16].view(4, 4), out=memory[15:].view(4, 4).t())
+    wf.transpose(memory[:15].view(3, 5), out=memory[15:30].view(3, 5).t())
     assert memory.tolist() == list(range(31))
 
 

@@ -83,7 +83,7 @@ def gemm_4bit(
     if out is None:
         target = framework.empty_like(a, _product_shape(a, q, transpose))
     else:
-        target = target_for(out, framework)
+        target = target_for(out, framework, a=a, bias=bias, q=q.packed)
 
     operands = described_a, q._describe(), described_bias, framework.describe(target, "out")
     flags = not transpose, bool(batch_invariant), _abi.switch(extra_workgroup)

@@ -63,6 +63,22 @@ class Framework(ABC):
     def address(self, array: Array) -> int: ...
 
     @abstractmethod
+    def byte_strides(self, array: Array) -> Sequence[int]: ...
+
+    def footprint(self, array: Array) -> range:
+        """The addresses from its first byte to its last."""
+        if 0 in array.shape:
+            return range(0)
+        steps = zip(array.shape, self.byte_strides(array), strict=True)
+        reaches, start = [(size - 1) * step for size, step in steps], self.address(array)
+        below = sum(reach for reach in reaches if reach < 0)
+        return range(start + below, start + sum(reaches) - below + array.itemsize)
+
+    def repeats_elements(self, array: Array) -> bool:
+        steps = zip(array.shape, self.byte_strides(array), strict=True)
+        return any(size > 1 and not step for size, step in steps)
+
+    @abstractmethod
     def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
         """The array as a wavefit_tensor, under its own dtype unless another is given."""
 
@@ -79,9 +95,6 @@ class Framework(ABC):
 
     @abstractmethod
     def is_contiguous(self, array: Array) -> bool: ...
-
-    @abstractmethod
-    def repeats_elements(self, array: Array) -> bool: ...
 
     @abstractmethod
     def check_writable(self, array: Array, name: str) -> None: ...

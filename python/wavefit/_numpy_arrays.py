@@ -38,10 +38,8 @@ class _NumPy(Framework):
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.flags.c_contiguous)
 
-    def repeats_elements(self, array: Array) -> bool:
-        return any(
-            size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True)
-        )
+    def byte_strides(self, array: Array) -> Sequence[int]:
+        return tuple(array.strides)
 
     def check_writable(self, array: Array, name: str) -> None:
         if not array.flags.writeable:

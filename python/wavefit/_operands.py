@@ -9,7 +9,7 @@ from wavefit._frameworks import Array, Framework, Placement
 from wavefit._library import check
 
 
-def target_for(out: Array, framework: Framework) -> Array:
+def target_for(out: Array, framework: Framework, **inputs: Array | None) -> Array:
     """`out` itself, or a stand-in for a view that the library might not be able to address."""
     framework.require(out, "out")
     framework.check_writable(out, "out")
@@ -17,6 +17,12 @@ def target_for(out: Array, framework: Framework) -> Array:
         return out
     if framework.repeats_elements(out):
         raise ValueError("out has a stride of 0, but its elements must lie apart")
+    # The library will not see `out`, so its rule is applied here.
+    written = framework.footprint(out)
+    for name, array in inputs.items():
+        read = range(0) if array is None else framework.footprint(array)
+        if max(written.start, read.start) < min(written.stop, read.stop):
+            raise ValueError(f"out overlaps {name} in memory, but must lie apart from it")
     return framework.empty_like(out, out.shape)
 
 

@@ -53,10 +53,8 @@ class _Torch(Framework):
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.is_contiguous() and self.is_addressable(array))
 
-    def repeats_elements(self, array: Array) -> bool:
-        return any(
-            size > 1 and not step for size, step in zip(array.shape, array.stride(), strict=True)
-        )
+    def byte_strides(self, array: Array) -> Sequence[int]:
+        return [step * array.itemsize for step in array.stride()]
 
     def check_writable(self, array: Array, name: str) -> None:
         if array.requires_grad and torch.is_grad_enabled():

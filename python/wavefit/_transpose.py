@@ -42,7 +42,7 @@ def transpose(
             shape[-1] //= 2
         target = framework.empty_like(x, shape)
     else:
-        target = target_for(out, framework)
+        target = target_for(out, framework, x=x)
         if out.dtype != x.dtype:
             raise TypeError(
                 f"out is {dtype_name(out.dtype)}, but must be {dtype_name(x.dtype)} like x"
