@@ -119,3 +119,20 @@ def test_tensors_of_pytorch_for_rocm_go_to_hip(monkeypatch):
     monkeypatch.setattr(_torch_arrays, "_placements", {})
     tensor = SimpleNamespace(device=torch.device("cuda:3"))
     assert _torch_arrays.TORCH.placement(tensor, "x").id == (10, 3)
+
+
+def test_checked_offsets_are_read_on_their_stream_unless_it_is_captured():
+    code = """
+import ctypes, os
+os.environ["WAVEFIT_CHECK"] = "1"
+ends, device = (ctypes.c_int32 * 2)(5, 3), (10, 1)
+a, out = (_abi.tensor(at, 1, device, (8, 8), (8, 1)) for at in (4096, 8192))
+b = _abi.tensor(12288, 1, device, (2, 8, 8), (64, 8, 1))
+offs = _abi.tensor(ctypes.addressof(ends), _abi.INT32, device, (2,), (1,))
+for stream in (7, 14):
+    status = lib.wavefit_grouped_gemm(a, b, offs, None, out, _abi.workspace_options(stream, (0, 0)))
+    assert status == (stream == 7) and "offs[1] is 3" in last_error()
+"""
+    lines = with_stand_in("gfx942 gfx942", code).splitlines()
+    assert lines[:2] == ["copy device=1 bytes=8 stream=7", "wait device=1 stream=7"]
+    assert [line.split()[0] for line in lines[2:]] == ["load", "launch"]

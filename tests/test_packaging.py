@@ -66,7 +66,9 @@ def test_outside_programs_build_with_find_package_and_are_right(examples, device
     assert f"correct on {device}" in run(examples / program, **environment).stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/simulator.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/gemm.md", "docs/simulator.md"]
+)
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
