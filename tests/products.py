@@ -87,7 +87,8 @@ def assert_close(y, product, spread, extra=0, weights=None):
 
 def assert_matmul(y, a, b, extra=0, weights=None):
     a, b = a.double(), b.double()
-    assert_close(y, a @ b, (a.square() @ b.square()).sqrt(), extra, weights)
+    drift = max(1, a.shape[-1] / 16384)  # tensor cores truncate, so their error grows with K
+    assert_close(y, a @ b, (a.square() @ b.square()).sqrt() * drift, extra, weights)
 
 
 def grouped_product(a, b, ends):

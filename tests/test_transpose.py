@@ -205,8 +205,9 @@ def test_an_output_that_overlaps_the_input_is_refused(device):
         wf.transpose(memory[:16].view(4, 4), out=memory[15:].view(4, 4))
     with pytest.raises(ValueError, match="out overlaps x"):
         wf.transpose(memory[:16].view(4, 4), out=memory[15:].view(4, 4).t())
-    wf.transpose(memory[:15].view(3, 5), out=memory[15:30].view(3, 5).t())
     assert memory.tolist() == list(range(31))
+    wf.transpose(memory[:15].view(3, 5), out=memory[15:30].view(3, 5).t())
+    assert torch.equal(memory[15:30], memory[:15])
 
 
 def test_c_refuses_a_bad_permutation():

@@ -6,6 +6,7 @@ namespace {
 constexpr double kHelperUs = 3.0;  // to start a kernel before or after the main loop
 constexpr double kTileUs = 1.5;    // to fill the pipeline and store the sums
 constexpr int kMostSplits = 64;
+constexpr double kMostPartialBytes = 30e6;  // a 4-bit product's workspace is at most 32 MB
 constexpr int kLeastSplitDepth = 256;
 
 // A unit can draw this many times its share of the memory's rate, and from the cache more.
@@ -106,6 +107,7 @@ PortableEstimate estimate_portable(const GemmProblem& problem, const PortableSha
   const int most_splits = lesser(lesser(kMostSplits, problem.depth / kLeastSplitDepth),
                                  3 * arch.compute_units / last_tiles);
   for (int splits = 2; splits <= most_splits; ++splits) {
+    if (4 * rows * columns * last_tiles * splits > kMostPartialBytes) break;
     const PortableEstimate split = estimate(splits);
     if (split.us < best.us) best = split;
   }

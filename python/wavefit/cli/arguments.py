@@ -90,7 +90,7 @@ class Problem:
             "extra_workgroup": {"on": True, "off": False}.get(args.extra_workgroup),
             "ragged": None if args.ragged == "none" else args.ragged,
         }
-        given = vars(args) | special
+        given: dict[str, Any] = vars(args) | special
         return cls(**{field.name: given[field.name] for field in fields(cls)})
 
     @property
