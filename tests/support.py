@@ -109,6 +109,19 @@ def assert_same_bits(found, expected):
     assert torch.equal(found.view(bits).cpu(), expected.view(bits).cpu())
 
 
+def assert_streams_agree(call, inputs):
+    """Calls that run at once, each input's on its own stream, give what they give alone."""
+    expected, streams = [call(x) for x in inputs], [torch.cuda.Stream() for _ in inputs]
+    torch.cuda.synchronize()
+    results = []
+    for x, stream in list(zip(inputs, streams, strict=True)) * 20:
+        with torch.cuda.stream(stream):
+            results.append(call(x))
+    torch.cuda.synchronize()
+    for y, alone in zip(results, expected * 20, strict=True):
+        assert_same_bits(y, alone)
+
+
 def relative_error(found, reference):
     return ((found.double() - reference.double()).norm() / reference.double().norm()).item()
 

@@ -7,7 +7,7 @@ import torch
 from products import assert_grouped, assert_matmul, offsets, operand
 
 import wavefit as wf
-from support import ROOT, assert_same_bits, decode, random_weight, run
+from support import ROOT, assert_same_bits, assert_streams_agree, decode, random_weight, run
 
 pytestmark = pytest.mark.gpu
 
@@ -70,15 +70,7 @@ def test_a_captured_list_needs_nothing_from_the_host():
 
 def test_two_streams_share_no_scratch():
     inputs, b = [random(4, 7168), random(4, 7168)], random(7168, 1024, order="t")
-    expected, streams = [wf.gemm(a, b) for a in inputs], [torch.cuda.Stream() for _ in inputs]
-    torch.cuda.synchronize()
-    results = []
-    for i in range(40):
-        with torch.cuda.stream(streams[i % 2]):
-            results.append(wf.gemm(inputs[i % 2], b))
-    torch.cuda.synchronize()
-    for i, y in enumerate(results):
-        assert_same_bits(y, expected[i % 2])
+    assert_streams_agree(lambda a: wf.gemm(a, b), inputs)
 
 
 @pytest.mark.parametrize(("m", "size"), [(8, 2048), (640, 2048), (600, 1001)])

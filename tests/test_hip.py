@@ -135,4 +135,5 @@ for stream in (7, 14):
 """
     lines = with_stand_in("gfx942 gfx942", code).splitlines()
     assert lines[:2] == ["copy device=1 bytes=8 stream=7", "wait device=1 stream=7"]
-    assert [line.split()[0] for line in lines[2:]] == ["load", "launch"]
+    assert {line.split()[0] for line in lines[2:]} == {"load", "launch"}
+    assert "stream=14" in lines[-1]

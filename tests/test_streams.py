@@ -8,7 +8,14 @@ import pytest
 import torch
 
 import wavefit as wf
-from support import assert_product, assert_same_bits, decode, random_weight, run_python
+from support import (
+    assert_product,
+    assert_same_bits,
+    assert_streams_agree,
+    decode,
+    random_weight,
+    run_python,
+)
 
 
 @pytest.fixture
@@ -100,16 +107,7 @@ def test_another_process_may_preempt_the_kernels(m, n):
 @pytest.mark.gpu
 def test_two_streams_share_no_scratch(split_problem):
     a, q = split_problem
-    inputs, streams = [a, -2 * a], [torch.cuda.Stream(), torch.cuda.Stream()]
-    expected = [wf.gemm_4bit(x, q) for x in inputs]
-    torch.cuda.synchronize()
-    results = []
-    for i in range(40):
-        with torch.cuda.stream(streams[i % 2]):
-            results.append(wf.gemm_4bit(inputs[i % 2], q))
-    torch.cuda.synchronize()
-    for i, y in enumerate(results):
-        assert_same_bits(y, expected[i % 2])
+    assert_streams_agree(lambda x: wf.gemm_4bit(x, q), [a, -2 * a])
 
 
 def test_threads_may_call_at_once(device):

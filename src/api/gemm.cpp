@@ -32,7 +32,8 @@ struct Axis {
 };
 
 int64_t size_from_end(const CheckedTensor& tensor, int axis) {
-  return tensor.view.rank + axis < 0 ? 1 : tensor.view.sizes[tensor.view.rank + axis];
+  const std::span<const int64_t> sizes = tensor.shape.sizes;
+  return std::ssize(sizes) < -axis ? 1 : sizes.end()[axis];
 }
 
 // One call, checked and planned.

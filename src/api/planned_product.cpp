@@ -20,7 +20,8 @@ PlannedProduct::PlannedProduct(Gpu* gpu, const GemmProblem& problem)
 }
 
 const Plan& PlannedProduct::plan() const {
-  return std::visit([](const Plan& plan) -> const Plan& { return plan; }, plan_);
+  if (const auto* panels = std::get_if<PanelPlan>(&plan_)) return *panels;
+  return std::get<GemmPlan>(plan_);
 }
 
 void PlannedProduct::log(const char* op) const {

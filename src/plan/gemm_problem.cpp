@@ -74,10 +74,10 @@ int GemmProblem::depth_divisor() const {
 }
 
 int64_t GemmProblem::most_tiles(int tile_rows, int tile_columns) const {
-  if (ragged == Ragged::kColumns) return transposed().most_tiles(tile_columns, tile_rows);
   const int64_t down = ceil_div(rows, tile_rows);
   const int64_t across = ceil_div(columns, tile_columns);
   if (ragged == Ragged::kRows) return lesser(down + batches, rows) * across;
+  if (ragged == Ragged::kColumns) return down * lesser(across + batches, columns);
   if (!list) return down * across * batches;
   // The most that rounding up to whole tiles adds to an entry.
   const int64_t more_rows = tile_rows - std::gcd(list->row_divisor, tile_rows);

@@ -15,7 +15,7 @@ constexpr int kLineElements = 64;                            // runs start on ca
 int even_share(int length, int64_t most) {
   if (length <= most) return length;
   const int64_t granule = most >= 256 ? 256 : 8;
-  const int64_t shares = ceil_div<int64_t>(length, greater(most / granule, 1) * granule);
+  const auto shares = ceil_div<int64_t>(length, greater(most / granule, 1) * granule);
   return static_cast<int>(lesser(round_up(ceil_div<int64_t>(length, shares), granule), length));
 }
 

@@ -42,7 +42,7 @@ class Multiplier {
   // Covers `batches` blocks like `first`.
   void run(const Block& first, int batches) const {
     const int64_t rows = first.rows.length();
-    const int64_t across = ceil_div<int64_t>(first.columns.length(), kTaskColumns);
+    const auto across = ceil_div<int64_t>(first.columns.length(), kTaskColumns);
     if (rows == 0) return;
     // Every thread gets the same number of tasks.
     int64_t down = ceil_div(rows, kMostTaskRows);

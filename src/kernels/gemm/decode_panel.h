@@ -22,7 +22,7 @@ struct GemmDecodePanel {
     isa::wait_for_earlier_kernels();
     const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
     isa::barrier();
-    const unsigned run_vectors = ceil_div<unsigned>(p.length, kElements);
+    const auto run_vectors = ceil_div<unsigned>(p.length, kElements);
     const int batch = isa::workgroup_y();
     WF_NO_UNROLL
     for (unsigned vector = isa::workgroup_x() * kMaxThreads + isa::thread_x();
