@@ -131,6 +131,29 @@ WAVEFIT_API wavefit_status wavefit_weight_4bit_bytes(const wavefit_weight_4bit* 
 WAVEFIT_API wavefit_status wavefit_weight_4bit_bind(wavefit_weight_4bit* weight,
                                                     wavefit_buffer memory);
 
+/* ---- The weights of scaled products (docs/scaled.md) ---- */
+
+typedef enum wavefit_weight_layout {
+  WAVEFIT_PLAIN = 0,         /* a tensor with any strides */
+  WAVEFIT_PRESHUFFLED_V1 = 1 /* cells of 16 rows by 16 bytes */
+} wavefit_weight_layout;
+
+/* [N, K] or [G, N, K], of an FP8 type, int8, bf16 or fp16. */
+typedef struct wavefit_scaled_weight {
+  size_t struct_size;
+  wavefit_tensor tensor; /* if preshuffled: the logical sizes, no strides, and data on 16 bytes */
+  size_t bytes;          /* if preshuffled: the size of its data */
+  int32_t layout;        /* a wavefit_weight_layout */
+  int32_t reserved;
+} wavefit_scaled_weight;
+
+/* The size of `w` once it is preshuffled. Only its sizes and type are read. */
+WAVEFIT_API wavefit_status wavefit_preshuffled_bytes(const wavefit_tensor* w, size_t* bytes);
+
+/* The e4m3 type that `arch` multiplies. A null `arch` means that of the first GPU, or else the CPU.
+ */
+WAVEFIT_API wavefit_status wavefit_fp8_dtype(const char* arch, int32_t* dtype);
+
 /* ---- Operations. Null options mean all zeros, and a null stream is the default stream. ---- */
 
 typedef struct wavefit_quantize_4bit_options {
@@ -258,6 +281,68 @@ WAVEFIT_API wavefit_status wavefit_grouped_gemm_4bit(const wavefit_tensor* a,
                                                      const wavefit_tensor* out,
                                                      const wavefit_grouped_gemm_options* options);
 
+typedef struct wavefit_convert_options {
+  size_t struct_size;
+  void* stream;
+} wavefit_convert_options;
+
+/* Fills the preshuffled `weight` from `w`, which has its sizes and type, and any strides. */
+WAVEFIT_API wavefit_status wavefit_preshuffle(const wavefit_tensor* w,
+                                              const wavefit_scaled_weight* weight,
+                                              const wavefit_convert_options* options);
+
+/* The inverse, into a contiguous `out`. */
+WAVEFIT_API wavefit_status wavefit_unshuffle(const wavefit_scaled_weight* weight,
+                                             const wavefit_tensor* out,
+                                             const wavefit_convert_options* options);
+
+/* Turns e4m3fn elements and their fp32 scales into e4m3fnuz ones with exactly the same products.
+ * All four are contiguous, and each output may be its input. For a preshuffled weight, pass its
+ * bytes as a vector. */
+WAVEFIT_API wavefit_status wavefit_to_fnuz(const wavefit_tensor* w, const wavefit_tensor* scales,
+                                           const wavefit_tensor* out,
+                                           const wavefit_tensor* out_scales,
+                                           const wavefit_convert_options* options);
+
+typedef struct wavefit_scaled_gemm_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  int32_t accumulate; /* these three as in wavefit_gemm_options */
+  int32_t batch_invariant;
+  int32_t always_check;
+  int32_t fast_accum; /* nonzero to let FP8 sums stay in the matrix units' own precision */
+} wavefit_scaled_gemm_options;
+
+WAVEFIT_API wavefit_status wavefit_scaled_gemm_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_scaled_gemm_options* options, size_t* bytes);
+
+/* out[..., N] = (a[..., K] * scale_a) x (W * scale_b)^T + bias[N], with a weight of [N, K]. The
+ * scales are fp32 with any strides, and null for 16-bit operands. `bias` may be null.
+ *
+ *   scale_a               scale_b
+ *   one element           one element
+ *   [..., 1]              [N, 1]
+ *   [..., ceil(K / 128)]  [ceil(N / 128), ceil(K / 128)] */
+WAVEFIT_API wavefit_status wavefit_scaled_gemm(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_scaled_gemm_options* options);
+
+WAVEFIT_API wavefit_status wavefit_grouped_scaled_gemm_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options, size_t* bytes);
+
+/* wavefit_grouped_gemm, where b[g] is the transpose of W[g] and the weight is [G, N, K]. The scales
+ * are as above, with a leading axis of G wherever their operand has one. */
+WAVEFIT_API wavefit_status wavefit_grouped_scaled_gemm(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options);
+
 typedef struct wavefit_transpose_options {
   size_t struct_size;
   void* stream;
@@ -323,7 +408,7 @@ typedef enum wavefit_ragged_axis {
   WAVEFIT_RAGGED_K = 3
 } wavefit_ragged_axis;
 
-/* `op` is "gemm", "grouped" or "gemm4" with sizes M, N and K, or with its input's sizes
+/* `op` is "gemm", "grouped", "scaled" or "gemm4" with sizes M, N and K, or with its input's sizes
  * "quantize4", "dequantize4", "transpose", "cast_transpose" or "quantize8". Operands are taken to
  * be contiguous and to start on 16 bytes. A ragged axis's size is that of all groups together. */
 typedef struct wavefit_problem {
@@ -346,6 +431,8 @@ typedef struct wavefit_problem {
   int32_t ragged;     /* a wavefit_ragged_axis, for "grouped" */
   int32_t four_bit;   /* nonzero for "grouped" with 4-bit experts */
   int32_t always_check;
+  int32_t preshuffled; /* nonzero for "scaled" or "grouped" with a preshuffled weight */
+  int32_t fast_accum;
 } wavefit_problem;
 
 typedef struct wavefit_parameter {

@@ -14,6 +14,8 @@ from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
 from wavefit._gemm import gemm, gemm_list, grouped_gemm
 from wavefit._library import cmake_prefix, version
 from wavefit._plans import Plan, plan
+from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
+from wavefit._scaled import fp8_dtype, scaled_gemm, to_fnuz
 from wavefit._simulation import Report, simulate
 from wavefit._transpose import transpose
 from wavefit._weight4bit import Weight4bit
@@ -27,22 +29,28 @@ __all__ = [
     "Backend",
     "Device",
     "Plan",
+    "PreshuffledWeight",
     "Report",
     "Weight4bit",
     "backends",
     "cast_transpose",
     "cmake_prefix",
     "dequantize_4bit",
+    "fp8_dtype",
     "gemm",
     "gemm_4bit",
     "gemm_list",
     "grouped_gemm",
     "init",
     "plan",
+    "preshuffle",
     "quantize_4bit",
     "quantize_8bit",
+    "scaled_gemm",
     "simulate",
+    "to_fnuz",
     "transpose",
+    "unshuffle",
 ]
 
 

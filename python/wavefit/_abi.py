@@ -36,7 +36,8 @@ def _axes(rank: int) -> str:
 _RANKS = range(MAX_RANK + 1)
 _TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
 _WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q") for rank in _RANKS]
-_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4x2Q4i") for rank in _RANKS]
+_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4x2Q6i") for rank in _RANKS]
+_SCALED_WEIGHT = struct.Struct(f"=Q{_TENSOR[0].size}sQi4x")
 _STREAM_OPTIONS = struct.Struct("=2Q")
 _WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
@@ -67,6 +68,10 @@ def weight_4bit(
     words = [word for buffer in buffers for word in buffer]
     header = (layout.size, CODES[code], block_size, len(buffers) > 2, len(shape))
     return layout.pack(*header, *device, *shape, *words, *[0] * (10 - len(words)))
+
+
+def scaled_weight(logical: bytes, stored_bytes: int, layout: int) -> bytes:
+    return _SCALED_WEIGHT.pack(_SCALED_WEIGHT.size, logical, stored_bytes, layout)
 
 
 def problem(op: int, dtype: int, shape: Sequence[int], *details: int) -> bytes:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from wavefit import _abi
+from wavefit._checkpoints import entry, read_json, require_fields
 from wavefit._format4bit import CODEBOOKS, NESTED_BLOCKS, Format4bit, check_block_size, check_code
-from wavefit._frameworks import Array, Framework, dtype_name, framework_of
+from wavefit._frameworks import Array, dtype_name, framework_of
 
-MAX_STATE_BYTES = 4096
 _FLOAT32_MAX = 3.4028234663852886e38
 
 _ARRAY_SUFFIXES = {
@@ -55,13 +55,13 @@ def write(form: Format4bit, arrays: Mapping[str, Array], key: str) -> dict[str, 
 
 def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, Array]]:
     """Checks every entry, and only then moves or allocates anything."""
-    packed = _entry(tensors, key)
+    packed = entry(tensors, key)
     framework = framework_of(packed, repr(key))
     placement = framework.placement(packed, repr(key))
     state_key, code = _find_state(tensors, key)
-    state = _entry(tensors, state_key, framework)
+    state = entry(tensors, state_key, framework)
     try:
-        form, offset = _parse_state(_read_json(state), code)
+        form, offset = _parse_state(read_json(state), code)
     except ValueError as error:
         raise ValueError(f"{state_key!r}: {error}") from None
 
@@ -69,15 +69,13 @@ def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, 
     arrays = {}
     for name, suffix in _ARRAY_SUFFIXES.items():
         if name in needs:
-            arrays[name] = _entry(tensors, key + suffix, framework)
+            arrays[name] = entry(tensors, key + suffix, framework)
             _check_array(
                 arrays[name], key + suffix, *needs[name], form, state_key, name == "packed"
             )
         elif key + suffix in tensors:
             raise ValueError(f"{state_key!r} has no nested fields, but {key + suffix!r} is present")
-    _check_codebook(
-        _entry(tensors, key + _CODEBOOK_SUFFIX, framework), key + _CODEBOOK_SUFFIX, code
-    )
+    _check_codebook(entry(tensors, key + _CODEBOOK_SUFFIX, framework), key + _CODEBOOK_SUFFIX, code)
 
     for name, array in arrays.items():
         if framework.placement(array, repr(key + _ARRAY_SUFFIXES[name])).id != placement.id:
@@ -88,16 +86,6 @@ def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, 
     if form.nested:
         arrays["nested_offset"] = framework.from_values([offset], "float32", placement.device)
     return form, arrays
-
-
-def _entry(tensors: Mapping[str, Array], key: str, framework: Framework | None = None) -> Array:
-    if key not in tensors:
-        raise ValueError(f"{key!r} is missing from the checkpoint")
-    entry = tensors[key]
-    if framework is not None:
-        framework.require(entry, repr(key))
-        framework.placement(entry, repr(key))
-    return entry
 
 
 def _find_state(tensors: Mapping[str, Array], key: str) -> tuple[str, str]:
@@ -111,29 +99,9 @@ def _find_state(tensors: Mapping[str, Array], key: str) -> tuple[str, str]:
     return found[0], keys[found[0]]
 
 
-def _read_json(state: Array) -> dict[str, Any]:
-    if dtype_name(state.dtype) != "uint8":
-        raise ValueError(
-            f"its dtype is {dtype_name(state.dtype)}, but JSON text is stored as uint8"
-        )
-    if state.nbytes > MAX_STATE_BYTES:
-        raise ValueError(f"it has {state.nbytes} bytes, but the limit is {MAX_STATE_BYTES}")
-    try:
-        fields = json.loads(bytes(state.reshape(-1).tolist()))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not valid JSON ({error})") from None
-    if not isinstance(fields, dict):
-        raise ValueError("it is not a JSON object")
-    return fields
-
-
 def _parse_state(fields: dict[str, Any], code: str) -> tuple[Format4bit, float]:
     nested = not _NESTED_FIELDS.isdisjoint(fields)
-    expected = _PLAIN_FIELDS | _NESTED_FIELDS if nested else _PLAIN_FIELDS
-    if missing := expected - fields.keys():
-        raise ValueError(f"the field {min(missing)!r} is missing")
-    if unknown := fields.keys() - expected:
-        raise ValueError(f"the field {min(unknown)!r} is not part of the format")
+    require_fields(fields, _PLAIN_FIELDS | _NESTED_FIELDS if nested else _PLAIN_FIELDS)
 
     def require(field: str, holds: bool, rule: str) -> None:
         if not holds:

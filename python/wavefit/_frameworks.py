@@ -74,6 +74,10 @@ class Framework(ABC):
         below = sum(reach for reach in reaches if reach < 0)
         return range(start + below, start + sum(reaches) - below + array.itemsize)
 
+    def is_at(self, placement: Placement, device: Any) -> bool:
+        """Whether `device`, in any of the framework's spellings, is that of `placement`."""
+        return self.placement(self.empty((0,), "uint8", device), "device").id == placement.id
+
     def repeats_elements(self, array: Array) -> bool:
         steps = zip(array.shape, self.byte_strides(array), strict=True)
         return any(size > 1 and not step for size, step in steps)

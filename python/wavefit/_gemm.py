@@ -1,18 +1,16 @@
 """The dense, grouped and list products."""
 
-import math
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
 from wavefit import _abi
-from wavefit._frameworks import Array, Framework, dtype_name, float_dtype_name, framework_of
+from wavefit._frameworks import Array, framework_of
 from wavefit._library import lib
-from wavefit._operands import delivered, run_with_workspace
+from wavefit._operands import UNFIT, Call, delivered, run_with_workspace
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit._scaled import describe_weight
 from wavefit._weight4bit import Weight4bit
-
-_UNFIT = (0,)
-"""Operands that do not fit together get an empty result, and the library then says why."""
 
 
 def gemm(
@@ -35,9 +33,9 @@ def gemm(
     framework lends it. `always_check` keeps bounds checks that the shape does not need, to measure
     what they cost. No gradient is recorded.
     """
-    call = _Call(framework_of(a, "a"))
+    call = Call(framework_of(a, "a"))
     operands = [call.read(a, "a"), call.read(b, "b"), call.read_optional(bias, "bias")]
-    shape = _matmul_shape(a.shape, b.shape) if out is None else _UNFIT
+    shape = _matmul_shape(a.shape, b.shape) if out is None else UNFIT
     target = call.result(a, shape, out, out_dtype, accumulate)
     run_with_workspace(
         lib.wavefit_gemm_workspace,
@@ -53,16 +51,17 @@ def gemm(
 
 def grouped_gemm(
     a: Array,
-    b: Array | Weight4bit,
+    b: Array | Weight4bit | PreshuffledWeight,
     offs: Array | None = None,
     bias: Array | None = None,
     *,
     out: Array | None = None,
     out_dtype: Any = None,
     accumulate: bool = False,
-    scale_a: None = None,
-    scale_b: None = None,
+    scale_a: Array | None = None,
+    scale_b: Array | None = None,
     transpose: bool = True,
+    fast_accum: bool = False,
     batch_invariant: bool = False,
     workspace: Array | None = None,
     always_check: bool = False,
@@ -75,22 +74,36 @@ def grouped_gemm(
 
     `b` may be a Weight4bit of [G, N, K], or without `transpose` of [G, K, N]. `bias` is [N], or
     [G, N] with one for each group ([G, M] if N is ragged). The rest are as in `gemm`.
+
+    `b` may also be a PreshuffledWeight of [G, N, K], or 8-bit [G, K, N]. The scales, `fast_accum`
+    and an 8-bit product's result type are as in `scaled_gemm`; `scale_b` has a leading axis of G.
     """
+    scaled = isinstance(b, PreshuffledWeight) or getattr(b, "itemsize", 0) == 1
     for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
-        if scale is not None:
+        if scale is not None and not scaled:
             raise ValueError(f"{name} is given, but 16-bit and 4-bit operands take no scales")
-    if isinstance(b, Weight4bit):
-        call = _Call(b._framework)
+    operands: list[bytes | None]
+    if scaled:
+        call = Call(framework_of(a, "a"))
+        query, run = lib.wavefit_grouped_scaled_gemm_workspace, lib.wavefit_grouped_scaled_gemm
+        weight = _as_experts(b, transpose, call)
+        scales = call.read_optional(scale_a, "scale_a"), call.read_optional(scale_b, "scale_b")
+        operands = [call.read(a, "a"), describe_weight(call, weight, "b"), *scales]
+        b_shape = (*weight.shape[:1], *weight.shape[:0:-1])
+        if out is None and out_dtype is None and a.itemsize == 1:
+            out_dtype = "bfloat16"
+    elif isinstance(b, Weight4bit):
+        call = Call(b._framework)
         query, run = lib.wavefit_grouped_gemm_4bit_workspace, lib.wavefit_grouped_gemm_4bit
         operands = [call.read(a, "a"), b._describe()]
         b_shape = (*b.shape[:1], *b.shape[:0:-1]) if transpose else b.shape
     else:
-        call = _Call(framework_of(a, "a"))
+        call = Call(framework_of(a, "a"))
         query, run = lib.wavefit_grouped_gemm_workspace, lib.wavefit_grouped_gemm
         operands = [call.read(a, "a"), call.read(b, "b")]
         b_shape = b.shape
     rest = call.read_offsets(offs), call.read_optional(bias, "bias")
-    shape = _grouped_shape(a.shape, b_shape, offs) if out is None else _UNFIT
+    shape = _grouped_shape(a.shape, b_shape, offs) if out is None else UNFIT
     target = call.result(a, shape, out, out_dtype, accumulate)
     run_with_workspace(
         query,
@@ -98,7 +111,12 @@ def grouped_gemm(
         (*operands, *rest, call.framework.describe(target, "out")),
         call.framework,
         call.framework.placement(a, "a"),
-        (bool(accumulate), bool(batch_invariant), bool(always_check), not transpose),
+        (
+            bool(accumulate),
+            bool(batch_invariant),
+            bool(always_check),
+            bool(fast_accum) if scaled else not transpose,
+        ),
         workspace,
     )
     return delivered(target, out, call.framework)
@@ -126,12 +144,12 @@ def gemm_list(
     entries = list(zip(a, _listed(b, "b", count), biases, outs, strict=True))
     if not entries:
         return []
-    call = _Call(framework_of(a[0], "a[0]"))
+    call = Call(framework_of(a[0], "a[0]"))
     described, targets = [], []
     for index, (left, right, addend, given) in enumerate(entries):
         try:
             operands = call.read(left, "a"), call.read(right, "b")
-            shape = _matmul_shape(left.shape, right.shape) if given is None else _UNFIT
+            shape = _matmul_shape(left.shape, right.shape) if given is None else UNFIT
             targets.append(call.result(left, shape, given, out_dtype, accumulate))
             rest = call.read_optional(addend, "bias") or _abi.NO_TENSOR
             described.append((*operands, rest, call.framework.describe(targets[-1], "out")))
@@ -149,6 +167,18 @@ def gemm_list(
     return [delivered(*pair, call.framework) for pair in zip(targets, outs, strict=True)]
 
 
+def _as_experts(b: Any, transpose: bool, call: Call) -> Array | PreshuffledWeight:
+    """`b` as [G, N, K]."""
+    if isinstance(b, PreshuffledWeight):
+        if not transpose:
+            raise ValueError("transpose is False, but a PreshuffledWeight is always [G, N, K]")
+        return b
+    call.framework.require(b, "b")
+    if b.ndim != 3:
+        raise ValueError(f"b has shape {list(b.shape)}, but an 8-bit one must be [G, K, N]")
+    return b.swapaxes(1, 2)
+
+
 def _listed(arrays: Sequence[Array], name: str, count: int | None = None) -> Sequence[Array]:
     if not isinstance(arrays, list | tuple):
         raise TypeError(f"{name} is a {type(arrays).__name__}, but must be a list or a tuple")
@@ -157,78 +187,22 @@ def _listed(arrays: Sequence[Array], name: str, count: int | None = None) -> Seq
     return arrays
 
 
-class _Call:
-    """Describes views as they are. It copies, and keeps, those that the library cannot address."""
-
-    __slots__ = ("_copies", "framework")
-
-    def __init__(self, framework: Framework) -> None:
-        self.framework = framework
-        self._copies: list[Array] = []
-
-    def read(self, array: Array, name: str) -> bytes:
-        framework = self.framework
-        framework.require(array, name)
-        if not framework.is_addressable(array):
-            array = framework.copy(array)
-            self._copies.append(array)
-        return framework.describe(array, name)
-
-    def read_optional(self, array: Array | None, name: str) -> bytes | None:
-        return None if array is None else self.read(array, name)
-
-    def read_offsets(self, offs: Array | None) -> bytes | None:
-        if offs is None:
-            return None
-        self.framework.require(offs, "offs")
-        if dtype_name(offs.dtype) != "int32":
-            raise TypeError(f"offs is {dtype_name(offs.dtype)}, but must be int32")
-        self._copies.append(self.framework.dense(offs, offs.itemsize))
-        return self.framework.describe(self._copies[-1], "offs", _abi.INT32)
-
-    def result(
-        self, a: Array, shape: Sequence[int], out: Array | None, out_dtype: Any, accumulate: bool
-    ) -> Array:
-        """The array for the library to write."""
-        framework = self.framework
-        dtype = None if out_dtype is None else float_dtype_name(out_dtype, "out_dtype")
-        if out is None:
-            if accumulate:
-                raise ValueError("accumulate is set, but there is no out to add to")
-            if _is_too_large(shape):
-                shape = _UNFIT
-            if dtype is None:
-                return framework.empty_like(a, shape)
-            return framework.empty(shape, dtype, framework.placement(a, "a").device)
-        framework.require(out, "out")
-        framework.check_writable(out, "out")
-        if dtype is not None and dtype != dtype_name(out.dtype):
-            raise TypeError(f"out is {dtype_name(out.dtype)}, but out_dtype is {dtype}")
-        return out if framework.is_addressable(out) else framework.copy(out)
-
-
-def _is_too_large(shape: Sequence[int]) -> bool:
-    """Whether the library is sure to refuse a result, which is then not worth allocating."""
-    count = math.prod(shape)
-    return count > 2**31 and (count > 2**35 or max(shape) >= 2**31)
-
-
 def _matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     if not a or not b or a[-1] != b[-2 if len(b) > 1 else -1]:
-        return _UNFIT
+        return UNFIT
     if len(b) <= 2:
         return (*a[:-1], *b[1:])
     pairs = list(zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
     if any(of_a != of_b and 1 not in (of_a, of_b) for of_a, of_b in pairs):
-        return _UNFIT
+        return UNFIT
     return (*(of_b if of_a == 1 else of_a for of_a, of_b in pairs), *a[-2:-1], b[-1])
 
 
 def _grouped_shape(a: Sequence[int], b: Sequence[int], offs: Array | None) -> tuple[int, ...]:
     if len(a) not in (2, 3) or len(b) not in (2, 3) or a[-1] != b[-2]:
-        return _UNFIT
+        return UNFIT
     if len(a) != len(b):
         return a[-2], b[-1]
     if len(a) == 3:
         return a[0], a[1], b[2]
-    return _UNFIT if offs is None or offs.ndim != 1 else (len(offs), a[0], b[1])
+    return UNFIT if offs is None or offs.ndim != 1 else (len(offs), a[0], b[1])

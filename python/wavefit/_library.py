@@ -34,7 +34,12 @@ def _declare() -> None:
     lib.wavefit_dequantize_4bit.argtypes = [packed] * 3
     lib.wavefit_gemm_4bit_workspace.argtypes = [packed] * 5 + [size]
     lib.wavefit_gemm_4bit.argtypes = [packed] * 5
-    for name, operands in [("gemm", 4), ("grouped_gemm", 5), ("grouped_gemm_4bit", 5)]:
+    lib.wavefit_preshuffled_bytes.argtypes = [packed, size]
+    lib.wavefit_preshuffle.argtypes = lib.wavefit_unshuffle.argtypes = [packed] * 3
+    lib.wavefit_to_fnuz.argtypes = [packed] * 5
+    lib.wavefit_fp8_dtype.argtypes = [ctypes.c_char_p, pointer(ctypes.c_int32)]
+    products = {"gemm": 4, "grouped_gemm": 5, "grouped_gemm_4bit": 5}
+    for name, operands in (products | {"scaled_gemm": 6, "grouped_scaled_gemm": 7}).items():
         getattr(lib, f"wavefit_{name}_workspace").argtypes = [packed] * (operands + 1) + [size]
         getattr(lib, f"wavefit_{name}").argtypes = [packed] * (operands + 1)
     gemm_list: list[Any] = [ctypes.c_size_t, *[packed] * 5]

@@ -1,12 +1,80 @@
-"""What the operations share in handling outputs and workspaces."""
+"""What the operations share in handling inputs, outputs and workspaces."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from wavefit import _abi
-from wavefit._frameworks import Array, Framework, Placement
+from wavefit._frameworks import Array, Framework, Placement, dtype_name, float_dtype_name
 from wavefit._library import check
+
+UNFIT = (0,)
+"""Operands that do not fit together get an empty result, and the library then says why."""
+
+
+class Call:
+    """Describes views as they are. It copies, and keeps, those that the library cannot address."""
+
+    __slots__ = ("_copies", "framework")
+
+    def __init__(self, framework: Framework) -> None:
+        self.framework = framework
+        self._copies: list[Array] = []
+
+    def read(self, array: Array, name: str) -> bytes:
+        framework = self.framework
+        framework.require(array, name)
+        if not framework.is_addressable(array):
+            array = framework.copy(array)
+            self._copies.append(array)
+        return framework.describe(array, name)
+
+    def read_rows(self, array: Array, name: str) -> bytes:
+        """For an array whose leading axes the library joins into evenly spaced rows."""
+        self.framework.require(array, name)
+        if array.ndim > 2:
+            array = self.framework.dense(array, array.itemsize)
+            self._copies.append(array)
+        return self.read(array, name)
+
+    def read_optional(self, array: Array | None, name: str) -> bytes | None:
+        return None if array is None else self.read(array, name)
+
+    def read_offsets(self, offs: Array | None) -> bytes | None:
+        if offs is None:
+            return None
+        self.framework.require(offs, "offs")
+        if dtype_name(offs.dtype) != "int32":
+            raise TypeError(f"offs is {dtype_name(offs.dtype)}, but must be int32")
+        self._copies.append(self.framework.dense(offs, offs.itemsize))
+        return self.framework.describe(self._copies[-1], "offs", _abi.INT32)
+
+    def result(
+        self, a: Array, shape: Sequence[int], out: Array | None, out_dtype: Any, accumulate: bool
+    ) -> Array:
+        """The array for the library to write."""
+        framework = self.framework
+        dtype = None if out_dtype is None else float_dtype_name(out_dtype, "out_dtype")
+        if out is None:
+            if accumulate:
+                raise ValueError("accumulate is set, but there is no out to add to")
+            if _is_too_large(shape):
+                shape = UNFIT
+            if dtype is None:
+                return framework.empty_like(a, shape)
+            return framework.empty(shape, dtype, framework.placement(a, "a").device)
+        framework.require(out, "out")
+        framework.check_writable(out, "out")
+        if dtype is not None and dtype != dtype_name(out.dtype):
+            raise TypeError(f"out is {dtype_name(out.dtype)}, but out_dtype is {dtype}")
+        return out if framework.is_addressable(out) else framework.copy(out)
+
+
+def _is_too_large(shape: Sequence[int]) -> bool:
+    """Whether the library is sure to refuse a result, which is then not worth allocating."""
+    count = math.prod(shape)
+    return count > 2**31 and (count > 2**35 or max(shape) >= 2**31)
 
 
 def target_for(out: Array, framework: Framework, **inputs: Array | None) -> Array:

@@ -10,9 +10,12 @@ from typing import Any
 from wavefit import _abi
 from wavefit._eight_bit import checked_scaling
 from wavefit._format4bit import check_block_size
-from wavefit._frameworks import dtype_name, float_dtype_name
+from wavefit._frameworks import dtype_code, dtype_name, float_dtype_name
 from wavefit._library import c_text, check, lib
+from wavefit._scaled import fp8_dtype
 from wavefit._transpose import c_perm, checked_bits, checked_perm
+
+_SCALING_ALIASES = {"rowwise": "row", "blockwise": "128x128", "block": "128x128"}
 
 
 @dataclass(frozen=True)
@@ -49,14 +52,18 @@ def plan(
     ragged: str | None = "m",
     four_bit: bool = False,
     always_check: bool = False,
+    preshuffled: bool | None = None,
+    fast_accum: bool = False,
 ) -> Plan:
     """The plan for contiguous, aligned operands. It needs no GPU.
 
-    `op` is "gemm", "grouped" or "gemm4" with a shape of (M, N, K), or with its input's shape and
-    dtype "quantize4", "dequantize4", "transpose", "cast_transpose" or "quantize8".
+    `op` is "gemm", "grouped", "scaled" or "gemm4" with a shape of (M, N, K), or with its input's
+    shape and dtype "quantize4", "dequantize4", "transpose", "cast_transpose" or "quantize8".
     `layout` has a letter for `a` and one for `b`: "n" if row-major and "t" if column-major.
     "gemm" takes `batches`. "grouped" takes `groups`, `four_bit`, and `ragged`, which is "m", "n",
     "k" or None; the size along that axis is that of all groups together.
+    "scaled", and "grouped" with an 8-bit dtype, take `scaling` and `fast_accum`, and their weight
+    is `preshuffled` unless that is False. "fp8" is the e4m3 type of `arch`.
     `arch` defaults to that of the first GPU, or else the CPU.
     """
     sizes = [operator.index(size) for size in shape]
@@ -68,16 +75,19 @@ def plan(
     letters = ctypes.create_string_buffer(c_text(layout, "layout"))
     if ragged not in _abi.RAGGED_AXES:
         raise ValueError(f"ragged is {ragged!r}, but must be 'm', 'n', 'k' or None")
+    code = _dtype_code(fp8_dtype(arch) if str(dtype) == "fp8" else dtype, op)
+    if preshuffled is None:
+        preshuffled = op == "scaled" or code not in _abi.FLOAT_DTYPES.values()
     problem = _abi.problem(
         ctypes.addressof(name),
-        _dtype_code(dtype, op),
+        code,
         sizes,
         check_block_size(block_size),
         bool(nested),
         not transpose,
         bool(batch_invariant),
         _abi.switch(extra_workgroup),
-        checked_scaling(scaling),
+        checked_scaling(_SCALING_ALIASES.get(str(scaling), scaling)),
         checked_bits(bits),
         ctypes.addressof(axes),
         ctypes.addressof(letters),
@@ -85,6 +95,8 @@ def plan(
         _abi.RAGGED_AXES[ragged],
         bool(four_bit),
         bool(always_check),
+        bool(preshuffled),
+        bool(fast_accum),
     )
     pointer = ctypes.POINTER(_abi.Plan)()
     check(lib.wavefit_plan_create(problem, None if arch is None else c_text(arch, "arch"), pointer))
@@ -111,6 +123,8 @@ def _count(count: int, name: str) -> int:
 
 
 def _dtype_code(dtype: Any, op: str) -> int:
+    if op in ("scaled", "grouped"):
+        return dtype_code(dtype, "dtype")
     if op != "transpose":
         return _abi.DTYPES[float_dtype_name(dtype, "dtype")]
     name = dtype_name(dtype)

@@ -67,10 +67,7 @@ class Weight4bit:
 
     def to(self, device: Any, *, copy: bool = False) -> "Weight4bit":
         """This weight on `device`: itself if it is there already, unless `copy` is set."""
-        placement = self._framework.placement(
-            self._framework.empty((0,), "uint8", device), "device"
-        )
-        if placement.id == self._placement.id and not copy:
+        if not copy and self._framework.is_at(self._placement, device):
             return self
         moved = {name: self._framework.copy(array, device) for name, array in self._arrays.items()}
         return Weight4bit(self._format, moved)

@@ -96,8 +96,8 @@ Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
 Explanation explain(const wavefit_problem& problem, const Arch& arch) {
   const std::string_view op = &required(problem.op, "problem.op");
   if (op == "gemm4") return explain_any_gemm4(gemm4_problem(problem), arch);
-  if (op == "gemm" || op == "grouped")
-    return explain_product(described_problem(problem, op == "grouped"), arch);
+  if (op == "gemm" || op == "grouped" || op == "scaled")
+    return explain_product(described_problem(problem), arch);
   const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
   if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);
   const auto type = [&] { return float_type(problem.dtype, "dtype"); };
@@ -117,7 +117,8 @@ Explanation explain(const wavefit_problem& problem, const Arch& arch) {
     return explain_quantize8({a.count, a.rows, a.columns, a.type, scaling}, arch);
   }
   refuse("op is '", op,
-         "', but must be gemm, grouped, gemm4, quantize4, dequantize4, transpose, cast_transpose "
+         "', but must be gemm, grouped, scaled, gemm4, quantize4,"
+         " dequantize4, transpose, cast_transpose "
          "or quantize8");
 }
 

@@ -1,4 +1,4 @@
-// The grouped product, of 16-bit operands or with 4-bit experts.
+// The grouped product, of 16-bit operands or with 4-bit, 8-bit or preshuffled experts.
 #include <array>
 #include <vector>
 
@@ -6,6 +6,7 @@
 #include "api/explain.h"
 #include "api/planned_product.h"
 #include "api/products.h"
+#include "api/scaled_operands.h"
 #include "api/weight4.h"
 #include "backends/devices.h"
 
@@ -27,20 +28,20 @@ void require_matrices(Shape shape, const char* name) {
     refuse(name, " has shape ", shape, ", but must have two or three axes");
 }
 
-// The arguments that both entry points have.
+// The arguments that all entry points have.
 struct GroupedArguments {
   const wavefit_tensor* a;
   const wavefit_tensor* offs;
   const wavefit_tensor* bias;
   const wavefit_tensor* out;
-  const wavefit_grouped_gemm_options* options;
 };
 
 // One call, checked and planned.
 class GroupedCall {
  public:
-  GroupedCall(const GroupedArguments& arguments, const wavefit_tensor* b_view)
-      : options_(read_options(arguments.options)), device_(required(arguments.a, "a").device) {
+  GroupedCall(const GroupedArguments& arguments, const wavefit_tensor* b_view,
+              const wavefit_grouped_gemm_options* options)
+      : options_(read_options(options)), device_(required(arguments.a, "a").device) {
     const CheckedTensor a = checked(arguments.a, "a");
     const CheckedTensor b = checked(b_view, "b");
     operand_type(a.view.dtype, "a");
@@ -49,11 +50,12 @@ class GroupedCall {
     take_product(arguments, a, b.shape);
     product_.right = as_stack(b).transposed();
     inputs_[3] = b.footprint;
-    plan(nullptr);
+    plan(wishes_of(options_), nullptr);
   }
 
-  GroupedCall(const GroupedArguments& arguments, const wavefit_weight_4bit* weight_view)
-      : options_(read_options(arguments.options)), device_owner_("the weight") {
+  GroupedCall(const GroupedArguments& arguments, const wavefit_weight_4bit* weight_view,
+              const wavefit_grouped_gemm_options* options)
+      : options_(read_options(options)), device_owner_("the weight") {
     const CheckedWeight4 weight = check_weight4(weight_view);
     device_ = weight.view.device;
     if (weight.view.rank != 3)
@@ -62,13 +64,35 @@ class GroupedCall {
     const int64_t* stored = weight.view.sizes;
     const int64_t as_b[] = {stored[0], stored[transpose ? 2 : 1], stored[transpose ? 1 : 2]};
     b_name_ = transpose ? "the transposed weight" : "the weight";
-    take_product(arguments, checked(arguments.a, "a"), {as_b});
+    const CheckedTensor a = checked(arguments.a, "a");
+    operand_type(a.view.dtype, "a");
+    take_product(arguments, a, {as_b});
     product_.right = weight_stack(product_.columns, product_.depth, transpose);
     product_ = product_.transposed();
     weight_ = weight.operand;
     std::ranges::copy(weight.footprints, inputs_.begin() + 3);
     // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
-    plan(weight.operand.packed);
+    plan(wishes_of(options_), weight.operand.packed);
+  }
+
+  GroupedCall(const GroupedArguments& arguments, const wavefit_scaled_weight* weight_view,
+              const wavefit_tensor* scale_a, const wavefit_tensor* scale_b,
+              const wavefit_scaled_gemm_options* options)
+      : device_(required(arguments.a, "a").device), b_name_("the transposed weight") {
+    const wavefit_scaled_gemm_options given = read_options(options);
+    options_.stream = given.stream;
+    options_.workspace = given.workspace;
+    options_.accumulate = given.accumulate;
+    const CheckedTensor a = checked(arguments.a, "a");
+    const CheckedWeight weight = check_weight(weight_view, device_, "a");
+    if (weight.view.rank != 3)
+      refuse("the weight has shape ", weight.shape(), ", but must have three axes");
+    const int64_t as_b[] = {weight.batches(), weight.depth(), weight.lines()};
+    take_product(arguments, a, {as_b});
+    inputs_[3] = weight.footprint;
+    std::ranges::copy(take_scaled_operands(product_, a, weight, scale_a, scale_b),
+                      inputs_.begin() + 4);
+    plan(wishes_of(given), nullptr);
   }
 
   [[nodiscard]] size_t workspace_bytes() const { return planned_.plan().workspace_bytes; }
@@ -89,7 +113,7 @@ class GroupedCall {
 
   // All but the right operand, of which only the shape is needed.
   void take_product(const GroupedArguments& arguments, const CheckedTensor& a, Shape b) {
-    const FloatType type = operand_type(a.view.dtype, "a");
+    const FloatType type = widened_type(a.view.dtype, "a");
     require_matrices(a.shape, "a");
     const bool a_grouped = a.view.rank == 3;
     const bool b_grouped = b.sizes.size() == 3;
@@ -164,9 +188,9 @@ class GroupedCall {
     product_.bias = {};
   }
 
-  void plan(const void* packed) {
+  void plan(GemmWishes wishes, const void* packed) {
     gpu_ = find_gpu(device_);
-    planned_ = {gpu_, problem_of(product_, wishes_of(options_), packed)};
+    planned_ = {gpu_, problem_of(product_, wishes, packed)};
   }
 
   // A GPU's offsets are read only on request, since that waits for its stream.
@@ -182,14 +206,14 @@ class GroupedCall {
     }
   }
 
-  wavefit_grouped_gemm_options options_;
+  wavefit_grouped_gemm_options options_{};
   wavefit_device device_{};
   const char* device_owner_ = "a";
   const char* b_name_ = "b";
   ProductSizes sizes_{};
-  Product product_{};
+  ScaledProduct product_;
   Weight4bit weight_{};
-  std::array<Footprint, 8> inputs_{};  // a, the offsets, the bias, then b or the weight's
+  std::array<Footprint, 8> inputs_{};  // a, the offsets, the bias, then b, or a weight's parts
   Footprint out_{};
   Gpu* gpu_ = nullptr;
   PlannedProduct planned_;
@@ -206,7 +230,7 @@ wavefit_status wavefit_grouped_gemm_workspace(const wavefit_tensor* a, const wav
                                               const wavefit_grouped_gemm_options* options,
                                               size_t* bytes) {
   return guarded([&] {
-    required(bytes, "bytes") = GroupedCall({a, offs, bias, out, options}, b).workspace_bytes();
+    required(bytes, "bytes") = GroupedCall({a, offs, bias, out}, b, options).workspace_bytes();
   });
 }
 
@@ -214,7 +238,7 @@ wavefit_status wavefit_grouped_gemm(const wavefit_tensor* a, const wavefit_tenso
                                     const wavefit_tensor* offs, const wavefit_tensor* bias,
                                     const wavefit_tensor* out,
                                     const wavefit_grouped_gemm_options* options) {
-  return guarded([&] { GroupedCall({a, offs, bias, out, options}, b).run(); });
+  return guarded([&] { GroupedCall({a, offs, bias, out}, b, options).run(); });
 }
 
 wavefit_status wavefit_grouped_gemm_4bit_workspace(
@@ -222,7 +246,7 @@ wavefit_status wavefit_grouped_gemm_4bit_workspace(
     const wavefit_tensor* bias, const wavefit_tensor* out,
     const wavefit_grouped_gemm_options* options, size_t* bytes) {
   return guarded([&] {
-    required(bytes, "bytes") = GroupedCall({a, offs, bias, out, options}, weight).workspace_bytes();
+    required(bytes, "bytes") = GroupedCall({a, offs, bias, out}, weight, options).workspace_bytes();
   });
 }
 
@@ -230,5 +254,23 @@ wavefit_status wavefit_grouped_gemm_4bit(const wavefit_tensor* a, const wavefit_
                                          const wavefit_tensor* offs, const wavefit_tensor* bias,
                                          const wavefit_tensor* out,
                                          const wavefit_grouped_gemm_options* options) {
-  return guarded([&] { GroupedCall({a, offs, bias, out, options}, weight).run(); });
+  return guarded([&] { GroupedCall({a, offs, bias, out}, weight, options).run(); });
+}
+
+wavefit_status wavefit_grouped_scaled_gemm_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options, size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") =
+        GroupedCall({a, offs, bias, out}, weight, scale_a, scale_b, options).workspace_bytes();
+  });
+}
+
+wavefit_status wavefit_grouped_scaled_gemm(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options) {
+  return guarded(
+      [&] { GroupedCall({a, offs, bias, out}, weight, scale_a, scale_b, options).run(); });
 }

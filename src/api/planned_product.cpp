@@ -2,6 +2,7 @@
 
 #include "api/explain.h"
 #include "api/remembered.h"
+#include "api/scaled_operands.h"
 #include "backends/cpu/cpu.h"
 #include "backends/devices.h"
 #include "backends/launch_gemm.h"
@@ -28,11 +29,11 @@ void PlannedProduct::log(const char* op) const {
   if (!logging_plans()) return;
   const GemmProblem given = problem_.four_bit ? problem_.transposed() : problem_;
   const int64_t sizes[] = {given.rows, given.columns, given.depth};
-  log_plan(op, {sizes}, given.type == FloatType::kBf16 ? WAVEFIT_BF16 : WAVEFIT_FP16, arch_of(gpu_),
+  log_plan(op, {sizes}, dtype_of(given.left.type), arch_of(gpu_),
            explain_product(problem_, arch_of(gpu_)));
 }
 
-void PlannedProduct::run(const Product& product, const Weight4bit* weight, void* workspace,
+void PlannedProduct::run(const ScaledProduct& product, const Weight4bit* weight, void* workspace,
                          const Submission& submission) const {
   if (!problem_.four_bit) weight = nullptr;
   if (gpu_ == nullptr) {

@@ -23,7 +23,7 @@ class PlannedProduct {
 
   // `weight` is used if the problem is a 4-bit one. `workspace` is aligned, and as large as the
   // plan asks.
-  void run(const Product& product, const Weight4bit* weight, void* workspace,
+  void run(const ScaledProduct& product, const Weight4bit* weight, void* workspace,
            const Submission& submission) const;
 
  private:

@@ -3,6 +3,8 @@
 #include <string_view>
 
 #include "api/boundary.h"
+#include "api/eight_bit.h"
+#include "api/scaled_operands.h"
 #include "api/weight4.h"
 
 namespace wavefit {
@@ -25,6 +27,22 @@ Ragged ragged_axis(int32_t axis) {
   if (axis < 0 || axis >= std::ssize(kAxes))
     refuse("ragged is ", axis, ", but must be a wavefit_ragged_axis");
   return kAxes[axis];
+}
+
+void describe_encodings(ScaledProduct& product, const wavefit_problem& problem) {
+  if (product.ragged != Ragged::kRows && product.ragged != Ragged::kNone)
+    refuse("ragged is ", product.ragged == Ragged::kDepth ? "K" : "N",
+           ", but with 8-bit or preshuffled experts it must be M or none");
+  const ElementType type = checked_element_type(problem.dtype, "dtype");
+  product.left_encoding.type = product.right_encoding.type = type;
+  product.right_encoding.preshuffled = problem.preshuffled != 0;
+  if (size_of(type) == 1) {
+    const bool by_blocks =
+        problem.scaling != 0 && checked_scaling(problem.scaling) >= Scaling::kBlock1x128;
+    product.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kLines;
+    product.right_encoding.line_shift = by_blocks ? kScaleBlockShift : 0;
+  }
+  settle_depth(product);
 }
 
 }  // namespace
@@ -76,6 +94,11 @@ FloatType operand_type(int32_t dtype, const char* name) {
   fail(WAVEFIT_INVALID_TYPE, name, " is ", dtype_name(dtype), ", but must be bf16 or fp16");
 }
 
+FloatType widened_type(int32_t dtype, const char* name) {
+  return checked_element_type(dtype, name) == ElementType::kFp16 ? FloatType::kFp16
+                                                                 : FloatType::kBf16;
+}
+
 int64_t stride_from_end(const CheckedTensor& tensor, int axis) {
   const int index = tensor.view.rank + axis;
   return index < 0 || tensor.view.sizes[index] == 1 || tensor.count == 0
@@ -97,7 +120,10 @@ void require_broadcast(const CheckedTensor& bias, Shape shape) {
   }
 }
 
-GemmProblem described_problem(const wavefit_problem& problem, bool grouped) {
+GemmProblem described_problem(const wavefit_problem& problem) {
+  const bool grouped = std::string_view(problem.op) == "grouped";
+  const bool takes_scales =
+      grouped ? problem.four_bit == 0 : std::string_view(problem.op) == "scaled";
   if (problem.rank != 3)
     refuse("shape has ", problem.rank, " sizes, but ", problem.op, " takes M, N and K");
   const std::string_view layout = problem.layout == nullptr ? "nt" : problem.layout;
@@ -108,7 +134,8 @@ GemmProblem described_problem(const wavefit_problem& problem, bool grouped) {
                               grouped ? ragged_axis(problem.ragged) : Ragged::kNone};
   if (grouped) check_group_count(sizes.batches);
   check_product_sizes(sizes);
-  Product product = sized_product(sizes, operand_type(problem.dtype, "dtype"));
+  ScaledProduct product =
+      sized_product(sizes, (takes_scales ? widened_type : operand_type)(problem.dtype, "dtype"));
   product.left = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
   product.right = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
   product.out = contiguous_stack(sizes.m, sizes.n, true);
@@ -117,6 +144,8 @@ GemmProblem described_problem(const wavefit_problem& problem, bool grouped) {
   if (sizes.ragged == Ragged::kColumns || sizes.ragged == Ragged::kDepth)
     product.right.batch_stride = 0;
   const GemmWishes wishes = wishes_of(problem);
+  if (takes_scales && (problem.preshuffled != 0 || element_bytes(problem.dtype, "dtype") == 1))
+    describe_encodings(product, problem);
   if (!grouped || problem.four_bit == 0) return problem_of(product, wishes);
 
   if (sizes.ragged != Ragged::kRows && sizes.ragged != Ragged::kNone)

@@ -30,6 +30,9 @@ Product sized_product(const ProductSizes& sizes, FloatType type);
 // Refuses all but bf16 and fp16.
 FloatType operand_type(int32_t dtype, const char* name);
 
+// Takes 8-bit types too, for which it gives bf16.
+FloatType widened_type(int32_t dtype, const char* name);
+
 // The stride along an axis counted from the end, where -1 is the last. It is 0 if the tensor lacks
 // that axis, or has one element along it, or none at all.
 int64_t stride_from_end(const CheckedTensor& tensor, int axis);
@@ -42,13 +45,15 @@ void require_broadcast(const CheckedTensor& bias, Shape shape);
 
 template <class Options>
 GemmWishes wishes_of(const Options& options) {
-  return {options.batch_invariant != 0, options.always_check != 0};
+  GemmWishes wishes = {options.batch_invariant != 0, options.always_check != 0};
+  if constexpr (requires { options.fast_accum; }) wishes.fast_accum = options.fast_accum != 0;
+  return wishes;
 }
 
 // Stands for a weight's bytes in a plan that has no operands.
 alignas(kChunkBytes) inline constexpr uint8_t kAlignedWeight = 0;
 
-// What wavefit_plan_create is asked for "gemm" or "grouped".
-GemmProblem described_problem(const wavefit_problem& problem, bool grouped);
+// What wavefit_plan_create is asked for "gemm", "grouped" or "scaled".
+GemmProblem described_problem(const wavefit_problem& problem);
 
 }  // namespace wavefit

@@ -14,21 +14,26 @@ MatrixStack repack(Gpu& gpu, const Repack& copy, const MatrixStack& operand,
   const int64_t batch_elements = runs * copy.leading_stride;
   const MatrixStack to = {static_cast<char*>(workspace) + copy.offset,
                           form.batches > 1 ? batch_elements : 0, copy.leading_stride, 1};
-  gpu.launch(copy.launch,
-             RepackParams{by_lines ? operand.transposed() : operand, to, runs,
-                          by_lines ? lines : depth, form.batches * batch_elements / 8},
-             submission);
+  gpu.launch(
+      copy.launch,
+      RepackParams{by_lines ? operand.transposed() : operand, to, runs, by_lines ? lines : depth,
+                   copy_bytes(form, lines, depth) / 16, size_of(form.type)},
+      submission);
   return by_lines ? to.transposed() : to;
 }
 
 }  // namespace
 
-void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, const Product& product,
-                 const Weight4bit* weight, void* workspace, const Submission& submission) {
+void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
+                 const ScaledProduct& product, const Weight4bit* weight, void* workspace,
+                 const Submission& submission) {
   if (plan.launch_count == 0) return;
   const GemmProblem seen = plan.swapped ? problem.transposed() : problem;
   GemmParams params = {};
-  params.product = plan.swapped ? product.transposed() : product;
+  const ScaledProduct ordered = plan.swapped ? product.transposed() : product;
+  params.product = static_cast<const Product&>(ordered);
+  params.left_encoding = ordered.left_encoding;
+  params.right_encoding = ordered.right_encoding;
   params.schedule = plan.schedule;
   params.partial_sums = static_cast<float*>(workspace);
   if (weight != nullptr) {

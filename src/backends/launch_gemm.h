@@ -8,7 +8,8 @@
 namespace wavefit {
 
 // `weight` is the left operand if the problem is a 4-bit one, and else null.
-void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan, const Product& product,
-                 const Weight4bit* weight, void* workspace, const Submission& submission);
+void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
+                 const ScaledProduct& product, const Weight4bit* weight, void* workspace,
+                 const Submission& submission);
 
 }  // namespace wavefit

@@ -72,6 +72,8 @@
 
 #define WF_GEMM_HELPER_KERNELS(X)                                              \
   X(gemm_decode_panel, GemmDecodePanel)                                        \
+  X(gemm_preshuffle, Preshuffle)                                               \
+  X(convert_to_fnuz, ConvertToFnuz)                                            \
   X(gemm_upload, GemmUpload)                                                   \
   X(gemm_join, GemmJoin)                                                       \
   X(gemm_repack, GemmRepack)
@@ -101,6 +103,7 @@ namespace wavefit {
 #define WF_ONE(...) 1,
 #define WF_SIZE(module, kernels) std::initializer_list<int>{kernels(WF_ONE)}.size(),
 
+// NOLINTNEXTLINE(performance-enum-size): the list may pass 256 without this changing.
 enum class Kernel : uint16_t { WF_MODULES(WF_ENUMERATORS) };
 enum class Module : uint8_t { WF_MODULES(WF_ENUMERATOR) };
 

@@ -32,6 +32,8 @@ struct Arch {
     return most_threads > 0 ? most_threads / threads : (int64_t{1} << 31) - 1;
   }
   [[nodiscard]] bool is_gpu() const { return family != Family::kCpu; }
+  // Whether its FP8 types are the fnuz ones. All other GPUs take OCP's, or widen them.
+  [[nodiscard]] bool has_fnuz() const { return family == Family::kCdna3; }
   bool operator==(const Arch&) const = default;
 };
 

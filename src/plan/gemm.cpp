@@ -7,17 +7,31 @@ namespace wavefit {
 namespace {
 
 // Long runs start on cache lines, which costs them at most 3%.
-int64_t padded_length(int length) { return round_up<int64_t>(length, length < 2048 ? 8 : 64); }
+int64_t padded_length(int length, ElementType type) {
+  const int64_t bytes = int64_t{length} * size_of(type);
+  return round_up(bytes, bytes < 4096 ? 16 : 128) / size_of(type);
+}
 
 Repack plan_copy(const OperandForm& form, int lines, int depth, int64_t& offset) {
-  constexpr int64_t kMostWorkgroups = 1 << 20;  // the kernel strides over the rest
   const int64_t bytes = copy_bytes(form, lines, depth);
-  const int64_t workgroups = lesser(ceil_div(bytes, 16 * kGemmHelperThreads), kMostWorkgroups);
-  const Repack copy = {{Kernel::gemm_repack, {static_cast<int>(workgroups)}, {kGemmHelperThreads}},
-                       offset,
-                       padded_length(form.contiguous == Contiguous::kLines ? lines : depth)};
+  const Repack copy = {
+      striding_launch(Kernel::gemm_repack, bytes / 16), offset,
+      padded_length(form.contiguous == Contiguous::kLines ? lines : depth, form.type)};
   offset += bytes;
   return copy;
+}
+
+void require_own_fp8(const GemmProblem& problem, const Arch& arch) {
+  const ElementType type = problem.left.type;
+  if (arch.has_fnuz() ? !is_ocp_fp8(type) : !is_fnuz(type)) return;
+  fail(WAVEFIT_INVALID_TYPE, "a is ", name_of(type), ", but the FP8 types of ", arch.name, " are ",
+       arch.has_fnuz() ? "e4m3fnuz and e5m2fnuz; to_fnuz converts e4m3fn exactly"
+                       : "e4m3fn and e5m2");
+}
+
+// Whether some main loop of `arch` takes the problem's operands.
+bool has_main_loop(const GemmProblem& problem, const Arch& /*arch*/) {
+  return !problem.is_8_bit() && !problem.is_preshuffled();
 }
 
 }  // namespace
@@ -47,9 +61,16 @@ void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, 
   schedule.whole_tiles -= tiles;
 }
 
+Launch striding_launch(Kernel kernel, int64_t items) {
+  constexpr int64_t kMostWorkgroups = 1 << 20;
+  const int64_t workgroups = clamped(ceil_div(items, kGemmHelperThreads), 1, kMostWorkgroups);
+  return {kernel, {static_cast<int>(workgroups)}, {kGemmHelperThreads}};
+}
+
 int64_t copy_bytes(const OperandForm& form, int lines, int depth) {
   const bool by_lines = form.contiguous == Contiguous::kLines;
-  return 2 * padded_length(by_lines ? lines : depth) * (by_lines ? depth : lines) * form.batches;
+  return size_of(form.type) * padded_length(by_lines ? lines : depth, form.type) *
+         (by_lines ? depth : lines) * form.batches;
 }
 
 void add_helpers(GemmPlan& plan, const GemmProblem& problem, bool copies_left, bool copies_right) {
@@ -69,6 +90,12 @@ void add_helpers(GemmPlan& plan, const GemmProblem& problem, bool copies_left, b
 GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0)
     return {};
+  require_own_fp8(problem, arch);
+  if (!has_main_loop(problem, arch)) {
+    fail(WAVEFIT_UNAVAILABLE, arch.name, " has no kernel for ",
+         problem.is_preshuffled() ? "preshuffled " : "", name_of(problem.right.type),
+         " weights, which only the CPU multiplies");
+  }
   return plan_portable_gemm(problem, arch);
 }
 

@@ -1,4 +1,5 @@
-// Plans the GEMM family: dense, batched and grouped products of 16-bit operands or a 4-bit weight.
+// Plans the GEMM family: dense, batched and grouped products of 16-bit or 8-bit operands, or of a
+// 4-bit weight.
 #pragma once
 
 #include <optional>
@@ -40,6 +41,9 @@ GemmSchedule whole_tiles(const GemmProblem& problem, int tile_rows, int tile_col
 
 // Splits the last `tiles` into at most `splits` parts, each a whole number of steps.
 void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, int step_depth);
+
+// For a helper kernel whose threads take `items` in turn.
+Launch striding_launch(Kernel kernel, int64_t items);
 
 // The bytes that a copy of an operand with this many lines takes.
 int64_t copy_bytes(const OperandForm& form, int lines, int depth);

@@ -14,25 +14,37 @@ constexpr int64_t kMaxLeadingStride = int64_t{1} << 30;
 constexpr int64_t kMaxBatchStride = int64_t{1} << 39;
 
 // A stride along an axis of one element never counts.
-OperandForm form_of(const MatrixStack& operand, int lines, const Product& product) {
-  constexpr int kVector = 8;  // elements in 16 bytes
+OperandForm layout_of(const MatrixStack& operand, int lines, int element_bytes,
+                      const Product& product) {
+  const int vector = 16 / element_bytes;
   if (product.depth == 0) return {};
   const int depth = product.depth;
   const int batches = operand.batch_stride == 0 ? 1 : product.batches;
   const auto form = [&](Contiguous contiguous, int runs, int length, int64_t inner) {
-    const int64_t stride = runs > 1 ? leading_stride(operand, contiguous) : kVector;
+    const int64_t stride = runs > 1 ? leading_stride(operand, contiguous) : vector;
     const int64_t batch_stride = batches > 1 ? operand.batch_stride : 0;
     const bool usable = (inner == 1 || length == 1) && stride > 0 && stride < kMaxLeadingStride &&
                         batch_stride >= 0 && batch_stride < kMaxBatchStride;
-    const bool aligned = is_aligned(operand.data, 16) && (stride | batch_stride) % kVector == 0;
+    const bool aligned = is_aligned(operand.data, 16) && (stride | batch_stride) % vector == 0;
     return OperandForm{usable ? contiguous : Contiguous::kNeither, usable && aligned, batches};
   };
   const OperandForm by_depth = form(Contiguous::kDepth, lines, depth, operand.column_stride);
+  if (element_bytes == 1) return by_depth;
   const OperandForm by_lines = form(Contiguous::kLines, depth, lines, operand.row_stride);
   if (by_depth.aligned || by_lines.contiguous == Contiguous::kNeither) return by_depth;
   return by_lines.aligned || by_depth.contiguous == Contiguous::kNeither || lines > depth
              ? by_lines
              : by_depth;
+}
+
+OperandForm form_of(const MatrixStack& operand, const Encoding& encoding, int lines,
+                    const Product& product) {
+  OperandForm form = encoding.preshuffled
+                         ? OperandForm{.batches = product.batches, .preshuffled = true}
+                         : layout_of(operand, lines, size_of(encoding.type), product);
+  form.type = encoding.type;
+  form.line_shift = encoding.line_shift;
+  return form;
 }
 
 OperandForm weight_form(const Product& product, const void* packed) {
@@ -43,7 +55,7 @@ OperandForm weight_form(const Product& product, const void* packed) {
   return {contiguous,
           is_aligned(packed, kChunkBytes) && (stored_row | length) % kChunkElements == 0 &&
               stored_row < kMaxLeadingStride,
-          product.batches};
+          product.batches, element_type(product.type)};
 }
 
 }  // namespace
@@ -87,21 +99,25 @@ int64_t GemmProblem::most_tiles(int tile_rows, int tile_columns) const {
   return lesser(padded / (int64_t{tile_rows} * tile_columns), down * across * batches);
 }
 
-GemmProblem problem_of(const Product& product, GemmWishes wishes, const void* packed) {
+GemmProblem problem_of(const ScaledProduct& product, GemmWishes wishes, const void* packed) {
   const bool four_bit = packed != nullptr;
+  // Only FP8 sums that take no scales on the way have anything to gain.
+  wishes.fast_accum &=
+      product.scale_kind == ScaleKind::kLines && product.left_encoding.type != ElementType::kInt8;
   return {.rows = product.rows,
           .columns = product.columns,
           .depth = product.depth,
           .batches = product.batches,
           .type = product.type,
           .left = four_bit ? weight_form(product, packed)
-                           : form_of(product.left, product.rows, product),
-          .right = form_of(product.right, product.columns, product),
+                           : form_of(product.left, product.left_encoding, product.rows, product),
+          .right = form_of(product.right, product.right_encoding, product.columns, product),
           .out_is_row_major = product.out_is_row_major(),
           .ragged = product.ragged,
           .four_bit = four_bit,
           .wishes = wishes,
-          .list = {}};
+          .list = {},
+          .scale_kind = product.scale_kind};
 }
 
 int64_t leading_stride(const MatrixStack& operand, Contiguous contiguous) {

@@ -3,17 +3,21 @@
 
 #include <optional>
 
-#include "core/product.h"
+#include "core/scaled_product.h"
 
 namespace wavefit {
 
-// The axis of an operand whose neighbours touch in memory.
+// The axis of an operand whose neighbours touch in memory. An 8-bit one is never kLines, so that
+// its copy goes along the depth.
 enum class Contiguous : uint8_t { kDepth, kLines, kNeither };
 
 struct OperandForm {
   Contiguous contiguous = Contiguous::kDepth;
   bool aligned = true;  // it starts on 16 bytes, and its other strides are multiples of that
   int batches = 1;      // that differ
+  ElementType type = ElementType::kBf16;  // of a 4-bit weight, the one that it is decoded to
+  bool preshuffled = false;               // and so aligned, and contiguous along the depth
+  uint8_t line_shift = 0;                 // of its scales
 
   bool operator==(const OperandForm&) const = default;
 };
@@ -22,6 +26,7 @@ struct OperandForm {
 struct GemmWishes {
   bool batch_invariant = false;  // the depth is never split, so no sum's order depends on the shape
   bool always_check = false;     // bounds checks even where the shape needs none
+  bool fast_accum = false;       // FP8 sums may stay in the matrix units' own precision
 
   bool operator==(const GemmWishes&) const = default;
 };
@@ -44,7 +49,7 @@ struct GemmProblem {
   int columns = 0;
   int depth = 0;
   int batches = 1;
-  FloatType type = FloatType::kBf16;
+  FloatType type = FloatType::kBf16;  // of 16-bit operands
   OperandForm left;
   OperandForm right;
   bool out_is_row_major = true;
@@ -53,10 +58,14 @@ struct GemmProblem {
                           // stored rows are whole chunks
   GemmWishes wishes;
   std::optional<ListSizes> list;
+  ScaleKind scale_kind = ScaleKind::kNone;
 
   bool operator==(const GemmProblem&) const = default;
 
   [[nodiscard]] GemmProblem transposed() const;
+
+  [[nodiscard]] bool is_8_bit() const { return scale_kind != ScaleKind::kNone; }
+  [[nodiscard]] bool is_preshuffled() const { return left.preshuffled || right.preshuffled; }
 
   // Whether its tiles come from the group scheduler, which never splits the depth.
   [[nodiscard]] bool is_grouped() const { return ragged != Ragged::kNone || list.has_value(); }
@@ -71,7 +80,8 @@ struct GemmProblem {
 };
 
 // `packed` is the left operand's bytes if that is a 4-bit weight, and else null.
-GemmProblem problem_of(const Product& product, GemmWishes wishes, const void* packed = nullptr);
+GemmProblem problem_of(const ScaledProduct& product, GemmWishes wishes,
+                       const void* packed = nullptr);
 
 // The distance between an operand's contiguous runs, in elements.
 int64_t leading_stride(const MatrixStack& operand, Contiguous contiguous);

@@ -4,7 +4,8 @@
 #include <string>
 
 #include "core/operands8.h"
-#include "core/product.h"
+#include "core/scaled_product.h"
+#include "core/weight_formats.h"
 #include "layout/regions.h"
 #include "plan/permutation.h"
 
@@ -15,7 +16,10 @@ const std::string& name();
 int thread_count();
 
 // `weight` is the left operand if that is a 4-bit one, and else null. Offsets must be in order.
-void gemm(const Product& product, const Weight4bit* weight);
+void gemm(const ScaledProduct& product, const Weight4bit* weight);
+
+void shuffle(const ShuffleOperands& operands);
+void convert_to_fnuz(const FnuzOperands& operands);
 
 // A nested weight needs `workspace` to hold a float for each block.
 void quantize4(const Codec4Operands& operands, float* workspace);

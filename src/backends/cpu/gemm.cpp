@@ -34,10 +34,10 @@ using Sums = float[kTaskColumns][kMostTaskRows];
 
 class Multiplier {
  public:
-  Multiplier(const Product& product, const RunDecoder* decoder)
+  Multiplier(const ScaledProduct& product, const RunDecoder* decoder)
       : product_(product),
-        left_(product.left, product.type, decoder),
-        right_(product.right, product.type, nullptr) {}
+        left_(product.left, product.type, product.left_encoding, decoder),
+        right_(product.right, product.type, product.right_encoding, nullptr) {}
 
   // Covers `batches` blocks like `first`.
   void run(const Block& first, int batches) const {
@@ -66,15 +66,57 @@ class Multiplier {
     const Span depth = depth_of(task.batch);
     if (depth.length() == 0 && product_.accumulate && product_.bias.data == nullptr) return;
     Sums sums;
-    for (int c = 0; c < task.columns.length(); ++c)
-      std::fill_n(sums[c], round_up(task.rows.length(), kDotRows), 0.0F);
-    for (int64_t k = depth.begin; k < depth.end; k += LineReader::kMostDepth)
-      add_products(task, k, static_cast<int>(lesser(depth.end - k, LineReader::kMostDepth)), sums);
+    if (product_.scale_kind == ScaleKind::kNone) {
+      clear(task, sums);
+      for (int64_t k = depth.begin; k < depth.end; k += LineReader::kMostDepth)
+        add_products(task, k, static_cast<int>(lesser(depth.end - k, LineReader::kMostDepth)),
+                     sums);
+    } else {
+      make_scaled_sums(task, sums);
+    }
     const auto add = [](float& sum, auto value) { sum += to_float(value); };
     if (product_.bias.data != nullptr) visit(task, product_.bias, product_.bias_type, sums, add);
     if (product_.accumulate) visit(task, product_.out, product_.out_type, sums, add);
     visit(task, product_.out, product_.out_type, sums,
           []<class T>(float sum, T& out) { out = round_to<T>(sum); });
+  }
+
+  template <class T>
+  static void clear(const Block& task, T (&sums)[kTaskColumns][kMostTaskRows]) {
+    for (int c = 0; c < task.columns.length(); ++c)
+      std::fill_n(sums[c], round_up(task.rows.length(), kDotRows), T{0});
+  }
+
+  // A float holds one step's sum of int8 products exactly, and a double holds the total.
+  void make_scaled_sums(const Block& task, Sums& sums) const {
+    static_assert(LineReader::kMostDepth * 128 * 128 <= 1 << 24);
+    const bool by_blocks = product_.scale_kind == ScaleKind::kBlocks;
+    const int step = by_blocks ? kScaleBlock : LineReader::kMostDepth;
+    double totals[kTaskColumns][kMostTaskRows];
+    clear(task, totals);
+    for (int k = 0; k < product_.depth; k += step) {
+      clear(task, sums);
+      add_products(task, k, lesser(product_.depth - k, step), sums);
+      visit_scales(task, by_blocks ? k / kScaleBlock : 0, [&](int r, int c, double scale) {
+        totals[c][r] += by_blocks ? sums[c][r] * scale : sums[c][r];
+      });
+    }
+    visit_scales(task, 0, [&](int r, int c, double scale) {
+      sums[c][r] = static_cast<float>(by_blocks ? totals[c][r] : totals[c][r] * scale);
+    });
+  }
+
+  // Gives each of a task's places the exact product of its two scales.
+  template <class Visitor>
+  void visit_scales(const Block& task, int block, const Visitor& visitor) const {
+    const int rows = task.rows.length();
+    double of_rows[kMostTaskRows];
+    for (int r = 0; r < rows; ++r)
+      of_rows[r] = *product_.left_encoding.scale(task.batch, task.rows.begin + r, block);
+    for (int c = 0; c < task.columns.length(); ++c) {
+      const double own = *product_.right_encoding.scale(task.batch, task.columns.begin + c, block);
+      for (int r = 0; r < rows; ++r) visitor(r, c, of_rows[r] * own);
+    }
   }
 
   void add_products(const Block& task, int64_t k, int depth, Sums& sums) const {
@@ -122,18 +164,19 @@ class Multiplier {
     });
   }
 
-  const Product& product_;
+  const ScaledProduct& product_;
   LineReader left_;
   LineReader right_;
 };
 
 // Groups along the columns, and then zeros for what lies past the last.
-void multiply_groups(const Product& product, const RunDecoder* decoder) {
+void multiply_groups(const ScaledProduct& product, const RunDecoder* decoder) {
   const Span rows = {0, product.rows};
   int begin = 0;
   for (int group = 0; group < product.batches; begin = product.ends[group++])
     Multiplier(product, decoder).run({group, rows, {begin, product.ends[group]}}, 1);
-  Product tail = product;
+  ScaledProduct tail = product;
+  tail.scale_kind = ScaleKind::kNone;
   tail.depth = 0;
   tail.bias = {};
   Multiplier(tail, decoder).run({0, rows, {begin, product.columns}}, 1);
@@ -141,14 +184,14 @@ void multiply_groups(const Product& product, const RunDecoder* decoder) {
 
 }  // namespace
 
-void gemm(const Product& product, const Weight4bit* weight) {
+void gemm(const ScaledProduct& product, const Weight4bit* weight) {
   std::optional<RunDecoder> decoder;
   if (weight != nullptr) decoder.emplace(*weight);
   // The left operand should be the one with more lines.
   const bool has_groups = product.ragged == Ragged::kRows || product.ragged == Ragged::kColumns;
   const bool swap = weight == nullptr &&
                     (has_groups ? product.ragged == Ragged::kRows : product.columns > product.rows);
-  const Product seen = swap ? product.transposed() : product;
+  const ScaledProduct seen = swap ? product.transposed() : product;
   if (has_groups) {
     multiply_groups(seen, decoder ? &*decoder : nullptr);
   } else {

@@ -1,8 +1,10 @@
 // Reads a product's operand as floats, along its depth, whatever its type and layout are.
 #pragma once
 
+#include "backends/cpu/byte_values.h"
 #include "backends/cpu/convert.h"
 #include "backends/cpu/run_decoder.h"
+#include "layout/preshuffle.h"
 
 namespace wavefit::cpu {
 
@@ -23,9 +25,15 @@ class LineReader {
     int depth;
   };
 
-  // `decoder` is null unless the operand is a 4-bit weight.
-  LineReader(const MatrixStack& stack, FloatType type, const RunDecoder* decoder)
-      : stack_(stack), type_(type), decoder_(decoder) {}
+  // `decoder` is null unless the operand is a 4-bit weight. Scales are left to the caller.
+  LineReader(const MatrixStack& stack, FloatType type, const Encoding& encoding,
+             const RunDecoder* decoder)
+      : stack_(stack),
+        type_(type),
+        byte_values_(byte_values(encoding.type)),
+        element_bytes_(byte_values_ == nullptr ? size_of(type) : 1),
+        preshuffled_(encoding.preshuffled),
+        decoder_(decoder) {}
 
   // Whether neighbouring lines touch, so that it pays to read many at once.
   [[nodiscard]] bool runs_across() const {
@@ -40,7 +48,12 @@ class LineReader {
     for (int i = 0; i < window.lines; ++i) {
       const int64_t first = stack_.index(window.batch, window.line + i, window.k);
       float* values = buffers[i].values;
-      starts[i] = across ? values : read_run(first, stack_.column_stride, window.depth, buffers[i]);
+      starts[i] = values;
+      if (preshuffled_) {
+        read_pieces(window, window.line + i, values);
+      } else if (!across) {
+        starts[i] = read_run(first, stack_.column_stride, window.depth, buffers[i]);
+      }
       if (starts[i] == values)
         std::fill(values + window.depth, values + round_up(window.depth, kDotMultiple), 0.0F);
     }
@@ -50,19 +63,42 @@ class LineReader {
   const float* read_run(int64_t first, int64_t stride, int length,
                         RunDecoder::Buffer& buffer) const {
     if (decoder_ != nullptr) return decoder_->decode(first, length, buffer);
+    widen(static_cast<const uint8_t*>(stack_.data) + first * element_bytes_, stride, length,
+          buffer.values);
+    return buffer.values;
+  }
+
+  // A window of a preshuffled operand starts at a piece.
+  void read_pieces(const Window& window, int64_t line, float* values) const {
+    using preshuffle::kPieceBytes;
+    const uint8_t* piece =
+        static_cast<const uint8_t*>(stack_.data) +
+        window.batch * stack_.batch_stride * element_bytes_ +
+        preshuffle::offset(line, window.k * element_bytes_, stack_.row_stride * element_bytes_);
+    alignas(kPieceBytes) uint8_t run[2 * kMostDepth];
+    for (int byte = 0; byte < window.depth * element_bytes_;
+         byte += kPieceBytes, piece += preshuffle::kCellBytes)
+      std::memcpy(run + byte, piece, kPieceBytes);
+    widen(run, 1, window.depth, values);
+  }
+
+  void widen(const uint8_t* elements, int64_t stride, int length, float* values) const {
+    if (byte_values_ != nullptr) {
+      for (int i = 0; i < length; ++i) values[i] = byte_values_[elements[i * stride]];
+      return;
+    }
     with_type(type_, [&]<class T>(T) {
-      const T* source = static_cast<const T*>(stack_.data) + first;
+      const T* source = reinterpret_cast<const T*>(elements);
       int i = 0;
       if (stride == 1 && sizeof(T) == 2) {
         i = length / kDotMultiple * kDotMultiple;
-        loops_.widen(source, type_, i, buffer.values);
+        loops_.widen(source, type_, i, values);
       } else if (stride == 1) {
         i = length;
-        std::memcpy(buffer.values, source, sizeof(T) * length);
+        std::memcpy(values, source, sizeof(T) * length);
       }
-      for (; i < length; ++i) buffer.values[i] = to_float(source[i * stride]);
+      for (; i < length; ++i) values[i] = to_float(source[i * stride]);
     });
-    return buffer.values;
   }
 
   void read_across(const Window& window, RunDecoder::Buffer* buffers) const {
@@ -86,12 +122,15 @@ class LineReader {
       decoder_->prefetch(first);
       return;
     }
-    const char* start = static_cast<const char*>(stack_.data) + first * size_of(type_);
-    for (int byte = 0; byte < length * size_of(type_); byte += 64) __builtin_prefetch(start + byte);
+    const char* start = static_cast<const char*>(stack_.data) + first * element_bytes_;
+    for (int byte = 0; byte < length * element_bytes_; byte += 64) __builtin_prefetch(start + byte);
   }
 
   MatrixStack stack_;
   FloatType type_;
+  const float* byte_values_;  // null unless the elements are 8-bit
+  int element_bytes_;
+  bool preshuffled_;
   const RunDecoder* decoder_;
   const InnerLoops& loops_ = inner_loops();
 };

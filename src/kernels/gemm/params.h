@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/operands.h"
-#include "core/product.h"
+#include "core/scaled_product.h"
 #include "layout/gemm_schedule.h"
 
 namespace wavefit {
@@ -14,15 +14,18 @@ struct GemmParams {
   const Product* list;  // on the device, with one batch in each entry; or null
   Weight4bit weight;    // the left operand, for the kernels that decode it
   Codebook codebook;
+  Encoding left_encoding;  // for the kernels of scaled products
+  Encoding right_encoding;
 };
 
-// Copies lines of 16-bit elements to where each is contiguous and starts on 16 bytes.
+// Copies lines of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.
 struct RepackParams {
   MatrixStack from;
   MatrixStack to;
   int lines;
   int length;
   int64_t vectors;  // in all of `to`
+  int element_bytes;
 };
 
 // Bytes that reach the device as a kernel's argument, which a captured graph keeps a copy of.

@@ -7,6 +7,43 @@
 
 namespace wavefit {
 
+// The whole of a kernel whose threads take the indices up to `count` in turn.
+template <class Visit>
+WF_DEVICE void stride_over(int64_t count, const Visit& visit) {
+  isa::let_next_kernel_start();
+  isa::wait_for_earlier_kernels();
+  const int64_t step = int64_t{isa::grid_x()} * kGemmHelperThreads;
+  WF_NO_UNROLL
+  for (int64_t i = int64_t{isa::workgroup_x()} * kGemmHelperThreads + isa::thread_x(); i < count;
+       i += step) {
+    visit(i);
+  }
+}
+
+// Sixteen bytes from `byte` onwards, of a line of `length` elements of one or two bytes. What lies
+// past its end is zero.
+WF_DEVICE Words<4> read_line_vector(const uint8_t* line, int64_t stride, int64_t length,
+                                    int element_bytes, int64_t byte) {
+  // Aligned vectors reach beyond the elements wanted, so a line's two ends go the slow way.
+  if (stride == 1 && byte > 0 && byte + 32 <= length * element_bytes) {
+    Window<1, true> window;
+    window.load<false>(line + byte, 16, {});
+    return window[0];
+  }
+  if (element_bytes == 2)
+    return gather_vector(reinterpret_cast<const uint16_t*>(line), stride, byte / 2, length);
+  Words<4> vector = {};
+  WF_NO_UNROLL
+  for (int64_t i = byte; i < byte + 16; i += 4) {
+    uint32_t word = 0;
+    WF_UNROLL
+    for (int j = 0; j < 4; ++j)
+      word |= uint32_t{isa::load_if<uint8_t>(i + j < length, line + (i + j) * stride)} << 8 * j;
+    vector = {{vector[1], vector[2], vector[3], word}};
+  }
+  return vector;
+}
+
 // Neighbouring threads write neighbouring vectors. What pads a line is zero.
 struct GemmRepack {
   using Params = RepackParams;
@@ -14,30 +51,16 @@ struct GemmRepack {
   static constexpr int kMinResident = 8;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::let_next_kernel_start();
-    isa::wait_for_earlier_kernels();
-    const int64_t step = int64_t{isa::grid_x()} * kMaxThreads;
-    WF_NO_UNROLL
-    for (int64_t vector = int64_t{isa::workgroup_x()} * kMaxThreads + isa::thread_x();
-         vector < p.vectors; vector += step) {
-      isa::store(static_cast<Words<4>*>(p.to.data) + vector, read(p, vector));
-    }
-  }
-
- private:
-  static constexpr int kElements = kVectorElements<uint16_t>;
-
-  WF_DEVICE static Words<4> read(const Params& p, int64_t vector) {
-    const int64_t line = vector / (p.to.row_stride / kElements);
-    const int64_t batch = line < p.lines ? 0 : line / p.lines;
-    const int64_t first = vector * kElements - line * p.to.row_stride;
-    const auto* source = p.from.at<uint16_t>(batch, line - batch * p.lines, 0);
-    // Aligned vectors reach beyond the elements wanted, so a line's two ends go the slow way.
-    if (p.from.column_stride != 1 || first == 0 || first + 2 * kElements > p.length)
-      return gather_vector(source, p.from.column_stride, first, int64_t{p.length});
-    Window<1, true> window;
-    window.load<false>(reinterpret_cast<const uint8_t*>(source + first), 16, {});
-    return window[0];
+    const int64_t line_vectors = p.to.row_stride * p.element_bytes / 16;
+    stride_over(p.vectors, [&](int64_t vector) {
+      const int64_t line = vector / line_vectors;
+      const int64_t batch = line < p.lines ? 0 : line / p.lines;
+      const uint8_t* source = static_cast<const uint8_t*>(p.from.data) +
+                              p.from.index(batch, line - batch * p.lines, 0) * p.element_bytes;
+      isa::store(static_cast<Words<4>*>(p.to.data) + vector,
+                 read_line_vector(source, p.from.column_stride, p.length, p.element_bytes,
+                                  16 * (vector - line * line_vectors)));
+    });
   }
 };
 

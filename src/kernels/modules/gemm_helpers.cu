@@ -2,6 +2,7 @@
 #include "kernels/gemm/join.h"
 #include "kernels/gemm/repack.h"
 #include "kernels/gemm/upload.h"
+#include "kernels/gemm/weight_formats.h"
 #include "kernels/instances.h"
 
 namespace wavefit {

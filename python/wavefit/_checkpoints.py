@@ -1,0 +1,42 @@
+"""What the stored formats share: entries by key, and a state in JSON."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from wavefit._frameworks import Array, Framework, dtype_name
+
+MAX_STATE_BYTES = 4096
+
+
+def entry(tensors: Mapping[str, Array], key: str, framework: Framework | None = None) -> Array:
+    if key not in tensors:
+        raise ValueError(f"{key!r} is missing from the checkpoint")
+    entry = tensors[key]
+    if framework is not None:
+        framework.require(entry, repr(key))
+        framework.placement(entry, repr(key))
+    return entry
+
+
+def read_json(state: Array) -> dict[str, Any]:
+    if dtype_name(state.dtype) != "uint8":
+        raise ValueError(
+            f"its dtype is {dtype_name(state.dtype)}, but JSON text is stored as uint8"
+        )
+    if state.nbytes > MAX_STATE_BYTES:
+        raise ValueError(f"it has {state.nbytes} bytes, but the limit is {MAX_STATE_BYTES}")
+    try:
+        fields = json.loads(bytes(state.reshape(-1).tolist()))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    if not isinstance(fields, dict):
+        raise ValueError("it is not a JSON object")
+    return fields
+
+
+def require_fields(fields: dict[str, Any], expected: set[str]) -> None:
+    if missing := expected - fields.keys():
+        raise ValueError(f"the field {min(missing)!r} is missing")
+    if unknown := fields.keys() - expected:
+        raise ValueError(f"the field {min(unknown)!r} is not part of the format")

@@ -1,0 +1,190 @@
+"""A weight in the order that matrix units read."""
+
+import ctypes
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from wavefit import _abi
+from wavefit._checkpoints import entry, read_json, require_fields
+from wavefit._frameworks import Array, dtype_name, framework_of
+from wavefit._library import check, lib
+from wavefit._operands import Call
+
+LAYOUT_VERSION = 1
+_CELL_ROWS = 16
+_AITER_DEPTH_MULTIPLE = 32
+_DATA_SUFFIX, _STATE_SUFFIX = ".preshuffled", ".preshuffled_state"
+_DTYPES = [name for name in _abi.DTYPES if name != "float32"]
+
+
+class PreshuffledWeight:
+    """[N, K] or [G, N, K], from `preshuffle`, `from_state_dict` or `from_aiter`."""
+
+    layout_version = LAYOUT_VERSION
+
+    def __init__(self, data: Array, shape: Sequence[int], dtype: str) -> None:
+        self._data = data
+        self._shape = tuple(shape)
+        self._dtype = dtype
+        self._framework = framework_of(data, "the weight")
+        self._placement = self._framework.placement(data, "the weight")
+        self._described = (-1, b"")
+
+    @classmethod
+    def from_aiter(cls, shuffled: Array) -> "PreshuffledWeight":
+        """Adopts what AITER's `shuffle_weight` gives with the layout (16, 16).
+
+        It shares the memory, unless K bytes are an odd multiple of 32 and so need padding.
+        """
+        framework = framework_of(shuffled, "shuffled")
+        shape, dtype = tuple(shuffled.shape), _checked_dtype(shuffled.dtype, "shuffled")
+        needed = _stored_bytes(shape, dtype)
+        if shape[-2] % _CELL_ROWS or shape[-1] % _AITER_DEPTH_MULTIPLE:
+            raise ValueError(
+                f"shuffled has shape {list(shape)}, but AITER's layout needs N to be a multiple "
+                f"of {_CELL_ROWS} and K of {_AITER_DEPTH_MULTIPLE}"
+            )
+        data = framework.relabel(framework.dense(shuffled), "uint8").reshape(-1)
+        if data.nbytes == needed:
+            return cls(data, shape, dtype)
+        strips = math.prod(shape[:-1]) // _CELL_ROWS
+        padded = framework.empty((strips, needed // strips), "uint8", data.device)
+        padded[...] = 0
+        padded[:, : data.nbytes // strips] = data.reshape(strips, -1)
+        return cls(padded.reshape(-1), shape, dtype)
+
+    @classmethod
+    def from_state_dict(cls, tensors: Mapping[str, Array], key: str) -> "PreshuffledWeight":
+        """Adopts the entries that `state_dict` gave, without copying them if they are aligned.
+
+        Raises ValueError, naming the entry, if one is missing or disagrees with the other.
+        """
+        data_key, state_key = key + _DATA_SUFFIX, key + _STATE_SUFFIX
+        data = entry(tensors, data_key)
+        framework = framework_of(data, repr(data_key))
+        state = entry(tensors, state_key, framework)
+        try:
+            shape, dtype = _parse_state(read_json(state))
+            needed = _stored_bytes(shape, dtype)
+        except ValueError as error:
+            raise ValueError(f"{state_key!r}: {error}") from None
+        if dtype_name(data.dtype) != "uint8" or data.nbytes != needed:
+            raise ValueError(
+                f"{data_key!r} has {data.nbytes} bytes of {dtype_name(data.dtype)}, but needs "
+                f"{needed} of uint8 for the shape {shape} in {state_key!r}"
+            )
+        return cls(framework.dense(data).reshape(-1), shape, dtype)
+
+    def state_dict(self, key: str) -> dict[str, Array]:
+        """Two uint8 entries that safetensors can save. One shares this weight's memory.
+
+        Neither is named `key` itself, so no other program takes the bytes for a plain weight.
+        """
+        state = {"layout_version": LAYOUT_VERSION, "dtype": self._dtype, "shape": self._shape}
+        text = self._framework.from_values(list(json.dumps(state).encode()), "uint8")
+        return {key + _DATA_SUFFIX: self._data, key + _STATE_SUFFIX: text}
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Without the padding."""
+        return self._shape
+
+    @property
+    def dtype(self) -> Any:
+        return self._framework.empty((0,), self._dtype, "cpu").dtype
+
+    @property
+    def device(self) -> Any:
+        return self._placement.device
+
+    @property
+    def data(self) -> Array:
+        """The stored bytes, as a vector of uint8."""
+        return self._data
+
+    @property
+    def nbytes(self) -> int:
+        return int(self._data.nbytes)
+
+    def to(self, device: Any, *, copy: bool = False) -> "PreshuffledWeight":
+        """This weight on `device`: itself if it is there already, unless `copy` is set."""
+        if not copy and self._framework.is_at(self._placement, device):
+            return self
+        return PreshuffledWeight(self._framework.copy(self._data, device), self._shape, self._dtype)
+
+    def __repr__(self) -> str:
+        return (
+            f"PreshuffledWeight(shape={self._shape}, dtype={self._dtype}, "
+            f"layout_version={LAYOUT_VERSION}, device={str(self.device)!r})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles hold the stored format, and no addresses.
+        return PreshuffledWeight.from_state_dict, (self.state_dict("weight"), "weight")
+
+    def _describe(self) -> bytes:
+        """The weight as a wavefit_scaled_weight."""
+        # share_memory_() and its like move a tensor's memory in place.
+        address = self._framework.address(self._data)
+        if address != self._described[0]:
+            logical = _logical(self._shape, self._dtype, address, self._placement.id)
+            self._described = address, _abi.scaled_weight(logical, self.nbytes, LAYOUT_VERSION)
+        return self._described[1]
+
+
+def preshuffle(w: Array) -> PreshuffledWeight:
+    """Reorders [N, K] or [G, N, K] of an FP8 type, int8, bfloat16 or float16 for `scaled_gemm`."""
+    call = Call(framework_of(w, "w"))
+    placement = call.framework.placement(w, "w")
+    dtype = _checked_dtype(w.dtype, "w")
+    data = call.framework.empty((_stored_bytes(w.shape, dtype),), "uint8", placement.device)
+    weight = PreshuffledWeight(data, w.shape, dtype)
+    options = _abi.stream_options(call.framework.stream(placement.id))
+    check(lib.wavefit_preshuffle(call.read(w, "w"), weight._describe(), options))
+    return weight
+
+
+def unshuffle(weight: PreshuffledWeight) -> Array:
+    """The contiguous tensor that `weight` was made from."""
+    if not isinstance(weight, PreshuffledWeight):
+        raise TypeError(f"weight is a {type(weight).__name__}, but must be a PreshuffledWeight")
+    framework = weight._framework
+    out = framework.empty(weight.shape, weight._dtype, weight.device)
+    options = _abi.stream_options(framework.stream(weight._placement.id))
+    check(lib.wavefit_unshuffle(weight._describe(), framework.describe(out, "out"), options))
+    return out
+
+
+def _logical(
+    shape: Sequence[int], dtype: str, address: int = 0, device: _abi.DeviceId = _abi.CPU
+) -> bytes:
+    _abi.check_rank(shape, "the weight")
+    return _abi.tensor(address, _abi.DTYPES[dtype], device, shape, [0] * len(shape))
+
+
+def _stored_bytes(shape: Sequence[int], dtype: str) -> int:
+    needed = ctypes.c_size_t()
+    check(lib.wavefit_preshuffled_bytes(_logical(shape, dtype), needed))
+    return needed.value
+
+
+def _checked_dtype(dtype: object, subject: str) -> str:
+    name = dtype_name(dtype)
+    if name not in _DTYPES:
+        raise TypeError(f"{subject} is {name}, but must be an FP8 type, int8, bfloat16 or float16")
+    return name
+
+
+def _parse_state(fields: dict[str, Any]) -> tuple[list[int], str]:
+    version = fields.get("layout_version", LAYOUT_VERSION)
+    if type(version) is not int or version != LAYOUT_VERSION:
+        raise ValueError(f"layout_version is {version!r}, but this wavefit reads {LAYOUT_VERSION}")
+    require_fields(fields, {"layout_version", "dtype", "shape"})
+    shape, dtype = fields["shape"], fields["dtype"]
+    if dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(_DTYPES)}")
+    if not isinstance(shape, list) or not all(type(s) is int and 0 <= s < 2**63 for s in shape):
+        raise ValueError(f"shape is {shape!r}, but must be a list of sizes")
+    return shape, dtype

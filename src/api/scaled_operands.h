@@ -1,0 +1,47 @@
+// The checks of a scaled product's weight, types and scales, which the dense and grouped forms
+// share.
+#pragma once
+
+#include "api/tensors.h"
+#include "core/scaled_product.h"
+
+namespace wavefit {
+
+// Refuses all but the 16-bit and 8-bit number types.
+ElementType checked_element_type(int32_t dtype, const char* name);
+int32_t dtype_of(ElementType type);
+
+struct CheckedWeight {
+  wavefit_tensor view;  // [N, K] or [G, N, K]
+  MatrixStack stack;
+  ElementType type;
+  bool preshuffled;
+  Footprint footprint;
+
+  [[nodiscard]] Shape shape() const { return {{view.sizes, static_cast<size_t>(view.rank)}}; }
+  [[nodiscard]] int64_t batches() const { return view.rank == 3 ? view.sizes[0] : 1; }
+  [[nodiscard]] int64_t lines() const { return view.sizes[view.rank - 2]; }
+  [[nodiscard]] int64_t depth() const { return view.sizes[view.rank - 1]; }
+};
+
+// The strides of a preshuffled stack of such matrices.
+MatrixStack preshuffled_stack(void* data, int64_t lines, int64_t depth, ElementType type);
+
+// Reads only the sizes and the type.
+int64_t preshuffled_bytes(const wavefit_tensor& logical);
+
+// The weight must be on `device`, which is that of the argument `device_owner`.
+CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device device,
+                           const char* device_owner);
+
+// Refuses int8 sums that might overflow, and makes a product with no depth a plain one.
+void settle_depth(ScaledProduct& product);
+
+// Gives `product`, which has its sizes and `a` on the left, the weight and both encodings. Returns
+// the footprints of the two scales.
+std::array<Footprint, 2> take_scaled_operands(ScaledProduct& product, const CheckedTensor& a,
+                                              const CheckedWeight& weight,
+                                              const wavefit_tensor* scale_a,
+                                              const wavefit_tensor* scale_b);
+
+}  // namespace wavefit
