@@ -18,6 +18,7 @@ include(GNUInstallDirs)
 include(cmake/Cuda.cmake)
 include(cmake/Hip.cmake)
 include(cmake/Simulator.cmake)
+include(cmake/Tuning.cmake)
 
 file(GLOB WAVEFIT_MODULES CONFIGURE_DEPENDS src/kernels/modules/*.cu)
 file(GLOB sources CONFIGURE_DEPENDS
@@ -31,6 +32,7 @@ target_compile_definitions(wavefit_objects PRIVATE WF_VERSION="${PROJECT_VERSION
 # Fusing a product into a sum would change the bits of a decoded scale.
 target_compile_options(wavefit_objects PUBLIC -ffp-contract=off -Wall -Wextra -Wshadow
   $<$<BOOL:${WAVEFIT_STRICT}>:-Werror>)
+wavefit_add_tuning_tables()
 find_package(Threads REQUIRED)
 target_link_libraries(wavefit_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -1,8 +1,10 @@
 import csv
 import io
 import json
+import re
 
 import pytest
+from scaled import require_kernels
 
 import wavefit as wf
 from wavefit.cli import main
@@ -48,6 +50,11 @@ def test_plan_prints_the_same_plan_in_every_form(command):
         "grouped 20x24x90 --ragged k --layout tn",
         "grouped 20x24x90 --ragged n",
         "grouped 20x24x90 --ragged none --groups 2",
+        "scaled 5x140x300 1x1x1 --scaling block",
+        "scaled 5x40x70 --dtype int8 --no-preshuffled",
+        "scaled 5x40x70 --dtype fp16",
+        "grouped 50x24x200 --dtype fp8 --scaling block --skewed",
+        "grouped 9x24x40 --dtype e5m2 --ragged none --no-preshuffled --fast-accum",
         "quantize4 64x65 --code fp4",
         "dequantize4 999 --plain",
         "transpose 5x6x7 --perm 2,0,1 --dtype fp8",
@@ -56,6 +63,8 @@ def test_plan_prints_the_same_plan_in_every_form(command):
     ],
 )
 def test_bench_checks_and_times(command, device, problem):
+    if problem.startswith("scaled") or re.match("grouped.*(fp8|e5m2)", problem):
+        require_kernels(device)
     for row in json.loads(command(f"bench {problem} --device {device} --json").out):
         assert row["result"] == "ok"
         assert row["ratio"] == pytest.approx(row["microseconds"] / row["floor_microseconds"])

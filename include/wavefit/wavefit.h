@@ -459,6 +459,57 @@ WAVEFIT_API wavefit_status wavefit_plan_create(const wavefit_problem* problem, c
                                                const wavefit_plan** plan);
 WAVEFIT_API void wavefit_plan_destroy(const wavefit_plan* plan);
 
+/* ---- Tuning tables, and trials for a tuner (docs/tuning.md) ---- */
+
+/* A row's cells as text, in the spelling that the library itself uses. */
+typedef struct wavefit_tuning_row {
+  const char* arch;
+  const char* units;
+  const char* op;
+  const char* dtype;
+  const char* shape;
+  const char* tile;
+  const char* detail;
+  const char* kernel;
+  const char* settings;
+  const char* microseconds;
+  const char* default_microseconds;
+  const char* source;
+  const char* place; /* its file and line */
+  double estimate;   /* of a candidate's microseconds */
+} wavefit_tuning_row;
+
+typedef struct wavefit_tuning_table {
+  const wavefit_tuning_row* rows;
+  size_t row_count;
+  const char* const* warnings; /* what was left out, and why */
+  size_t warning_count;
+} wavefit_tuning_table;
+
+/* Reads a file as WAVEFIT_TUNING would, without applying it. A null `path` gives the shipped rows.
+ */
+WAVEFIT_API wavefit_status wavefit_tuning_table_read(const char* path,
+                                                     const wavefit_tuning_table** table);
+WAVEFIT_API void wavefit_tuning_table_destroy(const wavefit_tuning_table* table);
+
+typedef struct wavefit_trial wavefit_trial;
+
+/* A trial of the candidate that a row with these cells would select. If both are null, it is of the
+ * planner's own choice. A trial serves one thread at a time. */
+WAVEFIT_API wavefit_status wavefit_trial_create(const char* kernel, const char* settings,
+                                                wavefit_trial** trial);
+
+/* From now on, this thread's calls and plans take the trial's candidate, and a search that lacks it
+ * fails. Null ends that. Gives the one that was selected before. */
+WAVEFIT_API wavefit_trial* wavefit_trial_select(wavefit_trial* trial);
+
+/* The candidates of the problem that was planned in the trial, as rows that would select them. The
+ * first is the one that was taken. There are none if it was several problems, or one that no row
+ * can apply to. */
+WAVEFIT_API wavefit_status wavefit_trial_candidates(const wavefit_trial* trial,
+                                                    const wavefit_tuning_table** table);
+WAVEFIT_API void wavefit_trial_destroy(wavefit_trial* trial);
+
 /* ---- The wave simulator (docs/simulator.md) ---- */
 
 typedef struct wavefit_simulation wavefit_simulation;

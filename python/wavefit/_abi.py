@@ -22,6 +22,10 @@ INT32 = 13
 RAGGED_AXES = {None: 0, "m": 1, "n": 2, "k": 3}
 SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
 CODES = {"nf4": 1, "fp4": 2}
+TUNING_CELLS = (
+    *("arch", "units", "op", "dtype", "shape", "tile", "detail"),
+    *("kernel", "settings", "microseconds", "default_microseconds", "source"),
+)
 
 DeviceId = tuple[int, int]
 """A device's type and index."""
@@ -132,6 +136,22 @@ class Plan(ctypes.Structure):
         ("parameter_count", ctypes.c_size_t),
         ("reasons", ctypes.POINTER(ctypes.c_char_p)),
         ("reason_count", ctypes.c_size_t),
+    )
+
+
+class TuningRow(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_char_p) for name in (*TUNING_CELLS, "place")),
+        ("estimate", ctypes.c_double),
+    )
+
+
+class TuningTable(ctypes.Structure):
+    _fields_ = (
+        ("rows", ctypes.POINTER(TuningRow)),
+        ("row_count", ctypes.c_size_t),
+        ("warnings", ctypes.POINTER(ctypes.c_char_p)),
+        ("warning_count", ctypes.c_size_t),
     )
 
 

@@ -57,6 +57,14 @@ def _declare() -> None:
     lib.wavefit_simulation_create.argtypes = [ctypes.c_char_p, pointer(handle)]
     lib.wavefit_simulation_select.argtypes = lib.wavefit_simulation_destroy.argtypes = [handle]
     lib.wavefit_simulation_report.argtypes = [handle, pointer(pointer(_abi.Report))]
+    table = pointer(_abi.TuningTable)
+    lib.wavefit_tuning_table_read.argtypes = [ctypes.c_char_p, pointer(table)]
+    lib.wavefit_tuning_table_destroy.argtypes = [table]
+    lib.wavefit_trial_create.argtypes = [ctypes.c_char_p, ctypes.c_char_p, pointer(handle)]
+    lib.wavefit_trial_select.argtypes = lib.wavefit_trial_destroy.argtypes = [handle]
+    lib.wavefit_trial_select.restype = handle
+    lib.wavefit_trial_candidates.argtypes = [handle, pointer(table)]
+    lib.wavefit_tuning_table_destroy.restype = lib.wavefit_trial_destroy.restype = None
 
 
 _declare()

@@ -1,9 +1,10 @@
-"""Times contenders in turns, with the cache cold. `wavefit bench` and benchmarks/ share it."""
+"""Times contenders in turns, with the cache cold. The commands and benchmarks/ share it."""
 
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 from wavefit import _abi
 from wavefit._frameworks import Array, framework_of
@@ -12,7 +13,10 @@ from wavefit._library import check, lib
 Calls = Sequence[Callable[[], object]]
 """The same call on each of several copies of its inputs."""
 
-_Turn = Callable[[], list[float]]
+Turn = Callable[[], list[float]]
+"""Runs a contender a few times, and gives microseconds for one call."""
+
+Name = TypeVar("Name")
 _COLD_BYTES = {False: 64e6, True: 400e6}
 _TURNS = 3
 
@@ -32,17 +36,24 @@ def read_memory(array: Array) -> None:
 
 def median_microseconds(contenders: Mapping[str, Calls], on_gpu: bool) -> dict[str, float]:
     """The median time of one call of each contender. A GPU's are timed inside a CUDA graph."""
-    turns = {
-        name: (_graph_turn if on_gpu else _host_turn)(calls) for name, calls in contenders.items()
-    }
-    samples: dict[str, list[float]] = {name: [] for name in turns}
-    for _ in range(_TURNS):
-        for name, turn in turns.items():
-            samples[name] += turn()
+    turns = {name: prepare(calls, on_gpu) for name, calls in contenders.items()}
+    samples = samples_in_turns(turns, _TURNS)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _host_turn(calls: Calls) -> _Turn:
+def prepare(calls: Calls, on_gpu: bool) -> Turn:
+    return _graph_turn(calls) if on_gpu else _host_turn(calls)
+
+
+def samples_in_turns(turns: Mapping[Name, Turn], rounds: int) -> dict[Name, list[float]]:
+    samples: dict[Name, list[float]] = {name: [] for name in turns}
+    for _ in range(rounds):
+        for name, turn in turns.items():
+            samples[name] += turn()
+    return samples
+
+
+def _host_turn(calls: Calls) -> Turn:
     def turn() -> list[float]:
         times = []
         for call in calls:
@@ -55,7 +66,7 @@ def _host_turn(calls: Calls) -> _Turn:
     return turn
 
 
-def _graph_turn(calls: Calls) -> _Turn:
+def _graph_turn(calls: Calls) -> Turn:
     import torch
 
     calls[0]()

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "plan/arch.h"
+#include "plan/tuning.h"
 
 namespace wavefit {
 
@@ -14,14 +14,16 @@ auto remembered(const Problem& problem, const Arch& arch) {
   struct Entry {
     Problem problem;
     Arch arch;
+    uint64_t trial;
     decltype(Planner(problem, arch)) plan;
   };
   thread_local std::vector<Entry> entries;
   thread_local size_t oldest = 0;
+  const uint64_t trial = trial_serial();
   for (const Entry& entry : entries) {
-    if (entry.problem == problem && entry.arch == arch) return entry.plan;
+    if (entry.problem == problem && entry.arch == arch && entry.trial == trial) return entry.plan;
   }
-  const Entry entry = {problem, arch, Planner(problem, arch)};
+  const Entry entry = {problem, arch, trial, Planner(problem, arch)};
   if (entries.size() < kCapacity) {
     entries.push_back(entry);
   } else {

@@ -98,7 +98,9 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
                                                  {"stages", schedule.stages}});
   text.reasons.push_back(concat("16-bit activations go to the tensor cores, and ",
                                 plan.method == Gemm4Method::kWgmma ? "wgmma" : "mma.sync",
-                                " with this tile has the least estimated time"));
+                                plan.tuned_by == nullptr
+                                    ? " with this tile has the least estimated time"
+                                    : " multiplies them"));
   if (const char* reason = why_ragged(problem)) text.reasons.emplace_back(reason);
   const int64_t workgroups = plan.launches[0].grid.count();
   text.reasons.push_back(concat("workgroups of ", schedule.group_rows, " weight rows fill ",

@@ -9,6 +9,7 @@
 #include "layout/row_phases.h"
 #include "layout/simt_tiles.h"
 #include "plan/gemm4_cost.h"
+#include "plan/tuning.h"
 
 namespace wavefit {
 namespace {
@@ -46,8 +47,9 @@ struct SumOrder {
 
 class Search {
  public:
-  Search(const Gemm4Problem& problem, const Arch& arch, std::optional<SumOrder> order)
-      : problem_(problem), arch_(arch), order_(order) {}
+  Search(const Gemm4Problem& problem, const Arch& arch, std::optional<SumOrder> order,
+         Chooser& chooser)
+      : problem_(problem), arch_(arch), order_(order), chooser_(chooser) {}
 
   Gemm4Plan cheapest(bool ragged) {
     const Candidate* narrower = nullptr;
@@ -156,8 +158,12 @@ class Search {
     const int shared_bytes = greater(main_loop_bytes, reserved + sums.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
     const double time = estimate_microseconds(problem_, plan, step_depth, arch_);
-    if (time >= best_time_) return;
-    best_time_ = time;
+    if (!chooser_.prefers(plan.launches[0].kernel,
+                          {{"row_warps", plan.schedule.warps.row_warps},
+                           {"slices", slices},
+                           {"splits", plan.schedule.splits}},
+                          time))
+      return;
     best_ = plan;
     best_.launches[0].shared_bytes = shared_bytes;
   }
@@ -165,8 +171,8 @@ class Search {
   const Gemm4Problem& problem_;
   const Arch& arch_;
   std::optional<SumOrder> order_;
+  Chooser& chooser_;
   Gemm4Plan best_;
-  double best_time_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace
@@ -176,10 +182,13 @@ Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool r
   if (problem.batch_invariant) {
     Gemm4Problem reference = problem;
     reference.m = kInvariantReferenceTokens;
-    const Gemm4Plan model = Search(reference, arch, std::nullopt).cheapest(ragged);
+    Chooser by_estimate;
+    const Gemm4Plan model = Search(reference, arch, std::nullopt, by_estimate).cheapest(ragged);
     order = {model.method, model.schedule.warps.slices};
   }
-  Gemm4Plan plan = Search(problem, arch, order).cheapest(ragged);
+  Gemm4Plan plan = tuned(problem, arch, [&](Chooser& chooser) {
+    return Search(problem, arch, order, chooser).cheapest(ragged);
+  });
 
   // An early launch would put two workgroups on a compute unit that happens to be free, and leave
   // another idle. Asking for over half of the shared memory keeps a single wave one to a unit.

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/refusal.h"
+#include "plan/tuning.h"
 
 namespace wavefit {
 namespace {
@@ -81,11 +82,36 @@ void add_launch(TransposePlan& plan, Kernel kernel, int threads, int shared_byte
             .shared_bytes = shared_bytes});
 }
 
+// There is no model to tell the candidates apart, so the first stands unless a tuning row objects.
+TransposePlan search(const Permutation& p, const Arch& arch, Chooser& chooser) {
+  const double copy_us = 2.0 * static_cast<double>(p.bytes(p.count())) / arch.bytes_per_us;
+  TransposePlan plan;
+  if (why_gather(p) == nullptr) {
+    const int column_axis = p.axis_with_in_stride(1);
+    const PackedTile tile = tile_for(p, column_axis);
+    const Kernel kernel = for_bits(
+        tile.ragged ? Kernel::transpose_packed_ragged_b4 : Kernel::transpose_packed_b4, p.bits);
+    for (const bool columns_first : {false, true}) {
+      if (!chooser.prefers(kernel, {{"columns_first", columns_first ? 1 : 0}}, copy_us)) continue;
+      plan_packed(p, column_axis, tile, columns_first, plan);
+      add_launch(plan, kernel, tile.threads, tile.shared_bytes(), arch);
+    }
+  }
+  const Kernel gather = for_bits(Kernel::transpose_gather_b4, p.bits);
+  if (chooser.prefers(gather, {}, copy_us)) {
+    plan_gather(p, plan);
+    add_launch(plan, gather, GatherTile::kThreads, GatherTile::kSharedBytes, arch);
+  }
+  return plan;
+}
+
 void explain_packed(Explanation& text, const TransposePlan& plan, const PackedTile& tile) {
-  text.parameters.insert(text.parameters.end(), {{"tile_rows", tile.rows()},
-                                                 {"tile_columns", tile.columns()},
-                                                 {"word_elements", tile.word_elements()},
-                                                 {"groups", tile.groups}});
+  text.parameters.insert(text.parameters.end(),
+                         {{"tile_rows", tile.rows()},
+                          {"tile_columns", tile.columns()},
+                          {"word_elements", tile.word_elements()},
+                          {"groups", tile.groups},
+                          {"columns_first", plan.walk.edge_axes[1] == 0 ? 1 : 0}});
   text.reasons.push_back(concat(tile.threads, " threads make ", tile.groups,
                                 " shared-memory groups of 32, whatever the wave size"));
   if (tile.ragged)
@@ -112,21 +138,9 @@ Permutation permutation_of(const CastTransposeProblem& problem) {
 }  // namespace
 
 TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch) {
-  TransposePlan plan;
-  if (!arch.is_gpu() || permutation.count() == 0) return plan;
-  if (why_gather(permutation) != nullptr) {
-    plan_gather(permutation, plan);
-    add_launch(plan, for_bits(Kernel::transpose_gather_b4, permutation.bits), GatherTile::kThreads,
-               GatherTile::kSharedBytes, arch);
-    return plan;
-  }
-  const int column_axis = permutation.axis_with_in_stride(1);
-  const PackedTile tile = tile_for(permutation, column_axis);
-  plan_packed(permutation, column_axis, tile, false, plan);
-  const Kernel narrowest =
-      tile.ragged ? Kernel::transpose_packed_ragged_b4 : Kernel::transpose_packed_b4;
-  add_launch(plan, for_bits(narrowest, permutation.bits), tile.threads, tile.shared_bytes(), arch);
-  return plan;
+  if (!arch.is_gpu() || permutation.count() == 0) return {};
+  return tuned(permutation, arch,
+               [&](Chooser& chooser) { return search(permutation, arch, chooser); });
 }
 
 Explanation explain_transpose(const Permutation& permutation, const Arch& arch) {
@@ -140,8 +154,8 @@ Explanation explain_transpose(const Permutation& permutation, const Arch& arch) 
   } else {
     text.parameters.insert(text.parameters.end(), {{"in_runs", plan.gather.in.run_count},
                                                    {"out_runs", plan.gather.out.run_count}});
-    text.reasons.push_back(
-        concat(why_gather(permutation), "; a tile spans enough axes to make long runs"));
+    if (const char* reason = why_gather(permutation))
+      text.reasons.push_back(concat(reason, "; a tile spans enough axes to make long runs"));
   }
   return text;
 }

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import wavefit
-from wavefit.cli import bench, info, plan, simulate
+from wavefit.cli import bench, info, plan, simulate, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +15,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"wavefit {wavefit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in {"info": info, "plan": plan, "simulate": simulate, "bench": bench}.items():
+    for module in (info, plan, simulate, bench, tune):
+        name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         formats = command.add_mutually_exclusive_group()
@@ -32,12 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status: int = args.run(args)
         sys.stdout.flush()
-    except (ValueError, TypeError, RuntimeError, MemoryError) as error:
-        print(f"wavefit {args.command}: {error}", file=sys.stderr)
-        return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes again
         return 141
+    except (ValueError, TypeError, RuntimeError, MemoryError, OSError) as error:
+        print(f"wavefit {args.command}: {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         return 130
     return status

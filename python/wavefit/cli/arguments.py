@@ -1,4 +1,4 @@
-"""The problem that `plan`, `simulate` and `bench` take."""
+"""The problem that `plan`, `simulate`, `bench` and `tune` take."""
 
 import argparse
 import re
@@ -8,7 +8,8 @@ from typing import Any
 import wavefit
 from wavefit import _abi
 
-PRODUCTS = ("gemm", "grouped", "gemm4")
+PRODUCTS = ("gemm", "grouped", "scaled", "gemm4")
+TUNABLE = (*PRODUCTS, "transpose")
 OPS = (*PRODUCTS, "quantize4", "dequantize4", "transpose", "cast_transpose", "quantize8")
 SHAPE_HELP = "MxNxK for a product, else the input's"
 
@@ -17,6 +18,12 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\s*[0-9]{1,18}(\s*[xX,]\s*[0-9]{1,18})*\s*", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1x4096x4096")
     return tuple(int(size) for size in re.findall("[0-9]+", text))
+
+
+def parse_count(text: str) -> int:
+    if not re.fullmatch(r"\s*0*[1-9][0-9]{0,8}\s*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
 
 
 def parse_perm(text: str) -> tuple[int, ...]:
@@ -29,8 +36,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--dtype",
-        default="bf16",
-        help="of the input: bf16 (the default), fp16, fp32; fp8 or int8 to transpose",
+        help="of the input, such as bf16, fp16, fp32, fp8, e5m2 or int8; bf16, or fp8 for scaled",
     )
     add("--code", choices=("nf4", "fp4"), default="nf4")
     add("--block-size", type=int, default=64, help="weights for each scale; default 64")
@@ -56,7 +62,13 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--four-bit", action="store_true", help="grouped with 4-bit experts")
     add("--always-check", action="store_true", help="keeps bounds checks that are not needed")
     add("--perm", type=parse_perm, help="for transpose; by default the last two axes swap")
-    add("--scaling", choices=tuple(_abi.SCALINGS), default="row", help="for quantize8")
+    add("--scaling", choices=(*_abi.SCALINGS, "block"), help="of 8-bit operands; default row")
+    add("--fast-accum", action="store_true", help="lets FP8 sums stay in the matrix units")
+    add(
+        "--preshuffled",
+        action=argparse.BooleanOptionalAction,
+        help="the weight; the default for scaled, and for 8-bit experts",
+    )
 
 
 @dataclass(frozen=True)
@@ -79,12 +91,16 @@ class Problem:
     skewed: bool = False
     four_bit: bool = False
     always_check: bool = False
+    preshuffled: bool | None = None
+    fast_accum: bool = False
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace, op: str, shape: tuple[int, ...]) -> "Problem":
         special = {
             "op": op,
             "shape": shape,
+            "dtype": args.dtype or ("fp8" if op == "scaled" else "bf16"),
+            "scaling": args.scaling or "row",
             "nested": not args.plain,
             "transpose": not args.untransposed,
             "extra_workgroup": {"on": True, "off": False}.get(args.extra_workgroup),

@@ -1,7 +1,6 @@
 """Check an operation's result, then time it beside the floor that memory sets."""
 
 import argparse
-import importlib.util
 import sys
 from dataclasses import replace
 
@@ -14,6 +13,7 @@ from wavefit.cli.arguments import (
     add_problem_options,
     parse_shape,
 )
+from wavefit.cli.devices import add_device_option, choose_device
 from wavefit.cli.output import Row, print_rows
 
 # Layers of Llama 3 8B, and on the CPU of SmolLM2-135M.
@@ -26,20 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP}; by default some real layers"
     )
-    parser.add_argument("--device", help="such as cpu, cuda:0 or hip:0; by default the first GPU")
+    add_device_option(parser)
     add_problem_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from wavefit.cli.workloads import Workload  # imports NumPy, which other commands do without
 
-    device = _choose_device(args.device)
+    device = choose_device(args.device)
     problems = [
         variant for problem in _problems(args, device) for variant in _variants(problem, device)
     ]
     rows: list[Row] = []
     for problem in problems:
-        workload = Workload(problem, device.torch_device)
+        workload = Workload(problem, device.torch_device, device.arch)
         label = problem.label()
         print(
             f"[{len(rows) + 1}/{len(problems)}] {problem.op} {label['shape']} on {device.name}",
@@ -59,7 +59,7 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
         )
     weights = _CPU_WEIGHTS if device.id == "cpu" else _GPU_WEIGHTS
     many = 128 if device.id == "cpu" else 2048
-    tokens = {"gemm": (16, many), "grouped": (16, many), "gemm4": (1, 16)}
+    tokens = {"gemm": (16, many), "grouped": (16, many), "scaled": (16, many), "gemm4": (1, 16)}
     products = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in PRODUCTS}
     return [
         Problem.from_arguments(args, op, shape)
@@ -74,34 +74,3 @@ def _variants(problem: Problem, device: wavefit.Device) -> list[Problem]:
     if added and problem.extra_workgroup is None:
         return [problem, replace(problem, extra_workgroup=False)]
     return [problem]
-
-
-def _choose_device(wanted: str | None) -> wavefit.Device:
-    # PyTorch goes first, so that wavefit finds its copy of the HIP runtime.
-    can_time_gpu = wanted != "cpu" and _torch_has_gpu()
-    backends = wavefit.backends()
-    devices = {device.id: device for backend in backends for device in backend.devices}
-    if wanted is None:
-        gpus = [name for name in devices if name != "cpu"]
-        if gpus and not can_time_gpu:
-            print("Timing a GPU needs PyTorch built for it, so this is the CPU.", file=sys.stderr)
-        return devices[gpus[0] if gpus and can_time_gpu else "cpu"]
-    device = devices.get(wanted) or devices.get(f"{wanted}:0")
-    if device is None:
-        why = [
-            f" ({problem})" for b in backends if wanted.startswith(b.name) for problem in b.problems
-        ]
-        raise ValueError(
-            f"--device is {wanted!r}, but this machine has {', '.join(devices)}{''.join(why)}"
-        )
-    if device.id != "cpu" and not can_time_gpu:
-        raise ValueError(f"--device is {wanted!r}, but timing a GPU needs PyTorch built for it")
-    return device
-
-
-def _torch_has_gpu() -> bool:
-    if importlib.util.find_spec("torch") is None:
-        return False
-    import torch
-
-    return torch.cuda.is_available()

@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
 
     problem = Problem.from_arguments(args, args.op, args.shape)
     problem.plan(args.arch)  # refuses a bad problem before anything is allocated
-    case = Workload(problem, "cpu").case()
+    case = Workload(problem, "cpu", args.arch).case()
     with wavefit.simulate(args.arch) as report:
         result = case.call()
     verdict = case.judge(result)

@@ -1,9 +1,9 @@
-"""Builds, checks and times one problem of `wavefit bench` or `wavefit simulate`."""
+"""Builds, checks and times one problem of `wavefit bench`, `simulate` or `tune`."""
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,19 @@ from wavefit._numpy_arrays import NUMPY
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
 from wavefit.cli.arguments import PRODUCTS, Problem
-from wavefit.cli.references import decode, grouped_product, on_host, relative_error, rescale
+from wavefit.cli.references import (
+    decode,
+    exact,
+    grouped_product,
+    permuted,
+    relative_error,
+    rescale,
+    share_unlike,
+)
 
 # Relative L2 errors. Quantising may lose this much of normal data, at any block size.
 _DENSE_LIMITS = {"bfloat16": 2.5e-3, "float16": 4e-4}
+_SCALED_LIMIT, _FAST_ACCUM_LIMIT = 2.5e-3, 5e-3
 _GEMM_LIMITS = {"bfloat16": 3.5e-3, "float16": 5e-4, "float32": 1e-5}
 _ROUNDING_LIMITS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-24}
 _QUANTIZE_LIMITS = {"nf4": 0.15, "fp4": 0.25}
@@ -49,19 +58,17 @@ def group_ends(length: int, groups: int, skewed: bool) -> list[int]:
     return [round(length * share) for share in shares.cumsum() / shares.sum()]
 
 
-def _allowing_chance(limit: float, outputs: int) -> float:
-    """A few outputs can all be rounded badly by chance."""
-    return limit * (1 + 32 / outputs)
-
-
 class Workload:
-    def __init__(self, problem: Problem, device: str) -> None:
+    def __init__(self, problem: Problem, device: str, arch: str | None = None) -> None:
+        """`arch` says which type "fp8" is in a product."""
         if 0 in problem.shape:
             raise ValueError(
                 f"the shape {problem.label()['shape']} is empty, so there is nothing to run"
             )
         self.problem, self.device, self.on_gpu = problem, device, device != "cpu"
-        self.dtype = dtype_name(problem.dtype)
+        is_native_fp8 = problem.dtype == "fp8" and problem.op in PRODUCTS
+        self.dtype = wavefit.fp8_dtype(arch) if is_native_fp8 else dtype_name(problem.dtype)
+        self.scaling = {"block": "128x128"}.get(problem.scaling, problem.scaling)
         self.framework: Framework = NUMPY
         if self.on_gpu:
             from wavefit._torch_arrays import TORCH
@@ -73,24 +80,27 @@ class Workload:
         return build()
 
     def measure(self) -> dict[str, Any]:
-        with self._selected():
+        with self.selected():
             first = self.case()
             verdict = first.judge(first.call())
-            copies = cold_copies(first.traffic, self.on_gpu)
-            kept: dict[int, Any] = {}  # so that each copy writes to memory of its own
-            calls = [partial(self._keep, kept, copy, self.case()) for copy in copies]
             contenders: dict[str, Calls] = {
-                "wavefit": calls,
-                "floor": self._floor(first.traffic, copies),
+                "wavefit": self.cold_calls(first),
+                "floor": self._floor(first.traffic, cold_copies(first.traffic, self.on_gpu)),
             }
             ours, floor = median_microseconds(contenders, self.on_gpu).values()
         return {"microseconds": ours, "floor_microseconds": floor, "ratio": ours / floor} | verdict
 
-    @staticmethod
-    def _keep(kept: dict[int, Any], copy: int, case: Case) -> None:
-        kept[copy] = case.call()
+    def cold_calls(self, first: Case) -> Calls:
+        """Calls like that of `first`, on enough inputs that none is in the cache."""
+        kept: dict[int, Any] = {}  # so that each copy writes to memory of its own
 
-    def _selected(self) -> contextlib.AbstractContextManager[Any]:
+        def keep(copy: int, call: Callable[[], Any]) -> None:
+            kept[copy] = call()
+
+        copies = cold_copies(first.traffic, self.on_gpu)
+        return [partial(keep, copy, self.case().call) for copy in copies]
+
+    def selected(self) -> contextlib.AbstractContextManager[Any]:
         if not self.on_gpu:
             return contextlib.nullcontext()
         import torch
@@ -111,10 +121,10 @@ class Workload:
             partial(buffer(traffic // 2).__setitem__, ..., buffer(traffic // 2)) for _ in copies
         ]
 
-    def _random(self, shape: tuple[int, ...]) -> Array:
-        array = self.framework.empty(shape, self.dtype, self.device)
-        spread = 30 if "int" in self.dtype else 1
-        if self.on_gpu:
+    def _random(self, shape: tuple[int, ...], dtype: str | None = None) -> Array:
+        array = self.framework.empty(shape, dtype or self.dtype, self.device)
+        spread = 20 if "int" in (dtype or self.dtype) else 1
+        if self.framework is not NUMPY:
             return array.copy_(array.float().normal_(0, spread))
         array[...] = np.random.default_rng(shape).standard_normal(shape, np.float32) * spread
         return array
@@ -128,64 +138,97 @@ class Workload:
             return self._random((*batches, rows, columns))
         return self._random((*batches, columns, rows)).swapaxes(-1, -2)
 
+    def _scales(self, x: Array, block_lines: int) -> tuple[Array | None, Callable[[], Array]]:
+        """Random ones for the operand `x` if it is 8-bit, and what gives its values under them."""
+        if x.itemsize > 1:
+            return None, lambda: x
+        *groups, lines, k = x.shape
+        blocks = (*groups, -(-lines // block_lines), -(-k // 128))
+        shape = {"tensor": (1,), "row": (*groups, lines, 1)}.get(self.scaling, blocks)
+        scales = abs(self._random(shape, "float32")) / 2 + 0.5
+        scaling = f"{block_lines}x128" if "x" in self.scaling else self.scaling
+        return scales, partial(rescale, x, scales, scaling)
+
+    def _product(
+        self, call: Callable[[], Any], reference: Callable[[], Array], limit: float, traffic: float
+    ) -> Case:
+        m, n, _ = self.problem.shape
+        expected = cache(reference)
+        limit *= 1 + 32 / (m * n)  # a few outputs can all be rounded badly by chance
+        return Case(call, lambda y: relative_error(y, expected()), limit, int(traffic))
+
+    def _options(self, *names: str) -> dict[str, Any]:
+        return {
+            name: getattr(self.problem, name)
+            for name in ("batch_invariant", "always_check", *names)
+        }
+
     def _gemm(self) -> Case:
         p = self.problem
         (m, n, k), batches = p.shape, (p.batches,)
-        a, b = (
-            self._matrices(batches, m, k, p.layout[0]),
-            self._matrices(batches, k, n, p.layout[1]),
-        )
-        call = partial(
-            wavefit.gemm, a, b, batch_invariant=p.batch_invariant, always_check=p.always_check
+        a = self._matrices(batches, m, k, p.layout[0])
+        b = self._matrices(batches, k, n, p.layout[1])
+        call = partial(wavefit.gemm, a, b, **self._options())
+        reference = partial(grouped_product, a, b, None)
+        return self._product(call, reference, _DENSE_LIMITS[self.dtype], a.nbytes + b.nbytes)
+
+    def _scaled(self, groups: tuple[int, ...] = ()) -> Case:
+        p = self.problem
+        (m, n, k), (ends, offs, used) = p.shape, self._groups() if groups else (None, None, 1.0)
+        a = self._matrices(groups if ends is None else (), m, k, p.layout[0])
+        b = self._matrices(groups, k, n, p.layout[1])
+        w = b.swapaxes(-1, -2)
+        (scale_a, full_a), (scale_b, full_w) = self._scales(a, 1), self._scales(w, 128)
+        weight = (b if groups else w) if p.preshuffled is False else wavefit.preshuffle(w)
+        options = self._options("fast_accum") | {"scale_a": scale_a, "scale_b": scale_b}
+        product = partial(wavefit.grouped_gemm, offs=offs) if groups else wavefit.scaled_gemm
+        return self._product(
+            partial(product, a, weight, **options),
+            lambda: grouped_product(full_a(), full_w().swapaxes(-1, -2), ends),
+            _FAST_ACCUM_LIMIT if p.fast_accum else _SCALED_LIMIT,
+            a.nbytes + used * w.nbytes,
         )
 
-        def error(y: Array) -> float:
-            return relative_error(on_host(y), grouped_product(on_host(a), on_host(b), None))
-
-        limit = _allowing_chance(_DENSE_LIMITS[self.dtype], m * n)
-        return Case(call, error, limit, a.nbytes + b.nbytes)
+    def _groups(self) -> tuple[list[int] | None, Array | None, float]:
+        """Their ends, those as an operand, and the share of the groups that are not empty."""
+        p = self.problem
+        if p.ragged is None:
+            return None, None, 1.0
+        ends = group_ends(p.shape["mnk".index(p.ragged)], p.groups, p.skewed)
+        offs = self.framework.from_values(ends, "int32", self.device)
+        return ends, offs, len(set(ends) - {0}) / p.groups
 
     def _grouped(self) -> Case:
         p = self.problem
         (m, n, k), groups = p.shape, (p.groups,)
+        if not p.four_bit and (p.preshuffled or self.dtype not in _DENSE_LIMITS):
+            return self._scaled(groups)
         a = self._matrices(() if p.ragged in ("m", "k") else groups, m, k, p.layout[0])
         if p.four_bit:
             b = self._quantize(self._random((*groups, n, k) if p.transpose else (*groups, k, n)))
         else:
             b = self._matrices(() if p.ragged in ("n", "k") else groups, k, n, p.layout[1])
-        ends, offs, used = None, None, 1.0
-        if p.ragged is not None:
-            ends = group_ends(p.shape["mnk".index(p.ragged)], p.groups, p.skewed)
-            offs = self.framework.from_values(ends, "int32", self.device)
-            used = len(set(ends) - {0}) / p.groups
-        options = {
-            name: getattr(p, name) for name in ("transpose", "batch_invariant", "always_check")
-        }
-
-        def error(y: Array) -> float:
-            w = decode(b) if p.four_bit else on_host(b)
-            w = w.swapaxes(-1, -2) if p.four_bit and p.transpose else w
-            return relative_error(on_host(y), grouped_product(on_host(a), w, ends))
-
-        limit = _allowing_chance((_GEMM_LIMITS if p.four_bit else _DENSE_LIMITS)[self.dtype], m * n)
-        # An empty group's matrix is not read.
-        traffic = sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in (a, b))
-        return Case(
-            partial(wavefit.grouped_gemm, a, b, offs, **options), error, limit, int(traffic)
+        ends, offs, used = self._groups()
+        return self._product(
+            partial(wavefit.grouped_gemm, a, b, offs, **self._options("transpose")),
+            lambda: grouped_product(a, self._decoded(b) if p.four_bit else b, ends),
+            (_GEMM_LIMITS if p.four_bit else _DENSE_LIMITS)[self.dtype],
+            # An empty group's matrix is not read.
+            sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in (a, b)),
         )
 
+    def _decoded(self, q: wavefit.Weight4bit) -> Array:
+        return decode(q).swapaxes(-1, -2) if self.problem.transpose else decode(q)
+
     def _gemm4(self) -> Case:
-        m, n, k = self.problem.shape
-        transpose = self.problem.transpose
-        a, q = self._random((m, k)), self._quantize(self._random((n, k) if transpose else (k, n)))
-
-        def error(y: Array) -> float:
-            w = decode(q).astype(np.float64)
-            return relative_error(on_host(y), on_host(a) @ (w.T if transpose else w))
-
-        limit = _allowing_chance(_GEMM_LIMITS[self.dtype], m * n)
-        return Case(
-            partial(wavefit.gemm_4bit, a, q, **self.problem.gemm_options), error, limit, q.nbytes
+        p = self.problem
+        m, n, k = p.shape
+        a, q = self._random((m, k)), self._quantize(self._random((n, k) if p.transpose else (k, n)))
+        return self._product(
+            partial(wavefit.gemm_4bit, a, q, **p.gemm_options),
+            lambda: grouped_product(a, self._decoded(q), None),
+            _GEMM_LIMITS[self.dtype],
+            q.nbytes,
         )
 
     def _quantize4(self) -> Case:
@@ -193,7 +236,7 @@ class Workload:
         limit, traffic = _QUANTIZE_LIMITS[self.problem.code], w.nbytes + self._quantize(w).nbytes
         return Case(
             partial(self._quantize, w),
-            lambda q: relative_error(decode(q), on_host(w)),
+            lambda q: relative_error(decode(q), w),
             limit,
             traffic,
         )
@@ -202,9 +245,7 @@ class Workload:
         w = self._random(self.problem.shape)
         q, limit = self._quantize(w), _ROUNDING_LIMITS[self.dtype]
         call = partial(wavefit.dequantize_4bit, q)
-        return Case(
-            call, lambda y: relative_error(on_host(y), decode(q)), limit, w.nbytes + q.nbytes
-        )
+        return Case(call, lambda y: relative_error(y, decode(q)), limit, w.nbytes + q.nbytes)
 
     def _transpose(self) -> Case:
         x, perm = (
@@ -213,7 +254,7 @@ class Workload:
         )
 
         def error(y: Array) -> float:
-            return float(np.mean(on_host(y) != on_host(x).transpose(perm)))
+            return share_unlike(y, permuted(x, perm))
 
         return Case(partial(wavefit.transpose, x, perm), error, 0, 2 * x.nbytes)
 
@@ -221,20 +262,18 @@ class Workload:
         x = self._random(self.problem.shape)
 
         def error(results: tuple[Array, ...]) -> float:
-            y, y_t, amax, exact = map(on_host, (*results, x))
-            agree = np.array_equal(y.swapaxes(-1, -2), y_t) and amax == np.abs(exact).max()
-            return relative_error(y / 16, exact) if agree else 1.0
+            y, y_t, amax = results
+            agree = share_unlike(y.swapaxes(-1, -2), y_t) == 0 and amax == abs(exact(x)).max()
+            return relative_error(exact(y) / 16, x) if agree else 1.0
 
         traffic = x.nbytes + 2 * x.nbytes // x.itemsize
         return Case(partial(wavefit.cast_transpose, x, 16.0, _FP8), error, _FP8_LIMIT, traffic)
 
     def _quantize8(self) -> Case:
-        a, scaling = self._random(self.problem.shape), self.problem.scaling
+        a, scaling = self._random(self.problem.shape), self.scaling
 
         def error(results: tuple[Array, Array]) -> float:
-            return relative_error(
-                rescale(on_host(results[0]), on_host(results[1]), scaling), on_host(a)
-            )
+            return relative_error(rescale(*results, scaling), a)
 
         call = partial(wavefit.quantize_8bit, a, _FP8, scaling=scaling)
         return Case(call, error, _FP8_LIMIT, a.nbytes + a.nbytes // a.itemsize)

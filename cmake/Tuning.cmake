@@ -1,0 +1,13 @@
+# Puts the tables of tuning/ into the library, as the entries of an array of names and texts.
+function(wavefit_add_tuning_tables)
+  file(GLOB tables CONFIGURE_DEPENDS RELATIVE "${PROJECT_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}/tuning/*.csv")
+  set(entries "")
+  foreach(table IN LISTS tables)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/${table}")
+    file(READ "${PROJECT_SOURCE_DIR}/${table}" text)
+    string(APPEND entries "{\"${table}\", R\"table(${text})table\"},\n")
+  endforeach()
+  set(folder "${PROJECT_BINARY_DIR}/tuning")
+  file(CONFIGURE OUTPUT "${folder}/shipped_tables.inc" CONTENT "@entries@" @ONLY)
+  set_property(SOURCE src/plan/tuning_table.cpp APPEND PROPERTY INCLUDE_DIRECTORIES "${folder}")
+endfunction()

@@ -1,0 +1,63 @@
+// Tuning tables, in the format of docs/tuning.md.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace wavefit {
+
+// All that a row and a call must agree in. Only plan/tuning_keys.h makes a call's.
+struct TuningKey {
+  std::string arch;
+  int units = 0;  // compute units; 0 in a row that is for any count
+  std::string op;
+  std::string dtype;  // empty in a row that is for a tile of any type
+  std::vector<int64_t> shape;
+  std::string detail;  // words in alphabetical order
+
+  bool operator==(const TuningKey&) const = default;
+};
+
+struct Setting {
+  std::string name;
+  int64_t value;
+};
+
+// Which of a planner's candidates will do. What it leaves out may be anything.
+struct Selection {
+  std::string kernel;
+  std::vector<Setting> settings;
+
+  [[nodiscard]] bool is_empty() const { return kernel.empty() && settings.empty(); }
+};
+
+struct TuningRow {
+  TuningKey key;
+  std::vector<int64_t> tile;  // M, N and K, in place of the key's shape and detail
+  Selection selection;        // empty where the planner's own choice stands
+  std::string source;
+  std::string microseconds;  // these two are notes for people
+  std::string default_microseconds;
+  std::string place;  // its file and line
+};
+
+struct TuningTable {
+  std::vector<TuningRow> rows;
+  std::vector<std::string> warnings;  // one for each row that was left out, with its place
+};
+
+TuningTable read_table_file(const std::string& path);
+
+// The rows of all files in tuning/, as they were when the library was built.
+const TuningTable& shipped_table();
+
+// Refuses a kernel that no target has, and settings that are not name=integer.
+Selection parse_selection(std::string_view kernel, std::string_view settings);
+
+std::string sorted_words(std::vector<std::string> words);
+std::string text_of(const std::vector<int64_t>& shape);
+std::string text_of(const std::vector<Setting>& settings);
+
+}  // namespace wavefit
