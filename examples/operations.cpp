@@ -160,6 +160,58 @@ double experts_error(wf::Device device, const std::vector<int32_t>& ends, int64_
   return worst;
 }
 
+// A matrix or a stack of them in FP8, with a scale for each row.
+struct Fp8Operand {
+  Fp8Operand(const Memory& source, wf::Device device, wf::Sizes sizes, wf::Sizes scale_sizes)
+      : memory(device, source.buffer().bytes / sizeof(Bf16)),
+        scale_memory(device, memory.buffer().bytes / std::rbegin(sizes)[0] * sizeof(float)),
+        values(wf::tensor(memory.data(), wf::fp8_dtype(wf::describe(device).arch), sizes, device)),
+        scales(wf::tensor(scale_memory.data(), WAVEFIT_FP32, scale_sizes, device)) {
+    wf::quantize_8bit(wf::tensor(source.data(), WAVEFIT_BF16, sizes, device), WAVEFIT_PER_ROW,
+                      values, scales);
+  }
+
+  Memory memory;
+  Memory scale_memory;
+  wf::Tensor values;
+  wf::Tensor scales;
+};
+
+// A layer in FP8 with a preshuffled weight, alone and as one expert. The error is against the
+// operands before they were rounded.
+double fp8_error(wf::Device device, int32_t m, int64_t n, int64_t k) {
+  const std::vector<Bf16> weight = random_bf16(n * k);
+  std::vector<float> values(weight.size());
+  std::ranges::transform(weight, values.begin(), widen);
+  const Memory a(device, random_bf16(m * k));
+  const Memory w(device, weight);
+  const Fp8Operand a8(a, device, {m, k}, {m, 1});
+  const auto error_of = [&](const Fp8Operand& w8, const auto& product) {
+    const Memory storage(device, wf::preshuffled_bytes(w8.values));
+    const Memory y(device, m * n * sizeof(Bf16));
+    product(wf::preshuffle(w8.values, storage.buffer()),
+            wf::tensor(y.data(), WAVEFIT_BF16, {m, n}, device),
+            wf::ScaledGemmOptions{.scale_a = &a8.scales, .scale_b = &w8.scales});
+    return product_error(a, values, y, {m}, n, k);
+  };
+
+  const double dense = error_of({w, device, {n, k}, {n, 1}}, [&](auto p, auto y, auto options) {
+    const Memory workspace(device, wf::scaled_gemm_workspace(a8.values, p, y, options));
+    options.workspace = workspace.buffer();
+    wf::scaled_gemm(a8.values, p, y, options);
+  });
+  const Memory ends(device, std::vector{m});
+  const wf::Tensor offs = wf::tensor(ends.data(), WAVEFIT_INT32, {1}, device);
+  const double grouped =
+      error_of({w, device, {1, n, k}, {1, n, 1}}, [&](auto p, auto y, auto options) {
+        const Memory workspace(device,
+                               wf::grouped_scaled_gemm_workspace(a8.values, p, &offs, y, options));
+        options.workspace = workspace.buffer();
+        wf::grouped_scaled_gemm(a8.values, p, &offs, y, options);
+      });
+  return (dense + grouped) / 2;
+}
+
 // Rounds a matrix to FP8 in two ways, and checks that they, and a transpose of one, agree.
 bool eight_bit_agrees(wf::Device device, int64_t rows, int64_t columns) {
   const Memory x(device, random_bf16(rows * columns));
@@ -201,9 +253,11 @@ int main() try {
 
   const double error = four_bit_error(device, 16, 512, 2048);
   const double experts = experts_error(device, {37, 37, 150, 200}, 96, 256);
-  const bool correct = error < 3.5e-3 && experts < 3.5e-3 && eight_bit_agrees(device, 300, 200);
-  std::cout << "4-bit error " << error << ", experts' error " << experts << ": "
-            << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';
+  const double fp8 = fp8_error(device, 16, 200, 320);
+  const bool correct =
+      error < 3.5e-3 && experts < 3.5e-3 && fp8 < 0.05 && eight_bit_agrees(device, 300, 200);
+  std::cout << "4-bit error " << error << ", experts' error " << experts << ", FP8 error " << fp8
+            << ": " << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';
   return correct ? EXIT_SUCCESS : EXIT_FAILURE;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

@@ -67,7 +67,7 @@ def test_outside_programs_build_with_find_package_and_are_right(examples, device
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/gemm.md", "docs/simulator.md"]
+    "page", ["README.md", "docs/python.md", "docs/gemm.md", "docs/scaled.md", "docs/simulator.md"]
 )
 def test_the_python_in_the_docs_runs(page, tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

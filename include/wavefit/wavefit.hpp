@@ -18,6 +18,7 @@ using Buffer = wavefit_buffer;
 using Device = wavefit_device;
 using Tensor = wavefit_tensor;
 using Weight4bit = wavefit_weight_4bit;
+using ScaledWeight = wavefit_scaled_weight;
 using Sizes = std::initializer_list<int64_t>;
 
 class Error : public std::runtime_error {
@@ -234,6 +235,7 @@ Struct product_options(const Options& options) {
   c_options.batch_invariant = options.batch_invariant ? 1 : 0;
   c_options.always_check = options.always_check ? 1 : 0;
   if constexpr (requires { options.transpose; }) c_options.untransposed = options.transpose ? 0 : 1;
+  if constexpr (requires { options.fast_accum; }) c_options.fast_accum = options.fast_accum ? 1 : 0;
   return c_options;
 }
 
@@ -314,6 +316,110 @@ inline void gemm_list(std::span<const Tensor> a, std::span<const Tensor> b,
   const Tensor* bias = detail::check_list(a, b, out, options.bias);
   const auto c_options = detail::product_options<wavefit_gemm_options>(options);
   check(wavefit_gemm_list(a.size(), a.data(), b.data(), bias, out.data(), &c_options));
+}
+
+inline wavefit_dtype fp8_dtype(const char* arch = nullptr) {
+  int32_t dtype = 0;
+  check(wavefit_fp8_dtype(arch, &dtype));
+  return static_cast<wavefit_dtype>(dtype);
+}
+
+inline ScaledWeight plain_weight(const Tensor& w) {
+  auto weight = detail::sized<ScaledWeight>();
+  weight.tensor = w;
+  return weight;
+}
+
+inline size_t preshuffled_bytes(const Tensor& w) {
+  size_t bytes = 0;
+  check(wavefit_preshuffled_bytes(&w, &bytes));
+  return bytes;
+}
+
+// Adopts `memory`, which holds a preshuffled weight with the sizes, type and device of `w`.
+inline ScaledWeight preshuffled_weight(const Tensor& w, Buffer memory) {
+  ScaledWeight weight = plain_weight(w);
+  weight.tensor.data = memory.data;
+  weight.bytes = memory.bytes;
+  weight.layout = WAVEFIT_PRESHUFFLED_V1;
+  return weight;
+}
+
+struct ConvertOptions {
+  void* stream = nullptr;
+};
+
+namespace detail {
+
+inline wavefit_convert_options to_c(const ConvertOptions& options) {
+  return {sizeof(wavefit_convert_options), options.stream};
+}
+
+}  // namespace detail
+
+// `memory` starts on 16 bytes, and has preshuffled_bytes(w).
+inline ScaledWeight preshuffle(const Tensor& w, Buffer memory, const ConvertOptions& options = {}) {
+  const ScaledWeight weight = preshuffled_weight(w, memory);
+  const auto c_options = detail::to_c(options);
+  check(wavefit_preshuffle(&w, &weight, &c_options));
+  return weight;
+}
+
+inline void unshuffle(const ScaledWeight& weight, const Tensor& out,
+                      const ConvertOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_unshuffle(&weight, &out, &c_options));
+}
+
+inline void to_fnuz(const Tensor& w, const Tensor& scales, const Tensor& out,
+                    const Tensor& out_scales, const ConvertOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_to_fnuz(&w, &scales, &out, &out_scales, &c_options));
+}
+
+struct ScaledGemmOptions {
+  const Tensor* scale_a = nullptr;
+  const Tensor* scale_b = nullptr;
+  const Tensor* bias = nullptr;
+  void* stream = nullptr;
+  Buffer workspace = {};
+  bool accumulate = false;
+  bool batch_invariant = false;
+  bool always_check = false;
+  bool fast_accum = false;
+};
+
+inline size_t scaled_gemm_workspace(const Tensor& a, const ScaledWeight& weight, const Tensor& out,
+                                    const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_scaled_gemm_workspace(&a, &weight, options.scale_a, options.scale_b, options.bias,
+                                      &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void scaled_gemm(const Tensor& a, const ScaledWeight& weight, const Tensor& out,
+                        const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  check(wavefit_scaled_gemm(&a, &weight, options.scale_a, options.scale_b, options.bias, &out,
+                            &c_options));
+}
+
+inline size_t grouped_scaled_gemm_workspace(const Tensor& a, const ScaledWeight& weight,
+                                            const Tensor* offs, const Tensor& out,
+                                            const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_grouped_scaled_gemm_workspace(&a, &weight, options.scale_a, options.scale_b, offs,
+                                              options.bias, &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void grouped_scaled_gemm(const Tensor& a, const ScaledWeight& weight, const Tensor* offs,
+                                const Tensor& out, const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  check(wavefit_grouped_scaled_gemm(&a, &weight, options.scale_a, options.scale_b, offs,
+                                    options.bias, &out, &c_options));
 }
 
 struct TransposeOptions {
