@@ -69,7 +69,8 @@ Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int b
     refuse(scales.footprint.name, " has shape ", scales.shape, ", but for an operand of ", operand,
            " it must have one element, or shape ", each_line.shape(), " or ", each_block.shape());
   }
-  while (std::cmp_less(view.rank, rank)) view.sizes[view.rank++] = 1;
+  std::fill(view.sizes + view.rank, view.sizes + rank, 1);
+  view.rank = static_cast<int32_t>(rank);
   const CheckedTensor full = {view, {{view.sizes, rank}}, scales.count, 4, scales.footprint};
   MatrixStack stack = as_stack(full);
   if (!stacked && rank > 2) {

@@ -87,7 +87,7 @@ TuningKey tuning_key(const Permutation& problem, const Arch& arch) {
       arch.name, arch.compute_units, tuning_op(problem), concat("bits", problem.bits), {}, {}};
   std::vector<int> order(problem.rank);  // of the input's axes, innermost first
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](int axis) { return problem.axes[axis].in_stride; });
+  std::ranges::sort(order, {}, [&](int axis) { return problem.axes[axis].in_stride; });
   bool contiguous = true;
   int64_t elements = 1;
   for (const int axis : order) {

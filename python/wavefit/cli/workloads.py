@@ -180,7 +180,8 @@ class Workload:
         w = b.swapaxes(-1, -2)
         (scale_a, full_a), (scale_b, full_w) = self._scales(a, 1), self._scales(w, 128)
         weight = (b if groups else w) if p.preshuffled is False else wavefit.preshuffle(w)
-        options = self._options("fast_accum") | {"scale_a": scale_a, "scale_b": scale_b}
+        options = self._options("fast_accum")
+        options.update(scale_a=scale_a, scale_b=scale_b)
         product = partial(wavefit.grouped_gemm, offs=offs) if groups else wavefit.scaled_gemm
         return self._product(
             partial(product, a, weight, **options),
