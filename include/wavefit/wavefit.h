@@ -459,6 +459,12 @@ WAVEFIT_API wavefit_status wavefit_plan_create(const wavefit_problem* problem, c
                                                const wavefit_plan** plan);
 WAVEFIT_API void wavefit_plan_destroy(const wavefit_plan* plan);
 
+/* Draws, as lines of text, how a portable GEMM kernel's tiles lie in shared memory and which banks
+ * a wave reads. The arguments are a plan's kernel, arch and "swapped" parameter. The text is valid
+ * until this thread's next such call. */
+WAVEFIT_API wavefit_status wavefit_draw_tiles(const char* kernel, const char* arch, int32_t swapped,
+                                              const char** text);
+
 /* ---- Tuning tables, and trials for a tuner (docs/tuning.md) ---- */
 
 /* A row's cells as text, in the spelling that the library itself uses. */
@@ -530,6 +536,11 @@ typedef struct wavefit_report {
 /* `target` is such as "gfx950". A simulation serves one thread at a time. */
 WAVEFIT_API wavefit_status wavefit_simulation_create(const char* target,
                                                      wavefit_simulation** simulation);
+
+/* Plans for a card with this many units, in place of the target's best-known one. With few, a small
+ * problem gets the kernels of a large one. */
+WAVEFIT_API wavefit_status wavefit_simulation_set_compute_units(wavefit_simulation* simulation,
+                                                                int32_t compute_units);
 
 /* From now on, this thread's calls on CPU operands run in `simulation`, or on the CPU again if it
  * is null. Gives the one that was selected before. */

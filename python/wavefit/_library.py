@@ -56,6 +56,9 @@ def _declare() -> None:
     handle = lib.wavefit_simulation_select.restype = ctypes.c_void_p
     lib.wavefit_simulation_create.argtypes = [ctypes.c_char_p, pointer(handle)]
     lib.wavefit_simulation_select.argtypes = lib.wavefit_simulation_destroy.argtypes = [handle]
+    lib.wavefit_simulation_set_compute_units.argtypes = [handle, ctypes.c_int32]
+    texts = [ctypes.c_char_p] * 2
+    lib.wavefit_draw_tiles.argtypes = [*texts, ctypes.c_int32, pointer(ctypes.c_char_p)]
     lib.wavefit_simulation_report.argtypes = [handle, pointer(pointer(_abi.Report))]
     table = pointer(_abi.TuningTable)
     lib.wavefit_tuning_table_read.argtypes = [ctypes.c_char_p, pointer(table)]

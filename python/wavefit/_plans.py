@@ -31,6 +31,13 @@ class Plan:
     parameters: dict[str, int]
     reasons: list[str]
 
+    def draw(self) -> str:
+        """How a portable GEMM kernel's tiles lie in shared memory, and the banks of a read."""
+        text = ctypes.c_char_p()
+        names = c_text(self.kernel, "kernel"), c_text(self.arch, "arch")
+        check(lib.wavefit_draw_tiles(*names, self.parameters.get("swapped", 0), text))
+        return (text.value or b"").decode()
+
 
 def plan(
     op: str,

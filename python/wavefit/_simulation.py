@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
@@ -78,16 +79,21 @@ class Report:
 
 
 @contextlib.contextmanager
-def simulate(target: str) -> Iterator[Report]:
+def simulate(target: str, *, compute_units: int | None = None) -> Iterator[Report]:
     """Within the block, this thread's calls on CPU operands run the kernels of a GPU like "gfx950".
 
     A kernel's fault raises RuntimeError, with its workgroup, lane and source line.
+    `compute_units` plans for a smaller or larger card than the target's best-known one.
     """
+    if compute_units is not None and not 0 < operator.index(compute_units) < 2**31:
+        raise ValueError(f"compute_units is {compute_units}, but must be from 1 to 4096")
     handle = ctypes.c_void_p()
     check(lib.wavefit_simulation_create(c_text(target, "target"), handle))
     report = Report(handle)
     outer = lib.wavefit_simulation_select(handle)
     try:
+        if compute_units is not None:
+            check(lib.wavefit_simulation_set_compute_units(handle, compute_units))
         yield report
     finally:
         lib.wavefit_simulation_select(outer)

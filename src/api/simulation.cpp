@@ -29,6 +29,21 @@ wavefit_status wavefit_simulation_create(const char* target, wavefit_simulation*
   });
 }
 
+wavefit_status wavefit_simulation_set_compute_units(wavefit_simulation* simulation,
+                                                    int32_t compute_units) {
+  return guarded([&] {
+    constexpr int kMost = 4096;
+    Arch arch = required(simulation, "simulation").gpu->arch();
+    if (compute_units < 1 || compute_units > kMost)
+      refuse("compute_units is ", compute_units, ", but must be from 1 to ", kMost);
+    // Each unit keeps its share of the memory's rate.
+    arch.bytes_per_us *= 1.0 * compute_units / arch.compute_units;
+    arch.compute_units = compute_units;
+    simulation->gpu = sim::make_simulator(arch, simulation->totals);
+    if (simulation == selected) wavefit_simulation_select(simulation);
+  });
+}
+
 wavefit_simulation* wavefit_simulation_select(wavefit_simulation* simulation) {
   stand_in_for_cpu(simulation == nullptr ? nullptr : simulation->gpu.get());
   return std::exchange(selected, simulation);

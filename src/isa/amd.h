@@ -87,12 +87,14 @@ WF_DEVICE const Params& reread(const Params& /*params*/) {
   return *(const Params*)address;
 }
 
-WF_DEVICE int opaque(int value) {
+template <class T>
+WF_DEVICE T opaque(T value) {
   asm volatile("" : "+v"(value));
   return value;
 }
 
 WF_DEVICE int opaque_uniform(int value) {
+  value = __builtin_amdgcn_readfirstlane(value);
   asm volatile("" : "+s"(value));
   return value;
 }
@@ -105,13 +107,23 @@ WF_DEVICE int workgroup_y() { return static_cast<int>(__builtin_amdgcn_workgroup
 WF_DEVICE int grid_x() { return detail::grid_size(0); }
 WF_DEVICE int grid_y() { return detail::grid_size(1); }
 
-// Ordering. The instruction alone would not wait for shared memory.
+// Ordering. The instruction alone would not wait for shared memory, and clang 22 drops the fence's
+// wait from a loop that is entered with no access in flight.
 
 WF_DEVICE void barrier() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+#if defined(__GFX9__)
+  __builtin_amdgcn_s_waitcnt(0xC07F);
+#elif defined(__GFX11__)
+  __builtin_amdgcn_s_waitcnt(0xFC07);
+#else
+  asm volatile("s_wait_dscnt 0" ::: "memory");
+#endif
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
 }
+
+WF_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
 WF_DEVICE void wait_for_earlier_kernels() {}
 WF_DEVICE void let_next_kernel_start() {}
@@ -127,6 +139,11 @@ WF_DEVICE T load(const void* address) {
 template <class T>
 WF_DEVICE void store(void* address, const T& value) {
   *(WF_GLOBAL detail::GlobalBits<T>*)address = bit_cast<detail::Bits<T>>(value);
+}
+
+template <class T>
+WF_DEVICE T load_uniform(const void* address) {
+  return *(const __attribute__((address_space(4))) T*)address;
 }
 
 WF_DEVICE void atomic_max(uint32_t* address, uint32_t value) {

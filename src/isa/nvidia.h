@@ -28,8 +28,10 @@ WF_DEVICE const Params& reread(const Params& params) {
 }
 
 // The same value, but nothing that follows from it is worked out early and kept in a register.
-WF_DEVICE int opaque(int value) {
-  asm volatile("" : "+r"(value));
+// On AMD it also takes a vector register, of which there are more.
+template <class T>
+WF_DEVICE T opaque(T value) {
+  if constexpr (sizeof(T) == 4) asm volatile("" : "+r"(value));
   return value;
 }
 
@@ -61,6 +63,9 @@ WF_DEVICE void team_barrier(int team, int threads) {
 
 WF_DEVICE void warp_barrier() { __syncwarp(); }
 
+// Asks the compiler to move no instruction across this point, where it can be asked.
+WF_DEVICE void keep_order() {}
+
 // Every kernel calls this before it touches global memory: on sm_90 it may have started early.
 WF_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
@@ -86,6 +91,12 @@ template <class T>
 WF_DEVICE void store(void* address, const T& value) {
   __builtin_assume(__isGlobal(address));
   *static_cast<T*>(address) = value;
+}
+
+// For a whole wave that reads one address, which no running kernel writes.
+template <class T>
+WF_DEVICE T load_uniform(const void* address) {
+  return load<T>(address);
 }
 
 WF_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }

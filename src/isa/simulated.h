@@ -37,7 +37,10 @@ const Params& reread(const Params& params) {
   return params;  // NOLINT(bugprone-return-const-ref-from-parameter): they outlive the kernel
 }
 
-inline int opaque(int value) { return value; }
+template <class T>
+T opaque(T value) {
+  return value;
+}
 inline int opaque_uniform(int value) { return value; }
 
 // Position in the launch.
@@ -57,6 +60,7 @@ inline int grid_y() { return sim::position().grid.y; }
 inline void barrier(WF_SITE) { sim::barrier(sim::kWholeWorkgroup, thread_count(), site); }
 inline void team_barrier(int team, int threads, WF_SITE) { sim::barrier(team, threads, site); }
 inline void warp_barrier(WF_SITE) { sim::barrier(sim::kOwnWarp, kWarpSize, site); }
+inline void keep_order() {}
 inline void wait_for_earlier_kernels() { sim::end_early_start(); }
 inline void let_next_kernel_start() {}
 
@@ -72,6 +76,11 @@ T load(const void* address, WF_SITE) {
 template <class T>
 void store(void* address, const T& value, WF_SITE) {
   sim::store_global(address, &value, sizeof(T), site);
+}
+
+template <class T>
+T load_uniform(const void* address, WF_SITE) {
+  return load<T>(address, site);
 }
 
 template <class T>

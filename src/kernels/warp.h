@@ -24,7 +24,8 @@ WF_DEVICE uint32_t warp_max(uint32_t value, int lanes = kWarpSize) {
 // Each lane gets its own value combined with those of the lanes before it.
 template <class T, class Combine>
 WF_DEVICE T warp_scan(T value, const Combine& combine) {
-  const int lane = isa::thread_x() % kWarpSize;
+  // Or each round's mask and source lane would hold registers all through a caller's loop.
+  const int lane = isa::opaque(isa::thread_x()) % kWarpSize;
   WF_UNROLL
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
     const T before = isa::shuffle(value, greater(lane - distance, 0));

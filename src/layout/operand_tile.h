@@ -163,7 +163,8 @@ struct OperandTile {
       tile.flips = 0x4021;
     } else if (reader() == Reader::kTransposing) {
       tile.flips = 0x22A5;
-    } else if (fragment.family == Family::kCdna4) {  // two runs fill its 64 banks
+    } else if (fragment.lines == 32 ||
+               fragment.k_width == 4) {  // a phase has 16 runs and one vector
       tile.flips = 0x4210;
     } else {
       tile.flips = tile.vectors == 4 ? 0x210 : 0x421;

@@ -25,9 +25,13 @@ struct PortableVariant {
 inline constexpr int kPortableRows = 128;
 inline constexpr int kPassColumns = 64;
 
-WF_HOST_DEVICE constexpr SharedTile staged_sums() {
-  return {.runs = kPortableRows, .vectors = kPassColumns / 4, .flips = 0x325C24};
+WF_HOST_DEVICE constexpr SharedTile staged_sums(Family family) {
+  return {.runs = kPortableRows,
+          .vectors = kPassColumns / 4,
+          .flips = family == Family::kRdna4 ? 0x465C64U : 0x265C64U};
 }
+
+inline constexpr int kParkedTileBytes = 48;
 
 struct PortableShape {
   PortableVariant variant;
@@ -56,10 +60,13 @@ struct PortableShape {
         true,     aligned_feed(), policy};
   }
 
-  // The left buffers come first, then the right, then a 4-bit weight's two tables. The epilogue
-  // reuses the buffers.
+  // The left buffers come first, then the right, the tile's description and a 4-bit weight's two
+  // tables. The epilogue reuses the buffers.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int parked_tile() const {
+    return greater(left().bytes() + right().bytes(), staged_sums(fragment.family).bytes());
+  }
   [[nodiscard]] WF_HOST_DEVICE constexpr int nibble_table() const {
-    return greater(left().bytes() + right().bytes(), staged_sums().bytes());
+    return parked_tile() + kParkedTileBytes;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int nested_code() const {
     return nibble_table() + static_cast<int>(sizeof(Codebook));

@@ -63,6 +63,13 @@ struct SharedTile {
     return {static_cast<int>(run), static_cast<int>(slot % vectors ^ flipped(run))};
   }
 
+  // Counts `width` vectors of each run in turn, and then the next so many of each.
+  [[nodiscard]] WF_HOST_DEVICE constexpr VectorPlace place_down_runs(unsigned index,
+                                                                     unsigned width) const {
+    return {static_cast<int>(index / width % runs),
+            static_cast<int>(index / (width * runs) * width + index % width)};
+  }
+
   // The offset of a sum of two places that share no bits, from their own offsets. With padding it
   // is a plain sum, so a constant goes into the instruction and needs no register.
   [[nodiscard]] WF_HOST_DEVICE constexpr int combine(int offset, int constant) const {

@@ -70,6 +70,7 @@ bool takes(const GemmProblem& problem, const PortableShape& shape) {
 
 struct Choice {
   Kernel kernel{};
+  PortableVariant variant{};
   bool swapped = false;
   PortableEstimate estimate = {.us = std::numeric_limits<double>::infinity()};
 };
@@ -90,7 +91,7 @@ Choice choose(const GemmProblem& problem, const Arch& arch) {
         estimate.us += copy_us(copy_bytes(seen.left, seen.rows, seen.depth), arch);
       if (copies_right(seen))
         estimate.us += copy_us(copy_bytes(seen.right, seen.columns, seen.depth), arch);
-      if (estimate.us < best.estimate.us) best = {kernel, swapped, estimate};
+      if (estimate.us < best.estimate.us) best = {kernel, variant, swapped, estimate};
     }
   }
   if (best.estimate.us == std::numeric_limits<double>::infinity())
@@ -135,17 +136,19 @@ std::string layout_reason(const char* operand, const OperandTile& tile) {
 
 }  // namespace
 
-PortableShape portable_shape_of(Kernel kernel, const Arch& arch) {
+PortableShape portable_shape_of(std::string_view kernel, const Arch& arch) {
   for (const Instance& instance : kInstances) {
-    if (instance.kernel == kernel) return portable_shape(arch.family, instance.variant);
+    if (name_of(instance.kernel) == kernel && arch.is_gpu())
+      return portable_shape(arch.family, instance.variant);
   }
-  fail(WAVEFIT_INTERNAL_ERROR, name_of(kernel), " is not a portable GEMM kernel");
+  refuse("kernel is '", kernel, "' on ", arch.name,
+         ", but must be one of the portable GEMM's, such as gemm on sm_80 or gfx950 gets");
 }
 
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch) {
   const Choice choice = choose(problem, arch);
   const GemmProblem seen = choice.swapped ? problem.transposed() : problem;
-  const PortableShape shape = portable_shape_of(choice.kernel, arch);
+  const PortableShape shape = portable_shape(arch.family, choice.variant);
   GemmPlan plan;
   plan.swapped = choice.swapped;
   GemmSchedule& schedule = plan.schedule = whole_tiles(seen, kPortableRows, shape.columns);
@@ -169,7 +172,7 @@ GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch) {
 
 void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                            const Arch& arch) {
-  const PortableShape shape = portable_shape_of(plan.launches[0].kernel, arch);
+  const PortableShape shape = portable_shape_of(text.kernel, arch);
   const bool swapped = plan.swapped != problem.four_bit;
   const char* left = swapped ? "b" : "a";
   const char* right = swapped ? "a" : "b";

@@ -9,7 +9,8 @@ namespace wavefit {
 // Takes any problem that has an output.
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch);
 
-PortableShape portable_shape_of(Kernel kernel, const Arch& arch);
+// Refuses a kernel that is not one of this loop's.
+PortableShape portable_shape_of(std::string_view kernel, const Arch& arch);
 
 // Adds what is particular to this loop. `problem` is as the loop sees it.
 void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,

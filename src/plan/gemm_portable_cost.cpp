@@ -62,7 +62,7 @@ int resident_workgroups(const PortableShape& shape, const Arch& arch) {
   // RDNA's unit has twice the LDS that one workgroup may take.
   const int unit_bytes = is_rdna(arch.family) ? 2 * arch.shared_bytes : arch.shared_bytes;
   const bool has_registers = shape.variant.size == TileSize::kNarrow || is_rdna(arch.family);
-  return clamped(unit_bytes / shape.shared_bytes(), 1, has_registers ? 3 : 1);
+  return clamped(unit_bytes / shape.shared_bytes(), 1, has_registers ? 2 : 1);
 }
 
 PortableEstimate estimate_portable(const GemmProblem& problem, const PortableShape& shape,

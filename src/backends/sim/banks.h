@@ -1,16 +1,12 @@
-// How each family's shared memory serves a wave.
+// The bank conflicts of one instruction on a target.
 #pragma once
 
-#include <array>
-
 #include "backends/sim/lane.h"
+#include "layout/banks.h"
 
 namespace wavefit::sim {
 
-inline constexpr int kInactive = -1;
-using WaveAddresses = std::array<int, 64>;
-
-// The cycles that one instruction takes beyond its least. `bytes` is each lane's.
+// The cycles beyond the least that a wave's access of `bytes` for each lane takes.
 int bank_conflicts(const Arch& arch, Op op, int bytes, const WaveAddresses& addresses);
 
 }  // namespace wavefit::sim

@@ -38,7 +38,7 @@ class Simulator final : public Gpu {
     Workgroup(arch_, run, submission, report_).run_all();
   }
 
-  const Arch& arch_;
+  Arch arch_;
   std::string name_;
   Report& report_;
 };

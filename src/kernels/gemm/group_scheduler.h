@@ -48,7 +48,7 @@ class GroupScheduler {
   }
 
  private:
-  WF_DEVICE static int lane() { return isa::thread_x() % kWarpSize; }
+  WF_DEVICE static int lane() { return isa::opaque(isa::thread_x()) % kWarpSize; }
 
   WF_DEVICE void read_groups(const GemmParams& p) {
     const Product& product = p.product;

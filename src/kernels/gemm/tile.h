@@ -21,7 +21,8 @@ struct GemmTile {
   bool biased;  // false past the last group, where the result is zero
 };
 
-// The product that a batch belongs to.
+// The product that a batch belongs to. A wave that asks for just one says so with `Uniform`.
+template <bool Uniform = false>
 WF_DEVICE Product product_of(const GemmParams& p, int batch) {
   if (p.list == nullptr) return p.product;
   struct {
@@ -29,7 +30,8 @@ WF_DEVICE Product product_of(const GemmParams& p, int batch) {
   } entry;
   const auto* source = reinterpret_cast<const uint64_t*>(p.list + batch);
   WF_UNROLL
-  for (uint64_t& word : entry.words) word = isa::load<uint64_t>(source++);
+  for (uint64_t& word : entry.words)
+    word = Uniform ? isa::load_uniform<uint64_t>(source++) : isa::load<uint64_t>(source++);
   return bit_cast<Product>(entry);
 }
 

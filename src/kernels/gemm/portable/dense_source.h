@@ -20,7 +20,7 @@ class DenseSource {
 
   template <class Tables>
   WF_DEVICE DenseSource(const OperandView& view, const Seat& seat, const Tables& /*tables*/)
-      : stride_(static_cast<uint32_t>(Region<O>::run_stride(view)) * kElementBytes) {
+      : stride_(isa::opaque(static_cast<int>(Region<O>::run_stride(view) * kElementBytes))) {
     constexpr OperandTile kTile = O;
     first_ = kTile.spot_of(kTile.layout().place_in(seat.thread));
     next_ = static_cast<const uint8_t*>(view.stack.data) + kElementBytes * view.index(first_);

@@ -13,7 +13,12 @@ namespace wavefit::portable {
 // The whole workgroup makes these, once.
 struct FourBitTables {
   WF_DEVICE FourBitTables(const GemmParams& p, int nibble_table, int nested_code)
-      : params(p), codes(p.codebook, nibble_table), scales(p.weight, nested_code, isa::thread_x()) {
+      : weight(p.weight),
+        codes(p.codebook, nibble_table),
+        scales(p.weight, nested_code, isa::thread_x()) {
+    weight.packed = isa::opaque(weight.packed);
+    weight.absmax = isa::opaque(weight.absmax);
+    weight.nested_absmax = isa::opaque(weight.nested_absmax);
     isa::barrier();
   }
 
@@ -23,7 +28,7 @@ struct FourBitTables {
     return value[0];
   }
 
-  const GemmParams& params;
+  Weight4bit weight;
   NibbleTable codes;
   ScaleDecoder scales;
 };
@@ -39,17 +44,17 @@ class FourBitSource {
 
   WF_DEVICE FourBitSource(const OperandView& view, const Seat& seat, const FourBitTables& tables)
       : tables_(tables),
-        stride_(static_cast<uint32_t>(Region<O>::run_stride(view)) / kChunkElements) {
+        stride_(isa::opaque(static_cast<int>(Region<O>::run_stride(view) / kChunkElements))) {
     constexpr OperandTile kTile = O;
     first_ = spot_of(seat.thread);
     const int64_t index = view.index(first_);
     chunk_ = static_cast<uint32_t>(index >> kChunkShift);
-    packed_ = tables.params.weight.packed + index % kChunkElements / 2;
+    packed_ = tables.weight.packed + index % kChunkElements / 2;
     offset_ = kTile.offset(first_);
   }
 
   WF_DEVICE static bool is_aligned(const OperandView& view, const FourBitTables& tables) {
-    return wavefit::is_aligned(tables.params.weight.packed, 16) &&
+    return wavefit::is_aligned(tables.weight.packed, 16) &&
            view.index({0, 0}) % kChunkElements == 0;
   }
 
@@ -94,7 +99,7 @@ class FourBitSource {
     for (int i = 0; i < OperandTile::kVectorLength; ++i) {
       const bool inside = i >= begin && i < end;
       const int64_t index = inside ? view.index(spot) + i * stride : 0;
-      const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.params.weight.packed + index / 2);
+      const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.weight.packed + index / 2);
       const float scale = tables_.scale(stored_scale(static_cast<uint32_t>(index >> kChunkShift)));
       const float value = tables_.codes.decode(index % 2 == 0 ? byte >> 4 : byte, 1) * scale;
       vector = shift_bytes(vector, {{isa::round_pair<T>(inside ? value : 0.0F, 0.0F)}}, 2);
@@ -111,15 +116,13 @@ class FourBitSource {
 
   WF_DEVICE static Spot spot_of(unsigned index) {
     constexpr OperandTile kTile = O;
-    constexpr unsigned kRuns = O.layout().runs;
-    constexpr unsigned kSharers = lesser(O.layout().vectors, 8) / kVectors;
-    const unsigned vector = (index / (kSharers * kRuns) * kSharers + index % kSharers) * kVectors;
-    return kTile.spot_of({static_cast<int>(index / kSharers % kRuns), static_cast<int>(vector)});
+    constexpr SharedTile kLayout = O.layout();
+    return kTile.spot_of(kLayout.place_down_runs(index * kVectors, lesser(kLayout.vectors, 8)));
   }
 
   [[nodiscard]] WF_DEVICE StoredScale stored_scale(uint32_t chunk) const {
     StoredScale stored[1];
-    load_scales(stored, tables_.params.weight, [chunk](int) { return chunk; });
+    load_scales(stored, tables_.weight, [chunk](int) { return chunk; });
     return stored[0];
   }
 

@@ -19,6 +19,7 @@ class Gemm {
   WF_DEVICE static void run(const Params& params) {
     if constexpr (S.is_built()) {
       using Loop = MainLoop<T, S>;
+      constexpr int kParkedTile = S.parked_tile();
       constexpr int kNibbleTable = S.nibble_table();
       constexpr int kNestedCode = S.nested_code();
       const Params& p = isa::reread(params);
@@ -27,14 +28,16 @@ class Gemm {
       isa::let_next_kernel_start();
       const typename Loop::Tables tables(p, shared + kNibbleTable, shared + kNestedCode);
       GroupScheduler groups;
-      GemmTile tile;
       WF_NO_UNROLL
-      for (unsigned piece = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);
-           find_tile(isa::reread(p), groups, piece, tile); piece += isa::grid_x()) {
+      for (unsigned piece = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);;
+           piece += isa::grid_x()) {
+        GemmTile tile = {};
+        if (!find_tile(isa::reread(p), groups, piece, tile)) break;
         WaveSums<S> sums;
-        Loop(isa::reread(p), tile, tables, shared).run(sums);
-        store_tile<S>(sums, isa::reread(p), tile, shared);
+        const ParkedTile parked(tile, shared + kParkedTile);
+        Loop(isa::reread(p), tile, parked, tables, shared).run(sums);
         isa::barrier();
+        store_tile<S>(sums, isa::reread(p), uniform(parked.get()), shared);
       }
     }
   }
@@ -51,15 +54,7 @@ class Gemm {
         return false;
       tile = group.tile(static_cast<int>(piece), p.schedule.band);
     }
-    tile = {.batch = isa::wave_uniform(tile.batch),
-            .row = isa::wave_uniform(tile.row),
-            .column = isa::wave_uniform(tile.column),
-            .rows = isa::wave_uniform(tile.rows),
-            .columns = isa::wave_uniform(tile.columns),
-            .depth_begin = isa::wave_uniform(tile.depth_begin),
-            .depth_end = isa::wave_uniform(tile.depth_end),
-            .part = tile.part,
-            .biased = tile.biased};
+    tile = uniform(tile);
     return true;
   }
 };

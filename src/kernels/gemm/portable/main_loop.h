@@ -1,6 +1,7 @@
 // Multiplies one tile's operands, a step of the depth at a time.
 #pragma once
 
+#include "kernels/gemm/portable/parked_tile.h"
 #include "kernels/gemm/portable/pipeline.h"
 
 namespace wavefit::portable {
@@ -22,8 +23,9 @@ class MainLoop {
  public:
   using Tables = std::conditional_t<kFourBit, FourBitTables, NoTables>;
 
-  WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, const Tables& tables, int shared)
-      : MainLoop(p, product_of(p, tile.batch), tile, tables, shared) {}
+  WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, ParkedTile parked,
+                     const Tables& tables, int shared)
+      : MainLoop(p, product_of<true>(p, tile.batch), tile, parked, tables, shared) {}
 
   WF_DEVICE void run(WaveSums<S>& sums) {
     WF_NO_UNROLL
@@ -60,9 +62,11 @@ class MainLoop {
   };
 
   WF_DEVICE MainLoop(const GemmParams& p, const Product& product, const GemmTile& tile,
-                     const Tables& tables, int shared)
+                     ParkedTile parked, const Tables& tables, int shared)
       : p_(p),
-        tile_(tile),
+        parked_(parked),
+        rows_(tile.rows),
+        columns_(tile.columns),
         seat_(take_seat<S>()),
         depth_(depth_of(tile)),
         steps_(ceil_div<unsigned>(depth_.end, S.depth)),
@@ -98,9 +102,11 @@ class MainLoop {
     for (int slice = 0; slice < kSlices; ++slice) {
       left_.read(slices_[slice % 2].left, slice);
       right_.read(slices_[slice % 2].right, slice);
-      feed<Careful>(slice, step + kAhead);
+      // A careful step decides once what to fetch, and so fetches all at once.
+      if (!Careful || slice == 0) feed<Careful>(Careful ? Left::kAllSlices : slice, step + kAhead);
       // The very first product is of zeros, and passes while the first reads are on their way.
       multiply<Careful>(sums, slices_[kReadsAhead ? 1 - slice % 2 : slice % 2]);
+      if constexpr (is_rdna(S.fragment.family)) isa::keep_order();
     }
     end_fetching_step();
     left_.end_reading_step();
@@ -145,11 +151,17 @@ class MainLoop {
     const bool left = left_.region.leaves_gaps(step, depth_);
     const bool right = right_.region.leaves_gaps(step, depth_);
     if (!left && !right) return;
-    const Product product = product_of(isa::reread(p_), isa::opaque(tile_.batch));
-    const int thread = isa::opaque(isa::thread_x());
-    if (left) left_.fill_gaps(view_of<kLeft>(product, tile_, depth_), step, thread);
-    if (right) right_.fill_gaps(view_of<kRight>(product, tile_, depth_), step, thread);
+    if (left) fill_gaps<kLeft>(left_, step);
+    if (right) fill_gaps<kRight>(right_, step);
     isa::barrier();
+  }
+
+  template <OperandTile O, class Operand>
+  WF_DEVICE void fill_gaps(const Operand& operand, int step) const {
+    const GemmTile tile = parked_.get();
+    const Product product = product_of(isa::reread(p_), isa::opaque(tile.batch));
+    operand.fill_gaps(view_of<O>(product, tile, depth_of(tile)), step,
+                      isa::opaque(isa::thread_x()));
   }
 
   // A careful step skips the fragments that a short tile lacks, rows two at a time.
@@ -158,8 +170,8 @@ class MainLoop {
     constexpr OperandTile kRows = kLeft;
     constexpr OperandTile kColumns = kRight;
     constexpr bool kSkips = Careful && kChecked;
-    const int rows = kSkips ? isa::opaque_uniform(tile_.rows) : 0;
-    const int columns = kSkips ? isa::opaque_uniform(tile_.columns) : 0;
+    const int rows = kSkips ? isa::opaque_uniform(rows_) : 0;
+    const int columns = kSkips ? isa::opaque_uniform(columns_) : 0;
     WF_UNROLL
     for (int column = 0; column < kColumns.fragments(); ++column) {
       if (kSkips && kColumns.line_of(seat_.across, column, 0) >= columns) continue;
@@ -174,7 +186,9 @@ class MainLoop {
   }
 
   const GemmParams& p_;
-  const GemmTile& tile_;
+  ParkedTile parked_;
+  int rows_;
+  int columns_;
   Seat seat_;
   DepthRange depth_;
   int steps_;

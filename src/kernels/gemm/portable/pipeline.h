@@ -54,11 +54,13 @@ class Pipeline {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
     // Gaps at the ends of all runs go to different threads, so that they wait for memory together.
+    // Padding lets only pairs of vectors from different runs fill the banks.
+    constexpr int kSharers = kLayout.padding > 0 ? 2 : 1;
     const bool down_runs = !O.by_lines && region.fetches_any();
     WF_NO_UNROLL
     for (int i = thread; i < kLayout.slots(); i += O.threads) {
-      const Spot spot = kTile.spot_of(down_runs ? VectorPlace{i % kLayout.runs, i / kLayout.runs}
-                                                : kLayout.place_in(i));
+      const Spot spot =
+          kTile.spot_of(down_runs ? kLayout.place_down_runs(i, kSharers) : kLayout.place_in(i));
       const int depth = step * O.depth + spot.depth;
       const bool needed = spot.line < view.lines && depth < view.depth.end &&
                           (!O.by_lines || depth >= view.depth.begin);

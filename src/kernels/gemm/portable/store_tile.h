@@ -13,22 +13,26 @@ WF_DEVICE void stage_sums(const WaveSums<S>& sums, const Seat& seat, int first, 
   using Sums = FragmentSums<S.fragment>;
   constexpr OperandTile kLeft = S.left();
   constexpr OperandTile kRight = S.right();
-  constexpr SharedTile kLayout = staged_sums();
+  constexpr SharedTile kLayout = staged_sums(S.fragment.family);
+  // Fragments whose columns alternate are written together.
+  constexpr int kTogether = kRight.reader() == Reader::kAcrossFragments ? kRight.fragments() : 1;
+  constexpr int kWidth = kTogether * Sums::kNeighbours;
   const auto offset = [&](int row, unsigned column) {
     return kLayout.offset(row, 4 * (column % kPassColumns));
   };
   const int own = offset(kLeft.line_of(seat.down, 0, Sums::row_of(seat.lane, 0)),
                          kRight.line_of(seat.across, 0, Sums::column_of(seat.lane, 0)));
   WF_UNROLL
-  for (int column = 0; column < kRight.fragments(); ++column) {
+  for (int column = 0; column < kRight.fragments(); column += kTogether) {
     if ((kRight.line_of(seat.across, column, 0) & -kPassColumns) != first) continue;
     WF_UNROLL
     for (int row = 0; row < kLeft.fragments(); ++row) {
       WF_UNROLL
       for (int i = 0; i < Sums::kCount; i += Sums::kNeighbours) {
-        Vector<float, Sums::kNeighbours> values;
+        Vector<float, kWidth> values;
         WF_UNROLL
-        for (int j = 0; j < Sums::kNeighbours; ++j) values[j] = sums.at[row][column][i + j];
+        for (int j = 0; j < kWidth; ++j)
+          values[j] = sums.at[row][column + j / Sums::kNeighbours][i + j % Sums::kNeighbours];
         const int distance = offset(kLeft.line_of(0, row, Sums::row_of(0, i)),
                                     kRight.line_of(0, column, Sums::column_of(0, i)));
         isa::store_shared(shared + kLayout.combine(own, distance), values);
@@ -38,13 +42,13 @@ WF_DEVICE void stage_sums(const WaveSums<S>& sums, const Seat& seat, int first, 
 }
 
 // Finishes 4 x 4 block `index` of a pass. Each 16 threads take blocks that are neighbours in the
-// output, and the next 16 are four blocks further, which keeps them off each other's banks.
-template <bool MayCheck>
+// output, and the next 16 are eight blocks further, which keeps them off each other's banks.
+template <Family F, bool MayCheck>
 WF_DEVICE void finish_block(const TileTarget& target, bool checks, unsigned index, int first,
                             int shared) {
-  constexpr SharedTile kLayout = staged_sums();
+  constexpr SharedTile kLayout = staged_sums(F);
   const int along = index % 16 * kRunLength;
-  const int beside = exchange_bits(index / 16 % 16, 0, 2) * kRunLength;
+  const int beside = exchange_bits(index / 16 % 16, 0, 3) * kRunLength;
   const int row = index / 256 * 64 + (target.row_major ? beside : along);
   const int column = target.row_major ? along : beside;
   const epilogue::RunPlaces places = {target.row_major ? row : first + column,
@@ -77,23 +81,24 @@ WF_DEVICE void finish_block(const TileTarget& target, bool checks, unsigned inde
   }
 }
 
+// No wave may still use the buffers. When it returns, none does.
 template <PortableShape S>
 WF_DEVICE void store_tile(const WaveSums<S>& sums, const GemmParams& p, const GemmTile& tile,
                           int shared) {
   constexpr int kBlocks = kPortableRows * kPassColumns / (kRunLength * kRunLength);
   constexpr int kThreads = S.threads();
   const Seat seat = take_seat<S>();
-  const TileTarget target = target_of(p, product_of(p, isa::opaque(tile.batch)), tile);
+  const TileTarget target = target_of(p, product_of<true>(p, tile.batch), tile);
   const bool checks =
       p.schedule.always_check || tile.rows < kPortableRows || tile.columns < S.columns;
   WF_NO_UNROLL
   for (int first = 0; first < tile.columns; first += kPassColumns) {
-    isa::barrier();
     stage_sums<S>(sums, seat, first, shared);
     isa::barrier();
     WF_NO_UNROLL
     for (int block = seat.thread; block < kBlocks; block += kThreads)
-      finish_block<S.variant.checked>(target, checks, block, first, shared);
+      finish_block<S.fragment.family, S.variant.checked>(target, checks, block, first, shared);
+    isa::barrier();
   }
 }
 

@@ -1,0 +1,69 @@
+// The shipped gfx950 main loop with its wide tile, for each matrix instruction, kWidth, operand
+// layout and LDS policy. The planner needs only a few of them.
+#include "kernels/gemm/portable/kernel.h"
+#include "probes.h"
+
+namespace wavefit {
+namespace {
+
+WF_HOST_DEVICE constexpr PortableShape shape_of(int mfma, int k_width, bool transposed,
+                                                SharedPolicy policy) {
+  PortableShape shape = portable_shape(
+      Family::kCdna4, {TileSize::kWide, LeftOperand::kAligned, transposed, transposed, false});
+  shape.fragment.lines = mfma;
+  shape.fragment.k_width = k_width;
+  shape.policy = policy;
+  return shape;
+}
+
+#if defined(__HIP__)
+template <PortableShape S>
+using OneTile = portable::Gemm<Bf16, S>;
+#else
+// The input is the left operand and then the right, the argument their depth, and the output fp32.
+template <PortableShape S>
+struct OneTile {
+  using Params = ProbeParams;
+
+  static void run(const Params& p) {
+    const int depth = p.argument;
+    const auto operand = [&](int first_line, int lines) {
+      void* data = const_cast<uint8_t*>(p.in) + 2 * first_line * depth;
+      return S.variant.left_by_lines ? MatrixStack{data, 0, 1, lines}
+                                     : MatrixStack{data, 0, depth, 1};
+    };
+    GemmParams params = {};
+    Product& product = params.product;
+    product.left = operand(0, kPortableRows);
+    product.right = operand(kPortableRows, S.columns);
+    product.out = {p.out, 0, S.columns, 1};
+    product.out_type = FloatType::kFp32;
+    product.rows = params.schedule.tile_rows = kPortableRows;
+    product.columns = params.schedule.tile_columns = S.columns;
+    product.depth = depth;
+    GemmSchedule& schedule = params.schedule;
+    schedule.down = schedule.across = schedule.band = schedule.chiplets = schedule.whole_tiles = 1;
+    portable::Gemm<Bf16, S>::run(params);
+  }
+};
+#endif
+
+}  // namespace
+
+#define WF_LAYOUTS(name, mfma, k_width, policy)                                   \
+  WF_DEFINE_KERNEL(name##_k_contiguous,                                           \
+                   OneTile<shape_of(mfma, k_width, false, SharedPolicy::policy)>) \
+  WF_DEFINE_KERNEL(name##_transposed, OneTile<shape_of(mfma, k_width, true, SharedPolicy::policy)>)
+#define WF_VARIANTS(name, policy)        \
+  WF_LAYOUTS(name##_16_8, 16, 8, policy) \
+  WF_LAYOUTS(name##_16_4, 16, 4, policy) \
+  WF_LAYOUTS(name##_32_8, 32, 8, policy) \
+  WF_LAYOUTS(name##_32_4, 32, 4, policy)
+
+WF_VARIANTS(padded, kBySize)
+WF_VARIANTS(swizzled, kSwizzled)
+#if !defined(__HIP__)
+WF_LAYOUTS(unordered_16_8, 16, 8, kPaddedAlone)
+#endif
+
+}  // namespace wavefit
