@@ -87,3 +87,27 @@ def has_run(listing, counts):
             seen |= fresh
             todo += fresh
     return False
+
+
+def loops(listing):
+    """The instructions from the target of each backward branch to that branch."""
+    places = {instruction.address: i for i, instruction in enumerate(listing)}
+    return [
+        listing[places[branch.target] : i + 1]
+        for i, branch in enumerate(listing)
+        if "branch" in branch.mnemonic and branch.target <= branch.address
+    ]
+
+
+def steady_loop(listing):
+    """A GEMM's loop that loads, multiplies and has no other branch, or None."""
+    found = [
+        loop
+        for loop in loops(listing)
+        if all(
+            any(re.search(word, i.mnemonic) for i in loop) for word in ("mfma|wmma", "global_load")
+        )
+        and sum("branch" in i.mnemonic for i in loop) == 1
+    ]
+    assert len(found) <= 1
+    return found[0] if found else None

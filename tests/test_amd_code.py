@@ -58,7 +58,8 @@ def test_the_intended_instructions_are_there(target):
     wanted = {
         r"gemm4_simt.*bf16": "dot2.*bf16" if rdna else "v_.*fma",
         r"gemm4_simt.*fp16": "dot2.*f16" if rdna else "v_.*fma",
-        r"gemm4_|dequantize4": "v_dot4_u32_u8",
+        r"gemm4_|dequantize4|gemm_.*4bit": "v_dot4_u32_u8",
+        r"gemm_(wide|square|narrow)": "v_wmma" if rdna else "v_mfma",
         r"transpose_packed.*_b(4|8|16)$|cast_transpose.*(16|32)": "v_perm_b32",
         r"(cast_)?transpose.*\d|quantize[48]_(b|f)|gemm4_simt": f"global_load_{wide}",
         r"transpose_packed|cast_transpose.*\d|dequantize4|quantize8": f"global_store_{wide}",
@@ -149,8 +150,8 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
             if not has_run(compiled(build)[kernel], counts)
         ]
     assert disagreeing == []
-    # These have no main loop to speak of.
-    exempt = r"cast_transpose_clear|quantize4_nest_scales|read_memory"
+    # These have no main loop to speak of, and test_portable_code.py has the GEMM's.
+    exempt = r"cast_transpose_clear|quantize4_nest_scales|read_memory|gemm_.*"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked
 
 

@@ -118,6 +118,11 @@ struct OperandTile {
     return (which * waves + wave) * fragment.lines + index;
   }
 
+  // Whether a short tile has whole waves with nothing to do, and not every wave's last fragments.
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool skips_by_wave() const {
+    return reader() == Reader::kAcrossFragments;
+  }
+
   // Where a lane's first read points. Its others are at constant distances.
   [[nodiscard]] WF_HOST_DEVICE constexpr Spot first_read(int wave, unsigned lane) const {
     unsigned index = lane % fragment.lines;

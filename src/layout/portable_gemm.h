@@ -18,6 +18,11 @@ struct PortableVariant {
   bool checked;  // it takes edges, and operands of any form
 
   constexpr bool operator==(const PortableVariant&) const = default;
+
+  // Short tiles skip columns. They skip rows too where no swap can make those the columns.
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool skips_rows() const {
+    return !left_by_lines && right_by_lines && left == LeftOperand::kAligned;
+  }
 };
 
 // The epilogue passes sums through shared memory, all rows and this many columns at a time. The

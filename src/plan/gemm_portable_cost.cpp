@@ -16,8 +16,20 @@ constexpr double kCacheShare = 2.0;
 // Of the matrix units' rate. Smaller tiles wait more for shared memory.
 double efficiency(const PortableShape& shape) {
   const TileSize size = shape.variant.size;
-  const double of_tile = size == TileSize::kWide ? 0.9 : (size == TileSize::kSquare ? 0.75 : 0.45);
+  const double of_tile = size == TileSize::kWide ? 0.9 : (size == TileSize::kSquare ? 0.75 : 0.5);
   return shape.variant.left == LeftOperand::kUnaligned ? 0.8 * of_tile : of_tile;
+}
+
+// The time of two things that mostly hide each other.
+double overlapped(double one, double other) {
+  return greater(one, other) + 0.1 * lesser(one, other);
+}
+
+// Of a tile's arithmetic, on average over an axis. A last tile that is half empty takes about 0.6.
+double multiplied_share(double length, int tile, bool skips, bool varies) {
+  if (!skips) return 1.0;
+  if (length <= tile / 2.0) return 0.6;
+  return varies ? 1.0 - 0.2 / (length / tile + 0.5) : 1.0;
 }
 
 // One batch or group, as if all were alike.
@@ -74,17 +86,22 @@ PortableEstimate estimate_portable(const GemmProblem& problem, const PortableSha
       one.depth * (left_bytes * one.rows * (problem.left.batches > 1 ? one.batches : 1.0) +
                    2.0 * one.columns * (problem.right.batches > 1 ? one.batches : 1.0));
 
-  // A short tile skips half its rows and a quarter of its columns at a time, and loads only what
-  // it has. Decoding a weight costs about as much as 96 more columns.
+  // A short tile loads only what it has. Decoding a weight costs as much as 96 more columns.
   const double rows = lesser<double>(one.rows, kPortableRows);
   const double columns = lesser<double>(one.columns, shape.columns);
-  const double multiplied = (rows > 64 ? kPortableRows : 96) *
-                            (greater(columns, 0.75 * shape.columns) + (problem.four_bit ? 96 : 0));
-  const double us_per_depth =
-      greater(2 * multiplied / (efficiency(shape) * arch.unit_flops_per_us),
-              (left_bytes * rows + 2 * columns) * units / (kCacheShare * arch.bytes_per_us));
-  const double tile_us = greater(one.depth * us_per_depth,
-                                 bytes / one.tiles * units / (kMemoryShare * arch.bytes_per_us));
+  const double multiplied = multiplied_share(one.rows, kPortableRows, shape.variant.skips_rows(),
+                                             problem.row_divisor() != problem.rows) *
+                            kPortableRows *
+                            (multiplied_share(one.columns, shape.columns, true,
+                                              problem.column_divisor() != problem.columns) *
+                                 shape.columns +
+                             (problem.four_bit ? 96 : 0));
+  const double arithmetic_us =
+      one.depth * 2 * multiplied / (efficiency(shape) * arch.unit_flops_per_us);
+  const double loads_us = greater(one.depth * (left_bytes * rows + 2 * columns) / kCacheShare,
+                                  bytes / one.tiles / kMemoryShare) *
+                          units / arch.bytes_per_us;
+  const double tile_us = overlapped(arithmetic_us, loads_us);
   const double fixed_us = kTileUs / resident_workgroups(shape, arch);
 
   const auto tiles = static_cast<int64_t>(one.tiles);
@@ -96,11 +113,9 @@ PortableEstimate estimate_portable(const GemmProblem& problem, const PortableSha
         full_waves * (tile_us + fixed_us) + last_waves * (tile_us / splits + fixed_us);
     const double join_us =
         splits > 1 ? kHelperUs + 8 * rows * columns * last_tiles * splits / arch.bytes_per_us : 0.0;
-    // Whichever of the two limits is not the tighter still breaks a tie.
-    const double memory_us = bytes / arch.bytes_per_us;
-    return PortableEstimate{
-        greater(loop_us, memory_us) + 0.05 * lesser(loop_us, memory_us) + join_us,
-        splits > 1 ? last_tiles : 0, splits};
+
+    return PortableEstimate{overlapped(loop_us, bytes / arch.bytes_per_us) + join_us,
+                            splits > 1 ? last_tiles : 0, splits};
   };
   PortableEstimate best = estimate(1);
   if (problem.is_grouped() || problem.wishes.batch_invariant || last_tiles == 0) return best;

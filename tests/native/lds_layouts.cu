@@ -21,12 +21,17 @@ template <PortableShape S>
 using OneTile = portable::Gemm<Bf16, S>;
 #else
 // The input is the left operand and then the right, the argument their depth, and the output fp32.
+// With no depth, the output is the bytes of shared memory that the kernel needs.
 template <PortableShape S>
 struct OneTile {
   using Params = ProbeParams;
 
   static void run(const Params& p) {
     const int depth = p.argument;
+    if (depth == 0) {
+      isa::wait_for_earlier_kernels();
+      return isa::store(p.out, S.shared_bytes());
+    }
     const auto operand = [&](int first_line, int lines) {
       void* data = const_cast<uint8_t*>(p.in) + 2 * first_line * depth;
       return S.variant.left_by_lines ? MatrixStack{data, 0, 1, lines}

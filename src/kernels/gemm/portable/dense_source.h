@@ -19,11 +19,13 @@ class DenseSource {
   static constexpr int kPieces = O.vectors();
 
   template <class Tables>
-  WF_DEVICE DenseSource(const OperandView& view, const Seat& seat, const Tables& /*tables*/)
+  WF_DEVICE DenseSource(const OperandView& view, const Region<O>& region, const Seat& seat,
+                        const Tables& /*tables*/)
       : stride_(isa::opaque(static_cast<int>(Region<O>::run_stride(view) * kElementBytes))) {
     constexpr OperandTile kTile = O;
-    first_ = kTile.spot_of(kTile.layout().place_in(seat.thread));
-    next_ = static_cast<const uint8_t*>(view.stack.data) + kElementBytes * view.index(first_);
+    const Spot first = kTile.spot_of(kTile.layout().place_in(seat.thread));
+    mask_ = region.mask_from(first);
+    next_ = static_cast<const uint8_t*>(view.stack.data) + kElementBytes * view.index(first);
     slot_ = kTile.layout().slot_offset(kByWave ? seat.wave * kTile.fragment.lanes() : seat.thread);
   }
 
@@ -36,15 +38,14 @@ class DenseSource {
 
   // What fails its check becomes zero.
   template <bool Checked>
-  WF_DEVICE void fetch(int piece, int buffer, const Region<O>& region, int step) {
+  WF_DEVICE void fetch(int piece, int buffer, int step) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
     static_assert(kPieces == 1 || kLayout.place_in(O.threads).vector == 0);
     const VectorPlace distance = kLayout.place_in(piece * O.threads);
     const uint8_t* source = next_ + uint64_t{stride_} * static_cast<uint32_t>(distance.run);
-    const Spot further = kTile.spot_of(distance);
-    const bool inside = !Checked || region.fetches(step, {first_.line + further.line,
-                                                          first_.depth + further.depth});
+
+    const bool inside = !Checked || mask_.takes(step * O.depth, kTile.spot_of(distance));
     if constexpr (O.feed == Feed::kCopied) {
       copy<Checked>(inside, address(piece, buffer), source);
     } else if constexpr (O.feed == Feed::kLoaded) {
@@ -111,7 +112,7 @@ class DenseSource {
 
   const uint8_t* next_;
   uint32_t stride_;
-  Spot first_;
+  FetchMask mask_;
   int slot_;
   Words<4> held_[kPieces][O.feed == Feed::kRealigned ? 2 : 1] = {};
 };

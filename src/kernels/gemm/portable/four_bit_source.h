@@ -22,9 +22,12 @@ struct FourBitTables {
     isa::barrier();
   }
 
-  [[nodiscard]] WF_DEVICE float scale(const StoredScale& stored) const {
+  [[nodiscard]] WF_DEVICE float scale_of(int64_t element) const {
+    StoredScale stored[1];
+    load_scales(stored, weight,
+                [element](int) { return static_cast<uint32_t>(element >> kChunkShift); });
     float value[1];
-    scales(value, {stored});
+    scales(value, stored);
     return value[0];
   }
 
@@ -33,24 +36,27 @@ struct FourBitTables {
   ScaleDecoder scales;
 };
 
-// dense_source.h says what a source does. A piece is up to a chunk of one run, so it has one
-// scale. A few neighbouring threads share a run, and the next take the next run.
+// dense_source.h says what a source does. A thread loads spans of up to a chunk of one run, which
+// have one scale each. A few neighbouring threads share a run, and the next take the next run. The
+// first piece loads all spans, and each piece decodes one vector.
 template <class T, OperandTile O>
 class FourBitSource {
   static constexpr int kVectors = lesser(O.vectors(), kChunkElements / OperandTile::kVectorLength);
 
  public:
-  static constexpr int kPieces = O.vectors() / kVectors;
+  static constexpr int kPieces = O.vectors();
 
-  WF_DEVICE FourBitSource(const OperandView& view, const Seat& seat, const FourBitTables& tables)
+  WF_DEVICE FourBitSource(const OperandView& view, const Region<O>& region, const Seat& seat,
+                          const FourBitTables& tables)
       : tables_(tables),
         stride_(isa::opaque(static_cast<int>(Region<O>::run_stride(view) / kChunkElements))) {
     constexpr OperandTile kTile = O;
-    first_ = spot_of(seat.thread);
-    const int64_t index = view.index(first_);
+    const Spot first = spot_of(seat.thread);
+    mask_ = region.mask_from(first);
+    const int64_t index = view.index(first);
     chunk_ = static_cast<uint32_t>(index >> kChunkShift);
     packed_ = tables.weight.packed + index % kChunkElements / 2;
-    offset_ = kTile.offset(first_);
+    offset_ = kTile.offset(first);
   }
 
   WF_DEVICE static bool is_aligned(const OperandView& view, const FourBitTables& tables) {
@@ -59,35 +65,43 @@ class FourBitSource {
   }
 
   template <bool Checked>
-  WF_DEVICE void fetch(int piece, int /*buffer*/, const Region<O>& region, int step) {
-    const Spot further = spot_of(piece * O.threads);
-    const uint32_t chunk =
-        chunk_ + (O.by_lines ? further.depth * stride_ + further.line / kChunkElements
-                             : further.line * stride_ + further.depth / kChunkElements);
-    const uint8_t* source = packed_ + uint64_t{chunk} * kChunkBytes;
-    Held& held = held_[piece];
-    held.inside = !Checked ||
-                  region.fetches(step, {first_.line + further.line, first_.depth + further.depth});
-    held.words = Checked ? isa::load_if<Words<kVectors>>(held.inside, source)
-                         : isa::load<Words<kVectors>>(source);
-    held.scale = stored_scale(held.inside ? chunk : 0);
+  WF_DEVICE void fetch(int piece, int /*buffer*/, int step) {
+    if (piece > 0) return;
+    uint32_t chunks[kSpans];
+    WF_UNROLL
+    for (int span = 0; span < kSpans; ++span) {
+      const Spot further = spot_of(span * O.threads);
+      const uint32_t chunk =
+          chunk_ + (O.by_lines ? further.depth * stride_ + further.line / kChunkElements
+                               : further.line * stride_ + further.depth / kChunkElements);
+      const uint8_t* source = packed_ + uint64_t{chunk} * kChunkBytes;
+      inside_[span] = !Checked || mask_.takes(step * O.depth, further);
+      loaded_[span] = Checked ? isa::load_if<Words<kVectors>>(inside_[span], source)
+                              : isa::load<Words<kVectors>>(source);
+      chunks[span] = inside_[span] ? chunk : 0;
+    }
+    load_scales(loaded_scales_, tables_.weight, [&](int span) { return chunks[span]; });
   }
 
-  WF_DEVICE void deposit(int piece, int buffer) const {
+  WF_DEVICE void deposit(int piece, int buffer) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
-    const Held& held = held_[piece];
-    const float decoded = tables_.scale(held.scale);
-    const float scale = held.inside ? decoded : 0.0F;
-    WF_UNROLL
-    for (int vector = 0; vector < kVectors; ++vector) {
-      float values[OperandTile::kVectorLength];
+    if (piece == 0) {
+      tables_.scales(scales_, loaded_scales_);
       WF_UNROLL
-      for (int i = 0; i < OperandTile::kVectorLength; ++i)
-        values[i] = tables_.codes.decode(held.words[vector], i) * scale;
-      const int distance = kTile.offset(spot_of(piece * O.threads)) ^ 16 * vector;
-      isa::store_shared(buffer + kLayout.combine(offset_, distance), round_vector<T>(values));
+      for (int span = 0; span < kSpans; ++span) {
+        words_[span] = loaded_[span];
+        if (!inside_[span]) scales_[span] = 0.0F;
+      }
     }
+    const int span = piece / kVectors;
+    const int vector = piece % kVectors;
+    float values[OperandTile::kVectorLength];
+    WF_UNROLL
+    for (int i = 0; i < OperandTile::kVectorLength; ++i)
+      values[i] = tables_.codes.decode(words_[span][vector], i) * scales_[span];
+    const int distance = kTile.offset(spot_of(span * O.threads)) ^ 16 * vector;
+    isa::store_shared(buffer + kLayout.combine(offset_, distance), round_vector<T>(values));
   }
 
   WF_DEVICE void advance() { chunk_ += O.by_lines ? stride_ * O.depth : O.depth / kChunkElements; }
@@ -100,7 +114,7 @@ class FourBitSource {
       const bool inside = i >= begin && i < end;
       const int64_t index = inside ? view.index(spot) + i * stride : 0;
       const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.weight.packed + index / 2);
-      const float scale = tables_.scale(stored_scale(static_cast<uint32_t>(index >> kChunkShift)));
+      const float scale = tables_.scale_of(index);
       const float value = tables_.codes.decode(index % 2 == 0 ? byte >> 4 : byte, 1) * scale;
       vector = shift_bytes(vector, {{isa::round_pair<T>(inside ? value : 0.0F, 0.0F)}}, 2);
     }
@@ -108,11 +122,7 @@ class FourBitSource {
   }
 
  private:
-  struct Held {
-    Words<kVectors> words;
-    StoredScale scale;
-    bool inside;
-  };
+  static constexpr int kSpans = kPieces / kVectors;
 
   WF_DEVICE static Spot spot_of(unsigned index) {
     constexpr OperandTile kTile = O;
@@ -120,19 +130,19 @@ class FourBitSource {
     return kTile.spot_of(kLayout.place_down_runs(index * kVectors, lesser(kLayout.vectors, 8)));
   }
 
-  [[nodiscard]] WF_DEVICE StoredScale stored_scale(uint32_t chunk) const {
-    StoredScale stored[1];
-    load_scales(stored, tables_.weight, [chunk](int) { return chunk; });
-    return stored[0];
-  }
-
   const FourBitTables& tables_;
   const uint8_t* packed_;
   uint32_t chunk_;
   uint32_t stride_;  // in chunks
-  Spot first_;
+  FetchMask mask_;
   int offset_;
-  Held held_[kPieces] = {};
+
+  // The step that is on its way, and the one that is being decoded.
+  Words<kVectors> loaded_[kSpans] = {};
+  StoredScale loaded_scales_[kSpans] = {};
+  bool inside_[kSpans] = {};
+  Words<kVectors> words_[kSpans] = {};
+  float scales_[kSpans] = {};
 };
 
 }  // namespace wavefit::portable

@@ -15,7 +15,8 @@ class Fragments {
 
   WF_DEVICE const Words<kWords>& operator[](int which) const { return words_[which]; }
 
-  // `first` is the offset of the lane's first_read().
+  // The first `Count` of them. `first` is the offset of the lane's first_read().
+  template <int Count>
   WF_DEVICE void read(int buffer, int first, int slice) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
@@ -25,6 +26,7 @@ class Fragments {
       return buffer + kLayout.combine(first, kTile.offset(spot));
     };
     if constexpr (O.reader() == Reader::kAcrossFragments) {
+      static_assert(Count == kCount);
       WF_UNROLL
       for (int word = 0; word < kWords; ++word) {
         const auto even = isa::load_shared<Words<kCount / 2>>(address(0, 2 * word));
@@ -37,7 +39,7 @@ class Fragments {
       }
     } else {
       WF_UNROLL
-      for (int which = 0; which < kCount; ++which) {
+      for (int which = 0; which < Count; ++which) {
         WF_UNROLL
         for (int word = 0; word < kWords; word += kReadWords) {
           const Words<kReadWords> part = read_part(address(which, 2 * word));

@@ -14,8 +14,8 @@ struct NoTables {
 // left the step before. Then for each slice it reads fragments, sends for a share of a later step,
 // and multiplies the fragments of the slice before, whose reads have had time to arrive.
 //
-// Steps are steady while the later step needs no checks. The rest are careful: the last few of any
-// tile, and all of a tile at an edge.
+// Branches inside a step would double its time, so each kind of step is a loop of its own: with
+// plain fetches, with none, and with checked ones for each size of a short tile.
 template <class T, PortableShape S>
 class MainLoop {
   static constexpr bool kFourBit = S.variant.left == LeftOperand::kFourBit;
@@ -25,25 +25,34 @@ class MainLoop {
 
   WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, ParkedTile parked,
                      const Tables& tables, int shared)
-      : MainLoop(p, product_of<true>(p, tile.batch), tile, parked, tables, shared) {}
+      : MainLoop(p, views_of(product_of<true>(p, tile.batch), tile), parked, tables, shared) {}
 
   WF_DEVICE void run(WaveSums<S>& sums) {
+    const bool at_edge = plain_steps_ < steps_;
     WF_NO_UNROLL
     for (int step = 0; step < kAhead; ++step) {
-      feed<true>(Left::kAllSlices, step);
+      if (kChecked && at_edge) {
+        feed<kChecked ? Fetch::kChecked : Fetch::kPlain>(kAllSlices, step, step > 0);
+      } else if (step < steps_) {
+        feed<Fetch::kPlain>(kAllSlices, step, step > 0);
+      } else {
+        feed<Fetch::kNone>(kAllSlices, step, step > 0);
+      }
       end_fetching_step();
     }
-    int step = 0;
-    WF_NO_UNROLL
-    for (const int steady = steady_steps(); step < steady; ++step) take_step<false>(sums, step);
-    WF_NO_UNROLL
-    for (; step < steps_; ++step) take_step<true>(sums, step);
-    if constexpr (kReadsAhead) multiply<true>(sums, slices_[1]);
+    take_steps<Fetch::kPlain>(sums, plain_steps_ - kAhead);
+    take_steps<Fetch::kNone>(sums, at_edge ? 0 : steps_);
+    if constexpr (kChecked) finish_edge_tile(sums);
+    if constexpr (kReadsAhead) multiply<kRows, kColumns>(sums, slices_[1]);
   }
 
  private:
+  enum class Fetch : uint8_t { kPlain, kChecked, kNone };
+
   static constexpr OperandTile kLeft = S.left();
   static constexpr OperandTile kRight = S.right();
+  static constexpr int kRows = kLeft.fragments();  // of one wave
+  static constexpr int kColumns = kRight.fragments();
   static constexpr bool kChecked = S.variant.checked;
   static constexpr int kAhead = S.stages - 1;
   static constexpr int kSlices = kLeft.slices();
@@ -61,18 +70,39 @@ class MainLoop {
     Fragments<kRight> right;
   };
 
-  WF_DEVICE MainLoop(const GemmParams& p, const Product& product, const GemmTile& tile,
-                     ParkedTile parked, const Tables& tables, int shared)
+  struct Views {
+    OperandView left;
+    OperandView right;
+  };
+
+  WF_DEVICE static Views views_of(const Product& product, const GemmTile& tile) {
+    return {view_of<kLeft>(product, tile, depth_of(tile)),
+            view_of<kRight>(product, tile, depth_of(tile))};
+  }
+
+  WF_DEVICE MainLoop(const GemmParams& p, const Views& views, ParkedTile parked,
+                     const Tables& tables, int shared)
       : p_(p),
+        tables_(tables),
         parked_(parked),
-        rows_(tile.rows),
-        columns_(tile.columns),
         seat_(take_seat<S>()),
-        depth_(depth_of(tile)),
-        steps_(ceil_div<unsigned>(depth_.end, S.depth)),
-        left_(view_of<kLeft>(product, tile, depth_), seat_, tables, shared),
-        right_(view_of<kRight>(product, tile, depth_), seat_, tables, shared + kRightRing),
-        always_check_(p.schedule.always_check) {}
+        rows_(views.left.lines),
+        columns_(views.right.lines),
+        steps_(ceil_div<unsigned>(views.left.depth.end, S.depth)),
+        plain_steps_(steps_),
+        left_(views.left, seat_, tables, shared),
+        right_(views.right, seat_, tables, shared + kRightRing) {
+    if constexpr (kChecked) {
+      const DepthRange& depth = views.left.depth;
+      const Region<kLeft> left = Left::region_of(views.left, tables);
+      const Region<kRight> right = Right::region_of(views.right, tables);
+      plain_steps_ = isa::wave_uniform(
+          p.schedule.always_check ? 0 : lesser(left.whole_steps(), right.whole_steps()));
+      starts_with_gaps_ = left.starts_with_gaps(depth) || right.starts_with_gaps(depth);
+      first_late_gap_ =
+          isa::wave_uniform(lesser(left.first_late_gap(depth), right.first_late_gap(depth)));
+    }
+  }
 
   WF_DEVICE static DepthRange depth_of(const GemmTile& tile) {
     constexpr bool kStartsAnywhere = !kChecked || (kLeft.by_lines && kRight.by_lines);
@@ -82,52 +112,71 @@ class MainLoop {
     return {tile.depth_begin - lead, lead, lead + length};
   }
 
-  [[nodiscard]] WF_DEVICE int steady_steps() const {
-    if constexpr (!kChecked) return steps_ - kAhead;
-    // A narrow tile waits for memory and is seldom whole, so it does without the second loop.
-    if (S.variant.size == TileSize::kNarrow || always_check_) return 0;
-    return lesser(left_.region.whole_steps(), right_.region.whole_steps()) - kAhead;
+  // Checked fetches go on past the last step, as zeros, so every wait has the same count.
+  WF_DEVICE void finish_edge_tile(WaveSums<S>& sums) {
+    WF_NO_UNROLL
+    while (step_ < steps_) {
+      if ((step_ == 0 && starts_with_gaps_) || step_ >= first_late_gap_) fill_gaps();
+      take_short_steps(sums, clamped(first_late_gap_, step_ + 1, steps_));
+    }
+    wait_for_all_but<0>();
   }
 
-  template <bool Careful>
-  WF_DEVICE void take_step(WaveSums<S>& sums, int step) {
-    if (!Careful || step + kAhead <= steps_) {
-      wait_for_all_but<kAhead - 1>();
-    } else {
-      wait_for_all_but<0>();
+  // Leaves out fragments that the tile lacks. The first loop that fits takes all the steps. As
+  // alternatives, the loops would each get registers of their own for the sums.
+  WF_DEVICE void take_short_steps(WaveSums<S>& sums, int end) {
+    [[maybe_unused]] constexpr OperandTile kDown = kLeft;
+    [[maybe_unused]] constexpr OperandTile kAcross = kRight;
+    [[maybe_unused]] const int rows = isa::opaque_uniform(rows_);
+    [[maybe_unused]] const int columns = isa::opaque_uniform(columns_);
+    if constexpr (kLeft.skips_by_wave() || kRight.skips_by_wave()) {
+      const bool idle =
+          kDown.line_of(seat_.down, 0, 0) >= rows || kAcross.line_of(seat_.across, 0, 0) >= columns;
+      take_steps<Fetch::kChecked, 0, 0>(sums, idle ? end : 0);
     }
-    isa::barrier();
-    if constexpr (Careful && kChecked) fill_gaps(step);
-    WF_UNROLL
-    for (int slice = 0; slice < kSlices; ++slice) {
-      left_.read(slices_[slice % 2].left, slice);
-      right_.read(slices_[slice % 2].right, slice);
-      // A careful step decides once what to fetch, and so fetches all at once.
-      if (!Careful || slice == 0) feed<Careful>(Careful ? Left::kAllSlices : slice, step + kAhead);
-      // The very first product is of zeros, and passes while the first reads are on their way.
-      multiply<Careful>(sums, slices_[kReadsAhead ? 1 - slice % 2 : slice % 2]);
-      if constexpr (is_rdna(S.fragment.family)) isa::keep_order();
-    }
-    end_fetching_step();
-    left_.end_reading_step();
-    right_.end_reading_step();
+    if constexpr (kColumns >= 4 && !kRight.skips_by_wave())
+      take_steps<Fetch::kChecked, kRows, kColumns / 4>(sums,
+                                                       4 * columns <= kAcross.lines ? end : 0);
+    if constexpr (kColumns >= 2 && !kRight.skips_by_wave())
+      take_steps<Fetch::kChecked, kRows, kColumns / 2>(sums,
+                                                       2 * columns <= kAcross.lines ? end : 0);
+    if constexpr (S.variant.skips_rows())
+      take_steps<Fetch::kChecked, kRows / 2, kColumns>(sums, 2 * rows <= kDown.lines ? end : 0);
+    take_steps<Fetch::kChecked>(sums, end);
   }
 
-  template <bool Careful>
-  WF_DEVICE void feed(int slice, int step) {
-    feed<Careful>(left_, slice, step);
-    feed<Careful>(right_, slice, step);
+  template <Fetch F, int Rows = kRows, int Columns = kColumns>
+  WF_DEVICE void take_steps(WaveSums<S>& sums, int end) {
+    end = isa::opaque_uniform(end);
+    WF_NO_UNROLL
+    for (; step_ < end; ++step_) {
+      wait_for_all_but<F == Fetch::kNone ? 0 : kAhead - 1>();
+      isa::barrier();
+      WF_UNROLL
+      for (int slice = 0; slice < kSlices; ++slice) {
+        left_.template read<Rows>(slices_[slice % 2].left, slice);
+        right_.template read<Columns>(slices_[slice % 2].right, slice);
+        feed<F>(slice, step_ + kAhead, true);
+        // The very first product is of zeros, and passes while the first reads are on their way.
+        multiply<Rows, Columns>(sums, slices_[kReadsAhead ? 1 - slice % 2 : slice % 2]);
+        if constexpr (is_rdna(S.fragment.family)) isa::keep_order();
+      }
+      end_fetching_step();
+      left_.end_reading_step();
+      right_.end_reading_step();
+    }
   }
 
-  template <bool Careful, class Operand>
-  WF_DEVICE void feed(Operand& operand, int slice, int step) {
-    if (!Careful || (step > 0 && step <= steps_)) operand.deposit(slice);
-    if (Careful && step >= steps_) return;
-    if constexpr (Careful && kChecked) {
-      if (always_check_ || !operand.region.is_whole(step))
-        return operand.template fetch<true>(slice, step);
+  template <Fetch F>
+  WF_DEVICE void feed(int slice, int step, bool deposits) {
+    if (deposits) {
+      left_.deposit(slice);
+      right_.deposit(slice);
     }
-    operand.template fetch<false>(slice, step);
+    if constexpr (F != Fetch::kNone) {
+      left_.template fetch<F == Fetch::kChecked>(slice, step);
+      right_.template fetch<F == Fetch::kChecked>(slice, step);
+    }
   }
 
   WF_DEVICE void end_fetching_step() {
@@ -147,54 +196,48 @@ class MainLoop {
     }
   }
 
-  WF_DEVICE void fill_gaps(int step) {
-    const bool left = left_.region.leaves_gaps(step, depth_);
-    const bool right = right_.region.leaves_gaps(step, depth_);
-    if (!left && !right) return;
-    if (left) fill_gaps<kLeft>(left_, step);
-    if (right) fill_gaps<kRight>(right_, step);
+  // Of the next step, whose own barrier then follows.
+  WF_DEVICE void fill_gaps() {
+    wait_for_all_but<kAhead - 1>();
     isa::barrier();
+    fill_gaps<kLeft>(left_);
+    fill_gaps<kRight>(right_);
   }
 
   template <OperandTile O, class Operand>
-  WF_DEVICE void fill_gaps(const Operand& operand, int step) const {
+  WF_DEVICE void fill_gaps(const Operand& operand) const {
     const GemmTile tile = parked_.get();
     const Product product = product_of(isa::reread(p_), isa::opaque(tile.batch));
-    operand.fill_gaps(view_of<O>(product, tile, depth_of(tile)), step,
-                      isa::opaque(isa::thread_x()));
+    const OperandView view = view_of<O>(product, tile, depth_of(tile));
+    const Region<O> region = Operand::region_of(view, tables_);
+    if ((step_ == 0 && region.starts_with_gaps(view.depth)) ||
+        step_ >= region.first_late_gap(view.depth))
+      operand.fill_gaps(view, region, step_, isa::opaque(isa::thread_x()));
   }
 
-  // A careful step skips the fragments that a short tile lacks, rows two at a time.
-  template <bool Careful>
-  WF_DEVICE void multiply(WaveSums<S>& sums, const Slice& slice) const {
-    constexpr OperandTile kRows = kLeft;
-    constexpr OperandTile kColumns = kRight;
-    constexpr bool kSkips = Careful && kChecked;
-    const int rows = kSkips ? isa::opaque_uniform(rows_) : 0;
-    const int columns = kSkips ? isa::opaque_uniform(columns_) : 0;
+  template <int Rows, int Columns>
+  WF_DEVICE static void multiply(WaveSums<S>& sums, const Slice& slice) {
     WF_UNROLL
-    for (int column = 0; column < kColumns.fragments(); ++column) {
-      if (kSkips && kColumns.line_of(seat_.across, column, 0) >= columns) continue;
+    for (int column = 0; column < Columns; ++column) {
       WF_UNROLL
-      for (int pair = 0; pair < kRows.fragments(); pair += 2) {
-        if (kSkips && kRows.line_of(seat_.down, pair, 0) >= rows) continue;
-        WF_UNROLL
-        for (int row = pair; row < lesser(pair + 2, kRows.fragments()); ++row)
-          sums.at[row][column].template add_product<T>(slice.left[row], slice.right[column]);
-      }
+      for (int row = 0; row < Rows; ++row)
+        sums.at[row][column].template add_product<T>(slice.left[row], slice.right[column]);
     }
   }
 
   const GemmParams& p_;
+  const Tables& tables_;
   ParkedTile parked_;
+  Seat seat_;
   int rows_;
   int columns_;
-  Seat seat_;
-  DepthRange depth_;
   int steps_;
+  int plain_steps_;  // from the first, that need no checks
+  int first_late_gap_ = 0;
+  bool starts_with_gaps_ = false;
+  int step_ = 0;
   Left left_;
   Right right_;
-  bool always_check_;
   Slice slices_[2];
 };
 

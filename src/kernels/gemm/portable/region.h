@@ -39,6 +39,18 @@ WF_DEVICE OperandView view_of(const Product& product, const GemmTile& tile,
   }
 }
 
+// Which places a checked fetch takes, counted from some first one.
+struct FetchMask {
+  int lines;
+  int first_depth;  // from the first that it takes
+  unsigned depths;
+
+  [[nodiscard]] WF_DEVICE bool takes(int step_depth, Spot spot) const {
+    const bool deep_enough = static_cast<unsigned>(first_depth + step_depth + spot.depth) < depths;
+    return spot.line < lines && deep_enough;
+  }
+};
+
 // Wide accesses fetch whole units of a run, between two depths. Beside a run of lines they may
 // bring lines that the tile lacks, which reach no result. Beside a run of depth they may not.
 template <OperandTile O>
@@ -74,28 +86,26 @@ class Region {
     const bool one_run = (O.by_lines ? view.all_depth : view.all_lines) == 1;
     const bool steps_well = stride >= kUnit + kReach && stride < int64_t{1} << 30 &&
                             (kReach > 0 || stride % kUnit == 0);
-    end_ = isa::wave_uniform(aligned && inner == 1 && (one_run || steps_well) ? end : 0);
-    begin_ = isa::wave_uniform(begin_);
+    end_ = aligned && inner == 1 && (one_run || steps_well) ? end : 0;
   }
 
-  [[nodiscard]] WF_DEVICE bool fetches_any() const { return end_ > 0; }
-
-  [[nodiscard]] WF_DEVICE bool fetches(int step, Spot spot) const {
-    const int depth = step * O.depth + spot.depth;
-    return spot.line < isa::opaque_uniform(lines_) && depth >= begin_ && depth < end_;
+  [[nodiscard]] WF_DEVICE FetchMask mask_from(Spot first) const {
+    return {lines_ - first.line, first.depth - begin_,
+            static_cast<unsigned>(greater(end_ - begin_, 0))};
   }
 
   // The steps, from the first, that need no checks.
   [[nodiscard]] WF_DEVICE int whole_steps() const {
     return lines_ == O.lines && begin_ == 0 ? end_ / O.depth : 0;
   }
-  [[nodiscard]] WF_DEVICE bool is_whole(int step) const {
-    return lines_ == O.lines && step * O.depth >= begin_ && (step + 1) * O.depth <= end_;
-  }
 
-  // Whether a step has elements that fetches() leaves out.
-  [[nodiscard]] WF_DEVICE bool leaves_gaps(int step, const DepthRange& depth) const {
-    return (step == 0 && begin_ > depth.begin) || (end_ < depth.end && (step + 1) * O.depth > end_);
+  // A gap is an element that the mask leaves out. The first step may have some, and so may all
+  // from a later one.
+  [[nodiscard]] WF_DEVICE bool starts_with_gaps(const DepthRange& depth) const {
+    return begin_ > depth.begin;
+  }
+  [[nodiscard]] WF_DEVICE int first_late_gap(const DepthRange& depth) const {
+    return end_ < depth.end ? greater(end_, 0) / O.depth : depth.end;
   }
 
  private:
