@@ -65,9 +65,8 @@ def figures(kernel):
 
 
 if __name__ == "__main__":
-    print(
-        "| operands | MFMA | kWidth | loop VGPRs | kernel VGPRs | loop instructions | of them VALU | LDS bytes | conflicts |"
-    )
+    print("| operands | MFMA | kWidth | loop VGPRs | kernel VGPRs |", end=" ")
+    print("loop instructions | of them VALU | LDS bytes | conflicts a step |")
     print("|---" * 9 + "|")
     for variant in VARIANTS:
         mfma, k_width, layout = variant.split("_", 2)

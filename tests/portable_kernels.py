@@ -4,9 +4,10 @@ import re
 from typing import NamedTuple
 
 import torch
-from products import check_gemm, check_grouped
+from products import assert_matmul, check_gemm, operand
 
 import wavefit as wf
+from support import decode, random_weight
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COLUMNS = {"wide": 256, "square": 128, "narrow": 32}
@@ -28,18 +29,24 @@ class Instance(NamedTuple):
         short = 8 if self.kind and edges else 0
         m, n = COLUMNS[self.size] - short, 128
         left, right = self.axes
-        options = {
-            "layout": {"d": "n", "l": "t"}[right] + {"d": "t", "l": "n"}[left],
-            "dtype": TYPES[self.dtype],
-            "batch_invariant": True,
-        }
-        with wf.simulate(target, compute_units=1) as report:
-            if self.kind == "4bit":
-                check_grouped("cpu", None, [0], m, n, depth, weight={"nested": False}, **options)
-            else:
-                fits = "padded", "odd" if self.kind == "realigning" else "padded", "tight"
-                check_gemm("cpu", m, n, depth + (self.kind != "") * 3, fits=fits, **options)
-        assert report.kernels == [self.name]
+        layout = {"d": "n", "l": "t"}[right] + {"d": "t", "l": "n"}[left]
+        dtype = TYPES[self.dtype]
+        if self.kind == "4bit":
+            transpose = left == "d"
+            q = random_weight(
+                (1, n, depth) if transpose else (1, depth, n), "cpu", dtype, nested=False
+            )
+            a = operand((1, m, depth), dtype, "cpu", layout[0])
+            with wf.simulate(target, compute_units=1) as report:
+                y = wf.grouped_gemm(a, q, transpose=transpose)
+            assert_matmul(y, a, decode(q).mT if transpose else decode(q), weights=dtype)
+        else:
+            fits = "padded", "odd" if self.kind == "realigning" else "padded", "tight"
+            with wf.simulate(target, compute_units=1) as report:
+                check_gemm(
+                    "cpu", m, n, depth + 3 * bool(self.kind), layout=layout, fits=fits, dtype=dtype
+                )
+        assert report.kernels == [self.name], (self.name, report.kernels)
         return report
 
 

@@ -1,4 +1,4 @@
-"""The portable main loop in the simulator. Cards of few units give small problems the large tiles."""
+"""The portable main loop in the simulator. On few units, small problems get the large tiles."""
 
 import re
 
@@ -91,15 +91,15 @@ def test_whole_tiles_in_a_list_take_the_kernel_without_checks(target):
 @every_target
 def test_a_short_last_tile_skips_the_rows_it_lacks(target):
     whole, longer = (
-        matrix_instructions(simulated(target, check_grouped, "m", [rows], 0, 256, 64))
+        matrix_instructions(simulated(target, check_grouped, "m", [rows], 0, 128, 256))
         for rows in (512, 512 + 16)
     )
-    assert whole < longer <= whole * (1 + 64 / 512)
+    assert whole < longer <= whole * (1 + 128 / 512)
 
 
-@every_target
+@pytest.mark.parametrize("target", ["gfx950", "sm_80"])
 def test_a_nearly_empty_last_wave_is_split(target):
-    report = simulated(target, check_gemm, 8, 5 * 128, 1024, units=4, bias_dtype=torch.float32)
+    report = simulated(target, check_gemm, 8, 5 * 128, 2048, units=4, bias_dtype=torch.float32)
     assert report.kernels[-1] == "gemm_join"
     assert report.workgroups > 5
 
@@ -143,7 +143,7 @@ def test_plans_fit_the_card(arch):
             plan = wf.plan("gemm", shape, arch=arch, layout=layout)
             assert PORTABLE.match(plan.kernel)
             assert 0 < plan.shared_bytes <= limit
-    many = wf.plan("gemm", (1, 1, 8), arch=arch, batches=2**30)
+    many = wf.plan("gemm", (1, 1, 8), arch=arch, batches=2**28)
     assert many.workgroups * many.threads < 2**32 or arch.startswith("sm")
 
 

@@ -25,9 +25,13 @@ struct PortableVariant {
   }
 };
 
+// A tile has this many lines of the left operand. Those of the right are its columns.
+inline constexpr int kPortableRows = 128;
+inline constexpr int kNarrowColumns = 32;
+
 // The epilogue passes sums through shared memory, all rows and this many columns at a time. The
 // swizzle suits each family's fragments, and reads of 4 x 4 blocks along either axis.
-inline constexpr int kPortableRows = 128;
+
 inline constexpr int kPassColumns = 64;
 
 WF_HOST_DEVICE constexpr SharedTile staged_sums(Family family) {
@@ -98,7 +102,7 @@ WF_HOST_DEVICE constexpr PortableShape portable_shape(Family family, PortableVar
   if (variant.size == TileSize::kNarrow) {
     return {.variant = variant,
             .fragment = {family},
-            .columns = 32,
+            .columns = kNarrowColumns,
             .depth = 64,
             .waves_down = 4,
             .waves_across = is_rdna(family) ? 2 : 1,

@@ -61,6 +61,10 @@ bool takes(const GemmProblem& problem, const PortableShape& shape) {
       edges.rows || edges.columns || edges.depth || problem.wishes.always_check || gathers(problem);
   const bool could_realign =
       !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither;
+  // A ragged axis goes where short tiles skip arithmetic, unless the other one is narrow.
+  if (problem.ragged == Ragged::kRows && !variant.skips_rows() && !problem.four_bit &&
+      problem.columns > kNarrowColumns)
+    return false;
   return variant.left_by_lines == by_lines(problem.left) &&
          variant.right_by_lines == by_lines(problem.right) &&
          (variant.left == LeftOperand::kFourBit) == problem.four_bit &&

@@ -25,10 +25,10 @@ double overlapped(double one, double other) {
   return greater(one, other) + 0.1 * lesser(one, other);
 }
 
-// Of a tile's arithmetic, on average over an axis. A last tile that is half empty takes about 0.6.
+// Of a tile's arithmetic, on average over an axis. A last tile that is half empty takes two thirds.
 double multiplied_share(double length, int tile, bool skips, bool varies) {
   if (!skips) return 1.0;
-  if (length <= tile / 2.0) return 0.6;
+  if (length <= tile / 2.0) return 0.67;
   return varies ? 1.0 - 0.2 / (length / tile + 0.5) : 1.0;
 }
 
@@ -101,7 +101,10 @@ PortableEstimate estimate_portable(const GemmProblem& problem, const PortableSha
   const double loads_us = greater(one.depth * (left_bytes * rows + 2 * columns) / kCacheShare,
                                   bytes / one.tiles / kMemoryShare) *
                           units / arch.bytes_per_us;
-  const double tile_us = overlapped(arithmetic_us, loads_us);
+  // An axis that the narrow side would hold keeps too few bytes in flight on a longer one.
+  const bool oversized = one.columns <= kNarrowColumns ? shape.variant.size != TileSize::kNarrow
+                                                       : one.rows <= kNarrowColumns;
+  const double tile_us = overlapped(arithmetic_us, loads_us) * (oversized ? 2 : 1);
   const double fixed_us = kTileUs / resident_workgroups(shape, arch);
 
   const auto tiles = static_cast<int64_t>(one.tiles);
