@@ -89,25 +89,24 @@ def has_run(listing, counts):
     return False
 
 
-def loops(listing):
-    """The instructions from the target of each backward branch to that branch."""
-    places = {instruction.address: i for i, instruction in enumerate(listing)}
-    return [
-        listing[places[branch.target] : i + 1]
-        for i, branch in enumerate(listing)
-        if "branch" in branch.mnemonic and branch.target <= branch.address
-    ]
+def step_loops(listing):
+    """A GEMM's loops that load, multiply and have no other branch."""
+    found, block = [], []
+    for instruction in listing:
+        block.append(instruction)
+        if "branch" in instruction.mnemonic:
+            if block[0].address <= instruction.target <= instruction.address:
+                loop = [i for i in block if i.address >= instruction.target]
+                text = " ".join(i.mnemonic for i in loop)
+                found += [loop] * bool("global_load" in text and re.search("mfma|wmma", text))
+            block = []
+    return found
 
 
 def steady_loop(listing):
-    """A GEMM's loop that loads, multiplies and has no other branch, or None."""
-    found = [
-        loop
-        for loop in loops(listing)
-        if all(
-            any(re.search(word, i.mnemonic) for i in loop) for word in ("mfma|wmma", "global_load")
-        )
-        and sum("branch" in i.mnemonic for i in loop) == 1
-    ]
-    assert len(found) <= 1
-    return found[0] if found else None
+    """That of whole tiles: it does all the arithmetic, and has no checks."""
+
+    def rank(loop):
+        return -sum(bool(re.search("mfma|wmma", i.mnemonic)) for i in loop), len(loop)
+
+    return min(step_loops(listing), key=rank)

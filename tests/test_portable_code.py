@@ -8,7 +8,7 @@ from lds_table import IMAGE, VARIANTS, one_step, simulate
 from portable_kernels import PORTABLE, instances
 
 import wavefit as wf
-from disassembly import kernels, resources, steady_loop, weigh
+from disassembly import kernels, resources, steady_loop, step_loops, weigh
 from support import AMD_TARGETS, NATIVE, needs_hip_build
 from wavefit.cli import main
 
@@ -45,12 +45,7 @@ def test_a_simulated_step_is_one_turn_of_the_compiled_loop(target):
     builds = [compiled(build) for build in (target, *GENERIC.get(target, []))]
     assert all(build.keys() == {one.name for one in instances(target)} for build in builds)
     for one in instances(target):
-        # The rest have branches in their loops.
-        if (
-            one.dtype != "bf16"
-            or one.kind not in ("", "checked")
-            or (one.size == "narrow" and one.kind)
-        ):
+        if one.dtype != "bf16" or one.kind not in ("", "checked"):
             continue
         shorter, longer = (
             Counter(one.run(target, depth, edges=False).instructions) for depth in (192, 256)
@@ -65,7 +60,7 @@ def test_a_simulated_step_is_one_turn_of_the_compiled_loop(target):
 @needs_hip_build
 @pytest.mark.parametrize("target", AMD_TARGETS)
 def test_a_loop_finishes_its_lds_accesses_before_its_barrier(target):
-    steady = [loop for loop in map(steady_loop, compiled(target).values()) if loop]
+    steady = [loop for listing in compiled(target).values() for loop in step_loops(listing)]
     assert len(steady) >= 16
     for loop in steady:
         barrier = next(i for i, one in enumerate(loop) if one.mnemonic.startswith("s_barrier"))
@@ -85,10 +80,15 @@ def test_gfx950_copies_straight_to_lds_and_leaves_a_stage_in_flight():
     }
     assert len(shipped) == 24
     for name, listing in (shipped | kernels(IMAGE)).items():
-        counts = counted(steady_loop(listing))
         copies = 4 if "square" in name else 6
-        memory = {key: n for key, n in counts.items() if re.search("global_|ds_write|vmcnt", key)}
-        assert memory == {"global_load_lds_dwordx4": copies, f"s_waitcnt vmcnt({copies})": 1}, name
+        wanted = {"global_load_lds_dwordx4": copies, f"s_waitcnt vmcnt({copies})": 1}
+        loops = [counted(loop) for loop in step_loops(listing)]
+        assert len(loops) >= (3 if "checked" in name else 1), name
+        for counts in loops:
+            memory = {
+                key: n for key, n in counts.items() if re.search("global_|ds_write|vmcnt", key)
+            }
+            assert memory == wanted, name
 
 
 @needs_hip_build
