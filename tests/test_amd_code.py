@@ -10,7 +10,7 @@ import torch
 import wavefit as wf
 from disassembly import has_run, kernels, resources, weigh
 from probes import simulate_probe
-from support import AMD_TARGETS, DTYPES, NATIVE, guarded_copy, needs_hip_build
+from support import AMD_TARGETS, DTYPES, NATIVE, guarded_copy, needs_hip_build, with_packed_offset
 
 pytestmark = needs_hip_build
 GENERIC = {"gfx11-generic": "gfx1100", "gfx12-generic": "gfx1201"}
@@ -112,9 +112,9 @@ def even_runs():
         q = wf.quantize_4bit(torch.ones(32, 2048, dtype=dtype), nested=False)
         for m in (1, 4):
             yield [(1, torch.ones(m, 2048, dtype=dtype), lambda a, q=q: wf.gemm_4bit(a, q))]
-        yield [
-            (1, torch.ones(8, 32, dtype=dtype), lambda a, q=q: wf.gemm_4bit(a, q, transpose=False))
-        ]
+        shifted = with_packed_offset(q, 4)  # or the GEMM's main loop would take it
+        tokens = torch.ones(8, 32, dtype=dtype)
+        yield [(1, tokens, lambda a, q=shifted: wf.gemm_4bit(a, q, transpose=False))]
         yield [(1, q, wf.dequantize_4bit)]
         yield [(1, torch.ones(4096, dtype=dtype), lambda w: wf.quantize_4bit(w, nested=False))]
         yield [(1, torch.ones(2, 8192, dtype=dtype), lambda a: wf.quantize_8bit(a, "fp8"))]
