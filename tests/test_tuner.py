@@ -6,6 +6,7 @@ import json
 
 import pytest
 import torch
+from scaled import require_kernels
 
 import wavefit as wf
 from support import running_on
@@ -147,6 +148,9 @@ def test_a_real_card(table):
 @pytest.mark.parametrize(
     "cells",
     [
+        ("gemm", "bf16", "9x40x520", ""),
+        ("grouped", "fp16", "30x24x64", "groups=2"),
+        ("scaled", "fp8", "9x40x520", "blockwise"),
         ("gemm4", "bf16", "9x40x320", ""),
         ("transpose", "fp8", "2x130x250", "perm=0.2.1"),
         ("transpose", "bf16", "128x128", ""),
@@ -155,6 +159,8 @@ def test_a_real_card(table):
 )
 def test_the_candidates_are_all_right(place, cells):
     """And the references work on PyTorch's tensors, as they must on a GPU."""
+    if cells[0] == "scaled":
+        require_kernels(place)
     with running_on(place) as device:
         workload = Workload(parse_problem(*cells), device)
         workload.framework = TORCH

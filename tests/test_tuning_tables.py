@@ -123,6 +123,23 @@ def test_a_row_serves_its_own_problem_and_slightly_fewer_tokens(tmp_path):
 
 
 @pytest.mark.subprocess
+def test_a_row_for_a_tile_serves_every_shape_that_gets_the_tile(tmp_path):
+    def request(m, **options):
+        return {"op": "gemm", "shape": (m, 8192, 4096), "arch": "gfx950"} | options
+
+    served = [request(8192), request(4096, batch_invariant=True)]
+    others = [request(16), request(8192, arch="gfx942"), request(8192, dtype="fp16")]
+    default, (unchecked, *rivals) = wf.plan(**served[0]), candidates_of(**served[0])
+    tile = "{tile_m}x{tile_n}x{tile_k}".format(**default.parameters)
+    checked = next(row.kernel for row in rivals if row.settings == unchecked.settings)
+    lines = [f"gfx950,,gemm,,,{tile},,{checked},,", f"gfx950,,gemm,fp16,,{tile},,,warp=9,"]
+    plans, (warning,) = plans_with(tmp_path, lines, *served, *others)
+    assert plans[0].kernel == plans[1].kernel == checked != default.kernel
+    assert plans[2:] == [wf.plan(**each) for each in others]
+    assert "table.csv:3: this problem has no candidate 'warp=9'" in warning
+
+
+@pytest.mark.subprocess
 def test_a_broken_row_warns_with_its_line_and_leaves_the_default(tmp_path):
     broken = {
         row_for(30, "", "gemm4_retired"): "kernel is 'gemm4_retired'",
@@ -200,6 +217,12 @@ def test_a_file_that_is_no_table_says_why(tmp_path, data, cause):
 
 
 PROBLEMS = [
+    ("gemm", "bf16", "16x4096x4099", "nn"),
+    ("gemm", "fp16", "300x512x2048", "batches=3 tn"),
+    ("grouped", "bf16", "512x768x1024", "groups=8"),
+    ("grouped", "bf16", "512x768x1024", "groups=8 ragged=k tn"),
+    ("grouped", "bf16", "512x768x1024", "4bit groups=8 untransposed"),
+    ("gemm4", "bf16", "256x4096x4096", ""),
     ("gemm4", "fp16", "20x1000x4099", "block=32"),
     ("gemm4", "bf16", "8x4096x4096", ""),
     ("transpose", "fp8", "256x3x512", "perm=2.1.0"),
@@ -231,3 +254,15 @@ def test_a_trial_of_no_candidate_is_refused():
     with pytest.raises(ValueError, match="this build has none"):
         Trial("gemm4_retired")
     assert candidates_of(**decode_step(8, batch_invariant=True)) == []
+
+
+@pytest.mark.parametrize("arch", ["gfx942", "sm_90"])
+@pytest.mark.parametrize("shape", [(65, 4096, 65536), (130, 28672, 8192), (16, 2048, 65536)])
+def test_no_candidate_passes_the_limit_on_a_4bit_workspace(arch, shape):
+    def plan():
+        return wf.plan("gemm4", shape, arch=arch)
+
+    rows = candidates_of("gemm4", shape, arch=arch)
+    most_split = sorted(rows, key=lambda row: int(re.search(r"splits=(\d+)", row.settings)[1]))
+    for row in most_split[-100:]:
+        assert Trial(row.kernel, row.settings).run(plan).workspace_bytes <= 32 << 20

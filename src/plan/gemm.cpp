@@ -2,6 +2,7 @@
 
 #include "core/refusal.h"
 #include "plan/gemm_portable.h"
+#include "plan/tuning.h"
 
 namespace wavefit {
 namespace {
@@ -35,6 +36,12 @@ bool has_main_loop(const GemmProblem& problem, const Arch& /*arch*/) {
 }
 
 }  // namespace
+
+CallerTile caller_tile(const GemmProblem& problem, bool swapped, int tile_rows, int tile_columns) {
+  // A 4-bit weight is the caller's right operand, though it comes as the left.
+  if (swapped != problem.four_bit) return {tile_columns, tile_rows, 1};
+  return {tile_rows, tile_columns, 0};
+}
 
 GemmSchedule whole_tiles(const GemmProblem& problem, int tile_rows, int tile_columns) {
   const int down = ceil_div(problem.rows, tile_rows);
@@ -96,7 +103,8 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
          problem.is_preshuffled() ? "preshuffled " : "", name_of(problem.right.type),
          " weights, which only the CPU multiplies");
   }
-  return plan_portable_gemm(problem, arch);
+  return tuned(problem, arch,
+               [&](Chooser& chooser) { return plan_portable_gemm(problem, arch, chooser); });
 }
 
 Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
@@ -104,11 +112,12 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
   Explanation text = outline(plan, arch, "gemm");
   if (plan.launch_count == 0) return text;
   const GemmSchedule& schedule = plan.schedule;
-  // A 4-bit weight is the caller's right operand, though it comes as the left.
-  const bool swapped = plan.swapped != problem.four_bit;
-  text.parameters = {{"tile_m", swapped ? schedule.tile_columns : schedule.tile_rows},
-                     {"tile_n", swapped ? schedule.tile_rows : schedule.tile_columns},
-                     {"swapped", swapped ? 1 : 0},
+  const CallerTile tile =
+      caller_tile(problem, plan.swapped, schedule.tile_rows, schedule.tile_columns);
+  const bool swapped = tile.swapped != 0;
+  text.parameters = {{"tile_m", tile.m},
+                     {"tile_n", tile.n},
+                     {"swapped", tile.swapped},
                      {"splits", schedule.splits},
                      {"split_tiles", schedule.split_tiles}};
   explain_portable_gemm(text, plan.swapped ? problem.transposed() : problem, plan, arch);

@@ -6,6 +6,7 @@
 
 #include "layout/gemm_schedule.h"
 #include "layout/hopper_gemm.h"
+#include "plan/chooser.h"
 #include "plan/gemm_problem.h"
 #include "plan/plan.h"
 
@@ -35,6 +36,15 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch);
 Explanation explain_gemm(const GemmProblem& problem, const Arch& arch);
 
 // For the main loops' planners.
+
+// A main loop's tile in the caller's terms, which a plan's parameters and the tuning tables use.
+struct CallerTile {
+  int m;
+  int n;
+  int swapped;
+};
+
+CallerTile caller_tile(const GemmProblem& problem, bool swapped, int tile_rows, int tile_columns);
 
 // Whole tiles in one band, for the planner to adjust. Along a ragged axis the count is unused.
 GemmSchedule whole_tiles(const GemmProblem& problem, int tile_rows, int tile_columns);

@@ -80,7 +80,7 @@ struct Choice {
 };
 
 // Of equal estimates the first wins: the operands as they are, and the kernel without checks.
-Choice choose(const GemmProblem& problem, const Arch& arch) {
+Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   Choice best;
   for (const bool swapped : {false, true}) {
     if (swapped && problem.four_bit) break;
@@ -90,12 +90,22 @@ Choice choose(const GemmProblem& problem, const Arch& arch) {
       const PortableShape shape = portable_shape(arch.family, variant);
       if (!takes(seen, shape) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
         continue;
-      PortableEstimate estimate = estimate_portable(seen, shape, arch);
+      double copies_us = 0;
       if (copies_left(seen, variant.left))
-        estimate.us += copy_us(copy_bytes(seen.left, seen.rows, seen.depth), arch);
+        copies_us += copy_us(copy_bytes(seen.left, seen.rows, seen.depth), arch);
       if (copies_right(seen))
-        estimate.us += copy_us(copy_bytes(seen.right, seen.columns, seen.depth), arch);
-      if (estimate.us < best.estimate.us) best = {kernel, variant, swapped, estimate};
+        copies_us += copy_us(copy_bytes(seen.right, seen.columns, seen.depth), arch);
+      const CallerTile tile = caller_tile(problem, swapped, kPortableRows, shape.columns);
+      for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
+        if (chooser.prefers(kernel,
+                            {{"tile_m", tile.m},
+                             {"tile_n", tile.n},
+                             {"tile_k", shape.depth},
+                             {"swapped", tile.swapped},
+                             {"splits", estimate.splits}},
+                            estimate.us + copies_us))
+          best = {kernel, variant, swapped, estimate};
+      }
     }
   }
   if (best.estimate.us == std::numeric_limits<double>::infinity())
@@ -149,8 +159,8 @@ PortableShape portable_shape_of(std::string_view kernel, const Arch& arch) {
          ", but must be one of the portable GEMM's, such as gemm on sm_80 or gfx950 gets");
 }
 
-GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch) {
-  const Choice choice = choose(problem, arch);
+GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  const Choice choice = choose(problem, arch, chooser);
   const GemmProblem seen = choice.swapped ? problem.transposed() : problem;
   const PortableShape shape = portable_shape(arch.family, choice.variant);
   GemmPlan plan;
@@ -187,8 +197,9 @@ void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const 
        {"checked", shape.variant.checked ? 1 : 0},
        {"padding_a", (swapped ? shape.right() : shape.left()).layout().padding},
        {"padding_b", (swapped ? shape.left() : shape.right()).layout().padding}});
-  text.reasons.push_back(concat("tiles of ", kPortableRows, " lines of ", left, " by ",
-                                shape.columns, " of ", right, " are estimated to be the quickest"));
+  text.reasons.push_back(concat(
+      "tiles of ", kPortableRows, " lines of ", left, " by ", shape.columns, " of ", right,
+      plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
   text.reasons.push_back(checks_reason(problem, shape, swapped));
   if (shape.variant.left == LeftOperand::kUnaligned) {
     text.reasons.push_back(concat(left,

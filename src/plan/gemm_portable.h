@@ -7,7 +7,7 @@
 namespace wavefit {
 
 // Takes any problem that has an output.
-GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch);
+GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 
 // Refuses a kernel that is not one of this loop's.
 PortableShape portable_shape_of(std::string_view kernel, const Arch& arch);

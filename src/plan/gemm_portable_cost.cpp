@@ -77,8 +77,8 @@ int resident_workgroups(const PortableShape& shape, const Arch& arch) {
   return clamped(unit_bytes / shape.shared_bytes(), 1, has_registers ? 2 : 1);
 }
 
-PortableEstimate estimate_portable(const GemmProblem& problem, const PortableShape& shape,
-                                   const Arch& arch) {
+std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
+                                                const PortableShape& shape, const Arch& arch) {
   const Typical one = typical(problem, shape.columns);
   const double units = arch.compute_units;
   const double left_bytes = problem.four_bit ? 0.5 : 2.0;
@@ -120,16 +120,17 @@ PortableEstimate estimate_portable(const GemmProblem& problem, const PortableSha
     return PortableEstimate{overlapped(loop_us, bytes / arch.bytes_per_us) + join_us,
                             splits > 1 ? last_tiles : 0, splits};
   };
-  PortableEstimate best = estimate(1);
-  if (problem.is_grouped() || problem.wishes.batch_invariant || last_tiles == 0) return best;
+  std::vector<PortableEstimate> all = {estimate(1)};
+  if (problem.is_grouped() || problem.wishes.batch_invariant || last_tiles == 0) return all;
   const int most_splits = lesser(lesser(kMostSplits, problem.depth / kLeastSplitDepth),
                                  3 * arch.compute_units / last_tiles);
   for (int splits = 2; splits <= most_splits; ++splits) {
-    if (4 * rows * columns * last_tiles * splits > kMostPartialBytes) break;
-    const PortableEstimate split = estimate(splits);
-    if (split.us < best.us) best = split;
+    if (4.0 * kPortableRows * shape.columns * last_tiles * splits > kMostPartialBytes) break;
+    // Parts are whole steps, so some counts cannot be had.
+    const int steps = ceil_div(problem.depth, shape.depth);
+    if (ceil_div(steps, ceil_div(steps, splits)) == splits) all.push_back(estimate(splits));
   }
-  return best;
+  return all;
 }
 
 }  // namespace wavefit
