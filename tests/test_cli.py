@@ -7,8 +7,11 @@ import pytest
 from scaled import require_kernels
 
 import wavefit as wf
+from wavefit._torch_arrays import TORCH
 from wavefit.cli import main
 from wavefit.cli.output import print_rows
+from wavefit.cli.problem_files import parse_problem
+from wavefit.cli.workloads import Workload
 
 
 @pytest.fixture
@@ -110,3 +113,24 @@ def test_a_bad_request_gets_one_line(command, line, cause):
 def test_text_in_csv_stays_text(capsys):
     print_rows([{"text": "=1+1", "number": -1.5}], "csv")
     assert capsys.readouterr().out == "text,number\n'=1+1,-1.5\n"
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("scaled", "int8", "5x140x300", "blockwise"),
+        ("grouped", "fp8", "20x24x64", "groups=3"),
+        ("grouped", "bf16", "20x24x64", "groups=3 4bit"),
+        ("grouped", "bf16", "20x24x64", "groups=3 ragged=n"),
+        ("quantize4", "fp16", "64x65", ""),
+        ("dequantize4", "bf16", "999", "plain"),
+        ("cast_transpose", "bf16", "33x70", ""),
+        ("quantize8", "fp32", "130x200", "blockwise"),
+    ],
+    ids=" ".join,
+)
+def test_the_references_take_tensors_as_a_gpu_needs(cells):
+    workload = Workload(parse_problem(*cells), "cpu")
+    workload.framework = TORCH
+    case = workload.case()
+    assert case.judge(case.call())["result"] == "ok"
