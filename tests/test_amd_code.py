@@ -151,7 +151,7 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
         ]
     assert disagreeing == []
     # These have no main loop to speak of, and test_portable_code.py has the GEMM's.
-    exempt = r"cast_transpose_clear|quantize4_nest_scales|read_memory|gemm_.*"
+    exempt = r"cast_transpose_clear|quantize4_nest_scales|read_memory|convert_to_fnuz|gemm_.*"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked
 
 

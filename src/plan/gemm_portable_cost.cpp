@@ -87,8 +87,8 @@ std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                    2.0 * one.columns * (problem.right.batches > 1 ? one.batches : 1.0));
 
   // A short tile loads only what it has. Decoding a weight costs as much as 96 more columns.
-  const double rows = lesser<double>(one.rows, kPortableRows);
-  const double columns = lesser<double>(one.columns, shape.columns);
+  const auto rows = lesser<double>(one.rows, kPortableRows);
+  const auto columns = lesser<double>(one.columns, shape.columns);
   const double multiplied = multiplied_share(one.rows, kPortableRows, shape.variant.skips_rows(),
                                              problem.row_divisor() != problem.rows) *
                             kPortableRows *

@@ -69,7 +69,8 @@ class DenseSource {
   WF_DEVICE void advance() { next_ += uint64_t{O.by_lines ? stride_ : kElementBytes} * O.depth; }
 
   // The slow way to a vector, for any strides. Of its elements, those from `begin` to `end` exist.
-  WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin, int end) const {
+  [[nodiscard]] WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin,
+                                          int end) const {
     const int64_t stride = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
     const auto* first = static_cast<const uint16_t*>(view.stack.data) + view.index(spot);
     return gather_vector(first + begin * stride, stride, -begin, end - begin);

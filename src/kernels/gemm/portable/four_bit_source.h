@@ -106,7 +106,8 @@ class FourBitSource {
 
   WF_DEVICE void advance() { chunk_ += O.by_lines ? stride_ * O.depth : O.depth / kChunkElements; }
 
-  WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin, int end) const {
+  [[nodiscard]] WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin,
+                                          int end) const {
     const int64_t stride = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
     Words<4> vector = {};
     WF_NO_UNROLL

@@ -46,7 +46,8 @@ class Gemm {
   WF_DEVICE static bool find_tile(const Params& p, GroupScheduler& groups, unsigned piece,
                                   GemmTile& tile) {
     if (p.product.ragged == Ragged::kNone && p.list == nullptr) {
-      if (piece >= static_cast<unsigned>(p.schedule.pieces())) return false;
+      const unsigned pieces = p.schedule.pieces();
+      if (piece >= pieces) return false;
       tile = dense_tile(p, static_cast<int>(piece));
     } else {
       Group group = {};

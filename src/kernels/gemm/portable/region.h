@@ -46,8 +46,8 @@ struct FetchMask {
   unsigned depths;
 
   [[nodiscard]] WF_DEVICE bool takes(int step_depth, Spot spot) const {
-    const bool deep_enough = static_cast<unsigned>(first_depth + step_depth + spot.depth) < depths;
-    return spot.line < lines && deep_enough;
+    const unsigned depth = first_depth + step_depth + spot.depth;  // huge if it is too early
+    return spot.line < lines && depth < depths;
   }
 };
 
