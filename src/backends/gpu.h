@@ -13,13 +13,18 @@
 
 namespace wavefit {
 
-// Rows of bytes, and how many of them one tensor copy moves.
+// Batches of rows of bytes, and how many of them one tensor copy moves.
 struct BoxedRows {
   const void* data;
   int64_t rows;
   int64_t row_bytes;
   int64_t stride_bytes;
   int box_rows;
+  int box_row_bytes = kBoxRowBytes;  // or half that
+  int element_bytes = 1;             // what a position in a row counts
+  int64_t batches = 1;
+  int64_t batch_stride_bytes = 16;
+  bool reads_ahead = false;  // L2 fetches 256 bytes at a time
 };
 
 // Where a call's kernels go, and the memory that they may touch, which the simulator holds them to.

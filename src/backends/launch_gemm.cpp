@@ -1,6 +1,6 @@
 #include "backends/launch_gemm.h"
 
-#include "kernels/gemm/params.h"
+#include "backends/launch_hopper_gemm.h"
 
 namespace wavefit {
 namespace {
@@ -48,7 +48,11 @@ void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
   if (plan.right_copy)
     right = repack(gpu, *plan.right_copy, right, seen.right, seen.columns, seen.depth, workspace,
                    submission);
-  gpu.launch(plan.launches[0], params, submission);
+  if (plan.loop == MainLoop::kHopper) {
+    launch_hopper_gemm(gpu, seen, plan, params, {}, nullptr, submission);
+  } else {
+    gpu.launch(plan.launches[0], params, submission);
+  }
   if (plan.join) gpu.launch(*plan.join, params, submission);
 }
 

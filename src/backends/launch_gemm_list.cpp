@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "backends/launch_gemm.h"
-#include "kernels/gemm/params.h"
+#include "backends/launch_hopper_gemm.h"
 
 namespace wavefit {
 
@@ -41,7 +41,12 @@ void launch_gemm_list(Gpu& gpu, const ListLaunch& launch, void* workspace,
   params.product.batches = seen.batches;
   params.schedule = plan.schedule;
   params.list = static_cast<const Product*>(workspace);
-  gpu.launch(plan.launches[0], params, submission);
+  if (plan.loop == MainLoop::kHopper) {
+    launch_hopper_gemm(gpu, seen, plan, params, table,
+                       static_cast<char*>(workspace) + launch.table_bytes(), submission);
+  } else {
+    gpu.launch(plan.launches[0], params, submission);
+  }
 }
 
 }  // namespace wavefit

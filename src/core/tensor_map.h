@@ -1,4 +1,4 @@
-// A two-dimensional view for Hopper's tensor copy engine (TMA).
+// A view of batches of rows for Hopper's tensor copy engine (TMA).
 #pragma once
 
 #include <cstdint>

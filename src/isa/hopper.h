@@ -38,18 +38,187 @@ WF_DEVICE void wait_for_phase(int barrier, int parity) {
       : "memory");
 }
 
-// Starts a copy of the box whose corner is at (row, byte). What lies outside the tensor is zero.
-WF_DEVICE void copy_box(int address, const TensorMap& map, int row, int byte, int barrier) {
+// Arrives at the barrier at this address in workgroup `rank` of the cluster.
+WF_DEVICE void arrive_at(int rank, int barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3}], [%4];" ::"r"(address),
-      "l"(&map), "r"(byte), "r"(row), "r"(barrier)
+      "{\n"
+      ".reg .b32 remote;\n"
+      "mapa.shared::cluster.u32 remote, %0, %1;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [remote];\n"
+      "}" ::"r"(barrier),
+      "r"(rank)
       : "memory");
 }
 
-WF_DEVICE void prefetch_box(const TensorMap& map, int row, int byte) {
-  asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(byte),
-               "r"(row));
+// Arrives once the copies that this thread has started with copy_start_async have landed.
+WF_DEVICE void arrive_after_copies(int barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Starts a copy of the first `bytes` of an aligned vector, with zeros for the rest.
+WF_DEVICE void copy_start_async(int address, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
+// Every thread of the cluster passes this, after which all may use the barriers that any has made.
+WF_DEVICE void cluster_barrier() {
+  asm volatile(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed.aligned;\n"
+      "barrier.cluster.wait.aligned;" ::
+          : "memory");
+}
+
+// An object in shared memory, whose fields are read and written one by one.
+template <class T>
+WF_DEVICE T& shared_object(int address) {
+  asm volatile("" : "+r"(address));  // or nvcc 13.0 may never finish tracing where it points
+  return *static_cast<T*>(__cvta_shared_to_generic(static_cast<uint32_t>(address)));
+}
+
+// The lane, read anew, so that what depends on it is not worked out early and kept in registers.
+WF_DEVICE int fresh_lane() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % kWarpSize);
+}
+
+// The opposite: a value that the compiler must keep, and not work out again at each use.
+template <class T>
+WF_DEVICE T pinned(T value) {
+  return shuffle(value, fresh_lane());
+}
+
+// True in one lane of the warp.
+WF_DEVICE bool elected() {
+  int chosen;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, ~0;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(chosen));
+  return chosen != 0;
+}
+
+WF_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+WF_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
+WF_DEVICE int least_in_warp(int value) { return __reduce_min_sync(~0U, value); }
+
+// A whole warpgroup gives up registers, or waits for those that others give up.
+template <int Registers>
+WF_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+WF_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// The reverse of load_matrices. `Transposed` stores each matrix's columns as rows.
+template <bool Transposed>
+WF_DEVICE void store_matrices(int address, const Words<4>& words) {
+#define WF_STORE(form)                                                    \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" form                       \
+               ".shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),      \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) \
+               : "memory")
+  if constexpr (Transposed) {
+    WF_STORE(".trans");
+  } else {
+    WF_STORE("");
+  }
+#undef WF_STORE
+}
+
+// Transposes an 8 x 8 matrix of which lane l holds pair l % 4 of row l / 4.
+WF_DEVICE uint32_t transpose_matrix(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+// A float as the sum of two 16-bit values, the larger in the low half.
+template <class T>
+WF_DEVICE uint32_t split_in_two(float value) {
+  const T rounded = {static_cast<uint16_t>(round_pair<T>(value, 0.0F))};
+  return round_pair<T>(value, value - to_float(rounded));
+}
+
+// Multiplies a pair of 16-bit values by such a sum, with hardly more error than one rounding.
+template <class T>
+WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t split_scale) {
+  uint32_t scaled;
+#define WF_SCALE(type)                                             \
+  asm volatile(                                                    \
+      "{\n.reg .b16 most, rest;\n.reg .b32 mosts, rests, small;\n" \
+      "mov.b32 {most, rest}, %2;\n"                                \
+      "mov.b32 mosts, {most, most};\n"                             \
+      "mov.b32 rests, {rest, rest};\n"                             \
+      "mul.rn." type                                               \
+      " small, %1, rests;\n"                                       \
+      "fma.rn." type " %0, %1, mosts, small;\n}"                   \
+      : "=r"(scaled)                                               \
+      : "r"(pair), "r"(split_scale))
+  if constexpr (std::is_same_v<T, Bf16>) {
+    WF_SCALE("bf16x2");
+  } else {
+    WF_SCALE("f16x2");
+  }
+#undef WF_SCALE
+  return scaled;
+}
+
+// For a copy. Asking for evict_normal is not the default, and is up to 14% slower.
+WF_DEVICE uint64_t cache_policy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// A store that L2 need not keep.
+WF_DEVICE void store_streaming(void* address, const Words<4>& words) {
+  asm volatile("st.global.cs.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+struct BoxCorner {
+  int element;
+  int row;
+  int batch = 0;
+};
+
+// Starts a copy of a box. What lies outside the tensor is zero.
+WF_DEVICE void copy_box(int address, const TensorMap& map, BoxCorner corner, int barrier,
+                        uint64_t policy = cache_policy(false)) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(address),
+      "l"(&map), "r"(corner.element), "r"(corner.row), "r"(corner.batch), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
+// The same, to the same address and barrier in both workgroups of a cluster.
+WF_DEVICE void copy_box_to_pair(int address, const TensorMap& map, BoxCorner corner, int barrier,
+                                uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(address),
+      "l"(&map), "r"(corner.element), "r"(corner.row), "r"(corner.batch), "r"(barrier),
+      "h"(uint16_t{3}), "l"(policy)
+      : "memory");
+}
+
+WF_DEVICE void prefetch_box(const TensorMap& map, BoxCorner corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+               "r"(corner.element), "r"(corner.row), "r"(corner.batch));
+}
+
+// Drops any stale copy of a map that an earlier kernel wrote to global memory.
+WF_DEVICE void acquire_map(const TensorMap& map) {
+  asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(&map) : "memory");
 }
 
 WF_DEVICE void prefetch_map(const TensorMap& map) {
@@ -70,11 +239,14 @@ WF_DEVICE void wgmma_wait(Vector<float, 4> (&sums)[Tiles]) {
   }
 }
 
-// Describes a K-contiguous box at `address` to wgmma. Adding n moves it on by 16 n bytes.
-WF_DEVICE uint64_t box_descriptor(int address) {
+// Describes to wgmma what starts `offset` bytes into a box at `address`. Where the box's rows run
+// along the operand's lines, further boxes of 64 rows follow it.
+WF_DEVICE uint64_t box_descriptor(int address, int offset = 0) {
+  constexpr uint32_t kBoxStride = 64 * kBoxRowBytes / 16 << 16;
   constexpr uint64_t kEightRowStride = uint64_t{kBoxAlignment / 16} << 32;
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-  return kSwizzle128 | kEightRowStride | (static_cast<uint32_t>(address) & 0x3FFFFU) >> 4;
+  return kSwizzle128 | kEightRowStride |
+         ((static_cast<uint32_t>(address) & 0x3FFFFU) / 16 + (kBoxStride + offset / 16));
 }
 
 // Starts sums[64, 8 * Tiles] = a[64, 16] x b[16, 8 * Tiles] (+ sums, if `accumulate`). Each warp
@@ -83,10 +255,10 @@ template <class T, int Tiles>
 WF_DEVICE void wgmma(Vector<float, 4> (&sums)[Tiles], const Words<4>& a, uint64_t b,
                      bool accumulate) {
   // clang-format off
-#define WF_SUMS_1(t) "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3])
-#define WF_SUMS_2(t) WF_SUMS_1(t), WF_SUMS_1((t) + 1)
-#define WF_SUMS_4(t) WF_SUMS_2(t), WF_SUMS_2((t) + 2)
-#define WF_SUMS_8(t) WF_SUMS_4(t), WF_SUMS_4((t) + 4)
+#define WF_TILES_1(t) "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3])
+#define WF_TILES_2(t) WF_TILES_1(t), WF_TILES_1((t) + 1)
+#define WF_TILES_4(t) WF_TILES_2(t), WF_TILES_2((t) + 2)
+#define WF_TILES_8(t) WF_TILES_4(t), WF_TILES_4((t) + 4)
 #define WF_LIST_1 "%0, %1, %2, %3"
 #define WF_LIST_2 WF_LIST_1 ", %4, %5, %6, %7"
 #define WF_LIST_4 WF_LIST_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -96,7 +268,7 @@ WF_DEVICE void wgmma(Vector<float, 4> (&sums)[Tiles], const Words<4>& a, uint64_
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag ", 0;\n"                     \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
                " {" WF_LIST_##tiles "}, " operands ", add, 1, 1, 0;\n}"                  \
-               : WF_SUMS_##tiles(0)                                                      \
+               : WF_TILES_##tiles(0)                                                      \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}))
 #define WF_WGMMA(tiles, ...)                                                             \
   if constexpr (Tiles == (tiles) && std::is_same_v<T, Bf16>) {                           \

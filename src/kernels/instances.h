@@ -70,6 +70,24 @@
   WF_FOR_FLOATS(X, cast_transpose_ragged, CastTranspose, true)                 \
   X(cast_transpose_clear, ClearWord)
 
+// The letters name the left and the right operand's contiguous axis: depth or lines.
+#define WF_HOPPER_WIDTHS(X, name, letters, ...)                                \
+  WF_FOR_16_BIT(X, name##_wide_##letters, HopperGemm, 256, __VA_ARGS__)        \
+  WF_FOR_16_BIT(X, name##_narrow_##letters, HopperGemm, 64, __VA_ARGS__)
+#define WF_HOPPER_LEFTS(X, name, right, source, right_by_lines)                \
+  WF_HOPPER_WIDTHS(X, name, d##right, source, false, right_by_lines)           \
+  WF_HOPPER_WIDTHS(X, name, l##right, source, true, right_by_lines)
+
+#define WF_HOPPER_GEMM_KERNELS(X)                                              \
+  WF_HOPPER_LEFTS(X, gemm_hopper, d, BoxedLeft, false)                         \
+  WF_HOPPER_LEFTS(X, gemm_hopper, l, BoxedLeft, true)
+
+#define WF_HOPPER_REALIGNED_KERNELS(X)                                         \
+  WF_HOPPER_LEFTS(X, gemm_hopper_realigned, d, RealignedLeft, false)           \
+  WF_HOPPER_LEFTS(X, gemm_hopper_realigned, l, RealignedLeft, true)
+
+#define WF_HOPPER_4BIT_KERNELS(X) WF_HOPPER_LEFTS(X, gemm_hopper_4bit, d, FourBitLeft, false)
+
 #define WF_GEMM_HELPER_KERNELS(X)                                              \
   X(gemm_decode_panel, GemmDecodePanel)                                        \
   X(gemm_preshuffle, Preshuffle)                                               \
@@ -86,6 +104,9 @@
   Y(gemm4_mma, WF_GEMM4_MMA_KERNELS)       \
   Y(gemm4_simt, WF_GEMM4_SIMT_KERNELS)     \
   Y(gemm4_simt_tall, WF_GEMM4_SIMT_TALL_KERNELS) \
+  Y(gemm_wgmma, WF_HOPPER_GEMM_KERNELS)    \
+  Y(gemm_realigned_wgmma, WF_HOPPER_REALIGNED_KERNELS) \
+  Y(gemm_4bit_wgmma, WF_HOPPER_4BIT_KERNELS) \
   Y(gemm_helpers, WF_GEMM_HELPER_KERNELS)  \
   WF_PORTABLE_GEMM_MODULES(Y)              \
   Y(quantize, WF_QUANTIZE_KERNELS)         \

@@ -1,6 +1,7 @@
 #include "plan/gemm.h"
 
 #include "core/refusal.h"
+#include "plan/gemm_hopper.h"
 #include "plan/gemm_portable.h"
 #include "plan/tuning.h"
 
@@ -103,6 +104,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
          problem.is_preshuffled() ? "preshuffled " : "", name_of(problem.right.type),
          " weights, which only the CPU multiplies");
   }
+  if (const std::optional<GemmPlan> plan = plan_hopper_gemm(problem, arch)) return *plan;
   return tuned(problem, arch,
                [&](Chooser& chooser) { return plan_portable_gemm(problem, arch, chooser); });
 }
@@ -120,7 +122,12 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
                      {"swapped", tile.swapped},
                      {"splits", schedule.splits},
                      {"split_tiles", schedule.split_tiles}};
-  explain_portable_gemm(text, plan.swapped ? problem.transposed() : problem, plan, arch);
+  const GemmProblem seen = plan.swapped ? problem.transposed() : problem;
+  if (plan.loop == MainLoop::kHopper) {
+    explain_hopper_gemm(text, seen, plan, arch);
+  } else {
+    explain_portable_gemm(text, seen, plan, arch);
+  }
   if (plan.join) {
     text.reasons.push_back(
         concat(schedule.whole_tiles > 0 ? "the last wave's " : "the ", schedule.split_tiles,

@@ -15,6 +15,11 @@ namespace {
 #define WF_IMAGE(module, kernels) cuda_##module,
 constexpr const unsigned char* kImages[] = {WF_MODULES(WF_IMAGE)};
 
+bool needs_wgmma(Module module) {
+  return module == Module::gemm4_wgmma || module == Module::gemm_wgmma ||
+         module == Module::gemm_realigned_wgmma || module == Module::gemm_4bit_wgmma;
+}
+
 class Device final : public Gpu {
  public:
   explicit Device(int index) {
@@ -47,22 +52,30 @@ class Device final : public Gpu {
     const Current current(*this);
     for (int i = 0; i < kKernelCount; ++i) {
       const auto kernel = static_cast<Kernel>(i);
-      if (arch_.has_wgmma || module_of(kernel) != Module::gemm4_wgmma) loaded(kernel);
+      if (arch_.has_wgmma || !needs_wgmma(module_of(kernel))) loaded(kernel);
     }
   }
 
   TensorMap map_tensor(const BoxedRows& tensor) override {
     const Current current(*this);
-    const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.row_bytes),
-                                static_cast<cuuint64_t>(tensor.rows)};
-    const cuuint64_t strides[] = {static_cast<cuuint64_t>(tensor.stride_bytes)};
-    const cuuint32_t box[] = {kBoxRowBytes, static_cast<cuuint32_t>(tensor.box_rows)};
-    const cuuint32_t steps[] = {1, 1};
+    const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.row_bytes / tensor.element_bytes),
+                                static_cast<cuuint64_t>(tensor.rows),
+                                static_cast<cuuint64_t>(tensor.batches)};
+    const cuuint64_t strides[] = {static_cast<cuuint64_t>(tensor.stride_bytes),
+                                  static_cast<cuuint64_t>(tensor.batch_stride_bytes)};
+    const cuuint32_t box[] = {static_cast<cuuint32_t>(tensor.box_row_bytes / tensor.element_bytes),
+                              static_cast<cuuint32_t>(tensor.box_rows), 1};
+    const cuuint32_t steps[] = {1, 1, 1};
+    const auto type =
+        tensor.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+    const auto swizzle = tensor.box_row_bytes == kBoxRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                              : CU_TENSOR_MAP_SWIZZLE_64B;
+    const auto fetch = tensor.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                          : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     CUtensorMap map;
-    check(api_.cuTensorMapEncodeTiled(
-              &map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void*>(tensor.data), sizes,
-              strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    check(api_.cuTensorMapEncodeTiled(&map, type, 3, const_cast<void*>(tensor.data), sizes, strides,
+                                      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, fetch,
+                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
           "describe a tensor to the copy engine");
     return __builtin_bit_cast(TensorMap, map);
   }
@@ -130,9 +143,16 @@ class Device final : public Gpu {
   void launch_bytes(const Launch& launch, const void* params, size_t /*bytes*/,
                     const Submission& submission) override {
     const Current current(*this);
-    CUlaunchAttribute early{};
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
+    std::array<CUlaunchAttribute, 2> attributes{};
+    unsigned count = 0;
+    if (arch_.launches_early) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      attributes[count++].value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (launch.cluster > 1) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      attributes[count++].value.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+    }
     CUlaunchConfig config{};
     config.gridDimX = launch.grid.x;
     config.gridDimY = launch.grid.y;
@@ -142,8 +162,8 @@ class Device final : public Gpu {
     config.blockDimZ = launch.threads.z;
     config.sharedMemBytes = launch.shared_bytes;
     config.hStream = static_cast<CUstream>(submission.stream);
-    config.attrs = &early;
-    config.numAttrs = arch_.launches_early ? 1 : 0;
+    config.attrs = attributes.data();
+    config.numAttrs = count;
     void* arguments[] = {const_cast<void*>(params)};
     check(api_.cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(loaded(launch.kernel)),
                                 arguments, nullptr),

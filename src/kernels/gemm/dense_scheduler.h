@@ -23,9 +23,11 @@ WF_DEVICE GemmTile dense_tile(const GemmParams& p, int piece) {
         tile.depth_begin + lesser(schedule.split_depth, p.product.depth - tile.depth_begin);
   }
   const unsigned batch_tiles = schedule.down * schedule.across;
-  const TilePlace place =
-      place_in_bands(index % batch_tiles, schedule.down, schedule.across, schedule.band);
-  tile.batch = static_cast<int>(index / batch_tiles);
+  if (index >= batch_tiles) {
+    tile.batch = static_cast<int>(index / batch_tiles);
+    index %= batch_tiles;
+  }
+  const TilePlace place = place_in_bands(index, schedule.down, schedule.across, schedule.band);
   tile.row = place.down * schedule.tile_rows;
   tile.column = place.across * schedule.tile_columns;
   tile.rows = lesser(schedule.tile_rows, p.product.rows - tile.row);

@@ -34,6 +34,17 @@ struct TileTarget {
   int length;
   bool row_major;  // lines are the tile's rows, not its columns
   bool accumulate;
+
+  // At most `count` of the tile's rows, from `first` on.
+  [[nodiscard]] WF_DEVICE TileTarget rows(int first, int count) const {
+    TileTarget part = *this;
+    const int line = row_major ? first : 0;
+    part.out.data = out.at(line, first - line);
+    if (bias.data != nullptr) part.bias.data = bias.at(line, first - line);
+    part.lines = row_major ? lesser(lines - first, count) : lines;
+    part.length = row_major ? length : lesser(length - first, count);
+    return part;
+  }
 };
 
 WF_DEVICE TileLines lines_of(const MatrixStack& stack, FloatType type, const GemmTile& tile,

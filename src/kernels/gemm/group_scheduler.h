@@ -41,13 +41,27 @@ class GroupScheduler {
       read_groups(p);
     }
     const int lane = warp_sum(own_end_tile_ <= index ? 1 : 0);
-    group = describe(p, groups_so_far_ - kWarpSize + lane, isa::shuffle(own_begin_, lane),
-                     isa::shuffle(own_end_, lane));
-    group.first_tile = isa::shuffle(own_end_tile_, lane) - group.down * group.across;
+    const Cut cut = {isa::shuffle(own_cut_.down, lane), isa::shuffle(own_cut_.across, lane),
+                     isa::shuffle(own_cut_.share, lane)};
+    const Ragged ragged = p.product.ragged;
+    group = {.whole = extent_of(p, groups_so_far_ - kWarpSize + lane,
+                                isa::shuffle(own_begin_, lane), isa::shuffle(own_end_, lane)),
+             .first_tile = isa::shuffle(own_end_tile_, lane) - cut.down * cut.across,
+             .down = cut.down,
+             .across = cut.across,
+             .tile_rows = ragged == Ragged::kRows ? cut.share : p.schedule.tile_rows,
+             .tile_columns = ragged == Ragged::kColumns ? cut.share : p.schedule.tile_columns};
     return true;
   }
 
  private:
+  // How a group divides into tiles. `share` is their size along a ragged axis.
+  struct Cut {
+    int down;
+    int across;
+    int share;
+  };
+
   WF_DEVICE static int lane() { return isa::opaque(isa::thread_x()) % kWarpSize; }
 
   WF_DEVICE void read_groups(const GemmParams& p) {
@@ -64,12 +78,11 @@ class GroupScheduler {
       const int neighbours = isa::shuffle(own_end_, greater(lane() - 1, 0));
       own_begin_ = lane() == 0 ? before : neighbours;
     }
-    int tiles = 0;
-    if (index < product.batches || has_zero_tail(product)) {
-      const Group group = describe(p, index, own_begin_, own_end_);
-      tiles = group.down * group.across;
-    }
-    own_end_tile_ = tiles_so_far_ + warp_scan(tiles, [](int a, int b) { return a + b; });
+    own_cut_ = {};
+    if (index < product.batches || has_zero_tail(product))
+      own_cut_ = cut_of(p, extent_of(p, index, own_begin_, own_end_));
+    own_end_tile_ = tiles_so_far_ +
+                    warp_scan(own_cut_.down * own_cut_.across, [](int a, int b) { return a + b; });
     tiles_so_far_ = isa::shuffle(own_end_tile_, kWarpSize - 1);
     groups_so_far_ += kWarpSize;
   }
@@ -79,47 +92,35 @@ class GroupScheduler {
            (product.ragged == Ragged::kRows || product.ragged == Ragged::kColumns);
   }
 
-  WF_DEVICE static int even_share(int length, int tiles, int granule) {
-    return round_up(ceil_div<unsigned>(length, greater(tiles, 1)), granule);
-  }
-
-  WF_DEVICE static Group describe(const GemmParams& p, int index, int begin, int end) {
-    const GemmSchedule& schedule = p.schedule;
+  WF_DEVICE static GemmTile extent_of(const GemmParams& p, int index, int begin, int end) {
     const Product product = product_of(p, index);
     const bool tail = index >= p.product.batches;
-    Group group = {.whole = {.batch = tail ? 0 : index,
-                             .row = 0,
-                             .column = 0,
-                             .rows = product.rows,
-                             .columns = product.columns,
-                             .depth_begin = 0,
-                             .depth_end = tail ? 0 : product.depth,
-                             .part = GemmTile::kWhole,
-                             .biased = !tail},
-                   .first_tile = 0,
-                   .down = schedule.down,
-                   .across = schedule.across,
-                   .tile_rows = schedule.tile_rows,
-                   .tile_columns = schedule.tile_columns};
-    if (product.ragged == Ragged::kRows) {
-      group.whole.row = begin;
-      group.whole.rows = end - begin;
-      group.down = ceil_div<unsigned>(end - begin, schedule.tile_rows);
-      group.tile_rows = even_share(end - begin, group.down, schedule.granule);
-    } else if (product.ragged == Ragged::kColumns) {
-      group.whole.column = begin;
-      group.whole.columns = end - begin;
-      group.across = ceil_div<unsigned>(end - begin, schedule.tile_columns);
-      group.tile_columns = even_share(end - begin, group.across, schedule.granule);
-    } else if (product.ragged == Ragged::kDepth) {
-      group.whole.depth_begin = begin;
-      group.whole.depth_end = end;
-      if (begin == end && product.accumulate && product.bias.data == nullptr) group.down = 0;
-    } else {
-      group.down = ceil_div<unsigned>(product.rows, schedule.tile_rows);
-      group.across = ceil_div<unsigned>(product.columns, schedule.tile_columns);
+    const auto first = [&](Ragged axis) { return p.product.ragged == axis ? begin : 0; };
+    const auto last = [&](Ragged axis, int size) { return p.product.ragged == axis ? end : size; };
+    return {.batch = tail ? 0 : index,
+            .row = first(Ragged::kRows),
+            .column = first(Ragged::kColumns),
+            .rows = last(Ragged::kRows, product.rows) - first(Ragged::kRows),
+            .columns = last(Ragged::kColumns, product.columns) - first(Ragged::kColumns),
+            .depth_begin = first(Ragged::kDepth),
+            .depth_end = tail ? 0 : last(Ragged::kDepth, product.depth),
+            .part = GemmTile::kWhole,
+            .biased = !tail};
+  }
+
+  WF_DEVICE static Cut cut_of(const GemmParams& p, const GemmTile& whole) {
+    const Product& product = p.product;
+    if (product.ragged == Ragged::kDepth && whole.depth_begin == whole.depth_end &&
+        product.accumulate && product.bias.data == nullptr) {
+      return {};
     }
-    return group;
+    const unsigned down = ceil_div<unsigned>(whole.rows, p.schedule.tile_rows);
+    const unsigned across = ceil_div<unsigned>(whole.columns, p.schedule.tile_columns);
+    const bool by_rows = product.ragged == Ragged::kRows;
+    const unsigned share = ceil_div<unsigned>(by_rows ? whole.rows : whole.columns,
+                                              greater(by_rows ? down : across, 1));
+    return {static_cast<int>(down), static_cast<int>(across),
+            static_cast<int>(round_up(share, p.schedule.granule))};
   }
 
   int groups_so_far_ = 0;
@@ -127,6 +128,7 @@ class GroupScheduler {
   int own_begin_ = 0;
   int own_end_ = 0;
   int own_end_tile_ = 0;
+  Cut own_cut_ = {};
 };
 
 }  // namespace wavefit

@@ -28,10 +28,18 @@ class PairTable {
     }
   }
 
-  // One dot product picks the byte, scales it to a row and adds this lane's column.
   [[nodiscard]] WF_DEVICE uint32_t decode(uint32_t packed, unsigned byte) const {
-    const uint32_t selector = uint32_t{DecodeTables::kPairRowBytes} << (8 * byte);
-    return isa::load_shared<uint32_t>(static_cast<int>(isa::dot4(packed, selector, lane_column_)));
+    return look_up(packed, selector(byte), lane_column_);
+  }
+
+  // The same in parts. One dot product picks the byte, scales it to a row and adds this lane's
+  // column.
+  [[nodiscard]] WF_DEVICE uint32_t column() const { return lane_column_; }
+  WF_DEVICE static uint32_t selector(unsigned byte) {
+    return uint32_t{DecodeTables::kPairRowBytes} << (8 * byte);
+  }
+  WF_DEVICE static uint32_t look_up(uint32_t packed, uint32_t selector, uint32_t column) {
+    return isa::load_shared<uint32_t>(static_cast<int>(isa::dot4(packed, selector, column)));
   }
 
  private:

@@ -69,11 +69,11 @@ class Gemm4Wgmma {
     const int box_tokens = static_cast<int>(lesser(p.m, Tokens));
     isa::arrive_expecting(barrier,
                           (p.schedule.group_rows + kWgmmaSpans * box_tokens) * kBoxRowBytes);
-    isa::copy_box(address, p.weight_map, tile.first_row, k / 2, barrier);
+    isa::copy_box(address, p.weight_map, {k / 2, tile.first_row}, barrier);
     WF_UNROLL
     for (int span = 0; span < kWgmmaSpans; ++span) {
       isa::copy_box(address + map.activations(span), p.activation_map,
-                    static_cast<int>(tile.first_token), 2 * (k + span * kWgmmaSpan), barrier);
+                    {2 * (k + span * kWgmmaSpan), static_cast<int>(tile.first_token)}, barrier);
     }
   }
 
@@ -86,7 +86,7 @@ class Gemm4Wgmma {
     const int thread = isa::thread_x() - kWgmmaConsumerWarps * kWarpSize;
     const bool copies = place.row_warp == 0 && place.lane == 0;
     if (copies) {
-      if (first_k < tile.k_end) isa::prefetch_box(p.weight_map, tile.first_row, first_k / 2);
+      if (first_k < tile.k_end) isa::prefetch_box(p.weight_map, {first_k / 2, tile.first_row});
       isa::prefetch_map(p.weight_map);
       isa::prefetch_map(p.activation_map);
     }

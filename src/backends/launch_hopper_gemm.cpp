@@ -1,0 +1,91 @@
+#include "backends/launch_hopper_gemm.h"
+
+#include "backends/launch_gemm_list.h"
+
+namespace wavefit {
+namespace {
+
+// A stride that is never used must still be a multiple of 16 bytes.
+int64_t usable_stride(int64_t bytes, int64_t count) { return count > 1 ? bytes : 16; }
+
+BoxedRows boxes_of(const MatrixStack& operand, const OperandForm& form, int lines,
+                   const RingShape& ring, const Product& product) {
+  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const int rows = by_lines ? product.depth : lines;
+  const int batches = operand.batch_stride != 0 ? product.batches : 1;
+  BoxedRows boxes = {
+      .data = operand.data,
+      .rows = rows,
+      .row_bytes = int64_t{2} * (by_lines ? lines : product.depth),
+      .stride_bytes = usable_stride(2 * leading_stride(operand, form.contiguous), rows),
+      .box_rows = by_lines ? HopperTile::kDepth : ring.box_lines,
+      .element_bytes = 2,
+      .batches = batches,
+      .batch_stride_bytes = usable_stride(2 * operand.batch_stride, batches),
+      .reads_ahead = product.ragged == Ragged::kNone};
+  if (product.ragged == Ragged::kDepth) {  // see BoxFeeder::feed
+    boxes.batches = boxes.rows;
+    boxes.batch_stride_bytes = boxes.stride_bytes;
+    boxes.rows = HopperTile::kDepth;
+  }
+  return boxes;
+}
+
+BoxedRows packed_boxes(const Weight4bit& weight, const OperandForm& form, const Product& product) {
+  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const int box_row_bytes = by_lines ? HopperTile::kRows / 2 : kBoxRowBytes;
+  return {.data = weight.packed,
+          .rows = by_lines ? product.depth : product.rows,
+          .row_bytes = (by_lines ? product.rows : product.depth) / 2,
+          .stride_bytes = leading_stride(product.left, form.contiguous) / 2,
+          .box_rows = FourBitSlot::kPackedBytes / box_row_bytes,
+          .box_row_bytes = box_row_bytes,
+          .batches = product.batches,
+          .batch_stride_bytes = usable_stride(product.left.batch_stride / 2, product.batches),
+          .reads_ahead = true};
+}
+
+OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& shape,
+                    const Product& product, const Weight4bit& weight) {
+  OperandMaps maps = {};
+  if (shape.source == LeftSource::kBoxes)
+    maps.left =
+        gpu.map_tensor(boxes_of(product.left, problem.left, product.rows, shape.left, product));
+  if (shape.source == LeftSource::kFourBit)
+    maps.left = gpu.map_tensor(packed_boxes(weight, problem.left, product));
+  if (shape.right.box_lines != RingShape::kFitted)
+    maps.right = gpu.map_tensor(
+        boxes_of(product.right, problem.right, product.columns, shape.right, product));
+  return maps;
+}
+
+}  // namespace
+
+void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
+                        const GemmParams& params, std::span<const Product> list, void* workspace,
+                        const Submission& submission) {
+  HopperParams hopper = {params, plan.hopper, nullptr, {}, {}};
+  if (list.empty()) {
+    hopper.maps = maps_of(gpu, problem, plan.hopper, params.product, params.weight);
+    if (plan.hopper.right.box_lines == RingShape::kFitted) {
+      BoxedRows boxes = boxes_of(params.product.right, problem.right, problem.columns,
+                                 plan.hopper.right, params.product);
+      for (int i = 0; i < plan.schedule.tile_columns / HopperTile::kWidthStep; ++i) {
+        boxes.box_rows = (i + 1) * HopperTile::kWidthStep / plan.hopper.cluster;
+        hopper.fitted_maps[i] = gpu.map_tensor(boxes);
+      }
+    }
+  } else {
+    std::vector<OperandMaps> maps;
+    maps.reserve(list.size());
+    for (const Product& entry : list) maps.push_back(maps_of(gpu, problem, plan.hopper, entry, {}));
+    const auto address = reinterpret_cast<uintptr_t>(workspace);
+    void* table =
+        static_cast<char*>(workspace) + (round_up(address, alignof(OperandMaps)) - address);
+    upload(gpu, std::as_bytes(std::span(maps)), table, submission);
+    hopper.listed_maps = static_cast<const OperandMaps*>(table);
+  }
+  gpu.launch(plan.launches[0], hopper, submission);
+}
+
+}  // namespace wavefit

@@ -1,0 +1,150 @@
+// Warpgroup MMA of any width, on the leading part of one set of sums.
+#pragma once
+
+#include "isa/hopper.h"
+
+namespace wavefit::isa {
+
+// Each warp holds 16 rows. Its sums come in fours for each 8 columns, as those of mma_16x8x16 do.
+template <int MostWidth>
+struct WideSums {
+  static_assert(MostWidth == 64 || MostWidth == 256);
+  static constexpr int kCount = MostWidth / 2;
+
+  float values[kCount];
+};
+
+// A plain assignment under a condition would become a select of every sum.
+template <int MostWidth>
+WF_DEVICE void clear(WideSums<MostWidth>& sums) {
+  WF_UNROLL
+  for (float& sum : sums.values) asm volatile("mov.b32 %0, 0;" : "=f"(sum));
+}
+
+// Plain additions in two branches would be merged, with a register for every addend.
+WF_DEVICE void add_in_place(float& sum, float addend) {
+  asm volatile("add.rn.f32 %0, %0, %1;" : "+f"(sum) : "f"(addend));
+}
+
+// Waits until at most `Pending` committed groups are unfinished.
+template <int Pending>
+WF_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Waits for them all, and keeps the compiler from reading `sums` sooner.
+template <int MostWidth>
+WF_DEVICE void wgmma_wait(WideSums<MostWidth>& sums) {
+  wgmma_wait<0>();
+  WF_UNROLL
+  for (float& sum : sums.values) asm volatile("" : "+f"(sum));
+}
+
+// clang-format off
+#define WF_WIDTHS_TO_64(X, ...) \
+  X(16, __VA_ARGS__) X(32, __VA_ARGS__) X(48, __VA_ARGS__) X(64, __VA_ARGS__)
+#define WF_WIDTHS_TO_256(X, ...) WF_WIDTHS_TO_64(X, __VA_ARGS__) \
+  X(80, __VA_ARGS__) X(96, __VA_ARGS__) X(112, __VA_ARGS__) X(128, __VA_ARGS__) \
+  X(144, __VA_ARGS__) X(160, __VA_ARGS__) X(176, __VA_ARGS__) X(192, __VA_ARGS__) \
+  X(208, __VA_ARGS__) X(224, __VA_ARGS__) X(240, __VA_ARGS__) X(256, __VA_ARGS__)
+
+#define WF_SUMS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define WF_SUMS_32 WF_SUMS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define WF_SUMS_48 WF_SUMS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define WF_SUMS_64 WF_SUMS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define WF_SUMS_80 WF_SUMS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define WF_SUMS_96 WF_SUMS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define WF_SUMS_112 WF_SUMS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define WF_SUMS_128 WF_SUMS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define WF_SUMS_144 WF_SUMS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define WF_SUMS_160 WF_SUMS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define WF_SUMS_176 WF_SUMS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define WF_SUMS_192 WF_SUMS_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define WF_SUMS_208 WF_SUMS_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define WF_SUMS_224 WF_SUMS_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define WF_SUMS_240 WF_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define WF_SUMS_256 WF_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+
+#define WF_BIND_2(i) "+f"(sums.values[i]), "+f"(sums.values[(i) + 1])
+#define WF_BIND_8(i) WF_BIND_2(i), WF_BIND_2((i) + 2), WF_BIND_2((i) + 4), WF_BIND_2((i) + 6)
+#define WF_BIND_32(i) WF_BIND_8(i), WF_BIND_8((i) + 8), WF_BIND_8((i) + 16), WF_BIND_8((i) + 24)
+
+// Unused constants take the place of absent sums, so that the later operands keep their numbers.
+#define WF_SKIP_8 "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0),
+#define WF_SKIP_32 WF_SKIP_8 WF_SKIP_8 WF_SKIP_8 WF_SKIP_8
+#define WF_BIND_TO_64 WF_BIND_32(0) : WF_SKIP_32 WF_SKIP_32 WF_SKIP_32
+#define WF_BIND_TO_256 WF_BIND_32(0), WF_BIND_32(32), WF_BIND_32(64), WF_BIND_32(96) :
+
+// The choice of width is inside the one statement. As C++ it takes the compiler many minutes.
+#define WF_WGMMA_LABEL(width, ...) ", width" #width
+#define WF_WGMMA_CASE(width, type, group)                                                  \
+  "width" #width ":\n"                                                                     \
+  "wgmma.fence.sync.aligned;\n"                                                            \
+  group("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type                \
+        " {" WF_SUMS_##width "}, ")                                                        \
+  "wgmma.commit_group.sync.aligned;\n"                                                     \
+  "bra.uni done;\n"
+#define WF_WGMMA_GROUP(most, type, group, ...)                                             \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %129, 0;\n"                           \
+               "widths: .branchtargets done" WF_WIDTHS_TO_##most(WF_WGMMA_LABEL, 0) ";\n"  \
+               "brx.idx.uni %128, widths;\n"                                               \
+               WF_WIDTHS_TO_##most(WF_WGMMA_CASE, type, group) "done:\n}"                  \
+               : WF_BIND_TO_##most                                                         \
+                 "r"(sixteens), "r"(int{accumulate}), "n"(int{RightByLines}), __VA_ARGS__)
+#define WF_WGMMA_GROUP_AS(...)                                                             \
+  if constexpr (MostWidth == 64) {                                                         \
+    WF_WGMMA_GROUP(64, __VA_ARGS__);                                                       \
+  } else {                                                                                 \
+    WF_WGMMA_GROUP(256, __VA_ARGS__);                                                      \
+  }
+#define WF_WGMMA_GROUP_OF_T(...)                                                           \
+  if constexpr (std::is_same_v<T, Bf16>) {                                                 \
+    WF_WGMMA_GROUP_AS("bf16", __VA_ARGS__)                                                 \
+  } else {                                                                                 \
+    WF_WGMMA_GROUP_AS("f16", __VA_ARGS__)                                                  \
+  }
+#define WF_FROM_SHARED(start)                                                              \
+  start "%132, %136, add, 1, 1, %131, %130;\n" start "%133, %137, 1, 1, 1, %131, %130;\n"  \
+  start "%134, %138, 1, 1, 1, %131, %130;\n" start "%135, %139, 1, 1, 1, %131, %130;\n"
+#define WF_FROM_REGISTERS(start)                                                           \
+  start "{%131, %132, %133, %134}, %139, add, 1, 1, %130;\n"                               \
+  start "{%135, %136, %137, %138}, %140, 1, 1, 1, %130;\n"
+#define WF_FOUR_FROM_REGISTERS(start) WF_FROM_REGISTERS(start)                             \
+  start "{%141, %142, %143, %144}, %149, 1, 1, 1, %130;\n"                                 \
+  start "{%145, %146, %147, %148}, %150, 1, 1, 1, %130;\n"
+#define WF_TWO_SLICES(i)                                                                   \
+  "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]), "r"(a[(i) + 1][0]),              \
+  "r"(a[(i) + 1][1]), "r"(a[(i) + 1][2]), "r"(a[(i) + 1][3]), "l"(b[i].descriptor),        \
+  "l"(b[(i) + 1].descriptor)
+// clang-format on
+
+// A descriptor of lines in shared memory.
+template <bool ByLines>
+struct SharedSlice {
+  uint64_t descriptor;
+};
+
+// Starts and commits sums[64, 16 * sixteens] = a x b^T (+ sums, if `accumulate`), for slices that
+// are each 16 deep. The whole warpgroup gives the same `sixteens`, from 0 to MostWidth / 16.
+template <class T, int MostWidth, bool LeftByLines, bool RightByLines>
+WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens,
+                           const SharedSlice<LeftByLines> (&a)[4],
+                           const SharedSlice<RightByLines> (&b)[4], bool accumulate) {
+  WF_WGMMA_GROUP_OF_T(WF_FROM_SHARED, "n"(int{LeftByLines}), "l"(a[0].descriptor),
+                      "l"(a[1].descriptor), "l"(a[2].descriptor), "l"(a[3].descriptor),
+                      "l"(b[0].descriptor), "l"(b[1].descriptor), "l"(b[2].descriptor),
+                      "l"(b[3].descriptor))
+}
+
+// The same with `a` in registers, laid out as for mma_16x8x16.
+template <class T, int MostWidth, bool RightByLines, int Slices>
+WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens, const Words<4> (&a)[Slices],
+                           const SharedSlice<RightByLines> (&b)[Slices], bool accumulate) {
+  if constexpr (Slices == 2) {
+    WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, WF_TWO_SLICES(0))
+  } else {
+    WF_WGMMA_GROUP_OF_T(WF_FOUR_FROM_REGISTERS, WF_TWO_SLICES(0), WF_TWO_SLICES(2))
+  }
+}
+
+}  // namespace wavefit::isa

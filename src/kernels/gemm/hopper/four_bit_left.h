@@ -1,0 +1,190 @@
+// A 4-bit weight as the left operand. The consumers decode it into registers
+// while the tensor cores work on the slices before.
+#pragma once
+
+#include "kernels/gemm/hopper/jobs.h"
+#include "kernels/gemm4/pair_table.h"
+#include "kernels/scales.h"
+
+namespace wavefit {
+
+// Stored rows run along the depth, or along the lines if `ByLines`. A box holds 128 bytes of 128
+// such rows, or 64 bytes of 256. Two warps decode its scales, and the first also starts its copy.
+template <class T, bool ByLines>
+class FourBitLeft {
+ public:
+  static constexpr int kFeederWarps = 2;
+  static constexpr int kArrivals = 1 + kFeederWarps;
+  static constexpr int kSlotSteps = FourBitSlot::kSteps;
+  static constexpr bool kHasMap = true;
+  using Slice = Words<4>;
+
+  WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& /*foreseen*/,
+                             int thread) {
+    isa::wait_for_earlier_kernels();
+    const ScaleDecoder decode(p.weight, base + p.shape.tables() + DecodeTables::kNestedCode,
+                              thread);
+    isa::team_barrier(kFeederTeam, kFeederWarps * kWarpSize);
+    Ring ring = left_ring(p.shape, base);
+    for_each_job(base, {}, [&](const GemmTile& tile) { feed_tile(p, tile, decode, ring, thread); });
+  }
+
+  WF_DEVICE FourBitLeft(const HopperParams& p, int base, int warp)
+      : odd_scales_(chunks_pair_up(p) ? 0 : kScalePartBytes) {
+    const PairTable table(base + p.shape.tables(), lane());
+    table.fill<T>(p.codebook, warp, HopperTile::kConsumerWarps);
+    isa::team_barrier(kConsumerTeam, HopperTile::kConsumerWarps * kWarpSize);
+    const unsigned row = lane() / 4;
+    if constexpr (ByLines) {
+      packed_ = row * kBoxRowBytes / 2 + (8 * warp ^ row / 2 * kChunkBytes);
+      scales_ = scale_offset(row, chunks_pair_up(p) ? warp / 4 * 2 : warp / 2);
+    } else {
+      packed_ = (16 * warp + row) * kBoxRowBytes + row * kChunkBytes;
+      scales_ = scale_offset(16 * warp + row, 0);
+    }
+    packed_ = isa::pinned(packed_);
+    scales_ = isa::pinned(scales_);
+    column_ = isa::pinned(table.column());
+    selector_ = isa::pinned(PairTable::selector(lane() % 4));
+  }
+
+  WF_DEVICE void start(const HopperParams& /*p*/, const GemmTile& /*tile*/) {}
+
+  template <int Count, class FreeSlices>
+  WF_DEVICE void read(Slice (&slices)[Count], int slot, int step, int first_slice,
+                      const FreeSlices& free_slices) const {
+    if constexpr (ByLines) free_slices();  // whose scales leave no room to load ahead
+    Part parts[Count / 2];
+    WF_UNROLL
+    for (int i = 0; i < Count / 2; ++i) parts[i] = look_up(slot, step, first_slice / 2 + i);
+    if constexpr (!ByLines) free_slices();
+    WF_UNROLL
+    for (int i = 0; i < 4 * Count; ++i) {
+      const Part& part = parts[i / 8];
+      const uint32_t pair =
+          isa::scale_pair<T>(part.codes[i % 8], part.scales[ByLines ? i % 8 / 2 : i % 2]);
+      slices[i / 4][i % 4] = ByLines ? isa::transpose_matrix(pair) : pair;
+    }
+  }
+
+ private:
+  // Half a step: pairs of codes in the order of two slices, and the scales of their stored rows.
+  struct Part {
+    uint32_t codes[8];
+    Words<ByLines ? 4 : 2> scales;
+  };
+
+  // The four lanes of a stored row all read its words, and each takes one byte of every word.
+  [[nodiscard]] WF_DEVICE Part look_up(int slot, int step, int odd) const {
+    const int index = 2 * step + odd;
+    Part part;
+    if constexpr (ByLines) {
+      part.scales = isa::load_shared<Words<4>>(slot + scales_ + index * kScalePartBytes);
+      WF_UNROLL
+      for (int octet = 0; octet < 4; ++octet) {
+        const auto words =
+            isa::load_shared<Words<2>>(slot + packed_ + (4 * index + octet) * 4 * kBoxRowBytes);
+        WF_UNROLL
+        for (int half = 0; half < 2; ++half)
+          part.codes[2 * octet + half] = PairTable::look_up(words[half], selector_, column_);
+      }
+    } else {
+      part.scales = isa::load_shared<Words<2>>(slot + scales_ + 2 * step * kScalePartBytes +
+                                               odd * odd_scales_);
+      WF_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto words = isa::load_shared<Words<4>>(slot + (packed_ ^ index * kChunkBytes) +
+                                                      half * 8 * kBoxRowBytes);
+        WF_UNROLL
+        for (int word = 0; word < 4; ++word)
+          part.codes[2 * word + half] = PairTable::look_up(words[word], selector_, column_);
+      }
+    }
+    return part;
+  }
+
+  static constexpr int kConsumerTeam = 0;
+  static constexpr int kFeederTeam = 1;
+  static constexpr int kSlotDepth = kSlotSteps * HopperTile::kDepth;
+  static constexpr int kRowChunks = (ByLines ? HopperTile::kRows : kSlotDepth) / kChunkElements;
+  static constexpr int kBoxRows = FourBitSlot::kPackedBytes / kChunkBytes / kRowChunks;
+  static constexpr int kScalePartBytes = ByLines ? 512 : 64;
+
+  WF_DEVICE static unsigned lane() { return static_cast<unsigned>(isa::thread_x()) % kWarpSize; }
+
+  WF_DEVICE static uint32_t row_chunks(const HopperParams& p) {
+    return static_cast<uint32_t>(
+        (ByLines ? p.product.left.column_stride : p.product.left.row_stride) >> kChunkShift);
+  }
+
+  // Whether each odd chunk of a row has the scale of the one before it.
+  WF_DEVICE static bool chunks_pair_up(const HopperParams& p) {
+    return p.weight.block_shift > kChunkShift && row_chunks(p) % 2 == 0;
+  }
+
+  // The scales that one lane needs for 32 of the depth lie together.
+  WF_DEVICE static int scale_offset(unsigned row, unsigned chunk) {
+    return FourBitSlot::kPackedBytes + chunk * (ByLines ? 128 : kScalePartBytes) +
+           (ByLines ? row / 32 * kScalePartBytes + row % 8 * 16 + row / 8 % 4 * 4
+                    : row / 16 * 512 + row % 8 * 8 + row / 8 % 2 * 4);
+  }
+
+  WF_DEVICE static void start_copy(const HopperParams& p, const GemmTile& tile, int k,
+                                   const Ring& ring) {
+    isa::arrive_expecting(ring.full(), tile.rows > 0 ? FourBitSlot::kPackedBytes : 0);
+    if (tile.rows == 0) return;
+    const int batch = p.product.left.batch_stride != 0 ? tile.batch : 0;
+    isa::copy_box(ring.slot(), p.maps.left,
+                  {(ByLines ? tile.row : k) / 2, ByLines ? k : tile.row, batch}, ring.full(),
+                  isa::cache_policy(p.shape.left.read_once));
+  }
+
+  // A thread takes an even chunk of eight rows, and then the odd one if that differs. What lies
+  // past the depth gets a scale of zero, because zero bytes do not stand for zeros.
+  WF_DEVICE static void feed_tile(const HopperParams& p, const GemmTile& tile,
+                                  const ScaleDecoder& decode, Ring& ring, unsigned thread) {
+    constexpr int kRowThreads = kRowChunks / 2;
+    constexpr int kRowStep = kFeederWarps * kWarpSize / kRowThreads;
+    constexpr int kCount = kBoxRows / kRowStep;
+    const int first_row = static_cast<int>(thread / kRowThreads);
+    const int even_chunk = static_cast<int>(2 * (thread % kRowThreads));
+    const int passes = chunks_pair_up(p) ? 1 : 2;
+    auto corner = static_cast<uint32_t>(
+        p.product.left.index(tile.batch, tile.row, tile.depth_begin) >> kChunkShift);
+    WF_NO_UNROLL
+    for (int k = tile.depth_begin; k < tile.depth_end; k += kSlotDepth, ring.advance()) {
+      WF_NO_UNROLL
+      for (int chunk = even_chunk; chunk < even_chunk + passes; ++chunk) {
+        const bool exists =
+            tile.rows > 0 && chunk * kChunkElements < (ByLines ? tile.rows : tile.depth_end - k);
+        const int rows = exists ? (ByLines ? tile.depth_end - k : tile.rows) - first_row : 0;
+        const uint32_t first = corner + first_row * row_chunks(p) + chunk;
+        StoredScale stored[kCount];
+        load_scales(stored, p.weight, [&](int i) {
+          return i * kRowStep < rows ? first + i * kRowStep * row_chunks(p) : 0;
+        });
+        if (chunk == even_chunk) {
+          ring.wait_until_empty();
+          if (thread == 0) start_copy(p, tile, k, ring);
+        }
+        float scales[kCount];
+        decode(scales, stored);
+        const int target = ring.slot() + scale_offset(first_row, chunk) - scale_offset(0, 0);
+        WF_UNROLL
+        for (int i = 0; i < kCount; ++i)
+          isa::store_shared(target + scale_offset(i * kRowStep, 0),
+                            i * kRowStep < rows ? isa::split_in_two<T>(scales[i]) : 0U);
+      }
+      release(ring.full());
+      corner += ByLines ? kBoxRows * row_chunks(p) : kRowChunks;
+    }
+  }
+
+  int odd_scales_;  // from an even chunk's
+  uint32_t column_;
+  uint32_t selector_;
+  int packed_;
+  int scales_;
+};
+
+}  // namespace wavefit

@@ -1,0 +1,21 @@
+// What the host passes to the Hopper main loop.
+#pragma once
+
+#include "kernels/gemm/params.h"
+#include "layout/hopper_gemm.h"
+
+namespace wavefit {
+
+struct OperandMaps {
+  TensorMap left;
+  TensorMap right;
+};
+
+struct HopperParams : GemmParams {
+  HopperShape shape;
+  const OperandMaps* listed_maps;  // on the device, for each entry of a list
+  OperandMaps maps;
+  TensorMap fitted_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of the right operand
+};
+
+}  // namespace wavefit

@@ -1,0 +1,243 @@
+#include "plan/gemm_hopper.h"
+
+#include <bit>
+
+#include "core/refusal.h"
+#include "plan/gemm_hopper_cost.h"
+#include "plan/tuning.h"
+
+namespace wavefit {
+namespace {
+
+struct Choice {
+  LeftSource source;
+  int width;
+  int cluster;
+  int per_unit;  // workgroups on a compute unit
+  bool narrow;
+};
+
+bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::kLines; }
+
+// The copy engine cannot start a box at any element of a contiguous axis, so that may not be
+// ragged.
+bool can_run(const GemmProblem& problem, LeftSource source) {
+  if (problem.ragged == Ragged::kRows) return false;
+  if (problem.ragged == Ragged::kColumns && by_lines(problem.right)) return false;
+  if (problem.ragged == Ragged::kDepth)
+    return source == LeftSource::kBoxes && by_lines(problem.left) && by_lines(problem.right);
+  if (problem.four_bit)
+    return source == LeftSource::kFourBit && problem.left.aligned && !by_lines(problem.right);
+  if (source == LeftSource::kRealigned)
+    return !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither;
+  return source == LeftSource::kBoxes;
+}
+
+// A source's instances are listed by right layout, left layout, width and type.
+Kernel kernel_for(const GemmProblem& problem, const HopperShape& shape) {
+  constexpr Kernel kFirst[] = {Kernel::gemm_hopper_wide_dd_bf16,
+                               Kernel::gemm_hopper_realigned_wide_dd_bf16,
+                               Kernel::gemm_hopper_4bit_wide_dd_bf16};
+  const int offset =
+      (by_lines(problem.right) ? 8 : 0) + (by_lines(problem.left) ? 4 : 0) + (shape.narrow ? 2 : 0);
+  return for_type(
+      static_cast<Kernel>(static_cast<int>(kFirst[static_cast<int>(shape.source)]) + offset),
+      problem.type);
+}
+
+RingShape ring_of_boxes(int lines, int box_lines) {
+  return {2, round_up(round_up(lines, box_lines) * kBoxRowBytes, kBoxAlignment), box_lines};
+}
+
+// Rows past a tensor's end are slow to copy, so a box holds no more lines than there are.
+RingShape left_ring(const GemmProblem& problem, LeftSource source) {
+  if (source == LeftSource::kRealigned) return {2, RealignedSlot::kBytes, 0};
+  if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
+  const int lines = lesser(problem.rows, HopperTile::kRows);
+  return ring_of_boxes(lines, by_lines(problem.left) ? HopperTile::kBoxLines : lines);
+}
+
+RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
+  const int lines = lesser(problem.columns, choice.width);
+  if (by_lines(problem.right)) return ring_of_boxes(lines, HopperTile::kBoxLines);
+  if (problem.ragged == Ragged::kColumns)
+    return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
+  return ring_of_boxes(lines, choice.cluster > 1 ? choice.width / choice.cluster : lines);
+}
+
+// Each slot in turn goes to the ring that holds fewer steps, for as long as one fits.
+HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
+                      const GemmSchedule& schedule, const Arch& arch) {
+  HopperShape shape = {.source = choice.source,
+                       .cluster = choice.cluster,
+                       .narrow = choice.narrow,
+                       .left = left_ring(problem, choice.source),
+                       .right = right_ring(problem, choice),
+                       .balances = false,
+                       .streams_out = problem.is_grouped()};
+  if (!problem.is_grouped() && problem.batches == 1) {
+    shape.left.read_once = schedule.across == 1 && schedule.down > 1;
+    shape.right.read_once = schedule.down == 1 && schedule.across > 1;
+  }
+  const int slot_steps = choice.source == LeftSource::kFourBit ? FourBitSlot::kSteps : 1;
+  // The driver keeps 1 KB for each workgroup.
+  const int room = choice.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
+  const auto grow = [&](RingShape& ring) {
+    const bool fits = ring.slots < RingShape::kMostSlots && shape.bytes() + ring.slot_bytes <= room;
+    if (fits) ++ring.slots;
+    return fits;
+  };
+  while (shape.left.slots * slot_steps < shape.right.slots
+             ? grow(shape.left) || grow(shape.right)
+             : grow(shape.right) || grow(shape.left)) {
+  }
+  return shape;
+}
+
+// As few workers as take no more rounds, so that all end together.
+int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int most) {
+  if (problem.is_grouped())
+    return static_cast<int>(
+        lesser(problem.most_tiles(schedule.tile_rows, schedule.tile_columns), most));
+  if (schedule.whole_tiles > 0 && schedule.splits > 1) return most;
+  return ceil_div(schedule.pieces(), ceil_div(schedule.pieces(), most));
+}
+
+class Search {
+ public:
+  Search(const Arch& arch, Chooser& chooser) : arch_(arch), chooser_(chooser) {}
+
+  // `problem` is as the loop would see it.
+  void consider(const GemmProblem& problem, bool swapped) {
+    const int widest = lesser(round_up(problem.columns, HopperTile::kWidthStep), HopperTile::kWide);
+    for (const LeftSource source :
+         {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit}) {
+      if (!can_run(problem, source)) continue;
+      for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
+        // A group's tiles fit themselves to it, so only the rings depend on the width.
+        if (problem.ragged == Ragged::kColumns && width != widest &&
+            !std::has_single_bit(static_cast<unsigned>(width)))
+          continue;
+        for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
+          consider_splits(problem, swapped, {source, width, cluster, 1, false});
+          if (width > HopperTile::kNarrow) continue;
+          for (const int per_unit : {1, 2})
+            consider_splits(problem, swapped, {source, width, cluster, per_unit, true});
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] const GemmPlan& best() const { return best_; }
+
+ private:
+  void consider_splits(const GemmProblem& problem, bool swapped, const Choice& choice) {
+    constexpr int kBandColumns = 2048;  // about as wide as a wave of tiles is then tall
+    constexpr int kLeastSplitDepth = FourBitSlot::kSteps * HopperTile::kDepth;
+    constexpr int64_t kMostPartialBytes = 30'000'000;
+    const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
+    const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kRows, choice.width);
+    if (tiles > kMaxProductExtent || workers == 0) return;
+    GemmPlan plan;
+    plan.loop = MainLoop::kHopper;
+    plan.swapped = swapped;
+    plan.schedule = whole_tiles(problem, choice.cluster * HopperTile::kRows, choice.width);
+    plan.schedule.band = kBandColumns / choice.width;
+    plan.schedule.granule = HopperTile::kWidthStep;
+    plan.hopper = shape_for(problem, choice, plan.schedule, arch_);
+    offer(problem, plan, workers);
+
+    const auto last_wave = static_cast<int>(tiles % workers);
+    if (problem.is_grouped() || problem.wishes.batch_invariant || last_wave == 0) return;
+    const auto most_parts = static_cast<int>(
+        lesser(kMostPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
+    for (int splits = 2; splits <= lesser(problem.depth / kLeastSplitDepth, most_parts / last_wave);
+         ++splits) {
+      GemmPlan split = plan;
+      split_last_tiles(split.schedule, last_wave, splits, problem.depth,
+                       problem.four_bit ? kLeastSplitDepth : HopperTile::kDepth);
+      if (split.schedule.splits == splits) offer(problem, split, workers);
+    }
+  }
+
+  void offer(const GemmProblem& problem, GemmPlan plan, int most_workers) {
+    HopperShape& shape = plan.hopper;
+    const GemmSchedule& schedule = plan.schedule;
+    const Launch launch = {kernel_for(problem, shape),
+                           {workers_for(problem, schedule, most_workers) * shape.cluster},
+                           {HopperTile::kThreads},
+                           shape.bytes(),
+                           shape.cluster};
+    // A second workgroup on each unit that the problem has no work for would repeat a candidate.
+    const int per_unit = ceil_div(launch.grid.x, arch_.compute_units);
+    if (per_unit == 1 && most_workers * shape.cluster > arch_.compute_units) return;
+    plan.add(launch);
+    add_helpers(plan, problem, shape.source == LeftSource::kBoxes && !problem.left.aligned,
+                !problem.right.aligned);
+    // One more map leaves room to align the rest.
+    if (problem.list)
+      plan.reserve_workspace(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
+    const double time = hopper_microseconds(problem, plan, arch_);
+    // Tiles of one depth are alike enough, and dealing takes most of a microsecond for each group.
+    shape.balances = (problem.ragged == Ragged::kDepth || problem.list) && time > problem.batches &&
+                     launch.grid.x <= HopperShape::kMostBalanced;
+    const CallerTile tile =
+        caller_tile(problem, plan.swapped, schedule.tile_rows, schedule.tile_columns);
+    if (chooser_.prefers(launch.kernel,
+                         {{"tile_m", tile.m},
+                          {"tile_n", tile.n},
+                          {"swapped", tile.swapped},
+                          {"splits", schedule.splits},
+                          {"per_unit", per_unit}},
+                         time)) {
+      best_ = plan;
+    }
+  }
+
+  const Arch& arch_;
+  Chooser& chooser_;
+  GemmPlan best_;
+};
+
+}  // namespace
+
+std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
+  // The copy engine checks bounds at no cost, so forcing checks means the other loop.
+  if (!arch.has_wgmma || problem.depth == 0 || problem.wishes.always_check) return {};
+  const GemmPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
+    Search search(arch, chooser);
+    search.consider(problem, false);
+    if (!problem.four_bit) search.consider(problem.transposed(), true);
+    return search.best();
+  });
+  return plan.launch_count > 0 ? std::optional(plan) : std::nullopt;
+}
+
+void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                         const Arch& arch) {
+  const HopperShape& shape = plan.hopper;
+  text.parameters.insert(text.parameters.end(),
+                         {{"cluster", shape.cluster},
+                          {"per_unit", ceil_div(plan.launches[0].grid.x, arch.compute_units)},
+                          {"stages", shape.right.slots},
+                          {"left_stages", shape.left.slots}});
+  text.reasons.push_back(concat("wgmma with tiles of ", HopperTile::kRows, " x ",
+                                plan.schedule.tile_columns,
+                                shape.cluster > 1 ? ", in pairs that share one operand," : "",
+                                " has the least estimated time"));
+  if (shape.source == LeftSource::kRealigned)
+    text.reasons.emplace_back(
+        "an operand's rows are not aligned to 16 bytes, and shifting them in the kernel is quicker "
+        "than a copy");
+  if (shape.source == LeftSource::kFourBit)
+    text.reasons.emplace_back("the 4-bit weight is decoded into registers inside the main loop");
+  if (!problem.is_grouped()) return;
+  text.parameters.push_back({"balanced", shape.balances ? 1 : 0});
+  text.reasons.emplace_back(
+      "the copy engine checks bounds at no cost, and a short tile takes a narrower instruction");
+  if (shape.balances)
+    text.reasons.emplace_back(
+        "tiles differ in cost, so each goes to a compute unit with the least work so far");
+}
+
+}  // namespace wavefit

@@ -1,0 +1,15 @@
+// Plans the Hopper main loop.
+#pragma once
+
+#include "plan/gemm.h"
+
+namespace wavefit {
+
+// Nothing, for a problem that is left to the portable loop.
+std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch);
+
+// Adds what is particular to this loop. `problem` is as the loop sees it.
+void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                         const Arch& arch);
+
+}  // namespace wavefit

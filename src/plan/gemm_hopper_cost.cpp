@@ -1,0 +1,156 @@
+// The constants are microseconds on an H100. They were fitted to the times of 1298 plans of 29
+// shapes, dense and 4-bit. On those, the plan that they choose is 3% slower than the best on
+// average, and 22% at worst. The realigning source's and the copy's come from a few shapes.
+#include "plan/gemm_hopper_cost.h"
+
+#include <cmath>
+
+namespace wavefit {
+namespace {
+
+struct SourceCosts {
+  double least_step;
+  double step_per_column;
+  double element_bytes;
+  int slot_steps;
+};
+
+// In the order of LeftSource.
+constexpr SourceCosts kSources[] = {
+    {0.215, 0.00236, 2.0, 1}, {0.55, 0.004, 2.0, 1}, {0.444, 0.00264, 0.52, FourBitSlot::kSteps}};
+constexpr double kSharedUnitFactor = 1.13;  // on the least step
+constexpr double kStepPerByte = 10.6e-6;    // from L2, with every unit asking
+constexpr double kCopyLatency = 1.28;
+constexpr double kTile = 1.22;
+constexpr double kStart = 2.0;
+constexpr double kEarlyStart = 1.4;  // saved where the next kernel has room beside this one
+constexpr double kClusterStart = 0.3;
+constexpr double kStorePerColumn = 0.004;
+constexpr double kColumnMajorFactor = 1.5;
+constexpr double kJoin = 1.33;
+constexpr double kJoinPerByte = 0.49e-6;
+constexpr double kMemoryFactor = 1.15;
+constexpr double kCopy = 2.0;
+
+// Two limits overlap, but not wholly.
+double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
+
+class Estimate {
+ public:
+  Estimate(const GemmProblem& problem, const GemmPlan& plan, const Arch& arch)
+      : problem_(problem),
+        plan_(plan),
+        schedule_(plan.schedule),
+        shape_(plan.hopper),
+        arch_(arch),
+        source_(kSources[static_cast<int>(shape_.source)]),
+        workgroups_(plan.launches[0].grid.x),
+        workers_(workgroups_ / shape_.cluster),
+        per_unit_(ceil_div(workgroups_, arch.compute_units)),
+        width_(lesser(schedule_.tile_columns, problem.columns)) {}
+
+  [[nodiscard]] double total() const {
+    const int batches = problem_.left.batches;
+    const int used =
+        problem_.ragged == Ragged::kColumns ? lesser(batches, problem_.columns) : batches;
+    const double left = source_.element_bytes * problem_.rows * problem_.depth * used;
+    const double right = 2.0 * problem_.columns * problem_.depth * problem_.right.batches;
+    const double out = 2.0 * problem_.rows * problem_.columns *
+                       (problem_.ragged == Ragged::kColumns ? 1 : problem_.batches);
+    const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
+    const double memory = problem_.list ? 0.0 : moving(left + right + out);
+    double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
+                  kClusterStart * (shape_.cluster - 1) +
+                  kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
+    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kEarlyStart;
+    if (plan_.join) {
+      time += kJoin + kJoinPerByte * 4 * lesser(schedule_.tile_rows, problem_.rows) * width_ *
+                          schedule_.split_tiles * schedule_.splits;
+    }
+    if (plan_.left_copy) time += kCopy + moving(2 * left);
+    if (plan_.right_copy) time += kCopy + moving(2 * right);
+    return time;
+  }
+
+ private:
+  [[nodiscard]] double moving(double bytes) const {
+    return kMemoryFactor * bytes / arch_.bytes_per_us;
+  }
+
+  [[nodiscard]] double tile(int columns, double depth) const {
+    const int rows = lesser(problem_.rows, HopperTile::kRows);
+    const double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
+                            per_unit_ * (rows > 64 ? 1.0 : 0.5);
+    const double least = source_.least_step * (per_unit_ > 1 ? kSharedUnitFactor : 1.0);
+    const double bytes =
+        HopperTile::kDepth * (rows * source_.element_bytes + 2.0 * columns / shape_.cluster);
+    const double fetch = kStepPerByte * bytes * per_unit_ *
+                         lesser(workgroups_, arch_.compute_units) / arch_.compute_units;
+    const double latency =
+        kCopyLatency / lesser(shape_.left.slots * source_.slot_steps, shape_.right.slots);
+    return kTile + greater(overlapped(overlapped(multiply, least), fetch), latency) *
+                       std::ceil(depth / HopperTile::kDepth);
+  }
+
+  [[nodiscard]] double dense_loop() const {
+    const int edge = problem_.columns - (schedule_.across - 1) * schedule_.tile_columns;
+    // The narrow tiles come last, unless a band mixes them with others.
+    const bool edge_is_last = problem_.batches == 1 && (schedule_.across - 1) % schedule_.band == 0;
+    const auto last = [&](int tiles, double depth) {
+      return tile(edge_is_last && tiles <= schedule_.down ? edge : width_, depth);
+    };
+    const int rounds = schedule_.whole_tiles / workers_;
+    const int left_over = schedule_.whole_tiles % workers_;
+    double time = rounds * tile(width_, problem_.depth) +
+                  (left_over > 0 ? last(left_over, problem_.depth) : 0.0);
+    // A long product runs at the card's power limit, so idle units give about half their time back.
+    if (rounds >= 4) {
+      const double room = static_cast<double>(ceil_div(schedule_.whole_tiles, workers_)) *
+                          arch_.compute_units * per_unit_;
+      time *= (1.0 + static_cast<double>(schedule_.whole_tiles) * shape_.cluster / room) / 2;
+    }
+    return time + ceil_div(schedule_.split_tiles * schedule_.splits, workers_) *
+                      last(schedule_.split_tiles, schedule_.split_depth);
+  }
+
+  // The host does not know the groups' sizes, so this takes a spread of them around the mean.
+  [[nodiscard]] double grouped_loop() const {
+    constexpr double kSpread[] = {0.25, 0.5, 0.75, 2.5};
+    const double groups = problem_.batches;
+    const double rows =
+        problem_.list ? static_cast<double>(problem_.list->rows) / groups : problem_.rows;
+    const double depth =
+        problem_.ragged == Ragged::kDepth ? problem_.depth / groups : problem_.depth;
+    double work = 0;
+    double longest = 0;
+    for (const double factor : kSpread) {
+      double columns =
+          problem_.list ? static_cast<double>(problem_.list->columns) / groups : problem_.columns;
+      if (problem_.ragged == Ragged::kColumns) columns = lesser(columns * factor / groups, columns);
+      const double across = std::ceil(columns / schedule_.tile_columns);
+      longest = tile(static_cast<int>(std::ceil(columns / across)), depth);
+      work += longest * across * lesser(columns, 1.0) * std::ceil(rows / schedule_.tile_rows) *
+              groups / std::size(kSpread);
+    }
+    return greater(work / workers_ + longest / 2, longest);
+  }
+
+  const GemmProblem& problem_;
+  const GemmPlan& plan_;
+  const GemmSchedule& schedule_;
+  const HopperShape& shape_;
+  const Arch& arch_;
+  const SourceCosts& source_;
+  int workgroups_;
+  int workers_;
+  int per_unit_;
+  int width_;
+};
+
+}  // namespace
+
+double hopper_microseconds(const GemmProblem& problem, const GemmPlan& plan, const Arch& arch) {
+  return Estimate(problem, plan, arch).total();
+}
+
+}  // namespace wavefit

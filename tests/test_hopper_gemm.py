@@ -1,0 +1,143 @@
+"""The Hopper main loop: what its planner chooses, and every kernel in each way it is dealt work."""
+
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from products import HALVES, LAYOUTS, Draws, check_gemm, check_grouped, run_cases
+
+import wavefit as wf
+from support import assert_same_bits, random_weight
+from wavefit._tuning import Trial
+
+
+def plan(shape, op="gemm", **options):
+    return wf.plan(op, shape, arch="sm_90", **options)
+
+
+def candidates(call):
+    trial = Trial()
+    trial.run(call)
+    return trial.candidates()
+
+
+@pytest.fixture
+def hopper():
+    if wf.plan("gemm", (1, 1, 1)).arch != "sm_90":
+        pytest.skip("the device is not planned for as sm_90")
+
+
+@given(shape=st.tuples(*[st.integers(1, 20_000)] * 3), layout=st.sampled_from(LAYOUTS))
+def test_every_workgroup_is_resident_at_once(shape, layout):
+    found = plan(shape, layout=layout)
+    assert found.kernel.startswith("gemm_hopper")
+    per_unit = 2 if "narrow" in found.kernel else 1
+    assert found.workgroups <= 132 * per_unit
+    assert found.workgroups % found.parameters["cluster"] == 0
+    assert (found.shared_bytes + 1024) * per_unit <= 228 * 1024
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2048, 14336), (18944, 3584)])
+def test_few_tokens_keep_most_of_the_card_reading(n, k):
+    for m in (1, 16, 100):
+        assert plan((m, n, k)).workgroups >= 64
+
+
+def test_a_nearly_empty_last_wave_is_split_and_the_rest_is_not():
+    found = plan((256 * 67, 256, 16384)).parameters
+    assert found["splits"] > 1
+    assert 0 < found["split_tiles"] < 67
+
+
+@pytest.mark.parametrize(("layout", "n", "k"), [("nt", 8192, 4099), ("nn", 8191, 4096)])
+def test_an_unaligned_weight_is_realigned_for_few_tokens_and_copied_for_many(layout, n, k):
+    few, many = (plan((m, n, k), layout=layout) for m in (16, 8192))
+    assert "realigned" in few.kernel
+    assert few.workspace_bytes < n * k // 4
+    assert "realigned" not in many.kernel
+
+
+def test_an_odd_output_alone_costs_no_copy():
+    assert plan((4096, 50257, 1600), batch_invariant=True).workspace_bytes == 0
+
+
+@pytest.mark.parametrize(
+    ("ragged", "layout", "loop"),
+    [("m", "nt", "hopper"), ("m", "nn", "hopper"), ("k", "tn", "hopper"), ("n", "nt", "hopper"),
+     ("m", "tn", "portable"), ("k", "nt", "portable"), ("n", "nn", "portable")],
+)  # fmt: skip
+def test_a_ragged_axis_that_is_contiguous_takes_the_portable_loop(ragged, layout, loop):
+    found = plan((4096, 2048, 1024), "grouped", groups=8, ragged=ragged, layout=layout)
+    assert ("hopper" in found.kernel) == (loop == "hopper")
+
+
+def kinds(draws, check, *sizes, **options):
+    """Cases that run each kernel that the planner offers, with and without each of its settings."""
+    found = {}
+    offers = candidates(lambda: check("cuda", *sizes, **options))
+    for row in draws.sample(offers, len(offers)):
+        settings = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", row.settings)}
+        rows = settings["tile_n" if settings["swapped"] else "tile_m"]
+        ways = settings["swapped"], rows, settings["splits"] > 1, settings["per_unit"]
+        found.setdefault((row.kernel, ways), ((row, check, *sizes), options))
+    return list(found.values())
+
+
+def run_candidate(row, check, *sizes, **options):
+    Trial(row.kernel, row.settings).run(lambda: check("cuda", *sizes, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+def test_every_kernel_is_right_in_every_way_that_it_is_dealt_work():
+    draws, cases = Draws("hopper"), []
+    epilogues = [
+        {},
+        {"bias_dtype": torch.float32},
+        {"accumulate": True, "out_dtype": torch.float32},
+    ]
+    for dtype in HALVES:
+        for layout in LAYOUTS:
+            common = {"dtype": dtype, "layout": layout}
+            for fit in ("padded", "odd"):
+                fits = {"fits": (fit, fit, draws.choice(["padded", "odd"]))}
+                options = common | fits | draws.choice(epilogues)
+                cases += kinds(draws, check_gemm, 1130, 2200, 715, **options)
+            if layout[0] == "n":
+                for sizes, ragged in (([0, 3, 290, 17, 128], "m"), ([1], None)):
+                    options = common | {"weight": draws.weight()} | draws.choice(epilogues)
+                    cases += kinds(draws, check_grouped, ragged, sizes, 300, 1184, 992, **options)
+    assert len({arguments[0].kernel for arguments, _ in cases}) == 40
+    run_cases(run_candidate, cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("groups", [3, 40])
+def test_groups_that_are_dealt_by_cost_each_get_every_tile(groups):
+    sizes = [[2000, 0, 1, 130, 700][group % 5] for group in range(groups)]
+    shape = 2048, 1536, sum(sizes)
+    found = wf.plan("grouped", shape, groups=groups, ragged="k", layout="tn")
+    assert found.parameters["balanced"] == 1
+    check_grouped("cuda", "k", sizes, *shape, layout="tn")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_no_tile_or_order_of_operands_changes_an_unsplit_sum(four_bit):
+    a = torch.randn(300, 1056, device="cuda").bfloat16()
+    w = torch.randn(1056, 1184, device="cuda").bfloat16()
+    q = random_weight(w.shape, "cuda")
+
+    def call():
+        if four_bit:
+            return wf.gemm_4bit(a, q, transpose=False, batch_invariant=True)
+        return wf.gemm(a, w, batch_invariant=True)
+
+    offers, expected = candidates(call), call()
+    assert len(offers) > 30
+    for row in offers:
+        assert_same_bits(Trial(row.kernel, row.settings).run(call), expected)
