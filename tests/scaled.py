@@ -17,7 +17,7 @@ from products import (
 import wavefit as wf
 from support import TARGETS, Guarded, relative_error
 
-PLACES_WITHOUT_KERNELS = ["cuda", *TARGETS]
+PLACES_WITHOUT_KERNELS = TARGETS
 OCP = [torch.float8_e4m3fn, torch.float8_e5m2]
 FNUZ = [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 ELEMENT_TYPES = [*OCP, *FNUZ, torch.int8, *HALVES]

@@ -34,6 +34,8 @@ void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
   params.product = static_cast<const Product&>(ordered);
   params.left_encoding = ordered.left_encoding;
   params.right_encoding = ordered.right_encoding;
+  params.integer_parts =
+      problem.left.type == ElementType::kInt8 && problem.scale_kind == ScaleKind::kLines;
   params.schedule = plan.schedule;
   params.partial_sums = static_cast<float*>(workspace);
   if (weight != nullptr) {

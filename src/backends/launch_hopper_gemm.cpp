@@ -1,6 +1,7 @@
 #include "backends/launch_hopper_gemm.h"
 
 #include "backends/launch_gemm_list.h"
+#include "layout/preshuffle.h"
 
 namespace wavefit {
 namespace {
@@ -11,17 +12,18 @@ int64_t usable_stride(int64_t bytes, int64_t count) { return count > 1 ? bytes :
 BoxedRows boxes_of(const MatrixStack& operand, const OperandForm& form, int lines,
                    const RingShape& ring, const Product& product) {
   const bool by_lines = form.contiguous == Contiguous::kLines;
+  const int64_t bytes = size_of(form.type);
   const int rows = by_lines ? product.depth : lines;
   const int batches = operand.batch_stride != 0 ? product.batches : 1;
   BoxedRows boxes = {
       .data = operand.data,
       .rows = rows,
-      .row_bytes = int64_t{2} * (by_lines ? lines : product.depth),
-      .stride_bytes = usable_stride(2 * leading_stride(operand, form.contiguous), rows),
+      .row_bytes = bytes * (by_lines ? lines : product.depth),
+      .stride_bytes = usable_stride(bytes * leading_stride(operand, form.contiguous), rows),
       .box_rows = by_lines ? HopperTile::kDepth : ring.box_lines,
-      .element_bytes = 2,
+      .element_bytes = size_of(form.type),
       .batches = batches,
-      .batch_stride_bytes = usable_stride(2 * operand.batch_stride, batches),
+      .batch_stride_bytes = usable_stride(bytes * operand.batch_stride, batches),
       .reads_ahead = product.ragged == Ragged::kNone};
   if (product.ragged == Ragged::kDepth) {  // see BoxFeeder::feed
     boxes.batches = boxes.rows;
@@ -45,10 +47,27 @@ BoxedRows packed_boxes(const Weight4bit& weight, const OperandForm& form, const 
           .reads_ahead = true};
 }
 
+// Its rows are cells, of all batches. Its batches are pieces of the depth.
+BoxedRows cell_boxes(const OperandForm& form, const Product& product) {
+  using namespace preshuffle;
+  const int64_t line_bytes = pitch(product.depth, size_of(form.type));
+  return {.data = product.left.data,
+          .rows = padded_lines(product.rows) / kCellLines * form.batches,
+          .row_bytes = kCellBytes,
+          .stride_bytes = kCellLines * line_bytes,
+          .box_rows = HopperTile::kRows / kCellLines,
+          .box_row_bytes = kCellBytes,
+          .batches = line_bytes / kPieceBytes,
+          .batch_stride_bytes = kCellBytes,
+          .box_batches = kBoxRowBytes / kPieceBytes,
+          .reads_ahead = true};
+}
+
 OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& shape,
                     const Product& product, const Weight4bit& weight) {
   OperandMaps maps = {};
-  if (shape.source == LeftSource::kBoxes)
+  if (problem.left.preshuffled) maps.left = gpu.map_tensor(cell_boxes(problem.left, product));
+  if (shape.source == LeftSource::kBoxes && !problem.left.preshuffled)
     maps.left =
         gpu.map_tensor(boxes_of(product.left, problem.left, product.rows, shape.left, product));
   if (shape.source == LeftSource::kFourBit)

@@ -249,6 +249,20 @@ WF_DEVICE uint64_t box_descriptor(int address, int offset = 0) {
          ((static_cast<uint32_t>(address) & 0x3FFFFU) / 16 + (kBoxStride + offset / 16));
 }
 
+// A descriptor that was made for an offset, now at `address` and `sixteens` of bytes further on.
+WF_DEVICE uint64_t moved_descriptor(uint64_t descriptor, int address, int sixteens) {
+  return (descriptor & ~uint64_t{~0U}) |
+         (static_cast<uint32_t>(descriptor) + (static_cast<uint32_t>(address) & 0x3FFFFU) / 16 +
+          sixteens);
+}
+
+// Describes an unswizzled operand: blocks of 8 lines by 16 bytes, which follow each other along the
+// lines, and lie `depth_stride` bytes apart along the depth.
+WF_DEVICE uint64_t block_descriptor(int address, int depth_stride) {
+  constexpr uint64_t kBlockStride = uint64_t{128 / 16} << 32;
+  return kBlockStride | depth_stride / 16 << 16 | (static_cast<uint32_t>(address) & 0x3FFFFU) / 16;
+}
+
 // Starts sums[64, 8 * Tiles] = a[64, 16] x b[16, 8 * Tiles] (+ sums, if `accumulate`). Each warp
 // holds 16 rows of `a` and of `sums`, in the layout of mma_16x8x16.
 template <class T, int Tiles>

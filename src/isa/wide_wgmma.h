@@ -1,24 +1,46 @@
 // Warpgroup MMA of any width, on the leading part of one set of sums.
 #pragma once
 
+#include "core/scaled_product.h"
 #include "isa/hopper.h"
 
 namespace wavefit::isa {
 
 // Each warp holds 16 rows. Its sums come in fours for each 8 columns, as those of mma_16x8x16 do.
-template <int MostWidth>
+template <int MostWidth, class Sum = float>
 struct WideSums {
-  static_assert(MostWidth == 64 || MostWidth == 256);
+  static_assert(MostWidth == 64 || MostWidth == 128 || MostWidth == 256);
   static constexpr int kCount = MostWidth / 2;
 
-  float values[kCount];
+  Sum values[kCount];
 };
 
+// The types of two 8-bit operands.
+template <ElementType Left, ElementType Right>
+struct BytePair {
+  static constexpr ElementType kLeft = Left;
+  static constexpr ElementType kRight = Right;
+  using Sum = std::conditional_t<Left == ElementType::kInt8, int32_t, float>;
+};
+
+template <class T>
+concept EightBitTypes = requires { T::kLeft; };
+
+// Tells the compiler that `sum` is written here.
+WF_DEVICE void touch(float& sum) { asm volatile("" : "+f"(sum)); }
+WF_DEVICE void touch(int32_t& sum) { asm volatile("" : "+r"(sum)); }
+
 // A plain assignment under a condition would become a select of every sum.
-template <int MostWidth>
-WF_DEVICE void clear(WideSums<MostWidth>& sums) {
+template <int MostWidth, class Sum>
+WF_DEVICE void clear(WideSums<MostWidth, Sum>& sums) {
   WF_UNROLL
-  for (float& sum : sums.values) asm volatile("mov.b32 %0, 0;" : "=f"(sum));
+  for (Sum& sum : sums.values) {
+    if constexpr (std::is_same_v<Sum, float>) {
+      asm volatile("mov.b32 %0, 0;" : "=f"(sum));
+    } else {
+      asm volatile("mov.b32 %0, 0;" : "=r"(sum));
+    }
+  }
 }
 
 // Plain additions in two branches would be merged, with a register for every addend.
@@ -33,18 +55,19 @@ WF_DEVICE void wgmma_wait() {
 }
 
 // Waits for them all, and keeps the compiler from reading `sums` sooner.
-template <int MostWidth>
-WF_DEVICE void wgmma_wait(WideSums<MostWidth>& sums) {
+template <int MostWidth, class Sum>
+WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
   wgmma_wait<0>();
   WF_UNROLL
-  for (float& sum : sums.values) asm volatile("" : "+f"(sum));
+  for (Sum& sum : sums.values) touch(sum);
 }
 
 // clang-format off
 #define WF_WIDTHS_TO_64(X, ...) \
   X(16, __VA_ARGS__) X(32, __VA_ARGS__) X(48, __VA_ARGS__) X(64, __VA_ARGS__)
-#define WF_WIDTHS_TO_256(X, ...) WF_WIDTHS_TO_64(X, __VA_ARGS__) \
-  X(80, __VA_ARGS__) X(96, __VA_ARGS__) X(112, __VA_ARGS__) X(128, __VA_ARGS__) \
+#define WF_WIDTHS_TO_128(X, ...) WF_WIDTHS_TO_64(X, __VA_ARGS__) \
+  X(80, __VA_ARGS__) X(96, __VA_ARGS__) X(112, __VA_ARGS__) X(128, __VA_ARGS__)
+#define WF_WIDTHS_TO_256(X, ...) WF_WIDTHS_TO_128(X, __VA_ARGS__) \
   X(144, __VA_ARGS__) X(160, __VA_ARGS__) X(176, __VA_ARGS__) X(192, __VA_ARGS__) \
   X(208, __VA_ARGS__) X(224, __VA_ARGS__) X(240, __VA_ARGS__) X(256, __VA_ARGS__)
 
@@ -65,47 +88,60 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth>& sums) {
 #define WF_SUMS_240 WF_SUMS_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define WF_SUMS_256 WF_SUMS_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
-#define WF_BIND_2(i) "+f"(sums.values[i]), "+f"(sums.values[(i) + 1])
-#define WF_BIND_8(i) WF_BIND_2(i), WF_BIND_2((i) + 2), WF_BIND_2((i) + 4), WF_BIND_2((i) + 6)
-#define WF_BIND_32(i) WF_BIND_8(i), WF_BIND_8((i) + 8), WF_BIND_8((i) + 16), WF_BIND_8((i) + 24)
+#define WF_BIND_2(as, i) as(sums.values[i]), as(sums.values[(i) + 1])
+#define WF_BIND_8(as, i) WF_BIND_2(as, i), WF_BIND_2(as, (i) + 2), WF_BIND_2(as, (i) + 4), WF_BIND_2(as, (i) + 6)
+#define WF_BIND_32(as, i) WF_BIND_8(as, i), WF_BIND_8(as, (i) + 8), WF_BIND_8(as, (i) + 16), WF_BIND_8(as, (i) + 24)
 
 // Unused constants take the place of absent sums, so that the later operands keep their numbers.
 #define WF_SKIP_8 "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0), "n"(0),
 #define WF_SKIP_32 WF_SKIP_8 WF_SKIP_8 WF_SKIP_8 WF_SKIP_8
-#define WF_BIND_TO_64 WF_BIND_32(0) : WF_SKIP_32 WF_SKIP_32 WF_SKIP_32
-#define WF_BIND_TO_256 WF_BIND_32(0), WF_BIND_32(32), WF_BIND_32(64), WF_BIND_32(96) :
+#define WF_BIND_TO_64(as) WF_BIND_32(as, 0) : WF_SKIP_32 WF_SKIP_32 WF_SKIP_32
+#define WF_BIND_TO_128(as) WF_BIND_32(as, 0), WF_BIND_32(as, 32) : WF_SKIP_32 WF_SKIP_32
+#define WF_BIND_TO_256(as) WF_BIND_32(as, 0), WF_BIND_32(as, 32), WF_BIND_32(as, 64), WF_BIND_32(as, 96) :
 
-// The choice of width is inside the one statement. As C++ it takes the compiler many minutes.
+// The choice of width is inside the one statement, so that the loop around it is compiled once.
 #define WF_WGMMA_LABEL(width, ...) ", width" #width
-#define WF_WGMMA_CASE(width, type, group)                                                  \
+#define WF_WGMMA_CASE(width, types, group)                                                 \
   "width" #width ":\n"                                                                     \
   "wgmma.fence.sync.aligned;\n"                                                            \
-  group("wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type                \
-        " {" WF_SUMS_##width "}, ")                                                        \
+  group("wgmma.mma_async.sync.aligned.m64n" #width types " {" WF_SUMS_##width "}, ")       \
   "wgmma.commit_group.sync.aligned;\n"                                                     \
   "bra.uni done;\n"
-#define WF_WGMMA_GROUP(most, type, group, ...)                                             \
+#define WF_WGMMA_GROUP(most, as, types, group, ...)                                        \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %129, 0;\n"                           \
                "widths: .branchtargets done" WF_WIDTHS_TO_##most(WF_WGMMA_LABEL, 0) ";\n"  \
                "brx.idx.uni %128, widths;\n"                                               \
-               WF_WIDTHS_TO_##most(WF_WGMMA_CASE, type, group) "done:\n}"                  \
-               : WF_BIND_TO_##most                                                         \
+               WF_WIDTHS_TO_##most(WF_WGMMA_CASE, types, group) "done:\n}"                 \
+               : WF_BIND_TO_##most(as)                                                     \
                  "r"(sixteens), "r"(int{accumulate}), "n"(int{RightByLines}), __VA_ARGS__)
 #define WF_WGMMA_GROUP_AS(...)                                                             \
   if constexpr (MostWidth == 64) {                                                         \
     WF_WGMMA_GROUP(64, __VA_ARGS__);                                                       \
+  } else if constexpr (MostWidth == 128) {                                                 \
+    WF_WGMMA_GROUP(128, __VA_ARGS__);                                                      \
   } else {                                                                                 \
     WF_WGMMA_GROUP(256, __VA_ARGS__);                                                      \
   }
 #define WF_WGMMA_GROUP_OF_T(...)                                                           \
   if constexpr (std::is_same_v<T, Bf16>) {                                                 \
-    WF_WGMMA_GROUP_AS("bf16", __VA_ARGS__)                                                 \
+    WF_WGMMA_GROUP_AS("+f", "k16.f32.bf16.bf16", __VA_ARGS__)                              \
   } else {                                                                                 \
-    WF_WGMMA_GROUP_AS("f16", __VA_ARGS__)                                                  \
+    WF_WGMMA_GROUP_AS("+f", "k16.f32.f16.f16", __VA_ARGS__)                                \
   }
-#define WF_FROM_SHARED(start)                                                              \
-  start "%132, %136, add, 1, 1, %131, %130;\n" start "%133, %137, 1, 1, 1, %131, %130;\n"  \
-  start "%134, %138, 1, 1, 1, %131, %130;\n" start "%135, %139, 1, 1, 1, %131, %130;\n"
+#define WF_WGMMA_GROUP_OF_FP8(left, ...)                                                   \
+  if constexpr (T::kRight == ElementType::kE4m3fn) {                                       \
+    WF_WGMMA_GROUP_AS("+f", "k32.f32." left ".e4m3", WF_FP8_FROM_SHARED, __VA_ARGS__)      \
+  } else {                                                                                 \
+    WF_WGMMA_GROUP_AS("+f", "k32.f32." left ".e5m2", WF_FP8_FROM_SHARED, __VA_ARGS__)      \
+  }
+#define WF_FOUR_FROM_SHARED(start, end)                                                    \
+  start "%132, %136, add" end start "%133, %137, 1" end                                    \
+  start "%134, %138, 1" end start "%135, %139, 1" end
+#define WF_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ", 1, 1, %131, %130;\n")
+#define WF_FP8_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ", 1, 1;\n")
+#define WF_INT8_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ";\n")
+#define WF_DESCRIPTORS(x) "l"((x)[0].descriptor), "l"((x)[1].descriptor), "l"((x)[2].descriptor), "l"((x)[3].descriptor)
+#define WF_SHARED_SLICES "n"(int{LeftByLines}), WF_DESCRIPTORS(a), WF_DESCRIPTORS(b)
 #define WF_FROM_REGISTERS(start)                                                           \
   start "{%131, %132, %133, %134}, %139, add, 1, 1, %130;\n"                               \
   start "{%135, %136, %137, %138}, %140, 1, 1, 1, %130;\n"
@@ -125,15 +161,20 @@ struct SharedSlice {
 };
 
 // Starts and commits sums[64, 16 * sixteens] = a x b^T (+ sums, if `accumulate`), for slices that
-// are each 16 deep. The whole warpgroup gives the same `sixteens`, from 0 to MostWidth / 16.
-template <class T, int MostWidth, bool LeftByLines, bool RightByLines>
-WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens,
+// are each 32 bytes deep. The whole warpgroup gives the same `sixteens`, from 0 to MostWidth / 16.
+template <class T, int MostWidth, class Sum, bool LeftByLines, bool RightByLines>
+WF_DEVICE void wgmma_group(WideSums<MostWidth, Sum>& sums, int sixteens,
                            const SharedSlice<LeftByLines> (&a)[4],
                            const SharedSlice<RightByLines> (&b)[4], bool accumulate) {
-  WF_WGMMA_GROUP_OF_T(WF_FROM_SHARED, "n"(int{LeftByLines}), "l"(a[0].descriptor),
-                      "l"(a[1].descriptor), "l"(a[2].descriptor), "l"(a[3].descriptor),
-                      "l"(b[0].descriptor), "l"(b[1].descriptor), "l"(b[2].descriptor),
-                      "l"(b[3].descriptor))
+  if constexpr (!EightBitTypes<T>) {
+    WF_WGMMA_GROUP_OF_T(WF_FROM_SHARED, WF_SHARED_SLICES)
+  } else if constexpr (T::kLeft == ElementType::kInt8) {
+    WF_WGMMA_GROUP_AS("+r", "k32.s32.s8.s8", WF_INT8_FROM_SHARED, WF_SHARED_SLICES)
+  } else if constexpr (T::kLeft == ElementType::kE4m3fn) {
+    WF_WGMMA_GROUP_OF_FP8("e4m3", WF_SHARED_SLICES)
+  } else {
+    WF_WGMMA_GROUP_OF_FP8("e5m2", WF_SHARED_SLICES)
+  }
 }
 
 // The same with `a` in registers, laid out as for mma_16x8x16.

@@ -88,6 +88,22 @@
 
 #define WF_HOPPER_4BIT_KERNELS(X) WF_HOPPER_LEFTS(X, gemm_hopper_4bit, d, FourBitLeft, false)
 
+// Named by the left and the right operand's type.
+#define WF_HOPPER_BYTES(X, name, width, left, right, promotes)                 \
+  X(name, HopperGemm<EightBit<ElementType::left, ElementType::right, promotes>, width, ScaledLeft, false, false>)
+#define WF_HOPPER_BYTE_TYPES(X, name, width, promotes)                         \
+  WF_HOPPER_BYTES(X, name##_e4m3_e4m3, width, kE4m3fn, kE4m3fn, promotes)      \
+  WF_HOPPER_BYTES(X, name##_e4m3_e5m2, width, kE4m3fn, kE5m2, promotes)        \
+  WF_HOPPER_BYTES(X, name##_e5m2_e4m3, width, kE5m2, kE4m3fn, promotes)        \
+  WF_HOPPER_BYTES(X, name##_e5m2_e5m2, width, kE5m2, kE5m2, promotes)          \
+  WF_HOPPER_BYTES(X, name##_int8, width, kInt8, kInt8, promotes)
+
+#define WF_HOPPER_8BIT_KERNELS(X)                                              \
+  WF_HOPPER_BYTE_TYPES(X, gemm_hopper_8bit_wide, 256, false)                   \
+  WF_HOPPER_BYTE_TYPES(X, gemm_hopper_8bit_narrow, 64, false)                  \
+  WF_HOPPER_BYTE_TYPES(X, gemm_hopper_promoting_wide, 256, true)               \
+  WF_HOPPER_BYTE_TYPES(X, gemm_hopper_promoting_narrow, 64, true)
+
 #define WF_GEMM_HELPER_KERNELS(X)                                              \
   X(gemm_decode_panel, GemmDecodePanel)                                        \
   X(gemm_preshuffle, Preshuffle)                                               \
@@ -107,6 +123,7 @@
   Y(gemm_wgmma, WF_HOPPER_GEMM_KERNELS)    \
   Y(gemm_realigned_wgmma, WF_HOPPER_REALIGNED_KERNELS) \
   Y(gemm_4bit_wgmma, WF_HOPPER_4BIT_KERNELS) \
+  Y(gemm_8bit_wgmma, WF_HOPPER_8BIT_KERNELS) \
   Y(gemm_helpers, WF_GEMM_HELPER_KERNELS)  \
   WF_PORTABLE_GEMM_MODULES(Y)              \
   Y(quantize, WF_QUANTIZE_KERNELS)         \

@@ -15,7 +15,7 @@ struct HopperTile {
   static constexpr int kNarrow =
       64;  // a kernel for no more has room for two workgroups on a compute unit
   static constexpr int kWidthStep = 16;
-  static constexpr int kDepth = kBoxRowBytes / 2;  // of one step
+  static constexpr int kDepth = kBoxRowBytes / 2;  // of one step of 16-bit elements
   static constexpr int kConsumerWarps = kRows / 16;
   static constexpr int kThreads = 32 * (kConsumerWarps + 4);
 
@@ -55,6 +55,8 @@ struct HopperShape {
   LeftSource source;
   int cluster;  // workgroups side by side along the rows, which share the right operand's copies
   bool narrow;
+  bool has_block_scales;
+  int step_shift;  // log2 of a step's depth
   RingShape left;
   RingShape right;
   bool balances;     // groups' tiles are dealt by their cost, and not in turn
@@ -63,6 +65,7 @@ struct HopperShape {
   static constexpr int kMostBalanced = 160;  // workers
   static constexpr int kQueueSlots = 8;
   static constexpr int kQueueSlotBytes = 192;
+  static constexpr int kBlockScaleBytes = 4 * HopperTile::kWide;
   static constexpr int kStagingBytes = 2048;  // for each consumer warp
 
   // Offsets. Nothing else may ever use a barrier's bytes: see WgmmaSharedMap.
@@ -72,6 +75,11 @@ struct HopperShape {
   static constexpr int kQueue = kQueueBarriers + 16 * kQueueSlots;
   static constexpr int kLeftRing = 3 * kBoxAlignment;
   static_assert(kQueue + kQueueSlots * kQueueSlotBytes <= kLeftRing);
+
+  // In a slot of the left operand, which they end.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int block_scales() const {
+    return left.slot_bytes - kBlockScaleBytes;
+  }
 
   // Tensor cores read past a short slot, so the rings are not last.
   [[nodiscard]] WF_HOST_DEVICE constexpr int right_ring() const { return kLeftRing + left.bytes(); }

@@ -31,11 +31,6 @@ void require_own_fp8(const GemmProblem& problem, const Arch& arch) {
                        : "e4m3fn and e5m2");
 }
 
-// Whether some main loop of `arch` takes the problem's operands.
-bool has_main_loop(const GemmProblem& problem, const Arch& /*arch*/) {
-  return !problem.is_8_bit() && !problem.is_preshuffled();
-}
-
 }  // namespace
 
 CallerTile caller_tile(const GemmProblem& problem, bool swapped, int tile_rows, int tile_columns) {
@@ -99,12 +94,12 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0)
     return {};
   require_own_fp8(problem, arch);
-  if (!has_main_loop(problem, arch)) {
+  if (const std::optional<GemmPlan> plan = plan_hopper_gemm(problem, arch)) return *plan;
+  if (!portable_loop_takes(problem)) {
     fail(WAVEFIT_UNAVAILABLE, arch.name, " has no kernel for ",
          problem.is_preshuffled() ? "preshuffled " : "", name_of(problem.right.type),
-         " weights, which only the CPU multiplies");
+         " weights in this form; docs/support.md says which targets have");
   }
-  if (const std::optional<GemmPlan> plan = plan_hopper_gemm(problem, arch)) return *plan;
   return tuned(problem, arch,
                [&](Chooser& chooser) { return plan_portable_gemm(problem, arch, chooser); });
 }

@@ -37,6 +37,10 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch);
 
 // For the main loops' planners.
 
+inline bool portable_loop_takes(const GemmProblem& problem) {
+  return !problem.is_8_bit() && !problem.is_preshuffled();
+}
+
 // A main loop's tile in the caller's terms, which a plan's parameters and the tuning tables use.
 struct CallerTile {
   int m;

@@ -22,7 +22,9 @@ bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::k
 // The copy engine cannot start a box at any element of a contiguous axis, so that may not be
 // ragged.
 bool can_run(const GemmProblem& problem, LeftSource source) {
-  if (problem.ragged == Ragged::kRows) return false;
+  if (problem.ragged == Ragged::kRows || problem.right.preshuffled) return false;
+  if (problem.scale_kind == ScaleKind::kBlocks && problem.left.line_shift == 0) return false;
+  if (problem.is_8_bit()) return source == LeftSource::kBoxes;
   if (problem.ragged == Ragged::kColumns && by_lines(problem.right)) return false;
   if (problem.ragged == Ragged::kDepth)
     return source == LeftSource::kBoxes && by_lines(problem.left) && by_lines(problem.right);
@@ -33,16 +35,36 @@ bool can_run(const GemmProblem& problem, LeftSource source) {
   return source == LeftSource::kBoxes;
 }
 
+bool promotes(const GemmProblem& problem) {
+  return problem.scale_kind == ScaleKind::kBlocks ||
+         (is_ocp_fp8(problem.left.type) && !problem.wishes.fast_accum);
+}
+
+Kernel later_kernel(Kernel first, int offset) {
+  return static_cast<Kernel>(static_cast<int>(first) + offset);
+}
+
+// These are listed by promotion, width and types.
+Kernel eight_bit_kernel(const GemmProblem& problem, const HopperShape& shape) {
+  const auto is_e5m2 = [](const OperandForm& form) {
+    return form.type == ElementType::kE5m2 ? 1 : 0;
+  };
+  const int types = problem.left.type == ElementType::kInt8
+                        ? 4
+                        : 2 * is_e5m2(problem.left) + is_e5m2(problem.right);
+  return later_kernel(Kernel::gemm_hopper_8bit_wide_e4m3_e4m3,
+                      (promotes(problem) ? 10 : 0) + (shape.narrow ? 5 : 0) + types);
+}
+
 // A source's instances are listed by right layout, left layout, width and type.
 Kernel kernel_for(const GemmProblem& problem, const HopperShape& shape) {
+  if (problem.is_8_bit()) return eight_bit_kernel(problem, shape);
   constexpr Kernel kFirst[] = {Kernel::gemm_hopper_wide_dd_bf16,
                                Kernel::gemm_hopper_realigned_wide_dd_bf16,
                                Kernel::gemm_hopper_4bit_wide_dd_bf16};
   const int offset =
       (by_lines(problem.right) ? 8 : 0) + (by_lines(problem.left) ? 4 : 0) + (shape.narrow ? 2 : 0);
-  return for_type(
-      static_cast<Kernel>(static_cast<int>(kFirst[static_cast<int>(shape.source)]) + offset),
-      problem.type);
+  return for_type(later_kernel(kFirst[static_cast<int>(shape.source)], offset), problem.type);
 }
 
 RingShape ring_of_boxes(int lines, int box_lines) {
@@ -53,8 +75,11 @@ RingShape ring_of_boxes(int lines, int box_lines) {
 RingShape left_ring(const GemmProblem& problem, LeftSource source) {
   if (source == LeftSource::kRealigned) return {2, RealignedSlot::kBytes, 0};
   if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
-  const int lines = lesser(problem.rows, HopperTile::kRows);
-  return ring_of_boxes(lines, by_lines(problem.left) ? HopperTile::kBoxLines : lines);
+  const int lines =
+      problem.left.preshuffled ? HopperTile::kRows : lesser(problem.rows, HopperTile::kRows);
+  RingShape ring = ring_of_boxes(lines, by_lines(problem.left) ? HopperTile::kBoxLines : lines);
+  if (problem.scale_kind == ScaleKind::kBlocks) ring.slot_bytes += HopperShape::kBlockScaleBytes;
+  return ring;
 }
 
 RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
@@ -68,13 +93,16 @@ RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
 // Each slot in turn goes to the ring that holds fewer steps, for as long as one fits.
 HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
                       const GemmSchedule& schedule, const Arch& arch) {
-  HopperShape shape = {.source = choice.source,
-                       .cluster = choice.cluster,
-                       .narrow = choice.narrow,
-                       .left = left_ring(problem, choice.source),
-                       .right = right_ring(problem, choice),
-                       .balances = false,
-                       .streams_out = problem.is_grouped()};
+  HopperShape shape = {
+      .source = choice.source,
+      .cluster = choice.cluster,
+      .narrow = choice.narrow,
+      .has_block_scales = problem.scale_kind == ScaleKind::kBlocks,
+      .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.right.type)),
+      .left = left_ring(problem, choice.source),
+      .right = right_ring(problem, choice),
+      .balances = false,
+      .streams_out = problem.is_grouped()};
   if (!problem.is_grouped() && problem.batches == 1) {
     shape.left.read_once = schedule.across == 1 && schedule.down > 1;
     shape.right.read_once = schedule.down == 1 && schedule.across > 1;
@@ -155,7 +183,7 @@ class Search {
          ++splits) {
       GemmPlan split = plan;
       split_last_tiles(split.schedule, last_wave, splits, problem.depth,
-                       problem.four_bit ? kLeastSplitDepth : HopperTile::kDepth);
+                       problem.four_bit ? kLeastSplitDepth : 1 << plan.hopper.step_shift);
       if (split.schedule.splits == splits) offer(problem, split, workers);
     }
   }
@@ -203,7 +231,9 @@ class Search {
 
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
   // The copy engine checks bounds at no cost, so forcing checks means the other loop.
-  if (!arch.has_wgmma || problem.depth == 0 || problem.wishes.always_check) return {};
+  if (!arch.has_wgmma || problem.depth == 0 ||
+      (problem.wishes.always_check && portable_loop_takes(problem)))
+    return {};
   const GemmPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
     Search search(arch, chooser);
     search.consider(problem, false);
@@ -231,6 +261,10 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
         "than a copy");
   if (shape.source == LeftSource::kFourBit)
     text.reasons.emplace_back("the 4-bit weight is decoded into registers inside the main loop");
+  if (problem.left.preshuffled)
+    text.reasons.emplace_back("the copy engine reads the preshuffled weight as it is");
+  if (promotes(problem))
+    text.reasons.emplace_back("the sums of each 128 of K are added to fp32 totals");
   if (!problem.is_grouped()) return;
   text.parameters.push_back({"balanced", shape.balances ? 1 : 0});
   text.reasons.emplace_back(

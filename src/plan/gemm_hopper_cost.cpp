@@ -53,8 +53,9 @@ class Estimate {
     const int batches = problem_.left.batches;
     const int used =
         problem_.ragged == Ragged::kColumns ? lesser(batches, problem_.columns) : batches;
-    const double left = source_.element_bytes * problem_.rows * problem_.depth * used;
-    const double right = 2.0 * problem_.columns * problem_.depth * problem_.right.batches;
+    const double left = source_.element_bytes * narrowing() * problem_.rows * problem_.depth * used;
+    const double right =
+        2.0 * narrowing() * problem_.columns * problem_.depth * problem_.right.batches;
     const double out = 2.0 * problem_.rows * problem_.columns *
                        (problem_.ragged == Ragged::kColumns ? 1 : problem_.batches);
     const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
@@ -73,6 +74,9 @@ class Estimate {
   }
 
  private:
+  // A step of 8-bit operands is twice as deep, for the same bytes and time.
+  [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
+
   [[nodiscard]] double moving(double bytes) const {
     return kMemoryFactor * bytes / arch_.bytes_per_us;
   }
@@ -89,7 +93,7 @@ class Estimate {
     const double latency =
         kCopyLatency / lesser(shape_.left.slots * source_.slot_steps, shape_.right.slots);
     return kTile + greater(overlapped(overlapped(multiply, least), fetch), latency) *
-                       std::ceil(depth / HopperTile::kDepth);
+                       std::ceil(depth * narrowing() / HopperTile::kDepth);
   }
 
   [[nodiscard]] double dense_loop() const {

@@ -1,4 +1,5 @@
 #include <array>
+#include <string_view>
 
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/driver.h"
@@ -15,9 +16,9 @@ namespace {
 #define WF_IMAGE(module, kernels) cuda_##module,
 constexpr const unsigned char* kImages[] = {WF_MODULES(WF_IMAGE)};
 
-bool needs_wgmma(Module module) {
-  return module == Module::gemm4_wgmma || module == Module::gemm_wgmma ||
-         module == Module::gemm_realigned_wgmma || module == Module::gemm_4bit_wgmma;
+bool needs_wgmma(Kernel kernel) {
+  return module_of(kernel) == Module::gemm4_wgmma ||
+         std::string_view(name_of(kernel)).starts_with("gemm_hopper");
 }
 
 class Device final : public Gpu {
@@ -52,7 +53,7 @@ class Device final : public Gpu {
     const Current current(*this);
     for (int i = 0; i < kKernelCount; ++i) {
       const auto kernel = static_cast<Kernel>(i);
-      if (arch_.has_wgmma || !needs_wgmma(module_of(kernel))) loaded(kernel);
+      if (arch_.has_wgmma || !needs_wgmma(kernel)) loaded(kernel);
     }
   }
 
@@ -64,12 +65,14 @@ class Device final : public Gpu {
     const cuuint64_t strides[] = {static_cast<cuuint64_t>(tensor.stride_bytes),
                                   static_cast<cuuint64_t>(tensor.batch_stride_bytes)};
     const cuuint32_t box[] = {static_cast<cuuint32_t>(tensor.box_row_bytes / tensor.element_bytes),
-                              static_cast<cuuint32_t>(tensor.box_rows), 1};
+                              static_cast<cuuint32_t>(tensor.box_rows),
+                              static_cast<cuuint32_t>(tensor.box_batches)};
     const cuuint32_t steps[] = {1, 1, 1};
     const auto type =
         tensor.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    const auto swizzle = tensor.box_row_bytes == kBoxRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
-                                                              : CU_TENSOR_MAP_SWIZZLE_64B;
+    const auto swizzle = tensor.box_row_bytes > kBoxRowBytes    ? CU_TENSOR_MAP_SWIZZLE_NONE
+                         : tensor.box_row_bytes == kBoxRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
+                                                                : CU_TENSOR_MAP_SWIZZLE_64B;
     const auto fetch = tensor.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     CUtensorMap map;

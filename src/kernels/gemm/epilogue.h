@@ -79,6 +79,11 @@ WF_DEVICE TileTarget target_of(const GemmParams& p, const Product& product, cons
   return target;
 }
 
+// The scales go together first, so that the result does not depend on which operand is the left.
+WF_DEVICE float scaled_sum(float sum, float left_scale, float right_scale) {
+  return sum * (left_scale * right_scale);
+}
+
 namespace epilogue {
 
 WF_DEVICE float widen(uint32_t bits, FloatType type) {

@@ -32,6 +32,9 @@ struct Group {
 //
 // An end is clamped between the end before it and the axis's length, so no offsets can lead out of
 // bounds. What lies past the last end is one more group, with no depth and no bias.
+//
+// Keeping the cuts saves each search three divisions, and costs three registers.
+template <bool KeepsCuts = false>
 class GroupScheduler {
  public:
   // Finds the group that has tile `index`, if there is one. Indices may not fall.
@@ -41,11 +44,14 @@ class GroupScheduler {
       read_groups(p);
     }
     const int lane = warp_sum(own_end_tile_ <= index ? 1 : 0);
-    const Cut cut = {isa::shuffle(own_cut_.down, lane), isa::shuffle(own_cut_.across, lane),
-                     isa::shuffle(own_cut_.share, lane)};
+    const GemmTile whole = extent_of(p, groups_so_far_ - kWarpSize + lane,
+                                     isa::shuffle(own_begin_, lane), isa::shuffle(own_end_, lane));
+    const Cut cut =
+        KeepsCuts ? Cut{isa::shuffle(own_cut_.down, lane), isa::shuffle(own_cut_.across, lane),
+                        isa::shuffle(own_cut_.share, lane)}
+                  : cut_of(p, whole);
     const Ragged ragged = p.product.ragged;
-    group = {.whole = extent_of(p, groups_so_far_ - kWarpSize + lane,
-                                isa::shuffle(own_begin_, lane), isa::shuffle(own_end_, lane)),
+    group = {.whole = whole,
              .first_tile = isa::shuffle(own_end_tile_, lane) - cut.down * cut.across,
              .down = cut.down,
              .across = cut.across,

@@ -39,10 +39,30 @@ struct GemmJoin {
       WF_UNROLL
       for (const Run& sums : parts) {
         WF_UNROLL
-        for (int i = 0; i < kRunLength; ++i) total[0][i] += sums[i];
+        for (int i = 0; i < kRunLength; ++i) {
+          total[0][i] =
+              p.integer_parts
+                  ? bit_cast<float>(bit_cast<uint32_t>(total[0][i]) + bit_cast<uint32_t>(sums[i]))
+                  : total[0][i] + sums[i];
+        }
       }
     }
+    if (p.integer_parts) scale(p, tile, target, place, total[0]);
     finish_runs<true>(total, target, place);
+  }
+
+ private:
+  WF_DEVICE static void scale(const Params& p, const GemmTile& tile, const TileTarget& target,
+                              const epilogue::RunPlaces& place, Run& sums) {
+    WF_UNROLL
+    for (int i = 0; i < kRunLength; ++i) {
+      const int element = lesser(place.element + i, target.length - 1);
+      const int row = tile.row + (target.row_major ? place.line : element);
+      const int column = tile.column + (target.row_major ? element : place.line);
+      sums[i] = scaled_sum(static_cast<float>(bit_cast<int32_t>(sums[i])),
+                           isa::load<float>(p.left_encoding.scale(tile.batch, row, 0)),
+                           isa::load<float>(p.right_encoding.scale(tile.batch, column, 0)));
+    }
   }
 };
 

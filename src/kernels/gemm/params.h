@@ -16,6 +16,7 @@ struct GemmParams {
   Codebook codebook;
   Encoding left_encoding;  // for the kernels of scaled products
   Encoding right_encoding;
+  bool integer_parts;  // the partial sums are int32, and still to be scaled
 };
 
 // Copies lines of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.

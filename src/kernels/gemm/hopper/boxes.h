@@ -3,16 +3,19 @@
 
 #include "isa/wide_wgmma.h"
 #include "kernels/gemm/hopper/jobs.h"
+#include "layout/preshuffle.h"
 
 namespace wavefit {
+
+template <bool ByLines>
+inline constexpr int kSliceBytes = ByLines ? 16 * kBoxRowBytes : 32;
 
 // Describes slices of the boxes at `address`, from slice `first` on.
 template <bool ByLines, int Count>
 WF_DEVICE void describe_slices(isa::SharedSlice<ByLines> (&slices)[Count], int address, int first) {
-  constexpr int kSliceBytes = ByLines ? 16 * kBoxRowBytes : 32;
   WF_UNROLL
   for (int i = 0; i < Count; ++i)
-    slices[i] = {isa::box_descriptor(address, (first + i) * kSliceBytes)};
+    slices[i] = {isa::box_descriptor(address, (first + i) * kSliceBytes<ByLines>)};
 }
 
 enum class Side : uint8_t { kLeft, kRight };
@@ -76,9 +79,19 @@ class BoxFeeder {
     const uint64_t policy = isa::cache_policy(shape_of(p).read_once);
     const bool copies = isa::elected();
 
+    // A preshuffled operand's map has cells for rows, and counts pieces of the depth as its
+    // batches.
+    const bool in_cells = kLeft && !ByLines && p.left_encoding.preshuffled;
+    const int cell =
+        static_cast<int>(batch * ceil_div<unsigned>(p.product.rows, preshuffle::kCellLines) +
+                         origin / preshuffle::kCellLines);
+    const int step_depth = 1 << p.shape.step_shift;
+
     WF_NO_UNROLL
-    for (int k = tile.depth_begin; k < tile.depth_end; k += HopperTile::kDepth, ring.advance()) {
+    for (int k = tile.depth_begin; k < tile.depth_end; k += step_depth, ring.advance()) {
       isa::BoxCorner corner = {k, origin, batch};
+      if (in_cells)
+        corner = {0, cell, (k >> p.shape.step_shift) * (kBoxRowBytes / preshuffle::kPieceBytes)};
       if (ByLines)
         corner = {origin, ragged ? lesser(tile.depth_end - k - HopperTile::kDepth, 0) : k,
                   ragged ? k : batch};

@@ -14,10 +14,11 @@ template <class T, bool ByLines>
 class FourBitLeft {
  public:
   static constexpr int kFeederWarps = 2;
-  static constexpr int kArrivals = 1 + kFeederWarps;
   static constexpr int kSlotSteps = FourBitSlot::kSteps;
   static constexpr bool kHasMap = true;
   using Slice = Words<4>;
+
+  WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1 + kFeederWarps; }
 
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& /*foreseen*/,
                              int thread) {

@@ -39,9 +39,8 @@ struct Job {
 };
 static_assert(sizeof(Job) <= HopperShape::kQueueSlotBytes);
 
-WF_DEVICE int steps_of(const GemmTile& tile) {
-  return static_cast<int>(
-      ceil_div<unsigned>(tile.depth_end - tile.depth_begin, HopperTile::kDepth));
+WF_DEVICE int steps_of(const HopperShape& shape, const GemmTile& tile) {
+  return (tile.depth_end - tile.depth_begin + (1 << shape.step_shift) - 1) >> shape.step_shift;
 }
 
 WF_DEVICE int cluster_rank(const HopperShape& shape) {
@@ -115,7 +114,7 @@ class JobWriter {
 
  private:
   WF_DEVICE static void write_groups(const HopperParams& p, Ring& queue, int worker, int workers) {
-    GroupScheduler groups;
+    GroupScheduler<true> groups;
     Group group;
     Dealer dealer;
     int index = p.shape.balances ? 0 : worker;
@@ -123,7 +122,7 @@ class JobWriter {
     while (groups.find(p, index, group)) {
       int own = index;
       if (p.shape.balances) {
-        own = dealer.deal(index, group.end_tile(), cost_of(group), worker, workers);
+        own = dealer.deal(index, group.end_tile(), cost_of(p.shape, group), worker, workers);
       } else {
         index += workers;
       }
@@ -132,8 +131,8 @@ class JobWriter {
   }
 
   // A step costs more than its columns, and a column's stores cost about six steps of it.
-  WF_DEVICE static int cost_of(const Group& group) {
-    const int steps = lesser(steps_of(group.whole), 1 << 16);
+  WF_DEVICE static int cost_of(const HopperShape& shape, const Group& group) {
+    const int steps = lesser(steps_of(shape, group.whole), 1 << 16);
     const int width = lesser(group.tile_columns, group.whole.columns);
     return steps * (width + 100) + 6 * width;
   }

@@ -12,10 +12,11 @@ template <class T, bool ByLines>
 class RealignedLeft {
  public:
   static constexpr int kFeederWarps = 2;
-  static constexpr int kArrivals = kFeederWarps * kWarpSize;
   static constexpr int kSlotSteps = 1;
   static constexpr bool kHasMap = false;
   using Slice = Words<4>;
+
+  WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return kFeederWarps * kWarpSize; }
 
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& foreseen,
                              int thread) {

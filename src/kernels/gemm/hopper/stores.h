@@ -19,6 +19,9 @@ class WarpStores {
 
   [[nodiscard]] WF_DEVICE bool pending() const { return Prompt < kChunks && job_ != kNoJob; }
 
+  // Room for a float for each column, beside the bias, while nothing is pending.
+  [[nodiscard]] WF_DEVICE int scratch() const { return staging_ + HopperShape::kStagingBytes / 2; }
+
   // Comes before the wait for the last sums, which hides the loads. Nothing may be pending.
   WF_DEVICE void stage_bias(int job) {
     lane_ = isa::fresh_lane();
@@ -45,7 +48,7 @@ class WarpStores {
   }
 
   // Takes over a job's finished sums. Its place in the queue is given up when they are stored.
-  WF_DEVICE void take(Sums& sums, int job, int queue_barrier) {
+  WF_DEVICE void take(Sums sums, int job, int queue_barrier) {
     const Job& taken = Job::at(job);
     const TileTarget& target = taken.target;
     if (taken.path == StorePath::kPartial || taken.path == StorePath::kExact) {

@@ -27,7 +27,7 @@ class Gemm {
       isa::wait_for_earlier_kernels();
       isa::let_next_kernel_start();
       const typename Loop::Tables tables(p, shared + kNibbleTable, shared + kNestedCode);
-      GroupScheduler groups;
+      GroupScheduler<> groups;
       WF_NO_UNROLL
       for (unsigned piece = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);;
            piece += isa::grid_x()) {
@@ -43,7 +43,7 @@ class Gemm {
   }
 
  private:
-  WF_DEVICE static bool find_tile(const Params& p, GroupScheduler& groups, unsigned piece,
+  WF_DEVICE static bool find_tile(const Params& p, GroupScheduler<>& groups, unsigned piece,
                                   GemmTile& tile) {
     if (p.product.ragged == Ragged::kNone && p.list == nullptr) {
       const unsigned pieces = p.schedule.pieces();
