@@ -1,5 +1,6 @@
 """The Hopper main loop: what its planner chooses, and every kernel in each way it is dealt work."""
 
+import itertools
 import re
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from products import HALVES, LAYOUTS, Draws, check_gemm, check_grouped, run_cases
+from scaled import OCP, check_scaled
 
 import wavefit as wf
 from support import assert_same_bits, random_weight
@@ -109,7 +111,12 @@ def test_every_kernel_is_right_in_every_way_that_it_is_dealt_work():
                 for sizes, ragged in (([0, 3, 290, 17, 128], "m"), ([1], None)):
                     options = common | {"weight": draws.weight()} | draws.choice(epilogues)
                     cases += kinds(draws, check_grouped, ragged, sizes, 300, 1184, 992, **options)
-    assert len({arguments[0].kernel for arguments, _ in cases}) == 40
+    for dtypes in [*itertools.product(OCP, OCP), (torch.int8, torch.int8)]:
+        for scaling in ("row", "block"):
+            options = {"dtypes": dtypes, "scaling": scaling, "fast_accum": True}
+            options |= {"preshuffled": draws.random() < 0.5} | draws.choice(epilogues)
+            cases += kinds(draws, check_scaled, 530, 2200, 1040, **options)
+    assert len({arguments[0].kernel for arguments, _ in cases}) == 60
     run_cases(run_candidate, cases)
 
 

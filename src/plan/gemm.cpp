@@ -98,7 +98,7 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
   if (!portable_loop_takes(problem)) {
     fail(WAVEFIT_UNAVAILABLE, arch.name, " has no kernel for ",
          problem.is_preshuffled() ? "preshuffled " : "", name_of(problem.right.type),
-         " weights in this form; docs/support.md says which targets have");
+         " weights in this form (see docs/support.md)");
   }
   return tuned(problem, arch,
                [&](Chooser& chooser) { return plan_portable_gemm(problem, arch, chooser); });

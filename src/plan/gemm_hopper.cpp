@@ -214,6 +214,7 @@ class Search {
     if (chooser_.prefers(launch.kernel,
                          {{"tile_m", tile.m},
                           {"tile_n", tile.n},
+                          {"tile_k", 1 << shape.step_shift},
                           {"swapped", tile.swapped},
                           {"splits", schedule.splits},
                           {"per_unit", per_unit}},
@@ -247,7 +248,8 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
                          const Arch& arch) {
   const HopperShape& shape = plan.hopper;
   text.parameters.insert(text.parameters.end(),
-                         {{"cluster", shape.cluster},
+                         {{"tile_k", 1 << shape.step_shift},
+                          {"cluster", shape.cluster},
                           {"per_unit", ceil_div(plan.launches[0].grid.x, arch.compute_units)},
                           {"stages", shape.right.slots},
                           {"left_stages", shape.left.slots}});
