@@ -90,7 +90,8 @@ class Promotion {
       isa::SharedSlice<false> b[4];
       describe_slices(b, right + first * kBoxRowBytes, 0);
       Sums& sums = sums_;
-      isa::wgmma_group<T>(sums, own_sixteens, a, b, false);
+      // Never true. Given a plain false, ptxas takes each width for new registers and serialises.
+      isa::wgmma_group<T>(sums, own_sixteens, a, b, sixteens > MostWidth);
       isa::wgmma_wait(sums);
       if (scales != 0) {
         add_scaled(totals.values + first / 2, sums, scales + 4 * first);

@@ -155,16 +155,18 @@ class FourBitLeft {
     WF_NO_UNROLL
     for (int k = tile.depth_begin; k < tile.depth_end; k += kSlotDepth, ring.advance()) {
       WF_NO_UNROLL
-      for (int chunk = even_chunk; chunk < even_chunk + passes; ++chunk) {
+      for (int pass = 0; pass < passes; ++pass) {
+        const int chunk = even_chunk + pass;
         const bool exists =
             tile.rows > 0 && chunk * kChunkElements < (ByLines ? tile.rows : tile.depth_end - k);
         const int rows = exists ? (ByLines ? tile.depth_end - k : tile.rows) - first_row : 0;
         const uint32_t first = corner + first_row * row_chunks(p) + chunk;
+        const uint32_t row_step =
+            isa::opaque(kRowStep * row_chunks(p));  // or its multiples are kept
         StoredScale stored[kCount];
-        load_scales(stored, p.weight, [&](int i) {
-          return i * kRowStep < rows ? first + i * kRowStep * row_chunks(p) : 0;
-        });
-        if (chunk == even_chunk) {
+        load_scales(stored, p.weight,
+                    [&](int i) { return i * kRowStep < rows ? first + i * row_step : 0; });
+        if (pass == 0) {
           ring.wait_until_empty();
           if (thread == 0) start_copy(p, tile, k, ring);
         }

@@ -121,7 +121,8 @@ class HopperGemm {
       } else if (!kPromotes) {
         held.release(true);
       }
-      stores.take(scale(sums), queue.slot(), queue.empty());
+      auto&& values = scale(sums);
+      stores.take(values, queue.slot(), queue.empty());
       // Totals start from zero. For other sums this only frees their registers until the next tile.
       if (kPromptChunks > 0 || isa::EightBitTypes<T>) isa::clear(sums);
     }
@@ -135,7 +136,7 @@ class HopperGemm {
                            (!kSumsIntegers || tile.part == GemmTile::kWhole);
       return LineScales<MostWidth>(p, tile, applies, 16 * warp, scratch);
     } else {
-      return [](const Sums& sums) { return sums; };
+      return [](Sums& sums) -> Sums& { return sums; };
     }
   }
 

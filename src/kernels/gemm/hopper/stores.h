@@ -48,7 +48,7 @@ class WarpStores {
   }
 
   // Takes over a job's finished sums. Its place in the queue is given up when they are stored.
-  WF_DEVICE void take(Sums sums, int job, int queue_barrier) {
+  WF_DEVICE void take(Sums& sums, int job, int queue_barrier) {
     const Job& taken = Job::at(job);
     const TileTarget& target = taken.target;
     if (taken.path == StorePath::kPartial || taken.path == StorePath::kExact) {
