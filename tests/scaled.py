@@ -70,7 +70,8 @@ def assert_scaled(y, product, spread, dtype, extra=0, fast_accum=False):
     assert y.shape == reference.shape
     is_fp8 = dtype in OCP + FNUZ
     info = torch.finfo(y.dtype)
-    walk = (2e-2 if fast_accum else 4e-3) if is_fp8 else 2e-4
+    # Unpromoted sums are truncated at every step, so a few of millions stray far.
+    walk = (5e-2 if fast_accum else 4e-3) if is_fp8 else 2e-4
     allowed = spread * walk + (reference.abs() * 0.51 + info.tiny) * info.eps
     allowed += 1e-6 * (product.abs() + abs(extra))
     wrong = (~((y.double() - reference).abs() <= allowed)).nonzero().tolist()

@@ -141,10 +141,11 @@ def test_no_tile_or_order_of_operands_changes_an_unsplit_sum(four_bit):
 
     def call():
         if four_bit:
-            return wf.gemm_4bit(a, q, transpose=False, batch_invariant=True)
-        return wf.gemm(a, w, batch_invariant=True)
+            return wf.gemm_4bit(a, q, transpose=False)
+        return wf.gemm(a, w)
 
-    offers, expected = candidates(call), call()
+    offers = [row for row in candidates(call) if "splits=1" in row.settings.split()]
+    expected = Trial("", "splits=1").run(call)
     assert len(offers) > 30
     for row in offers:
         assert_same_bits(Trial(row.kernel, row.settings).run(call), expected)

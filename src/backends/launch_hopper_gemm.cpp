@@ -63,6 +63,10 @@ BoxedRows cell_boxes(const OperandForm& form, const Product& product) {
           .reads_ahead = true};
 }
 
+// The kernel rounds a code to 16 bits before it scales it. Times this, FP4's codes are exact there,
+// and NF4's lose a third less.
+float codebook_stretch(Code4 code) { return code == Code4::kFp4 ? 1.5F : 1.1171875F; }
+
 OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& shape,
                     const Product& product, const Weight4bit& weight) {
   OperandMaps maps = {};
@@ -83,7 +87,9 @@ OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& sha
 void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
                         const GemmParams& params, std::span<const Product> list, void* workspace,
                         const Submission& submission) {
-  HopperParams hopper = {params, plan.hopper, nullptr, {}, {}};
+  const float stretch = codebook_stretch(params.weight.code);
+  HopperParams hopper = {params, plan.hopper, 1 / stretch, nullptr, {}, {}};
+  for (float& value : hopper.codebook.values) value *= stretch;
   if (list.empty()) {
     hopper.maps = maps_of(gpu, problem, plan.hopper, params.product, params.weight);
     if (plan.hopper.right.box_lines == RingShape::kFitted) {

@@ -148,8 +148,7 @@ template <class T>
 WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t split_scale) {
   uint32_t scaled;
 #define WF_SCALE(type)                                             \
-  asm volatile(                                                    \
-      "{\n.reg .b16 most, rest;\n.reg .b32 mosts, rests, small;\n" \
+  asm("{\n.reg .b16 most, rest;\n.reg .b32 mosts, rests, small;\n" \
       "mov.b32 {most, rest}, %2;\n"                                \
       "mov.b32 mosts, {most, most};\n"                             \
       "mov.b32 rests, {rest, rest};\n"                             \

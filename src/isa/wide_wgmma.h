@@ -145,13 +145,6 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
 #define WF_FROM_REGISTERS(start)                                                           \
   start "{%131, %132, %133, %134}, %139, add, 1, 1, %130;\n"                               \
   start "{%135, %136, %137, %138}, %140, 1, 1, 1, %130;\n"
-#define WF_FOUR_FROM_REGISTERS(start) WF_FROM_REGISTERS(start)                             \
-  start "{%141, %142, %143, %144}, %149, 1, 1, 1, %130;\n"                                 \
-  start "{%145, %146, %147, %148}, %150, 1, 1, 1, %130;\n"
-#define WF_TWO_SLICES(i)                                                                   \
-  "r"(a[i][0]), "r"(a[i][1]), "r"(a[i][2]), "r"(a[i][3]), "r"(a[(i) + 1][0]),              \
-  "r"(a[(i) + 1][1]), "r"(a[(i) + 1][2]), "r"(a[(i) + 1][3]), "l"(b[i].descriptor),        \
-  "l"(b[(i) + 1].descriptor)
 // clang-format on
 
 // A descriptor of lines in shared memory.
@@ -178,14 +171,12 @@ WF_DEVICE void wgmma_group(WideSums<MostWidth, Sum>& sums, int sixteens,
 }
 
 // The same with `a` in registers, laid out as for mma_16x8x16.
-template <class T, int MostWidth, bool RightByLines, int Slices>
-WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens, const Words<4> (&a)[Slices],
-                           const SharedSlice<RightByLines> (&b)[Slices], bool accumulate) {
-  if constexpr (Slices == 2) {
-    WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, WF_TWO_SLICES(0))
-  } else {
-    WF_WGMMA_GROUP_OF_T(WF_FOUR_FROM_REGISTERS, WF_TWO_SLICES(0), WF_TWO_SLICES(2))
-  }
+template <class T, int MostWidth, bool RightByLines>
+WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens, const Words<4> (&a)[2],
+                           const SharedSlice<RightByLines> (&b)[2], bool accumulate) {
+  WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, "r"(a[0][0]), "r"(a[0][1]), "r"(a[0][2]), "r"(a[0][3]),
+                      "r"(a[1][0]), "r"(a[1][1]), "r"(a[1][2]), "r"(a[1][3]), "l"(b[0].descriptor),
+                      "l"(b[1].descriptor))
 }
 
 }  // namespace wavefit::isa

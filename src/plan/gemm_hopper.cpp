@@ -35,11 +35,6 @@ bool can_run(const GemmProblem& problem, LeftSource source) {
   return source == LeftSource::kBoxes;
 }
 
-bool promotes(const GemmProblem& problem) {
-  return problem.scale_kind == ScaleKind::kBlocks ||
-         (is_ocp_fp8(problem.left.type) && !problem.wishes.fast_accum);
-}
-
 Kernel later_kernel(Kernel first, int offset) {
   return static_cast<Kernel>(static_cast<int>(first) + offset);
 }
@@ -142,6 +137,9 @@ class Search {
          {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit}) {
       if (!can_run(problem, source)) continue;
       for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
+        // One group is often many times the mean, and each further tile of it reads its weight
+        // again.
+        if (problem.ragged == Ragged::kColumns && width < lesser(widest, 32)) break;
         // A group's tiles fit themselves to it, so only the rings depend on the width.
         if (problem.ragged == Ragged::kColumns && width != widest &&
             !std::has_single_bit(static_cast<unsigned>(width)))
@@ -229,6 +227,11 @@ class Search {
 };
 
 }  // namespace
+
+bool promotes(const GemmProblem& problem) {
+  return problem.scale_kind == ScaleKind::kBlocks ||
+         (is_ocp_fp8(problem.left.type) && !problem.wishes.fast_accum);
+}
 
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
   // The copy engine checks bounds at no cost, so forcing checks means the other loop.

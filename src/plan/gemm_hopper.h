@@ -5,6 +5,9 @@
 
 namespace wavefit {
 
+// Whether the sums of each step are added to separate totals.
+bool promotes(const GemmProblem& problem);
+
 // Nothing, for a problem that is left to the portable loop.
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch);
 

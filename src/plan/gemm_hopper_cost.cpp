@@ -1,9 +1,12 @@
 // The constants are microseconds on an H100. They were fitted to the times of 1298 plans of 29
 // shapes, dense and 4-bit. On those, the plan that they choose is 3% slower than the best on
-// average, and 22% at worst. The realigning source's and the copy's come from a few shapes.
+// average, and 22% at worst. Those of realigning, copying, promoting and mma.sync come from a few
+// shapes.
 #include "plan/gemm_hopper_cost.h"
 
 #include <cmath>
+
+#include "plan/gemm_hopper.h"
 
 namespace wavefit {
 namespace {
@@ -19,7 +22,11 @@ struct SourceCosts {
 constexpr SourceCosts kSources[] = {
     {0.215, 0.00236, 2.0, 1}, {0.55, 0.004, 2.0, 1}, {0.444, 0.00264, 0.52, FourBitSlot::kSteps}};
 constexpr double kSharedUnitFactor = 1.13;  // on the least step
-constexpr double kStepPerByte = 10.6e-6;    // from L2, with every unit asking
+constexpr double kWarpStepPerColumn = 0.0046;
+constexpr double kPromotion = 0.12;
+constexpr double kLeastPromotedStep = 0.34;
+constexpr double kBlockScaleFactor = 1.37;
+constexpr double kStepPerByte = 10.6e-6;  // from L2, with every unit asking
 constexpr double kCopyLatency = 1.28;
 constexpr double kTile = 1.22;
 constexpr double kStart = 2.0;
@@ -83,9 +90,18 @@ class Estimate {
 
   [[nodiscard]] double tile(int columns, double depth) const {
     const int rows = lesser(problem_.rows, HopperTile::kRows);
-    const double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
-                            per_unit_ * (rows > 64 ? 1.0 : 0.5);
-    const double least = source_.least_step * (per_unit_ > 1 ? kSharedUnitFactor : 1.0);
+    double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
+                      (rows > 64 ? 1.0 : 0.5);
+    double least = source_.least_step;
+    if (shape_.narrow && shape_.source != LeftSource::kBoxes)
+      multiply = kWarpStepPerColumn * round_up(columns, 8);
+    if (promotes(problem_)) {
+      const double factor = shape_.has_block_scales ? kBlockScaleFactor : 1.0;
+      multiply = factor * (multiply + kPromotion * ceil_div(columns, 128));
+      least = factor * kLeastPromotedStep;
+    }
+    multiply *= per_unit_;
+    if (per_unit_ > 1) least *= kSharedUnitFactor;
     const double bytes =
         HopperTile::kDepth * (rows * source_.element_bytes + 2.0 * columns / shape_.cluster);
     const double fetch = kStepPerByte * bytes * per_unit_ *
@@ -119,7 +135,7 @@ class Estimate {
 
   // The host does not know the groups' sizes, so this takes a spread of them around the mean.
   [[nodiscard]] double grouped_loop() const {
-    constexpr double kSpread[] = {0.25, 0.5, 0.75, 2.5};
+    constexpr double kSpread[] = {0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.2, 4.0};
     const double groups = problem_.batches;
     const double rows =
         problem_.list ? static_cast<double>(problem_.list->rows) / groups : problem_.rows;

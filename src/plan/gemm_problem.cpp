@@ -104,20 +104,31 @@ GemmProblem problem_of(const ScaledProduct& product, GemmWishes wishes, const vo
   // Only FP8 sums that take no scales on the way have anything to gain.
   wishes.fast_accum &=
       product.scale_kind == ScaleKind::kLines && product.left_encoding.type != ElementType::kInt8;
-  return {.rows = product.rows,
-          .columns = product.columns,
-          .depth = product.depth,
-          .batches = product.batches,
-          .type = product.type,
-          .left = four_bit ? weight_form(product, packed)
-                           : form_of(product.left, product.left_encoding, product.rows, product),
-          .right = form_of(product.right, product.right_encoding, product.columns, product),
-          .out_is_row_major = product.out_is_row_major(),
-          .ragged = product.ragged,
-          .four_bit = four_bit,
-          .wishes = wishes,
-          .list = {},
-          .scale_kind = product.scale_kind};
+  GemmProblem problem = {
+      .rows = product.rows,
+      .columns = product.columns,
+      .depth = product.depth,
+      .batches = product.batches,
+      .type = product.type,
+      .left = four_bit ? weight_form(product, packed)
+                       : form_of(product.left, product.left_encoding, product.rows, product),
+      .right = form_of(product.right, product.right_encoding, product.columns, product),
+      .out_is_row_major = product.out_is_row_major(),
+      .ragged = product.ragged,
+      .four_bit = four_bit,
+      .wishes = wishes,
+      .list = {},
+      .scale_kind = product.scale_kind};
+  // No loop takes ragged tokens that are contiguous beside a preshuffled weight, so they are
+  // copied.
+  for (OperandForm* form : {&problem.left, &problem.right}) {
+    if (problem.is_preshuffled() && problem.is_grouped() &&
+        form->contiguous == Contiguous::kLines) {
+      form->contiguous = Contiguous::kNeither;
+      form->aligned = false;
+    }
+  }
+  return problem;
 }
 
 int64_t leading_stride(const MatrixStack& operand, Contiguous contiguous) {

@@ -34,9 +34,8 @@ class BoxedLeft {
 
   WF_DEVICE void start(const HopperParams& /*p*/, const GemmTile& /*tile*/) {}
 
-  template <int Count, class FreeSlices>
-  WF_DEVICE void read(Slice (&slices)[Count], int slot, int /*step*/, int /*first_slice*/,
-                      const FreeSlices& /*free_slices*/) const {
+  template <int Count>
+  WF_DEVICE void read(Slice (&slices)[Count], int slot, int /*step*/, int /*first_slice*/) const {
     WF_UNROLL
     for (int i = 0; i < Count; ++i)
       slices[i] = {isa::moved_descriptor(first_, slot, i * slice_step_)};

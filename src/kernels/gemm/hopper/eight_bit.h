@@ -89,16 +89,13 @@ class Promotion {
       if (own_sixteens <= 0) break;
       isa::SharedSlice<false> b[4];
       describe_slices(b, right + first * kBoxRowBytes, 0);
-      Sums& sums = sums_;
       // Never true. Given a plain false, ptxas takes each width for new registers and serialises.
-      isa::wgmma_group<T>(sums, own_sixteens, a, b, sixteens > MostWidth);
-      isa::wgmma_wait(sums);
+      isa::wgmma_group<T>(sums_, own_sixteens, a, b, sixteens > MostWidth);
+      isa::wgmma_wait(sums_);
       if (scales != 0) {
-        add_scaled(totals.values + first / 2, sums, scales + 4 * first);
+        add_scaled(totals.values + first / 2, own_sixteens, scales + 4 * first);
       } else {
-        WF_UNROLL
-        for (int i = 0; i < Sums::kCount; ++i)
-          isa::add_in_place(totals.values[first / 2 + i], static_cast<float>(sums.values[i]));
+        add(totals.values + first / 2, own_sixteens);
       }
     }
   }
@@ -107,15 +104,29 @@ class Promotion {
   static constexpr int kWidth = lesser(MostWidth, 128);
   using Sums = isa::WideSums<kWidth, typename T::Sum>;
 
-  WF_DEVICE static void add_scaled(float* totals, const Sums& sums, int scales) {
+  // Half of the sums are often enough.
+  WF_DEVICE static bool is_unused(int sum, int sixteens) {
+    return sum == Sums::kCount / 2 && 8 * sixteens <= sum;
+  }
+
+  WF_DEVICE void add(float* totals, int sixteens) const {
+    WF_UNROLL
+    for (int i = 0; i < Sums::kCount; ++i) {
+      if (is_unused(i, sixteens)) break;
+      isa::add_in_place(totals[i], static_cast<float>(sums_.values[i]));
+    }
+  }
+
+  WF_DEVICE void add_scaled(float* totals, int sixteens, int scales) const {
     const int own = scales + isa::thread_x() % 4 * 8;
     WF_UNROLL
     for (int i = 0; i < Sums::kCount; i += 4) {
+      if (is_unused(i, sixteens)) break;
       const auto pair = isa::load_shared<Vector<float, 2>>(own + 8 * i);
       WF_UNROLL
       for (int j = 0; j < 4; ++j)
         totals[i + j] =
-            isa::fma(static_cast<float>(sums.values[i + j]), pair[j % 2], totals[i + j]);
+            isa::fma(static_cast<float>(sums_.values[i + j]), pair[j % 2], totals[i + j]);
     }
   }
 

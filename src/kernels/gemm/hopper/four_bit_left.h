@@ -51,14 +51,11 @@ class FourBitLeft {
 
   WF_DEVICE void start(const HopperParams& /*p*/, const GemmTile& /*tile*/) {}
 
-  template <int Count, class FreeSlices>
-  WF_DEVICE void read(Slice (&slices)[Count], int slot, int step, int first_slice,
-                      const FreeSlices& free_slices) const {
-    if constexpr (ByLines) free_slices();  // whose scales leave no room to load ahead
+  template <int Count>
+  WF_DEVICE void read(Slice (&slices)[Count], int slot, int step, int first_slice) const {
     Part parts[Count / 2];
     WF_UNROLL
     for (int i = 0; i < Count / 2; ++i) parts[i] = look_up(slot, step, first_slice / 2 + i);
-    if constexpr (!ByLines) free_slices();
     WF_UNROLL
     for (int i = 0; i < 4 * Count; ++i) {
       const Part& part = parts[i / 8];
@@ -175,8 +172,9 @@ class FourBitLeft {
         const int target = ring.slot() + scale_offset(first_row, chunk) - scale_offset(0, 0);
         WF_UNROLL
         for (int i = 0; i < kCount; ++i)
-          isa::store_shared(target + scale_offset(i * kRowStep, 0),
-                            i * kRowStep < rows ? isa::split_in_two<T>(scales[i]) : 0U);
+          isa::store_shared(
+              target + scale_offset(i * kRowStep, 0),
+              i * kRowStep < rows ? isa::split_in_two<T>(scales[i] * p.scale_factor) : 0U);
       }
       release(ring.full());
       corner += ByLines ? kBoxRows * row_chunks(p) : kRowChunks;

@@ -10,7 +10,7 @@
 
 namespace wavefit {
 
-// How a tile's sums leave. 16-bit results are rounded first, unless they are added to the output.
+// How a tile's sums leave. 16-bit results are rounded first, unless a matrix is added to them.
 enum class StorePath : uint8_t {
   kRoundedVectors,
   kStreamedVectors,
@@ -22,7 +22,10 @@ enum class StorePath : uint8_t {
 WF_DEVICE StorePath path_for(const HopperShape& shape, const GemmTile& tile,
                              const TileTarget& target) {
   if (tile.part != GemmTile::kWhole) return StorePath::kPartial;
-  if (target.out.type == FloatType::kFp32 || target.accumulate) return StorePath::kExact;
+  const bool full_bias = target.bias.data != nullptr && target.bias.line_stride != 0 &&
+                         target.bias.element_stride != 0;
+  if (target.out.type == FloatType::kFp32 || target.accumulate || full_bias)
+    return StorePath::kExact;
   if (target.length % 8 != 0 || !target.out.has_vectors(16)) return StorePath::kRoundedElements;
   return shape.streams_out ? StorePath::kStreamedVectors : StorePath::kRoundedVectors;
 }

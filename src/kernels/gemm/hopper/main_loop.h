@@ -63,12 +63,12 @@ class HopperGemm {
   using Sums = isa::WideSums<MostWidth, std::conditional_t<kSumsIntegers, int32_t, float>>;
   static constexpr int kStepSlices = HopperTile::kDepth / 16;
 
-  // Slices in registers are read while those before them are multiplied. A wide tile has room for
-  // two half steps. A narrow one has room for one step, so a source first loads what it needs, then
-  // calls back to have the registers freed, and only then fills them.
+  // Slices in registers are read half a step at a time, while the other half is multiplied. For a
+  // narrow tile, each warp is quicker on its own with mma.sync.
   static constexpr bool kInRegisters = std::is_same_v<typename Left::Slice, Words<4>>;
-  static constexpr int kSlices = kInRegisters && kWide ? kStepSlices / 2 : kStepSlices;
-  static constexpr bool kOneGroupRuns = kInRegisters && !kWide;
+  static constexpr int kSlices = kInRegisters ? kStepSlices / 2 : kStepSlices;
+  static constexpr bool kByWarps = kInRegisters && !kWide && !RightByLines;
+  static constexpr bool kOutruns = !kPromotes && !kByWarps;  // the loop ends before its last sums
   static constexpr int kPromptChunks = !kWide || kPromotes ? MostWidth / 64 : kInRegisters ? 2 : 0;
 
   // The barriers of the slots that the tensor cores may still be reading.
@@ -105,6 +105,8 @@ class HopperGemm {
       Held held = {.lane = lane, .cluster = p.shape.cluster};
       if constexpr (kPromotes) {
         multiply_and_promote(p, sums, sixteens, source, left, right, held, steps);
+      } else if constexpr (kByWarps) {
+        multiply_by_warps(sums, sixteens > 0 ? columns : 0, source, left, right, held, steps);
       } else {
         WF_NO_UNROLL
         for (int step = 0; step < steps || stores.pending(); step += Left::kSlotSteps) {
@@ -114,11 +116,11 @@ class HopperGemm {
       }
       if (columns > 0) stores.stage_bias(queue.slot());
       const auto scale = line_scales(p, tile, steps, warp, stores.scratch());
-      if constexpr (!kPromotes) isa::wgmma_wait(sums);
+      if constexpr (kOutruns) isa::wgmma_wait(sums);
       if (columns == 0) return;
       if (steps == 0) {
         isa::clear(sums);
-      } else if (!kPromotes) {
+      } else if (kOutruns) {
         held.release(true);
       }
       auto&& values = scale(sums);
@@ -147,7 +149,7 @@ class HopperGemm {
     WF_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
       typename Left::Slice a[kStepSlices];
-      source.read(a, left.slot(), 0, 0, [] {});
+      source.read(a, left.slot(), 0, 0);
       left.wait_until_full();
       right.wait_until_full();
       promotion.add_step(totals, sixteens, a, right.slot(),
@@ -159,6 +161,46 @@ class HopperGemm {
       left.advance();
       right.advance();
     }
+  }
+
+  WF_DEVICE static void multiply_by_warps(Sums& sums, int columns, const Left& source, Ring& left,
+                                          Ring& right, Held& held, int steps) {
+    const int row = held.lane % 8;
+    const int own = isa::pinned(row * kBoxRowBytes + (held.lane / 8 ^ row) * 16);
+    WF_NO_UNROLL
+    for (int first_step = 0; first_step < steps; first_step += Left::kSlotSteps, left.advance()) {
+      left.wait_until_full();
+      held.left = left.empty();
+      WF_UNROLL
+      for (int step = 0; step < Left::kSlotSteps; ++step) {
+        if (first_step + step >= steps) break;
+        Words<4> a[kStepSlices];
+        source.read(a, left.slot(), step, 0);
+        right.wait_until_full();
+        WF_UNROLL
+        for (int column = 0; column < MostWidth; column += 8) {
+          if (column > 0 && column >= columns) break;
+          add_octet(sums.values + column / 2, a, right.slot() + column * kBoxRowBytes, own);
+        }
+        held.right = right.empty();
+        isa::warp_barrier();
+        held.release(step == Left::kSlotSteps - 1 || first_step + step == steps - 1);
+        right.advance();
+      }
+    }
+  }
+
+  // `own` is where this lane's row of the first half step is, among the eight columns at `address`.
+  WF_DEVICE static void add_octet(float* sums, const Words<4> (&a)[kStepSlices], int address,
+                                  int own) {
+    Vector<float, 4> four = {{sums[0], sums[1], sums[2], sums[3]}};
+    const Words<4> b[] = {isa::load_matrices(address + own),
+                          isa::load_matrices(address + (own ^ 64))};
+    WF_UNROLL
+    for (int i = 0; i < kStepSlices; ++i)
+      isa::mma_16x8x16<T>(four, a[i], b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i) sums[i] = four[i];
   }
 
   // Takes the steps of one slot of the left operand. Its last instructions may still be running.
@@ -173,17 +215,12 @@ class HopperGemm {
       for (int first = 0; first < kStepSlices; first += kSlices) {
         typename Left::Slice a[kSlices];
         isa::SharedSlice<RightByLines> b[kSlices];
-        const auto settle = [&] {
-          isa::wgmma_wait<kOneGroupRuns ? 0 : 1>();
-          if (first == 0 && (step > 0 || first_step > 0)) held.release(step == 0);
-        };
-        source.read(a, left.slot(), step, first, [&] {
-          if constexpr (kOneGroupRuns) settle();
-        });
+        source.read(a, left.slot(), step, first);
         describe_slices(b, right.slot(), first);
         if (first == 0) right.wait_until_full();
         isa::wgmma_group<T>(sums, sixteens, a, b, first > 0 || step > 0 || first_step > 0);
-        if constexpr (!kOneGroupRuns) settle();
+        isa::wgmma_wait<1>();
+        if (first == 0 && (step > 0 || first_step > 0)) held.release(step == 0);
       }
       held.right = right.empty();
       right.advance();

@@ -13,6 +13,7 @@ struct OperandMaps {
 
 struct HopperParams : GemmParams {
   HopperShape shape;
+  float scale_factor;              // undoes the stretch that a 4-bit codebook was given
   const OperandMaps* listed_maps;  // on the device, for each entry of a list
   OperandMaps maps;
   TensorMap fitted_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of the right operand

@@ -44,10 +44,8 @@ class RealignedLeft {
     shift_bits_ = shift % 4 * 8;
   }
 
-  template <int Count, class FreeSlices>
-  WF_DEVICE void read(Slice (&slices)[Count], int slot, int /*step*/, int first_slice,
-                      const FreeSlices& free_slices) const {
-    free_slices();
+  template <int Count>
+  WF_DEVICE void read(Slice (&slices)[Count], int slot, int /*step*/, int first_slice) const {
     WF_UNROLL
     for (int i = 0; i < 4 * Count; ++i) {
       const int line_octet = i % 2;

@@ -238,7 +238,7 @@ class WarpStores {
     }
   }
 
-  // For fp32 results and for accumulation.
+  // For fp32 results, accumulation, and a bias that is a matrix.
   template <bool RowMajor>
   WF_DEVICE void store_exactly(const Sums& sums, int job) {
     constexpr int kColumns = kChunkColumns / 2;
