@@ -147,6 +147,9 @@ class Search {
         for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
           consider_splits(problem, swapped, {source, width, cluster, 1, false});
           if (width > HopperTile::kNarrow) continue;
+          // That kernel scales sums where the wide one scales weights, so their last bits differ.
+          if (problem.four_bit && !by_lines(problem.left) && problem.wishes.batch_invariant)
+            continue;
           for (const int per_unit : {1, 2})
             consider_splits(problem, swapped, {source, width, cluster, per_unit, true});
         }

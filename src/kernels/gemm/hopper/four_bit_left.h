@@ -16,6 +16,7 @@ class FourBitLeft {
   static constexpr int kFeederWarps = 2;
   static constexpr int kSlotSteps = FourBitSlot::kSteps;
   static constexpr bool kHasMap = true;
+  static constexpr bool kHasRowScales = !ByLines;
   using Slice = Words<4>;
 
   WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1 + kFeederWarps; }
@@ -63,6 +64,14 @@ class FourBitLeft {
           isa::scale_pair<T>(part.codes[i % 8], part.scales[ByLines ? i % 8 / 2 : i % 2]);
       slices[i / 4][i % 4] = ByLines ? isa::transpose_matrix(pair) : pair;
     }
+  }
+
+  // Half a step of codes, and their rows' scales. A narrow tile's feeders leave those as floats.
+  WF_DEVICE Vector<float, 2> read_unscaled(Slice (&slices)[2], int slot, int step, int odd) const {
+    const Part part = look_up(slot, step, odd);
+    WF_UNROLL
+    for (int i = 0; i < 8; ++i) slices[i / 4][i % 4] = part.codes[i];
+    return bit_cast<Vector<float, 2>>(part.scales);
   }
 
  private:
@@ -172,9 +181,14 @@ class FourBitLeft {
         const int target = ring.slot() + scale_offset(first_row, chunk) - scale_offset(0, 0);
         WF_UNROLL
         for (int i = 0; i < kCount; ++i)
-          isa::store_shared(
-              target + scale_offset(i * kRowStep, 0),
-              i * kRowStep < rows ? isa::split_in_two<T>(scales[i] * p.scale_factor) : 0U);
+          scales[i] = i * kRowStep < rows ? scales[i] * p.scale_factor : 0.0F;
+        if (!kHasRowScales || !p.shape.narrow) {
+          WF_UNROLL
+          for (float& scale : scales) scale = bit_cast<float>(isa::split_in_two<T>(scale));
+        }
+        WF_UNROLL
+        for (int i = 0; i < kCount; ++i)
+          isa::store_shared(target + scale_offset(i * kRowStep, 0), scales[i]);
       }
       release(ring.full());
       corner += ByLines ? kBoxRows * row_chunks(p) : kRowChunks;

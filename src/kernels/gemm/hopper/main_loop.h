@@ -9,6 +9,7 @@
 
 #include "kernels/gemm/hopper/eight_bit.h"
 #include "kernels/gemm/hopper/stores.h"
+#include "kernels/gemm/hopper/warp_product.h"
 
 namespace wavefit {
 
@@ -71,20 +72,6 @@ class HopperGemm {
   static constexpr bool kOutruns = !kPromotes && !kByWarps;  // the loop ends before its last sums
   static constexpr int kPromptChunks = !kWide || kPromotes ? MostWidth / 64 : kInRegisters ? 2 : 0;
 
-  // The barriers of the slots that the tensor cores may still be reading.
-  struct Held {
-    int left = 0;
-    int right = 0;
-    int lane;
-    int cluster;
-
-    // Lane r signals to workgroup r of the cluster.
-    WF_DEVICE void release(bool left_too) const {
-      if (left_too && lane == 0) isa::arrive(left);
-      if (lane < cluster) isa::arrive_at(lane, right);
-    }
-  };
-
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     Left source(p, base, warp);
     const int lane = isa::pinned(isa::fresh_lane());
@@ -106,7 +93,8 @@ class HopperGemm {
       if constexpr (kPromotes) {
         multiply_and_promote(p, sums, sixteens, source, left, right, held, steps);
       } else if constexpr (kByWarps) {
-        multiply_by_warps(sums, sixteens > 0 ? columns : 0, source, left, right, held, steps);
+        WarpProduct<T, Left>::add(sums, sixteens > 0 ? columns : 0, source, left, right, held,
+                                  steps);
       } else {
         WF_NO_UNROLL
         for (int step = 0; step < steps || stores.pending(); step += Left::kSlotSteps) {
@@ -161,46 +149,6 @@ class HopperGemm {
       left.advance();
       right.advance();
     }
-  }
-
-  WF_DEVICE static void multiply_by_warps(Sums& sums, int columns, const Left& source, Ring& left,
-                                          Ring& right, Held& held, int steps) {
-    const int row = held.lane % 8;
-    const int own = isa::pinned(row * kBoxRowBytes + (held.lane / 8 ^ row) * 16);
-    WF_NO_UNROLL
-    for (int first_step = 0; first_step < steps; first_step += Left::kSlotSteps, left.advance()) {
-      left.wait_until_full();
-      held.left = left.empty();
-      WF_UNROLL
-      for (int step = 0; step < Left::kSlotSteps; ++step) {
-        if (first_step + step >= steps) break;
-        Words<4> a[kStepSlices];
-        source.read(a, left.slot(), step, 0);
-        right.wait_until_full();
-        WF_UNROLL
-        for (int column = 0; column < MostWidth; column += 8) {
-          if (column > 0 && column >= columns) break;
-          add_octet(sums.values + column / 2, a, right.slot() + column * kBoxRowBytes, own);
-        }
-        held.right = right.empty();
-        isa::warp_barrier();
-        held.release(step == Left::kSlotSteps - 1 || first_step + step == steps - 1);
-        right.advance();
-      }
-    }
-  }
-
-  // `own` is where this lane's row of the first half step is, among the eight columns at `address`.
-  WF_DEVICE static void add_octet(float* sums, const Words<4> (&a)[kStepSlices], int address,
-                                  int own) {
-    Vector<float, 4> four = {{sums[0], sums[1], sums[2], sums[3]}};
-    const Words<4> b[] = {isa::load_matrices(address + own),
-                          isa::load_matrices(address + (own ^ 64))};
-    WF_UNROLL
-    for (int i = 0; i < kStepSlices; ++i)
-      isa::mma_16x8x16<T>(four, a[i], b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
-    WF_UNROLL
-    for (int i = 0; i < 4; ++i) sums[i] = four[i];
   }
 
   // Takes the steps of one slot of the left operand. Its last instructions may still be running.

@@ -65,4 +65,18 @@ WF_DEVICE void release(int empty_barrier) {
   if (isa::thread_x() % kWarpSize == 0) isa::arrive(empty_barrier);
 }
 
+// The barriers of the slots that the tensor cores may still be reading.
+struct Held {
+  int left = 0;
+  int right = 0;
+  int lane;
+  int cluster;
+
+  // Lane r signals to workgroup r of the cluster.
+  WF_DEVICE void release(bool left_too) const {
+    if (left_too && lane == 0) isa::arrive(left);
+    if (lane < cluster) isa::arrive_at(lane, right);
+  }
+};
+
 }  // namespace wavefit
