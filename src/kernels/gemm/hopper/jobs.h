@@ -121,13 +121,16 @@ class JobWriter {
     Group group;
     Dealer dealer;
     int index = p.shape.balances ? 0 : worker;
+    int stride = 2 * (workers - worker) - 1;
     WF_NO_UNROLL
     while (groups.find(p, index, group)) {
       int own = index;
       if (p.shape.balances) {
         own = dealer.deal(index, group.end_tile(), cost_of(p.shape, group), worker, workers);
       } else {
-        index += workers;
+        // Back and forth, so that no worker keeps getting the same part of each round.
+        index += stride;
+        stride = 2 * workers - stride;
       }
       if (own != Dealer::kNone) write(p, queue, group.tile(own, p.schedule.band));
     }
