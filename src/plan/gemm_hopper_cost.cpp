@@ -13,15 +13,17 @@ namespace {
 
 struct SourceCosts {
   double least_step;
+  double narrow_factor;  // on that, alone on a unit
+  double shared_factor;  // with two workgroups on a unit
   double step_per_column;
   double element_bytes;
   int slot_steps;
 };
 
 // In the order of LeftSource.
-constexpr SourceCosts kSources[] = {
-    {0.215, 0.00236, 2.0, 1}, {0.55, 0.004, 2.0, 1}, {0.444, 0.00264, 0.52, FourBitSlot::kSteps}};
-constexpr double kSharedUnitFactor = 1.13;  // on the least step
+constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1},
+                                    {0.83, 1.28, 1.95, 0.004, 2.0, 1},
+                                    {0.444, 1.0, 1.13, 0.00264, 0.52, FourBitSlot::kSteps}};
 constexpr double kWarpStepPerColumn = 0.0046;
 constexpr double kPromotion = 0.12;
 constexpr double kLeastPromotedStep = 0.34;
@@ -101,7 +103,7 @@ class Estimate {
       least = factor * kLeastPromotedStep;
     }
     multiply *= per_unit_;
-    if (per_unit_ > 1) least *= kSharedUnitFactor;
+    if (shape_.narrow) least *= per_unit_ > 1 ? source_.shared_factor : source_.narrow_factor;
     const double bytes =
         HopperTile::kDepth * (rows * source_.element_bytes + 2.0 * columns / shape_.cluster);
     const double fetch = kStepPerByte * bytes * per_unit_ *
