@@ -55,6 +55,9 @@ WF_DEVICE void arrive_after_copies(int barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Makes such an arrival cover this thread's ordinary stores too.
+WF_DEVICE void order_before_arrival() { __threadfence_block(); }
+
 // Starts a copy of the first `bytes` of an aligned vector, with zeros for the rest.
 WF_DEVICE void copy_start_async(int address, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),

@@ -102,6 +102,9 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
     shape.left.read_once = schedule.across == 1 && schedule.down > 1;
     shape.right.read_once = schedule.down == 1 && schedule.across > 1;
   }
+  // With so few tokens, nearly every group is one tile across.
+  if (problem.ragged == Ragged::kColumns && choice.narrow)
+    shape.left.read_once = problem.columns <= 8 * problem.batches;
   const int slot_steps = choice.source == LeftSource::kFourBit ? FourBitSlot::kSteps : 1;
   // The driver keeps 1 KB for each workgroup.
   const int room = choice.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
@@ -128,7 +131,8 @@ int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int mo
 
 class Search {
  public:
-  Search(const Arch& arch, Chooser& chooser) : arch_(arch), chooser_(chooser) {}
+  Search(const Arch& arch, Chooser& chooser, GemmPlan& best)
+      : arch_(arch), chooser_(chooser), best_(best) {}
 
   // `problem` is as the loop would see it.
   void consider(const GemmProblem& problem, bool swapped) {
@@ -156,8 +160,6 @@ class Search {
       }
     }
   }
-
-  [[nodiscard]] const GemmPlan& best() const { return best_; }
 
  private:
   void consider_splits(const GemmProblem& problem, bool swapped, const Choice& choice) {
@@ -226,7 +228,7 @@ class Search {
 
   const Arch& arch_;
   Chooser& chooser_;
-  GemmPlan best_;
+  GemmPlan& best_;
 };
 
 }  // namespace
@@ -242,10 +244,11 @@ std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch&
       (problem.wishes.always_check && portable_loop_takes(problem)))
     return {};
   const GemmPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
-    Search search(arch, chooser);
+    GemmPlan best;
+    Search search(arch, chooser, best);
     search.consider(problem, false);
     if (!problem.four_bit) search.consider(problem.transposed(), true);
-    return search.best();
+    return best;
   });
   return plan.launch_count > 0 ? std::optional(plan) : std::nullopt;
 }

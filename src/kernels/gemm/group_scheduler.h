@@ -120,11 +120,11 @@ class GroupScheduler {
         product.accumulate && product.bias.data == nullptr) {
       return {};
     }
-    const unsigned down = ceil_div<unsigned>(whole.rows, p.schedule.tile_rows);
-    const unsigned across = ceil_div<unsigned>(whole.columns, p.schedule.tile_columns);
+    const auto down = ceil_div<unsigned>(whole.rows, p.schedule.tile_rows);
+    const auto across = ceil_div<unsigned>(whole.columns, p.schedule.tile_columns);
     const bool by_rows = product.ragged == Ragged::kRows;
-    const unsigned share = ceil_div<unsigned>(by_rows ? whole.rows : whole.columns,
-                                              greater(by_rows ? down : across, 1));
+    const auto share = ceil_div<unsigned>(by_rows ? whole.rows : whole.columns,
+                                          greater(by_rows ? down : across, 1));
     return {static_cast<int>(down), static_cast<int>(across),
             static_cast<int>(round_up(share, p.schedule.granule))};
   }

@@ -2,6 +2,7 @@
 // vectors come into shared memory as they are, and the consumers shift them into registers.
 #pragma once
 
+#include "kernels/elements.h"
 #include "kernels/gemm/hopper/jobs.h"
 
 namespace wavefit {
@@ -96,9 +97,27 @@ class RealignedLeft {
     const int bytes = clamped(2 * length + shift - 16 * vector, 0, 16);
     const char* source = start - shift + 16 * vector;
     const int address = slot + first_row * kPitch + 16 * vector;
-    WF_UNROLL
-    for (int row = 0; row < kRows; row += RowStep, source += 2 * RowStep * stride_of(p))
-      isa::copy_start_async(address + row * kPitch, source, row < rows ? bytes : 0);
+    // compute-sanitizer takes a partial copy for a whole one, so the operand's last goes by
+    // elements.
+    const Product& product = p.product;
+    const auto* end = reinterpret_cast<const char*>(
+        product.left.at<T>(tile.batch, product.rows - 1, product.depth - 1) + 1);
+    if (bytes % 16 == 0 || source + 2 * (lesser(rows, kRows) - 1) * stride_of(p) + 16 <= end) {
+      WF_UNROLL
+      for (int row = 0; row < kRows; row += RowStep, source += 2 * RowStep * stride_of(p))
+        isa::copy_start_async(address + row * kPitch, source, row < rows ? bytes : 0);
+      return;
+    }
+    WF_NO_UNROLL
+    for (int row = 0; row < kRows; row += RowStep, source += 2 * RowStep * stride_of(p)) {
+      const auto* elements = reinterpret_cast<const uint16_t*>(source);
+      if (row >= rows || bytes == 0 || source + 16 <= end) {
+        isa::copy_start_async(address + row * kPitch, source, row < rows ? bytes : 0);
+      } else {
+        isa::store_shared(address + row * kPitch, gather_vector(elements, 1, 0, bytes / 2));
+        isa::order_before_arrival();
+      }
+    }
   }
 
   int warp_;
