@@ -57,21 +57,24 @@ def test_the_runtime_is_found_under_rocm_path(tmp_path):
 
 # The chips' numbers are LLVM's EF_AMDGPU_MACH values.
 @pytest.mark.parametrize(
-    ("target", "chip"),
+    ("target", "code", "chip"),
     [
-        ("gfx942", 0x4C),
-        ("gfx950", 0x4F),
-        ("gfx1100", 0x41),
-        ("gfx1201", 0x4E),
-        ("gfx1151", 0x54),
-        ("gfx1200", 0x59),
+        ("gfx942", "gfx942", 0x4C),
+        ("gfx950", "gfx950", 0x4F),
+        ("gfx1100", "gfx1100", 0x41),
+        ("gfx1201", "gfx1201", 0x4E),
+        ("gfx1151", "gfx11-generic", 0x54),
+        ("gfx1200", "gfx12-generic", 0x59),
     ],
 )
-def test_every_kernel_is_in_the_code_for_its_card(target, chip):
+def test_every_kernel_is_in_the_code_for_its_card(target, code, chip):
     loads = with_stand_in(target, "wf.init('hip:0'); wf.init('hip:0')").splitlines()
-    assert loads == [f"load device=0 machine=224 chip={chip:#x}"] * len(
-        list(NATIVE.glob("hip/*.gfx942.hsaco"))
+    built, all_modules = (
+        {path.name.split(".")[0] for path in NATIVE.glob(f"hip/*.{name}.hsaco")}
+        for name in (code, "gfx942")
     )
+    assert all_modules - built == (set() if code.startswith("gfx9") else {"gemm_portable_wide"})
+    assert loads == [f"load device=0 machine=224 chip={chip:#x}"] * len(built)
 
 
 def test_a_launch_follows_its_plan_on_its_device_and_stream():
