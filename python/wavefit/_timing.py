@@ -87,3 +87,49 @@ def _graph_turn(calls: Calls) -> Turn:
         return [a.elapsed_time(b) * 1e3 / len(repeated) for a, b in pairwise(events)]
 
     return turn
+
+
+class BriefGraphs:
+    """Times thousands of contenders on one GPU, in a few milliseconds each.
+
+    Its graphs are too short to empty the cache themselves, so a large read precedes each replay.
+    That also keeps the GPU busy while the host launches the graph. Calls must be made on `stream`.
+    """
+
+    _REPLAYS, _FLUSH_BYTES = 5, 256 << 20
+
+    def __init__(self) -> None:
+        import torch
+
+        self.stream = torch.cuda.Stream()
+        self._pool = torch.cuda.graph_pool_handle()
+        with torch.cuda.stream(self.stream):
+            self._flush = torch.zeros(self._FLUSH_BYTES // 4, device="cuda").sum
+            self._keeps_pool = self.prepare([self._flush])  # a pool ends with its last graph
+
+    def prepare(self, calls: Calls) -> Turn:
+        import torch
+
+        calls[0]()  # loads kernels, and refuses before the capture if it is going to
+        graph = torch.cuda.CUDAGraph()
+        # torch.cuda.graph would first give all cached memory back, which takes far longer.
+        graph.capture_begin(self._pool)
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+
+        def turn() -> list[float]:
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * self._REPLAYS)]
+            spans = list(zip(events[::2], events[1::2], strict=True))
+            graph.replay()
+            for start, end in spans:
+                self._flush()
+                start.record()
+                graph.replay()
+                end.record()
+            self.stream.synchronize()
+            return [start.elapsed_time(end) * 1e3 / len(calls) for start, end in spans]
+
+        return turn

@@ -1,10 +1,11 @@
-"""Check an operation's result, then time it beside the floor that memory sets."""
+"""Check an operation's result, then time it beside the floor that memory sets, or its peer."""
 
 import argparse
 import sys
 from dataclasses import replace
 
 import wavefit
+from wavefit.cli import sweep
 from wavefit.cli.arguments import (
     OPS,
     PRODUCTS,
@@ -22,15 +23,21 @@ _CPU_WEIGHTS = [(1536, 576), (576, 1536)]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("op", nargs="?", choices=(*OPS, "all"), default="gemm4")
+    parser.add_argument("op", nargs="?", choices=(*OPS, "all"), help="default gemm4")
     parser.add_argument(
         "shapes", nargs="*", type=parse_shape, help=f"{SHAPE_HELP}; by default some real layers"
     )
     add_device_option(parser)
     add_problem_options(parser)
+    sweep.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.sweep is not None:
+        return sweep.run(args)
+    for name in sweep.OPTIONS:
+        if vars(args)[name] is not None:
+            raise ValueError(f"--{name} needs --sweep")
     from wavefit.cli.workloads import Workload  # imports NumPy, which other commands do without
 
     device = choose_device(args.device)
@@ -63,7 +70,7 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
     products = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in PRODUCTS}
     problems = [
         Problem.from_arguments(args, op, shape)
-        for op in (OPS if args.op == "all" else [args.op])
+        for op in (OPS if args.op == "all" else [args.op or "gemm4"])
         for shape in args.shapes or products.get(op, weights)
     ]
     return [problem for problem in problems if args.op != "all" or _has_kernel(problem, device)]

@@ -4,8 +4,8 @@ import csv
 import json
 import math
 import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TextIO
 
 Row = Mapping[str, Any]
 
@@ -14,13 +14,16 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 
 
+def write_csv_line(cells: Iterable[object], file: TextIO) -> None:
+    csv.writer(file, lineterminator="\n").writerow(map(_inert, cells))
+
+
 def print_rows(rows: Sequence[Row], form: str) -> None:
     if form == "json":
         print_json([{key: _finite(value) for key, value in row.items()} for row in rows])
     elif form == "csv":
-        writer = csv.writer(sys.stdout, lineterminator="\n")
-        writer.writerow(rows[0])
-        writer.writerows([_inert(value) for value in row.values()] for row in rows)
+        for cells in (rows[0], *(row.values() for row in rows)):
+            write_csv_line(cells, sys.stdout)
     else:
         lines = [list(rows[0]), *([_readable(value) for value in row.values()] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

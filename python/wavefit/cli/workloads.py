@@ -1,7 +1,7 @@
 """Builds, checks and times one problem of `wavefit bench`, `simulate` or `tune`."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -56,6 +56,34 @@ def group_ends(length: int, groups: int, skewed: bool) -> list[int]:
     if skewed:
         shares = np.random.default_rng(0).permutation(1 / (np.arange(groups) + 4))
     return [round(length * share) for share in shares.cumsum() / shares.sum()]
+
+
+def product_limit(problem: Problem, dtype: str) -> float:
+    """The relative error that a product of operands of `dtype` may have."""
+    if problem.op == "gemm4" or (problem.op == "grouped" and problem.four_bit):
+        limit = _GEMM_LIMITS[dtype]
+    elif is_scaled(problem, dtype):
+        limit = _FAST_ACCUM_LIMIT if problem.fast_accum else _SCALED_LIMIT
+    else:
+        limit = _DENSE_LIMITS[dtype]
+    m, n, _ = problem.shape
+    return limit * (1 + 32 / (m * n))  # a few outputs can all be rounded badly by chance
+
+
+def is_scaled(problem: Problem, dtype: str) -> bool:
+    if problem.op != "grouped" or problem.four_bit:
+        return problem.op == "scaled"
+    return bool(problem.preshuffled) or dtype not in _DENSE_LIMITS
+
+
+def scale_layout(
+    operand: Sequence[int], scaling: str, block_lines: int
+) -> tuple[tuple[int, ...], str]:
+    """The shape of an operand's scales in a product, and the operand's own scaling."""
+    *groups, lines, k = operand
+    if "x" in scaling:
+        return (*groups, -(-lines // block_lines), -(-k // 128)), f"{block_lines}x128"
+    return (1,) if scaling == "tensor" else (*groups, lines, 1), scaling
 
 
 class Workload:
@@ -142,19 +170,14 @@ class Workload:
         """Random ones for the operand `x` if it is 8-bit, and what gives its values under them."""
         if x.itemsize > 1:
             return None, lambda: x
-        *groups, lines, k = x.shape
-        blocks = (*groups, -(-lines // block_lines), -(-k // 128))
-        shape = {"tensor": (1,), "row": (*groups, lines, 1)}.get(self.scaling, blocks)
+        shape, scaling = scale_layout(x.shape, self.scaling, block_lines)
         scales = abs(self._random(shape, "float32")) / 2 + 0.5
-        scaling = f"{block_lines}x128" if "x" in self.scaling else self.scaling
         return scales, partial(rescale, x, scales, scaling)
 
     def _product(
-        self, call: Callable[[], Any], reference: Callable[[], Array], limit: float, traffic: float
+        self, call: Callable[[], Any], reference: Callable[[], Array], traffic: float
     ) -> Case:
-        m, n, _ = self.problem.shape
-        expected = cache(reference)
-        limit *= 1 + 32 / (m * n)  # a few outputs can all be rounded badly by chance
+        expected, limit = cache(reference), product_limit(self.problem, self.dtype)
         return Case(call, lambda y: relative_error(y, expected()), limit, int(traffic))
 
     def _options(self, *names: str) -> dict[str, Any]:
@@ -170,7 +193,7 @@ class Workload:
         b = self._matrices(batches, k, n, p.layout[1])
         call = partial(wavefit.gemm, a, b, **self._options())
         reference = partial(grouped_product, a, b, None)
-        return self._product(call, reference, _DENSE_LIMITS[self.dtype], a.nbytes + b.nbytes)
+        return self._product(call, reference, a.nbytes + b.nbytes)
 
     def _scaled(self, groups: tuple[int, ...] = ()) -> Case:
         p = self.problem
@@ -186,7 +209,6 @@ class Workload:
         return self._product(
             partial(product, a, weight, **options),
             lambda: grouped_product(full_a(), full_w().swapaxes(-1, -2), ends),
-            _FAST_ACCUM_LIMIT if p.fast_accum else _SCALED_LIMIT,
             a.nbytes + used * w.nbytes,
         )
 
@@ -202,7 +224,7 @@ class Workload:
     def _grouped(self) -> Case:
         p = self.problem
         (m, n, k), groups = p.shape, (p.groups,)
-        if not p.four_bit and (p.preshuffled or self.dtype not in _DENSE_LIMITS):
+        if is_scaled(p, self.dtype):
             return self._scaled(groups)
         a = self._matrices(() if p.ragged in ("m", "k") else groups, m, k, p.layout[0])
         if p.four_bit:
@@ -213,7 +235,6 @@ class Workload:
         return self._product(
             partial(wavefit.grouped_gemm, a, b, offs, **self._options("transpose")),
             lambda: grouped_product(a, self._decoded(b) if p.four_bit else b, ends),
-            (_GEMM_LIMITS if p.four_bit else _DENSE_LIMITS)[self.dtype],
             # An empty group's matrix is not read.
             sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in (a, b)),
         )
@@ -228,7 +249,6 @@ class Workload:
         return self._product(
             partial(wavefit.gemm_4bit, a, q, **p.gemm_options),
             lambda: grouped_product(a, self._decoded(q), None),
-            _GEMM_LIMITS[self.dtype],
             q.nbytes,
         )
 
