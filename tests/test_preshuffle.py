@@ -17,12 +17,12 @@ from support import ROOT, as_bytes, assert_same_bits, guarded_copy, running_on
 E4M3 = torch.float8_e4m3fn
 
 
-def in_cells(w, depth_multiple=64):
+def in_cells(w):
     """The layout as a reshape and a permute of the padded bytes."""
     data = w.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
     data = data.view(*w.shape[:-1], w.shape[-1] * w.itemsize)
     data = torch.nn.functional.pad(
-        data, (0, -data.shape[-1] % depth_multiple, 0, -w.shape[-2] % 16)
+        data, (0, -data.shape[-1] % 32, 0, -w.shape[-2] % 16)
     )
     return (
         data.unflatten(-1, (-1, 16)).flatten(0, -3).unflatten(0, (-1, 16)).transpose(1, 2).flatten()
@@ -52,18 +52,14 @@ def test_an_empty_weight(shape, device):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype", "shared"),
-    [
-        ((32, 128), E4M3, True),
-        ((2, 16, 32), torch.bfloat16, True),
-        ((2, 32, 96), torch.int8, False),
-    ],
+    ("shape", "dtype"),
+    [((32, 128), E4M3), ((2, 16, 32), torch.bfloat16), ((2, 32, 96), torch.int8)],
 )
-def test_aiter_bytes_are_adopted(shape, dtype, shared):
+def test_aiter_bytes_are_adopted(shape, dtype):
     w = elements(shape, dtype, "cpu")
-    theirs = in_cells(w, 32).view(dtype).view(shape)
+    theirs = in_cells(w).view(dtype).view(shape)
     p = wf.PreshuffledWeight.from_aiter(theirs)
-    assert (p.data.data_ptr() == theirs.data_ptr()) == shared
+    assert p.data.data_ptr() == theirs.data_ptr()
     assert_same_bits(p.data, wf.preshuffle(w).data)
 
 

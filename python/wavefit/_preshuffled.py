@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,26 +33,16 @@ class PreshuffledWeight:
 
     @classmethod
     def from_aiter(cls, shuffled: Array) -> "PreshuffledWeight":
-        """Adopts what AITER's `shuffle_weight` gives with the layout (16, 16).
-
-        It shares the memory, unless K bytes are an odd multiple of 32 and so need padding.
-        """
+        """Adopts what AITER's `shuffle_weight` gives with the layout (16, 16), with no copy."""
         framework = framework_of(shuffled, "shuffled")
         shape, dtype = tuple(shuffled.shape), _checked_dtype(shuffled.dtype, "shuffled")
-        needed = _stored_bytes(shape, dtype)
+        _stored_bytes(shape, dtype)  # refuses a shape that no weight has
         if shape[-2] % _CELL_ROWS or shape[-1] % _AITER_DEPTH_MULTIPLE:
             raise ValueError(
                 f"shuffled has shape {list(shape)}, but AITER's layout needs N to be a multiple "
                 f"of {_CELL_ROWS} and K of {_AITER_DEPTH_MULTIPLE}"
             )
-        data = framework.relabel(framework.dense(shuffled), "uint8").reshape(-1)
-        if data.nbytes == needed:
-            return cls(data, shape, dtype)
-        strips = math.prod(shape[:-1]) // _CELL_ROWS
-        padded = framework.empty((strips, needed // strips), "uint8", data.device)
-        padded[...] = 0
-        padded[:, : data.nbytes // strips] = data.reshape(strips, -1)
-        return cls(padded.reshape(-1), shape, dtype)
+        return cls(framework.relabel(framework.dense(shuffled), "uint8").reshape(-1), shape, dtype)
 
     @classmethod
     def from_state_dict(cls, tensors: Mapping[str, Array], key: str) -> "PreshuffledWeight":

@@ -1,6 +1,6 @@
 // The preshuffled layout: cells of 16 lines by 16 bytes, which follow each other along the depth.
 // Four cells are one operand of a 64-lane matrix instruction, with lane l's 16 bytes at 16 * l.
-// Lines are padded to whole cells and the depth to four of them, with zeros.
+// Lines are padded to whole cells and the depth to two of them, with zeros.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -10,7 +10,7 @@ namespace wavefit::preshuffle {
 inline constexpr int kCellLines = 16;
 inline constexpr int kPieceBytes = 16;  // of one line, in one cell
 inline constexpr int kCellBytes = kCellLines * kPieceBytes;
-inline constexpr int kDepthMultipleBytes = 64;
+inline constexpr int kDepthMultipleBytes = 32;
 
 WF_HOST_DEVICE constexpr int64_t padded_lines(int64_t lines) { return round_up(lines, kCellLines); }
 
