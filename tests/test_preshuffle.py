@@ -21,9 +21,7 @@ def in_cells(w):
     """The layout as a reshape and a permute of the padded bytes."""
     data = w.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
     data = data.view(*w.shape[:-1], w.shape[-1] * w.itemsize)
-    data = torch.nn.functional.pad(
-        data, (0, -data.shape[-1] % 32, 0, -w.shape[-2] % 16)
-    )
+    data = torch.nn.functional.pad(data, (0, -data.shape[-1] % 32, 0, -w.shape[-2] % 16))
     return (
         data.unflatten(-1, (-1, 16)).flatten(0, -3).unflatten(0, (-1, 16)).transpose(1, 2).flatten()
     )

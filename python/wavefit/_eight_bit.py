@@ -1,16 +1,19 @@
 """Casting and quantising to 8 bits."""
 
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 from wavefit import _abi
 from wavefit._frameworks import Array, dtype_name, float_dtype_name, framework_of
 from wavefit._library import check, lib
 from wavefit._operands import run_with_workspace
+from wavefit._tracing import traceable
 
-_BLOCK = 128
+BLOCK = 128
 
 
+@traceable
 def cast_transpose(x: Array, scale: Array, dtype: Any) -> tuple[Array, Array, Array]:
     """`y = saturate(x * scale)` in an FP8 type, `y` with its last two axes swapped, and `max|x|`.
 
@@ -20,7 +23,7 @@ def cast_transpose(x: Array, scale: Array, dtype: Any) -> tuple[Array, Array, Ar
     framework = framework_of(x, "x")
     placement = framework.placement(x, "x")
     float_dtype_name(x.dtype, "x")
-    name = _target_name(dtype, takes_int8=False)
+    name = target_name(dtype, takes_int8=False)
     if isinstance(scale, numbers.Real):
         scale = framework.from_values([float(scale)], "float32")
     framework.require(scale, "scale")
@@ -36,6 +39,7 @@ def cast_transpose(x: Array, scale: Array, dtype: Any) -> tuple[Array, Array, Ar
     return y, y_t, amax
 
 
+@traceable
 def quantize_8bit(a: Array, dtype: Any, *, scaling: str = "row") -> tuple[Array, Array]:
     """`a8` in an FP8 type or int8, and float32 scales such that `a` is about `a8 * scale`.
 
@@ -46,14 +50,8 @@ def quantize_8bit(a: Array, dtype: Any, *, scaling: str = "row") -> tuple[Array,
     placement = framework.placement(a, "a")
     float_dtype_name(a.dtype, "a")
     code = checked_scaling(scaling)
-    out = framework.empty(a.shape, _target_name(dtype, takes_int8=True), placement.device)
-    blocked = {"1x128": 1, "128x128": 2}.get(scaling, 0)
-    shape = [
-        -(-size // _BLOCK) if axis >= a.ndim - blocked else size
-        for axis, size in enumerate(a.shape)
-    ]
-    shape = {"tensor": [1], "row": [*shape[:-1], 1]}.get(scaling, shape)
-    scales = framework.empty(shape, "float32", placement.device)
+    out = framework.empty(a.shape, target_name(dtype, takes_int8=True), placement.device)
+    scales = framework.empty(scales_shape(a.shape, scaling), "float32", placement.device)
     a = framework.dense(a, a.itemsize)
     operands = (
         framework.describe(a, "a"),
@@ -71,6 +69,15 @@ def quantize_8bit(a: Array, dtype: Any, *, scaling: str = "row") -> tuple[Array,
     return out, scales
 
 
+def scales_shape(shape: Sequence[int], scaling: str) -> tuple[int, ...]:
+    if scaling == "row":
+        return (*shape[:-1], 1)
+    if scaling == "tensor":
+        return (1,)
+    blocked = 1 if scaling == "1x128" else 2
+    return (*shape[:-blocked], *((size + BLOCK - 1) // BLOCK for size in shape[-blocked:]))
+
+
 def checked_scaling(scaling: str) -> int:
     if scaling not in tuple(_abi.SCALINGS):
         raise ValueError(
@@ -79,7 +86,7 @@ def checked_scaling(scaling: str) -> int:
     return _abi.SCALINGS[scaling]
 
 
-def _target_name(dtype: Any, takes_int8: bool) -> str:
+def target_name(dtype: Any, takes_int8: bool) -> str:
     name = dtype_name(dtype)
     if name not in _abi.FP8_DTYPES and not (takes_int8 and name == "int8"):
         allowed = ", ".join([*_abi.FP8_DTYPES, *["int8"] * takes_int8])

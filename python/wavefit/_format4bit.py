@@ -47,20 +47,20 @@ class Format4bit:
 
     def __post_init__(self) -> None:
         _abi.check_rank(self.shape, "the weight")
-        if math.prod(max(size, 1) for size in self.shape) > MAX_ELEMENTS:
+        if math.prod([max(size, 1) for size in self.shape]) > MAX_ELEMENTS:
             raise ValueError(f"the shape is {list(self.shape)}, but the limit is 2^36 elements")
 
     def arrays(self) -> dict[str, tuple[int, str]]:
         """The length and dtype of each array that holds the weight, in the C struct's order."""
         count = math.prod(self.shape)
-        blocks = -(-count // self.block_size)
+        blocks = (count + self.block_size - 1) // self.block_size
         packed = ((count + 1) // 2, "uint8")
         if not self.nested:
             return {"packed": packed, "absmax": (blocks, "float32")}
         return {
             "packed": packed,
             "absmax": (blocks, "uint8"),
-            "nested_absmax": (-(-blocks // NESTED_BLOCKS), "float32"),
+            "nested_absmax": ((blocks + NESTED_BLOCKS - 1) // NESTED_BLOCKS, "float32"),
             "nested_code": (256, "float32"),
             "nested_offset": (1, "float32"),
         }

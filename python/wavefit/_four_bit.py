@@ -1,15 +1,18 @@
 """The 4-bit operations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from wavefit import _abi
 from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import Array, Framework, Placement, float_dtype_name, framework_of
 from wavefit._library import check, lib
-from wavefit._operands import delivered, run_with_workspace, target_for
+from wavefit._operands import UNFIT, delivered, run_with_workspace, target_for
+from wavefit._tracing import traceable
 from wavefit._weight4bit import Weight4bit
 
 
+@traceable
 def quantize_4bit(
     w: Array, *, code: str = "nf4", block_size: int = 64, nested: bool = True
 ) -> Weight4bit:
@@ -42,6 +45,7 @@ def quantize_4bit(
     return q
 
 
+@traceable
 def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Array:
     """The values that `q` stands for, in `dtype` or else the type that it was quantised from."""
     framework, placement = _home_of(q)
@@ -52,6 +56,7 @@ def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Array:
     return out
 
 
+@traceable
 def gemm_4bit(
     a: Array,
     q: Weight4bit,
@@ -81,7 +86,7 @@ def gemm_4bit(
         bias = framework.dense(bias, bias.itemsize)
         described_bias = framework.describe(bias, "bias")
     if out is None:
-        target = framework.empty_like(a, _product_shape(a, q, transpose))
+        target = framework.empty_like(a, product_shape(a.shape, q._format.shape, transpose))
     else:
         target = target_for(out, framework, a=a, bias=bias, q=q.packed)
 
@@ -98,9 +103,7 @@ def _home_of(q: Weight4bit) -> tuple[Framework, Placement]:
     return q._framework, q._placement
 
 
-def _product_shape(a: Array, q: Weight4bit, transpose: bool) -> tuple[int, ...]:
-    """Operands that do not fit together get an empty result, and the library then says why."""
-    stored, shape = q._format.shape, a.shape
-    if len(stored) != 2 or not shape or shape[-1] != stored[bool(transpose)]:
-        return (0,)
-    return (*shape[:-1], stored[not transpose])
+def product_shape(a: Sequence[int], stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
+    if len(stored) != 2 or not a or a[-1] != stored[bool(transpose)]:
+        return UNFIT
+    return (*a[:-1], stored[not transpose])

@@ -151,3 +151,15 @@ def framework_of(array: Array, name: str) -> Framework:
         else:
             raise TypeError(f"{name} is a {kind.__name__}, but must be a tensor or a NumPy array")
     return _known[kind]
+
+
+def device_of(array: Array) -> Any:
+    return getattr(array, "device", "cpu")
+
+
+def dtype_like(array: Array, name: str) -> Any:
+    """The type of that name in the framework of `array`."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return getattr(torch, name)
+    return framework_of(array, "the weight").empty((0,), name, "cpu").dtype

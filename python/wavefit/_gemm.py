@@ -10,9 +10,11 @@ from wavefit._library import lib
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._scaled import describe_weight
+from wavefit._tracing import traceable
 from wavefit._weight4bit import Weight4bit
 
 
+@traceable
 def gemm(
     a: Array,
     b: Array,
@@ -35,7 +37,7 @@ def gemm(
     """
     call = Call(framework_of(a, "a"))
     operands = [call.read(a, "a"), call.read(b, "b"), call.read_optional(bias, "bias")]
-    shape = _matmul_shape(a.shape, b.shape) if out is None else UNFIT
+    shape = matmul_shape(a.shape, b.shape) if out is None else UNFIT
     target = call.result(a, shape, out, out_dtype, accumulate)
     run_with_workspace(
         lib.wavefit_gemm_workspace,
@@ -49,6 +51,7 @@ def gemm(
     return delivered(target, out, call.framework)
 
 
+@traceable
 def grouped_gemm(
     a: Array,
     b: Array | Weight4bit | PreshuffledWeight,
@@ -79,14 +82,13 @@ def grouped_gemm(
     and an 8-bit product's result type are as in `scaled_gemm`; `scale_b` has a leading axis of G.
     """
     scaled = isinstance(b, PreshuffledWeight) or getattr(b, "itemsize", 0) == 1
-    for name, scale in (("scale_a", scale_a), ("scale_b", scale_b)):
-        if scale is not None and not scaled:
-            raise ValueError(f"{name} is given, but 16-bit and 4-bit operands take no scales")
+    if not scaled:
+        refuse_scales(scale_a, scale_b)
     operands: list[bytes | None]
     if scaled:
         call = Call(framework_of(a, "a"))
         query, run = lib.wavefit_grouped_scaled_gemm_workspace, lib.wavefit_grouped_scaled_gemm
-        weight = _as_experts(b, transpose, call)
+        weight = as_experts(b, transpose)
         scales = call.read_optional(scale_a, "scale_a"), call.read_optional(scale_b, "scale_b")
         operands = [call.read(a, "a"), describe_weight(call, weight, "b"), *scales]
         b_shape = (*weight.shape[:1], *weight.shape[:0:-1])
@@ -103,7 +105,7 @@ def grouped_gemm(
         operands = [call.read(a, "a"), call.read(b, "b")]
         b_shape = b.shape
     rest = call.read_offsets(offs), call.read_optional(bias, "bias")
-    shape = _grouped_shape(a.shape, b_shape, offs) if out is None else UNFIT
+    shape = grouped_shape(a.shape, b_shape, offs) if out is None else UNFIT
     target = call.result(a, shape, out, out_dtype, accumulate)
     run_with_workspace(
         query,
@@ -122,6 +124,7 @@ def grouped_gemm(
     return delivered(target, out, call.framework)
 
 
+@traceable
 def gemm_list(
     a: Sequence[Array],
     b: Sequence[Array],
@@ -149,7 +152,7 @@ def gemm_list(
     for index, (left, right, addend, given) in enumerate(entries):
         try:
             operands = call.read(left, "a"), call.read(right, "b")
-            shape = _matmul_shape(left.shape, right.shape) if given is None else UNFIT
+            shape = matmul_shape(left.shape, right.shape) if given is None else UNFIT
             targets.append(call.result(left, shape, given, out_dtype, accumulate))
             rest = call.read_optional(addend, "bias") or _abi.NO_TENSOR
             described.append((*operands, rest, call.framework.describe(targets[-1], "out")))
@@ -167,13 +170,18 @@ def gemm_list(
     return [delivered(*pair, call.framework) for pair in zip(targets, outs, strict=True)]
 
 
-def _as_experts(b: Any, transpose: bool, call: Call) -> Array | PreshuffledWeight:
+def refuse_scales(scale_a: Array | None, scale_b: Array | None) -> None:
+    if scale_a is not None or scale_b is not None:
+        name = "scale_b" if scale_a is None else "scale_a"
+        raise ValueError(f"{name} is given, but 16-bit and 4-bit operands take no scales")
+
+
+def as_experts(b: Any, transpose: bool) -> Array | PreshuffledWeight:
     """`b` as [G, N, K]."""
     if isinstance(b, PreshuffledWeight):
         if not transpose:
             raise ValueError("transpose is False, but a PreshuffledWeight is always [G, N, K]")
         return b
-    call.framework.require(b, "b")
     if b.ndim != 3:
         raise ValueError(f"b has shape {list(b.shape)}, but an 8-bit one must be [G, K, N]")
     return b.swapaxes(1, 2)
@@ -187,7 +195,7 @@ def _listed(arrays: Sequence[Array], name: str, count: int | None = None) -> Seq
     return arrays
 
 
-def _matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
+def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     if not a or not b or a[-1] != b[-2 if len(b) > 1 else -1]:
         return UNFIT
     if len(b) <= 2:
@@ -198,11 +206,11 @@ def _matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     return (*(of_b if of_a == 1 else of_a for of_a, of_b in pairs), *a[-2:-1], b[-1])
 
 
-def _grouped_shape(a: Sequence[int], b: Sequence[int], offs: Array | None) -> tuple[int, ...]:
+def grouped_shape(a: Sequence[int], b: Sequence[int], offs: Array | None) -> tuple[int, ...]:
     if len(a) not in (2, 3) or len(b) not in (2, 3) or a[-1] != b[-2]:
         return UNFIT
     if len(a) != len(b):
         return a[-2], b[-1]
     if len(a) == 3:
         return a[0], a[1], b[2]
-    return UNFIT if offs is None or offs.ndim != 1 else (len(offs), a[0], b[1])
+    return UNFIT if offs is None or offs.ndim != 1 else (offs.shape[0], a[0], b[1])

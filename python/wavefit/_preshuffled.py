@@ -3,16 +3,26 @@
 import ctypes
 import json
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from wavefit import _abi
 from wavefit._checkpoints import entry, read_json, require_fields
-from wavefit._frameworks import Array, dtype_name, framework_of
+from wavefit._frameworks import (
+    Array,
+    Framework,
+    Placement,
+    device_of,
+    dtype_like,
+    dtype_name,
+    framework_of,
+)
 from wavefit._library import check, lib
 from wavefit._operands import Call
+from wavefit._tracing import traceable
 
 LAYOUT_VERSION = 1
-_CELL_ROWS = 16
+CELL_ROWS = 16
 _AITER_DEPTH_MULTIPLE = 32
 _DATA_SUFFIX, _STATE_SUFFIX = ".preshuffled", ".preshuffled_state"
 _DTYPES = [name for name in _abi.DTYPES if name != "float32"]
@@ -27,20 +37,18 @@ class PreshuffledWeight:
         self._data = data
         self._shape = tuple(shape)
         self._dtype = dtype
-        self._framework = framework_of(data, "the weight")
-        self._placement = self._framework.placement(data, "the weight")
         self._described = (-1, b"")
 
     @classmethod
     def from_aiter(cls, shuffled: Array) -> "PreshuffledWeight":
         """Adopts what AITER's `shuffle_weight` gives with the layout (16, 16), with no copy."""
         framework = framework_of(shuffled, "shuffled")
-        shape, dtype = tuple(shuffled.shape), _checked_dtype(shuffled.dtype, "shuffled")
+        shape, dtype = tuple(shuffled.shape), checked_dtype(shuffled.dtype, "shuffled")
         _stored_bytes(shape, dtype)  # refuses a shape that no weight has
-        if shape[-2] % _CELL_ROWS or shape[-1] % _AITER_DEPTH_MULTIPLE:
+        if shape[-2] % CELL_ROWS or shape[-1] % _AITER_DEPTH_MULTIPLE:
             raise ValueError(
                 f"shuffled has shape {list(shape)}, but AITER's layout needs N to be a multiple "
-                f"of {_CELL_ROWS} and K of {_AITER_DEPTH_MULTIPLE}"
+                f"of {CELL_ROWS} and K of {_AITER_DEPTH_MULTIPLE}"
             )
         return cls(framework.relabel(framework.dense(shuffled), "uint8").reshape(-1), shape, dtype)
 
@@ -82,11 +90,11 @@ class PreshuffledWeight:
 
     @property
     def dtype(self) -> Any:
-        return self._framework.empty((0,), self._dtype, "cpu").dtype
+        return dtype_like(self._data, self._dtype)
 
     @property
     def device(self) -> Any:
-        return self._placement.device
+        return device_of(self._data)
 
     @property
     def data(self) -> Array:
@@ -101,7 +109,9 @@ class PreshuffledWeight:
         """This weight on `device`: itself if it is there already, unless `copy` is set."""
         if not copy and self._framework.is_at(self._placement, device):
             return self
-        return PreshuffledWeight(self._framework.copy(self._data, device), self._shape, self._dtype)
+        moved = self._framework.copy(self._data, device)
+        self._framework.placement(moved, "the weight")
+        return PreshuffledWeight(moved, self._shape, self._dtype)
 
     def __repr__(self) -> str:
         return (
@@ -113,6 +123,15 @@ class PreshuffledWeight:
         # Pickles hold the stored format, and no addresses.
         return PreshuffledWeight.from_state_dict, (self.state_dict("weight"), "weight")
 
+    # Found on first use, so that a compiler that makes a weight need not trace them.
+    @cached_property
+    def _framework(self) -> Framework:
+        return framework_of(self._data, "the weight")
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return self._framework.placement(self._data, "the weight")
+
     def _describe(self) -> bytes:
         """The weight as a wavefit_scaled_weight."""
         # share_memory_() and its like move a tensor's memory in place.
@@ -123,11 +142,12 @@ class PreshuffledWeight:
         return self._described[1]
 
 
+@traceable
 def preshuffle(w: Array) -> PreshuffledWeight:
     """Reorders [N, K] or [G, N, K] of an FP8 type, int8, bfloat16 or float16 for `scaled_gemm`."""
     call = Call(framework_of(w, "w"))
     placement = call.framework.placement(w, "w")
-    dtype = _checked_dtype(w.dtype, "w")
+    dtype = checked_dtype(w.dtype, "w")
     data = call.framework.empty((_stored_bytes(w.shape, dtype),), "uint8", placement.device)
     weight = PreshuffledWeight(data, w.shape, dtype)
     options = _abi.stream_options(call.framework.stream(placement.id))
@@ -135,6 +155,7 @@ def preshuffle(w: Array) -> PreshuffledWeight:
     return weight
 
 
+@traceable
 def unshuffle(weight: PreshuffledWeight) -> Array:
     """The contiguous tensor that `weight` was made from."""
     if not isinstance(weight, PreshuffledWeight):
@@ -159,7 +180,12 @@ def _stored_bytes(shape: Sequence[int], dtype: str) -> int:
     return needed.value
 
 
-def _checked_dtype(dtype: object, subject: str) -> str:
+def pitch_multiple() -> int:
+    """The bytes to a multiple of which rows are padded."""
+    return _stored_bytes((CELL_ROWS, 1), "int8") // CELL_ROWS
+
+
+def checked_dtype(dtype: object, subject: str) -> str:
     name = dtype_name(dtype)
     if name not in _DTYPES:
         raise TypeError(f"{subject} is {name}, but must be an FP8 type, int8, bfloat16 or float16")

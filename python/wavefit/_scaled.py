@@ -8,8 +8,10 @@ from wavefit._frameworks import Array, dtype_name, framework_of
 from wavefit._library import c_text, check, lib
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace, target_for
 from wavefit._preshuffled import PreshuffledWeight
+from wavefit._tracing import traceable
 
 
+@traceable
 def scaled_gemm(
     a: Array,
     weight: Array | PreshuffledWeight,

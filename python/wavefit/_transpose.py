@@ -8,8 +8,10 @@ from wavefit import _abi
 from wavefit._frameworks import Array, dtype_name, framework_of
 from wavefit._library import check, lib
 from wavefit._operands import delivered, target_for
+from wavefit._tracing import traceable
 
 
+@traceable
 def transpose(
     x: Array,
     perm: Sequence[int] | None = None,
@@ -33,14 +35,7 @@ def transpose(
         x = framework.copy(x)
     described = framework.describe_bits(x, "x")
     if out is None:
-        sizes = [
-            size * (2 if width == 4 and axis == x.ndim - 1 else 1)
-            for axis, size in enumerate(x.shape)
-        ]
-        shape = [sizes[axis] for axis in axes]
-        if width == 4 and shape:
-            shape[-1] //= 2
-        target = framework.empty_like(x, shape)
+        target = framework.empty_like(x, transposed_shape(x.shape, axes, width))
     else:
         target = target_for(out, framework, x=x)
         if out.dtype != x.dtype:
@@ -54,6 +49,13 @@ def transpose(
         )
     )
     return delivered(target, out, framework)
+
+
+def transposed_shape(shape: Sequence[int], axes: Sequence[int], bits: int) -> list[int]:
+    if bits != 4 or not shape:
+        return [shape[axis] for axis in axes]
+    nibbles = [*shape[:-1], 2 * shape[-1]]
+    return [*(nibbles[axis] for axis in axes[:-1]), nibbles[axes[-1]] // 2]
 
 
 def checked_perm(perm: Sequence[int] | None, shape: Sequence[int]) -> list[int]:

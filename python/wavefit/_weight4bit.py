@@ -1,11 +1,20 @@
 """A quantised weight."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from wavefit import _abi, _checkpoint4bit
 from wavefit._format4bit import Format4bit
-from wavefit._frameworks import Array, dtype_name, framework_of
+from wavefit._frameworks import (
+    Array,
+    Framework,
+    Placement,
+    device_of,
+    dtype_like,
+    dtype_name,
+    framework_of,
+)
 
 
 class Weight4bit:
@@ -14,8 +23,6 @@ class Weight4bit:
     def __init__(self, form: Format4bit, arrays: dict[str, Array]) -> None:
         self._format = form
         self._arrays = arrays
-        self._framework = framework_of(arrays["packed"], "the weight")
-        self._placement = self._framework.placement(arrays["packed"], "the weight")
         self._described: tuple[list[int], bytes] = ([], b"")
 
     @classmethod
@@ -37,7 +44,7 @@ class Weight4bit:
     @property
     def dtype(self) -> Any:
         """The type that it was quantised from, and that it dequantises to by default."""
-        return self._framework.empty((0,), self._format.dtype, "cpu").dtype
+        return dtype_like(self.packed, self._format.dtype)
 
     @property
     def code(self) -> str:
@@ -53,7 +60,7 @@ class Weight4bit:
 
     @property
     def device(self) -> Any:
-        return self._placement.device
+        return device_of(self.packed)
 
     @property
     def packed(self) -> Array:
@@ -70,6 +77,7 @@ class Weight4bit:
         if not copy and self._framework.is_at(self._placement, device):
             return self
         moved = {name: self._framework.copy(array, device) for name, array in self._arrays.items()}
+        self._framework.placement(moved["packed"], "the weight")
         return Weight4bit(self._format, moved)
 
     def stored_as(self, dtype: Any) -> "Weight4bit":
@@ -93,6 +101,15 @@ class Weight4bit:
     def __reduce__(self) -> tuple[Any, ...]:
         # Pickles hold the stored format, and no addresses.
         return Weight4bit.from_state_dict, (self.state_dict("weight"), "weight")
+
+    # Found on first use, so that a compiler that makes a weight need not trace them.
+    @cached_property
+    def _framework(self) -> Framework:
+        return framework_of(self.packed, "the weight")
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return self._framework.placement(self.packed, "the weight")
 
     def _describe(self) -> bytes:
         """The weight as a wavefit_weight_4bit."""

@@ -2,21 +2,56 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from wavefit._format4bit import check_block_size, check_code
-from wavefit._four_bit import quantize_4bit
+from wavefit._format4bit import check_block_size
 from wavefit._frameworks import float_dtype_name, framework_of
-from wavefit._weight4bit import Weight4bit
 from wavefit.torch._linear4bit import Linear4bit
+from wavefit.torch._linear_fp8 import LinearFP8, check_scaling
 
 Model = TypeVar("Model", bound=nn.Module)
 
+SCHEMES = ("nf4", "fp4", "fp8", "int8")
+
 # These hand their layers' weights to fused functions instead of calling the layers.
 _READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The arguments of `convert` that say what a layer becomes."""
+
+    scheme: str
+    block_size: int = 64
+    nested: bool = True
+    compute_dtype: torch.dtype | None = None
+    scaling: str = "row"
+    trainable: bool = False
+
+    def __post_init__(self) -> None:
+        if self.scheme not in SCHEMES:
+            raise ValueError(
+                f"scheme is {self.scheme!r}, but must be 'nf4', 'fp4', 'fp8' or 'int8'"
+            )
+        check_block_size(self.block_size)
+        check_scaling(self.scaling)
+        if self.compute_dtype is not None:
+            float_dtype_name(self.compute_dtype, "compute_dtype")
+        if self.trainable and self.scheme != "fp8":
+            raise ValueError(f"trainable is set, but only 'fp8' can train, not {self.scheme!r}")
+
+    def empty_layer(self, in_features: int, out_features: int) -> Linear4bit | LinearFP8:
+        """On the meta device, with no bias."""
+        sizes = in_features, out_features, False
+        if self.scheme in ("fp8", "int8"):
+            options: dict[str, Any] = {"scaling": self.scaling, "trainable": self.trainable}
+            return LinearFP8(*sizes, "meta", weight_dtype=self.scheme, **options)
+        format_ = self.compute_dtype, self.nested, self.scheme
+        return Linear4bit(*sizes, *format_, device="meta", block_size=self.block_size)
 
 
 def convert(
@@ -27,56 +62,75 @@ def convert(
     block_size: int = 64,
     nested: bool = True,
     compute_dtype: torch.dtype | None = None,
+    scaling: str = "row",
+    trainable: bool = False,
 ) -> Model:
-    """Replaces each `nn.Linear` of `model` with a `Linear4bit`, in place, and returns the model.
+    """Replaces each `nn.Linear` and GPT-2 `Conv1D` of `model`, in place, and returns the model.
 
-    `scheme` is "nf4" or "fp4". `skip` names modules to leave, with all that they contain, by any
-    run of the parts of their dotted names. By default it is a transformers model's output head.
-    Subclasses of `nn.Linear`, and layers whose weight is tied to another kind of module, are left.
+    `scheme` is "nf4" or "fp4" for a `Linear4bit`, which takes `block_size`, `nested` and
+    `compute_dtype`, or "fp8" or "int8" for a `LinearFP8`, which takes `scaling` and `trainable`.
+    `skip` names modules to leave, with all that they contain, by any run of the parts of their
+    dotted names. By default it is a transformers model's output head. Subclasses of `nn.Linear`,
+    and layers whose weight is tied to another kind of module, are left.
     """
-    check_code(scheme, "scheme")
-    check_block_size(block_size)
+    recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable)
     names = _layers_to_convert(model, skip)
     for name in names:  # so that a refusal leaves the model as it was
         weight = model.get_parameter(f"{name}.weight")
         float_dtype_name(weight.dtype, f"{name}.weight")
         framework_of(weight, name).placement(weight, f"{name}.weight")
 
-    # Names that share a layer, or only a weight, still do afterwards.
+    # Names that share a layer, or only a weight, still do afterwards. Only ids are kept, so that
+    # each dense weight is freed as its layer goes.
     keys = {
         name: (id(model.get_submodule(name)), id(model.get_parameter(f"{name}.weight")))
         for name in names
     }
-    layers: dict[int, Linear4bit] = {}
-    weights: dict[int, Weight4bit] = {}
+    layers: dict[int, nn.Module] = {}
+    owners: dict[tuple[int, bool], Any] = {}
     for name, (layer_id, weight_id) in keys.items():
         if layer_id not in layers:
             dense = model.get_submodule(name)
-            assert isinstance(dense, nn.Linear)
-            if weight_id not in weights:
-                weights[weight_id] = quantize_4bit(
-                    dense.weight, code=scheme, block_size=block_size, nested=nested
-                )
-            layer = Linear4bit.from_quantized(
-                weights[weight_id], dense.bias, compute_dtype=compute_dtype
-            )
-            layers[layer_id] = layer.train(dense.training)
+            tie = weight_id, is_conv1d(dense)
+            layers[layer_id] = _converted(dense, recipe, owners.get(tie))
+            owners.setdefault(tie, layers[layer_id])
         parent, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(parent), attribute, layers[layer_id])
     return model
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """GPT-2's linear layer, whose weight is [in, out]. Naming it would import transformers."""
+    kind = type(module)
+    return kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+
+
+def _converted(dense: Any, recipe: Recipe, tied_to: Any) -> nn.Module:
+    weight = dense.weight
+    if is_conv1d(dense):
+        weight = nn.Parameter(weight.detach().t().contiguous(), weight.requires_grad)
+    layer = recipe.empty_layer(weight.shape[1], weight.shape[0])
+    layer.weight, layer.bias, layer.dense_dtype = weight, dense.bias, weight.dtype
+    if tied_to is not None:
+        layer.weight, layer.quantized = tied_to.weight, tied_to.quantized
+        layer._buffers.update(tied_to._buffers)
+    elif not recipe.trainable:
+        layer.quantize()
+    return layer.train(dense.training)
+
+
 def _layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> list[str]:
-    if isinstance(model, nn.Linear):
+    if isinstance(model, nn.Linear) or is_conv1d(model):
+        kind = "nn.Linear" if isinstance(model, nn.Linear) else "Conv1D"
         raise ValueError(
-            "model is a lone nn.Linear, which cannot be replaced in place; wrap it in nn.Sequential"
+            f"model is a lone {kind}, which cannot be replaced in place; wrap it in nn.Sequential"
         )
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped(model, modules, skip)
     candidates = {
         name: id(module.weight)
         for name, module in modules.items()
-        if type(module) is nn.Linear
+        if (type(module) is nn.Linear or is_conv1d(module))
         and "weight" in module._parameters
         and name not in skipped
         and not isinstance(modules[name.rpartition(".")[0]], _READS_WEIGHTS)

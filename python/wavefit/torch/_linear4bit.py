@@ -1,35 +1,19 @@
 """A linear layer whose weight is kept in 4 bits."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from wavefit import _checkpoint4bit
 from wavefit._format4bit import check_block_size, check_code
-from wavefit._four_bit import gemm_4bit, quantize_4bit
+from wavefit._four_bit import quantize_4bit
 from wavefit._weight4bit import Weight4bit
+from wavefit.torch._quantized_linear import Move, QuantizedLinear, as_parameter, autocasts
+from wavefit.torch.functional import dequantize_4bit, gemm_4bit
 
 
-class _Product(torch.autograd.Function):
-    """The weight is frozen, so only the input and the bias get gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, x: torch.Tensor, q: Weight4bit, bias: torch.Tensor | None) -> Any:
-        ctx.q = q
-        return gemm_4bit(x, q, bias)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[Any, ...]:
-        wants_input, _, wants_bias = ctx.needs_input_grad
-        grad_input = gemm_4bit(grad, ctx.q, transpose=False) if wants_input else None
-        grad_bias = grad[None].flatten(0, -2).sum(0, dtype=torch.float32) if wants_bias else None
-        return grad_input, None, grad_bias
-
-
-class Linear4bit(nn.Linear):
+class Linear4bit(QuantizedLinear[Weight4bit]):
     """`nn.Linear` with a frozen 4-bit weight. Its arguments and state dict are bitsandbytes'.
 
     A new layer holds a dense weight, so that one can be loaded or copied into it. That is
@@ -51,19 +35,17 @@ class Linear4bit(nn.Linear):
         block_size: int = 64,
     ) -> None:
         super().__init__(input_features, output_features, bias, device)
-        self.weight.requires_grad_(False)
         self.compute_dtype = compute_dtype
         self.compress_statistics = compress_statistics
         self.quant_type = check_code(quant_type, "quant_type")
         self.quant_storage = quant_storage
         self.block_size = check_block_size(block_size)
-        self.quantized: Weight4bit | None = None
 
     @classmethod
     def from_quantized(
         cls,
         q: Weight4bit,
-        bias: torch.Tensor | None = None,
+        bias: Tensor | None = None,
         *,
         compute_dtype: torch.dtype | None = None,
     ) -> "Linear4bit":
@@ -72,88 +54,58 @@ class Linear4bit(nn.Linear):
             raise ValueError(f"q has shape {list(q.shape)}, but must have two axes")
         layer = cls(q.shape[1], q.shape[0], False, compute_dtype, device="meta")
         layer._adopt(q)
-        if bias is not None:
-            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
+        layer.bias = as_parameter(bias)
         return layer
 
-    def quantize(self) -> Weight4bit:
-        """Quantises the dense weight, if that is still to do."""
-        if self.quantized is not None:
-            return self.quantized
-        # A first call under inference_mode must not leave a weight that training cannot use.
-        with torch.inference_mode(False):
-            return self._adopt(self._encode(self.weight))
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        q = self.quantized or self.quantize()
+    def forward(self, input: Tensor) -> Tensor:
+        q = self.quantized
+        if q is None:
+            return self._first_call(input)
         bias = self._parameters["bias"]  # quicker than Module.__getattr__
-        dtype = self.compute_dtype
-        x = input if dtype is None or input.dtype is dtype else input.to(dtype)
-        if torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            y: torch.Tensor = _Product.apply(x, q, bias)
-        else:
-            y = gemm_4bit(x, q, bias)
-        return y if x is input else y.to(input.dtype)
+        given = input.dtype
+        # PEFT widens a 16-bit model's other parameters, and so this input, without a module's cast.
+        dtype = self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
+        if dtype is given or autocasts(input):
+            return gemm_4bit(input, q, bias)
+        return gemm_4bit(input.to(dtype), q, bias).to(given)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's values, as [out_features, in_features]."""
+        return dequantize_4bit(self.quantize(), dtype=dtype)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, quant_type={self.quant_type}, block_size={self.block_size}"
 
-    def _encode(self, dense: torch.Tensor) -> Weight4bit:
+    def _quantized_from(self, dense: Tensor) -> Weight4bit:
         q = quantize_4bit(
             dense, code=self.quant_type, block_size=self.block_size, nested=self.compress_statistics
         )
         return q.stored_as(self.quant_storage)
 
-    def _adopt(self, q: Weight4bit) -> Weight4bit:
+    def _encode(self, dense: Tensor) -> None:
+        self._adopt(self._quantized_from(dense))
+
+    def _adopt(self, q: Weight4bit) -> None:
         self.weight = nn.Parameter(q.packed, requires_grad=False)
         self.quantized = q
         self.quant_type, self.block_size = q.code, q.block_size
         self.compress_statistics, self.quant_storage = q.nested, q.packed.dtype
-        return q
 
-    def _apply(
-        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
-    ) -> "Linear4bit":
-        """Follows `fn` to its device, but keeps casts away from the packed bytes and scales."""
-        source = self.weight.device
-        if self.quantized is None:
-            super()._apply(fn, recurse)
-            if self.weight.device != source and "meta" not in (
-                source.type,
-                self.weight.device.type,
-            ):
-                self.quantize()
-            return self
-        moved = self.quantized.to(fn(torch.empty(0, dtype=torch.uint8, device=source)).device)
-        weight, self._parameters["weight"] = self._parameters["weight"], None
-        try:
-            super()._apply(fn, recurse)
-        finally:
-            self._parameters["weight"] = weight
-        if moved is not self.quantized:
-            self._adopt(moved)
-        return self
-
-    def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        if self.quantized is not None:  # which holds the same bytes
-            state["_parameters"] = state["_parameters"] | {"weight": None}
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.quantized is not None:
-            self._adopt(self.quantized)
+    def _mapped(self, q: Weight4bit, move: Move) -> Weight4bit:
+        arrays = {name: move(array) for name, array in q._arrays.items()}
+        return q if arrays["packed"] is q.packed else Weight4bit(q._format, arrays)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.quantized is not None:
-            for key, tensor in self.quantized.state_dict(prefix + "weight").items():
-                destination.setdefault(key, tensor)
+        if self.quantized is None:
+            return
+        entries = self.quantized.state_dict(prefix + "weight")
+        # Where something cast `weight` as if its bytes were numbers, the true ones are saved.
+        if self.weight.dtype == self.quant_storage:
+            del entries[prefix + "weight"]
+        destination.update(entries)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
@@ -175,7 +127,7 @@ class Linear4bit(nn.Linear):
         shape = (self.out_features, self.in_features)
         alone = _checkpoint4bit.entries(state_dict, key) == [key]
         if alone and state_dict[key].shape == shape and state_dict[key].is_floating_point():
-            return None if self.quantized is None else self._encode(state_dict[key])
+            return None if self.quantized is None else self._quantized_from(state_dict[key])
         q = Weight4bit.from_state_dict(state_dict, key)
         if q.shape != shape:
             raise ValueError(f"{key!r} has shape {list(q.shape)}, but the layer's is {list(shape)}")

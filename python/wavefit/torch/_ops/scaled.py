@@ -1,0 +1,193 @@
+"""The products with 8-bit or preshuffled weights as operators.
+
+A weight is [N, K] or [G, N, K], or preshuffled bytes with their `shape` and `dtype`. An input that
+is wider than its 8-bit weight is quantised first, and gets the gradient that it would have had
+without that rounding.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavefit import _scaled
+from wavefit._four_bit import product_shape
+from wavefit._gemm import grouped_shape
+from wavefit._operands import UNFIT
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit._tracing import untraced
+from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient, narrowed
+from wavefit.torch._ops.dense import as_rows, grouped_gemm
+from wavefit.torch._ops.layouts import preshuffled
+from wavefit.torch._ops.registry import define, fitted, ops
+from wavefit.torch._ops.scales import dequantized, quantized_input
+
+_scaled_gemm = untraced(_scaled.scaled_gemm)
+
+_WEIGHT = "Tensor weight, SymInt[]? shape, ScalarType? dtype"
+_SCALES = "Tensor? scale_a, Tensor? scale_b"
+_OPTIONS = "ScalarType? out_dtype=None, bool fast_accum=False, bool batch_invariant=False"
+
+
+def weight_arguments(weight: Tensor | PreshuffledWeight) -> tuple[Any, ...]:
+    """`weight` as the three arguments that the scaled operators take."""
+    if isinstance(weight, PreshuffledWeight):
+        return weight.data, weight.shape, getattr(torch, weight._dtype)
+    return weight, None, None
+
+
+def scaled_product(
+    a: Tensor,
+    weight: Any,
+    scale_a: Any,
+    scale_b: Any,
+    bias: Any = None,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    out_dtype = out_dtype or _result_dtype(a)
+    a, scale_a = _input(a, weight, scale_a, scale_b)
+    options = {"fast_accum": fast_accum, "batch_invariant": batch_invariant}
+    return _scaled_gemm(a, weight, scale_a, scale_b, bias, out_dtype=out_dtype, **options)
+
+
+def grouped_product(
+    a: Tensor,
+    weight: Any,
+    scale_a: Any,
+    scale_b: Any,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    out_dtype = out_dtype or _result_dtype(a)
+    a, scale_a = _input(a, weight, scale_a, scale_b)
+    return grouped_gemm(
+        a,
+        weight.mT if isinstance(weight, Tensor) else weight,
+        offs,
+        bias,
+        out_dtype=out_dtype,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+    )
+
+
+def _result_dtype(a: Tensor) -> torch.dtype:
+    return torch.bfloat16 if a.itemsize == 1 else a.dtype
+
+
+def _input(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Tensor, Any]:
+    dtype = weight.dtype
+    if a.itemsize == 1 or dtype.itemsize != 1:
+        return a, scale_a
+    if scale_b is None:
+        raise ValueError("scale_b is missing, but an 8-bit weight needs scales")
+    by_blocks = scale_b.ndim == len(weight.shape) and scale_b.shape[-1] > 1
+    return quantized_input(a, scale_a, dtype, by_blocks)
+
+
+def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | None) -> Any:
+    if shape is None and dtype is None:
+        return weight
+    if shape is None or dtype is None:
+        raise ValueError(f"shape is {shape} and dtype is {dtype}, but a weight has both or neither")
+    return preshuffled(weight, shape, dtype)
+
+
+def _scaled_fake(
+    a: Tensor,
+    weight: Tensor,
+    shape: Any,
+    dtype: Any,
+    scale_a: Any,
+    scale_b: Any,
+    bias: Any = None,
+    out_dtype: Any = None,
+    *_: Any,
+) -> Tensor:
+    stored = weight.shape if shape is None else shape
+    result = product_shape(a.shape, stored, transpose=True)
+    return a.new_empty(fitted(result, a.shape, stored), dtype=out_dtype or _result_dtype(a))
+
+
+def _grouped_fake(
+    a: Tensor,
+    weight: Tensor,
+    shape: Any,
+    dtype: Any,
+    scale_a: Any,
+    scale_b: Any,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    *_: Any,
+) -> Tensor:
+    stored = weight.shape if shape is None else shape
+    fits = len(stored) == 3
+    result = grouped_shape(a.shape, (stored[0], stored[2], stored[1]), offs) if fits else UNFIT
+    return a.new_empty(fitted(result, a.shape, stored), dtype=out_dtype or _result_dtype(a))
+
+
+def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """`grad` and the weight's values, in 16 bits."""
+    if call.a.dtype.itemsize == 1:
+        raise ValueError("a requires a gradient, but only one of 16 or 32 bits can have it")
+    grad, w = narrowed(grad, call.a.dtype), call.weight
+    if call.shape is not None:
+        w = ops.unshuffle(w, call.shape, call.dtype)
+    return grad, w if w.itemsize == 2 else ops.dequantize_8bit(w, call.scale_b, grad.dtype)
+
+
+def _weight_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    if call.weight.dtype.itemsize == 1:
+        raise ValueError("weight requires a gradient, but only one of 16 bits can have it")
+    return grad.to(call.a.dtype), call.a
+
+
+def _weight_gradient(call: Any, grad: Tensor) -> Any:
+    grad, a = _weight_factors(call, grad)
+    return ops.gemm(as_rows(grad).t(), as_rows(a))
+
+
+def _grouped_weight_gradient(call: Any, grad: Tensor) -> Any:
+    grad, a = _weight_factors(call, grad)
+    return ops.grouped_gemm(grad.mT, a, call.offs)
+
+
+define(
+    "dequantize_8bit(Tensor w, Tensor scale, ScalarType dtype) -> Tensor",
+    dequantized,
+    lambda w, scale, dtype: w.new_empty(w.shape, dtype=dtype),
+)
+define(
+    f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
+    lambda a, weight, shape, dtype, *rest: scaled_product(a, _weight(weight, shape, dtype), *rest),
+    _scaled_fake,
+    {
+        "a": lambda call, grad: ops.gemm(*_input_factors(call, grad), None, call.a.dtype),
+        "weight": _weight_gradient,
+        "bias": bias_gradient,
+    },
+    autocast=("a", "weight"),
+)
+define(
+    f"grouped_scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? offs=None, Tensor? bias=None, "
+    f"{_OPTIONS}) -> Tensor",
+    lambda a, weight, shape, dtype, *rest: grouped_product(a, _weight(weight, shape, dtype), *rest),
+    _grouped_fake,
+    {
+        "a": lambda call, grad: ops.grouped_gemm(
+            *_input_factors(call, grad), call.offs, None, call.a.dtype
+        ),
+        "weight": _grouped_weight_gradient,
+        "bias": grouped_bias_gradient,
+    },
+    autocast=("a", "weight"),
+)

@@ -1,0 +1,70 @@
+"""What 8-bit weights need around their products: quantised inputs, and their own values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from wavefit._eight_bit import BLOCK, scales_shape
+from wavefit.torch._ops.layouts import quantize_8bit
+
+# Inputs want the precision of e4m3, whichever type of its family the weight has.
+_INPUT_DTYPES = {
+    torch.float8_e5m2: torch.float8_e4m3fn,
+    torch.float8_e5m2fnuz: torch.float8_e4m3fnuz,
+}
+
+
+def quantized_input(
+    a: Tensor, scale: Tensor | None, weight_dtype: torch.dtype, by_blocks: bool
+) -> tuple[Tensor, Tensor]:
+    """`a` in 8 bits under a static `scale`, or else under one for each row or 1x128 block."""
+    dtype = _INPUT_DTYPES.get(weight_dtype, weight_dtype)
+    if scale is None:
+        return quantize_8bit(a, dtype, scaling="1x128" if by_blocks else "row")
+    rows = (*a.shape[:-1], 1)
+    if scale.numel() != 1 and scale.shape not in (rows, rows[:-1]):
+        raise ValueError(
+            f"scale_a has shape {list(scale.shape)}, but for an a that is still to quantise it "
+            f"must have one element, or shape {list(rows)}"
+        )
+    # The scale's axis makes the quotient float32.
+    scaled = a.detach() / scale.detach().reshape((1,) if scale.numel() == 1 else rows)
+    if dtype is torch.int8:
+        return scaled.round_().nan_to_num_(0).clamp_(-127, 127).to(dtype), scale
+    largest = torch.finfo(dtype).max
+    return scaled.clamp_(-largest, largest).to(dtype), scale
+
+
+def scaling_of(scale: Tensor, shape: Sequence[int], name: str = "scale") -> str:
+    """ "tensor" (or one for each group), "row" or "block", for a weight of `shape`."""
+    given, groups = tuple(scale.shape), tuple(shape[:-2])
+    if scale.numel() == 1 or given in (groups, (*groups, 1, 1)):
+        return "tensor"
+    rows, blocks = scales_shape(shape, "row"), scales_shape(shape, "128x128")
+    if given in (rows, rows[:-1]):
+        return "row"
+    if given == blocks:
+        return "block"
+    raise ValueError(
+        f"{name} has shape {list(given)}, but for a weight of {list(shape)} it must have one "
+        f"element, or shape {list(rows)} or {list(blocks)}"
+    )
+
+
+def dequantized(w8: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Every 8-bit value is exact in `dtype`, so scaling in place rounds only once."""
+    scaling = scaling_of(scale, w8.shape)
+    w = w8.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
+    scale = scale.detach()
+    if scaling == "tensor":
+        return w.mul_(scale.reshape(scale.numel(), *[1] * (w.ndim - 1)))
+    if scaling == "row":
+        return w.mul_(scale.reshape(*w.shape[:-1], 1))
+    rows, depth = w.shape[-2:]
+    scale = scale.repeat_interleave(BLOCK, -2)[..., :rows, :]
+    whole = depth // BLOCK
+    w[..., : whole * BLOCK].unflatten(-1, (whole, BLOCK)).mul_(scale[..., :whole, None])
+    if depth % BLOCK:
+        w[..., whole * BLOCK :].mul_(scale[..., whole:])
+    return w

@@ -1,0 +1,223 @@
+"""The operations with gradients and autocast, on top of `torch.ops.wavefit`.
+
+They have the arguments of their namesakes in `wavefit`, less those that write in place. A call that
+nothing observes skips PyTorch's dispatcher, which would cost more than the call itself.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from wavefit._format4bit import Format4bit
+from wavefit._frameworks import dtype_name
+from wavefit._gemm import as_experts, refuse_scales
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit._weight4bit import Weight4bit
+from wavefit.torch._ops import dense, four_bit, layouts, scaled
+from wavefit.torch._ops.registry import ops, torch_dtype
+
+__all__ = [
+    "cast_transpose",
+    "dequantize_4bit",
+    "dequantize_8bit",
+    "gemm",
+    "gemm_4bit",
+    "gemm_list",
+    "grouped_gemm",
+    "preshuffle",
+    "quantize_4bit",
+    "quantize_8bit",
+    "scaled_gemm",
+    "transpose",
+    "unshuffle",
+    "weight_arguments",
+]
+
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_autocasts = torch._C._is_any_autocast_enabled
+_jit_trace = torch._C._get_tracing_state
+
+
+def _unobserved(first: Any, *others: Any) -> bool:
+    """Whether no compiler, mode, subclass, autocast or autograd needs to see a call."""
+    if is_compiling() or type(first) is not Tensor or first.is_meta:
+        return False
+    if _dispatch_modes() or _autocasts() or _jit_trace():
+        return False
+    if not torch.is_grad_enabled():
+        return True
+    return not (first.requires_grad or any(getattr(x, "requires_grad", False) for x in others))
+
+
+def _optional_dtype(dtype: Any) -> torch.dtype | None:
+    return None if dtype is None else torch_dtype(dtype)
+
+
+def weight_arguments(weight: Weight4bit | PreshuffledWeight | Tensor) -> tuple[Any, ...]:
+    """A weight as the run of arguments that `torch.ops.wavefit` takes for it."""
+    if isinstance(weight, Weight4bit):
+        return four_bit.weight_arguments(weight)
+    return scaled.weight_arguments(weight)
+
+
+def transpose(
+    x: Tensor,
+    perm: Sequence[int] | None = None,
+    *,
+    bits: int | None = None,
+    nibble_order: str = "high",
+) -> Tensor:
+    if _unobserved(x):
+        return layouts.transpose(x, perm, bits=bits, nibble_order=nibble_order)
+    return ops.transpose(x, perm, bits, nibble_order)
+
+
+def cast_transpose(x: Tensor, scale: Tensor | float, dtype: Any) -> tuple[Tensor, Tensor, Tensor]:
+    if _unobserved(x):
+        return layouts.cast_transpose(x, scale, dtype)
+    if not isinstance(scale, Tensor):
+        scale = x.new_full((1,), scale, dtype=torch.float32)
+    return ops.cast_transpose(x, scale, torch_dtype(dtype))
+
+
+def quantize_8bit(a: Tensor, dtype: Any, *, scaling: str = "row") -> tuple[Tensor, Tensor]:
+    if _unobserved(a):
+        return layouts.quantize_8bit(a, dtype, scaling=scaling)
+    return ops.quantize_8bit(a, torch_dtype(dtype), scaling)
+
+
+def dequantize_8bit(
+    weight: Tensor | PreshuffledWeight, scale: Tensor, *, dtype: Any = torch.bfloat16
+) -> Tensor:
+    """`weight * scale`, for [N, K] or [G, N, K] under any scaling that `scaled_gemm` takes."""
+    plain = unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight
+    return ops.dequantize_8bit(plain, scale, torch_dtype(dtype))
+
+
+def preshuffle(w: Tensor) -> PreshuffledWeight:
+    return PreshuffledWeight(ops.preshuffle(w), w.shape, dtype_name(w.dtype))
+
+
+def unshuffle(weight: PreshuffledWeight) -> Tensor:
+    if not isinstance(weight, PreshuffledWeight):
+        raise TypeError(f"weight is a {type(weight).__name__}, but must be a PreshuffledWeight")
+    return ops.unshuffle(*scaled.weight_arguments(weight))
+
+
+def quantize_4bit(
+    w: Tensor, *, code: str = "nf4", block_size: int = 64, nested: bool = True
+) -> Weight4bit:
+    arrays = ops.quantize_4bit(w, code, block_size, nested)
+    form = Format4bit(tuple(w.shape), dtype_name(w.dtype), code, block_size, nested)
+    return Weight4bit(form, {four_bit.ARRAYS[i]: array for i, array in enumerate(arrays)})
+
+
+def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Tensor:
+    arguments = four_bit.weight_arguments(q)
+    return ops.dequantize_4bit(*arguments, torch_dtype(q._format.dtype if dtype is None else dtype))
+
+
+def gemm_4bit(
+    a: Tensor,
+    q: Weight4bit,
+    bias: Tensor | None = None,
+    *,
+    transpose: bool = True,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Gradients reach `a` and `bias`."""
+    if _unobserved(a, bias):
+        return four_bit.gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)
+    return ops.gemm_4bit(a, *four_bit.weight_arguments(q), bias, transpose, batch_invariant)
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: Any = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Gradients reach `a`, `b` and `bias`."""
+    if _unobserved(a, b, bias):
+        return dense.gemm(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
+    return ops.gemm(a, b, bias, _optional_dtype(out_dtype), batch_invariant)
+
+
+def gemm_list(
+    a: Sequence[Tensor],
+    b: Sequence[Tensor],
+    bias: Sequence[Tensor | None] | None = None,
+    *,
+    out_dtype: Any = None,
+    batch_invariant: bool = False,
+) -> list[Tensor]:
+    """Gradients reach every entry of `a`, `b` and `bias`."""
+    if len(a) == 0 or _unobserved(*a, *b, *(bias or ())):
+        return dense.gemm_list(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
+    # Autograd does not look into a list that holds None.
+    biases = [a[0].new_zeros(()) if addend is None else addend for addend in bias or ()]
+    return ops.gemm_list(list(a), list(b), biases, _optional_dtype(out_dtype), batch_invariant)
+
+
+def scaled_gemm(
+    a: Tensor,
+    weight: Tensor | PreshuffledWeight,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """An `a` of 16 or 32 bits is quantised to suit an 8-bit weight, under `scale_a` if given.
+
+    Such an `a` gives the result its type, and gets a gradient. So do `bias` and a plain 16-bit
+    weight.
+    """
+    rest = scale_a, scale_b, bias, _optional_dtype(out_dtype), fast_accum, batch_invariant
+    if _unobserved(a, weight, scale_a, scale_b, bias):
+        return scaled.scaled_product(a, weight, *rest)
+    return ops.scaled_gemm(a, *scaled.weight_arguments(weight), *rest)
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor | Weight4bit | PreshuffledWeight,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: Any = None,
+    scale_a: Tensor | None = None,
+    scale_b: Tensor | None = None,
+    transpose: bool = True,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Gradients reach `a`, `bias` and a plain 16-bit `b`.
+
+    With an 8-bit `b`, an `a` of 16 or 32 bits is quantised as in `scaled_gemm`.
+    """
+    out_dtype = _optional_dtype(out_dtype)
+    unobserved = _unobserved(a, b, scale_a, scale_b, bias)
+    if isinstance(b, PreshuffledWeight) or (isinstance(b, Tensor) and b.dtype.itemsize == 1):
+        weight = as_experts(b, transpose)
+        rest = scale_a, scale_b, offs, bias, out_dtype, fast_accum, batch_invariant
+        if unobserved:
+            return scaled.grouped_product(a, weight, *rest)
+        return ops.grouped_scaled_gemm(a, *scaled.weight_arguments(weight), *rest)
+    refuse_scales(scale_a, scale_b)
+    if unobserved:
+        options = {"out_dtype": out_dtype, "batch_invariant": batch_invariant}
+        return dense.grouped_gemm(a, b, offs, bias, transpose=transpose, **options)
+    if isinstance(b, Weight4bit):
+        arguments = four_bit.weight_arguments(b)
+        return ops.grouped_gemm_4bit(
+            a, *arguments, offs, bias, transpose, out_dtype, batch_invariant
+        )
+    return ops.grouped_gemm(a, b, offs, bias, out_dtype, batch_invariant)
