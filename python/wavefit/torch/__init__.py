@@ -1,7 +1,9 @@
 """wavefit in PyTorch: `torch.ops.wavefit.*`, functions with gradients, and modules."""
 
-from wavefit.torch import _tracer, functional
+from wavefit.torch import _experts, _tracer, functional
 from wavefit.torch._convert import convert
+from wavefit.torch._experts import convert_experts, is_experts
+from wavefit.torch._experts_routing import routed_experts
 from wavefit.torch._linear4bit import Linear4bit
 from wavefit.torch._linear_fp8 import LinearFP8
 
@@ -9,7 +11,11 @@ __all__ = [
     "Linear4bit",
     "LinearFP8",
     "convert",
+    "convert_experts",
     "functional",
+    "is_experts",
+    "routed_experts",
 ]
 
 _tracer.install()
+_experts.install()

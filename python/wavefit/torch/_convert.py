@@ -2,56 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from wavefit._format4bit import check_block_size
-from wavefit._frameworks import float_dtype_name, framework_of
-from wavefit.torch._linear4bit import Linear4bit
-from wavefit.torch._linear_fp8 import LinearFP8, check_scaling
+from wavefit.torch._experts import check_dense, dense_weights, is_experts, quantize_experts
+from wavefit.torch._recipe import Recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
-SCHEMES = ("nf4", "fp4", "fp8", "int8")
-
 # These hand their layers' weights to fused functions instead of calling the layers.
 _READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """The arguments of `convert` that say what a layer becomes."""
-
-    scheme: str
-    block_size: int = 64
-    nested: bool = True
-    compute_dtype: torch.dtype | None = None
-    scaling: str = "row"
-    trainable: bool = False
-
-    def __post_init__(self) -> None:
-        if self.scheme not in SCHEMES:
-            raise ValueError(
-                f"scheme is {self.scheme!r}, but must be 'nf4', 'fp4', 'fp8' or 'int8'"
-            )
-        check_block_size(self.block_size)
-        check_scaling(self.scaling)
-        if self.compute_dtype is not None:
-            float_dtype_name(self.compute_dtype, "compute_dtype")
-        if self.trainable and self.scheme != "fp8":
-            raise ValueError(f"trainable is set, but only 'fp8' can train, not {self.scheme!r}")
-
-    def empty_layer(self, in_features: int, out_features: int) -> Linear4bit | LinearFP8:
-        """On the meta device, with no bias."""
-        sizes = in_features, out_features, False
-        if self.scheme in ("fp8", "int8"):
-            options: dict[str, Any] = {"scaling": self.scaling, "trainable": self.trainable}
-            return LinearFP8(*sizes, "meta", weight_dtype=self.scheme, **options)
-        format_ = self.compute_dtype, self.nested, self.scheme
-        return Linear4bit(*sizes, *format_, device="meta", block_size=self.block_size)
 
 
 def convert(
@@ -71,14 +33,20 @@ def convert(
     `compute_dtype`, or "fp8" or "int8" for a `LinearFP8`, which takes `scaling` and `trainable`.
     `skip` names modules to leave, with all that they contain, by any run of the parts of their
     dotted names. By default it is a transformers model's output head. Subclasses of `nn.Linear`,
-    and layers whose weight is tied to another kind of module, are left.
+    and layers whose weight is tied to another kind of module, are left. Fused experts are
+    quantised as by `convert_experts`, unless `trainable` is set.
     """
     recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable)
-    names = _layers_to_convert(model, skip)
+    skip = skip if skip is None or isinstance(skip, str) else list(skip)
+    names = layers_to_convert(model, skip)
     for name in names:  # so that a refusal leaves the model as it was
-        weight = model.get_parameter(f"{name}.weight")
-        float_dtype_name(weight.dtype, f"{name}.weight")
-        framework_of(weight, name).placement(weight, f"{name}.weight")
+        check_dense(model.get_parameter(f"{name}.weight"), f"{name}.weight")
+    experts = {} if trainable else experts_to_convert(model, skip)
+    for name, module in experts.items():
+        for attribute in dense_weights(module):
+            check_dense(getattr(module, attribute), f"{name}.{attribute}")
+    for module in experts.values():
+        quantize_experts(module, recipe)
 
     # Names that share a layer, or only a weight, still do afterwards. Only ids are kept, so that
     # each dense weight is freed as its layer goes.
@@ -119,7 +87,7 @@ def _converted(dense: Any, recipe: Recipe, tied_to: Any) -> nn.Module:
     return layer.train(dense.training)
 
 
-def _layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> list[str]:
+def layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> list[str]:
     if isinstance(model, nn.Linear) or is_conv1d(model):
         kind = "nn.Linear" if isinstance(model, nn.Linear) else "Conv1D"
         raise ValueError(
@@ -139,6 +107,12 @@ def _layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> li
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     uses.subtract(candidates.values())
     return [name for name, weight_id in candidates.items() if uses[weight_id] == 0]
+
+
+def experts_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> dict[str, nn.Module]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    skipped = _skipped(model, modules, skip)
+    return {name: m for name, m in modules.items() if is_experts(m) and name not in skipped}
 
 
 def _skipped(

@@ -1,0 +1,153 @@
+"""transformers' mixture-of-experts layers on wavefit's grouped products, in 16, 8 or 4 bits."""
+
+import copy
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from wavefit._frameworks import float_dtype_name, framework_of
+from wavefit.torch._experts_routing import Projection, routed_experts
+from wavefit.torch._experts_weight import ExpertsWeight
+from wavefit.torch._quantized_linear import autocasts
+from wavefit.torch._recipe import Recipe
+from wavefit.torch._when_imported import when_imported
+from wavefit.torch.functional import grouped_gemm
+
+Experts = TypeVar("Experts", bound=nn.Module)
+
+IMPLEMENTATION = "wavefit"
+# What takes each dense weight's place. Under the old names, transformers would split the bytes
+# when it saves them, and PEFT would take the modules for linear layers.
+QUANTIZED_NAMES = {"gate_up_proj": "packed_up", "up_proj": "packed_up", "down_proj": "packed_down"}
+_FLAGS = ("has_gate", "has_bias", "is_transposed", "config", "_apply_gate")
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether `module` is a transformers layer of fused experts, quantised by wavefit or not."""
+    if not all(hasattr(module, flag) for flag in _FLAGS):
+        return False
+    if "packed_down" in module._modules:
+        return True
+    weights = [module._parameters.get(name) for name in weight_names(module)]
+    return all(w is not None and w.ndim == 3 and w.itemsize > 1 for w in weights)
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def dense_weights(module: nn.Module) -> list[str]:
+    """The names of those of a layer's two weights that are not quantised."""
+    return [name for name in weight_names(module) if hasattr(module, name)]
+
+
+def convert_experts(
+    module: Experts,
+    kind: str = "nf4",
+    *,
+    block_size: int = 64,
+    nested: bool = True,
+    compute_dtype: torch.dtype | None = None,
+    scaling: str = "row",
+) -> Experts:
+    """Quantises a layer of fused experts in place, and returns it. The options are `convert`'s.
+
+    Its weights become the frozen modules `packed_up` and `packed_down`. Its biases and its gate
+    stay, and it runs on wavefit whatever the model's `experts_implementation`.
+    """
+    recipe = Recipe(kind, block_size, nested, compute_dtype, scaling)
+    if not is_experts(module):
+        raise TypeError(
+            f"module is a {type(module).__name__}, but must be transformers' fused experts"
+        )
+    for name in dense_weights(module):
+        check_dense(getattr(module, name), name)
+    quantize_experts(module, recipe)
+    return module
+
+
+def check_dense(weight: Tensor, name: str) -> None:
+    float_dtype_name(weight.dtype, name)
+    framework_of(weight, name).placement(weight, name)
+
+
+def quantize_experts(module: Any, recipe: Recipe) -> None:
+    for name in dense_weights(module):
+        dense = getattr(module, name)
+        quantized = recipe.quantized(dense.mT if module.is_transposed else dense)
+        adopt(module, name, ExpertsWeight(*quantized, dense.dtype, recipe.compute_dtype))
+
+
+def adopt(module: Any, name: str, weight: ExpertsWeight) -> None:
+    """Puts `weight` in the place of the dense one called `name`."""
+    delattr(module, name)
+    setattr(module, QUANTIZED_NAMES[name], weight.train(module.training))
+    # The model's config chooses for all layers, and no other choice can run this one.
+    module.config = copy.copy(module.config)
+    module.config._experts_implementation_internal = IMPLEMENTATION
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """What `experts_implementation="wavefit"` calls."""
+    up, down = weight_names(module)
+    return routed_experts(
+        hidden_states,
+        top_k_index,
+        top_k_weights,
+        _count(module),
+        projection(module, up),
+        module._apply_gate if module.has_gate else module.act_fn,
+        projection(module, down),
+        dtype=operand_dtype(module, hidden_states),
+        down_is_linear=not module.has_bias,
+        norm=(
+            module._apply_post_expert_norm
+            if getattr(module, "has_post_expert_norm", False)
+            else None
+        ),
+    )
+
+
+def projection(module: Any, name: str) -> Projection:
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if QUANTIZED_NAMES[name] in module._modules:
+        packed = module._modules[QUANTIZED_NAMES[name]]
+        return lambda rows, offs: packed(rows, offs, bias)
+    weight = getattr(module, name)
+    b = weight if module.is_transposed else weight.mT
+    return lambda rows, offs: grouped_gemm(rows, b, offs, bias)
+
+
+def operand_dtype(module: Any, x: Tensor) -> torch.dtype:
+    if autocasts(x):
+        return torch.get_autocast_dtype(x.device.type)
+    if "packed_down" in module._modules:
+        packed: ExpertsWeight = module.packed_down
+        return packed.operand_dtype(x.dtype)
+    dtype: torch.dtype = module.down_proj.dtype
+    if dtype.itemsize != 2:
+        raise TypeError(
+            f"the experts' weights are {dtype}, but experts_implementation='wavefit' needs "
+            "bfloat16 or float16 ones, or autocast"
+        )
+    return dtype
+
+
+def _count(module: Any) -> int:
+    """From the weights, as expert parallelism leaves each process only some of them."""
+    quantized = "packed_down" in module._modules
+    count: int = (module.packed_down.quantized if quantized else module.down_proj).shape[0]
+    return count
+
+
+def _register(moe: ModuleType) -> None:
+    if hasattr(moe, "ALL_EXPERTS_FUNCTIONS"):
+        moe.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
+
+
+def install() -> None:
+    when_imported("transformers.integrations.moe", _register)

@@ -1,0 +1,67 @@
+"""Random models of real architectures, small enough for any machine."""
+
+import copy
+
+import torch
+import transformers
+
+_SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.08,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+_ROUTED = _SIZES | {"num_experts_per_tok": 2}
+_ARCHITECTURES = {
+    "llama": _SIZES | {"num_hidden_layers": 2, "tie_word_embeddings": True},
+    "qwen2": _SIZES,  # has biases
+    "gpt2": {"vocab_size": 96, "n_embd": 128, "n_layer": 1, "n_head": 2, "n_positions": 64},
+    "mixtral": _ROUTED | {"num_local_experts": 4},
+    "qwen3_moe": _ROUTED | {"num_experts": 12, "moe_intermediate_size": 128, "head_dim": 64},
+    "gpt_oss": _ROUTED | {"num_local_experts": 4, "intermediate_size": 192, "head_dim": 64},
+    "deepseek_v3": _ROUTED
+    | {
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 4,
+        "n_group": 2,
+        "topk_group": 1,
+        "moe_intermediate_size": 128,
+        "q_lora_rank": 128,
+        "kv_lora_rank": 64,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 64,
+    },
+}
+MIXTURES = ["mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"]
+
+
+def tiny_config(architecture, **changes):
+    fields = copy.deepcopy(_ARCHITECTURES[architecture]) | changes
+    return transformers.AutoConfig.for_model(architecture, **fields)
+
+
+def tiny_model(architecture, dtype=torch.bfloat16, **changes):
+    config = tiny_config(architecture, **changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):  # they start as zeros, which would hide a lost one
+            torch.nn.init.normal_(parameter, std=0.3)
+    return model.eval()
+
+
+def tokens(device="cpu"):
+    return torch.randint(2, 96, (2, 9), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(tokens(model.device)).logits
