@@ -1,0 +1,1 @@
+"""The models of models.py. Each module has `cases(args, device)`."""
