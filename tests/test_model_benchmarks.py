@@ -21,7 +21,7 @@ def benchmarks_are_importable(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("llama", "--batches 2"), ("mlp", "--scalings row tensor")],
+    [("llama", "--batches 2"), ("experts", ""), ("mlp", "--scalings row tensor")],
 )
 def test_the_sides_agree_and_compile_once(model, options, monkeypatch, tmp_path, capsys):
     compile_ = torch.compile
