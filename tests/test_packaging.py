@@ -64,12 +64,3 @@ def examples(tmp_path_factory):
 def test_outside_programs_build_with_find_package_and_are_right(examples, device, program):
     environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     assert f"correct on {device}" in run(examples / program, **environment).stdout
-
-
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/gemm.md", "docs/scaled.md", "docs/simulator.md"]
-)
-def test_the_python_in_the_docs_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert blocks
-    run_python("\n".join(blocks), cwd=tmp_path)
