@@ -38,15 +38,17 @@ def _axes(rank: int) -> str:
 
 
 _RANKS = range(MAX_RANK + 1)
-_TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
+TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
 _WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q") for rank in _RANKS]
 _PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4x2Q6i") for rank in _RANKS]
-_SCALED_WEIGHT = struct.Struct(f"=Q{_TENSOR[0].size}sQi4x")
+_SCALED_WEIGHT = struct.Struct(f"=Q{TENSOR[0].size}sQi4x")
 _STREAM_OPTIONS = struct.Struct("=2Q")
 _WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
 
-NO_TENSOR = bytes(_TENSOR[0].size)
+ADDRESS_BYTES = 8
+"""At the start of a tensor."""
+NO_TENSOR = bytes(TENSOR[0].size)
 
 
 def check_rank(shape: Sequence[int], name: str) -> None:
@@ -57,7 +59,7 @@ def check_rank(shape: Sequence[int], name: str) -> None:
 def tensor(
     address: int, dtype: int, device: DeviceId, shape: Sequence[int], strides: Sequence[int]
 ) -> bytes:
-    return _TENSOR[len(shape)].pack(address, dtype, len(shape), *device, *shape, *strides)
+    return TENSOR[len(shape)].pack(address, dtype, len(shape), *device, *shape, *strides)
 
 
 def weight_4bit(

@@ -1,6 +1,7 @@
 """The dense, grouped and list products."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -159,9 +160,9 @@ def gemm_list(
         except (TypeError, ValueError) as error:
             raise type(error)(f"entry {index}: {error}") from None
     run_with_workspace(
-        lib.wavefit_gemm_list_workspace,
-        lib.wavefit_gemm_list,
-        (count, *map(b"".join, zip(*described, strict=True))),
+        partial(lib.wavefit_gemm_list_workspace, count),
+        partial(lib.wavefit_gemm_list, count),
+        [b"".join(column) for column in zip(*described, strict=True)],
         call.framework,
         call.framework.placement(a[0], "a"),
         (bool(accumulate), bool(batch_invariant), bool(always_check)),

@@ -12,6 +12,9 @@ from wavefit._library import check
 UNFIT = (0,)
 """Operands that do not fit together get an empty result, and the library then says why."""
 
+_MAX_KINDS = 4096
+_needed_workspace: set[tuple[bytes, bytes]] = set()
+
 
 class Call:
     """Describes views as they are. It copies, and keeps, those that the library cannot address."""
@@ -36,6 +39,7 @@ class Call:
         if array.ndim > 2:
             array = self.framework.dense(array, array.itemsize)
             self._copies.append(array)
+            return self.framework.describe(array, name)
         return self.read(array, name)
 
     def read_optional(self, array: Array | None, name: str) -> bytes | None:
@@ -120,6 +124,16 @@ def run_with_workspace(
         check(run(*operands, _abi.workspace_options(stream, memory, flags)))
         return
     options = _abi.workspace_options(stream, (0, 0), flags)
+    # A query plans the call once more, so a kind of call gets one only after it has needed it.
+    kind = operands[0][_abi.ADDRESS_BYTES :], operands[-1][_abi.ADDRESS_BYTES :]
+    if kind not in _needed_workspace:
+        status = run(*operands, options)
+        if status != _abi.SHORT_WORKSPACE:
+            check(status)
+            return
+        if len(_needed_workspace) >= _MAX_KINDS:
+            _needed_workspace.clear()
+        _needed_workspace.add(kind)
     needed = ctypes.c_size_t()
     check(query(*operands, options, needed))
     if needed.value:

@@ -21,6 +21,8 @@ _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
 
 
 class _Torch(Framework):
+    """Every eager call comes through here, so the busiest methods call few others."""
+
     kind = "PyTorch tensor"
     array_type = torch.Tensor
 
@@ -36,15 +38,18 @@ class _Torch(Framework):
             _placements[device] = known
         return known
 
-    def address(self, array: Array) -> int:
-        return array.data_ptr()  # type: ignore[no-any-return]
+    address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
         dtype = dtype or _DTYPE_CODES.get(array.dtype) or dtype_code(array.dtype, name)
         shape = array.shape
-        _abi.check_rank(shape, name)
-        device = self.placement(array, name).id
-        return _abi.tensor(array.data_ptr(), dtype, device, shape, array.stride())
+        rank = len(shape)
+        if rank > _abi.MAX_RANK:
+            _abi.check_rank(shape, name)
+        device = (_placements.get(array.device) or self.placement(array, name)).id
+        return _abi.TENSOR[rank].pack(
+            array.data_ptr(), dtype, rank, *device, *shape, *array.stride()
+        )
 
     def is_addressable(self, array: Array) -> bool:
         # A lazily negated or conjugated view holds the bytes of its base.
@@ -52,6 +57,13 @@ class _Torch(Framework):
 
     def is_contiguous(self, array: Array) -> bool:
         return bool(array.is_contiguous() and self.is_addressable(array))
+
+    def dense(self, array: Array, alignment: int = 16) -> Array:
+        if array.is_contiguous() and not (
+            array.data_ptr() % alignment or array.is_neg() or array.is_conj()
+        ):
+            return array
+        return self.copy(array)
 
     def byte_strides(self, array: Array) -> Sequence[int]:
         return [step * array.itemsize for step in array.stride()]
@@ -67,10 +79,11 @@ class _Torch(Framework):
         return array.detach().to(device, copy=True, memory_format=torch.contiguous_format)
 
     def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Array:
-        return torch.empty(shape, dtype=getattr(torch, dtype), device=device)
+        return torch.empty(*shape or [()], dtype=getattr(torch, dtype), device=device)
 
     def empty_like(self, array: Array, shape: Sequence[int]) -> Array:
-        return array.new_empty(shape)
+        # Sizes are parsed more quickly one by one than as a sequence.
+        return array.new_empty(*shape) if shape else array.new_empty(())
 
     def from_values(self, values: Sequence[float], dtype: str, device: Any = None) -> Array:
         return torch.tensor(values, dtype=getattr(torch, dtype), device=device or "cpu")

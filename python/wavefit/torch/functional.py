@@ -72,7 +72,7 @@ def transpose(
 ) -> Tensor:
     if _unobserved(x):
         return layouts.transpose(x, perm, bits=bits, nibble_order=nibble_order)
-    return ops.transpose(x, perm, bits, nibble_order)
+    return ops.transpose.default(x, perm, bits, nibble_order)
 
 
 def cast_transpose(x: Tensor, scale: Tensor | float, dtype: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -80,13 +80,13 @@ def cast_transpose(x: Tensor, scale: Tensor | float, dtype: Any) -> tuple[Tensor
         return layouts.cast_transpose(x, scale, dtype)
     if not isinstance(scale, Tensor):
         scale = x.new_full((1,), scale, dtype=torch.float32)
-    return ops.cast_transpose(x, scale, torch_dtype(dtype))
+    return ops.cast_transpose.default(x, scale, torch_dtype(dtype))
 
 
 def quantize_8bit(a: Tensor, dtype: Any, *, scaling: str = "row") -> tuple[Tensor, Tensor]:
     if _unobserved(a):
         return layouts.quantize_8bit(a, dtype, scaling=scaling)
-    return ops.quantize_8bit(a, torch_dtype(dtype), scaling)
+    return ops.quantize_8bit.default(a, torch_dtype(dtype), scaling)
 
 
 def dequantize_8bit(
@@ -94,30 +94,32 @@ def dequantize_8bit(
 ) -> Tensor:
     """`weight * scale`, for [N, K] or [G, N, K] under any scaling that `scaled_gemm` takes."""
     plain = unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight
-    return ops.dequantize_8bit(plain, scale, torch_dtype(dtype))
+    return ops.dequantize_8bit.default(plain, scale, torch_dtype(dtype))
 
 
 def preshuffle(w: Tensor) -> PreshuffledWeight:
-    return PreshuffledWeight(ops.preshuffle(w), w.shape, dtype_name(w.dtype))
+    return PreshuffledWeight(ops.preshuffle.default(w), w.shape, dtype_name(w.dtype))
 
 
 def unshuffle(weight: PreshuffledWeight) -> Tensor:
     if not isinstance(weight, PreshuffledWeight):
         raise TypeError(f"weight is a {type(weight).__name__}, but must be a PreshuffledWeight")
-    return ops.unshuffle(*scaled.weight_arguments(weight))
+    return ops.unshuffle.default(*scaled.weight_arguments(weight))
 
 
 def quantize_4bit(
     w: Tensor, *, code: str = "nf4", block_size: int = 64, nested: bool = True
 ) -> Weight4bit:
-    arrays = ops.quantize_4bit(w, code, block_size, nested)
+    arrays = ops.quantize_4bit.default(w, code, block_size, nested)
     form = Format4bit(tuple(w.shape), dtype_name(w.dtype), code, block_size, nested)
     return Weight4bit(form, {four_bit.ARRAYS[i]: array for i, array in enumerate(arrays)})
 
 
 def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Tensor:
     arguments = four_bit.weight_arguments(q)
-    return ops.dequantize_4bit(*arguments, torch_dtype(q._format.dtype if dtype is None else dtype))
+    return ops.dequantize_4bit.default(
+        *arguments, torch_dtype(q._format.dtype if dtype is None else dtype)
+    )
 
 
 def gemm_4bit(
@@ -130,8 +132,8 @@ def gemm_4bit(
 ) -> Tensor:
     """Gradients reach `a` and `bias`."""
     if _unobserved(a, bias):
-        return four_bit.gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)
-    return ops.gemm_4bit(a, *four_bit.weight_arguments(q), bias, transpose, batch_invariant)
+        return four_bit.gemm_4bit(a, q, bias, transpose, batch_invariant)
+    return ops.gemm_4bit.default(a, *four_bit.weight_arguments(q), bias, transpose, batch_invariant)
 
 
 def gemm(
@@ -145,7 +147,7 @@ def gemm(
     """Gradients reach `a`, `b` and `bias`."""
     if _unobserved(a, b, bias):
         return dense.gemm(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
-    return ops.gemm(a, b, bias, _optional_dtype(out_dtype), batch_invariant)
+    return ops.gemm.default(a, b, bias, _optional_dtype(out_dtype), batch_invariant)
 
 
 def gemm_list(
@@ -161,7 +163,9 @@ def gemm_list(
         return dense.gemm_list(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
     # Autograd does not look into a list that holds None.
     biases = [a[0].new_zeros(()) if addend is None else addend for addend in bias or ()]
-    return ops.gemm_list(list(a), list(b), biases, _optional_dtype(out_dtype), batch_invariant)
+    return ops.gemm_list.default(
+        list(a), list(b), biases, _optional_dtype(out_dtype), batch_invariant
+    )
 
 
 def scaled_gemm(
@@ -183,7 +187,7 @@ def scaled_gemm(
     rest = scale_a, scale_b, bias, _optional_dtype(out_dtype), fast_accum, batch_invariant
     if _unobserved(a, weight, scale_a, scale_b, bias):
         return scaled.scaled_product(a, weight, *rest)
-    return ops.scaled_gemm(a, *scaled.weight_arguments(weight), *rest)
+    return ops.scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
 
 
 def grouped_gemm(
@@ -210,14 +214,14 @@ def grouped_gemm(
         rest = scale_a, scale_b, offs, bias, out_dtype, fast_accum, batch_invariant
         if unobserved:
             return scaled.grouped_product(a, weight, *rest)
-        return ops.grouped_scaled_gemm(a, *scaled.weight_arguments(weight), *rest)
+        return ops.grouped_scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
     refuse_scales(scale_a, scale_b)
     if unobserved:
         options = {"out_dtype": out_dtype, "batch_invariant": batch_invariant}
         return dense.grouped_gemm(a, b, offs, bias, transpose=transpose, **options)
     if isinstance(b, Weight4bit):
         arguments = four_bit.weight_arguments(b)
-        return ops.grouped_gemm_4bit(
+        return ops.grouped_gemm_4bit.default(
             a, *arguments, offs, bias, transpose, out_dtype, batch_invariant
         )
-    return ops.grouped_gemm(a, b, offs, bias, out_dtype, batch_invariant)
+    return ops.grouped_gemm.default(a, b, offs, bias, out_dtype, batch_invariant)

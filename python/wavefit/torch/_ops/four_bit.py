@@ -12,15 +12,17 @@ from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import float_dtype_name
 from wavefit._gemm import grouped_shape
 from wavefit._operands import UNFIT
+from wavefit._torch_arrays import TORCH
 from wavefit._tracing import untraced
 from wavefit._weight4bit import Weight4bit
+from wavefit.torch._ops import shortcuts
 from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient
 from wavefit.torch._ops.dense import OPTIONS, grouped_gemm
 from wavefit.torch._ops.registry import define, fitted, ops, require_on
 
 quantize_4bit = untraced(_four_bit.quantize_4bit)
 dequantize_4bit = untraced(_four_bit.dequantize_4bit)
-gemm_4bit = untraced(_four_bit.gemm_4bit)
+_gemm_4bit = untraced(_four_bit.gemm_4bit)
 
 ARRAYS = ("packed", "absmax", "nested_absmax", "nested_code", "nested_offset")
 _WEIGHT = (
@@ -28,6 +30,8 @@ _WEIGHT = (
     "Tensor? nested_offset, SymInt[] shape, str code, int block_size"
 )
 _WEIGHT_ARGUMENTS = len(ARRAYS) + 3
+_MAX_DESCRIPTIONS = 4096
+_descriptions: dict[tuple[Any, ...], tuple[bytes, tuple[int, ...]]] = {}
 
 
 def weight_arguments(q: Weight4bit) -> tuple[Any, ...]:
@@ -59,6 +63,37 @@ def _weight(arguments: Sequence[Any]) -> Weight4bit:
     return Weight4bit(_format(tuple(shape), code, block_size, is_nested), arrays)
 
 
+def _described(arguments: Sequence[Any]) -> tuple[bytes, tuple[int, ...]] | None:
+    """A contiguous weight's description and shape, which depend on nothing but these facts."""
+    *arrays, shape, code, block_size = arguments
+    present = [x for x in arrays if x is not None]
+    if not all(map(Tensor.is_contiguous, present)):
+        return None
+    key = (
+        *[(x.data_ptr(), x.nbytes, x.dtype, x.device) for x in present],
+        *shape,
+        code,
+        block_size,
+    )
+    known = _descriptions.get(key)
+    if known is None:
+        q = _weight(arguments)
+        if len(_descriptions) >= _MAX_DESCRIPTIONS:
+            _descriptions.clear()
+        known = _descriptions[key] = q._describe(), q.shape
+    return known
+
+
+def gemm_4bit(a: Tensor, q: Weight4bit, bias: Any, transpose: bool, batch_invariant: bool) -> Any:
+    y = None
+    if isinstance(q, Weight4bit) and q._framework is TORCH:
+        flags = not transpose, bool(batch_invariant), 0
+        y = shortcuts.gemm_4bit(a, q._describe(), q._format.shape, bias, flags)
+    if y is None:
+        return _gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)
+    return y
+
+
 def _saved_weight(call: Any) -> list[Any]:
     return [getattr(call, name) for name in (*ARRAYS, "shape", "code", "block_size")]
 
@@ -88,7 +123,10 @@ def _gathered(function: Callable[..., Any]) -> Callable[..., Any]:
 def _gemm_kernel(
     a: Tensor, weight: Any, bias: Any = None, transpose: bool = True, batch_invariant: bool = False
 ) -> Any:
-    return gemm_4bit(a, _weight(weight), bias, transpose=transpose, batch_invariant=batch_invariant)
+    flags = not transpose, batch_invariant, 0
+    described = _described(weight)
+    y = shortcuts.gemm_4bit(a, *described, bias, flags) if described else None
+    return gemm_4bit(a, _weight(weight), bias, transpose, batch_invariant) if y is None else y
 
 
 def _gemm_fake(a: Tensor, weight: Any, bias: Any = None, transpose: bool = True, *_: Any) -> Tensor:

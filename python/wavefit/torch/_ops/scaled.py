@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavefit import _scaled
+from wavefit import _abi, _scaled
 from wavefit._four_bit import product_shape
 from wavefit._gemm import grouped_shape
 from wavefit._operands import UNFIT
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import untraced
+from wavefit.torch._ops import shortcuts
 from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient, narrowed
 from wavefit.torch._ops.dense import as_rows, grouped_gemm
 from wavefit.torch._ops.layouts import preshuffled
 from wavefit.torch._ops.registry import define, fitted, ops
-from wavefit.torch._ops.scales import dequantized, quantized_input
+from wavefit.torch._ops.scales import dequantized, input_scaling, quantized_input
 
 _scaled_gemm = untraced(_scaled.scaled_gemm)
 
@@ -47,6 +48,11 @@ def scaled_product(
     fast_accum: bool = False,
     batch_invariant: bool = False,
 ) -> Any:
+    if scale_a is None and out_dtype is None and _has_preshuffled_bytes(weight):
+        flags = False, bool(batch_invariant), False, bool(fast_accum)
+        y = shortcuts.gemm_8bit(a, weight, scale_b, bias, input_scaling(scale_b, 2), flags)
+        if y is not None:
+            return y
     out_dtype = out_dtype or _result_dtype(a)
     a, scale_a = _input(a, weight, scale_a, scale_b)
     options = {"fast_accum": fast_accum, "batch_invariant": batch_invariant}
@@ -79,6 +85,10 @@ def grouped_product(
     )
 
 
+def _has_preshuffled_bytes(weight: Any) -> bool:
+    return isinstance(weight, PreshuffledWeight) and weight._dtype not in _abi.FLOAT_DTYPES
+
+
 def _result_dtype(a: Tensor) -> torch.dtype:
     return torch.bfloat16 if a.itemsize == 1 else a.dtype
 
@@ -87,10 +97,7 @@ def _input(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Tensor, 
     dtype = weight.dtype
     if a.itemsize == 1 or dtype.itemsize != 1:
         return a, scale_a
-    if scale_b is None:
-        raise ValueError("scale_b is missing, but an 8-bit weight needs scales")
-    by_blocks = scale_b.ndim == len(weight.shape) and scale_b.shape[-1] > 1
-    return quantized_input(a, scale_a, dtype, by_blocks)
+    return quantized_input(a, scale_a, dtype, input_scaling(scale_b, len(weight.shape)))
 
 
 def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | None) -> Any:

@@ -15,13 +15,24 @@ _INPUT_DTYPES = {
 }
 
 
+def input_dtype(weight_dtype: torch.dtype) -> torch.dtype:
+    return _INPUT_DTYPES.get(weight_dtype, weight_dtype)
+
+
+def input_scaling(scale_b: Tensor | None, weight_rank: int) -> str:
+    """By blocks if the weight's scales change along K, and otherwise by rows."""
+    if scale_b is None:
+        raise ValueError("scale_b is missing, but an 8-bit weight needs scales")
+    return "1x128" if scale_b.ndim == weight_rank and scale_b.shape[-1] > 1 else "row"
+
+
 def quantized_input(
-    a: Tensor, scale: Tensor | None, weight_dtype: torch.dtype, by_blocks: bool
+    a: Tensor, scale: Tensor | None, weight_dtype: torch.dtype, scaling: str
 ) -> tuple[Tensor, Tensor]:
-    """`a` in 8 bits under a static `scale`, or else under one for each row or 1x128 block."""
-    dtype = _INPUT_DTYPES.get(weight_dtype, weight_dtype)
+    """`a` in 8 bits under a static `scale`, or else under its own by `scaling`."""
+    dtype = input_dtype(weight_dtype)
     if scale is None:
-        return quantize_8bit(a, dtype, scaling="1x128" if by_blocks else "row")
+        return quantize_8bit(a, dtype, scaling=scaling)
     rows = (*a.shape[:-1], 1)
     if scale.numel() != 1 and scale.shape not in (rows, rows[:-1]):
         raise ValueError(
