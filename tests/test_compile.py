@@ -1,5 +1,6 @@
 """Operators, plain operations and modules under torch.compile, and in CUDA graphs."""
 
+import numpy as np
 import pytest
 import torch
 from operators import CASES, FP8, ONE_OF_EACH, ends_on, normal, with_gradients
@@ -142,6 +143,13 @@ def test_a_layer_that_is_still_dense_quantises_at_a_graph_break():
     y = torch.compile(layer, backend="eager")(x)
     assert layer.quantized is not None
     assert_same_bits(y, layer(x))
+
+
+def test_numpy_arrays_stay_numpy_arrays_in_a_compiled_function():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    y = torch.compile(lambda x: wf.transpose(x), backend="eager")(x)
+    assert isinstance(y, np.ndarray)
+    assert np.array_equal(y, x.T)
 
 
 def test_a_model_can_be_exported():

@@ -46,14 +46,6 @@ def conversions(device):
     F.dequantize_8bit(F.preshuffle(w8), scale)
 
 
-def passes_opcheck(operator, args):
-    # The schema's test compares inputs with allclose, which FP8 lacks on some devices.
-    has_fp8 = any(getattr(x, "dtype", None) == FP8 for x in args)
-    tests = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    tests += [] if has_fp8 else ["test_schema"]
-    return set(torch.library.opcheck(operator, args, test_utils=tests).values()) == {"SUCCESS"}
-
-
 def test_every_operator_passes_opcheck(device):
     cases = [CASES[name](device) for name in ONE_OF_EACH]
     with Recorder() as recorder:
@@ -64,7 +56,7 @@ def test_every_operator_passes_opcheck(device):
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("wavefit::")
     }
     for operator, args in recorder.calls:
-        assert passes_opcheck(operator, args), operator
+        assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("name", [name for name in ONE_OF_EACH if name != "transpose"])

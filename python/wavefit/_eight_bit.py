@@ -86,9 +86,9 @@ def checked_scaling(scaling: str) -> int:
     return _abi.SCALINGS[scaling]
 
 
-def target_name(dtype: Any, takes_int8: bool) -> str:
+def target_name(dtype: Any, takes_int8: bool, subject: str = "dtype") -> str:
     name = dtype_name(dtype)
     if name not in _abi.FP8_DTYPES and not (takes_int8 and name == "int8"):
         allowed = ", ".join([*_abi.FP8_DTYPES, *["int8"] * takes_int8])
-        raise TypeError(f"dtype is {name}, but must be one of {allowed}")
+        raise TypeError(f"{subject} is {name}, but must be one of {allowed}")
     return name

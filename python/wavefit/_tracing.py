@@ -10,7 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Tracer:
     """Idle, until `wavefit.torch` puts one that knows PyTorch's compiler in its place."""
 
-    def is_tracing(self) -> bool:
+    def is_tracing(self, args: tuple[Any, ...]) -> bool:
         return False
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -25,7 +25,7 @@ def traceable(function: Function) -> Function:
 
     @functools.wraps(function)
     def operation(*args: Any, **kwargs: Any) -> Any:
-        if tracer.is_tracing():
+        if tracer.is_tracing(args):
             return tracer.call(name, args, kwargs)
         return function(*args, **kwargs)
 

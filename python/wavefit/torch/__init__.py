@@ -6,10 +6,15 @@ from wavefit.torch._experts import convert_experts, is_experts
 from wavefit.torch._experts_routing import routed_experts
 from wavefit.torch._linear4bit import Linear4bit
 from wavefit.torch._linear_fp8 import LinearFP8
+from wavefit.torch._parallel_experts import ParallelExperts
+from wavefit.torch._parallel_linear import ColumnParallelLinear, RowParallelLinear
 
 __all__ = [
+    "ColumnParallelLinear",
     "Linear4bit",
     "LinearFP8",
+    "ParallelExperts",
+    "RowParallelLinear",
     "convert",
     "convert_experts",
     "functional",

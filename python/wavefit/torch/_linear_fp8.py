@@ -51,7 +51,7 @@ class LinearFP8(QuantizedLinear[PreshuffledWeight]):
         trainable: bool = False,
         fast_accum: bool = False,
     ) -> None:
-        name = target_name(weight_dtype, takes_int8=not trainable)
+        name = target_name(weight_dtype, takes_int8=not trainable, subject="weight_dtype")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.weight.requires_grad_(trainable)
         self.weight_dtype: torch.dtype = getattr(torch, name)
@@ -132,11 +132,7 @@ class LinearFP8(QuantizedLinear[PreshuffledWeight]):
         if tuple(weight.shape) != shape:
             found = list(weight.shape)
             raise ValueError(f"{names[0]} has shape {found}, but the layer's is {list(shape)}")
-        try:
-            target_name(weight.dtype, takes_int8=True)
-        except TypeError:
-            kind = dtype_name(weight.dtype)
-            raise TypeError(f"{names[0]} is {kind}, but must be an FP8 type or int8") from None
+        target_name(weight.dtype, takes_int8=True, subject=names[0])
         scaling = scaling_of(scale, shape, names[1])
         if not scale.is_floating_point():
             raise TypeError(f"{names[1]} is {dtype_name(scale.dtype)}, but must be a float type")

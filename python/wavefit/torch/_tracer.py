@@ -7,6 +7,8 @@ from torch import Tensor
 
 from wavefit import _tracing
 from wavefit._frameworks import dtype_name
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit._weight4bit import Weight4bit
 from wavefit.torch import functional
 
 # A compiled graph plans its own memory, and the others only serve measurements.
@@ -15,14 +17,23 @@ _CHOOSE_THEIR_TYPE = ("gemm", "gemm_list", "grouped_gemm", "scaled_gemm")
 
 
 class _Tracer(_tracing.Tracer):
-    def is_tracing(self) -> bool:
-        return torch.compiler.is_compiling()
+    def is_tracing(self, args: tuple[Any, ...]) -> bool:
+        return torch.compiler.is_compiling() and (not args or _is_ours(args[0]))
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As when they run eagerly, the operations record no gradient and ignore autocast."""
         options = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         with torch.no_grad():
             return _outside_autocast(("cpu", "cuda"), name, args, options)
+
+
+def _is_ours(operand: Any) -> bool:
+    """NumPy arrays go to the library even while something compiles."""
+    if isinstance(operand, (list, tuple)):
+        return len(operand) > 0 and _is_ours(operand[0])
+    if isinstance(operand, Weight4bit):
+        return _is_ours(operand.packed)
+    return isinstance(operand.data if isinstance(operand, PreshuffledWeight) else operand, Tensor)
 
 
 def _outside_autocast(
