@@ -59,7 +59,7 @@ def test_every_block_is_of_a_kind_that_is_tested():
 @pytest.mark.subprocess
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks("python", [page])])
 def test_the_python_runs(page, tmp_path):
-    run_python("\n".join(blocks("python", [page])), cwd=tmp_path)
+    run_python("\n".join(blocks("python", [page])), cwd=tmp_path, GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.parametrize("command", commands())

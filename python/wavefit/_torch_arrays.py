@@ -79,7 +79,8 @@ class _Torch(Framework):
         return array.detach().to(device, copy=True, memory_format=torch.contiguous_format)
 
     def empty(self, shape: Sequence[int], dtype: str, device: Any) -> Array:
-        return torch.empty(*shape or [()], dtype=getattr(torch, dtype), device=device)
+        sizes: Any = shape or [()]
+        return torch.empty(*sizes, dtype=getattr(torch, dtype), device=device)
 
     def empty_like(self, array: Array, shape: Sequence[int]) -> Array:
         # Sizes are parsed more quickly one by one than as a sequence.

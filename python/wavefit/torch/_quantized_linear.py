@@ -47,6 +47,9 @@ class QuantizedLinear(nn.Linear, Generic[Weight]):
     on `weight` is the stored bytes, and `quantized` is the whole weight.
     """
 
+    _scale_names: tuple[str, ...] = ()
+    """The buffers that casts must not reach."""
+
     def __init__(
         self, in_features: int, out_features: int, bias: bool, device: Any, dtype: Any = None
     ) -> None:
@@ -109,7 +112,7 @@ class QuantizedLinear(nn.Linear, Generic[Weight]):
         self._buffers.update(dict.fromkeys(held))
         self._parameters.update(dict.fromkeys(frozen))
         try:
-            super()._apply(fn, recurse)  # type: ignore[misc]
+            super()._apply(fn, recurse)
         finally:
             self._buffers.update(held)
             self._parameters.update(frozen)
@@ -125,8 +128,6 @@ class QuantizedLinear(nn.Linear, Generic[Weight]):
         else:
             self._follow(q, move, probe.device)
         return self
-
-    _scale_names: tuple[str, ...] = ()
 
     def _follow(self, q: Weight, move: Move, device: torch.device) -> None:
         known = _moved[q]() if q in _moved and q.device != device else None

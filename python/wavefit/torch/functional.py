@@ -4,6 +4,9 @@ They have the arguments of their namesakes in `wavefit`, less those that write i
 nothing observes skips PyTorch's dispatcher, which would cost more than the call itself.
 """
 
+# Operators are untyped.
+# mypy: warn-return-any=False
+
 from collections.abc import Sequence
 from typing import Any
 
