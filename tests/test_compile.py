@@ -138,6 +138,13 @@ def test_cuda_graphs_would_copy_no_part_of_a_weight(name):
     assert copied == [(2, 160)]
 
 
+def test_the_compiler_keeps_no_dequantised_weight_for_the_backward_pass():
+    call, saved = compiled(mlp("cpu", "fp8"), "aot_eager_decomp_partition"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        call(normal("cpu", 2, 160).requires_grad_())
+    assert {x.dtype for x in saved if x.numel() >= 136 * 160} == {torch.uint8}
+
+
 def test_a_layer_that_is_still_dense_quantises_at_a_graph_break():
     layer, x = wf.torch.Linear4bit(64, 8), torch.randn(2, 64)
     y = torch.compile(layer, backend="eager")(x)

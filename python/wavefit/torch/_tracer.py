@@ -18,7 +18,7 @@ _CHOOSE_THEIR_TYPE = ("gemm", "gemm_list", "grouped_gemm", "scaled_gemm")
 
 class _Tracer(_tracing.Tracer):
     def is_tracing(self, args: tuple[Any, ...]) -> bool:
-        return torch.compiler.is_compiling() and (not args or _is_ours(args[0]))
+        return torch.compiler.is_compiling() and (len(args) == 0 or _is_ours(args[0]))
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As when they run eagerly, the operations record no gradient and ignore autocast."""
