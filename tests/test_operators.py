@@ -44,6 +44,7 @@ def conversions(device):
     F.transpose(x.view(torch.uint8), bits=4)
     w8, scale = F.quantize_8bit(x, torch.int8, scaling="128x128")
     F.dequantize_8bit(F.preshuffle(w8), scale)
+    F.unshuffle(F.preshuffle(x))
 
 
 def test_every_operator_passes_opcheck(device):

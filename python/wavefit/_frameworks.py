@@ -3,6 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from wavefit import _abi
@@ -153,13 +154,28 @@ def framework_of(array: Array, name: str) -> Framework:
     return _known[kind]
 
 
-def device_of(array: Array) -> Any:
-    return getattr(array, "device", "cpu")
-
-
 def dtype_like(array: Array, name: str) -> Any:
     """The type of that name in the framework of `array`."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return getattr(torch, name)
     return framework_of(array, "the weight").empty((0,), name, "cpu").dtype
+
+
+class StoredWeight:
+    """It finds its home on first use, so that a compiler that makes one need not trace that."""
+
+    def _bytes(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def device(self) -> Any:
+        return getattr(self._bytes(), "device", "cpu")
+
+    @cached_property
+    def _framework(self) -> Framework:
+        return framework_of(self._bytes(), "the weight")
+
+    @cached_property
+    def _placement(self) -> Placement:
+        return self._framework.placement(self._bytes(), "the weight")

@@ -3,16 +3,13 @@
 import ctypes
 import json
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from wavefit import _abi
 from wavefit._checkpoints import entry, read_json, require_fields
 from wavefit._frameworks import (
     Array,
-    Framework,
-    Placement,
-    device_of,
+    StoredWeight,
     dtype_like,
     dtype_name,
     framework_of,
@@ -28,7 +25,7 @@ _DATA_SUFFIX, _STATE_SUFFIX = ".preshuffled", ".preshuffled_state"
 _DTYPES = [name for name in _abi.DTYPES if name != "float32"]
 
 
-class PreshuffledWeight:
+class PreshuffledWeight(StoredWeight):
     """[N, K] or [G, N, K], from `preshuffle`, `from_state_dict` or `from_aiter`."""
 
     layout_version = LAYOUT_VERSION
@@ -93,10 +90,6 @@ class PreshuffledWeight:
         return dtype_like(self._data, self._dtype)
 
     @property
-    def device(self) -> Any:
-        return device_of(self._data)
-
-    @property
     def data(self) -> Array:
         """The stored bytes, as a vector of uint8."""
         return self._data
@@ -123,14 +116,8 @@ class PreshuffledWeight:
         # Pickles hold the stored format, and no addresses.
         return PreshuffledWeight.from_state_dict, (self.state_dict("weight"), "weight")
 
-    # Found on first use, so that a compiler that makes a weight need not trace them.
-    @cached_property
-    def _framework(self) -> Framework:
-        return framework_of(self._data, "the weight")
-
-    @cached_property
-    def _placement(self) -> Placement:
-        return self._framework.placement(self._data, "the weight")
+    def _bytes(self) -> Array:
+        return self._data
 
     def _describe(self) -> bytes:
         """The weight as a wavefit_scaled_weight."""

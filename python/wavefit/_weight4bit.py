@@ -1,23 +1,19 @@
 """A quantised weight."""
 
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 from wavefit import _abi, _checkpoint4bit
 from wavefit._format4bit import Format4bit
 from wavefit._frameworks import (
     Array,
-    Framework,
-    Placement,
-    device_of,
+    StoredWeight,
     dtype_like,
     dtype_name,
-    framework_of,
 )
 
 
-class Weight4bit:
+class Weight4bit(StoredWeight):
     """A tensor in bitsandbytes' 4-bit format, from `quantize_4bit` or `from_state_dict`."""
 
     def __init__(self, form: Format4bit, arrays: dict[str, Array]) -> None:
@@ -59,10 +55,6 @@ class Weight4bit:
         return self._format.nested
 
     @property
-    def device(self) -> Any:
-        return device_of(self.packed)
-
-    @property
     def packed(self) -> Array:
         """The nibbles, as one column."""
         return self._arrays["packed"]
@@ -102,14 +94,8 @@ class Weight4bit:
         # Pickles hold the stored format, and no addresses.
         return Weight4bit.from_state_dict, (self.state_dict("weight"), "weight")
 
-    # Found on first use, so that a compiler that makes a weight need not trace them.
-    @cached_property
-    def _framework(self) -> Framework:
-        return framework_of(self.packed, "the weight")
-
-    @cached_property
-    def _placement(self) -> Placement:
-        return self._framework.placement(self.packed, "the weight")
+    def _bytes(self) -> Array:
+        return self.packed
 
     def _describe(self) -> bytes:
         """The weight as a wavefit_weight_4bit."""

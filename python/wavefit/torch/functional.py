@@ -96,8 +96,7 @@ def dequantize_8bit(
     weight: Tensor | PreshuffledWeight, scale: Tensor, *, dtype: Any = torch.bfloat16
 ) -> Tensor:
     """`weight * scale`, for [N, K] or [G, N, K] under any scaling that `scaled_gemm` takes."""
-    plain = unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight
-    return ops.dequantize_8bit.default(plain, scale, torch_dtype(dtype))
+    return ops.dequantize_8bit.default(*scaled.weight_arguments(weight), scale, torch_dtype(dtype))
 
 
 def preshuffle(w: Tensor) -> PreshuffledWeight:

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from wavefit import _abi, _scaled
+from wavefit._eight_bit import target_name
 from wavefit._four_bit import product_shape
+from wavefit._frameworks import float_dtype_name
 from wavefit._gemm import grouped_shape
 from wavefit._operands import UNFIT
 from wavefit._preshuffled import PreshuffledWeight
@@ -20,7 +22,7 @@ from wavefit._tracing import untraced
 from wavefit.torch._ops import shortcuts
 from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient, narrowed
 from wavefit.torch._ops.dense import as_rows, grouped_gemm
-from wavefit.torch._ops.layouts import preshuffled
+from wavefit.torch._ops.layouts import preshuffled, unshuffle
 from wavefit.torch._ops.registry import define, fitted, ops
 from wavefit.torch._ops.scales import dequantized, input_scaling, quantized_input
 
@@ -108,6 +110,15 @@ def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | No
     return preshuffled(weight, shape, dtype)
 
 
+def _dequantize_kernel(w: Tensor, shape: Any, dtype: Any, scale: Tensor, out_dtype: Any) -> Tensor:
+    weight = _weight(w, shape, dtype)
+    target_name(weight.dtype, takes_int8=True, subject="weight")
+    float_dtype_name(out_dtype, "dtype")
+    if len(weight.shape) not in (2, 3):
+        raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [G, N, K]")
+    return dequantized(weight if weight is w else unshuffle(weight), scale, out_dtype)
+
+
 def _scaled_fake(
     a: Tensor,
     weight: Tensor,
@@ -147,9 +158,10 @@ def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     if call.a.dtype.itemsize == 1:
         raise ValueError("a requires a gradient, but only one of 16 or 32 bits can have it")
     grad, w = narrowed(grad, call.a.dtype), call.weight
-    if call.shape is not None:
-        w = ops.unshuffle(w, call.shape, call.dtype)
-    return grad, w if w.itemsize == 2 else ops.dequantize_8bit(w, call.scale_b, grad.dtype)
+    if (call.dtype or w.dtype).itemsize == 1:
+        # In one operator, so that a compiler has no plain copy to keep from the forward pass.
+        return grad, ops.dequantize_8bit(w, call.shape, call.dtype, call.scale_b, grad.dtype)
+    return grad, w if call.shape is None else ops.unshuffle(w, call.shape, call.dtype)
 
 
 def _weight_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,9 +181,9 @@ def _grouped_weight_gradient(call: Any, grad: Tensor) -> Any:
 
 
 define(
-    "dequantize_8bit(Tensor w, Tensor scale, ScalarType dtype) -> Tensor",
-    dequantized,
-    lambda w, scale, dtype: w.new_empty(w.shape, dtype=dtype),
+    f"dequantize_8bit({_WEIGHT}, Tensor scale, ScalarType out_dtype) -> Tensor",
+    _dequantize_kernel,
+    lambda w, shape, dtype, scale, out_dtype: w.new_empty(shape or w.shape, dtype=out_dtype),
 )
 define(
     f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
