@@ -1,17 +1,20 @@
 """A real model, and the demo. WAVEFIT_TEST_MODEL may name another model, or a folder."""
 
 import copy
+import math
 import os
 import sys
 
 import pytest
 import torch
 import transformers
+from tiny_models import saved, with_bitsandbytes
 
 import wavefit as wf
 from support import DTYPES, ROOT, relative_error, run
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = "Weights that take four bits each can be read from memory four times as quickly as before."
 
 
@@ -50,6 +53,61 @@ def test_a_model_matches_itself_with_dequantised_weights(device, dtype):
             )
         # As close to the fp32 model as the dequantised model of the same type is.
         assert relative_error(ours, truth) <= 2 * relative_error(theirs, truth) + 2e-5
+
+
+@pytest.fixture(scope="module")
+def saved_by_bitsandbytes(tmp_path_factory):
+    """Its model, the folder, and English text. The model is in fp32, which a CPU is quick at."""
+    name = os.environ.get("WAVEFIT_TEST_MODEL", BASE_MODEL)
+    tokenizer = pretrained(transformers.AutoTokenizer, name)
+    model = with_bitsandbytes(name, bnb_4bit_use_double_quant=True)
+    folder = saved(model, tmp_path_factory.mktemp("nf4"))
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = torch.float32
+    for parameter in model.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.float()
+    text = " ".join((ROOT / "LICENSE").read_text().split())
+    # Out of training, bitsandbytes repacks its weights for some CPUs.
+    return model.train(), folder, tokenizer(text, return_tensors="pt").input_ids[:, :768]
+
+
+def loss_of(model, tokens):
+    return model(tokens.to(model.device), labels=tokens.to(model.device)).loss
+
+
+@torch.no_grad()
+def test_the_perplexity_is_that_of_bitsandbytes(device, saved_by_bitsandbytes):
+    theirs, folder, tokens = saved_by_bitsandbytes
+    found = math.exp(loss_of(wf.torch.from_pretrained(folder, device_map=device), tokens))
+    expected = math.exp(loss_of(theirs, tokens))
+    print(f"perplexity {found:.4f}, and {expected:.4f} with bitsandbytes")
+    assert found == pytest.approx(expected, rel=0.005)
+
+
+def test_qlora_learns_as_with_bitsandbytes(device, saved_by_bitsandbytes):
+    peft = pytest.importorskip("peft")
+    theirs, folder, tokens = saved_by_bitsandbytes
+
+    def losses(model):
+        torch.manual_seed(0)
+        model = peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+        optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 2e-3)
+        for _ in range(4):
+            loss = loss_of(model, tokens[:, :32])
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            yield loss.item()
+        model.unload()
+
+    found = list(losses(wf.torch.from_pretrained(folder, device_map=device)))
+    expected = list(losses(theirs))
+    print(f"losses {found}, and {expected} with bitsandbytes")
+    assert found[-1] < 0.7 * found[0]
+    assert found == pytest.approx(expected, abs=0.05)
 
 
 @pytest.mark.subprocess

@@ -1,7 +1,9 @@
 """Random models of real architectures, small enough for any machine."""
 
 import copy
+import json
 
+import pytest
 import torch
 import transformers
 
@@ -18,11 +20,20 @@ _SIZES = {
     "eos_token_id": None,
     "pad_token_id": 0,
 }
+_NO_DROPOUT = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
 _ROUTED = _SIZES | {"num_experts_per_tok": 2}
 _ARCHITECTURES = {
     "llama": _SIZES | {"num_hidden_layers": 2, "tie_word_embeddings": True},
     "qwen2": _SIZES,  # has biases
-    "gpt2": {"vocab_size": 96, "n_embd": 128, "n_layer": 1, "n_head": 2, "n_positions": 64},
+    "gpt2": {
+        "vocab_size": 96,
+        "n_embd": 128,
+        "n_layer": 1,
+        "n_head": 2,
+        "n_positions": 64,
+        **_NO_DROPOUT,
+    },
+    "hrm_text": _SIZES | {"head_dim": 64, "H_cycles": 1, "L_cycles": 1},  # stores q, k, v as one
     "mixtral": _ROUTED | {"num_local_experts": 4},
     "qwen3_moe": _ROUTED | {"num_experts": 12, "moe_intermediate_size": 128, "head_dim": 64},
     "gpt_oss": _ROUTED | {"num_local_experts": 4, "intermediate_size": 192, "head_dim": 64},
@@ -65,3 +76,22 @@ def tokens(device="cpu"):
 @torch.no_grad()
 def logits(model):
     return model(tokens(model.device)).logits
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def with_bitsandbytes(folder, **options):
+    pytest.importorskip("bitsandbytes")
+    options = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": "bfloat16"} | options
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **options)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cpu"
+    )

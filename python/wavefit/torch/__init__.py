@@ -1,9 +1,10 @@
 """wavefit in PyTorch: `torch.ops.wavefit.*`, functions with gradients, and modules."""
 
-from wavefit.torch import _experts, _tracer, functional
+from wavefit.torch import _experts, _hub, _tracer, functional
 from wavefit.torch._convert import convert
 from wavefit.torch._experts import convert_experts, is_experts
 from wavefit.torch._experts_routing import routed_experts
+from wavefit.torch._hub import from_pretrained, save_pretrained
 from wavefit.torch._linear4bit import Linear4bit
 from wavefit.torch._linear_fp8 import LinearFP8
 from wavefit.torch._parallel_experts import ParallelExperts
@@ -17,10 +18,13 @@ __all__ = [
     "RowParallelLinear",
     "convert",
     "convert_experts",
+    "from_pretrained",
     "functional",
     "is_experts",
     "routed_experts",
+    "save_pretrained",
 ]
 
 _tracer.install()
 _experts.install()
+_hub.install()

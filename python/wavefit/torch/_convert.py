@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from wavefit.torch._experts import check_dense, dense_weights, is_experts, quantize_experts
+from wavefit.torch._hub import announce
 from wavefit.torch._recipe import Recipe
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -64,6 +65,7 @@ def convert(
             owners.setdefault(tie, layers[layer_id])
         parent, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(parent), attribute, layers[layer_id])
+    announce(model)
     return model
 
 

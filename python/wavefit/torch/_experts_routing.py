@@ -23,7 +23,7 @@ def _sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
         for slot in range(1, places.shape[1]):
             total = total + rows.index_select(0, places[:, slot]).float()
         return total.to(dtype)
-    gathered = rows.index_select(0, places.flatten()).unflatten(0, places.shape)
+    gathered = rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1])
     return gathered.sum(1, dtype=torch.promote_types(rows.dtype, dtype)).to(dtype)
 
 

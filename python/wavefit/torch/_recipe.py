@@ -53,6 +53,13 @@ class Recipe:
         format_ = self.compute_dtype, self.nested, self.scheme
         return Linear4bit(*sizes, *format_, device="meta", block_size=self.block_size)
 
+    @property
+    def element_size(self) -> float:
+        """About how many bytes a weight's element takes."""
+        if self.scheme in ("fp8", "int8"):
+            return 1
+        return 0.5 + (1 if self.nested else 4) / self.block_size
+
     def quantized(self, dense: Tensor) -> Quantized:
         """From [N, K] or [E, N, K]."""
         dense = dense.detach()

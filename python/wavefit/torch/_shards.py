@@ -87,7 +87,7 @@ def part_of_4bit(q: Weight4bit, part: Part) -> Weight4bit:
         arrays["nested_absmax"] = taken(q._arrays["nested_absmax"], block_size * NESTED_BLOCKS)
         arrays |= {name: q._arrays[name].clone() for name in ("nested_code", "nested_offset")}
     else:
-        scales = _plain_scales(q).repeat_interleave(q.block_size // block_size)
+        scales = plain_scales(q).repeat_interleave(q.block_size // block_size)
         arrays["absmax"] = taken(scales[: -(-math.prod(shape) // block_size)], block_size)
     sizes = (*shape[: part.axis], part.size, *shape[part.axis + 1 :])
     form = dataclasses.replace(q._format, shape=sizes, block_size=block_size, nested=nested)
@@ -101,7 +101,7 @@ def _require_multiples(part: Part, multiple: int, subject: str) -> None:
         )
 
 
-def _plain_scales(q: Weight4bit) -> Tensor:
+def plain_scales(q: Weight4bit) -> Tensor:
     """Rounded after each step, as the kernels round them."""
     scales: Tensor = q._arrays["absmax"]
     if not q.nested:

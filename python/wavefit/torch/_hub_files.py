@@ -1,0 +1,140 @@
+"""Finds a transformers checkpoint's files, and reads its tensors one at a time."""
+
+import contextlib
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import safetensors
+import torch
+from transformers.utils import cached_file
+
+HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+)
+_OTHER_FILES = {
+    ".gguf": "is in the GGUF format",
+    ".onnx": "is in the ONNX format",
+    "adapter_config.json": "is a PEFT adapter, for PeftModel.from_pretrained(model, folder)",
+    "pytorch_model.bin": "is in PyTorch's pickle format",
+    "pytorch_model.bin.index.json": "is in PyTorch's pickle format",
+}
+
+
+class Source:
+    """A folder, or a name on the hub."""
+
+    def __init__(self, name: str, options: dict[str, Any]) -> None:
+        self.name, self.options = name, options
+        if Path(name).is_file() or name.endswith(".gguf"):
+            _refuse_other_files(name, [name])
+            raise ValueError(f"{name} is a file, but must be a folder or a name on the hub")
+        if name.startswith(("/", ".")) and not Path(name).is_dir():
+            raise FileNotFoundError(f"there is no folder {name}")
+
+    def find(self, file: str) -> str | None:
+        path: str | None = cached_file(
+            self.name, file, _raise_exceptions_for_missing_entries=False, **self.options
+        )
+        return path
+
+    def require(self, file: str) -> str:
+        if (path := self.find(file)) is None:
+            _refuse_other_files(self.name, self._listing())
+            raise FileNotFoundError(f"{self.name} has no {file}")
+        return path
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        text = Path(self.require(file)).read_bytes()
+        try:
+            fields = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file} of {self.name} is not valid JSON ({error})") from None
+        if not isinstance(fields, dict):
+            raise ValueError(f"{file} of {self.name} is not a JSON object")
+        return fields
+
+    def _listing(self) -> list[str]:
+        """Only to explain a refusal, so a hub that does not answer has no files."""
+        if Path(self.name).is_dir():
+            folder = Path(self.name, self.options.get("subfolder") or "")
+            return [path.name for path in folder.glob("*")]
+        if not self.options.get("local_files_only"):
+            options = {key: self.options.get(key) for key in ("revision", "token")}
+            with contextlib.suppress(Exception):
+                return huggingface_hub.list_repo_files(self.name, **options)
+        return []
+
+
+def _refuse_other_files(name: str, files: list[str]) -> None:
+    if any(file.endswith(".safetensors") and "adapter" not in file for file in files):
+        return
+    for ending, what in _OTHER_FILES.items():
+        if any(file.endswith(ending) for file in files):
+            raise ValueError(f"{name} {what}; wavefit reads whole models in safetensors files")
+
+
+class Tensors(Mapping[str, torch.Tensor]):
+    """A checkpoint's tensors. Each look-up reads one, as a mapped file would stay in memory."""
+
+    def __init__(self, source: Source, variant: str | None, stack: contextlib.ExitStack) -> None:
+        self._files: dict[str, Any] = {}
+        tag = f".{variant}" if variant else ""
+        whole, index = f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"
+        if source.find(whole) is not None or source.find(index) is None:
+            file = _open(source.require(whole), stack)
+            self._files = dict.fromkeys(file.keys(), file)
+            return
+        shards = source.read_json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(map(_is_shard, shards.values())):
+            raise ValueError(
+                f"{index} of {source.name} needs a weight_map from tensors to the names of "
+                "safetensors files beside it"
+            )
+        files = {name: _open(source.require(name), stack) for name in sorted(set(shards.values()))}
+        held = {name: set(file.keys()) for name, file in files.items()}
+        for key, name in shards.items():
+            if key not in held[name]:
+                raise ValueError(f"{index} puts {key!r} in {name}, which does not have it")
+        # As in transformers, a tensor that the index leaves out still counts.
+        self._files = {key: files[name] for name, keys in held.items() for key in keys}
+        self._files |= {key: files[name] for key, name in shards.items()}
+
+    def __getitem__(self, key: str) -> torch.Tensor:
+        tensor: torch.Tensor = self._files[key].get_tensor(key)
+        return tensor
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._files[key].get_slice(key).get_shape())
+
+    def type_name(self, key: str) -> str:
+        """As safetensors spells it, such as "BF16" or "F8_E4M3"."""
+        return str(self._files[key].get_slice(key).get_dtype())
+
+
+def _is_shard(name: object) -> bool:
+    return isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name
+
+
+def _open(path: str, stack: contextlib.ExitStack) -> Any:
+    try:
+        return stack.enter_context(safetensors.safe_open(path, framework="pt", backend="pread"))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is truncated or is not a safetensors file ({error})") from None

@@ -1,0 +1,153 @@
+"""Chooses the format in which a model is saved, and lays its tensors out in that format."""
+
+import contextlib
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from wavefit._eight_bit import scales_shape
+from wavefit._frameworks import dtype_name
+from wavefit._weight4bit import Weight4bit
+from wavefit.torch import _hub_formats as formats
+from wavefit.torch._convert import is_conv1d
+from wavefit.torch._experts import QUANTIZED_NAMES, dense_weights, is_experts, weight_names
+from wavefit.torch._experts_weight import SCALE_SUFFIX, ExpertsWeight
+from wavefit.torch._hub_entries import stacks_experts
+from wavefit.torch._quantized_linear import QuantizedLinear
+
+
+def quantized_layers(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, QuantizedLinear | ExpertsWeight) and module.quantized is not None
+    }
+
+
+def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
+    """The `quantization_config` of the most widely read format that can hold the model."""
+    first = next(iter(layers.values()))
+    q = first.quantized
+    compute_dtype = dtype_name(getattr(first, "compute_dtype", None) or first.dense_dtype)
+    dense = [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or is_conv1d(module)) and name not in layers
+    ]
+    if all(
+        isinstance(m, nn.Linear) and isinstance(m.quantized, Weight4bit) for m in layers.values()
+    ):
+        storage = dtype_name(q.packed.dtype)
+        return formats.bitsandbytes_config(q.code, q.nested, compute_dtype, storage, dense)
+    if _fits_fp8_format(model, layers):
+        experts = [name for name, m in model.named_modules() if is_experts(m) and dense_weights(m)]
+        return formats.fp8_config(dense + experts)
+    eight_bit = "int8" if q.dtype is torch.int8 else "fp8"
+    return formats.own_config(q.code if isinstance(q, Weight4bit) else eight_bit, compute_dtype)
+
+
+def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
+    layers = quantized_layers(model)
+    with contextlib.ExitStack() as hooks:
+        for layer in layers.values():
+            if not isinstance(layer.quantized, Weight4bit):
+                hooks.enter_context(layer.register_state_dict_post_hook(_weight_to_cpu))
+        tensors: dict[str, Tensor] = model.state_dict()
+    _keep_converters_off(model, [f"{name}.weight" for name in layers])
+    if description.get("quant_method") == "fp8":
+        for key, name, converter in _experts_weights(model):
+            for suffix in ("", SCALE_SUFFIX):
+                pieces = _split(name, tensors.pop(key + suffix), converter)
+                tensors |= {piece + suffix: tensor for piece, tensor in pieces.items()}
+    return tensors
+
+
+def _weight_to_cpu(module: nn.Module, tensors: dict[str, Tensor], prefix: str, _: Any) -> None:
+    """An 8-bit weight is saved from an unshuffled copy, and a GPU need not hold all of those."""
+    tensors[prefix + "weight"] = tensors[prefix + "weight"].cpu()
+
+
+def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:
+    for layer in layers.values():
+        q = layer.quantized
+        if isinstance(q, Weight4bit) or q.dtype is not torch.float8_e4m3fn:
+            return False
+        scale = layer.scale if isinstance(layer, ExpertsWeight) else layer.weight_scale_inv
+        if scale is None or scale.shape != scales_shape(q.shape, "128x128"):
+            return False
+        if getattr(layer, "activation_scale", None) is not None:
+            return False
+    # transformers has no FP8 form of Conv1D, nor of experts that are biased or transposed.
+    if hasattr(sys.modules[type(model).__module__], "Conv1D"):
+        return False
+    for key, name, converter in _experts_weights(model):
+        experts = model.get_submodule(name.rpartition(".")[0])
+        if experts.has_bias or experts.is_transposed:
+            return False
+        if converter is not None:
+            parts, rows = (
+                len(converter.source_patterns),
+                layers[key.removesuffix(".weight")].quantized.shape[1],
+            )
+            if not stacks_experts(converter) or (parts > 1 and rows % (parts * formats.BLOCK)):
+                return False
+    return True
+
+
+def _converters(conversions: list[Any]) -> list[Any]:
+    return [each for each in conversions if isinstance(each, loading.WeightConverter)]
+
+
+def _made_by(converter: Any, names: list[str]) -> list[str]:
+    try:
+        reverse = converter.reverse_transform()
+    except NotImplementedError:  # then transformers cannot undo it either
+        return []
+    return [name for name in names if reverse.rename_source_key(name)[1] is not None]
+
+
+def _experts_weights(model: Any) -> list[tuple[str, str, Any]]:
+    """Each quantised weight's key, its dense name, and the converter that would make that."""
+    keys = {
+        f"{path}.{name}": f"{path}.{QUANTIZED_NAMES[name]}.weight"
+        for path, module in model.named_modules()
+        if is_experts(module) and not dense_weights(module)
+        for name in weight_names(module)
+    }
+    converters = _converters(get_model_conversion_mapping(model))
+    makers = {name: each for each in reversed(converters) for name in _made_by(each, list(keys))}
+    return [(key, name, makers.get(name)) for name, key in keys.items()]
+
+
+def _split(name: str, fused: Tensor, converter: Any) -> dict[str, Tensor]:
+    """As a matrix for each expert, if the architecture's checkpoints have that."""
+    if converter is None:
+        return {name: fused}
+    reverse = converter.reverse_transform()
+    first, pattern = reverse.rename_source_key(name)
+    reverse.add_tensor(first, name, pattern, fused)
+    # transformers 5.17 also drops the pieces' own axes of size 1.
+    return {key: x.reshape(-1, fused.shape[2]) for key, x in reverse.convert(first).items()}
+
+
+def _keep_converters_off(model: Any, keys: list[str]) -> None:
+    """On saving, transformers undoes what it did to dense weights, which would mangle bytes."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+        conversions = [each for each in conversions if not isinstance(each, loading.PrefixChange)]
+    kept = list(conversions)
+    for converter in _converters(conversions):
+        key = next(iter(_made_by(converter, keys)), None)
+        if key is not None and converter.rename_source_key(key)[1] is not None:
+            raise ValueError(
+                f"{key} cannot be saved quantised, as transformers rearranges it on every load; "
+                "name it in skip"
+            )
+        if key is not None:
+            kept.remove(converter)
+    model._weight_conversions = kept
