@@ -87,12 +87,15 @@ def main() -> None:
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     print(f"Loss: {losses[0]:.3f} at first, {losses[-1]:.3f} at last")
     model.save_pretrained(args.output / "adapter")
+    print("After:", continuation(model, tokenizer, args.lines[0]))
 
-    merged = model.merge_and_unload().to(torch.bfloat16)
+    # merge_and_unload() also works on the 4-bit model, but its rounding erases small changes.
+    dense = model.unload().to(torch.bfloat16).dequantize(torch.bfloat16)
+    merged = peft.PeftModel.from_pretrained(dense, args.output / "adapter").merge_and_unload()
     merged.save_pretrained(args.output / "merged")
     tokenizer.save_pretrained(args.output / "merged")
-    print("After:", continuation(merged, tokenizer, args.lines[0]))
-    print(f"The adapter and the merged 4-bit model are in {args.output}")
+    print("Merged:", continuation(merged, tokenizer, args.lines[0]))
+    print(f"The adapter and the merged 16-bit model are in {args.output}")
 
 
 if __name__ == "__main__":

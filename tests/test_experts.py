@@ -48,7 +48,7 @@ def results(layer, x, indices, weights, call=None):
     x, weights = x.detach().requires_grad_(), weights.detach().requires_grad_()
     wanted = {name: p for name, p in layer.named_parameters() if p.requires_grad}
     wanted |= {"x": x, "weights": weights}
-    y = (call or layer)(x, indices, weights)
+    y = (layer if call is None else call)(x, indices, weights)
     grad = torch.arange(y.numel(), device=y.device).view(y.shape) * 7 % 17 - 8
     found = torch.autograd.grad(y, list(wanted.values()), grad.to(y.dtype))
     return dict(zip(wanted, found, strict=True)) | {"y": y.detach()}

@@ -112,7 +112,8 @@ def test_merging(device, tmp_path, architecture, scheme, options):
     for layer, x, y in zip(layers, inputs, outputs, strict=True):
         assert relative_error(layer.base_layer(x), y) > 0.35
 
-    merged = model.merge_and_unload(safe_merge=scheme == "fp8")
+    with pytest.warns(UserWarning, match="can erase a small adapter"):
+        merged = model.merge_and_unload(safe_merge=scheme == "fp8")
     for layer, x, y in zip(layers, inputs, outputs, strict=True):
         assert isinstance(layer.base_layer, Linear4bit if scheme == "nf4" else LinearFP8)
         assert relative_error(layer.base_layer(x), y) < (0.11 if scheme == "nf4" else 0.06)
@@ -130,6 +131,21 @@ def test_transformers_own_calls_for_adapters(device, tmp_path):
     assert relative_error(logits(again), logits(model)) < 0.02
 
 
+@pytest.mark.parametrize(("architecture", "target"), [("gpt2", "c_fc"), ("gpt_oss", "q_proj")])
+def test_merging_into_the_dequantised_model_does_not_round(device, tmp_path, architecture, target):
+    folder = saved(tiny_model(architecture, torch.float32), tmp_path / "plain")
+    base = from_pretrained(folder, "nf4", device_map=device)
+    model = randomised(adapted(base, target_modules=[target]))
+    with pytest.raises(ValueError, match="is under an adapter"):
+        model.dequantize()
+    dense = from_pretrained(folder, "nf4", device_map=device).dequantize()
+    merged = peft.PeftModel.from_pretrained(dense, saved(model, tmp_path / "adapter"))
+    saved(merged.merge_and_unload(), tmp_path / "merged")
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").to(device)
+    assert relative_error(logits(plain), logits(model)) < 0.01
+
+
+@pytest.mark.filterwarnings("ignore:Merging")
 def test_unmerging_and_a_broken_adapter():
     model = randomised(adapted(wf.torch.convert(tiny_model("qwen2"), "int8")))
     layer = model.get_base_model().get_submodule(Q)
@@ -166,6 +182,5 @@ def test_the_example(tmp_path):
     first, last = map(float, re.search(r"Loss: (\S+) at first, (\S+) at last", output).groups())
     assert last < first - 0.5
     assert (tmp_path / "qlora-output/adapter/adapter_model.safetensors").exists()
-    assert isinstance(
-        from_pretrained(tmp_path / "qlora-output/merged").get_submodule(Q), Linear4bit
-    )
+    merged = from_pretrained(tmp_path / "qlora-output/merged")
+    assert type(merged.get_submodule(Q)) is torch.nn.Linear

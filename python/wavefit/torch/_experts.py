@@ -89,6 +89,15 @@ def adopt(module: Any, name: str, weight: ExpertsWeight) -> None:
     module.config._experts_implementation_internal = IMPLEMENTATION
 
 
+def dequantize_experts(module: Any, dtype: torch.dtype) -> None:
+    for name in weight_names(module):
+        dense = getattr(module, QUANTIZED_NAMES[name]).dequantize(dtype)
+        delattr(module, QUANTIZED_NAMES[name])
+        setattr(
+            module, name, nn.Parameter(dense.mT.contiguous() if module.is_transposed else dense)
+        )
+
+
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:

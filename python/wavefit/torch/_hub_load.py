@@ -16,7 +16,7 @@ from wavefit.torch import _hub_entries as entries
 from wavefit.torch._experts_weight import ExpertsWeight
 from wavefit.torch._hub_files import HUB_OPTIONS, Source, Tensors
 from wavefit.torch._hub_plan import Plan, make_plan, quantized_shape
-from wavefit.torch._hub_quantizer import Job, WavefitConfig, attach, is_transposed
+from wavefit.torch._hub_quantizer import Job, WavefitConfig, attach, is_transposed, replace_layer
 from wavefit.torch._linear4bit import Linear4bit
 from wavefit.torch._linear_fp8 import LinearFP8
 from wavefit.torch._recipe import Quantized, Recipe
@@ -182,8 +182,4 @@ def _install(
         if origin is None and job.recipe is not None:
             layer.scaling = job.recipe.scaling
     layer.dense_dtype = dense.dtype
-    if hasattr(module, "_hf_hook"):  # with which accelerate moves inputs between devices
-        from accelerate.hooks import add_hook_to_module
-
-        add_hook_to_module(layer, module._hf_hook)
-    model.set_submodule(path, layer.eval())
+    replace_layer(model, path, layer)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
@@ -16,6 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch import _hub_save
 from wavefit.torch._convert import is_conv1d
+from wavefit.torch._experts import dense_weights, dequantize_experts, is_experts
 from wavefit.torch._hub_formats import OWN_METHOD
 from wavefit.torch._recipe import Quantized, Recipe
 
@@ -113,6 +114,41 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
         attach(model)  # its layers may have changed since
         return _hub_save.state_dict(model, self.quantization_config.fields), {}
 
+    def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
+        """For `model.dequantize()`. An outline of the model shows what each layer once was."""
+        with torch.device("meta"):
+            originals = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+        modules = dict(model.named_modules())
+        linear = [n for n in _hub_save.quantized_layers(model) if isinstance(modules[n], nn.Linear)]
+        if wrapped := [name for name in linear if name not in originals]:
+            raise ValueError(f"{wrapped[0]} is under an adapter; dequantise before adding one")
+        for name in linear:
+            layer, dense = modules.pop(name), originals[name]
+            values = layer.dequantize(dtype)
+            dense.weight = nn.Parameter(values.t().contiguous() if is_conv1d(dense) else values)
+            dense.bias = layer.bias
+            replace_layer(model, name, dense)
+        configs = {
+            type(m.config): m.config for m in modules.values() if isinstance(m, PreTrainedModel)
+        }
+        for module in modules.values():
+            if is_experts(module) and not dense_weights(module):
+                dequantize_experts(module, dtype)
+                module.config = configs.get(type(module.config), module.config)
+        for config in configs.values():
+            vars(config).pop("_is_quantized", None)
+        model.is_loaded_in_4bit = False
+        return model
+
+
+def replace_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
+    old = model.get_submodule(name)
+    if hasattr(old, "_hf_hook"):  # with which accelerate moves inputs between devices
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(layer, old._hf_hook)
+    model.set_submodule(name, layer.train(old.training))
+
 
 def attach(model: Any) -> None:
     """Describes the model's quantised layers to transformers and PEFT, unless another tool has."""
@@ -138,7 +174,7 @@ def _counting_quantized(num_parameters: Any) -> Any:
         layers = _hub_save.quantized_layers(model).values()
         sizes = {id(layer.weight): math.prod(layer.quantized.shape) for layer in layers}
         if exclude_embeddings:
-            sizes |= {id(m.weight): 0 for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+            sizes |= {id(m.weight): 0 for m in model.modules() if isinstance(m, nn.Embedding)}
         counted = (p for p in model.parameters() if p.requires_grad or not only_trainable)
         return sum(sizes.get(id(p), p.numel()) for p in counted)
 

@@ -1,6 +1,7 @@
 """PEFT's LoRA layer over a quantised one. PEFT's own would take the stored bytes for numbers."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,6 +53,11 @@ class QuantizedLoraLinear(lora.Linear):  # type: ignore[misc]
             return super().forward(x, *args, **options)
 
     def merge(self, *args: Any, **options: Any) -> None:
+        warnings.warn(
+            "Merging into a quantised layer rounds, which can erase a small adapter. To keep all "
+            "of it, call dequantize() on the base model, and then load the adapter and merge.",
+            stacklevel=1,
+        )
         with self._rewriting():
             super().merge(*args, **options)
 
