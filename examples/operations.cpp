@@ -253,13 +253,7 @@ int main() try {
 
   const double error = four_bit_error(device, 16, 512, 2048);
   const double experts = experts_error(device, {37, 37, 150, 200}, 96, 256);
-  double fp8 = 0;
-  try {
-    fp8 = fp8_error(device, 16, 200, 320);
-  } catch (const wf::Error& refusal) {
-    if (refusal.status() != WAVEFIT_UNAVAILABLE) throw;
-    std::cout << "Skipping FP8: " << refusal.what() << '\n';
-  }
+  const double fp8 = fp8_error(device, 16, 200, 320);
   const bool correct =
       error < 3.5e-3 && experts < 3.5e-3 && fp8 < 0.05 && eight_bit_agrees(device, 300, 200);
   std::cout << "4-bit error " << error << ", experts' error " << experts << ", FP8 error " << fp8

@@ -1,6 +1,5 @@
 """Operands and float64 references for the scaled products."""
 
-import pytest
 import torch
 from products import (
     FITS,
@@ -15,19 +14,13 @@ from products import (
 )
 
 import wavefit as wf
-from support import TARGETS, Guarded, relative_error
+from support import Guarded, relative_error
 
-PLACES_WITHOUT_KERNELS = TARGETS
 OCP = [torch.float8_e4m3fn, torch.float8_e5m2]
 FNUZ = [torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 ELEMENT_TYPES = [*OCP, *FNUZ, torch.int8, *HALVES]
 SCALINGS = ["tensor", "row", "block"]
 FP8_LIMITS = {torch.bfloat16: 2.5e-3, torch.float16: 1e-3, torch.float32: 1e-3}
-
-
-def require_kernels(place):
-    if place in PLACES_WITHOUT_KERNELS:
-        pytest.skip(f"{place} has no kernels for scaled products")
 
 
 def fp8_types(place):

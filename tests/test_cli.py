@@ -1,10 +1,8 @@
 import csv
 import io
 import json
-import re
 
 import pytest
-from scaled import require_kernels
 
 import wavefit as wf
 from wavefit._torch_arrays import TORCH
@@ -66,8 +64,6 @@ def test_plan_prints_the_same_plan_in_every_form(command):
     ],
 )
 def test_bench_checks_and_times(command, device, problem):
-    if problem.startswith("scaled") or re.match("grouped.*(fp8|e5m2)", problem):
-        require_kernels(device)
     for row in json.loads(command(f"bench {problem} --device {device} --json").out):
         assert row["result"] == "ok"
         assert row["ratio"] == pytest.approx(row["microseconds"] / row["floor_microseconds"])

@@ -8,11 +8,9 @@ from products import is_simulated
 from scaled import (
     FNUZ,
     OCP,
-    PLACES_WITHOUT_KERNELS,
     check_scaled,
     elements,
     fp8_types,
-    require_kernels,
     scales_for,
 )
 
@@ -24,8 +22,7 @@ E4M3 = torch.float8_e4m3fn
 
 @pytest.fixture
 def on(place):
-    """The device for operands, in a place that has the kernels."""
-    require_kernels(place)
+    """The device for operands."""
     with running_on(place) as device:
         yield device
 
@@ -77,7 +74,6 @@ def test_int8_sums_are_exact(place, on):
 
 
 def test_the_greatest_int8_sum(device):
-    require_kernels(device)
     a, one = torch.full((1, 131072), -128, device=device).char(), torch.ones(1, device=device)
     y = wf.scaled_gemm(a[:, :-1], a[:, :-1], one, one, out_dtype=torch.float32)
     assert y.item() == 131071 * 128 * 128
@@ -213,14 +209,8 @@ def test_a_gpu_refuses_the_other_family_of_fp8(arch):
 
 @pytest.mark.parametrize("arch", [*TARGETS, "sm_90"])
 def test_a_plan_takes_no_room_for_a_second_weight(arch):
-    def plan():
-        return wf.plan("scaled", (16, 7168, 18432), "fp8", arch=arch, scaling="block")
-
-    if {"sm_90": "cuda"}.get(arch, arch) in PLACES_WITHOUT_KERNELS:
-        with pytest.raises(RuntimeError, match=f"{arch} has no kernel for preshuffled e4m3"):
-            plan()
-    else:
-        assert plan().workspace_bytes < 7168 * 18432 / 4
+    plan = wf.plan("scaled", (16, 7168, 18432), "fp8", arch=arch, scaling="block")
+    assert plan.workspace_bytes < 7168 * 18432 / 4
 
 
 @pytest.mark.gpu
@@ -235,7 +225,6 @@ def test_mixed_devices_are_refused():
 @pytest.mark.gpu
 @pytest.mark.caching
 def test_a_graph_follows_its_operands():
-    require_kernels("cuda")
     a, p, scale_a, scale_b = layer("cuda", fp8_types("cuda")[0], 16, 512, 4096, "block")
     before, graph = wf.scaled_gemm(a, p, scale_a, scale_b), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

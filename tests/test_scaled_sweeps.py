@@ -4,14 +4,13 @@ from functools import partial
 
 import pytest
 from products import Draws, is_simulated, run_cases
-from scaled import check_scaled, draw_options, require_kernels
+from scaled import check_scaled, draw_options
 
 from support import running_on
 
 
 def scale_of(place):
     """The count of cases, the most along M or N, and the most along K."""
-    require_kernels(place)
     if is_simulated(place):
         return 10, 72, 300
     return {"cpu": (120, 300, 1200), "cuda": (400, 3000, 6000)}[place]
@@ -46,7 +45,6 @@ def test_experts(place, ragged):
 
 @pytest.mark.gpu
 def test_few_rows_and_a_long_k():
-    require_kernels("cuda")
     draws = Draws("scaled skinny")
     cases = [
         ((draws.size(130), draws.size(9000), draws.size(20000)), draw_options(draws, "cuda"))

@@ -5,7 +5,6 @@ import time
 from dataclasses import replace
 
 import pytest
-from scaled import require_kernels
 
 import wavefit as wf
 from wavefit.cli import main, sweep
@@ -51,8 +50,6 @@ def test_boundaries_lie_where_the_plan_changes():
 @pytest.mark.caching
 @pytest.mark.parametrize("form", ALL_FORMS, ids=lambda p: f"{p.op} {describe_form(p)}")
 def test_each_form_is_checked_and_timed(form, device, monkeypatch):
-    if form.op == "scaled":
-        require_kernels(device)
     if device == "cpu":  # where bitsandbytes would spend many seconds compiling
         monkeypatch.setattr(peers, "_bitsandbytes", lambda: None)
     for shape in ((200, 131, 77), (32, 128, 256)):

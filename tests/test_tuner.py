@@ -6,7 +6,6 @@ import json
 
 import pytest
 import torch
-from scaled import require_kernels
 
 import wavefit as wf
 from support import running_on
@@ -159,8 +158,6 @@ def test_a_real_card(table):
 )
 def test_the_candidates_are_all_right(place, cells):
     """And the references work on PyTorch's tensors, as they must on a GPU."""
-    if cells[0] == "scaled":
-        require_kernels(place)
     with running_on(place) as device:
         workload = Workload(parse_problem(*cells), device)
         workload.framework = TORCH

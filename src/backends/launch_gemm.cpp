@@ -6,9 +6,9 @@ namespace wavefit {
 namespace {
 
 // Gives the copy, as an operand.
-MatrixStack repack(Gpu& gpu, const Repack& copy, const MatrixStack& operand,
-                   const OperandForm& form, int lines, int depth, void* workspace,
-                   const Submission& submission) {
+MatrixStack repack(Gpu& gpu, const Repack& copy, const MatrixStack& operand, int lines, int depth,
+                   void* workspace, const Submission& submission) {
+  const OperandForm& form = copy.form;
   const bool by_lines = form.contiguous == Contiguous::kLines;
   const int runs = by_lines ? depth : lines;
   const int64_t batch_elements = runs * copy.leading_stride;
@@ -45,11 +45,9 @@ void launch_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& plan,
   MatrixStack& left = params.product.left;
   MatrixStack& right = params.product.right;
   if (plan.left_copy)
-    left =
-        repack(gpu, *plan.left_copy, left, seen.left, seen.rows, seen.depth, workspace, submission);
+    left = repack(gpu, *plan.left_copy, left, seen.rows, seen.depth, workspace, submission);
   if (plan.right_copy)
-    right = repack(gpu, *plan.right_copy, right, seen.right, seen.columns, seen.depth, workspace,
-                   submission);
+    right = repack(gpu, *plan.right_copy, right, seen.columns, seen.depth, workspace, submission);
   if (plan.loop == MainLoop::kHopper) {
     launch_hopper_gemm(gpu, seen, plan, params, {}, nullptr, submission);
   } else {

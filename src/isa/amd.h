@@ -130,6 +130,11 @@ WF_DEVICE void let_next_kernel_start() {}
 
 // Global memory.
 
+WF_DEVICE const void* zeros() {
+  static constexpr Words<4> kZeros = {};
+  return &kZeros;
+}
+
 template <class T>
 WF_DEVICE T load(const void* address) {
   const detail::Bits<T> bits = *(const WF_GLOBAL detail::GlobalBits<T>*)address;
@@ -204,8 +209,7 @@ WF_DEVICE void copy_wave_async(int wave_address, const void* source) {
 // Lanes that are not `inside` copy zeros. They stay active, since waits count instructions.
 template <int Bytes>
 WF_DEVICE void copy_wave_async_if(bool inside, int wave_address, const void* source) {
-  static constexpr Words<Bytes / 4> kZeros = {};
-  copy_wave_async<Bytes>(wave_address, inside ? source : &kZeros);
+  copy_wave_async<Bytes>(wave_address, inside ? source : zeros());
 }
 
 // Waits until at most `Pending` of this wave's copies are unfinished.
@@ -315,6 +319,14 @@ WF_DEVICE void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
 #endif
 #if defined(__gfx950__)
   WF_CDNA4_MATRIX_INSTRUCTIONS(WF_CASE)
+  if constexpr (I.k == 128) {
+    using Operand = detail::Native<int, sizeof(a)>;
+    constexpr int kFormatOfA = type_of_a(I.type) == MatrixType::kBf8 ? 1 : 0;
+    constexpr int kFormatOfB = type_of_b(I.type) == MatrixType::kBf8 ? 1 : 0;
+    // Scales that are a constant 0 select the instruction that has none.
+    c = __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(bit_cast<Operand>(a), bit_cast<Operand>(b),
+                                                         c, kFormatOfA, kFormatOfB, 0, 0, 0, 0);
+  } else
 #elif defined(__GFX11__)
   WF_RDNA3_MATRIX_INSTRUCTIONS(WF_CASE)
 #elif defined(__GFX12__)
@@ -341,6 +353,8 @@ template <int Pending>
 __attribute__((device)) void wait_for_copies();
 template <class T>
 __attribute__((device)) void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0,
+                                         uint32_t b1);
+__attribute__((device)) void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0,
                                          uint32_t b1);
 
 }  // namespace wavefit::isa

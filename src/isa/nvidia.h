@@ -81,6 +81,12 @@ WF_DEVICE void let_next_kernel_start() {
 
 // Global memory. Loads avoid the read-only path, which the compiler may move above the wait.
 
+// Sixteen zero bytes, for a load that must not branch but has nothing to read.
+WF_DEVICE const void* zeros() {
+  static const Words<4> kZeros = {};
+  return &kZeros;
+}
+
 template <class T>
 WF_DEVICE T load(const void* address) {
   __builtin_assume(__isGlobal(address));
@@ -269,6 +275,14 @@ WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0
     WF_MMA("f16");
   }
 #undef WF_MMA
+}
+
+// The same for int8, with four elements in each register and so twice the depth.
+WF_DEVICE void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // What only AMD has is declared, so that a discarded branch may name it. amd.h says what each does.

@@ -66,6 +66,8 @@ inline void let_next_kernel_start() {}
 
 // Global memory.
 
+inline const void* zeros() { return sim::kZeros; }
+
 template <class T>
 T load(const void* address, WF_SITE) {
   T value;
@@ -234,8 +236,14 @@ uint32_t round_pair_to_fp8(float low, float high);
 template <class T>
 void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1, WF_SITE) {
   const uint32_t b[] = {b0, b1};
-  sim::mma_16x8x16(std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16,
-                   {sum.items, a.items, b}, site);
+  sim::mma_sync(std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16,
+                {sum.items, a.items, b}, site);
+}
+
+inline void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1,
+                        WF_SITE) {
+  const uint32_t b[] = {b0, b1};
+  sim::mma_sync(MatrixType::kInt8, {sum.items, a.items, b}, site);
 }
 
 template <MatrixInstruction I>

@@ -8,6 +8,7 @@
 
 #include "core/floats.h"
 #include "kernels/gemm/portable/instances.h"
+#include "kernels/gemm/scaled/instances.h"
 
 // clang-format off
 #define WF_FOR_16_BIT(X, name, kernel, ...)                      \
@@ -126,6 +127,7 @@
   Y(gemm_8bit_wgmma, WF_HOPPER_8BIT_KERNELS) \
   Y(gemm_helpers, WF_GEMM_HELPER_KERNELS)  \
   WF_PORTABLE_GEMM_MODULES(Y)              \
+  WF_SCALED_GEMM_MODULES(Y)                \
   Y(quantize, WF_QUANTIZE_KERNELS)         \
   Y(transpose, WF_TRANSPOSE_KERNELS)       \
   Y(cast, WF_CAST_KERNELS)                 \

@@ -12,8 +12,27 @@ namespace wavefit {
 
 enum class MatrixUnit : uint8_t { kMfma, kRdna3Wmma, kRdna4Wmma };
 
-// kFp8 is e4m3fnuz on gfx942, and e4m3fn elsewhere.
-enum class MatrixType : uint8_t { kBf16, kFp16, kFp8, kInt8, kFp32 };
+// As in AMD's names, Fp8 is e4m3 and Bf8 is e5m2, and of two the first is A's. They are the fnuz
+// types on gfx942, and OCP's elsewhere.
+enum class MatrixType : uint8_t { kBf16, kFp16, kFp8, kFp8Bf8, kBf8Fp8, kBf8, kInt8, kFp32 };
+
+WF_HOST_DEVICE constexpr int size_of(MatrixType type) {
+  if (type == MatrixType::kFp32) return 4;
+  return type <= MatrixType::kFp16 ? 2 : 1;
+}
+WF_HOST_DEVICE constexpr bool is_fp8(MatrixType type) {
+  return size_of(type) == 1 && type != MatrixType::kInt8;
+}
+
+// The type of A alone, and of B.
+WF_HOST_DEVICE constexpr MatrixType type_of_a(MatrixType type) {
+  if (type == MatrixType::kFp8Bf8) return MatrixType::kFp8;
+  return type == MatrixType::kBf8Fp8 ? MatrixType::kBf8 : type;
+}
+WF_HOST_DEVICE constexpr MatrixType type_of_b(MatrixType type) {
+  if (type == MatrixType::kFp8Bf8) return MatrixType::kBf8;
+  return type == MatrixType::kBf8Fp8 ? MatrixType::kFp8 : type;
+}
 
 struct MatrixInstruction {
   MatrixUnit unit;
@@ -26,10 +45,7 @@ struct MatrixInstruction {
   [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const {
     return unit == MatrixUnit::kMfma ? 64 : 32;
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int element_bytes() const {
-    if (type == MatrixType::kFp32) return 4;
-    return type == MatrixType::kFp8 || type == MatrixType::kInt8 ? 1 : 2;
-  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int element_bytes() const { return size_of(type); }
 
   // Of one lane. On RDNA3 the two halves of the wave hold the same A and B.
   [[nodiscard]] WF_HOST_DEVICE constexpr int elements() const {
@@ -44,6 +60,7 @@ struct MatrixInstruction {
     if (unit == MatrixUnit::kRdna3Wmma) return element;
     if (unit == MatrixUnit::kRdna4Wmma && element_bytes() == 2)
       return element / 4 * 8 + lane / 16 * 4 + element % 4;
+    if (k == 128) return element / 16 * 64 + lane / 16 * 16 + element % 16;
     return lane / m * elements() + element;
   }
 
@@ -62,6 +79,9 @@ struct MatrixInstruction {
   X(v_mfma_f32_16x16x16_f16, kMfma, kFp16, 16, 16, mfma_f32_16x16x16f16, _Float16)          \
   X(v_mfma_f32_32x32x8_f16, kMfma, kFp16, 32, 8, mfma_f32_32x32x8f16, _Float16)             \
   X(v_mfma_f32_16x16x32_fp8_fp8, kMfma, kFp8, 16, 32, mfma_f32_16x16x32_fp8_fp8, long)      \
+  X(v_mfma_f32_16x16x32_fp8_bf8, kMfma, kFp8Bf8, 16, 32, mfma_f32_16x16x32_fp8_bf8, long)   \
+  X(v_mfma_f32_16x16x32_bf8_fp8, kMfma, kBf8Fp8, 16, 32, mfma_f32_16x16x32_bf8_fp8, long)   \
+  X(v_mfma_f32_16x16x32_bf8_bf8, kMfma, kBf8, 16, 32, mfma_f32_16x16x32_bf8_bf8, long)      \
   X(v_mfma_f32_32x32x16_fp8_fp8, kMfma, kFp8, 32, 16, mfma_f32_32x32x16_fp8_fp8, long)      \
   X(v_mfma_i32_16x16x32_i8, kMfma, kInt8, 16, 32, mfma_i32_16x16x32_i8, long)               \
   X(v_mfma_i32_32x32x16_i8, kMfma, kInt8, 32, 16, mfma_i32_32x32x16_i8, long)               \
@@ -77,6 +97,13 @@ struct MatrixInstruction {
   X(v_mfma_i32_16x16x64_i8, kMfma, kInt8, 16, 64, mfma_i32_16x16x64_i8, int)                \
   X(v_mfma_i32_32x32x32_i8, kMfma, kInt8, 32, 32, mfma_i32_32x32x32_i8, int)
 
+// One more of gfx950's, which takes the operands' formats as arguments.
+#define WF_CDNA4_DEEP_INSTRUCTIONS(X)                                                       \
+  X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kFp8, 16, 128)                                      \
+  X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kFp8Bf8, 16, 128)                                   \
+  X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kBf8Fp8, 16, 128)                                   \
+  X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kBf8, 16, 128)
+
 #define WF_RDNA3_MATRIX_INSTRUCTIONS(X)                                                     \
   X(v_wmma_f32_16x16x16_bf16, kRdna3Wmma, kBf16, 16, 16, wmma_f32_16x16x16_bf16_w32, short) \
   X(v_wmma_f32_16x16x16_f16, kRdna3Wmma, kFp16, 16, 16, wmma_f32_16x16x16_f16_w32, _Float16) \
@@ -86,6 +113,9 @@ struct MatrixInstruction {
   X(v_wmma_f32_16x16x16_bf16, kRdna4Wmma, kBf16, 16, 16, wmma_f32_16x16x16_bf16_w32_gfx12, short)   \
   X(v_wmma_f32_16x16x16_f16, kRdna4Wmma, kFp16, 16, 16, wmma_f32_16x16x16_f16_w32_gfx12, _Float16)  \
   X(v_wmma_f32_16x16x16_fp8_fp8, kRdna4Wmma, kFp8, 16, 16, wmma_f32_16x16x16_fp8_fp8_w32_gfx12, int) \
+  X(v_wmma_f32_16x16x16_fp8_bf8, kRdna4Wmma, kFp8Bf8, 16, 16, wmma_f32_16x16x16_fp8_bf8_w32_gfx12, int) \
+  X(v_wmma_f32_16x16x16_bf8_fp8, kRdna4Wmma, kBf8Fp8, 16, 16, wmma_f32_16x16x16_bf8_fp8_w32_gfx12, int) \
+  X(v_wmma_f32_16x16x16_bf8_bf8, kRdna4Wmma, kBf8, 16, 16, wmma_f32_16x16x16_bf8_bf8_w32_gfx12, int) \
   X(v_wmma_i32_16x16x16_iu8, kRdna4Wmma, kInt8, 16, 16, wmma_i32_16x16x16_iu8_w32_gfx12, int)
 
 #define WF_MATRIX_INSTRUCTION(unit, type, m, k) MatrixInstruction{MatrixUnit::unit, MatrixType::type, m, k}

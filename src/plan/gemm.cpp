@@ -3,6 +3,7 @@
 #include "core/refusal.h"
 #include "plan/gemm_hopper.h"
 #include "plan/gemm_portable.h"
+#include "plan/gemm_scaled.h"
 #include "plan/tuning.h"
 
 namespace wavefit {
@@ -17,7 +18,7 @@ int64_t padded_length(int length, ElementType type) {
 Repack plan_copy(const OperandForm& form, int lines, int depth, int64_t& offset) {
   const int64_t bytes = copy_bytes(form, lines, depth);
   const Repack copy = {
-      striding_launch(Kernel::gemm_repack, bytes / 16), offset,
+      striding_launch(Kernel::gemm_repack, bytes / 16), form, offset,
       padded_length(form.contiguous == Contiguous::kLines ? lines : depth, form.type)};
   offset += bytes;
   return copy;
@@ -95,13 +96,8 @@ GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
     return {};
   require_own_fp8(problem, arch);
   if (const std::optional<GemmPlan> plan = plan_hopper_gemm(problem, arch)) return *plan;
-  if (!portable_loop_takes(problem)) {
-    fail(WAVEFIT_UNAVAILABLE, arch.name, " has no kernel for ",
-         problem.is_preshuffled() ? "preshuffled " : "", name_of(problem.right.type),
-         " weights in this form (see docs/support.md)");
-  }
-  return tuned(problem, arch,
-               [&](Chooser& chooser) { return plan_portable_gemm(problem, arch, chooser); });
+  const auto search = portable_loop_takes(problem) ? plan_portable_gemm : plan_scaled_gemm;
+  return tuned(problem, arch, [&](Chooser& chooser) { return search(problem, arch, chooser); });
 }
 
 Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
@@ -120,6 +116,8 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
   const GemmProblem seen = plan.swapped ? problem.transposed() : problem;
   if (plan.loop == MainLoop::kHopper) {
     explain_hopper_gemm(text, seen, plan, arch);
+  } else if (plan.loop == MainLoop::kScaled) {
+    explain_scaled_gemm(text, seen, plan, arch);
   } else {
     explain_portable_gemm(text, seen, plan, arch);
   }

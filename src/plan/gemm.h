@@ -15,11 +15,12 @@ namespace wavefit {
 // An operand's copy in the workspace. It keeps its contiguous axis, or gets the depth as that.
 struct Repack {
   Launch launch;
+  OperandForm form;
   int64_t offset;  // in bytes
   int64_t leading_stride;
 };
 
-enum class MainLoop : uint8_t { kPortable, kHopper };
+enum class MainLoop : uint8_t { kPortable, kScaled, kHopper };
 
 // The one launch is the main loop's. Left, right, rows and columns are as that sees them.
 struct GemmPlan : Plan {
@@ -37,6 +38,7 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch);
 
 // For the main loops' planners.
 
+// The scaled loop takes the rest.
 inline bool portable_loop_takes(const GemmProblem& problem) {
   return !problem.is_8_bit() && !problem.is_preshuffled();
 }

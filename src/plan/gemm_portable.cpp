@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "core/refusal.h"
-#include "plan/gemm_portable_cost.h"
 
 namespace wavefit {
 namespace {
@@ -159,27 +158,32 @@ PortableShape portable_shape_of(std::string_view kernel, const Arch& arch) {
          ", but must be one of the portable GEMM's, such as gemm on sm_80 or gfx950 gets");
 }
 
+GemmPlan portable_plan(Kernel kernel, const GemmProblem& problem, const PortableTile& tile,
+                       const PortableEstimate& estimate, const Arch& arch) {
+  GemmPlan plan;
+  GemmSchedule& schedule = plan.schedule = whole_tiles(problem, tile.rows, tile.columns);
+  // The tiles that share a cache at any time should cover a square of the output.
+  schedule.band = (arch.chiplets > 1 ? 1024 : 2048) / tile.columns;
+  schedule.chiplets = arch.chiplets;
+  schedule.always_check = problem.wishes.always_check;
+  split_last_tiles(schedule, estimate.split_tiles, estimate.splits, problem.depth, tile.depth);
+
+  // Workgroups stride over the pieces. Those of a grouped product stay, and walk the groups once.
+  const int64_t workgroups =
+      problem.is_grouped()
+          ? lesser(problem.most_tiles(tile.rows, tile.columns), arch.compute_units * tile.resident)
+          : lesser<int64_t>(schedule.pieces(), arch.most_workgroups(tile.threads));
+  plan.add({kernel, {static_cast<int>(workgroups)}, {tile.threads}, tile.shared_bytes});
+  return plan;
+}
+
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   const Choice choice = choose(problem, arch, chooser);
   const GemmProblem seen = choice.swapped ? problem.transposed() : problem;
   const PortableShape shape = portable_shape(arch.family, choice.variant);
-  GemmPlan plan;
+  GemmPlan plan =
+      portable_plan(choice.kernel, seen, portable_tile(shape, arch), choice.estimate, arch);
   plan.swapped = choice.swapped;
-  GemmSchedule& schedule = plan.schedule = whole_tiles(seen, kPortableRows, shape.columns);
-  // The tiles that share a cache at any time should cover a square of the output.
-  schedule.band = (arch.chiplets > 1 ? 1024 : 2048) / shape.columns;
-  schedule.chiplets = arch.chiplets;
-  schedule.always_check = problem.wishes.always_check;
-  split_last_tiles(schedule, choice.estimate.split_tiles, choice.estimate.splits, seen.depth,
-                   shape.depth);
-
-  // Workgroups stride over the pieces. Those of a grouped product stay, and walk the groups once.
-  const int64_t workgroups =
-      seen.is_grouped() ? lesser(seen.most_tiles(kPortableRows, shape.columns),
-                                 arch.compute_units * resident_workgroups(shape, arch))
-                        : lesser<int64_t>(schedule.pieces(), arch.most_workgroups(shape.threads()));
-  plan.add(
-      {choice.kernel, {static_cast<int>(workgroups)}, {shape.threads()}, shape.shared_bytes()});
   add_helpers(plan, seen, copies_left(seen, shape.variant.left), copies_right(seen));
   return plan;
 }

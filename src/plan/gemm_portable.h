@@ -3,10 +3,15 @@
 
 #include "layout/portable_gemm.h"
 #include "plan/gemm.h"
+#include "plan/gemm_portable_cost.h"
 
 namespace wavefit {
 
-// Takes any problem that has an output.
+// The schedule and the launch of this loop or the scaled one. `problem` is as the loop sees it.
+GemmPlan portable_plan(Kernel kernel, const GemmProblem& problem, const PortableTile& tile,
+                       const PortableEstimate& estimate, const Arch& arch);
+
+// Takes any problem that portable_loop_takes() and that has an output.
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 
 // Refuses a kernel that is not one of this loop's.

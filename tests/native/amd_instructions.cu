@@ -54,6 +54,7 @@ struct CopyProbe {
 
 #define WF_PROBE(mnemonic, unit, type, m, k, ...) \
   WF_DEFINE_KERNEL(unit##_##mnemonic, MatrixProbe<WF_MATRIX_INSTRUCTION(unit, type, m, k)>)
+#define WF_PROBE_BY_TYPE(mnemonic, unit, type, m, k) WF_PROBE(mnemonic##_##type, unit, type, m, k, )
 
 #if !defined(__HIP__) || defined(__GFX9__)
 WF_CDNA3_MATRIX_INSTRUCTIONS(WF_PROBE)
@@ -61,6 +62,7 @@ WF_DEFINE_KERNEL(copy_4, CopyProbe<4>)
 #endif
 #if !defined(__HIP__) || defined(__gfx950__)
 WF_CDNA4_MATRIX_INSTRUCTIONS(WF_PROBE)
+WF_CDNA4_DEEP_INSTRUCTIONS(WF_PROBE_BY_TYPE)
 WF_DEFINE_KERNEL(copy_16, CopyProbe<16>)
 #endif
 #if !defined(__HIP__) || defined(__GFX11__)

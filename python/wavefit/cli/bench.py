@@ -68,21 +68,11 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
     many = 128 if device.id == "cpu" else 2048
     tokens = {"gemm": (16, many), "grouped": (16, many), "scaled": (16, many), "gemm4": (1, 16)}
     products = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in PRODUCTS}
-    problems = [
+    return [
         Problem.from_arguments(args, op, shape)
         for op in (OPS if args.op == "all" else [args.op or "gemm4"])
         for shape in args.shapes or products.get(op, weights)
     ]
-    return [problem for problem in problems if args.op != "all" or _has_kernel(problem, device)]
-
-
-def _has_kernel(problem: Problem, device: wavefit.Device) -> bool:
-    try:
-        problem.plan(device.arch)
-    except RuntimeError as refusal:
-        print(f"skipped {problem.op} {problem.label()['shape']}: {refusal}", file=sys.stderr)
-        return False
-    return True
 
 
 def _variants(problem: Problem, device: wavefit.Device) -> list[Problem]:

@@ -38,7 +38,8 @@ void check_global(Workgroup& group, const void* pointer, int bytes, int alignmen
 void access_global(const void* address, int bytes, Op op, Site site) {
   Workgroup& group = Workgroup::current();
   const int lane = group.at(site).position.index;
-  check_global(group, address, bytes, lesser(bytes, kWidest), op != Op::kLoadGlobal);
+  if (address != kZeros || op != Op::kLoadGlobal)
+    check_global(group, address, bytes, lesser(bytes, kWidest), op != Op::kLoadGlobal);
   for (int done = 0; done < bytes; done += kWidest)
     group.trace.record(lane, op, lesser(bytes, kWidest), site);
 }

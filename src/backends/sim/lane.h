@@ -75,7 +75,7 @@ void store_shared(int address, const void* value, int bytes, Site site);
 void load_matrices(uint32_t* words, int address, bool transposed, Site site);
 void load_shared_transposed(uint32_t* words, int address, Site site);
 
-// What a copy reads in place of memory that failed its bounds check.
+// What a load or a copy reads in place of memory that failed its bounds check.
 alignas(16) inline constexpr uint8_t kZeros[16] = {};
 
 void copy_async(int address, const void* source, Site site);
@@ -93,7 +93,8 @@ struct Fragments {
   const uint32_t* b;
 };
 
-void mma_16x8x16(MatrixType type, Fragments fragments, Site site);
+// Of 16 x 8 sums, over 32 bytes of depth.
+void mma_sync(MatrixType type, Fragments fragments, Site site);
 void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site site);
 
 }  // namespace wavefit::sim

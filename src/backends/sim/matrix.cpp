@@ -1,8 +1,8 @@
 // The matrix instructions. Products are added in double precision and rounded once, since the
 // hardware's order is not documented.
-#include <cmath>
 #include <cstring>
 
+#include "backends/cpu/byte_values.h"
 #include "backends/cpu/convert.h"
 #include "backends/sim/mnemonics.h"
 #include "backends/sim/workgroup.h"
@@ -10,28 +10,23 @@
 namespace wavefit::sim {
 namespace {
 
-using Operand = std::array<std::array<double, 64>, 32>;  // [row of A or column of B][k]
+using Operand = std::array<std::array<double, 128>, 32>;  // [row of A or column of B][k]
 
-double e4m3_value(uint8_t byte, bool unsigned_zero) {
-  if (unsigned_zero ? byte == 0x80 : (byte & 0x7F) == 0x7F) return NAN;
-  const int exponent = byte >> 3 & 15;
-  const int bias = unsigned_zero ? 8 : 7;
-  const double magnitude =
-      std::ldexp((byte & 7) + (exponent > 0 ? 8 : 0), greater(exponent, 1) - bias - 3);
-  return byte >= 0x80 ? -magnitude : magnitude;
-}
-
+// `type` is that of one operand.
 double element_at(const uint32_t* words, int index, MatrixType type, Family family) {
   const auto half = [&] { return static_cast<uint16_t>(words[index / 2] >> index % 2 * 16); };
   const auto byte = [&] { return static_cast<uint8_t>(words[index / 4] >> index % 4 * 8); };
+  const bool fnuz = family == Family::kCdna3;
   switch (type) {
     case MatrixType::kBf16: return cpu::to_float(Bf16{half()});
     case MatrixType::kFp16: return cpu::to_float(Fp16{half()});
-    case MatrixType::kFp8: return e4m3_value(byte(), family == Family::kCdna3);
+    case MatrixType::kFp8:
+      return cpu::byte_values(fnuz ? ElementType::kE4m3fnuz : ElementType::kE4m3fn)[byte()];
+    case MatrixType::kBf8:
+      return cpu::byte_values(fnuz ? ElementType::kE5m2fnuz : ElementType::kE5m2)[byte()];
     case MatrixType::kInt8: return static_cast<int8_t>(byte());
-    case MatrixType::kFp32: break;
+    default: return bit_cast<float>(words[index]);
   }
-  return bit_cast<float>(words[index]);
 }
 
 void add_product(void* sums, int index, const Operand& a, int row, const Operand& b, int column,
@@ -52,26 +47,27 @@ thread_local Operand operand_b;
 
 }  // namespace
 
-void mma_16x8x16(MatrixType type, Fragments fragments, Site site) {
+void mma_sync(MatrixType type, Fragments fragments, Site site) {
   Workgroup& group = Workgroup::current();
   const int index = group.at(site).position.index;
   if (!group.arch.has_mma) throw Fault("unsupported: this target has no mma.sync");
   group.trace.record(index, Op::kMatrix, static_cast<int>(type), site);
   const auto lanes = group.meet(32, &fragments);
+  const int packed = 4 / size_of(type);  // elements in a register
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
     const auto& own = *static_cast<const Fragments*>(lanes[lane]);
-    const int k = lane % 4 * 2;
-    for (int e = 0; e < 8; ++e)
-      operand_a[lane / 4 + e / 2 % 2 * 8][k + e % 2 + e / 4 * 8] =
+    const auto depth = [&](int half, int e) { return (4 * half + lane % 4) * packed + e % packed; };
+    for (int e = 0; e < 4 * packed; ++e)
+      operand_a[lane / 4 + e / packed % 2 * 8][depth(e / packed / 2, e)] =
           element_at(own.a, e, type, Family::kNvidia);
-    for (int e = 0; e < 4; ++e)
-      operand_b[lane / 4][k + e % 2 + e / 2 * 8] = element_at(own.b, e, type, Family::kNvidia);
+    for (int e = 0; e < 2 * packed; ++e)
+      operand_b[lane / 4][depth(e / packed, e)] = element_at(own.b, e, type, Family::kNvidia);
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
     void* sums = static_cast<const Fragments*>(lanes[lane])->sums;
     for (int e = 0; e < 4; ++e)
-      add_product(sums, e, operand_a, lane / 4 + e / 2 * 8, operand_b, lane % 4 * 2 + e % 2, 16,
-                  type);
+      add_product(sums, e, operand_a, lane / 4 + e / 2 * 8, operand_b, lane % 4 * 2 + e % 2,
+                  8 * packed, type);
   }
 }
 
@@ -93,8 +89,10 @@ void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site 
     }
     for (int e = 0; e < instruction.elements(); ++e) {
       const int k = instruction.depth_of(lane, e);
-      operand_a[lane % instruction.m][k] = element_at(of(lane).a, e, instruction.type, family);
-      operand_b[lane % instruction.m][k] = element_at(of(lane).b, e, instruction.type, family);
+      operand_a[lane % instruction.m][k] =
+          element_at(of(lane).a, e, type_of_a(instruction.type), family);
+      operand_b[lane % instruction.m][k] =
+          element_at(of(lane).b, e, type_of_b(instruction.type), family);
     }
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {

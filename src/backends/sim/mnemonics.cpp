@@ -16,8 +16,8 @@ struct NamedMatrix {
 
 #define WF_NAMED(name, unit, type, m, k, ...) {#name, WF_MATRIX_INSTRUCTION(unit, type, m, k)},
 constexpr NamedMatrix kCdna3[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
-constexpr NamedMatrix kCdna4[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)
-                                      WF_CDNA4_MATRIX_INSTRUCTIONS(WF_NAMED)};
+constexpr NamedMatrix kCdna4[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(
+    WF_NAMED) WF_CDNA4_MATRIX_INSTRUCTIONS(WF_NAMED) WF_CDNA4_DEEP_INSTRUCTIONS(WF_NAMED)};
 constexpr NamedMatrix kRdna3[] = {WF_RDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
 constexpr NamedMatrix kRdna4[] = {WF_RDNA4_MATRIX_INSTRUCTIONS(WF_NAMED)};
 #undef WF_NAMED
@@ -55,6 +55,7 @@ std::string nvidia_mnemonic(Op op, int detail) {
     case Op::kShuffle: return "SHFL";
     case Op::kPermute: return "PRMT";
     default:
+      if (detail == static_cast<int>(MatrixType::kInt8)) return "IMMA.16832.S8.S8";
       return detail == static_cast<int>(MatrixType::kBf16) ? "HMMA.16816.F32.BF16"
                                                            : "HMMA.16816.F32";
   }

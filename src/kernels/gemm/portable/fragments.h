@@ -1,7 +1,7 @@
 // A wave's operands and sums in registers, and the instructions that read and multiply them.
 #pragma once
 
-#include "isa/isa.h"
+#include "kernels/gemm/portable/fragment_sums.h"
 #include "layout/portable_gemm.h"
 
 namespace wavefit::portable {
@@ -66,61 +66,6 @@ class Fragments {
   }
 
   Words<kWords> words_[kCount] = {};
-};
-
-// On AMD.
-WF_HOST_DEVICE constexpr MatrixInstruction instruction_for(FragmentShape shape, MatrixType type) {
-  if (shape.family == Family::kRdna3) return {MatrixUnit::kRdna3Wmma, type, 16, 16};
-  if (shape.family == Family::kRdna4) return {MatrixUnit::kRdna4Wmma, type, 16, 16};
-  return {MatrixUnit::kMfma, type, shape.lines,
-          shape.depth() / (shape.family == Family::kCdna3 ? 2 : 1)};
-}
-
-// A lane's share of the product of a left fragment and a right one.
-template <FragmentShape F>
-class FragmentSums {
- public:
-  static constexpr int kCount = F.lines * F.lines / F.lanes();
-
-  // The sums that are neighbours in a row.
-  static constexpr int kNeighbours = F.family == Family::kNvidia ? 2 : 1;
-
-  WF_DEVICE float operator[](int i) const { return parts_[i / kPartSums][i % kPartSums]; }
-
-  // The lines of the two fragments that sum i belongs to. A lane's part and a sum's part add up.
-  WF_DEVICE static constexpr int row_of(unsigned lane, int i) {
-    if constexpr (F.family == Family::kNvidia) {
-      return lane / 4 + i / 2 % 2 * 8;
-    } else {
-      return instruction_for(F, MatrixType::kBf16).row_of(lane, i);
-    }
-  }
-  WF_DEVICE static constexpr int column_of(unsigned lane, int i) {
-    return F.family == Family::kNvidia ? lane % 4 * 2 + i % 2 + i / 4 * 8 : lane % F.lines;
-  }
-
-  template <class T, int N>
-  WF_DEVICE void add_product(const Words<N>& left, const Words<N>& right) {
-    if constexpr (F.family == Family::kNvidia) {
-      isa::mma_16x8x16<T>(parts_[0], left, right[0], right[1]);
-      isa::mma_16x8x16<T>(parts_[1], left, right[2], right[3]);
-    } else {
-      constexpr MatrixInstruction kInstruction =
-          instruction_for(F, std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16);
-      // On gfx942 one read feeds two instructions.
-      using Pieces = Vector<Words<kInstruction.words()>, N / kInstruction.words()>;
-      const auto a = bit_cast<Pieces>(left);
-      const auto b = bit_cast<Pieces>(right);
-      WF_UNROLL
-      for (int i = 0; i < N / kInstruction.words(); ++i)
-        isa::multiply_matrices<kInstruction>(parts_[0], a[i], b[i]);
-    }
-  }
-
- private:
-  static constexpr int kPartSums = F.family == Family::kNvidia ? 4 : kCount;
-
-  Vector<float, kPartSums> parts_[kCount / kPartSums] = {};
 };
 
 template <PortableShape S>

@@ -1,8 +1,7 @@
 // The GEMM kernel that sm_80 and AMD's GPUs share: a scheduler, the main loop and the epilogue.
 #pragma once
 
-#include "kernels/gemm/dense_scheduler.h"
-#include "kernels/gemm/group_scheduler.h"
+#include "kernels/gemm/portable/find_tile.h"
 #include "kernels/gemm/portable/main_loop.h"
 #include "kernels/gemm/portable/store_tile.h"
 
@@ -40,23 +39,6 @@ class Gemm {
         store_tile<S>(sums, isa::reread(p), uniform(parked.get()), shared);
       }
     }
-  }
-
- private:
-  WF_DEVICE static bool find_tile(const Params& p, GroupScheduler<>& groups, unsigned piece,
-                                  GemmTile& tile) {
-    if (p.product.ragged == Ragged::kNone && p.list == nullptr) {
-      const unsigned pieces = p.schedule.pieces();
-      if (piece >= pieces) return false;
-      tile = dense_tile(p, static_cast<int>(piece));
-    } else {
-      Group group = {};
-      if (isa::wave_uniform(groups.find(p, static_cast<int>(piece), group) ? 1 : 0) == 0)
-        return false;
-      tile = group.tile(static_cast<int>(piece), p.schedule.band);
-    }
-    tile = uniform(tile);
-    return true;
   }
 };
 

@@ -49,6 +49,7 @@ class MainLoop {
  private:
   enum class Fetch : uint8_t { kPlain, kChecked, kNone };
 
+  static constexpr auto kType = std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16;
   static constexpr OperandTile kLeft = S.left();
   static constexpr OperandTile kRight = S.right();
   static constexpr int kRows = kLeft.fragments();  // of one wave
@@ -221,7 +222,7 @@ class MainLoop {
     for (int column = 0; column < Columns; ++column) {
       WF_UNROLL
       for (int row = 0; row < Rows; ++row)
-        sums.at[row][column].template add_product<T>(slice.left[row], slice.right[column]);
+        sums.at[row][column].template add_product<kType>(slice.left[row], slice.right[column]);
     }
   }
 

@@ -1,0 +1,27 @@
+// Asks the scheduler that suits a product for one of its pieces.
+#pragma once
+
+#include "kernels/gemm/dense_scheduler.h"
+#include "kernels/gemm/group_scheduler.h"
+#include "kernels/gemm/portable/parked_tile.h"
+
+namespace wavefit::portable {
+
+// False if there are no more. The whole workgroup asks, and `piece` may not fall.
+WF_DEVICE bool find_tile(const GemmParams& p, GroupScheduler<>& groups, unsigned piece,
+                         GemmTile& tile) {
+  if (p.product.ragged == Ragged::kNone && p.list == nullptr) {
+    const unsigned pieces = p.schedule.pieces();
+    if (piece >= pieces) return false;
+    tile = dense_tile(p, static_cast<int>(piece));
+  } else {
+    Group group = {};
+    if (isa::wave_uniform(groups.find(p, static_cast<int>(piece), group) ? 1 : 0) == 0)
+      return false;
+    tile = group.tile(static_cast<int>(piece), p.schedule.band);
+  }
+  tile = uniform(tile);
+  return true;
+}
+
+}  // namespace wavefit::portable

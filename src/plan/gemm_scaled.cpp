@@ -1,0 +1,104 @@
+#include "plan/gemm_scaled.h"
+
+#include <algorithm>
+
+#include "core/refusal.h"
+#include "plan/gemm_portable.h"
+
+namespace wavefit {
+namespace {
+
+struct Instance {
+  Kernel kernel;
+  ScaledVariant variant;
+};
+
+// The list of instances is read with a stand-in for the kernel's class.
+template <ScaledVariant V>
+constexpr ScaledVariant ScaledGemm = V;
+
+#define WF_INSTANCE(name, ...) {Kernel::name, __VA_ARGS__},
+#define WF_INSTANCES(module, kernels) kernels(WF_INSTANCE)
+constexpr Instance kInstances[] = {WF_SCALED_GEMM_MODULES(WF_INSTANCES)};
+#undef WF_INSTANCE
+#undef WF_INSTANCES
+
+// Of one operand.
+MatrixType matrix_type(ElementType type) {
+  switch (type) {
+    case ElementType::kBf16: return MatrixType::kBf16;
+    case ElementType::kFp16: return MatrixType::kFp16;
+    case ElementType::kInt8: return MatrixType::kInt8;
+    case ElementType::kE5m2:
+    case ElementType::kE5m2fnuz: return MatrixType::kBf8;
+    default: return MatrixType::kFp8;
+  }
+}
+
+bool takes(const GemmProblem& problem, const ScaledVariant& variant) {
+  return type_of_a(variant.type) == matrix_type(problem.left.type) &&
+         type_of_b(variant.type) == matrix_type(problem.right.type) &&
+         variant.has_blocks == (problem.scale_kind == ScaleKind::kBlocks);
+}
+
+// The loop reads both operands along the depth.
+GemmProblem as_the_loop_sees(const GemmProblem& problem) {
+  GemmProblem seen = problem.transposed();
+  if (seen.right.contiguous == Contiguous::kLines) {
+    seen.right.contiguous = Contiguous::kNeither;
+    seen.right.aligned = false;
+  }
+  return seen;
+}
+
+}  // namespace
+
+// Of equal estimates the first wins, which has the usual preloads.
+GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  const GemmProblem seen = as_the_loop_sees(problem);
+  GemmPlan plan;
+  for (const auto& [kernel, variant] : kInstances) {
+    const ScaledShape shape = scaled_shape(arch.family, variant);
+    if (!takes(seen, variant) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+      continue;
+    for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
+      if (chooser.prefers(kernel,
+                          {{"tile_m", variant.tokens},
+                           {"tile_n", shape.rows()},
+                           {"tile_k", shape.depth()},
+                           {"splits", estimate.splits},
+                           {"dsrd_preload", shape.dsrd_preload},
+                           {"dvmem_preload", shape.dvmem_preload}},
+                          estimate.us))
+        plan = portable_plan(kernel, seen, portable_tile(shape, arch), estimate, arch);
+    }
+  }
+  if (plan.launch_count == 0)
+    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
+  plan.loop = MainLoop::kScaled;
+  plan.swapped = true;
+  add_helpers(plan, seen, !seen.left.aligned, !seen.right.aligned);
+  return plan;
+}
+
+void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                         const Arch& arch) {
+  const Instance& instance =
+      *std::ranges::find(kInstances, plan.launches[0].kernel, &Instance::kernel);
+  const ScaledShape shape = scaled_shape(arch.family, instance.variant);
+  text.parameters.insert(text.parameters.end(), {{"tile_k", shape.depth()},
+                                                 {"dsrd_preload", shape.dsrd_preload},
+                                                 {"dvmem_preload", shape.dvmem_preload}});
+  text.reasons.push_back(concat(
+      "tiles of ", shape.variant.tokens, " rows of a by ", shape.rows(), " of the weight",
+      plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
+  text.reasons.push_back(
+      concat("the ", problem.left.preshuffled ? "preshuffled" : "plain",
+             " weight goes straight into registers, and a through shared memory"));
+  if (shape.widens())
+    text.reasons.emplace_back("no FP8 instruction is built for this target, so both become fp16");
+  if (shape.variant.has_blocks)
+    text.reasons.emplace_back("the sums of each 128 of K are scaled and added to fp32 totals");
+}
+
+}  // namespace wavefit
