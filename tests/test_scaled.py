@@ -81,8 +81,8 @@ def test_the_greatest_int8_sum(device):
         wf.scaled_gemm(a, a, one, one)
 
 
-def test_a_k_that_is_no_whole_tile(place, on, e4m3):
-    for k in (192, *[10944] * (not is_simulated(place))):
+def test_a_k_that_is_no_whole_tile(on, e4m3):
+    for k in (192, 10944):
         check_scaled(on, 1, 64, k, dtypes=(e4m3, e4m3), scaling="block")
 
 
@@ -149,6 +149,8 @@ def test_a_converted_checkpoint_gives_the_same_result():
     (a_fnuz, doubled_a), (p_fnuz, doubled_b) = wf.to_fnuz(a, scale_a), wf.to_fnuz(p, scale_b)
     expected = wf.scaled_gemm(a, p, scale_a, scale_b)
     assert_same_bits(wf.scaled_gemm(a_fnuz, p_fnuz, doubled_a, doubled_b), expected)
+    with wf.simulate("gfx942"):
+        torch.testing.assert_close(wf.scaled_gemm(a_fnuz, p_fnuz, doubled_a, doubled_b), expected)
 
 
 def test_numpy_arrays():

@@ -12,7 +12,7 @@ from support import running_on
 def scale_of(place):
     """The count of cases, the most along M or N, and the most along K."""
     if is_simulated(place):
-        return 10, 72, 300
+        return 24, 150, 700
     return {"cpu": (120, 300, 1200), "cuda": (400, 3000, 6000)}[place]
 
 
