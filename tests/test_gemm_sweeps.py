@@ -108,11 +108,11 @@ def test_4bit_weights_with_many_tokens(place, transpose):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("transpose", [True, False])
-def test_a_weight_of_many_panels(transpose):
+def test_a_large_unaligned_weight_goes_in_pieces(transpose):
     m, n, k = 4100, 4301, 4099
     plan = wf.plan("gemm4", (m, n, k), transpose=transpose)
     assert plan.parameters["panel_m"] < m
-    assert plan.parameters["panel_n"] < n
+    assert "shifted" in plan.kernel if plan.arch == "sm_90" else plan.parameters["panel_n"] < n
     options = {"dtype": torch.bfloat16, "weight": {}, "bias_dtype": torch.float32}
     check_4bit("cuda", m, n, k, transpose=transpose, packed_offset=0, **options)
 

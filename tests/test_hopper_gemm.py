@@ -37,7 +37,9 @@ def test_every_workgroup_is_resident_at_once(shape, layout):
     assert found.kernel.startswith("gemm_hopper")
     per_unit = 2 if "narrow" in found.kernel else 1
     assert found.workgroups <= 132 * per_unit
-    assert found.workgroups % found.parameters["cluster"] == 0
+    cluster = found.parameters["splits" if found.parameters["joined"] else "cluster"]
+    assert found.workgroups % cluster == 0
+    assert cluster <= 8
     assert (found.shared_bytes + 1024) * per_unit <= 228 * 1024
 
 
@@ -61,6 +63,26 @@ def test_an_unaligned_weight_is_realigned_for_few_tokens_and_copied_for_many(lay
     assert "realigned" not in many.kernel
 
 
+@pytest.mark.parametrize("tokens", [1, 2, 64])
+def test_unaligned_experts_are_not_all_copied_for_a_few_tokens(tokens):
+    assert "realigned" in plan((tokens, 5632, 2047), "grouped", groups=8).kernel
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+def test_an_unaligned_4bit_weight_is_never_decoded_into_the_workspace(transpose):
+    found = plan((128, 14335, 14335), "gemm4", transpose=transpose)
+    assert "shifted" in found.kernel
+    assert "panel_n" not in found.parameters
+
+
+@pytest.mark.parametrize("scaling", ["row", "128x128"])
+def test_few_tokens_of_fp8_need_one_kernel_and_no_workspace(scaling):
+    found = plan((24, 4096, 8192), "scaled", dtype="fp8", scaling=scaling)
+    assert found.parameters["splits"] > 1
+    assert found.parameters["joined"] == 1
+    assert found.workspace_bytes == 0
+
+
 def test_an_odd_output_alone_costs_no_copy():
     assert plan((4096, 50257, 1600), batch_invariant=True).workspace_bytes == 0
 
@@ -82,8 +104,10 @@ def kinds(draws, check, *sizes, **options):
     for row in draws.sample(offers, len(offers)):
         settings = {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", row.settings)}
         rows = settings["tile_n" if settings["swapped"] else "tile_m"]
-        ways = settings["swapped"], rows, settings["splits"] > 1, settings["per_unit"]
-        found.setdefault((row.kernel, ways), ((row, check, *sizes), options))
+        ways = [settings[name] for name in ("swapped", "per_unit", "joined")]
+        found.setdefault(
+            (row.kernel, rows, settings["splits"] > 1, *ways), ((row, check, *sizes), options)
+        )
     return list(found.values())
 
 
@@ -108,16 +132,58 @@ def test_every_kernel_is_right_in_every_way_that_it_is_dealt_work():
                 options = common | fits | draws.choice(epilogues)
                 cases += kinds(draws, check_gemm, 1130, 2200, 715, **options)
             if layout[0] == "n":
-                for sizes, ragged in (([0, 3, 290, 17, 128], "m"), ([1], None)):
+                for (sizes, ragged), shape in itertools.product(
+                    (([0, 3, 290, 17, 128], "m"), ([1], None)), ((300, 1184, 992), (90, 1181, 999))
+                ):
                     options = common | {"weight": draws.weight()} | draws.choice(epilogues)
-                    cases += kinds(draws, check_grouped, ragged, sizes, 300, 1184, 992, **options)
+                    cases += kinds(draws, check_grouped, ragged, sizes, *shape, **options)
     for dtypes in [*itertools.product(OCP, OCP), (torch.int8, torch.int8)]:
         for scaling in ("row", "block"):
             options = {"dtypes": dtypes, "scaling": scaling, "fast_accum": True}
             options |= {"preshuffled": draws.random() < 0.5} | draws.choice(epilogues)
             cases += kinds(draws, check_scaled, 530, 2200, 1040, **options)
-    assert len({arguments[0].kernel for arguments, _ in cases}) == 60
+    assert len({arguments[0].kernel for arguments, _ in cases}) == 68
     run_cases(run_candidate, cases)
+
+
+def each_offer(wanted, check, *sizes, **options):
+    offers = candidates(lambda: check("cuda", *sizes, **options))
+    cases = [((row, check, *sizes), options) for row in offers if wanted(row)]
+    run_cases(run_candidate, cases)
+    return [arguments[0] for arguments, _ in cases]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("scaling", ["row", "block"])
+@pytest.mark.parametrize("preshuffled", [False, True])
+def test_every_width_promotes(scaling, preshuffled):
+    def is_whole(row):
+        return {"splits=1", "per_unit=1"} <= set(row.settings.split())
+
+    options = {"dtypes": OCP[:1] * 2, "scaling": scaling, "preshuffled": preshuffled}
+    ran = each_offer(is_whole, check_scaled, 300, 600, 800, **options)
+    assert len(ran) > 30
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_cluster_of_every_size_joins_its_parts(dtype):
+    options = {"dtypes": (dtype, dtype), "bias_dtype": torch.float32}
+    ran = each_offer(lambda row: "joined=1" in row.settings, check_scaled, 40, 150, 7168, **options)
+    assert {int(re.search(r"splits=(\d+)", row.settings)[1]) for row in ran} == set(range(2, 9))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("layout", ["nt", "nn"])
+@pytest.mark.parametrize("fit", ["tight", "odd", "shifted"])
+def test_realigning_takes_nothing_from_beyond_a_row_or_a_batch(layout, fit):
+    options = {"layout": layout, "fits": ("padded", fit, "tight"), "batch": (3,)}
+    for n, k in ((9, 11), (131, 33), (201, 573)):
+        ran = each_offer(lambda row: "realigned" in row.kernel, check_gemm, 20, n, k, **options)
+        assert ran
 
 
 @pytest.mark.gpu

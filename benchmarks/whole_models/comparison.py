@@ -131,7 +131,7 @@ class Comparison:
             with torch.profiler.profile() as profile:
                 for _ in range(_PROFILED_STEPS):
                     step()
-                _synchronize()
+                synchronize()
             on_gpu, count = self.device == "cuda", _PROFILED_STEPS * repeats
             kernels = [
                 (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event)
@@ -185,7 +185,7 @@ def _difference(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
     return float(torch.stack(each).max())  # which keeps a NaN
 
 
-def _synchronize() -> None:
+def synchronize() -> None:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
 
@@ -194,11 +194,11 @@ def _turn(step: Step) -> Turn:
     """By the host's clock, so that an eager step pays for its launches."""
 
     def seconds(steps: int) -> float:
-        _synchronize()
+        synchronize()
         start = time.perf_counter()
         for _ in range(steps):
             step()
-        _synchronize()
+        synchronize()
         return (time.perf_counter() - start) / steps
 
     def turn() -> list[float]:

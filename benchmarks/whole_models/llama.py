@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.models.llama import modeling_llama as llama
 
 import wavefit as wf
-from whole_models.comparison import Case, Step, Wrap
+from whole_models.comparison import Case, Step, Wrap, synchronize
 
 CACHED_TOKENS = 256
 _PROMPT_TOKENS = 128
@@ -44,7 +44,10 @@ def _bitsandbytes_linear(weight: Tensor) -> nn.Module:
     rows, columns = weight.shape
     layer = bnb.nn.Linear4bit(columns, rows, False, _DTYPE, quant_type="nf4", device="meta")
     dense = bnb.nn.Params4bit(weight, compress_statistics=True, quant_type="nf4", module=layer)
-    layer.weight = dense.to(weight.device)  # which quantises
+    # It quantises on the default stream, whichever is current.
+    synchronize()
+    layer.weight = dense.to(weight.device)
+    synchronize()
     return layer  # type: ignore[no-any-return]
 
 

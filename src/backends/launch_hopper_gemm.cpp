@@ -25,6 +25,8 @@ BoxedRows boxes_of(const MatrixStack& operand, const OperandForm& form, int line
       .batches = batches,
       .batch_stride_bytes = usable_stride(bytes * operand.batch_stride, batches),
       .reads_ahead = product.ragged == Ragged::kNone};
+  // Where rows start inside a sector, reading ahead is a fifth slower.
+  boxes.reads_ahead &= is_aligned(operand.data, 32) && boxes.stride_bytes % 32 == 0;
   if (product.ragged == Ragged::kDepth) {  // see BoxFeeder::feed
     boxes.batches = boxes.rows;
     boxes.batch_stride_bytes = boxes.stride_bytes;
@@ -47,20 +49,41 @@ BoxedRows packed_boxes(const Weight4bit& weight, const OperandForm& form, const 
           .reads_ahead = true};
 }
 
-// Its rows are cells, of all batches. Its batches are pieces of the depth.
-BoxedRows cell_boxes(const OperandForm& form, const Product& product) {
+// Its rows are cells, of all batches. Its batches are pieces of the depth, of which each
+// workgroup that shares a step copies its own.
+BoxedRows cell_boxes(const MatrixStack& operand, const OperandForm& form, int lines,
+                     const RingShape& ring, int sharers, const Product& product) {
   using namespace preshuffle;
   const int64_t line_bytes = pitch(product.depth, size_of(form.type));
-  return {.data = product.left.data,
-          .rows = padded_lines(product.rows) / kCellLines * form.batches,
+  return {.data = operand.data,
+          .rows = padded_lines(lines) / kCellLines * form.batches,
           .row_bytes = kCellBytes,
           .stride_bytes = kCellLines * line_bytes,
-          .box_rows = HopperTile::kRows / kCellLines,
+          .box_rows = ring.box_lines / kCellLines,
           .box_row_bytes = kCellBytes,
           .batches = line_bytes / kPieceBytes,
           .batch_stride_bytes = kCellBytes,
-          .box_batches = kBoxRowBytes / kPieceBytes,
+          .box_batches = kBoxRowBytes / kPieceBytes / sharers,
           .reads_ahead = true};
+}
+
+// Every eighth stored row from `phase` on, from the vector in which it starts. A row of the map
+// runs on through all batches, and the last one ends with the operand.
+template <bool ByLines>
+BoxedRows phase_boxes(const Product& product, int phase) {
+  const MatrixStack& left = product.left;
+  const int64_t stride_bytes = 2 * (ByLines ? left.column_stride : left.row_stride);
+  const char* start = static_cast<const char*>(left.data) + phase * stride_bytes;
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % 16);
+  const int64_t length =
+      (product.batches - 1) * left.batch_stride + (ByLines ? product.rows : product.depth);
+  return {.data = start - lead,
+          .rows = ceil_div((ByLines ? product.depth : product.rows) - phase, kPhases),
+          .row_bytes = lead + 2 * length,
+          .stride_bytes = kPhases * stride_bytes,
+          .box_rows = RealignedSlot<ByLines>::kBoxRows,
+          .box_row_bytes = RealignedSlot<ByLines>::kPitch,
+          .element_bytes = 2};
 }
 
 // The kernel rounds a code to 16 bits before it scales it. Times this, FP4's codes are exact there,
@@ -70,13 +93,18 @@ float codebook_stretch(Code4 code) { return code == Code4::kFp4 ? 1.5F : 1.11718
 OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& shape,
                     const Product& product, const Weight4bit& weight) {
   OperandMaps maps = {};
-  if (problem.left.preshuffled) maps.left = gpu.map_tensor(cell_boxes(problem.left, product));
+  if (problem.left.preshuffled)
+    maps.left = gpu.map_tensor(
+        cell_boxes(product.left, problem.left, product.rows, shape.left, 1, product));
   if (shape.source == LeftSource::kBoxes && !problem.left.preshuffled)
     maps.left =
         gpu.map_tensor(boxes_of(product.left, problem.left, product.rows, shape.left, product));
   if (shape.source == LeftSource::kFourBit)
     maps.left = gpu.map_tensor(packed_boxes(weight, problem.left, product));
-  if (shape.right.box_lines != RingShape::kFitted)
+  if (problem.right.preshuffled)
+    maps.right = gpu.map_tensor(cell_boxes(product.right, problem.right, product.columns,
+                                           shape.right, shape.cluster, product));
+  if (shape.right.box_lines != RingShape::kFitted && !problem.right.preshuffled)
     maps.right = gpu.map_tensor(
         boxes_of(product.right, problem.right, product.columns, shape.right, product));
   return maps;
@@ -110,7 +138,15 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
     upload(gpu, std::as_bytes(std::span(maps)), table, submission);
     hopper.listed_maps = static_cast<const OperandMaps*>(table);
   }
-  gpu.launch(plan.launches[0], hopper, submission);
+  if (plan.hopper.source != LeftSource::kRealigned)
+    return gpu.launch(plan.launches[0], hopper, submission);
+  RealignedParams realigned = {hopper, {}};
+  const bool by_lines = problem.left.contiguous == Contiguous::kLines;
+  for (int phase = 0; phase < kPhases; ++phase)
+    realigned.phase_maps[phase] =
+        gpu.map_tensor(by_lines ? phase_boxes<true>(params.product, phase)
+                                : phase_boxes<false>(params.product, phase));
+  gpu.launch(plan.launches[0], realigned, submission);
 }
 
 }  // namespace wavefit

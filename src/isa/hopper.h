@@ -38,6 +38,21 @@ WF_DEVICE void wait_for_phase(int barrier, int parity) {
       : "memory");
 }
 
+// The same question, without the wait.
+WF_DEVICE bool phase_has_ended(int barrier, int parity) {
+  int ended;
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+      "selp.b32 %0, 1, 0, done;\n"
+      "}"
+      : "=r"(ended)
+      : "r"(barrier), "r"(parity)
+      : "memory");
+  return ended != 0;
+}
+
 // Arrives at the barrier at this address in workgroup `rank` of the cluster.
 WF_DEVICE void arrive_at(int rank, int barrier) {
   asm volatile(
@@ -50,28 +65,38 @@ WF_DEVICE void arrive_at(int rank, int barrier) {
       : "memory");
 }
 
-// Arrives once the copies that this thread has started with copy_start_async have landed.
-WF_DEVICE void arrive_after_copies(int barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-// Makes such an arrival cover this thread's ordinary stores too.
-WF_DEVICE void order_before_arrival() { __threadfence_block(); }
-
-// Starts a copy of the first `bytes` of an aligned vector, with zeros for the rest.
-WF_DEVICE void copy_start_async(int address, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
-               "r"(bytes)
+// Starts a copy of an aligned vector, and has L2 fetch those around it.
+WF_DEVICE void copy_reading_ahead(int address, const void* source) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(address), "l"(source)
                : "memory");
 }
 
-// Every thread of the cluster passes this, after which all may use the barriers that any has made.
+// Every thread of the cluster that has not ended passes this, after which all may use the barriers
+// that any has made.
 WF_DEVICE void cluster_barrier() {
   asm volatile(
       "fence.mbarrier_init.release.cluster;\n"
       "barrier.cluster.arrive.relaxed.aligned;\n"
       "barrier.cluster.wait.aligned;" ::
           : "memory");
+}
+
+WF_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
+WF_DEVICE int cluster_index() { return static_cast<int>(__clusterIdx().x); }
+
+// Where the cluster reaches this address of workgroup `rank`.
+WF_DEVICE int address_in(int rank, int address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores to another workgroup, and counts the bytes at its barrier when they land.
+WF_DEVICE void send(int address, const Words<4>& words, int barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier)
+      : "memory");
 }
 
 // An object in shared memory, whose fields are read and written one by one.
@@ -167,6 +192,34 @@ WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t split_scale) {
   }
 #undef WF_SCALE
   return scaled;
+}
+
+// The same with a scale for each value of the pair.
+template <class T>
+WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t mosts, uint32_t rests) {
+  uint32_t scaled;
+#define WF_SCALE(type)                                                                             \
+  asm("{\n.reg .b32 small;\nmul.rn." type " small, %1, %3;\nfma.rn." type " %0, %1, %2, small;\n}" \
+      : "=r"(scaled)                                                                               \
+      : "r"(pair), "r"(mosts), "r"(rests))
+  if constexpr (std::is_same_v<T, Bf16>) {
+    WF_SCALE("bf16x2");
+  } else {
+    WF_SCALE("f16x2");
+  }
+#undef WF_SCALE
+  return scaled;
+}
+
+// The low four nibbles of `choice`, each below 4, name bytes of the word.
+WF_DEVICE uint32_t pick_bytes(uint32_t word, uint32_t choice) {
+  asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(choice));
+  return word;
+}
+
+// The high word of the two, after a shift by `bits` % 32.
+WF_DEVICE uint32_t funnel_shift_left(uint32_t low, uint32_t high, uint32_t bits) {
+  return __funnelshift_l(low, high, bits);
 }
 
 // For a copy. Asking for evict_normal is not the default, and is up to 14% slower.

@@ -48,6 +48,14 @@ WF_DEVICE void add_in_place(float& sum, float addend) {
   asm volatile("add.rn.f32 %0, %0, %1;" : "+f"(sum) : "f"(addend));
 }
 
+WF_DEVICE void add_in_place(int32_t& sum, int32_t addend) {
+  asm volatile("add.s32 %0, %0, %1;" : "+r"(sum) : "r"(addend));
+}
+
+WF_DEVICE void add_in_place(float& sum, float addend, float scale) {
+  asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(sum) : "f"(addend), "f"(scale));
+}
+
 // Waits until at most `Pending` committed groups are unfinished.
 template <int Pending>
 WF_DEVICE void wgmma_wait() {
@@ -114,6 +122,20 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
                WF_WIDTHS_TO_##most(WF_WGMMA_CASE, types, group) "done:\n}"                 \
                : WF_BIND_TO_##most(as)                                                     \
                  "r"(sixteens), "r"(int{accumulate}), "n"(int{RightByLines}), __VA_ARGS__)
+#define WF_WGMMA_FIXED(width, most, as, types, group, ...)                                 \
+  if constexpr (Width == (width)) {                                                        \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %129, 0;\n"                         \
+                 "wgmma.fence.sync.aligned;\n"                                             \
+                 group("wgmma.mma_async.sync.aligned.m64n" #width types " {" WF_SUMS_##width "}, ") \
+                 "wgmma.commit_group.sync.aligned;\n}"                                     \
+                 : WF_BIND_TO_##most(as) "n"(0), "n"(0), "n"(0), __VA_ARGS__);             \
+  }
+#define WF_WGMMA_FIXED_AS(...)                                                             \
+  if constexpr (MostWidth == 64) {                                                         \
+    WF_WIDTHS_TO_64(WF_WGMMA_FIXED, 64, __VA_ARGS__)                                       \
+  } else {                                                                                 \
+    WF_WIDTHS_TO_128(WF_WGMMA_FIXED, 128, __VA_ARGS__)                                     \
+  }
 #define WF_WGMMA_GROUP_AS(...)                                                             \
   if constexpr (MostWidth == 64) {                                                         \
     WF_WGMMA_GROUP(64, __VA_ARGS__);                                                       \
@@ -128,11 +150,19 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
   } else {                                                                                 \
     WF_WGMMA_GROUP_AS("+f", "k16.f32.f16.f16", __VA_ARGS__)                                \
   }
-#define WF_WGMMA_GROUP_OF_FP8(left, ...)                                                   \
+#define WF_WGMMA_OF_FP8(issue, left)                                                       \
   if constexpr (T::kRight == ElementType::kE4m3fn) {                                       \
-    WF_WGMMA_GROUP_AS("+f", "k32.f32." left ".e4m3", WF_FP8_FROM_SHARED, __VA_ARGS__)      \
+    issue("+f", "k32.f32." left ".e4m3", WF_FP8_FROM_SHARED, WF_SHARED_SLICES)             \
   } else {                                                                                 \
-    WF_WGMMA_GROUP_AS("+f", "k32.f32." left ".e5m2", WF_FP8_FROM_SHARED, __VA_ARGS__)      \
+    issue("+f", "k32.f32." left ".e5m2", WF_FP8_FROM_SHARED, WF_SHARED_SLICES)             \
+  }
+#define WF_WGMMA_OF_BYTES(issue)                                                           \
+  if constexpr (T::kLeft == ElementType::kInt8) {                                          \
+    issue("+r", "k32.s32.s8.s8", WF_INT8_FROM_SHARED, WF_SHARED_SLICES)                    \
+  } else if constexpr (T::kLeft == ElementType::kE4m3fn) {                                 \
+    WF_WGMMA_OF_FP8(issue, "e4m3")                                                         \
+  } else {                                                                                 \
+    WF_WGMMA_OF_FP8(issue, "e5m2")                                                         \
   }
 #define WF_FOUR_FROM_SHARED(start, end)                                                    \
   start "%132, %136, add" end start "%133, %137, 1" end                                    \
@@ -140,6 +170,7 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
 #define WF_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ", 1, 1, %131, %130;\n")
 #define WF_FP8_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ", 1, 1;\n")
 #define WF_INT8_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ";\n")
+#define WF_WORDS(x) "r"((x)[0]), "r"((x)[1]), "r"((x)[2]), "r"((x)[3])
 #define WF_DESCRIPTORS(x) "l"((x)[0].descriptor), "l"((x)[1].descriptor), "l"((x)[2].descriptor), "l"((x)[3].descriptor)
 #define WF_SHARED_SLICES "n"(int{LeftByLines}), WF_DESCRIPTORS(a), WF_DESCRIPTORS(b)
 #define WF_FROM_REGISTERS(start)                                                           \
@@ -159,23 +190,26 @@ template <class T, int MostWidth, class Sum, bool LeftByLines, bool RightByLines
 WF_DEVICE void wgmma_group(WideSums<MostWidth, Sum>& sums, int sixteens,
                            const SharedSlice<LeftByLines> (&a)[4],
                            const SharedSlice<RightByLines> (&b)[4], bool accumulate) {
-  if constexpr (!EightBitTypes<T>) {
-    WF_WGMMA_GROUP_OF_T(WF_FROM_SHARED, WF_SHARED_SLICES)
-  } else if constexpr (T::kLeft == ElementType::kInt8) {
-    WF_WGMMA_GROUP_AS("+r", "k32.s32.s8.s8", WF_INT8_FROM_SHARED, WF_SHARED_SLICES)
-  } else if constexpr (T::kLeft == ElementType::kE4m3fn) {
-    WF_WGMMA_GROUP_OF_FP8("e4m3", WF_SHARED_SLICES)
+  if constexpr (EightBitTypes<T>) {
+    WF_WGMMA_OF_BYTES(WF_WGMMA_GROUP_AS)
   } else {
-    WF_WGMMA_GROUP_OF_FP8("e5m2", WF_SHARED_SLICES)
+    WF_WGMMA_GROUP_OF_T(WF_FROM_SHARED, WF_SHARED_SLICES)
   }
 }
 
-// The same with `a` in registers, laid out as for mma_16x8x16.
+// The same for 8-bit operands and a fixed width, with nothing added.
+template <class T, int Width, int MostWidth, class Sum, bool LeftByLines>
+WF_DEVICE void wgmma_afresh(WideSums<MostWidth, Sum>& sums, const SharedSlice<LeftByLines> (&a)[4],
+                            const SharedSlice<false> (&b)[4]) {
+  static_assert(Width % 16 == 0 && Width <= MostWidth && MostWidth <= 128);
+  WF_WGMMA_OF_BYTES(WF_WGMMA_FIXED_AS)
+}
+
+// As wgmma_group above, with `a` in registers, laid out as for mma_16x8x16.
 template <class T, int MostWidth, bool RightByLines>
 WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens, const Words<4> (&a)[2],
                            const SharedSlice<RightByLines> (&b)[2], bool accumulate) {
-  WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, "r"(a[0][0]), "r"(a[0][1]), "r"(a[0][2]), "r"(a[0][3]),
-                      "r"(a[1][0]), "r"(a[1][1]), "r"(a[1][2]), "r"(a[1][3]), "l"(b[0].descriptor),
+  WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, WF_WORDS(a[0]), WF_WORDS(a[1]), "l"(b[0].descriptor),
                       "l"(b[1].descriptor))
 }
 

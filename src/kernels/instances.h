@@ -88,6 +88,7 @@
   WF_HOPPER_LEFTS(X, gemm_hopper_realigned, l, RealignedLeft, true)
 
 #define WF_HOPPER_4BIT_KERNELS(X) WF_HOPPER_LEFTS(X, gemm_hopper_4bit, d, FourBitLeft, false)
+#define WF_HOPPER_SHIFTED_KERNELS(X) WF_HOPPER_LEFTS(X, gemm_hopper_shifted, d, ShiftedLeft, false)
 
 // Named by the left and the right operand's type.
 #define WF_HOPPER_BYTES(X, name, width, left, right, promotes)                 \
@@ -124,6 +125,7 @@
   Y(gemm_wgmma, WF_HOPPER_GEMM_KERNELS)    \
   Y(gemm_realigned_wgmma, WF_HOPPER_REALIGNED_KERNELS) \
   Y(gemm_4bit_wgmma, WF_HOPPER_4BIT_KERNELS) \
+  Y(gemm_shifted_wgmma, WF_HOPPER_SHIFTED_KERNELS) \
   Y(gemm_8bit_wgmma, WF_HOPPER_8BIT_KERNELS) \
   Y(gemm_helpers, WF_GEMM_HELPER_KERNELS)  \
   WF_PORTABLE_GEMM_MODULES(Y)              \

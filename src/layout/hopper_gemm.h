@@ -24,11 +24,32 @@ struct HopperTile {
 };
 
 // How the left operand reaches the tensor cores.
-enum class LeftSource : uint8_t { kBoxes, kRealigned, kFourBit };
+enum class LeftSource : uint8_t { kBoxes, kRealigned, kFourBit, kShifted };
 
-// A slot of unaligned rows holds one more vector of each than it needs.
+// The product of a step's two block scales varies with the activations' lines. These are the tile's
+// columns or its rows, and then each 128 columns share a weight's scale.
+enum class BlockScales : uint8_t { kNone, kByColumn, kByRow };
+
+// With the join in this one kind of kernel, ptxas would wait for each wgmma before the next.
+WF_HOST_DEVICE constexpr bool has_cluster_join(bool narrow, bool left_in_registers,
+                                               bool right_by_lines) {
+  return !(narrow && left_in_registers && right_by_lines);
+}
+
+// Stored rows of 16-bit elements that lie this many apart are equally aligned.
+inline constexpr int kPhases = 8;
+
+// A slot of unaligned stored rows has a box for each phase. They run along the depth, or along the
+// lines.
+template <bool ByLines>
 struct RealignedSlot {
-  static constexpr int kBytes = HopperTile::kRows * (kBoxRowBytes + 16);
+  // The elements by which a box starts early. Boxes all start in the same bank.
+  WF_HOST_DEVICE static constexpr int head_start(int phase) { return ByLines ? phase / 2 * 16 : 0; }
+
+  static constexpr int kBoxRows = (ByLines ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
+  static constexpr int kPitch = 16 + 2 * (ByLines ? HopperTile::kRows + 48 : HopperTile::kDepth);
+  static constexpr int kBoxBytes = kBoxRows * kPitch;
+  static constexpr int kBytes = kPhases * kBoxBytes;
 };
 
 // A slot of a 4-bit weight is its packed bytes for several steps, then a scale for each chunk.
@@ -37,6 +58,30 @@ struct FourBitSlot {
   static constexpr int kPackedBytes = HopperTile::kRows * kSteps * HopperTile::kDepth / 2;
   static constexpr int kBytes = kPackedBytes + kPackedBytes / 4;
 };
+
+// The same for stored rows that start at any nibble, and so touch one more chunk. They run along
+// the depth, or along the lines.
+template <bool ByLines>
+struct ShiftedSlot {
+  static constexpr int kDepth = FourBitSlot::kSteps * HopperTile::kDepth;
+  static constexpr int kRows = ByLines ? kDepth : HopperTile::kRows;
+  static constexpr int kChunks = (ByLines ? HopperTile::kRows : kDepth) / kChunkElements;
+  static constexpr int kPitch = (kChunks + 1) * kChunkBytes;
+  static constexpr int kScalePitch = 4 * kRows + 16;
+  static constexpr int kScales = kRows * kPitch;
+  static constexpr int kBytes = round_up(kScales + (kChunks + 1) * kScalePitch, kBoxAlignment);
+
+  // From kScales. The scales that one lane needs for 32 of the depth lie together.
+  WF_HOST_DEVICE static constexpr int scale(unsigned row, int chunk) {
+    constexpr unsigned kOctets = ByLines ? 4 : 2;
+    const unsigned place =
+        row / (8 * kOctets) * 8 * kOctets + row % 8 * kOctets + row / 8 % kOctets;
+    return chunk * kScalePitch + 4 * static_cast<int>(place);
+  }
+};
+
+// Such a slot's nibbles are counted in 32 bits.
+inline constexpr int kMostShiftedRow = 1 << 23;
 
 // Slots that a producer fills and the consumers empty, in turn.
 struct RingShape {
@@ -55,14 +100,17 @@ struct HopperShape {
   LeftSource source;
   int cluster;  // workgroups side by side along the rows, which share the right operand's copies
   bool narrow;
-  bool has_block_scales;
+  BlockScales block_scales;
   int step_shift;  // log2 of a step's depth
   RingShape left;
   RingShape right;
-  bool balances;     // groups' tiles are dealt by their cost, and not in turn
-  bool streams_out;  // the output would only push the operands out of L2
+  bool balances;        // groups' tiles are dealt by their cost, and not in turn
+  bool streams_out;     // the output would only push the operands out of L2
+  bool joins = false;   // a tile's parts are the workgroups of one cluster, which adds them itself
+  int early_steps = 0;  // of the left operand, fetched into L2 while the kernel before still runs
 
   static constexpr int kMostBalanced = 160;  // workers
+  static constexpr int kMostJoined = 8;      // the largest cluster that every card takes
   static constexpr int kQueueSlots = 8;
   static constexpr int kQueueSlotBytes = 192;
   static constexpr int kBlockScaleBytes = 4 * HopperTile::kWide;
@@ -73,12 +121,18 @@ struct HopperShape {
   static constexpr int kRightBarriers = 16 * RingShape::kMostSlots;
   static constexpr int kQueueBarriers = 2 * kRightBarriers;
   static constexpr int kQueue = kQueueBarriers + 16 * kQueueSlots;
+  static constexpr int kJoinBarriers = kQueue + kQueueSlots * kQueueSlotBytes;
   static constexpr int kLeftRing = 3 * kBoxAlignment;
-  static_assert(kQueue + kQueueSlots * kQueueSlotBytes <= kLeftRing);
+  static_assert(kJoinBarriers + 8 * HopperTile::kConsumerWarps <= kLeftRing);
 
   // In a slot of the left operand, which they end.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int block_scales() const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int scales_in_slot() const {
     return left.slot_bytes - kBlockScaleBytes;
+  }
+
+  // What one warp sends when a cluster joins a tile.
+  WF_HOST_DEVICE static constexpr int joined_part_bytes(int columns) {
+    return 4 * 16 * round_up<unsigned>(columns, HopperTile::kWidthStep);
   }
 
   // Tensor cores read past a short slot, so the rings are not last.
@@ -89,8 +143,9 @@ struct HopperShape {
   [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
     return staging() + HopperTile::kConsumerWarps * kStagingBytes;
   }
+  [[nodiscard]] constexpr bool decodes() const { return source >= LeftSource::kFourBit; }
   [[nodiscard]] constexpr int bytes() const {
-    return source == LeftSource::kFourBit ? tables() + DecodeTables::kBytes : tables();
+    return decodes() ? tables() + DecodeTables::kBytes : tables();
   }
 };
 

@@ -80,6 +80,7 @@ int64_t copy_bytes(const OperandForm& form, int lines, int depth) {
 void add_helpers(GemmPlan& plan, const GemmProblem& problem, bool copies_left, bool copies_right) {
   const GemmSchedule& schedule = plan.schedule;
   int64_t bytes = int64_t{4} * schedule.tile_elements() * schedule.split_tiles * schedule.splits;
+  if (plan.hopper.joins) bytes = 0;
   if (bytes > 0) {
     const int across = ceil_div(schedule.tile_elements(), kRunLength * kGemmHelperThreads);
     plan.join = {Kernel::gemm_join, {across, schedule.split_tiles}, {kGemmHelperThreads}};
@@ -121,11 +122,11 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch) {
   } else {
     explain_portable_gemm(text, seen, plan, arch);
   }
-  if (plan.join) {
-    text.reasons.push_back(
-        concat(schedule.whole_tiles > 0 ? "the last wave's " : "the ", schedule.split_tiles,
-               " tiles would leave much of the card idle, so their K is split ", schedule.splits,
-               " ways and a second kernel adds the parts in order"));
+  if (schedule.splits > 1) {
+    text.reasons.push_back(concat(
+        schedule.whole_tiles > 0 ? "the last wave's " : "the ", schedule.split_tiles,
+        " tiles would leave much of the card idle, so their K is split ", schedule.splits,
+        " ways and ", plan.join ? "a second kernel" : "a cluster", " adds the parts in order"));
   }
   for (const bool left : {true, false}) {
     if (!(left ? plan.left_copy : plan.right_copy)) continue;

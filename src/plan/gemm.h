@@ -38,6 +38,8 @@ Explanation explain_gemm(const GemmProblem& problem, const Arch& arch);
 
 // For the main loops' planners.
 
+inline constexpr int64_t kMostPartialBytes = 30'000'000;  // a 4-bit workspace is at most 32 MB
+
 // The scaled loop takes the rest.
 inline bool portable_loop_takes(const GemmProblem& problem) {
   return !problem.is_8_bit() && !problem.is_preshuffled();

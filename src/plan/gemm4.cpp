@@ -139,6 +139,11 @@ const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
                ? "batch_invariant keeps every M on the GEMM's main loops"
                : nullptr;
   }
+  if (arch.has_wgmma && !decodes_in_loop) {
+    // The streaming kernels gather activations that the rows' phases leave unaligned.
+    const int most = !on_tensor_cores ? 0 : problem.k % 8 != 0 ? 8 : 32;
+    return problem.m > most ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
+  }
   const int most_on_simt = decodes_in_loop ? kMostForSimt : kMostForSimtBesidePanels;
   return problem.m > (on_tensor_cores ? kMostForTensorCores : most_on_simt)
              ? "with this many tokens arithmetic is the limit, so the GEMM's main loops take over"

@@ -19,20 +19,34 @@ struct Choice {
 
 bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::kLines; }
 
+BlockScales block_scales_of(const GemmProblem& problem) {
+  if (problem.scale_kind != ScaleKind::kBlocks) return BlockScales::kNone;
+  return problem.left.line_shift == 0 ? BlockScales::kByRow : BlockScales::kByColumn;
+}
+
 // The copy engine cannot start a box at any element of a contiguous axis, so that may not be
 // ragged.
 bool can_run(const GemmProblem& problem, LeftSource source) {
-  if (problem.ragged == Ragged::kRows || problem.right.preshuffled) return false;
-  if (problem.scale_kind == ScaleKind::kBlocks && problem.left.line_shift == 0) return false;
+  if (problem.ragged == Ragged::kRows) return false;
+  if (problem.right.preshuffled && !problem.is_8_bit()) return false;
   if (problem.is_8_bit()) return source == LeftSource::kBoxes;
   if (problem.ragged == Ragged::kColumns && by_lines(problem.right)) return false;
   if (problem.ragged == Ragged::kDepth)
     return source == LeftSource::kBoxes && by_lines(problem.left) && by_lines(problem.right);
   if (problem.four_bit)
-    return source == LeftSource::kFourBit && problem.left.aligned && !by_lines(problem.right);
+    return source == (problem.left.aligned ? LeftSource::kFourBit : LeftSource::kShifted) &&
+           !by_lines(problem.right);
   if (source == LeftSource::kRealigned)
-    return !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither;
+    return !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither &&
+           !problem.left.far_batches &&
+           (by_lines(problem.left) ? problem.depth : problem.rows) >= kPhases;
   return source == LeftSource::kBoxes;
+}
+
+// The copy engine checks bounds at no cost, so forcing checks means the other loop.
+bool is_for_hopper(const GemmProblem& problem, const Arch& arch) {
+  return arch.has_wgmma && problem.depth > 0 &&
+         !(problem.wishes.always_check && portable_loop_takes(problem));
 }
 
 Kernel later_kernel(Kernel first, int offset) {
@@ -54,9 +68,9 @@ Kernel eight_bit_kernel(const GemmProblem& problem, const HopperShape& shape) {
 // A source's instances are listed by right layout, left layout, width and type.
 Kernel kernel_for(const GemmProblem& problem, const HopperShape& shape) {
   if (problem.is_8_bit()) return eight_bit_kernel(problem, shape);
-  constexpr Kernel kFirst[] = {Kernel::gemm_hopper_wide_dd_bf16,
-                               Kernel::gemm_hopper_realigned_wide_dd_bf16,
-                               Kernel::gemm_hopper_4bit_wide_dd_bf16};
+  constexpr Kernel kFirst[] = {
+      Kernel::gemm_hopper_wide_dd_bf16, Kernel::gemm_hopper_realigned_wide_dd_bf16,
+      Kernel::gemm_hopper_4bit_wide_dd_bf16, Kernel::gemm_hopper_shifted_wide_dd_bf16};
   const int offset =
       (by_lines(problem.right) ? 8 : 0) + (by_lines(problem.left) ? 4 : 0) + (shape.narrow ? 2 : 0);
   return for_type(later_kernel(kFirst[static_cast<int>(shape.source)], offset), problem.type);
@@ -68,8 +82,12 @@ RingShape ring_of_boxes(int lines, int box_lines) {
 
 // Rows past a tensor's end are slow to copy, so a box holds no more lines than there are.
 RingShape left_ring(const GemmProblem& problem, LeftSource source) {
-  if (source == LeftSource::kRealigned) return {2, RealignedSlot::kBytes, 0};
+  if (source == LeftSource::kRealigned)
+    return {2, by_lines(problem.left) ? RealignedSlot<true>::kBytes : RealignedSlot<false>::kBytes,
+            0};
   if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
+  if (source == LeftSource::kShifted)
+    return {2, by_lines(problem.left) ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes, 0};
   const int lines =
       problem.left.preshuffled ? HopperTile::kRows : lesser(problem.rows, HopperTile::kRows);
   RingShape ring = ring_of_boxes(lines, by_lines(problem.left) ? HopperTile::kBoxLines : lines);
@@ -80,9 +98,15 @@ RingShape left_ring(const GemmProblem& problem, LeftSource source) {
 RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
   const int lines = lesser(problem.columns, choice.width);
   if (by_lines(problem.right)) return ring_of_boxes(lines, HopperTile::kBoxLines);
+  if (problem.right.preshuffled) return ring_of_boxes(choice.width, choice.width);
   if (problem.ragged == Ragged::kColumns)
     return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
   return ring_of_boxes(lines, choice.cluster > 1 ? choice.width / choice.cluster : lines);
+}
+
+// The driver keeps 1 KB for each workgroup.
+int room_for(const HopperShape& shape, const Arch& arch) {
+  return shape.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
 }
 
 // Each slot in turn goes to the ring that holds fewer steps, for as long as one fits.
@@ -92,7 +116,7 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
       .source = choice.source,
       .cluster = choice.cluster,
       .narrow = choice.narrow,
-      .has_block_scales = problem.scale_kind == ScaleKind::kBlocks,
+      .block_scales = block_scales_of(problem),
       .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.right.type)),
       .left = left_ring(problem, choice.source),
       .right = right_ring(problem, choice),
@@ -105,9 +129,10 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
   // With so few tokens, nearly every group is one tile across.
   if (problem.ragged == Ragged::kColumns && choice.narrow)
     shape.left.read_once = problem.columns <= 8 * problem.batches;
-  const int slot_steps = choice.source == LeftSource::kFourBit ? FourBitSlot::kSteps : 1;
-  // The driver keeps 1 KB for each workgroup.
-  const int room = choice.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
+  // Shifting a slot takes about as long as multiplying half of it.
+  const int slot_steps =
+      shape.decodes() ? FourBitSlot::kSteps / (choice.source == LeftSource::kShifted ? 2 : 1) : 1;
+  const int room = room_for(shape, arch);
   const auto grow = [&](RingShape& ring) {
     const bool fits = ring.slots < RingShape::kMostSlots && shape.bytes() + ring.slot_bytes <= room;
     if (fits) ++ring.slots;
@@ -129,6 +154,32 @@ int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int mo
   return ceil_div(schedule.pieces(), ceil_div(schedule.pieces(), most));
 }
 
+// Every part needs a workgroup of its own, and room in its rings.
+bool can_join(const GemmProblem& problem, const GemmPlan& plan, int per_unit, const Arch& arch) {
+  const GemmSchedule& schedule = plan.schedule;
+  const HopperShape& shape = plan.hopper;
+  const int part_bytes = ceil_div(HopperTile::kConsumerWarps, schedule.splits) *
+                         (schedule.splits - 1) *
+                         HopperShape::joined_part_bytes(schedule.tile_columns);
+  return has_cluster_join(shape.narrow, shape.source != LeftSource::kBoxes,
+                          by_lines(problem.right)) &&
+         shape.cluster == 1 && schedule.whole_tiles == 0 &&
+         schedule.splits <= HopperShape::kMostJoined &&
+         schedule.pieces() <= per_unit * units_for_clusters(schedule.splits, arch) &&
+         part_bytes <= shape.left.bytes() + shape.right.bytes();
+}
+
+// Only a narrow kernel has room to start beside the one before it. More steps than memory can bring
+// between the two would only hold up the earlier one.
+int early_steps_of(const GemmProblem& problem, const GemmPlan& plan) {
+  const HopperShape& shape = plan.hopper;
+  const bool fetches = shape.narrow && shape.source == LeftSource::kBoxes &&
+                       !by_lines(problem.left) && !problem.is_grouped() && !plan.join &&
+                       !plan.left_copy &&
+                       plan.schedule.pieces() * shape.cluster <= plan.launches[0].grid.x;
+  return fetches ? 2 : 0;
+}
+
 class Search {
  public:
   Search(const Arch& arch, Chooser& chooser, GemmPlan& best)
@@ -138,7 +189,7 @@ class Search {
   void consider(const GemmProblem& problem, bool swapped) {
     const int widest = lesser(round_up(problem.columns, HopperTile::kWidthStep), HopperTile::kWide);
     for (const LeftSource source :
-         {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit}) {
+         {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit, LeftSource::kShifted}) {
       if (!can_run(problem, source)) continue;
       for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
         // One group is often many times the mean, and each further tile of it reads its weight
@@ -148,11 +199,15 @@ class Search {
         if (problem.ragged == Ragged::kColumns && width != widest &&
             !std::has_single_bit(static_cast<unsigned>(width)))
           continue;
+        // Each half of a tile must lie in one block of the weight.
+        const bool by_row = block_scales_of(problem) == BlockScales::kByRow;
+        if (by_row && width % kScaleBlock != 0 && width < problem.columns) continue;
         for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
           consider_splits(problem, swapped, {source, width, cluster, 1, false});
-          if (width > HopperTile::kNarrow) continue;
+          if (width > HopperTile::kNarrow || by_row) continue;
           // That kernel scales sums where the wide one scales weights, so their last bits differ.
-          if (problem.four_bit && !by_lines(problem.left) && problem.wishes.batch_invariant)
+          if (source == LeftSource::kFourBit && !by_lines(problem.left) &&
+              problem.wishes.batch_invariant)
             continue;
           for (const int per_unit : {1, 2})
             consider_splits(problem, swapped, {source, width, cluster, per_unit, true});
@@ -165,7 +220,6 @@ class Search {
   void consider_splits(const GemmProblem& problem, bool swapped, const Choice& choice) {
     constexpr int kBandColumns = 2048;  // about as wide as a wave of tiles is then tall
     constexpr int kLeastSplitDepth = FourBitSlot::kSteps * HopperTile::kDepth;
-    constexpr int64_t kMostPartialBytes = 30'000'000;
     const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
     const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kRows, choice.width);
     if (tiles > kMaxProductExtent || workers == 0) return;
@@ -176,6 +230,7 @@ class Search {
     plan.schedule.band = kBandColumns / choice.width;
     plan.schedule.granule = HopperTile::kWidthStep;
     plan.hopper = shape_for(problem, choice, plan.schedule, arch_);
+    if (plan.hopper.bytes() > room_for(plan.hopper, arch_)) return;
     offer(problem, plan, workers);
 
     const auto last_wave = static_cast<int>(tiles % workers);
@@ -187,7 +242,10 @@ class Search {
       GemmPlan split = plan;
       split_last_tiles(split.schedule, last_wave, splits, problem.depth,
                        problem.four_bit ? kLeastSplitDepth : 1 << plan.hopper.step_shift);
-      if (split.schedule.splits == splits) offer(problem, split, workers);
+      if (split.schedule.splits != splits) continue;
+      offer(problem, split, workers);
+      split.hopper.joins = true;
+      if (can_join(problem, split, choice.per_unit, arch_)) offer(problem, split, workers);
     }
   }
 
@@ -198,7 +256,7 @@ class Search {
                            {workers_for(problem, schedule, most_workers) * shape.cluster},
                            {HopperTile::kThreads},
                            shape.bytes(),
-                           shape.cluster};
+                           shape.joins ? schedule.splits : shape.cluster};
     // A second workgroup on each unit that the problem has no work for would repeat a candidate.
     const int per_unit = ceil_div(launch.grid.x, arch_.compute_units);
     if (per_unit == 1 && most_workers * shape.cluster > arch_.compute_units) return;
@@ -208,6 +266,7 @@ class Search {
     // One more map leaves room to align the rest.
     if (problem.list)
       plan.reserve_workspace(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
+    shape.early_steps = early_steps_of(problem, plan);
     const double time = hopper_microseconds(problem, plan, arch_);
     // Tiles of one depth are alike enough, and dealing takes most of a microsecond for each group.
     shape.balances = (problem.ragged == Ragged::kDepth || problem.list) && time > problem.batches &&
@@ -220,7 +279,8 @@ class Search {
                           {"tile_k", 1 << shape.step_shift},
                           {"swapped", tile.swapped},
                           {"splits", schedule.splits},
-                          {"per_unit", per_unit}},
+                          {"per_unit", per_unit},
+                          {"joined", shape.joins ? 1 : 0}},
                          time)) {
       best_ = plan;
     }
@@ -239,10 +299,7 @@ bool promotes(const GemmProblem& problem) {
 }
 
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
-  // The copy engine checks bounds at no cost, so forcing checks means the other loop.
-  if (!arch.has_wgmma || problem.depth == 0 ||
-      (problem.wishes.always_check && portable_loop_takes(problem)))
-    return {};
+  if (!is_for_hopper(problem, arch)) return {};
   const GemmPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
     GemmPlan best;
     Search search(arch, chooser, best);
@@ -253,6 +310,19 @@ std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch&
   return plan.launch_count > 0 ? std::optional(plan) : std::nullopt;
 }
 
+// A cluster stays inside one of the card's groups of 16 or 18 units, some of which are smaller.
+int units_for_clusters(int size, const Arch& arch) {
+  constexpr int kOf132[] = {132, 132, 132, 114, 120, 96, 96, 96, 96};
+  static_assert(std::size(kOf132) == HopperShape::kMostJoined + 1);
+  return arch.compute_units * kOf132[size] / 132;
+}
+
+bool shifts_weight(const GemmProblem& problem, const Arch& arch) {
+  const int stored_row = by_lines(problem.left) ? problem.rows : problem.depth;
+  return is_for_hopper(problem, arch) && can_run(problem, LeftSource::kShifted) &&
+         stored_row < kMostShiftedRow;
+}
+
 void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                          const Arch& arch) {
   const HopperShape& shape = plan.hopper;
@@ -260,6 +330,7 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
                          {{"tile_k", 1 << shape.step_shift},
                           {"cluster", shape.cluster},
                           {"per_unit", ceil_div(plan.launches[0].grid.x, arch.compute_units)},
+                          {"joined", shape.joins ? 1 : 0},
                           {"stages", shape.right.slots},
                           {"left_stages", shape.left.slots}});
   text.reasons.push_back(concat("wgmma with tiles of ", HopperTile::kRows, " x ",
@@ -270,9 +341,15 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
     text.reasons.emplace_back(
         "an operand's rows are not aligned to 16 bytes, and shifting them in the kernel is quicker "
         "than a copy");
-  if (shape.source == LeftSource::kFourBit)
+  if (shape.decodes())
     text.reasons.emplace_back("the 4-bit weight is decoded into registers inside the main loop");
-  if (problem.left.preshuffled)
+  if (shape.source == LeftSource::kShifted)
+    text.reasons.emplace_back(
+        "the weight's stored rows do not all start on 16 bytes, so they are shifted in shared "
+        "memory");
+  if (shape.early_steps > 0)
+    text.reasons.emplace_back("its first steps are fetched into L2 while the kernel before ends");
+  if (problem.is_preshuffled())
     text.reasons.emplace_back("the copy engine reads the preshuffled weight as it is");
   if (promotes(problem))
     text.reasons.emplace_back("the sums of each 128 of K are added to fp32 totals");

@@ -11,6 +11,12 @@ bool promotes(const GemmProblem& problem);
 // Nothing, for a problem that is left to the portable loop.
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch);
 
+// How many compute units clusters of this size can fill.
+int units_for_clusters(int size, const Arch& arch);
+
+// Whether this loop takes the problem's 4-bit weight though its stored rows are not aligned.
+bool shifts_weight(const GemmProblem& problem, const Arch& arch);
+
 // Adds what is particular to this loop. `problem` is as the loop sees it.
 void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                          const Arch& arch);

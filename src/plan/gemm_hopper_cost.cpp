@@ -1,7 +1,6 @@
-// The constants are microseconds on an H100. They were fitted to the times of 1298 plans of 29
-// shapes, dense and 4-bit. On those, the plan that they choose is 3% slower than the best on
-// average, and 22% at worst. Those of realigning, copying, promoting and mma.sync come from a few
-// shapes.
+// The constants are microseconds on an H100, fitted to the times of about 2400 plans of 100 shapes.
+// The plan that they choose is 1 to 3% slower than the best that was timed on average, and 24% at
+// worst. Those of copying and mma.sync come from a few shapes.
 #include "plan/gemm_hopper_cost.h"
 
 #include <cmath>
@@ -17,18 +16,22 @@ struct SourceCosts {
   double shared_factor;  // with two workgroups on a unit
   double step_per_column;
   double element_bytes;
+  double fetch_factor;  // on its requests to L2
+  double memory_factor;
   int slot_steps;
 };
 
 // In the order of LeftSource.
-constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1},
-                                    {0.83, 1.28, 1.95, 0.004, 2.0, 1},
-                                    {0.444, 1.0, 1.13, 0.00264, 0.52, FourBitSlot::kSteps}};
+constexpr SourceCosts kSources[] = {
+    {0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0, 1},
+    {0.653, 1.0, 1.75, 0.00295, 2.0, 2.41, 1.13, 1},
+    {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0, FourBitSlot::kSteps},
+    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0, FourBitSlot::kSteps}};
 constexpr double kWarpStepPerColumn = 0.0046;
-constexpr double kPromotion = 0.12;
-constexpr double kLeastPromotedStep = 0.34;
-constexpr double kBlockScaleFactor = 1.37;
-constexpr double kStepPerByte = 10.6e-6;  // from L2, with every unit asking
+constexpr double kPromotedStepPerColumn = 0.00273;
+constexpr double kLeastPromotedStep = 0.267;
+constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06};  // in the order of BlockScales
+constexpr double kStepPerByte = 10.6e-6;                    // from L2, with every unit asking
 constexpr double kCopyLatency = 1.28;
 constexpr double kTile = 1.22;
 constexpr double kStart = 2.0;
@@ -38,7 +41,12 @@ constexpr double kStorePerColumn = 0.004;
 constexpr double kColumnMajorFactor = 1.5;
 constexpr double kJoin = 1.33;
 constexpr double kJoinPerByte = 0.49e-6;
+constexpr double kClusterJoinPerColumn = 0.0129;
+constexpr double kClusterJoinPerPart = 0.132;
 constexpr double kMemoryFactor = 1.15;
+constexpr double kSecondRead = 0.25;   // of an operand that several workers read, from memory
+constexpr double kEarlyFetch = 0.972;  // on the time in memory
+constexpr double kEarlyFetchWhenFull = 0.916;  // with most units running two workgroups
 constexpr double kCopy = 2.0;
 
 // Two limits overlap, but not wholly.
@@ -56,6 +64,8 @@ class Estimate {
         workgroups_(plan.launches[0].grid.x),
         workers_(workgroups_ / shape_.cluster),
         per_unit_(ceil_div(workgroups_, arch.compute_units)),
+        busiest_(shape_.joins ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
+                              : per_unit_),
         width_(lesser(schedule_.tile_columns, problem.columns)) {}
 
   [[nodiscard]] double total() const {
@@ -68,7 +78,8 @@ class Estimate {
     const double out = 2.0 * problem_.rows * problem_.columns *
                        (problem_.ragged == Ragged::kColumns ? 1 : problem_.batches);
     const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
-    const double memory = problem_.list ? 0.0 : moving(left + right + out);
+    const double memory = problem_.is_grouped() ? (problem_.list ? 0.0 : moving(left + right + out))
+                                                : dense_memory(left, right, out);
     double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
                   kClusterStart * (shape_.cluster - 1) +
                   kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
@@ -77,7 +88,9 @@ class Estimate {
       time += kJoin + kJoinPerByte * 4 * lesser(schedule_.tile_rows, problem_.rows) * width_ *
                           schedule_.split_tiles * schedule_.splits;
     }
-    if (plan_.left_copy) time += kCopy + moving(2 * left);
+    if (shape_.joins)
+      time += kClusterJoinPerColumn * width_ + kClusterJoinPerPart * schedule_.splits;
+    if (plan_.left_copy) time += kCopy + moving(2 * left * batches / used);
     if (plan_.right_copy) time += kCopy + moving(2 * right);
     return time;
   }
@@ -90,6 +103,13 @@ class Estimate {
     return kMemoryFactor * bytes / arch_.bytes_per_us;
   }
 
+  [[nodiscard]] double dense_memory(double left, double right, double out) const {
+    const double again = (schedule_.across > 1 ? left : 0) + (schedule_.down > 1 ? right : 0);
+    const double time = moving(source_.memory_factor * (left + right + out) + kSecondRead * again);
+    if (shape_.early_steps == 0 || left < right) return time;
+    return time * (2 * workgroups_ > 3 * arch_.compute_units ? kEarlyFetchWhenFull : kEarlyFetch);
+  }
+
   [[nodiscard]] double tile(int columns, double depth) const {
     const int rows = lesser(problem_.rows, HopperTile::kRows);
     double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
@@ -98,18 +118,23 @@ class Estimate {
     if (shape_.narrow && shape_.source != LeftSource::kBoxes)
       multiply = kWarpStepPerColumn * round_up(columns, 8);
     if (promotes(problem_)) {
-      const double factor = shape_.has_block_scales ? kBlockScaleFactor : 1.0;
-      multiply = factor * (multiply + kPromotion * ceil_div(columns, 128));
+      const double factor = kBlockScaleFactors[static_cast<int>(shape_.block_scales)];
+      multiply = factor * kPromotedStepPerColumn * round_up(columns, HopperTile::kWidthStep);
       least = factor * kLeastPromotedStep;
     }
-    multiply *= per_unit_;
-    if (shape_.narrow) least *= per_unit_ > 1 ? source_.shared_factor : source_.narrow_factor;
-    const double bytes =
-        HopperTile::kDepth * (rows * source_.element_bytes + 2.0 * columns / shape_.cluster);
-    const double fetch = kStepPerByte * bytes * per_unit_ *
-                         lesser(workgroups_, arch_.compute_units) / arch_.compute_units;
-    const double latency =
-        kCopyLatency / lesser(shape_.left.slots * source_.slot_steps, shape_.right.slots);
+    // Two workgroups of a narrow kernel may land on one unit, unless the kernel before it is
+    // ending.
+    const bool crowds = shape_.narrow && shape_.early_steps == 0 && !problem_.is_grouped();
+    const int sharing = crowds ? 2 : busiest_;
+    multiply *= sharing;
+    if (shape_.narrow) least *= busiest_ > 1 ? source_.shared_factor : source_.narrow_factor;
+    const double bytes = HopperTile::kDepth * (rows * source_.element_bytes * source_.fetch_factor +
+                                               2.0 * columns / shape_.cluster);
+    const double fetch = kStepPerByte * bytes * sharing * lesser(workgroups_, arch_.compute_units) /
+                         arch_.compute_units;
+    const bool holds_a_slot = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
+    const int slots = lesser(shape_.left.slots * source_.slot_steps, shape_.right.slots);
+    const double latency = kCopyLatency / (slots - (holds_a_slot ? 1 : 0));
     return kTile + greater(overlapped(overlapped(multiply, least), fetch), latency) *
                        std::ceil(depth * narrowing() / HopperTile::kDepth);
   }
@@ -166,6 +191,7 @@ class Estimate {
   int workgroups_;
   int workers_;
   int per_unit_;
+  int busiest_;  // workgroups on one unit, since clusters cannot use them all
   int width_;
 };
 

@@ -1,12 +1,13 @@
 #include "plan/gemm_portable_cost.h"
 
+#include "plan/gemm.h"
+
 namespace wavefit {
 namespace {
 
 constexpr double kHelperUs = 3.0;  // to start a kernel before or after the main loop
 constexpr double kTileUs = 1.5;    // to fill the pipeline and store the sums
 constexpr int kMostSplits = 64;
-constexpr double kMostPartialBytes = 30e6;  // a 4-bit product's workspace is at most 32 MB
 constexpr int kLeastSplitDepth = 256;
 
 // A unit can draw this many times its share of the memory's rate, and from the cache more.

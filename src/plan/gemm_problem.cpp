@@ -26,7 +26,12 @@ OperandForm layout_of(const MatrixStack& operand, int lines, int element_bytes,
     const bool usable = (inner == 1 || length == 1) && stride > 0 && stride < kMaxLeadingStride &&
                         batch_stride >= 0 && batch_stride < kMaxBatchStride;
     const bool aligned = is_aligned(operand.data, 16) && (stride | batch_stride) % vector == 0;
-    return OperandForm{usable ? contiguous : Contiguous::kNeither, usable && aligned, batches};
+    const bool far = usable && !aligned &&
+                     batch_stride > (INT32_MAX - 1024 - int64_t{length}) / greater(batches - 1, 1);
+    return OperandForm{.contiguous = usable ? contiguous : Contiguous::kNeither,
+                       .aligned = usable && aligned,
+                       .batches = batches,
+                       .far_batches = far};
   };
   const OperandForm by_depth = form(Contiguous::kDepth, lines, depth, operand.column_stride);
   if (element_bytes == 1) return by_depth;

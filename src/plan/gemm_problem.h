@@ -17,7 +17,8 @@ struct OperandForm {
   int batches = 1;      // that differ
   ElementType type = ElementType::kBf16;  // of a 4-bit weight, the one that it is decoded to
   bool preshuffled = false;               // and so aligned, and contiguous along the depth
-  uint8_t line_shift = 0;                 // of its scales
+  bool far_batches = false;  // it is not aligned, and its batches span 2^31 elements or nearly
+  uint8_t line_shift = 0;    // of its scales
 
   bool operator==(const OperandForm&) const = default;
 };

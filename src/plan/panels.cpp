@@ -4,6 +4,7 @@
 
 #include "core/refusal.h"
 #include "layout/simt_tiles.h"
+#include "plan/gemm_hopper.h"
 
 namespace wavefit {
 namespace {
@@ -23,6 +24,10 @@ int64_t line_bytes(const GemmProblem& problem) {
   return 2 * round_up<int64_t>(problem.depth, kLineElements);
 }
 
+bool loop_decodes(const GemmProblem& problem, const Arch& arch) {
+  return problem.left.aligned || shifts_weight(problem, arch);
+}
+
 bool is_one_product(const GemmProblem& problem) {
   return problem.batches == 1 && !problem.is_grouped();
 }
@@ -40,14 +45,14 @@ int tokens_at_a_time(const GemmProblem& problem) {
 
 bool needs_panels(const GemmProblem& problem, const Arch& arch) {
   return arch.is_gpu() && problem.four_bit && problem.columns > 0 &&
-         (!problem.left.aligned || (!problem.right.aligned && is_one_product(problem)));
+         (!loop_decodes(problem, arch) || (!problem.right.aligned && is_one_product(problem)));
 }
 
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
   PanelPlan plan;
   plan.lines = problem.rows;
   plan.tokens = tokens_at_a_time(problem);
-  if (!problem.left.aligned) {
+  if (!loop_decodes(problem, arch)) {
     const int64_t copy =
         problem.right.aligned ? 0 : copy_bytes(problem.right, plan.tokens, problem.depth);
     const int64_t room = kRoomBytes - lesser(copy, kRoomBytes / 2);
@@ -74,8 +79,8 @@ PanelPiece plan_piece(const GemmProblem& whole, const PanelPlan& panels, int lin
   GemmProblem problem = whole;
   problem.rows = lines;
   problem.columns = tokens;
-  problem.four_bit = whole.left.aligned;
-  problem.left.aligned = true;
+  problem.four_bit = panels.panel_bytes == 0;
+  problem.left.aligned |= !problem.four_bit;
   if (lines == 1 || tokens == 1) problem.out_is_row_major = tokens > 1;
   const GemmPlan plan = plan_gemm(problem, arch);
   if (!plan.join || panels.panel_bytes + plan.workspace_bytes <= kRoomBytes) return {problem, plan};

@@ -74,9 +74,7 @@ class GroupScheduler {
     const Product& product = p.product;
     const int index = groups_so_far_ + lane();
     if (product.ragged != Ragged::kNone) {
-      const int length = product.ragged == Ragged::kDepth  ? product.depth
-                         : product.ragged == Ragged::kRows ? product.rows
-                                                           : product.columns;
+      const int length = product.ragged_length();
       const int before = isa::shuffle(own_end_, kWarpSize - 1);
       const int given = index < product.batches ? isa::load<int32_t>(product.ends + index) : length;
       own_end_ =

@@ -21,6 +21,11 @@ struct GemmTile {
   bool biased;  // false past the last group, where the result is zero
 };
 
+// Whether its tiles come from the dense scheduler, and not the group scheduler.
+WF_DEVICE bool is_dense(const GemmParams& p) {
+  return p.product.ragged == Ragged::kNone && p.list == nullptr;
+}
+
 // The product that a batch belongs to. A wave that asks for just one says so with `Uniform`.
 template <bool Uniform = false>
 WF_DEVICE Product product_of(const GemmParams& p, int batch) {

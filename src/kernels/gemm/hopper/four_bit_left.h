@@ -8,34 +8,66 @@
 
 namespace wavefit {
 
+inline constexpr int kFourBitFeeders = 2;
+
+// All the feeders make this together.
+WF_DEVICE ScaleDecoder feeders_decoder(const HopperParams& p, int base, int thread) {
+  isa::wait_for_earlier_kernels();
+  const ScaleDecoder decode(p.weight, base + p.shape.tables() + DecodeTables::kNestedCode, thread);
+  isa::team_barrier(1, kFourBitFeeders * kWarpSize);
+  return decode;
+}
+
+// And all the consumers this.
+template <class T>
+WF_DEVICE PairTable consumers_table(const HopperParams& p, int base, int warp) {
+  const PairTable table(base + p.shape.tables(),
+                        static_cast<unsigned>(isa::thread_x()) % kWarpSize);
+  table.fill<T>(p.codebook, warp, HopperTile::kConsumerWarps);
+  isa::team_barrier(0, HopperTile::kConsumerWarps * kWarpSize);
+  return table;
+}
+
+// Gives pairs of codes in the order of two slices. The four lanes of a stored row all read its
+// words, and each takes one byte of every word. `octet_bytes` lie between rows that are eight
+// apart.
+template <bool ByLines>
+WF_DEVICE void look_up_half_step(uint32_t (&codes)[8], int address, int octet_bytes, uint32_t byte,
+                                 uint32_t column) {
+  constexpr int kWords = ByLines ? 2 : 4;
+  WF_UNROLL
+  for (int octet = 0; octet < 8 / kWords; ++octet) {
+    const auto words = isa::load_shared<Words<kWords>>(address + octet * octet_bytes);
+    WF_UNROLL
+    for (int i = 0; i < kWords; ++i)
+      codes[ByLines ? 2 * octet + i : 2 * i + octet] = PairTable::look_up(words[i], byte, column);
+  }
+}
+
 // Stored rows run along the depth, or along the lines if `ByLines`. A box holds 128 bytes of 128
 // such rows, or 64 bytes of 256. Two warps decode its scales, and the first also starts its copy.
 template <class T, bool ByLines>
 class FourBitLeft {
  public:
-  static constexpr int kFeederWarps = 2;
+  static constexpr int kFeederWarps = kFourBitFeeders;
   static constexpr int kSlotSteps = FourBitSlot::kSteps;
   static constexpr bool kHasMap = true;
   static constexpr bool kHasRowScales = !ByLines;
+  using Params = HopperParams;
   using Slice = Words<4>;
 
   WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1 + kFeederWarps; }
 
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& /*foreseen*/,
                              int thread) {
-    isa::wait_for_earlier_kernels();
-    const ScaleDecoder decode(p.weight, base + p.shape.tables() + DecodeTables::kNestedCode,
-                              thread);
-    isa::team_barrier(kFeederTeam, kFeederWarps * kWarpSize);
+    const ScaleDecoder decode = feeders_decoder(p, base, thread);
     Ring ring = left_ring(p.shape, base);
     for_each_job(base, {}, [&](const GemmTile& tile) { feed_tile(p, tile, decode, ring, thread); });
   }
 
   WF_DEVICE FourBitLeft(const HopperParams& p, int base, int warp)
       : odd_scales_(chunks_pair_up(p) ? 0 : kScalePartBytes) {
-    const PairTable table(base + p.shape.tables(), lane());
-    table.fill<T>(p.codebook, warp, HopperTile::kConsumerWarps);
-    isa::team_barrier(kConsumerTeam, HopperTile::kConsumerWarps * kWarpSize);
+    const PairTable table = consumers_table<T>(p, base, warp);
     const unsigned row = lane() / 4;
     if constexpr (ByLines) {
       packed_ = row * kBoxRowBytes / 2 + (8 * warp ^ row / 2 * kChunkBytes);
@@ -81,37 +113,22 @@ class FourBitLeft {
     Words<ByLines ? 4 : 2> scales;
   };
 
-  // The four lanes of a stored row all read its words, and each takes one byte of every word.
   [[nodiscard]] WF_DEVICE Part look_up(int slot, int step, int odd) const {
     const int index = 2 * step + odd;
     Part part;
     if constexpr (ByLines) {
       part.scales = isa::load_shared<Words<4>>(slot + scales_ + index * kScalePartBytes);
-      WF_UNROLL
-      for (int octet = 0; octet < 4; ++octet) {
-        const auto words =
-            isa::load_shared<Words<2>>(slot + packed_ + (4 * index + octet) * 4 * kBoxRowBytes);
-        WF_UNROLL
-        for (int half = 0; half < 2; ++half)
-          part.codes[2 * octet + half] = PairTable::look_up(words[half], selector_, column_);
-      }
+      look_up_half_step<true>(part.codes, slot + packed_ + index * 16 * kBoxRowBytes,
+                              4 * kBoxRowBytes, selector_, column_);
     } else {
       part.scales = isa::load_shared<Words<2>>(slot + scales_ + 2 * step * kScalePartBytes +
                                                odd * odd_scales_);
-      WF_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        const auto words = isa::load_shared<Words<4>>(slot + (packed_ ^ index * kChunkBytes) +
-                                                      half * 8 * kBoxRowBytes);
-        WF_UNROLL
-        for (int word = 0; word < 4; ++word)
-          part.codes[2 * word + half] = PairTable::look_up(words[word], selector_, column_);
-      }
+      look_up_half_step<false>(part.codes, slot + (packed_ ^ index * kChunkBytes), 8 * kBoxRowBytes,
+                               selector_, column_);
     }
     return part;
   }
 
-  static constexpr int kConsumerTeam = 0;
-  static constexpr int kFeederTeam = 1;
   static constexpr int kSlotDepth = kSlotSteps * HopperTile::kDepth;
   static constexpr int kRowChunks = (ByLines ? HopperTile::kRows : kSlotDepth) / kChunkElements;
   static constexpr int kBoxRows = FourBitSlot::kPackedBytes / kChunkBytes / kRowChunks;

@@ -55,11 +55,9 @@ WF_DEVICE Ring job_queue(int base) {
           HopperShape::kQueueSlotBytes};
 }
 
-WF_DEVICE bool is_dense(const GemmParams& p) {
-  return p.product.ragged == Ragged::kNone && p.list == nullptr;
-}
-WF_DEVICE int worker_index(const HopperShape& shape) {
-  return isa::workgroup_x() >> (shape.cluster - 1);
+WF_DEVICE int worker_index(const HopperParams& p) {
+  if (p.shape.joins) return isa::rank_in_cluster() * p.schedule.split_tiles + isa::cluster_index();
+  return isa::workgroup_x() >> (p.shape.cluster - 1);
 }
 
 WF_DEVICE GemmTile own_share(const HopperShape& shape, GemmTile tile) {
@@ -72,7 +70,7 @@ WF_DEVICE GemmTile own_share(const HopperShape& shape, GemmTile tile) {
 // The tile that the first job will have, or one with no columns if that depends on device memory.
 // Feeders work it out while the barriers are being made, and so start a microsecond sooner.
 WF_DEVICE GemmTile foreseen_tile(const HopperParams& p) {
-  return is_dense(p) ? own_share(p.shape, dense_tile(p, worker_index(p.shape))) : GemmTile{};
+  return is_dense(p) ? own_share(p.shape, dense_tile(p, worker_index(p))) : GemmTile{};
 }
 
 // A feeder warp's loop.
@@ -95,12 +93,15 @@ class JobWriter {
  public:
   WF_DEVICE static void run(const HopperParams& p, int base) {
     Ring queue = job_queue(base);
-    const int worker = worker_index(p.shape);
+    const int worker = worker_index(p);
     const int workers = isa::grid_x() >> (p.shape.cluster - 1);
     if (is_dense(p)) {
       WF_NO_UNROLL
-      for (int piece = worker; piece < p.schedule.pieces(); piece += workers)
-        write(p, queue, dense_tile(p, piece));
+      for (int piece = worker; piece < p.schedule.pieces(); piece += workers) {
+        GemmTile tile = dense_tile(p, piece);
+        if (p.shape.joins) tile.part = GemmTile::kWhole;  // as it is by the time that it is stored
+        write(p, queue, tile);
+      }
     } else {
       const int group = isa::thread_x() % kWarpSize * kWarpSize;
       if (p.list == nullptr && group < p.product.batches)

@@ -3,11 +3,15 @@
 // One warp schedules tiles, one fills a ring with the right operand, and one or two fill a ring
 // with the left. Two consumer warpgroups multiply 64 rows each by as many columns as the tile has.
 //
-// A source of the left operand says how its ring is filled (feed, kFeederWarps, arrivals, kHasMap,
-// kSlotSteps) and gives the consumers slices that are 32 bytes deep (start, read).
+// A source of the left operand says how its ring is filled (Params, feed, kFeederWarps, arrivals,
+// kHasMap, kSlotSteps) and gives the consumers slices that are 32 bytes deep (start, read). One
+// that deals rows to warps in another order has put_in_order too.
 #pragma once
 
-#include "kernels/gemm/hopper/eight_bit.h"
+#include "kernels/gemm/hopper/cluster_join.h"
+#include "kernels/gemm/hopper/line_scales.h"
+#include "kernels/gemm/hopper/promotion.h"
+#include "kernels/gemm/hopper/scaled_left.h"
 #include "kernels/gemm/hopper/stores.h"
 #include "kernels/gemm/hopper/warp_product.h"
 
@@ -17,7 +21,7 @@ template <class T, int MostWidth, template <class, bool> class Source, bool Left
           bool RightByLines>
 class HopperGemm {
  public:
-  using Params = HopperParams;
+  using Params = typename Source<T, LeftByLines>::Params;
   static constexpr int kMaxThreads = HopperTile::kThreads;
   static constexpr int kMinResident = MostWidth == HopperTile::kNarrow ? 2 : 1;
 
@@ -37,7 +41,7 @@ class HopperGemm {
     } else {
       isa::barrier();
     }
-    isa::let_next_kernel_start();
+    if (p.shape.early_steps == 0) isa::let_next_kernel_start();
 
     if (warp < kConsumers) {
       isa::grow_registers<kWide ? 224 : 88>();
@@ -47,7 +51,7 @@ class HopperGemm {
       if (warp == kConsumers) {
         JobWriter::run(p, base);
       } else if (warp == kConsumers + 1) {
-        BoxFeeder<Side::kRight, RightByLines>::run(p, base, foreseen);
+        BoxFeeder<Side::kRight, RightByLines, isa::EightBitTypes<T>>::run(p, base, foreseen);
       } else if (warp < kConsumers + 2 + Left::kFeederWarps) {
         Left::feed(p, base, foreseen, isa::thread_x() - (kConsumers + 2) * kWarpSize);
       }
@@ -71,10 +75,15 @@ class HopperGemm {
   static constexpr bool kByWarps = kInRegisters && !kWide && !RightByLines;
   static constexpr bool kOutruns = !kPromotes && !kByWarps;  // the loop ends before its last sums
   static constexpr int kPromptChunks = !kWide || kPromotes ? MostWidth / 64 : kInRegisters ? 2 : 0;
+  static constexpr bool kJoins = has_cluster_join(!kWide, kInRegisters, RightByLines);
+  static constexpr bool kStagesFirst = !kWide || kPromotes;
 
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     Left source(p, base, warp);
+    const SliceMap<RightByLines> slices(isa::EightBitTypes<T> && p.right_encoding.preshuffled,
+                                        p.shape.right.box_lines, 0);
     const int lane = isa::pinned(isa::fresh_lane());
+    const int first_sharer = isa::uniform(p.shape.joins ? isa::rank_in_cluster() : 0);
     Ring left = left_ring(p.shape, base);
     Ring right = right_ring(p.shape, base);
     WarpStores<MostWidth, kPromptChunks> stores(base + p.shape.staging(), warp);
@@ -89,23 +98,39 @@ class HopperGemm {
       const int sixteens =
           isa::uniform(tile.rows) > warp / 4 * 64 ? ceil_div<unsigned>(columns, 16) : 0;
       source.start(p, tile);
-      Held held = {.lane = lane, .cluster = p.shape.cluster};
+      LineScales<T, MostWidth> scale;
+      Held held = {.lane = lane,
+                   .first_sharer = first_sharer,
+                   .sharers = static_cast<unsigned>(p.shape.cluster)};
+      // What a tile needs at its end is loaded while it waits for something else.
+      const auto stage = [&] {
+        if (columns > 0) stores.stage_bias(queue.slot());
+        scale.load(p, tile, steps, 16 * warp, stores.scratch());
+      };
+      if constexpr (kStagesFirst) stage();
       if constexpr (kPromotes) {
-        multiply_and_promote(p, sums, sixteens, source, left, right, held, steps);
+        Promotion<T, MostWidth, Left>(p.shape, source, slices, left, right, held)
+            .add(sums, sixteens, steps);
       } else if constexpr (kByWarps) {
         WarpProduct<T, Left>::add(sums, sixteens > 0 ? columns : 0, source, left, right, held,
                                   steps);
       } else {
         WF_NO_UNROLL
         for (int step = 0; step < steps || stores.pending(); step += Left::kSlotSteps) {
-          if (step < steps) multiply(sums, sixteens, source, left, right, held, step, steps);
+          if (step < steps)
+            multiply(sums, sixteens, source, slices, left, right, held, step, steps);
           if (stores.pending()) stores.store_next_chunk();
         }
       }
-      if (columns > 0) stores.stage_bias(queue.slot());
-      const auto scale = line_scales(p, tile, steps, warp, stores.scratch());
+      if constexpr (!kStagesFirst) stage();
       if constexpr (kOutruns) isa::wgmma_wait(sums);
       if (columns == 0) return;
+      if constexpr (requires { source.put_in_order(sums, 0, 0); }) {
+        if (sixteens > 0) source.put_in_order(sums, columns, stores.scratch());
+      }
+      if (kJoins && p.shape.joins &&
+          !join_in_cluster(sums, p.schedule.splits, isa::uniform(tile.rows), columns, base, warp))
+        return;
       if (steps == 0) {
         isa::clear(sums);
       } else if (kOutruns) {
@@ -118,42 +143,10 @@ class HopperGemm {
     }
   }
 
-  // Gives what turns finished sums into the tile's values. The parts of an int8 sum stay exact.
-  WF_DEVICE static auto line_scales(const Params& p, const GemmTile& tile, int steps, int warp,
-                                    int scratch) {
-    if constexpr (isa::EightBitTypes<T>) {
-      const bool applies = steps > 0 && !p.shape.has_block_scales &&
-                           (!kSumsIntegers || tile.part == GemmTile::kWhole);
-      return LineScales<MostWidth>(p, tile, applies, 16 * warp, scratch);
-    } else {
-      return [](Sums& sums) -> Sums& { return sums; };
-    }
-  }
-
-  WF_DEVICE static void multiply_and_promote(const Params& p, Sums& totals, int sixteens,
-                                             const Left& source, Ring& left, Ring& right,
-                                             Held& held, int steps) {
-    Promotion<T, MostWidth> promotion;
-    WF_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      typename Left::Slice a[kStepSlices];
-      source.read(a, left.slot(), 0, 0);
-      left.wait_until_full();
-      right.wait_until_full();
-      promotion.add_step(totals, sixteens, a, right.slot(),
-                         p.shape.has_block_scales ? left.slot() + p.shape.block_scales() : 0);
-      held.left = left.empty();
-      held.right = right.empty();
-      isa::warp_barrier();
-      held.release(true);
-      left.advance();
-      right.advance();
-    }
-  }
-
   // Takes the steps of one slot of the left operand. Its last instructions may still be running.
-  WF_DEVICE static void multiply(Sums& sums, int sixteens, const Left& source, Ring& left,
-                                 Ring& right, Held& held, int first_step, int steps) {
+  WF_DEVICE static void multiply(Sums& sums, int sixteens, Left& source,
+                                 const SliceMap<RightByLines>& slices, Ring& left, Ring& right,
+                                 Held& held, int first_step, int steps) {
     left.wait_until_full();
     // Unrolled, every step's slices would get registers of their own.
     WF_NO_UNROLL
@@ -164,7 +157,7 @@ class HopperGemm {
         typename Left::Slice a[kSlices];
         isa::SharedSlice<RightByLines> b[kSlices];
         source.read(a, left.slot(), step, first);
-        describe_slices(b, right.slot(), first);
+        slices.read(b, right.slot(), first);
         if (first == 0) right.wait_until_full();
         isa::wgmma_group<T>(sums, sixteens, a, b, first > 0 || step > 0 || first_step > 0);
         isa::wgmma_wait<1>();

@@ -19,4 +19,8 @@ struct HopperParams : GemmParams {
   TensorMap fitted_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of the right operand
 };
 
+struct RealignedParams : HopperParams {
+  TensorMap phase_maps[kPhases];  // of the left operand
+};
+
 }  // namespace wavefit

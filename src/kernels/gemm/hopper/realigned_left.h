@@ -1,128 +1,150 @@
-// A left operand whose stored rows start anywhere, which the copy engine cannot read. Aligned
-// vectors come into shared memory as they are, and the consumers shift them into registers.
+// A left operand whose stored rows start anywhere. Rows eight apart start at the same place in a
+// vector, so each of the eight phases is a tensor that the copy engine can read, in boxes that are
+// a vector longer. The consumers shift them into registers.
 #pragma once
 
-#include "kernels/elements.h"
+#include "isa/wide_wgmma.h"
 #include "kernels/gemm/hopper/jobs.h"
 
 namespace wavefit {
 
-// Stored rows run along the depth, or along the lines if `ByLines`. Rows eight apart start at the
-// same place in a vector, so each lane has one shift.
+// Stored rows run along the depth, or along the lines if `ByLines`.
 template <class T, bool ByLines>
 class RealignedLeft {
  public:
-  static constexpr int kFeederWarps = 2;
+  static constexpr int kFeederWarps = 1;
   static constexpr int kSlotSteps = 1;
   static constexpr bool kHasMap = false;
+  using Params = RealignedParams;
   using Slice = Words<4>;
 
-  WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return kFeederWarps * kWarpSize; }
+  WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1; }
 
-  WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& foreseen,
-                             int thread) {
+  WF_DEVICE static void feed(const Params& p, int base, const GemmTile& foreseen, int thread) {
+    if (thread < kPhases) isa::prefetch_map(p.phase_maps[thread]);
     Ring ring = left_ring(p.shape, base);
     for_each_job(base, foreseen, [&](const GemmTile& tile) {
+      const auto batch_start = static_cast<int>(tile.batch * p.product.left.batch_stride);
+      int starts[kPhases];
+      WF_UNROLL
+      for (int phase = 0; phase < kPhases; ++phase)
+        starts[phase] = ((batch_start + lead_of(p, 0, phase)) & -kPhases) - Slot::head_start(phase);
+      const uint64_t policy = isa::cache_policy(p.shape.left.read_once);
+      const bool copies = isa::elected();
       WF_NO_UNROLL
       for (int k = tile.depth_begin; k < tile.depth_end; k += HopperTile::kDepth, ring.advance()) {
+        const int element = ByLines ? tile.row : k;
+        const auto row = static_cast<int>(static_cast<unsigned>(ByLines ? k : tile.row) / kPhases);
         ring.wait_until_empty();
-        if (tile.rows > 0) start_copies(p, tile, k, ring.slot(), thread);
-        isa::arrive_after_copies(ring.full());
+        if (copies && tile.rows > 0) {
+          WF_UNROLL
+          for (int phase = 0; phase < kPhases; ++phase)
+            isa::copy_box(ring.slot() + phase * Slot::kBoxBytes, p.phase_maps[phase],
+                          {starts[phase] + element, row}, ring.full(), policy);
+        }
+        if (copies) isa::arrive_expecting(ring.full(), tile.rows > 0 ? Slot::kBytes : 0);
+        isa::warp_barrier();
       }
     });
-    isa::commit_copies();
-    isa::wait_for_copies<0>();
   }
 
   WF_DEVICE RealignedLeft(const HopperParams& /*p*/, int /*base*/, int warp) : warp_(warp) {}
 
+  // Lanes that load together must not meet in a bank. So along the depth, each half of a warp's
+  // rows is one phase, and put_in_order undoes that. Along the lines, a lane's two elements come
+  // from two phases, whose head starts keep the lanes apart.
   WF_DEVICE void start(const HopperParams& p, const GemmTile& tile) {
-    const unsigned lane = static_cast<unsigned>(isa::thread_x()) % kWarpSize;
-    const unsigned shift =
-        reinterpret_cast<uintptr_t>(stored_row(p, tile, tile.depth_begin, lane / 4)) % 16;
-    offset_ =
-        lane / 4 * kPitch + warp_ * (ByLines ? 32 : 16 * kPitch) + lane % 4 * 4 + shift / 4 * 4;
-    shift_bits_ = shift % 4 * 8;
+    const unsigned lane = isa::fresh_lane();
+    WF_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int phase = 2 * static_cast<int>(ByLines ? lane % 4 : warp_ % 4U) + i;
+      const int lead = lead_of(p, tile.batch, phase);
+      const int element = ByLines ? Slot::head_start(phase) + lead + 16 * warp_ + lane / 4
+                                  : lead / 2 * 2 + lane % 4 * 2;
+      const int row = ByLines ? 0 : warp_ / 4 * 8 + static_cast<int>(lane / 4);
+      offsets_[i] = isa::pinned(phase * Slot::kBoxBytes + row * Slot::kPitch + 2 * element);
+      odd_[i] = isa::uniform(lead % 2) != 0;
+    }
+    depth_left_ = isa::uniform(tile.depth_end - tile.depth_begin);
   }
 
-  template <int Count>
-  WF_DEVICE void read(Slice (&slices)[Count], int slot, int /*step*/, int first_slice) const {
+  WF_DEVICE void read(Slice (&slices)[2], int slot, int /*step*/, int first_slice) {
     WF_UNROLL
-    for (int i = 0; i < 4 * Count; ++i) {
-      const int line_octet = i % 2;
-      const int depth_octet = 2 * first_slice + i / 2;
-      const int address = slot + offset_ +
-                          (ByLines ? depth_octet * 8 * kPitch + line_octet * 16
-                                   : line_octet * 8 * kPitch + depth_octet * 16);
-      const uint32_t pair = isa::funnel_shift(isa::load_shared<uint32_t>(address),
-                                              isa::load_shared<uint32_t>(address + 4), shift_bits_);
-      slices[i / 4][i % 4] = ByLines ? isa::transpose_matrix(pair) : pair;
+    for (int i = 0; i < 8; ++i) {
+      const int octet = 2 * first_slice + i / 2;
+      uint32_t& pair = slices[i / 4][i % 4];
+      if constexpr (ByLines) {
+        const int address = slot + octet * Slot::kPitch + i % 2 * 16;
+        pair = isa::permute_bytes(isa::load_shared<uint16_t>(address + offsets_[0]),
+                                  isa::load_shared<uint16_t>(address + offsets_[1]), 0x5410);
+      } else {
+        const int address = slot + offsets_[i % 2] + octet * 16;
+        pair = isa::load_shared<uint32_t>(address);
+        if (odd_[i % 2])
+          pair = isa::funnel_shift(pair, isa::load_shared<uint32_t>(address + 4), 16);
+      }
     }
+    if constexpr (!ByLines) {
+      if (depth_left_ < 32) clear_past_depth(slices);
+      depth_left_ -= 32;
+    }
+  }
+
+  // The warpgroup's sums change places, so that each warp has 16 neighbouring rows. `scratch` is
+  // this warp's 1 KB, and the other warps' lie kStagingBytes apart.
+  template <int MostWidth>
+    requires(!ByLines)
+  WF_DEVICE void put_in_order(isa::WideSums<MostWidth>& sums, int columns, int scratch) const {
+    const int lane = isa::fresh_lane();
+    const int own = warp_ % 4;
+    const int to = scratch + (lane / 8 - own) * HopperShape::kStagingBytes +
+                   ((8 * own + lane % 4) * 16 + lane / 4 % 2 * 8);
+    const int turn = lane / 8 % 2 * 64;  // or two warps' places would share banks
+    const int from = scratch + (16 * lane ^ own % 2 * 64);
+    WF_UNROLL
+    for (int first = 0; first < MostWidth / 2; first += 8) {
+      if (2 * first >= columns) break;
+      float* eight = sums.values + first;
+      isa::team_barrier(warp_ / 4, 4 * kWarpSize);
+      WF_UNROLL
+      for (int i = 0; i < 4; ++i)
+        isa::store_shared(to + i / 2 * 512 + (i % 2 * 64 ^ turn),
+                          Vector<float, 2>{{eight[2 * i], eight[2 * i + 1]}});
+      isa::team_barrier(warp_ / 4, 4 * kWarpSize);
+      WF_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const auto four = isa::load_shared<Vector<float, 4>>(from + i * 512);
+        WF_UNROLL
+        for (int j = 0; j < 4; ++j) eight[4 * i + j] = four[j];
+      }
+    }
+    isa::warp_barrier();
   }
 
  private:
-  static constexpr int kRows = ByLines ? HopperTile::kDepth : HopperTile::kRows;
-  static constexpr int kLength = ByLines ? HopperTile::kRows : HopperTile::kDepth;
-  static constexpr int kRowLanes = kLength / 8;
-  static constexpr int kPitch = 2 * kLength + 16;
-  static_assert(kRows * kPitch <= RealignedSlot::kBytes);
+  using Slot = RealignedSlot<ByLines>;
 
-  WF_DEVICE static int64_t stride_of(const HopperParams& p) {
-    return ByLines ? p.product.left.column_stride : p.product.left.row_stride;
+  // How many elements into a vector the stored rows of this phase start.
+  WF_DEVICE static int lead_of(const HopperParams& p, int batch, int phase) {
+    const MatrixStack& left = p.product.left;
+    const int64_t stride = ByLines ? left.column_stride : left.row_stride;
+    return static_cast<int>(
+        (reinterpret_cast<uintptr_t>(left.data) / 2 + batch * left.batch_stride + phase * stride) %
+        kPhases);
   }
 
-  WF_DEVICE static const T* stored_row(const HopperParams& p, const GemmTile& tile, int k,
-                                       int row) {
-    return p.product.left.at<T>(tile.batch, tile.row, k) + row * stride_of(p);
-  }
-
-  // Neighbouring lanes copy a row's leading vectors, and then each lane the last one of some rows.
-  WF_DEVICE static void start_copies(const HopperParams& p, const GemmTile& tile, int k, int slot,
-                                     unsigned thread) {
-    constexpr int kThreads = kFeederWarps * kWarpSize;
-    copy_vectors<8>(p, tile, k, slot, thread / kRowLanes, thread % kRowLanes);
-    if constexpr (kThreads / kRowLanes < 8)
-      copy_vectors<8>(p, tile, k, slot, thread / kRowLanes + 4, thread % kRowLanes);
-    copy_vectors<kThreads>(p, tile, k, slot, thread, kRowLanes);
-  }
-
-  // Copies one vector of every `RowStep`-th row. Zeros stand for whatever lies past the tile.
-  template <int RowStep>
-  WF_DEVICE static void copy_vectors(const HopperParams& p, const GemmTile& tile, int k, int slot,
-                                     int first_row, int vector) {
-    const int rows = (ByLines ? tile.depth_end - k : tile.rows) - first_row;
-    const int length = lesser(ByLines ? tile.rows : tile.depth_end - k, kLength);
-    const auto* start = reinterpret_cast<const char*>(stored_row(p, tile, k, first_row));
-    const int shift = static_cast<int>(reinterpret_cast<uintptr_t>(start) % 16);
-    const int bytes = clamped(2 * length + shift - 16 * vector, 0, 16);
-    const char* source = start - shift + 16 * vector;
-    const int address = slot + first_row * kPitch + 16 * vector;
-    // compute-sanitizer takes a partial copy for a whole one, so the operand's last goes by
-    // elements.
-    const Product& product = p.product;
-    const auto* end = reinterpret_cast<const char*>(
-        product.left.at<T>(tile.batch, product.rows - 1, product.depth - 1) + 1);
-    if (bytes % 16 == 0 || source + 2 * (lesser(rows, kRows) - 1) * stride_of(p) + 16 <= end) {
-      WF_UNROLL
-      for (int row = 0; row < kRows; row += RowStep, source += 2 * RowStep * stride_of(p))
-        isa::copy_start_async(address + row * kPitch, source, row < rows ? bytes : 0);
-      return;
-    }
-    WF_NO_UNROLL
-    for (int row = 0; row < kRows; row += RowStep, source += 2 * RowStep * stride_of(p)) {
-      const auto* elements = reinterpret_cast<const uint16_t*>(source);
-      if (row >= rows || bytes == 0 || source + 16 <= end) {
-        isa::copy_start_async(address + row * kPitch, source, row < rows ? bytes : 0);
-      } else {
-        isa::store_shared(address + row * kPitch, gather_vector(elements, 1, 0, bytes / 2));
-        isa::order_before_arrival();
-      }
-    }
+  // A map's rows run on through all batches, so what follows the depth need not be zero.
+  WF_DEVICE void clear_past_depth(Slice (&slices)[2]) const {
+    const int left = depth_left_ - isa::fresh_lane() % 4 * 2;
+    WF_UNROLL
+    for (int i = 0; i < 8; ++i)
+      slices[i / 4][i % 4] &= left > i / 2 * 8 + 1 ? ~0U : left > i / 2 * 8 ? 0xFFFFU : 0U;
   }
 
   int warp_;
-  int offset_ = 0;
-  unsigned shift_bits_ = 0;
+  int offsets_[2] = {};
+  bool odd_[2] = {};
+  int depth_left_ = 0;
 };
 
 }  // namespace wavefit

@@ -25,6 +25,7 @@ class Ring {
   [[nodiscard]] WF_DEVICE int full() const { return barriers_ + 16 * slot_; }
   [[nodiscard]] WF_DEVICE int empty() const { return full() + 8; }
 
+  [[nodiscard]] WF_DEVICE bool is_full() const { return isa::phase_has_ended(full(), parity_); }
   WF_DEVICE void wait_until_full() const { isa::wait_for_phase(full(), parity_); }
   WF_DEVICE void wait_until_empty() const { isa::wait_for_phase(empty(), parity_ ^ 1); }
 
@@ -70,12 +71,13 @@ struct Held {
   int left = 0;
   int right = 0;
   int lane;
-  int cluster;
+  int first_sharer;  // the ranks in the cluster of those that fill the right ring
+  unsigned sharers;
 
-  // Lane r signals to workgroup r of the cluster.
+  // Lane r signals to workgroup r.
   WF_DEVICE void release(bool left_too) const {
     if (left_too && lane == 0) isa::arrive(left);
-    if (lane < cluster) isa::arrive_at(lane, right);
+    if (static_cast<unsigned>(lane - first_sharer) < sharers) isa::arrive_at(lane, right);
   }
 };
 

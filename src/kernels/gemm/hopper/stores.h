@@ -22,7 +22,7 @@ class WarpStores {
   // Room for a float for each column, beside the bias, while nothing is pending.
   [[nodiscard]] WF_DEVICE int scratch() const { return staging_ + HopperShape::kStagingBytes / 2; }
 
-  // Comes before the wait for the last sums, which hides the loads. Nothing may be pending.
+  // Nothing may be pending.
   WF_DEVICE void stage_bias(int job) {
     lane_ = isa::fresh_lane();
     const Job& whole = Job::at(job);

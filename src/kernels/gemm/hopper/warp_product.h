@@ -12,7 +12,7 @@ class WarpProduct {
  public:
   using Sums = isa::WideSums<HopperTile::kNarrow>;
 
-  WF_DEVICE static void add(Sums& sums, int columns, const Left& source, Ring& left, Ring& right,
+  WF_DEVICE static void add(Sums& sums, int columns, Left& source, Ring& left, Ring& right,
                             Held& held, int steps) {
     const int row = held.lane % 8;
     const int own = isa::pinned(row * kBoxRowBytes + (held.lane / 8 ^ row) * 16);

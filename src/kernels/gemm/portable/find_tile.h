@@ -10,7 +10,7 @@ namespace wavefit::portable {
 // False if there are no more. The whole workgroup asks, and `piece` may not fall.
 WF_DEVICE bool find_tile(const GemmParams& p, GroupScheduler<>& groups, unsigned piece,
                          GemmTile& tile) {
-  if (p.product.ragged == Ragged::kNone && p.list == nullptr) {
+  if (is_dense(p)) {
     const unsigned pieces = p.schedule.pieces();
     if (piece >= pieces) return false;
     tile = dense_tile(p, static_cast<int>(piece));
