@@ -8,11 +8,21 @@ import pytest
 import torch
 
 import wavefit as wf
-from support import DTYPES, ROOT, Guarded, assert_product, assert_same_bits, random_weight, run
+from support import (
+    DTYPES,
+    ROOT,
+    Guarded,
+    assert_product,
+    assert_same_bits,
+    c_gemm,
+    guarded_copy,
+    random_weight,
+    run,
+)
 
 SHAPES = list(
     itertools.product(
-        [1, 3, 8, 13, 27, 64, 70], [50, 1000, 3300, 6500, 13000, 30000], [320, 999, 2080, 4160]
+        [1, 3, 8, 13, 27, 40, 64, 70], [50, 1000, 3300, 6500, 13000, 30000], [320, 999, 2080, 4160]
     )
 )
 
@@ -48,6 +58,19 @@ def test_every_kernel_is_right_and_repeats_its_bits():
         assert_product(out.view, a, q, bias)
         out.assert_guards_intact()
         assert_same_bits(wf.gemm_4bit(a, q, bias), out.view)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [1, 63, 65, 250, 260, 264, 272, 288, 320, 1031])
+def test_every_phase_meets_its_activations(k):
+    for n, m in ((64, 1), (65, 9), (127, 32), (2050, 5), (4099, 20), (4099, 100)):
+        q = random_weight((n, k), "cuda", nested=m > 5, block_size=64 if m != 9 else 256)
+        values, bias = torch.randn(m, k, device="cuda").half(), torch.randn(n, device="cuda")
+        for strides, offset in ((None, 0), ((k + 8, 1), 3), ((2 * k + 1, 2), 0)):
+            a, out = guarded_copy(values, strides, offset), Guarded((m, n), values.dtype, "cuda")
+            c_gemm(a, q, bias, out.view)
+            assert_product(out.view, a, q, bias)
+            out.assert_guards_intact()
 
 
 @pytest.mark.gpu

@@ -188,6 +188,18 @@ def test_realigning_takes_nothing_from_beyond_a_row_or_a_batch(layout, fit):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("fit", ["tight", "odd", "shifted"])
+def test_wide_tiles_store_every_element_of_unaligned_lines_and_no_other(fit):
+    def is_wide(row):
+        return "wide" in row.kernel and "splits=1" in row.settings.split()
+
+    options = {"fits": ("padded", "padded", fit), "bias_dtype": torch.float32}
+    for m, n in ((3, 5), (70, 33), (131, 263), (290, 65)):
+        assert each_offer(is_wide, check_gemm, m, n, 72, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("groups", [3, 40])
 def test_groups_that_are_dealt_by_cost_each_get_every_tile(groups):
     sizes = [[2000, 0, 1, 130, 700][group % 5] for group in range(groups)]

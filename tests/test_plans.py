@@ -54,7 +54,10 @@ def test_batch_invariant_plans_add_in_one_order(arch, n, k):
     [
         ((1, 4096, 4096), {"dtype": "f32"}, "gemm4_simt", "fp32"),
         ((1, 4096, 4096), {"block_size": 32}, "gemm4_mma_ragged", "blocks of 32"),
-        ((1, 4096, 4097), {}, "gemm4_mma_ragged", "32 different offsets"),
+        ((1, 4096, 4097), {"arch": "sm_80"}, "gemm4_mma_ragged", "32 different offsets"),
+        ((1, 4096, 4097), {}, "gemm4_wgmma_phased", "copies the activations"),
+        ((64, 14336, 4104), {}, "gemm4_wgmma_phased", "8 different offsets"),
+        ((64, 512, 4097), {}, "gemm_hopper_shifted", "shifted in shared memory"),
         ((64, 28672, 4096), {}, "gemm4_wgmma_m64", "100% of 1 x 132"),
         ((64, 4096, 14336), {}, "gemm4_wgmma", "K is split"),
         (

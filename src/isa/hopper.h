@@ -327,12 +327,13 @@ WF_DEVICE void wgmma(Vector<float, 4> (&sums)[Tiles], const Words<4>& a, uint64_
 #define WF_TILES_1(t) "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3])
 #define WF_TILES_2(t) WF_TILES_1(t), WF_TILES_1((t) + 1)
 #define WF_TILES_4(t) WF_TILES_2(t), WF_TILES_2((t) + 2)
+#define WF_TILES_6(t) WF_TILES_4(t), WF_TILES_2((t) + 4)
 #define WF_TILES_8(t) WF_TILES_4(t), WF_TILES_4((t) + 4)
 #define WF_LIST_1 "%0, %1, %2, %3"
 #define WF_LIST_2 WF_LIST_1 ", %4, %5, %6, %7"
 #define WF_LIST_4 WF_LIST_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define WF_LIST_8 WF_LIST_4 ", %16, %17, %18, %19, %20, %21, %22, %23, " \
-                            "%24, %25, %26, %27, %28, %29, %30, %31"
+#define WF_LIST_6 WF_LIST_4 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define WF_LIST_8 WF_LIST_6 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define WF_WGMMA_AS(type, tiles, n, operands, flag)                                      \
   asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag ", 0;\n"                     \
                "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
@@ -345,10 +346,11 @@ WF_DEVICE void wgmma(Vector<float, 4> (&sums)[Tiles], const Words<4>& a, uint64_
   } else if constexpr (Tiles == (tiles)) {                                               \
     WF_WGMMA_AS("f16", tiles, __VA_ARGS__);                                              \
   }
-  static_assert(Tiles == 1 || Tiles == 2 || Tiles == 4 || Tiles == 8);
+  static_assert(Tiles == 1 || Tiles == 2 || Tiles == 4 || Tiles == 6 || Tiles == 8);
   WF_WGMMA(1, 8, "{%4, %5, %6, %7}, %8", "%9")
   WF_WGMMA(2, 16, "{%8, %9, %10, %11}, %12", "%13")
   WF_WGMMA(4, 32, "{%16, %17, %18, %19}, %20", "%21")
+  WF_WGMMA(6, 48, "{%24, %25, %26, %27}, %28", "%29")
   WF_WGMMA(8, 64, "{%32, %33, %34, %35}, %36", "%37")
   // clang-format on
 }

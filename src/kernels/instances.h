@@ -24,6 +24,15 @@
   WF_FOR_16_BIT(X, gemm4_wgmma_m32, Gemm4Wgmma, 32)                            \
   WF_FOR_16_BIT(X, gemm4_wgmma_m64, Gemm4Wgmma, 64)
 
+#define WF_GEMM4_PHASED_KERNELS(X)                                             \
+  WF_FOR_16_BIT(X, gemm4_wgmma_phased_m8, Gemm4Wgmma, 8, true)                 \
+  WF_FOR_16_BIT(X, gemm4_wgmma_phased_m16, Gemm4Wgmma, 16, true)               \
+  WF_FOR_16_BIT(X, gemm4_wgmma_phased_m32, Gemm4Wgmma, 32, true)               \
+  WF_FOR_16_BIT(X, gemm4_wgmma_phased_m48, Gemm4Wgmma, 48, true)               \
+  WF_FOR_16_BIT(X, gemm4_wgmma_phased_m64, Gemm4Wgmma, 64, true)               \
+  WF_FOR_16_BIT(X, gemm4_join_phases, Gemm4JoinPhases)                         \
+  X(gemm4_shift_tokens, Gemm4ShiftTokens)
+
 #define WF_GEMM4_MMA_KERNELS(X)                                                \
   WF_FOR_16_BIT(X, gemm4_mma_m8, Gemm4Mma, aligned_mma_tile(8))                \
   WF_FOR_16_BIT(X, gemm4_mma_m16, Gemm4Mma, aligned_mma_tile(16))              \
@@ -119,6 +128,7 @@
 // Y takes a module's name and its list.
 #define WF_MODULES(Y)                      \
   Y(gemm4_wgmma, WF_GEMM4_WGMMA_KERNELS)   \
+  Y(gemm4_phased_wgmma, WF_GEMM4_PHASED_KERNELS) \
   Y(gemm4_mma, WF_GEMM4_MMA_KERNELS)       \
   Y(gemm4_simt, WF_GEMM4_SIMT_KERNELS)     \
   Y(gemm4_simt_tall, WF_GEMM4_SIMT_TALL_KERNELS) \

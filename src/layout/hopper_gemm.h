@@ -83,6 +83,12 @@ struct ShiftedSlot {
 // Such a slot's nibbles are counted in 32 bits.
 inline constexpr int kMostShiftedRow = 1 << 23;
 
+// A warp stages its rounded sums as the output has them. This keeps both ways round free of
+// conflicts, and repeats every 1024 bytes.
+WF_HOST_DEVICE constexpr int staged_chunk_offset(int offset) {
+  return offset ^ (offset >> 3 & 0x70);
+}
+
 // Slots that a producer fills and the consumers empty, in turn.
 struct RingShape {
   static constexpr int kMostSlots = 32;

@@ -48,4 +48,30 @@ class RowPhase {
   uint32_t chunk_stride_;
 };
 
+// Copies of 16-bit activations for the copy engine, which skips only whole vectors of a lead. Each
+// copy has `step` more zeros in front of every token than the one before, and the first has none.
+struct ShiftedTokens {
+  int step;
+  int pitch;
+
+  static constexpr ShiftedTokens of(int k) { return {lesser(k & -k, 8), round_up(k + 7, 64)}; }
+
+  [[nodiscard]] constexpr int copies() const { return 8 / step; }
+  [[nodiscard]] constexpr int64_t copy_bytes(int64_t tokens) const { return 2 * tokens * pitch; }
+};
+
+// Sums on their way to a join. A phase's rows are not neighbours in the output, so eight tokens of
+// a row lie together, and fill a sector.
+struct PhasedSums {
+  static constexpr int kTokens = 8;
+
+  int tokens;
+  int rows;
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int index(int split, int token, int row) const {
+    return ((split * ceil_div(tokens, kTokens) + token / kTokens) * rows + row) * kTokens +
+           token % kTokens;
+  }
+};
+
 }  // namespace wavefit

@@ -2,6 +2,7 @@
 
 #include "core/product.h"
 #include "core/refusal.h"
+#include "layout/gemm4_wgmma.h"
 #include "layout/row_phases.h"
 #include "layout/simt_tiles.h"
 #include "plan/gemm4_tiles.h"
@@ -96,12 +97,15 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
                                                  {"slices", schedule.warps.slices},
                                                  {"splits", schedule.splits},
                                                  {"stages", schedule.stages}});
-  text.reasons.push_back(concat("16-bit activations go to the tensor cores, and ",
-                                plan.method == Gemm4Method::kWgmma ? "wgmma" : "mma.sync",
-                                plan.tuned_by == nullptr
-                                    ? " with this tile has the least estimated time"
-                                    : " multiplies them"));
-  if (const char* reason = why_ragged(problem)) text.reasons.emplace_back(reason);
+  text.reasons.push_back(concat(
+      "16-bit activations go to the tensor cores, and ", plan.uses_wgmma() ? "wgmma" : "mma.sync",
+      plan.tuned_by == nullptr ? " with this tile has the least estimated time"
+                               : " multiplies them"));
+  if (plan.method == Gemm4Method::kRaggedMma) text.reasons.emplace_back(why_ragged(problem));
+  if (plan.shift) {
+    text.reasons.emplace_back(
+        "a first kernel copies the activations, aligned to meet each row of the weight");
+  }
   const int64_t workgroups = plan.launches[0].grid.count();
   text.reasons.push_back(concat("workgroups of ", schedule.group_rows, " weight rows fill ",
                                 100 * workgroups / round_up(workgroups, arch.compute_units),
@@ -110,6 +114,8 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
   if (schedule.splits > 1) {
     text.reasons.push_back(concat("N is too small to fill the card with tall tiles, so K is split ",
                                   schedule.splits, " ways and a second kernel adds the parts"));
+  } else if (plan.joins) {
+    text.reasons.emplace_back("a second kernel puts the rows' sums back in order");
   }
   if (problem.batch_invariant) {
     text.reasons.emplace_back("batch_invariant fixes the order of the sums for every M");
@@ -140,8 +146,14 @@ const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
                : nullptr;
   }
   if (arch.has_wgmma && !decodes_in_loop) {
-    // The streaming kernels gather activations that the rows' phases leave unaligned.
-    const int most = !on_tensor_cores ? 0 : problem.k % 8 != 0 ? 8 : 32;
+    // The mma.sync kernels gather activations that the rows' phases leave unaligned.
+    int most = !on_tensor_cores ? 0 : problem.k % 8 != 0 ? 8 : 32;
+    if (on_tensor_cores && can_phase(problem, arch)) {
+      // Each workgroup reads all the tokens, which takes a phase of some height to repay.
+      const int phase_rows = problem.n / phase_count(problem.n, problem.k, kWgmmaSpan);
+      most = greater(2 * phase_rows, 32);
+      if (const char* temp = getenv("WF_MOST")) most = atoi(temp);  // TEMP
+    }
     return problem.m > most ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
   }
   const int most_on_simt = decodes_in_loop ? kMostForSimt : kMostForSimtBesidePanels;
@@ -180,7 +192,7 @@ Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   if (plan.phases > 1) {
     text.reasons.push_back(
         concat("rows start at ", plan.phases,
-               " different offsets within 16 bytes, so each workgroup takes rows "
+               " different offsets from a wide load's boundary, so each workgroup takes rows "
                "that share one"));
   }
   return text;

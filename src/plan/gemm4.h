@@ -1,6 +1,8 @@
 // Plans the 4-bit GEMM.
 #pragma once
 
+#include <optional>
+
 #include "layout/gemm4_tiles.h"
 #include "plan/plan.h"
 
@@ -26,14 +28,19 @@ struct Gemm4Problem {
   bool operator==(const Gemm4Problem&) const = default;
 };
 
-enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma };
+enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma, kPhased };
 
 struct Gemm4Plan : Plan {
   Gemm4Method method = Gemm4Method::kSimt;
   bool has_extra_workgroup = false;
   int phases = 1;
   int tile_tokens = 1;
-  TileSchedule schedule = {};  // only group_rows, unless the method uses tensor cores
+  TileSchedule schedule = {};   // only group_rows, unless the method uses tensor cores
+  bool joins = false;           // the sums go through the workspace, to a second kernel
+  std::optional<Launch> shift;  // first copies the activations there, after the sums
+  int64_t sum_bytes = 0;
+
+  [[nodiscard]] bool uses_wgmma() const { return method >= Gemm4Method::kWgmma; }
 };
 
 // Why the product goes to the main loops of the GEMM family, or null if it is for the kernels that

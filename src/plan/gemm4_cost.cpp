@@ -67,7 +67,7 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
   const TileSchedule& schedule = plan.schedule;
   const int slices = schedule.warps.slices;
   const int tokens = static_cast<int>(lesser(problem.m, plan.tile_tokens));
-  const bool wgmma = plan.method == Gemm4Method::kWgmma;
+  const bool wgmma = plan.uses_wgmma();
   const auto waves =
       static_cast<double>(ceil_div(plan.launches[0].grid.count(), arch.compute_units));
 
@@ -83,7 +83,7 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
   const double memory = read * (1 + loss) + kMemoryPerWave * waves;
   const double partial_sums = static_cast<double>(problem.m) * problem.n * schedule.splits;
   return overlapped(waves * workgroup, memory) +
-         (schedule.splits > 1 ? kJoin + kJoinPerSum * partial_sums : 0.0);
+         (plan.joins ? kJoin + kJoinPerSum * partial_sums : 0.0);
 }
 
 }  // namespace wavefit

@@ -8,6 +8,7 @@
 #include "layout/gemm4_wgmma.h"
 #include "layout/row_phases.h"
 #include "layout/simt_tiles.h"
+#include "plan/gemm.h"
 #include "plan/gemm4_cost.h"
 #include "plan/tuning.h"
 
@@ -31,11 +32,19 @@ constexpr Candidate kCandidates[] = {
     {Gemm4Method::kWgmma, 16, Kernel::gemm4_wgmma_m16_bf16},
     {Gemm4Method::kWgmma, 32, Kernel::gemm4_wgmma_m32_bf16},
     {Gemm4Method::kWgmma, 64, Kernel::gemm4_wgmma_m64_bf16},
+    {Gemm4Method::kPhased, 8, Kernel::gemm4_wgmma_phased_m8_bf16},
+    {Gemm4Method::kPhased, 16, Kernel::gemm4_wgmma_phased_m16_bf16},
+    {Gemm4Method::kPhased, 32, Kernel::gemm4_wgmma_phased_m32_bf16},
+    {Gemm4Method::kPhased, 48, Kernel::gemm4_wgmma_phased_m48_bf16},
+    {Gemm4Method::kPhased, 64, Kernel::gemm4_wgmma_phased_m64_bf16},
 };
 
 constexpr int kSplitCounts[] = {1, 2, 3, 4, 6, 8, 12, 16};
 constexpr int kSliceCounts[] = {1, 2, 3, 4, 6, 8, 12};
 constexpr int64_t kMaxPartialSumBytes = 16 << 20;
+constexpr int64_t kMaxShiftedTokenBytes = 15'000'000;
+constexpr int kMostPhasedTokens = 128;
+constexpr int kMostScattered = 1 << 16;  // results that are quicker to store singly than to join
 constexpr int kLeastGroupRows = 16;
 constexpr int kInvariantReferenceTokens = 32;
 
@@ -44,6 +53,17 @@ struct SumOrder {
   Gemm4Method method;
   int slices;
 };
+
+int64_t shifted_token_bytes(const Gemm4Problem& problem) {
+  if (problem.vector_activations && problem.k % 8 == 0) return 0;
+  const auto shifted = ShiftedTokens::of(problem.k);
+  return shifted.copies() * shifted.copy_bytes(problem.m);
+}
+
+int64_t partial_sum_bytes(const Gemm4Problem& problem, Gemm4Method method, int splits) {
+  const int granule = method == Gemm4Method::kPhased ? PhasedSums::kTokens : 1;
+  return 4 * round_up(problem.m, granule) * problem.n * splits;
+}
 
 class Search {
  public:
@@ -58,12 +78,11 @@ class Search {
                                       narrower->tokens >= problem_.m;
       narrower = &candidate;
       if (narrower_holds_all || (candidate.tokens == 8 && problem_.m > 8)) continue;
-      if (ragged != (candidate.method == Gemm4Method::kRaggedMma)) continue;
-      if (candidate.method == Gemm4Method::kWgmma && !arch_.has_wgmma) continue;
+      if (!suits(candidate.method, ragged)) continue;
       if (order_ && order_->method != candidate.method) continue;
       for (const int splits : kSplitCounts) {
-        if (splits > 1 && !may_split(splits)) break;
-        candidate.method == Gemm4Method::kWgmma ? try_wgmma(candidate, splits)
+        if (splits > 1 && !may_join(candidate.method, splits)) break;
+        candidate.method >= Gemm4Method::kWgmma ? try_wgmma(candidate, splits)
                                                 : try_mma(candidate, splits);
       }
     }
@@ -75,16 +94,25 @@ class Search {
   }
 
  private:
-  [[nodiscard]] bool may_split(int splits) const {
+  [[nodiscard]] bool suits(Gemm4Method method, bool ragged) const {
+    if (ragged)
+      return method ==
+             (can_phase(problem_, arch_) ? Gemm4Method::kPhased : Gemm4Method::kRaggedMma);
+    return method == Gemm4Method::kMma || (method == Gemm4Method::kWgmma && arch_.has_wgmma);
+  }
+
+  [[nodiscard]] bool may_join(Gemm4Method method, int splits) const {
     return !problem_.batch_invariant && problem_.m <= kMaxGridY &&
-           4 * problem_.m * problem_.n * splits <= kMaxPartialSumBytes;
+           partial_sum_bytes(problem_, method, splits) <= kMaxPartialSumBytes;
   }
 
   // Deals the rows evenly over whole waves of workgroups that hold at most `most_rows` each.
   // Gives nothing if a split would be empty.
   [[nodiscard]] std::optional<Gemm4Plan> deal(const Candidate& candidate, int splits, int phases,
                                               int step_depth, int most_rows) const {
-    const int depth = problem_.k + (phases > 1 ? kChunkElements - 1 : 0);  // with the longest lead
+    const bool phased = candidate.method == Gemm4Method::kPhased;
+    const int longest_lead = (phased ? kWgmmaSpan : kChunkElements) - (problem_.k & -problem_.k);
+    const int depth = problem_.k + (phases > 1 ? longest_lead : 0);
     const int split_depth = round_up(ceil_div(depth, splits), step_depth);
     if ((splits - 1) * int64_t{split_depth} >= problem_.k) return std::nullopt;
 
@@ -100,6 +128,8 @@ class Search {
     Gemm4Plan plan;
     plan.method = candidate.method;
     plan.phases = phases;
+    plan.joins = splits > 1 || (phased && phases > 1 && problem_.m * problem_.n > kMostScattered &&
+                                may_join(candidate.method, 1));
     plan.tile_tokens = candidate.tokens;
     plan.schedule.token_tiles = static_cast<int>(token_tiles);
     plan.schedule.splits = splits;
@@ -133,9 +163,10 @@ class Search {
   }
 
   void try_wgmma(const Candidate& candidate, int splits) {
+    const int phases = phase_count(problem_.n, problem_.k, kWgmmaSpan);
     for (const int slices : {4, 2, 1}) {
       const WarpGrid warps = {kWgmmaConsumerWarps / slices, slices};
-      auto plan = deal(candidate, splits, 1, kWgmmaDepth, 16 * warps.row_warps);
+      auto plan = deal(candidate, splits, phases, kWgmmaDepth, 16 * warps.row_warps);
       if (!plan) continue;
       plan->schedule.warps = warps;
       // More stages only delay the first one, except where one short ring feeds every warp.
@@ -153,7 +184,7 @@ class Search {
   void consider(const Gemm4Plan& plan, int step_depth, int main_loop_bytes) {
     const int slices = plan.schedule.warps.slices;
     if (order_ && order_->slices != slices) return;
-    const int reserved = plan.method == Gemm4Method::kWgmma ? WgmmaSharedMap::kBarrierBytes : 0;
+    const int reserved = plan.uses_wgmma() ? WgmmaSharedMap::kBarrierBytes : 0;
     const SumMap sums(plan.schedule.group_rows, tokens_held(plan));
     const int shared_bytes = greater(main_loop_bytes, reserved + sums.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
@@ -175,7 +206,34 @@ class Search {
   Gemm4Plan best_;
 };
 
+void add_gemm4_helpers(Gemm4Plan& plan, const Gemm4Problem& problem) {
+  const bool phased = plan.method == Gemm4Method::kPhased;
+  if (plan.joins) {
+    plan.sum_bytes = partial_sum_bytes(problem, plan.method, plan.schedule.splits);
+    const Kernel join = phased ? Kernel::gemm4_join_phases_bf16 : Kernel::gemm4_join_splits_bf16;
+    const auto down = static_cast<int>(ceil_div(problem.m, phased ? PhasedSums::kTokens : 1));
+    plan.add({.kernel = for_type(join, problem.type),
+              .grid = {ceil_div(problem.n, kJoinThreads), down},
+              .threads = {kJoinThreads}});
+  }
+  const int64_t token_bytes = phased ? shifted_token_bytes(problem) : 0;
+  if (token_bytes > 0) {
+    plan.shift = striding_launch(Kernel::gemm4_shift_tokens,
+                                 ShiftedTokens::of(problem.k).copy_bytes(problem.m) / 16);
+  }
+  if (plan.joins || plan.shift) plan.reserve_workspace(plan.sum_bytes + token_bytes);
+}
+
 }  // namespace
+
+// Every phase must have a row, or a map's rows would not all start on 16 bytes.
+bool can_phase(const Gemm4Problem& problem, const Arch& arch) {
+  return arch.has_wgmma && problem.block_size >= kWgmmaSpan && problem.n >= kWgmmaSpan &&
+         !problem.batch_invariant && problem.m <= kMostPhasedTokens &&
+         shifted_token_bytes(problem) <= kMaxShiftedTokenBytes &&
+         (problem.m <= 32 ||
+          partial_sum_bytes(problem, Gemm4Method::kPhased, 1) <= kMaxPartialSumBytes);
+}
 
 Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {
   std::optional<SumOrder> order;
@@ -196,12 +254,7 @@ Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool r
   if (arch.launches_early && main.grid.count() <= arch.compute_units) {
     main.shared_bytes = greater(main.shared_bytes, arch.shared_bytes / 2 + 512);
   }
-  if (plan.schedule.splits > 1) {
-    plan.reserve_workspace(4 * problem.m * problem.n * plan.schedule.splits);
-    plan.add({.kernel = for_type(Kernel::gemm4_join_splits_bf16, problem.type),
-              .grid = {ceil_div(problem.n, kJoinThreads), static_cast<int>(problem.m)},
-              .threads = {kJoinThreads}});
-  }
+  add_gemm4_helpers(plan, problem);
   return plan;
 }
 

@@ -5,6 +5,9 @@
 
 namespace wavefit {
 
+// Whether Hopper's phased kernel takes a problem that is not aligned, within the workspace's limit.
+bool can_phase(const Gemm4Problem& problem, const Arch& arch);
+
 // Lists every schedule that fits the architecture, and takes the one of least estimated time.
 Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged);
 

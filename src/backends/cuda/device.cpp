@@ -18,6 +18,7 @@ constexpr const unsigned char* kImages[] = {WF_MODULES(WF_IMAGE)};
 
 bool needs_wgmma(Kernel kernel) {
   return module_of(kernel) == Module::gemm4_wgmma ||
+         module_of(kernel) == Module::gemm4_phased_wgmma ||
          std::string_view(name_of(kernel)).starts_with("gemm_hopper");
 }
 

@@ -67,4 +67,36 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
   }
 }
 
+// Adds the slices in order and writes PhasedSums. Two neighbouring lanes fill a sector.
+WF_DEVICE void store_phased_sums(const Gemm4TileParams& p, const Gemm4Tile& tile,
+                                 const WarpPlace& place, const SumMap& map) {
+  constexpr int kRunRows = kWarpSize / 2;
+  const WarpGrid warps = p.schedule.warps;
+  const PhasedSums layout = {static_cast<int>(p.m), p.n};
+  const int runs = ceil_div(tile.rows, kRunRows);
+  int run = place.warp(warps);
+  WF_NO_UNROLL
+  for (int first = 0; first < tile.tokens; first += PhasedSums::kTokens, run -= runs) {
+    const int token = first + place.lane % 2 * 4;
+    WF_NO_UNROLL
+    for (; run < runs; run += warps.count()) {
+      const int row = run * kRunRows + place.lane / 2;
+      if (row >= tile.rows) continue;
+      Vector<float, 4> totals = {};
+      WF_NO_UNROLL
+      for (int slice = 0; slice < warps.slices; ++slice) {
+        WF_UNROLL
+        for (int i = 0; i < 4; ++i) {
+          if (token + i < tile.tokens)
+            totals[i] += isa::load_shared<float>(map.at(slice, token + i, row));
+        }
+      }
+      isa::store(
+          p.partial_sums + layout.index(tile.split, static_cast<int>(tile.first_token) + token,
+                                        tile.phase.row(tile.first_row + row)),
+          totals);
+    }
+  }
+}
+
 }  // namespace wavefit

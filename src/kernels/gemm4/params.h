@@ -4,6 +4,7 @@
 #include "core/operands.h"
 #include "core/tensor_map.h"
 #include "layout/gemm4_tiles.h"
+#include "layout/row_phases.h"
 
 namespace wavefit {
 
@@ -15,12 +16,26 @@ struct Gemm4Params : Gemm4Operands {
 
 struct Gemm4TileParams : Gemm4Params {
   TileSchedule schedule;
-  float* partial_sums;  // [splits, m, n]
+  float* partial_sums;  // [splits, m, n] or PhasedSums; null if no kernel joins them
 };
 
 struct Gemm4WgmmaParams : Gemm4TileParams {
   TensorMap weight_map;
   TensorMap activation_map;
+};
+
+// A row of a weight's map is a row of each phase in turn.
+struct Gemm4PhasedParams : Gemm4WgmmaParams {
+  TensorMap longer_phases_map;  // for those that have one row more, and ends with the weight
+  int shift_step;               // of ShiftedTokens
+};
+
+struct ShiftTokensParams {
+  Matrix a;
+  int tokens;
+  int k;
+  ShiftedTokens shifted;
+  void* copies;
 };
 
 }  // namespace wavefit

@@ -71,20 +71,34 @@ WF_DEVICE Gemm4Tile find_tile(const Gemm4TileParams& p, int tile_tokens, int spa
           .k_end = k_begin + lesser(schedule.split_depth, phase.lead() + p.k - k_begin)};
 }
 
-// Asks L2 for all the scales of a tile whose rows are adjacent. The main loop reads them only one
-// step ahead, which would not hide a trip to memory.
-WF_DEVICE void prefetch_scales(const Weight4bit& weight, const Gemm4Tile& tile, int thread,
-                               int threads) {
+// Asks L2 for the scales of chunks `first` to `last`.
+WF_DEVICE void prefetch_scales_of(const Weight4bit& weight, uint32_t first, uint32_t last,
+                                  int thread, int threads) {
   const int shift = weight.block_shift - kChunkShift;
-  const uint32_t first = tile.phase.first_chunk(tile.first_row) >> shift;
-  const uint32_t last = (tile.phase.first_chunk(tile.first_row + tile.rows) - 1) >> shift;
   const int scale_bytes = weight.nested() ? 1 : 4;
   const int line_blocks = weight.nested() ? 128 : 32;
   WF_NO_UNROLL
-  for (uint32_t block = first + thread * line_blocks; block <= last;
-       block += threads * line_blocks) {
+  for (uint32_t block = (first >> shift & -line_blocks) + thread * line_blocks;
+       block <= last >> shift; block += threads * line_blocks) {
     isa::prefetch_line(static_cast<const char*>(weight.absmax) + uint64_t{block} * scale_bytes);
     if (weight.nested()) isa::prefetch_line(weight.nested_absmax + (block >> kNestedShift));
+  }
+}
+
+// Asks L2 for all the scales of a tile. The main loop reads them only one step ahead, which would
+// not hide a trip to memory.
+template <bool Phased = false>
+WF_DEVICE void prefetch_scales(const Weight4bit& weight, const Gemm4Tile& tile, int thread,
+                               int threads) {
+  if constexpr (Phased) {
+    WF_NO_UNROLL
+    for (int row = thread; row < tile.rows; row += threads) {
+      prefetch_scales_of(weight, tile.first_chunk(row) + tile.chunk_in_row(tile.k_begin),
+                         tile.first_chunk(row) + tile.chunk_in_row(tile.k_end), 0, 1);
+    }
+  } else {
+    prefetch_scales_of(weight, tile.phase.first_chunk(tile.first_row),
+                       tile.phase.first_chunk(tile.first_row + tile.rows) - 1, thread, threads);
   }
   if (weight.nested() && thread < kNestedCodeSize / 32) {
     isa::prefetch_line(weight.nested_code + 32 * thread);

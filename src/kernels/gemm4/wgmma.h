@@ -1,28 +1,32 @@
-// The Hopper 4-bit GEMM, for 16-bit activations and aligned operands.
+// The Hopper 4-bit GEMM, for 16-bit activations.
 //
 // It computes the transposed product: weights are wgmma's 64-row operand, which may come from
 // registers, and tokens are the other. Four consumer warpgroups decode and multiply. Each has a
 // producer warp that keeps a ring of stages full of packed bytes, activations and decoded scales.
 // Scales multiply the fp32 sums of each span, so only the codebook is rounded to 16 bits.
+//
+// If `Phased`, K is any size and a tile's rows are of one phase: see layout/row_phases.h.
 #pragma once
 
 #include "isa/hopper.h"
 #include "kernels/gemm4/epilogue.h"
 #include "kernels/gemm4/pair_table.h"
+#include "kernels/gemm4/wgmma_boxes.h"
 #include "kernels/scales.h"
 #include "layout/gemm4_wgmma.h"
 
 namespace wavefit {
 
-template <class T, int Tokens>
+template <class T, int Tokens, bool Phased = false>
 class Gemm4Wgmma {
  public:
-  using Params = Gemm4WgmmaParams;
+  using Params = std::conditional_t<Phased, Gemm4PhasedParams, Gemm4WgmmaParams>;
   static constexpr int kMaxThreads = kWgmmaThreads;
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    const Gemm4Tile tile = find_tile(p, Tokens, kWgmmaSpan, 1);
+    const Gemm4Tile tile = find_tile(p, Tokens, kWgmmaSpan, Phased ? p.phases : 1);
+    if (Phased && tile.rows <= 0) return;
     const int barriers = isa::shared_base();
     const int base = barriers + WgmmaSharedMap::kBarrierBytes;  // of the tables, and later the sums
     const WgmmaSharedMap map(Tokens, p.schedule.group_rows, p.schedule.stages, barriers);
@@ -62,18 +66,18 @@ class Gemm4Wgmma {
     return place.row_warp / 4 * kWgmmaRows < tile.rows;
   }
 
-  WF_DEVICE static void start_copies(const Params& p, const Gemm4Tile& tile,
+  WF_DEVICE static void start_copies(const Params& p, const Gemm4Boxes& boxes,
                                      const WgmmaSharedMap& map, int slice, int stage, int k) {
     const int barrier = map.full_barrier(slice, stage);
     const int address = map.stage(slice, stage);
     const int box_tokens = static_cast<int>(lesser(p.m, Tokens));
     isa::arrive_expecting(barrier,
                           (p.schedule.group_rows + kWgmmaSpans * box_tokens) * kBoxRowBytes);
-    isa::copy_box(address, p.weight_map, {k / 2, tile.first_row}, barrier);
+    isa::copy_box(address, boxes.weight_map, boxes.weights(k), barrier);
     WF_UNROLL
     for (int span = 0; span < kWgmmaSpans; ++span) {
       isa::copy_box(address + map.activations(span), p.activation_map,
-                    {2 * (k + span * kWgmmaSpan), static_cast<int>(tile.first_token)}, barrier);
+                    boxes.activations(k + span * kWgmmaSpan), barrier);
     }
   }
 
@@ -85,9 +89,15 @@ class Gemm4Wgmma {
     const int first_k = tile.k_begin + place.slice * kWgmmaDepth;
     const int thread = isa::thread_x() - kWgmmaConsumerWarps * kWarpSize;
     const bool copies = place.row_warp == 0 && place.lane == 0;
+    const Gemm4Boxes boxes(p, tile);
     if (copies) {
-      if (first_k < tile.k_end) isa::prefetch_box(p.weight_map, {first_k / 2, tile.first_row});
-      isa::prefetch_map(p.weight_map);
+      // A kernel that shifts the activations leaves memory idle for as long as several steps take.
+      WF_NO_UNROLL
+      for (int step = 0; step < (Phased ? stages : 1); ++step) {
+        const int k = first_k + step * step_depth;
+        if (k < tile.k_end) isa::prefetch_box(boxes.weight_map, boxes.weights(k));
+      }
+      isa::prefetch_map(boxes.weight_map);
       isa::prefetch_map(p.activation_map);
     }
     if (place.row_warp == 0 && place.lane < stages) {
@@ -98,7 +108,7 @@ class Gemm4Wgmma {
       isa::publish_to_async_units();
     }
     isa::warp_barrier();
-    prefetch_scales(p.weight, tile, thread, 4 * kWarpSize);
+    prefetch_scales<Phased>(p.weight, tile, thread, 4 * kWarpSize);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
 
@@ -109,7 +119,7 @@ class Gemm4Wgmma {
         return tile.first_chunk(16 * place.row_warp + 8 * octet + place.lane % 8) + column;
       });
     };
-    if (copies && first_k < tile.k_end) start_copies(p, tile, map, place.slice, 0, first_k);
+    if (copies && first_k < tile.k_end) start_copies(p, boxes, map, place.slice, 0, first_k);
     load(first_k);
     const ScaleDecoder decode(p.weight, base + DecodeTables::kNestedCode, thread);
     isa::barrier();
@@ -118,7 +128,7 @@ class Gemm4Wgmma {
     if (copies) {
       WF_NO_UNROLL
       for (int stage = 1; stage < stages && first_k + stage * step_depth < tile.k_end; ++stage) {
-        start_copies(p, tile, map, place.slice, stage, first_k + stage * step_depth);
+        start_copies(p, boxes, map, place.slice, stage, first_k + stage * step_depth);
       }
     }
 
@@ -127,7 +137,7 @@ class Gemm4Wgmma {
     for (int k = first_k; k < tile.k_end; k += step_depth, cursor.advance(stages)) {
       if (k >= first_k + stages * step_depth) {
         isa::wait_for_phase(map.empty_barrier(place.slice, cursor.stage), cursor.parity ^ 1);
-        if (copies) start_copies(p, tile, map, place.slice, cursor.stage, k);
+        if (copies) start_copies(p, boxes, map, place.slice, cursor.stage, k);
       }
       float scales[8];
       decode(scales, stored);
@@ -169,7 +179,11 @@ class Gemm4Wgmma {
     isa::team_barrier(kConsumerTeam, kWgmmaConsumerWarps * kWarpSize);
     share_sums(sums, tile, place, sum_map, 16 * place.row_warp);
     isa::team_barrier(kConsumerTeam, kWgmmaConsumerWarps * kWarpSize);
-    store_sums<T, lesser(Tokens / 2, 16)>(p, tile, place, sum_map);
+    if (Phased && p.partial_sums != nullptr) {
+      store_phased_sums(p, tile, place, sum_map);
+    } else {
+      store_sums<T, lesser(Tokens / 2, 16)>(p, tile, place, sum_map);
+    }
   }
 
   // The four lanes of a row all read its whole chunk, and each takes one byte of every word.

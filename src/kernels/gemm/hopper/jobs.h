@@ -14,6 +14,7 @@ namespace wavefit {
 enum class StorePath : uint8_t {
   kRoundedVectors,
   kStreamedVectors,
+  kShiftedVectors,
   kRoundedElements,
   kExact,
   kPartial
@@ -26,8 +27,12 @@ WF_DEVICE StorePath path_for(const HopperShape& shape, const GemmTile& tile,
                          target.bias.element_stride != 0;
   if (target.out.type == FloatType::kFp32 || target.accumulate || full_bias)
     return StorePath::kExact;
-  if (target.length % 8 != 0 || !target.out.has_vectors(16)) return StorePath::kRoundedElements;
-  return shape.streams_out ? StorePath::kStreamedVectors : StorePath::kRoundedVectors;
+  if (target.length % 8 == 0 && target.out.has_vectors(16))
+    return shape.streams_out ? StorePath::kStreamedVectors : StorePath::kRoundedVectors;
+  // Columns take a whole warpgroup to shift, and a join leaves only some of its warps.
+  const bool shifts =
+      !shape.narrow && target.out.element_stride == 2 && (target.row_major || !shape.joins);
+  return shifts ? StorePath::kShiftedVectors : StorePath::kRoundedElements;
 }
 
 // A workgroup's share of a tile. It may have no rows. One with no columns ends the queue.

@@ -30,6 +30,8 @@ class ShiftedFeeder {
       const int length = ByLines ? tile.rows : tile.depth_end - k;
       const int packed = ring.slot() + first_row * Slot::kPitch;
       const uint64_t nibble = 2 * reinterpret_cast<uintptr_t>(p.weight.packed) + first;
+      const int64_t next = first + (ByLines ? int64_t{Slot::kDepth} * stride_of(p) : Slot::kDepth);
+      if (tile.rows > 0) prefetch_scales(p, next);
       ring.wait_until_empty();
       if (tile.rows > 0) {
         start_copies(p, nibble, packed);
@@ -41,7 +43,7 @@ class ShiftedFeeder {
         shift_rows(static_cast<uint32_t>(nibble), stride_of(p), lesser(rows, kRows), packed);
       }
       release(ring.full());
-      first += ByLines ? int64_t{Slot::kDepth} * stride_of(p) : Slot::kDepth;
+      first = next;
     }
   }
 
@@ -82,6 +84,20 @@ class ShiftedFeeder {
     if (reaches_end && bytes_left > 0)
       copy_tail(source + uint64_t{whole} * kChunkBytes, static_cast<int>(bytes_left % kChunkBytes),
                 whole, lead, stride, packed);
+  }
+
+  // Rows reach new sectors of scales at different times, so every slot would wait for memory.
+  WF_DEVICE static void prefetch_scales(const HopperParams& p, int64_t first) {
+    const Weight4bit& weight = p.weight;
+    int64_t element = first + int64_t{isa::fresh_lane()} * stride_of(p) + kChunks * kChunkElements;
+    WF_NO_UNROLL
+    for (int row = 0; row < kRows && element < weight.count; row += kWarpSize) {
+      const auto block = static_cast<uint32_t>(element >> weight.block_shift);
+      isa::prefetch_line(static_cast<const char*>(weight.absmax) +
+                         uint64_t{block} * (weight.nested() ? 1 : 4));
+      if (weight.nested()) isa::prefetch_line(weight.nested_absmax + (block >> kNestedShift));
+      element += int64_t{kWarpSize} * stride_of(p);
+    }
   }
 
   // The weight's last bytes, which fill no vector, go to each row that reaches them.

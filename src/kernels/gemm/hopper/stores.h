@@ -3,6 +3,7 @@
 
 #include "isa/wide_wgmma.h"
 #include "kernels/gemm/hopper/jobs.h"
+#include "kernels/gemm/hopper/unaligned_lines.h"
 
 namespace wavefit {
 
@@ -84,7 +85,9 @@ class WarpStores {
   WF_DEVICE void store_next_chunk() {
     lane_ = isa::fresh_lane();
     const Job& job = Job::at(job_);
-    if (job.target.row_major) {
+    if (job.target.row_major && shifts(job)) {
+      store_shifted_rows<First, End>(job);
+    } else if (job.target.row_major) {
       store_rounded<true, First, End>(job);
     } else {
       store_rounded<false, First, End>(job);
@@ -103,11 +106,15 @@ class WarpStores {
   static constexpr int kChunks = MostWidth / kChunkColumns;
   static constexpr int kChunkPairs = kChunkColumns / 4;
 
-  // A chunk is laid out as the output is. These swizzles keep both ways round free of conflicts.
+  static constexpr int kFirstTeam = 2;  // the left operand's source has the barriers before it
+
+  WF_DEVICE static bool shifts(const Job& job) {
+    return MostWidth == HopperTile::kWide && job.path == StorePath::kShiftedVectors;
+  }
+
   // Each place is a lane's part and a constant one, which share no bits.
   [[nodiscard]] WF_DEVICE int rounded_at(int own, int constant) const {
-    const auto swizzled = [](int offset) { return offset ^ (offset >> 3 & 0x70); };
-    return staging_ + (swizzled(own) ^ swizzled(constant));
+    return staging_ + (staged_chunk_offset(own) ^ staged_chunk_offset(constant));
   }
   [[nodiscard]] WF_DEVICE int exact_at(int offset) const {
     return staging_ + (offset ^ (offset >> 2 & 0x60));
@@ -137,23 +144,61 @@ class WarpStores {
       pairs_[i] = isa::round_pair<T>(sums.values[2 * i], sums.values[2 * i + 1]);
   }
 
-  template <bool RowMajor, int First, int End>
-  WF_DEVICE void store_rounded(const Job& job) const {
+  // Stages `Columns` from `first_column` on, in their place in the chunk.
+  template <bool RowMajor, int First, int End, int Columns>
+  WF_DEVICE void stage_rounded(int first_column) const {
     const int row = lane_ / 8 % 2 * 8;
     const int column = lane_ / 16 * 8;
     const int own =
         RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
     WF_UNROLL
-    for (int first = First * kChunkPairs; first < End * kChunkPairs; first += kChunkPairs) {
-      if (4 * first != column_) continue;
+    for (int first = First * kChunkPairs; first < End * kChunkPairs; first += Columns / 4) {
+      if (4 * first != first_column) continue;
       WF_UNROLL
-      for (int i = 0; i < kChunkPairs / 4; ++i) {
-        const uint32_t* pairs = pairs_ + first + 4 * i;
-        isa::store_matrices<!RowMajor>(rounded_at(own, i * (RowMajor ? 32 : 512)),
-                                       {{pairs[0], pairs[1], pairs[2], pairs[3]}});
+      for (int i = first; i < first + Columns / 4; i += 4) {
+        isa::store_matrices<!RowMajor>(rounded_at(own, i % kChunkPairs * (RowMajor ? 8 : 128)),
+                                       {{pairs_[i], pairs_[i + 1], pairs_[i + 2], pairs_[i + 3]}});
       }
     }
     isa::warp_barrier();
+  }
+
+  template <int First, int End>
+  WF_DEVICE void store_shifted_rows(const Job& job) const {
+    using Lines = UnalignedLines<true>;
+    const int length = job.target.length;
+    const int end =
+        column_ + kChunkColumns < length ? column_ + kChunkColumns : length + Lines::kWindow - 1;
+    WF_NO_UNROLL
+    for (int column = column_; column < end; column += Lines::kWindow) {
+      stage_rounded<true, First, End, Lines::kWindow>(column);
+      const Lines lines(job.target, first_row_, 0, staging_);
+      lines.store_window(column);
+      if (column == 0) lines.store_end(false);
+      if (column < length && length <= column + Lines::kWindow) lines.store_end(true);
+      isa::warp_barrier();
+    }
+  }
+
+  // Each warp takes 16 of the staged columns, with the rows of its whole warpgroup.
+  WF_DEVICE void store_shifted_columns(const Job& job) const {
+    using Lines = UnalignedLines<false>;
+    const int member = first_row_ / 16 % 4;
+    const int team = kFirstTeam + first_row_ / 64;
+    isa::team_barrier(team, 4 * kWarpSize);
+    const Lines lines(job.target, column_ + 16 * member, first_row_ - 16 * member,
+                      staging_ - member * HopperShape::kStagingBytes);
+    WF_NO_UNROLL
+    for (int row = 0; row <= 64; row += Lines::kWindow) lines.store_window(row);
+    WF_NO_UNROLL
+    for (int end = 0; end < 2; ++end) lines.store_end(end > 0);
+    isa::team_barrier(team, 4 * kWarpSize);
+  }
+
+  template <bool RowMajor, int First, int End>
+  WF_DEVICE void store_rounded(const Job& job) const {
+    stage_rounded<RowMajor, First, End, kChunkColumns>(column_);
+    if (!RowMajor && shifts(job)) return store_shifted_columns(job);
     constexpr int kLength = RowMajor ? kChunkColumns : 16;
     if (job.path != StorePath::kRoundedElements) {
       copy_out<RowMajor, Words<4>, 4>(job, lane_ / (kLength / 8), lane_ % (kLength / 8) * 8,
