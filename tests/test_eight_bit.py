@@ -132,6 +132,19 @@ def test_quantising_matches_the_reference(place, shape, source, dtype, scaling, 
     assert_same_bits(a8, saturated(a.float().cpu() / full, dtype))
 
 
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float32])
+def test_rows_on_each_side_of_what_registers_hold(place, source):
+    for length in (16, 512, 528, 1024, 1040, 4096, 4112, 8192, 8208):
+        with running_on(place) as device:
+            a = torch.randn(3, length, device=device)
+            a[:, -1] = 9
+            a = guarded_copy(a.to(source))
+            a8, scales = wf.quantize_8bit(a, FP8[0], scaling="row")
+        expected, full = expected_scales(a, FP8[0], "row")
+        assert_same_bits(scales, expected)
+        assert_same_bits(a8, saturated(a.float().cpu() / full, FP8[0]))
+
+
 @pytest.mark.parametrize("scaling", SCALINGS)
 @pytest.mark.parametrize("dtype", [FP8[0], FP8[3], torch.int8])
 def test_zeros_give_zeros_and_a_finite_scale(device, scaling, dtype):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from products import FITS, HALVES, assert_grouped, check_grouped, offsets, run_cases
 
 import wavefit as wf
 from support import (
@@ -15,6 +16,7 @@ from support import (
     assert_product,
     assert_same_bits,
     c_gemm,
+    decode,
     guarded_copy,
     random_weight,
     run,
@@ -71,6 +73,31 @@ def test_every_phase_meets_its_activations(k):
             c_gemm(a, q, bias, out.view)
             assert_product(out.view, a, q, bias)
             out.assert_guards_intact()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [63, 250, 264, 288, 512, 1031])
+def test_experts_with_few_tokens_each_get_their_own(k):
+    routings = [[1], [0, 0, 3], [17, 0, 1, 8, 9, 0], [0, 1, 2] * 50, [0] * 638 + [40]]
+    cases = []
+    for index, (sizes, n) in enumerate(itertools.product(routings, (64, 333))):
+        options = {
+            "weight": {"nested": index % 2 == 0},
+            "tail": (0, 1, 19)[index % 3] if len(sizes) > 5 else 0,
+            "fits": (FITS[index % len(FITS)], "tight", "odd"),
+            "dtype": HALVES[index // 2 % 2],
+            "bias_dtype": (torch.float32, None, torch.float16)[index % 3],
+        }
+        cases.append((("cuda", "m", sizes, 0, n, k), options))
+    run_cases(check_grouped, cases)
+
+
+@pytest.mark.gpu
+def test_streamed_experts_clamp_bad_offsets():
+    a, q = torch.randn(12, 256, device="cuda").half(), random_weight((4, 128, 256), "cuda")
+    y = wf.grouped_gemm(a, q, offsets([-3, 7, 2, 99], "cuda"))
+    assert_same_bits(y, wf.grouped_gemm(a, q, offsets([0, 7, 7, 12], "cuda")))
+    assert_grouped(y, a, decode(q).mT, [0, 7, 7, 12], weights=a.dtype)
 
 
 @pytest.mark.gpu

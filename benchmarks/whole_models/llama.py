@@ -7,6 +7,7 @@ compiled for all and a whole step fits in one graph. The sides differ only in th
 import argparse
 import gc
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -44,9 +45,10 @@ def _bitsandbytes_linear(weight: Tensor) -> nn.Module:
     rows, columns = weight.shape
     layer = bnb.nn.Linear4bit(columns, rows, False, _DTYPE, quant_type="nf4", device="meta")
     dense = bnb.nn.Params4bit(weight, compress_statistics=True, quant_type="nf4", module=layer)
-    # It quantises on the default stream, whichever is current.
+    # Some of its kernels take the default stream whichever is current, and would race the rest.
     synchronize()
-    layer.weight = dense.to(weight.device)
+    with torch.cuda.stream(torch.cuda.default_stream()) if weight.is_cuda else nullcontext():
+        layer.weight = dense.to(weight.device)
     synchronize()
     return layer  # type: ignore[no-any-return]
 

@@ -26,6 +26,10 @@ class _TorchLinear(nn.Module):
         super().__init__()
         self.weight, self.scaling, self.fast_accum = weight.t(), scaling, fast_accum
         self.scale = scale.reshape(1, 1) if scaling == "tensor" else scale.t()
+        if scaling == "block" and scale.is_cuda:
+            # cuBLASLt reads rows of a multiple of four scales, though PyTorch refuses that stride.
+            padded = nn.functional.pad(scale, (0, -scale.shape[1] % 4))
+            self.scale = padded.flatten()[: scale.numel()].view(scale.shape).t()
 
     def forward(self, x: Tensor) -> Tensor:
         lines = {"tensor": 1, "row": len(x), "block": x.numel() // 128}[self.scaling]

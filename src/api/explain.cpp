@@ -84,6 +84,16 @@ Explanation explain_any_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   return text;
 }
 
+Explanation explain_any_product(const wavefit_problem& problem, const Arch& arch) {
+  const GemmProblem product = described_problem(problem);
+  if (product.four_bit) {
+    const bool vectors = product.right.aligned && product.right.contiguous == Contiguous::kDepth;
+    if (const auto streamed = streamed_experts(product, block_size_of(problem), vectors, arch))
+      return explain_gemm4(*streamed, arch);
+  }
+  return explain_product(product, arch);
+}
+
 Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
   int64_t strides[WAVEFIT_MAX_RANK];
   for (int axis = 0; axis < problem.rank; ++axis)
@@ -96,8 +106,7 @@ Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
 Explanation explain(const wavefit_problem& problem, const Arch& arch) {
   const std::string_view op = &required(problem.op, "problem.op");
   if (op == "gemm4") return explain_any_gemm4(gemm4_problem(problem), arch);
-  if (op == "gemm" || op == "grouped" || op == "scaled")
-    return explain_product(described_problem(problem), arch);
+  if (op == "gemm" || op == "grouped" || op == "scaled") return explain_any_product(problem, arch);
   const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
   if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);
   const auto type = [&] { return float_type(problem.dtype, "dtype"); };

@@ -4,22 +4,12 @@
 #include "api/boundary.h"
 #include "api/explain.h"
 #include "api/planned_product.h"
-#include "api/remembered.h"
+#include "api/streamed_product.h"
 #include "api/weight4.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_four_bit.h"
 
 namespace wavefit {
 namespace {
-
-// The copy engine takes strides below 2^40 bytes.
-bool has_vector_rows(const Gemm4Operands& operands) {
-  const Matrix& a = operands.a;
-  const int64_t stride_bytes = a.row_stride * size_of(operands.type);
-  return a.column_stride == 1 && a.row_stride >= operands.k && is_aligned(a.data, 16) &&
-         stride_bytes % 16 == 0 && stride_bytes < int64_t{1} << 40;
-}
 
 // One call, checked and planned.
 class Gemm4Call {
@@ -31,23 +21,24 @@ class Gemm4Call {
     take_product(activations, checked(out, "out"));
     if (bias != nullptr) take_bias(checked(bias, "bias"));
     std::ranges::copy(weight_.footprints, inputs_.begin() + 2);
-    gpu_ = find_gpu(weight_.view.device);
-    problem_ = {.m = operands_.m,
-                .n = operands_.n,
-                .k = operands_.k,
-                .block_size = weight_.view.block_size,
-                .type = operands_.type,
-                .transpose = operands_.transpose,
-                .batch_invariant = options_.batch_invariant != 0,
-                .extra_workgroup = options_.extra_workgroup,
-                .aligned_weight = is_aligned(operands_.weight.packed, kChunkBytes),
-                .vector_activations = has_vector_rows(operands_)};
-    if (why_main_loops(problem_, arch_of(gpu_)) == nullptr) {
-      plan_ = remembered<plan_gemm4>(problem_, arch_of(gpu_));
+    Gpu* gpu = find_gpu(weight_.view.device);
+    const Gemm4Problem problem = {
+        .m = operands_.m,
+        .n = operands_.n,
+        .k = operands_.k,
+        .block_size = weight_.view.block_size,
+        .type = operands_.type,
+        .transpose = operands_.transpose,
+        .batch_invariant = options_.batch_invariant != 0,
+        .extra_workgroup = options_.extra_workgroup,
+        .aligned_weight = is_aligned(operands_.weight.packed, kChunkBytes),
+        .vector_activations = has_vector_rows(operands_)};
+    if (why_main_loops(problem, arch_of(gpu)) == nullptr) {
+      streamed_.emplace(gpu, problem, operands_);
     } else {
-      main_loops_.emplace(gpu_,
-                          problem_of(operands_.as_product(), {problem_.batch_invariant, false},
-                                     operands_.weight.packed));
+      main_loops_ =
+          PlannedProduct(gpu, problem_of(operands_.as_product(), {problem.batch_invariant, false},
+                                         operands_.weight.packed));
     }
   }
 
@@ -58,25 +49,15 @@ class Gemm4Call {
     const Footprint written[] = {out_, workspace.footprint};
     require_all_apart(written, inputs_);
     const Submission submission = {options_.stream, inputs_, written};
-    if (main_loops_) {
-      main_loops_->log("gemm4");
-      main_loops_->run(operands_.as_product(), &operands_.weight, workspace.data, submission);
-      return;
-    }
-    if (logging_plans()) {
-      const int64_t sizes[] = {problem_.m, problem_.n, problem_.k};
-      log_plan("gemm4", {sizes}, dtype_, arch_of(gpu_), explain_gemm4(problem_, arch_of(gpu_)));
-    }
-    if (gpu_ == nullptr) {
-      cpu::gemm(operands_.as_product(), &operands_.weight);
-    } else {
-      launch_gemm4(*gpu_, plan_, operands_, problem_.vector_activations, workspace.data,
-                   submission);
-    }
+    if (streamed_) return streamed_->run(workspace.data, submission);
+    main_loops_.log("gemm4");
+    main_loops_.run(operands_.as_product(), &operands_.weight, workspace.data, submission);
   }
 
  private:
-  [[nodiscard]] const Plan& plan() const { return main_loops_ ? main_loops_->plan() : plan_; }
+  [[nodiscard]] const Plan& plan() const {
+    return streamed_ ? streamed_->plan() : main_loops_.plan();
+  }
 
   [[nodiscard]] CheckedTensor checked(const wavefit_tensor* tensor, const char* name) const {
     return check_tensor(tensor, name, weight_.view.device, "the weight");
@@ -100,7 +81,6 @@ class Gemm4Call {
     require_shape(out, {{sizes.data(), leading + 1}});
     const FloatType type = a.float_type();
     require_dtype(out, a.view.dtype, " like a");
-    dtype_ = a.view.dtype;
     const int64_t m = element_count({a.shape.sizes.first(leading)});
     check_gemm4_sizes(m, n, k);
     if (options_.batch_invariant != 0 && m > kMaxProductExtent)
@@ -131,12 +111,9 @@ class Gemm4Call {
   CheckedWeight4 weight_;
   Gemm4Operands operands_{};
   std::array<Footprint, 7> inputs_{};  // a, the bias, then the weight's
-  int32_t dtype_ = 0;
   Footprint out_{};
-  Gpu* gpu_ = nullptr;
-  Gemm4Problem problem_{};
-  Gemm4Plan plan_;
-  std::optional<PlannedProduct> main_loops_;  // in place of that
+  std::optional<StreamedProduct> streamed_;
+  PlannedProduct main_loops_;  // in place of that
 };
 
 }  // namespace

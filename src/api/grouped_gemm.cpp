@@ -7,6 +7,7 @@
 #include "api/planned_product.h"
 #include "api/products.h"
 #include "api/scaled_operands.h"
+#include "api/streamed_product.h"
 #include "api/weight4.h"
 #include "backends/devices.h"
 
@@ -50,7 +51,7 @@ class GroupedCall {
     take_product(arguments, a, b.shape);
     product_.right = as_stack(b).transposed();
     inputs_[3] = b.footprint;
-    plan(wishes_of(options_), nullptr);
+    make_plan(wishes_of(options_), nullptr);
   }
 
   GroupedCall(const GroupedArguments& arguments, const wavefit_weight_4bit* weight_view,
@@ -72,7 +73,7 @@ class GroupedCall {
     weight_ = weight.operand;
     std::ranges::copy(weight.footprints, inputs_.begin() + 3);
     // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
-    plan(wishes_of(options_), weight.operand.packed);
+    make_plan(wishes_of(options_), weight.operand.packed);
   }
 
   GroupedCall(const GroupedArguments& arguments, const wavefit_scaled_weight* weight_view,
@@ -92,21 +93,25 @@ class GroupedCall {
     inputs_[3] = weight.footprint;
     std::ranges::copy(take_scaled_operands(product_, a, weight, scale_a, scale_b),
                       inputs_.begin() + 4);
-    plan(wishes_of(given), nullptr);
+    make_plan(wishes_of(given), nullptr);
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return planned_.plan().workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const { return plan().workspace_bytes; }
 
   void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, planned_.plan());
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan());
     const Footprint written[] = {out_, workspace.footprint};
     require_all_apart(written, inputs_);
     check_offsets();
+    const Submission submission = {options_.stream, inputs_, written};
+    if (streamed_) return streamed_->run(workspace.data, submission);
     planned_.log("grouped");
-    planned_.run(product_, &weight_, workspace.data, {options_.stream, inputs_, written});
+    planned_.run(product_, &weight_, workspace.data, submission);
   }
 
  private:
+  [[nodiscard]] const Plan& plan() const { return streamed_ ? streamed_->plan() : planned_.plan(); }
+
   [[nodiscard]] CheckedTensor checked(const wavefit_tensor* tensor, const char* name) const {
     return check_tensor(tensor, name, device_, device_owner_);
   }
@@ -188,9 +193,11 @@ class GroupedCall {
     product_.bias = {};
   }
 
-  void plan(GemmWishes wishes, const void* packed) {
+  void make_plan(GemmWishes wishes, const void* packed) {
     gpu_ = find_gpu(device_);
-    planned_ = {gpu_, problem_of(product_, wishes, packed)};
+    const GemmProblem problem = problem_of(product_, wishes, packed);
+    if (problem.four_bit) streamed_ = StreamedProduct::of_experts(gpu_, problem, product_, weight_);
+    if (!streamed_) planned_ = {gpu_, problem};
   }
 
   // A GPU's offsets are read only on request, since that waits for its stream.
@@ -217,6 +224,7 @@ class GroupedCall {
   Footprint out_{};
   Gpu* gpu_ = nullptr;
   PlannedProduct planned_;
+  std::optional<StreamedProduct> streamed_;  // in place of that
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "backends/launch_four_bit.h"
 
-#include "kernels/gemm4/params.h"
 #include "kernels/quantize/params.h"
 
 namespace wavefit {
@@ -45,7 +44,8 @@ void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled,
 }  // namespace
 
 void launch_gemm4(Gpu& gpu, const Gemm4Plan& plan, const Gemm4Operands& operands,
-                  bool vector_activations, void* workspace, const Submission& submission) {
+                  const Gemm4Experts& experts, bool vector_activations, void* workspace,
+                  const Submission& submission) {
   if (plan.launch_count == 0) return;
   const Gemm4Params params = {operands, codebook(operands.weight.code), plan.phases,
                               vector_activations};
@@ -54,7 +54,7 @@ void launch_gemm4(Gpu& gpu, const Gemm4Plan& plan, const Gemm4Operands& operands
     return;
   }
   const Gemm4TileParams tiled = {params, plan.schedule,
-                                 plan.joins ? static_cast<float*>(workspace) : nullptr};
+                                 plan.joins ? static_cast<float*>(workspace) : nullptr, experts};
   if (plan.uses_wgmma()) {
     launch_wgmma(gpu, plan, tiled, workspace, submission);
   } else {

@@ -69,20 +69,19 @@ BoxedRows cell_boxes(const MatrixStack& operand, const OperandForm& form, int li
 
 // Every eighth stored row from `phase` on, from the vector in which it starts. A row of the map
 // runs on through all batches, and the last one ends with the operand.
-template <bool ByLines>
-BoxedRows phase_boxes(const Product& product, int phase) {
+BoxedRows phase_boxes(const Product& product, RealignedSlot slot, int phase) {
   const MatrixStack& left = product.left;
-  const int64_t stride_bytes = 2 * (ByLines ? left.column_stride : left.row_stride);
+  const int64_t stride_bytes = 2 * (slot.by_lines ? left.column_stride : left.row_stride);
   const char* start = static_cast<const char*>(left.data) + phase * stride_bytes;
   const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % 16);
   const int64_t length =
-      (product.batches - 1) * left.batch_stride + (ByLines ? product.rows : product.depth);
+      (product.batches - 1) * left.batch_stride + (slot.by_lines ? product.rows : product.depth);
   return {.data = start - lead,
-          .rows = ceil_div((ByLines ? product.depth : product.rows) - phase, kPhases),
+          .rows = ceil_div((slot.by_lines ? product.depth : product.rows) - phase, kPhases),
           .row_bytes = lead + 2 * length,
           .stride_bytes = kPhases * stride_bytes,
-          .box_rows = RealignedSlot<ByLines>::kBoxRows,
-          .box_row_bytes = RealignedSlot<ByLines>::kPitch,
+          .box_rows = slot.box_rows(),
+          .box_row_bytes = slot.pitch(),
           .element_bytes = 2};
 }
 
@@ -141,11 +140,9 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
   if (plan.hopper.source != LeftSource::kRealigned)
     return gpu.launch(plan.launches[0], hopper, submission);
   RealignedParams realigned = {hopper, {}};
-  const bool by_lines = problem.left.contiguous == Contiguous::kLines;
+  const RealignedSlot slot = {problem.left.contiguous == Contiguous::kLines, plan.hopper.narrow};
   for (int phase = 0; phase < kPhases; ++phase)
-    realigned.phase_maps[phase] =
-        gpu.map_tensor(by_lines ? phase_boxes<true>(params.product, phase)
-                                : phase_boxes<false>(params.product, phase));
+    realigned.phase_maps[phase] = gpu.map_tensor(phase_boxes(params.product, slot, phase));
   gpu.launch(plan.launches[0], realigned, submission);
 }
 

@@ -14,6 +14,10 @@ inline constexpr int kWgmmaSpan = kBoxRowBytes / 2;  // weights under one scale,
 inline constexpr int kWgmmaSpans = kWgmmaDepth / kWgmmaSpan;
 inline constexpr int kWgmmaMaxStages = 8;
 
+// With experts, a thread reads each one's offset, and one more takes the tokens after the last.
+inline constexpr int kMostStreamedExperts = kWgmmaThreads - 1;
+inline constexpr int kMostExpertTokens = 16;  // in a tile
+
 // First come the barriers, then the tables, then each slice's ring of stages. A stage has a box of
 // weights, a box of activations for each span, and the decoded scales.
 class WgmmaSharedMap {
@@ -21,6 +25,7 @@ class WgmmaSharedMap {
   // The sums must not overwrite these. The hardware keeps a barrier's state elsewhere too, and
   // writes it back whenever another process preempts the kernel.
   static constexpr int kBarrierBytes = kBoxAlignment;
+  static constexpr int kScratch = 4 * kWgmmaMaxStages * 16;  // the rest of them, after four slices'
 
   // The scales of 16 rows: for each span and each of 8 rows, that row's and the one 8 below.
   static constexpr int kWarpScaleBytes = 16 * kWgmmaSpans * 4;

@@ -41,15 +41,26 @@ inline constexpr int kPhases = 8;
 
 // A slot of unaligned stored rows has a box for each phase. They run along the depth, or along the
 // lines.
-template <bool ByLines>
 struct RealignedSlot {
-  // The elements by which a box starts early. Boxes all start in the same bank.
-  WF_HOST_DEVICE static constexpr int head_start(int phase) { return ByLines ? phase / 2 * 16 : 0; }
+  bool by_lines;
+  bool narrow;
 
-  static constexpr int kBoxRows = (ByLines ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
-  static constexpr int kPitch = 16 + 2 * (ByLines ? HopperTile::kRows + 48 : HopperTile::kDepth);
-  static constexpr int kBoxBytes = kBoxRows * kPitch;
-  static constexpr int kBytes = kPhases * kBoxBytes;
+  // Short boxes keep the copy engine waiting, but few kernels have room for longer ones.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int steps() const { return by_lines || narrow ? 1 : 2; }
+
+  // The elements by which a box starts early. Boxes all start in the same bank.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int head_start(int phase) const {
+    return by_lines ? phase / 2 * 16 : 0;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int box_rows() const {
+    return (by_lines ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
+  }
+  // A row is one vector longer than it needs. The copy engine is slower with an odd count of them.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int pitch() const {
+    const int length = by_lines ? HopperTile::kRows : steps() * HopperTile::kDepth;
+    return 32 + 2 * (head_start(kPhases - 1) + length);
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int box_bytes() const { return box_rows() * pitch(); }
 };
 
 // A slot of a 4-bit weight is its packed bytes for several steps, then a scale for each chunk.

@@ -34,6 +34,11 @@ class RowPhase {
   // The weight's row for this phase's row `index`.
   [[nodiscard]] WF_HOST_DEVICE int row(int index) const { return phase_ + index * phases_; }
 
+  // How many of this phase's rows lie before the weight's `row`.
+  [[nodiscard]] WF_HOST_DEVICE int rows_before(int row) const {
+    return ceil_div(row - phase_, phases_);
+  }
+
   // The chunk in which that row starts, counting its lead.
   [[nodiscard]] WF_HOST_DEVICE uint32_t first_chunk(int index) const {
     return first_chunk_ + static_cast<uint32_t>(index) * chunk_stride_;

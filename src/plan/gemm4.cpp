@@ -106,6 +106,11 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
     text.reasons.emplace_back(
         "a first kernel copies the activations, aligned to meet each row of the weight");
   }
+  if (problem.experts > 0) {
+    text.reasons.emplace_back(
+        "each expert has few tokens, so a workgroup finds its own and streams some of its rows");
+    return;
+  }
   const int64_t workgroups = plan.launches[0].grid.count();
   text.reasons.push_back(concat("workgroups of ", schedule.group_rows, " weight rows fill ",
                                 100 * workgroups / round_up(workgroups, arch.compute_units),
@@ -152,7 +157,6 @@ const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
       // Each workgroup reads all the tokens, which takes a phase of some height to repay.
       const int phase_rows = problem.n / phase_count(problem.n, problem.k, kWgmmaSpan);
       most = greater(2 * phase_rows, 32);
-      if (const char* temp = getenv("WF_MOST")) most = atoi(temp);  // TEMP
     }
     return problem.m > most ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
   }
@@ -162,11 +166,33 @@ const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
              : nullptr;
 }
 
+std::optional<Gemm4Problem> streamed_experts(const GemmProblem& grouped, int block_size,
+                                             bool vector_activations, const Arch& arch) {
+  if (!grouped.four_bit || grouped.ragged != Ragged::kColumns || grouped.wishes.always_check ||
+      grouped.left.contiguous != Contiguous::kDepth || grouped.columns == 0 || grouped.depth == 0 ||
+      grouped.depth > kMaxGemm4Extent || grouped.batches > kMostStreamedExperts ||
+      int64_t{grouped.batches} * grouped.rows > kMaxGemm4Extent)
+    return {};
+  const Gemm4Problem problem = {.m = grouped.columns,
+                                .n = grouped.rows,
+                                .k = grouped.depth,
+                                .block_size = block_size,
+                                .type = grouped.type,
+                                .transpose = true,
+                                .batch_invariant = grouped.wishes.batch_invariant,
+                                .extra_workgroup = 0,
+                                .aligned_weight = true,
+                                .vector_activations = vector_activations,
+                                .experts = grouped.batches};
+  const bool few = problem.m <= 8 * problem.experts && !getenv("WF_LOOP");  // TEMP
+  return few && can_phase(problem, arch) ? std::optional(problem) : std::nullopt;
+}
+
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0) return {};
   if (!problem.transpose) return plan_untransposed(problem, arch);
   if (why_simt(problem, arch) != nullptr) return plan_simt(problem, arch);
-  return plan_gemm4_tiles(problem, arch, why_ragged(problem) != nullptr);
+  return plan_gemm4_tiles(problem, arch, problem.experts > 0 || why_ragged(problem) != nullptr);
 }
 
 Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "layout/gemm4_tiles.h"
+#include "plan/gemm_problem.h"
 #include "plan/plan.h"
 
 namespace wavefit {
@@ -24,6 +25,7 @@ struct Gemm4Problem {
   int extra_workgroup;      // 1 or -1 overrides Arch::resonates
   bool aligned_weight;      // the packed bytes start on 16
   bool vector_activations;  // rows of `a` are contiguous, do not overlap and start on 16 bytes
+  int experts = 0;          // each with N rows, among which offsets divide the tokens
 
   bool operator==(const Gemm4Problem&) const = default;
 };
@@ -46,6 +48,11 @@ struct Gemm4Plan : Plan {
 // Why the product goes to the main loops of the GEMM family, or null if it is for the kernels that
 // plan_gemm4 chooses from.
 const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch);
+
+// The problem of 4-bit experts with few tokens each, or nothing if the main loops take them. The
+// packed bytes must start on 16, and the result be new and of the activations' type.
+std::optional<Gemm4Problem> streamed_experts(const GemmProblem& grouped, int block_size,
+                                             bool vector_activations, const Arch& arch);
 
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
 Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);

@@ -78,7 +78,8 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
       (wgmma ? kWgmmaStart : kMmaStart + kMmaStartPerWarp * schedule.warps.count()) +
       steps * (wgmma ? wgmma_step(plan) : mma_step(problem, plan, tokens)) +
       kPerSharedSum * tokens * schedule.group_rows * slices;
-  const double read = kBytesPerWeight * problem.n * problem.k / arch.bytes_per_us;
+  const double read =
+      kBytesPerWeight * problem.n * problem.k * plan.launches[0].grid.y / arch.bytes_per_us;
   const double loss = (wgmma ? kWgmmaShortRunLoss : kMmaShortRunLoss) / slices;
   const double memory = read * (1 + loss) + kMemoryPerWave * waves;
   const double partial_sums = static_cast<double>(problem.m) * problem.n * schedule.splits;

@@ -1,5 +1,6 @@
 #include "plan/gemm4_tiles.h"
 
+#include <cmath>
 #include <limits>
 #include <optional>
 
@@ -44,7 +45,7 @@ constexpr int kSliceCounts[] = {1, 2, 3, 4, 6, 8, 12};
 constexpr int64_t kMaxPartialSumBytes = 16 << 20;
 constexpr int64_t kMaxShiftedTokenBytes = 15'000'000;
 constexpr int kMostPhasedTokens = 128;
-constexpr int kMostScattered = 1 << 16;  // results that are quicker to store singly than to join
+constexpr int kMostScattered = 1 << 15;  // results that are quicker to store singly than to join
 constexpr int kLeastGroupRows = 16;
 constexpr int kInvariantReferenceTokens = 32;
 
@@ -65,6 +66,20 @@ int64_t partial_sum_bytes(const Gemm4Problem& problem, Gemm4Method method, int s
   return 4 * round_up(problem.m, granule) * problem.n * splits;
 }
 
+// Tokens that come at random leave some experts idle, and give a few more than one tile.
+int64_t likely_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
+  const auto tokens = static_cast<double>(problem.m);
+  const double busy = problem.experts * (1 - std::pow(1 - 1.0 / problem.experts, tokens));
+  const double further = (tokens - busy) / (2 * tile_tokens) * tokens / (busy * tile_tokens);
+  return lesser(static_cast<int64_t>(std::ceil(busy + further)), problem.m);
+}
+
+// Whatever the offsets are, and with the tokens past the last.
+int most_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
+  const int64_t padded = problem.m + int64_t{problem.experts + 1} * (tile_tokens - 1);
+  return static_cast<int>(lesser(padded / tile_tokens, problem.m));
+}
+
 class Search {
  public:
   Search(const Gemm4Problem& problem, const Arch& arch, std::optional<SumOrder> order,
@@ -77,7 +92,9 @@ class Search {
       const bool narrower_holds_all = narrower != nullptr && narrower->method == candidate.method &&
                                       narrower->tokens >= problem_.m;
       narrower = &candidate;
-      if (narrower_holds_all || (candidate.tokens == 8 && problem_.m > 8)) continue;
+      if (narrower_holds_all || (candidate.tokens == 8 && problem_.m > 8 && problem_.experts == 0))
+        continue;
+      if (problem_.experts > 0 && candidate.tokens > kMostExpertTokens) continue;
       if (!suits(candidate.method, ragged)) continue;
       if (order_ && order_->method != candidate.method) continue;
       for (const int splits : kSplitCounts) {
@@ -102,7 +119,7 @@ class Search {
   }
 
   [[nodiscard]] bool may_join(Gemm4Method method, int splits) const {
-    return !problem_.batch_invariant && problem_.m <= kMaxGridY &&
+    return !problem_.batch_invariant && problem_.experts == 0 && problem_.m <= kMaxGridY &&
            partial_sum_bytes(problem_, method, splits) <= kMaxPartialSumBytes;
   }
 
@@ -116,7 +133,9 @@ class Search {
     const int split_depth = round_up(ceil_div(depth, splits), step_depth);
     if ((splits - 1) * int64_t{split_depth} >= problem_.k) return std::nullopt;
 
-    const int64_t token_tiles = ceil_div(problem_.m, candidate.tokens);
+    const bool has_experts = problem_.experts > 0;
+    const int64_t token_tiles = has_experts ? likely_expert_tiles(problem_, candidate.tokens)
+                                            : ceil_div(problem_.m, candidate.tokens);
     const int64_t copies = token_tiles * splits * phases;
     const int64_t rows = ceil_div(problem_.n, phases);
     const int64_t fewest = ceil_div(rows, most_rows);
@@ -131,12 +150,13 @@ class Search {
     plan.joins = splits > 1 || (phased && phases > 1 && problem_.m * problem_.n > kMostScattered &&
                                 may_join(candidate.method, 1));
     plan.tile_tokens = candidate.tokens;
-    plan.schedule.token_tiles = static_cast<int>(token_tiles);
+    plan.schedule.token_tiles = has_experts ? 1 : static_cast<int>(token_tiles);
     plan.schedule.splits = splits;
     plan.schedule.group_rows = static_cast<int>(group_rows);
     plan.schedule.split_depth = split_depth;
     plan.launches[0].kernel = for_type(candidate.bf16_kernel, problem_.type);
-    plan.launches[0].grid = {static_cast<int>(workgroups)};
+    const auto down = static_cast<int>(has_experts ? token_tiles : 1);
+    plan.launches[0].grid = {static_cast<int>(workgroups / down), down};
     plan.launch_count = 1;
     return plan;
   }
@@ -228,11 +248,13 @@ void add_gemm4_helpers(Gemm4Plan& plan, const Gemm4Problem& problem) {
 
 // Every phase must have a row, or a map's rows would not all start on 16 bytes.
 bool can_phase(const Gemm4Problem& problem, const Arch& arch) {
-  return arch.has_wgmma && problem.block_size >= kWgmmaSpan && problem.n >= kWgmmaSpan &&
-         !problem.batch_invariant && problem.m <= kMostPhasedTokens &&
-         shifted_token_bytes(problem) <= kMaxShiftedTokenBytes &&
-         (problem.m <= 32 ||
-          partial_sum_bytes(problem, Gemm4Method::kPhased, 1) <= kMaxPartialSumBytes);
+  if (!arch.has_wgmma || problem.block_size < kWgmmaSpan || problem.n < kWgmmaSpan ||
+      problem.batch_invariant || (problem.experts == 0 && problem.m > kMostPhasedTokens) ||
+      shifted_token_bytes(problem) > kMaxShiftedTokenBytes)
+    return false;
+  // With more tokens, results that no kernel joins are too slow to store.
+  return problem.experts > 0 || problem.m <= 32 ||
+         partial_sum_bytes(problem, Gemm4Method::kPhased, 1) <= kMaxPartialSumBytes;
 }
 
 Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {
@@ -254,6 +276,7 @@ Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool r
   if (arch.launches_early && main.grid.count() <= arch.compute_units) {
     main.shared_bytes = greater(main.shared_bytes, arch.shared_bytes / 2 + 512);
   }
+  if (problem.experts > 0) main.grid.y = most_expert_tiles(problem, plan.tile_tokens);
   add_gemm4_helpers(plan, problem);
   return plan;
 }

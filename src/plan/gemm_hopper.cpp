@@ -81,10 +81,10 @@ RingShape ring_of_boxes(int lines, int box_lines) {
 }
 
 // Rows past a tensor's end are slow to copy, so a box holds no more lines than there are.
-RingShape left_ring(const GemmProblem& problem, LeftSource source) {
+RingShape left_ring(const GemmProblem& problem, const Choice& choice) {
+  const LeftSource source = choice.source;
   if (source == LeftSource::kRealigned)
-    return {2, by_lines(problem.left) ? RealignedSlot<true>::kBytes : RealignedSlot<false>::kBytes,
-            0};
+    return {3, kPhases * RealignedSlot{by_lines(problem.left), choice.narrow}.box_bytes(), 0};
   if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
   if (source == LeftSource::kShifted)
     return {2, by_lines(problem.left) ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes, 0};
@@ -118,7 +118,7 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
       .narrow = choice.narrow,
       .block_scales = block_scales_of(problem),
       .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.right.type)),
-      .left = left_ring(problem, choice.source),
+      .left = left_ring(problem, choice),
       .right = right_ring(problem, choice),
       .balances = false,
       .streams_out = problem.is_grouped()};
@@ -131,7 +131,7 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
     shape.left.read_once = problem.columns <= 8 * problem.batches;
   // Shifting a slot takes about as long as multiplying half of it.
   const int slot_steps =
-      shape.decodes() ? FourBitSlot::kSteps / (choice.source == LeftSource::kShifted ? 2 : 1) : 1;
+      left_slot_steps(problem, shape) / (choice.source == LeftSource::kShifted ? 2 : 1);
   const int room = room_for(shape, arch);
   const auto grow = [&](RingShape& ring) {
     const bool fits = ring.slots < RingShape::kMostSlots && shape.bytes() + ring.slot_bytes <= room;
@@ -315,6 +315,12 @@ int units_for_clusters(int size, const Arch& arch) {
   constexpr int kOf132[] = {132, 132, 132, 114, 120, 96, 96, 96, 96};
   static_assert(std::size(kOf132) == HopperShape::kMostJoined + 1);
   return arch.compute_units * kOf132[size] / 132;
+}
+
+int left_slot_steps(const GemmProblem& problem, const HopperShape& shape) {
+  if (shape.source == LeftSource::kRealigned)
+    return RealignedSlot{by_lines(problem.left), shape.narrow}.steps();
+  return shape.decodes() ? FourBitSlot::kSteps : 1;
 }
 
 bool shifts_weight(const GemmProblem& problem, const Arch& arch) {

@@ -14,6 +14,9 @@ std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch&
 // How many compute units clusters of this size can fill.
 int units_for_clusters(int size, const Arch& arch);
 
+// How many steps one slot of the left operand holds.
+int left_slot_steps(const GemmProblem& problem, const HopperShape& shape);
+
 // Whether this loop takes the problem's 4-bit weight though its stored rows are not aligned.
 bool shifts_weight(const GemmProblem& problem, const Arch& arch);
 

@@ -18,15 +18,13 @@ struct SourceCosts {
   double element_bytes;
   double fetch_factor;  // on its requests to L2
   double memory_factor;
-  int slot_steps;
 };
 
 // In the order of LeftSource.
-constexpr SourceCosts kSources[] = {
-    {0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0, 1},
-    {0.653, 1.0, 1.75, 0.00295, 2.0, 2.41, 1.13, 1},
-    {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0, FourBitSlot::kSteps},
-    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0, FourBitSlot::kSteps}};
+constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
+                                    {0.653, 1.0, 1.75, 0.00295, 2.0, 2.41, 1.13},
+                                    {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
+                                    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0}};
 constexpr double kWarpStepPerColumn = 0.0046;
 constexpr double kPromotedStepPerColumn = 0.00273;
 constexpr double kLeastPromotedStep = 0.267;
@@ -43,6 +41,7 @@ constexpr double kJoin = 1.33;
 constexpr double kJoinPerByte = 0.49e-6;
 constexpr double kClusterJoinPerColumn = 0.0129;
 constexpr double kClusterJoinPerPart = 0.132;
+constexpr double kLargeCluster = 0.7;  // of more than four
 constexpr double kMemoryFactor = 1.15;
 constexpr double kSecondRead = 0.25;   // of an operand that several workers read, from memory
 constexpr double kEarlyFetch = 0.972;  // on the time in memory
@@ -89,7 +88,8 @@ class Estimate {
                           schedule_.split_tiles * schedule_.splits;
     }
     if (shape_.joins)
-      time += kClusterJoinPerColumn * width_ + kClusterJoinPerPart * schedule_.splits;
+      time += kClusterJoinPerColumn * width_ + kClusterJoinPerPart * schedule_.splits +
+              (schedule_.splits > 4 ? kLargeCluster : 0.0);
     if (plan_.left_copy) time += kCopy + moving(2 * left * batches / used);
     if (plan_.right_copy) time += kCopy + moving(2 * right);
     return time;
@@ -133,7 +133,8 @@ class Estimate {
     const double fetch = kStepPerByte * bytes * sharing * lesser(workgroups_, arch_.compute_units) /
                          arch_.compute_units;
     const bool holds_a_slot = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
-    const int slots = lesser(shape_.left.slots * source_.slot_steps, shape_.right.slots);
+    const int slots =
+        lesser(shape_.left.slots * left_slot_steps(problem_, shape_), shape_.right.slots);
     const double latency = kCopyLatency / (slots - (holds_a_slot ? 1 : 0));
     return kTile + greater(overlapped(overlapped(multiply, least), fetch), latency) *
                        std::ceil(depth * narrowing() / HopperTile::kDepth);

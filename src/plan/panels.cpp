@@ -32,10 +32,10 @@ bool is_one_product(const GemmProblem& problem) {
   return problem.batches == 1 && !problem.is_grouped();
 }
 
-// A copy of them takes at most half the room, whichever axis it pads.
-int tokens_at_a_time(const GemmProblem& problem) {
+// Their copy leaves half the room to a panel, if there is one, whichever axis it pads.
+int tokens_at_a_time(const GemmProblem& problem, bool has_panel) {
   if (problem.right.aligned || !is_one_product(problem)) return problem.columns;
-  const int64_t most = kRoomBytes / 2 / line_bytes(problem);
+  const int64_t most = kRoomBytes / (has_panel ? 2 : 1) / line_bytes(problem);
   return even_share(problem.columns, problem.right.contiguous == Contiguous::kLines
                                          ? most / kLineElements * kLineElements
                                          : most);
@@ -51,7 +51,7 @@ bool needs_panels(const GemmProblem& problem, const Arch& arch) {
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
   PanelPlan plan;
   plan.lines = problem.rows;
-  plan.tokens = tokens_at_a_time(problem);
+  plan.tokens = tokens_at_a_time(problem, !loop_decodes(problem, arch));
   if (!loop_decodes(problem, arch)) {
     const int64_t copy =
         problem.right.aligned ? 0 : copy_bytes(problem.right, plan.tokens, problem.depth);

@@ -67,9 +67,9 @@ Explanation explain_quantize8(const Quantize8Problem& problem, const Arch& arch)
   if (plan.launch_count == 0) return text;
   text.parameters = {{"regions", plan.grid.count}, {"team_threads", plan.grid.team_threads}};
   text.reasons.push_back(
-      plan.launch_count > 1 ? "one scale for the tensor takes a pass to measure and a pass to round"
-                            : concat(plan.grid.team_threads,
-                                     " threads measure each region, then round it from the cache"));
+      plan.launch_count > 1
+          ? "one scale for the tensor takes a pass to measure and a pass to round"
+          : concat(plan.grid.team_threads, " threads measure each region, then round it"));
   return text;
 }
 

@@ -9,7 +9,9 @@
 namespace wavefit {
 
 const char* tuning_op(const GemmProblem& problem);
-inline const char* tuning_op(const Gemm4Problem& /*problem*/) { return "gemm4"; }
+inline const char* tuning_op(const Gemm4Problem& problem) {
+  return problem.experts > 0 ? "grouped" : "gemm4";
+}
 inline const char* tuning_op(const Permutation& /*problem*/) { return "transpose"; }
 
 // A key has no shape if rows for shapes do not apply. They were timed for plain calls, so a list,

@@ -43,7 +43,7 @@ def parse_problem(op: str, dtype: str, shape: str, detail: str) -> Problem:
             options[_COUNTS[name]] = parse_count(value)
         elif name == "perm":
             options["perm"] = parse_perm(value)
-        elif name != "unaligned":  # which follows from the shape
+        elif name not in ("unaligned", "streamed"):  # which follow from the shape
             known = ", ".join([*_WORDS, *(f"{name}=" for name in (*_COUNTS, "perm"))])
             raise ValueError(f"detail has {word!r}, but its words are {known}")
     if "wgrad" in words:  # the shape is the forward pass's

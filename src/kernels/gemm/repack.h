@@ -10,8 +10,9 @@ namespace wavefit {
 // The whole of a kernel whose threads take the indices up to `count` in turn.
 template <class Visit>
 WF_DEVICE void stride_over(int64_t count, const Visit& visit) {
-  isa::let_next_kernel_start();
+  // The other way round, the next kernel would crowd the units that the earlier one leaves first.
   isa::wait_for_earlier_kernels();
+  isa::let_next_kernel_start();
   const int64_t step = int64_t{isa::grid_x()} * kGemmHelperThreads;
   WF_NO_UNROLL
   for (int64_t i = int64_t{isa::workgroup_x()} * kGemmHelperThreads + isa::thread_x(); i < count;

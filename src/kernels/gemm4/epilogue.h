@@ -23,6 +23,13 @@ WF_DEVICE void share_sums(const Vector<float, 4> (&sums)[TokenTiles], const Gemm
   }
 }
 
+WF_DEVICE Bias bias_of(const Gemm4TileParams& p, int expert) {
+  if (expert == 0) return p.bias;
+  if (expert == Gemm4Tile::kNoExpert || p.bias.data == nullptr) return {};
+  const int64_t offset = expert * p.experts.bias_stride * size_of(p.bias.type);
+  return {static_cast<const char*>(p.bias.data) + offset, p.bias.stride, p.bias.type};
+}
+
 // Adds the slices in order and writes the result, or the split's partial sums. Warps share out
 // runs of 32 rows by `Batch` tokens.
 template <class T, int Batch>
@@ -30,6 +37,7 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
                           const SumMap& map) {
   const WarpGrid warps = p.schedule.warps;
   const bool split = p.schedule.splits > 1;
+  const Bias biases = bias_of(p, tile.expert);
   const int runs = ceil_div(tile.rows, kWarpSize);
   int run = place.warp(warps);
   WF_NO_UNROLL
@@ -38,9 +46,10 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
     for (; run < runs; run += warps.count()) {
       const int row = run * kWarpSize + place.lane;
       if (row >= tile.rows) continue;
-      const int column = tile.phase.row(tile.first_row + row);
+      const int column =
+          tile.phase.row(tile.first_row + row) - greater(tile.expert, 0) * p.experts.rows;
       const int count = tile.tokens - first;
-      const float bias = split ? 0.0F : load_bias(p.bias, column);
+      const float bias = split ? 0.0F : load_bias(biases, column);
       float totals[Batch] = {};
       WF_NO_UNROLL
       for (int slice = 0; slice < warps.slices; ++slice) {

@@ -14,9 +14,18 @@ struct Gemm4Params : Gemm4Operands {
   bool vector_activations;  // rows of `a` are contiguous and start on 16 bytes
 };
 
+// The weight's rows are those of each expert in turn, and `ends` divides the tokens among them.
+struct Gemm4Experts {
+  const int32_t* ends;  // null if there are no experts
+  int count;
+  int rows;
+  int64_t bias_stride;
+};
+
 struct Gemm4TileParams : Gemm4Params {
   TileSchedule schedule;
   float* partial_sums;  // [splits, m, n] or PhasedSums; null if no kernel joins them
+  Gemm4Experts experts;
 };
 
 struct Gemm4WgmmaParams : Gemm4TileParams {

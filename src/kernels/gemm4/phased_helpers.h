@@ -16,12 +16,14 @@ struct Gemm4ShiftTokens {
   WF_DEVICE static void run(const Params& p) {
     const int line_vectors = p.shifted.pitch / 8;
     const int vectors = p.tokens * line_vectors;
+    isa::let_next_kernel_start();  // which takes whole units, so it cannot crowd them
     stride_over(vectors, [&](int64_t index) {
       const int token = static_cast<int>(index) / line_vectors;
-      const auto* line = reinterpret_cast<const uint8_t*>(p.a.at<uint16_t>(token, 0));
-      const int64_t byte = 16 * (index - int64_t{token} * line_vectors);
-      const Words<4> before = read_line_vector(line, p.a.column_stride, p.k, 2, byte - 16);
-      const Words<4> own = read_line_vector(line, p.a.column_stride, p.k, 2, byte);
+      const int first = 8 * (static_cast<int>(index) - token * line_vectors);
+      // Single elements, all at once, since the wait for memory is most of this kernel's time.
+      const auto* line = p.a.at<uint16_t>(token, 0);
+      const Words<4> before = gather_vector(line, p.a.column_stride, first - 8, p.k);
+      const Words<4> own = gather_vector(line, p.a.column_stride, first, p.k);
       Words<4>* target = static_cast<Words<4>*>(p.copies) + index;
       isa::store(target, own);
       WF_NO_UNROLL

@@ -9,6 +9,8 @@ namespace wavefit {
 
 // Positions along K count from the start of the phase's lead.
 struct Gemm4Tile {
+  static constexpr int kNoExpert = -1;  // so the result is zero
+
   RowPhase phase;
   int first_row;  // within the phase
   int rows;       // none, at times, in the last group of a phase
@@ -17,6 +19,7 @@ struct Gemm4Tile {
   int split;
   int k_begin;
   int k_end;
+  int expert = 0;
 
   // Rows past the last repeat it, and their sums are dropped.
   [[nodiscard]] WF_DEVICE uint32_t first_chunk(int row) const {

@@ -5,11 +5,13 @@
 // producer warp that keeps a ring of stages full of packed bytes, activations and decoded scales.
 // Scales multiply the fp32 sums of each span, so only the codebook is rounded to 16 bits.
 //
-// If `Phased`, K is any size and a tile's rows are of one phase: see layout/row_phases.h.
+// If `Phased`, K is any size and a tile's rows are of one phase: see layout/row_phases.h. The
+// narrow ones of those kernels also take experts.
 #pragma once
 
 #include "isa/hopper.h"
 #include "kernels/gemm4/epilogue.h"
+#include "kernels/gemm4/expert_tile.h"
 #include "kernels/gemm4/pair_table.h"
 #include "kernels/gemm4/wgmma_boxes.h"
 #include "kernels/scales.h"
@@ -25,9 +27,13 @@ class Gemm4Wgmma {
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    const Gemm4Tile tile = find_tile(p, Tokens, kWgmmaSpan, Phased ? p.phases : 1);
-    if (Phased && tile.rows <= 0) return;
     const int barriers = isa::shared_base();
+    Gemm4Tile tile = find_tile(p, Tokens, kWgmmaSpan, Phased ? p.phases : 1);
+    if (Phased && Tokens <= kMostExpertTokens && p.experts.ends != nullptr) {
+      isa::wait_for_earlier_kernels();
+      move_to_expert<Tokens>(tile, p, barriers + WgmmaSharedMap::kScratch);
+    }
+    if (Phased && tile.rows <= 0) return;
     const int base = barriers + WgmmaSharedMap::kBarrierBytes;  // of the tables, and later the sums
     const WgmmaSharedMap map(Tokens, p.schedule.group_rows, p.schedule.stages, barriers);
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
@@ -170,7 +176,7 @@ class Gemm4Wgmma {
            k += step_depth, cursor.advance(p.schedule.stages)) {
         isa::wait_for_phase(map.full_barrier(place.slice, cursor.stage), cursor.parity);
         multiply(sums, unscaled, table, map, place, map.stage(place.slice, cursor.stage),
-                 16 * place.row_warp < tile.rows);
+                 16 * place.row_warp < tile.rows, tile.k_end - k);
         isa::arrive(map.empty_barrier(place.slice, cursor.stage));
       }
     }
@@ -207,7 +213,7 @@ class Gemm4Wgmma {
   // A warp with no rows still takes part in its warpgroup's wgmma, but reads nothing.
   WF_DEVICE static void multiply(Sums& sums, Sums& unscaled, const PairTable& table,
                                  const WgmmaSharedMap& map, const WarpPlace& place, int stage,
-                                 bool reads) {
+                                 bool reads, int depth) {
     const unsigned row = place.lane / 4;
     const int weights = stage + (16 * place.row_warp + row) * kBoxRowBytes + row * kChunkBytes;
     const int scales =
@@ -218,6 +224,7 @@ class Gemm4Wgmma {
     // Unrolled, the wide tiles would run out of registers.
     WF_UNROLL_BY(Tokens >= 32 ? 1 : kWgmmaSpans)
     for (int span = 0; span < kWgmmaSpans; ++span) {
+      if (Phased && span * kWgmmaSpan >= depth) break;
       if (reads) {
         decode_span(a, table, place.lane, weights, span);
         scale = isa::load_shared<Vector<float, 2>>(scales + 64 * span);

@@ -5,7 +5,7 @@
 
 namespace wavefit {
 
-template <class T, bool ByLines>
+template <class T, bool ByLines, bool Narrow>
 class BoxedLeft {
  public:
   static constexpr int kFeederWarps = 1;

@@ -46,13 +46,13 @@ WF_DEVICE void look_up_half_step(uint32_t (&codes)[8], int address, int octet_by
 
 // Stored rows run along the depth, or along the lines if `ByLines`. A box holds 128 bytes of 128
 // such rows, or 64 bytes of 256. Two warps decode its scales, and the first also starts its copy.
-template <class T, bool ByLines>
+template <class T, bool ByLines, bool Narrow>
 class FourBitLeft {
  public:
   static constexpr int kFeederWarps = kFourBitFeeders;
   static constexpr int kSlotSteps = FourBitSlot::kSteps;
   static constexpr bool kHasMap = true;
-  static constexpr bool kHasRowScales = !ByLines;
+  static constexpr bool kHasRowScales = Narrow && !ByLines;
   using Params = HopperParams;
   using Slice = Words<4>;
 
@@ -199,7 +199,7 @@ class FourBitLeft {
         WF_UNROLL
         for (int i = 0; i < kCount; ++i)
           scales[i] = i * kRowStep < rows ? scales[i] * p.scale_factor : 0.0F;
-        if (!kHasRowScales || !p.shape.narrow) {
+        if constexpr (!kHasRowScales) {
           WF_UNROLL
           for (float& scale : scales) scale = bit_cast<float>(isa::split_in_two<T>(scale));
         }

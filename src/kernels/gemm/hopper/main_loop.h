@@ -17,11 +17,13 @@
 
 namespace wavefit {
 
-template <class T, int MostWidth, template <class, bool> class Source, bool LeftByLines,
+template <class T, int MostWidth, template <class, bool, bool> class Source, bool LeftByLines,
           bool RightByLines>
 class HopperGemm {
+  using Left = Source<T, LeftByLines, MostWidth == HopperTile::kNarrow>;
+
  public:
-  using Params = typename Source<T, LeftByLines>::Params;
+  using Params = typename Left::Params;
   static constexpr int kMaxThreads = HopperTile::kThreads;
   static constexpr int kMinResident = MostWidth == HopperTile::kNarrow ? 2 : 1;
 
@@ -59,7 +61,6 @@ class HopperGemm {
   }
 
  private:
-  using Left = Source<T, LeftByLines>;
   static constexpr int kConsumers = HopperTile::kConsumerWarps;
   static constexpr bool kWide = MostWidth == HopperTile::kWide;
   static constexpr bool kPromotes = requires { requires T::kPromotes; };

@@ -1,6 +1,6 @@
 // A left operand whose stored rows start anywhere. Rows eight apart start at the same place in a
 // vector, so each of the eight phases is a tensor that the copy engine can read, in boxes that are
-// a vector longer. The consumers shift them into registers.
+// a little longer. The consumers shift them into registers.
 #pragma once
 
 #include "isa/wide_wgmma.h"
@@ -9,11 +9,11 @@
 namespace wavefit {
 
 // Stored rows run along the depth, or along the lines if `ByLines`.
-template <class T, bool ByLines>
+template <class T, bool ByLines, bool Narrow>
 class RealignedLeft {
  public:
   static constexpr int kFeederWarps = 1;
-  static constexpr int kSlotSteps = 1;
+  static constexpr int kSlotSteps = RealignedSlot{ByLines, Narrow}.steps();
   static constexpr bool kHasMap = false;
   using Params = RealignedParams;
   using Slice = Words<4>;
@@ -28,21 +28,22 @@ class RealignedLeft {
       int starts[kPhases];
       WF_UNROLL
       for (int phase = 0; phase < kPhases; ++phase)
-        starts[phase] = ((batch_start + lead_of(p, 0, phase)) & -kPhases) - Slot::head_start(phase);
+        starts[phase] = ((batch_start + lead_of(p, 0, phase)) & -kPhases) - head_start(phase);
       const uint64_t policy = isa::cache_policy(p.shape.left.read_once);
       const bool copies = isa::elected();
       WF_NO_UNROLL
-      for (int k = tile.depth_begin; k < tile.depth_end; k += HopperTile::kDepth, ring.advance()) {
+      for (int k = tile.depth_begin; k < tile.depth_end;
+           k += kSlotSteps * HopperTile::kDepth, ring.advance()) {
         const int element = ByLines ? tile.row : k;
         const auto row = static_cast<int>(static_cast<unsigned>(ByLines ? k : tile.row) / kPhases);
         ring.wait_until_empty();
         if (copies && tile.rows > 0) {
           WF_UNROLL
           for (int phase = 0; phase < kPhases; ++phase)
-            isa::copy_box(ring.slot() + phase * Slot::kBoxBytes, p.phase_maps[phase],
+            isa::copy_box(ring.slot() + phase * kBoxBytes, p.phase_maps[phase],
                           {starts[phase] + element, row}, ring.full(), policy);
         }
-        if (copies) isa::arrive_expecting(ring.full(), tile.rows > 0 ? Slot::kBytes : 0);
+        if (copies) isa::arrive_expecting(ring.full(), tile.rows > 0 ? kPhases * kBoxBytes : 0);
         isa::warp_barrier();
       }
     });
@@ -50,7 +51,7 @@ class RealignedLeft {
 
   WF_DEVICE RealignedLeft(const HopperParams& /*p*/, int /*base*/, int warp) : warp_(warp) {}
 
-  // Lanes that load together must not meet in a bank. So along the depth, each half of a warp's
+  // Few lanes that load together may meet in a bank. So along the depth, each half of a warp's
   // rows is one phase, and put_in_order undoes that. Along the lines, a lane's two elements come
   // from two phases, whose head starts keep the lanes apart.
   WF_DEVICE void start(const HopperParams& p, const GemmTile& tile) {
@@ -59,26 +60,26 @@ class RealignedLeft {
     for (int i = 0; i < 2; ++i) {
       const int phase = 2 * static_cast<int>(ByLines ? lane % 4 : warp_ % 4U) + i;
       const int lead = lead_of(p, tile.batch, phase);
-      const int element = ByLines ? Slot::head_start(phase) + lead + 16 * warp_ + lane / 4
-                                  : lead / 2 * 2 + lane % 4 * 2;
+      const int element =
+          ByLines ? head_start(phase) + lead + 16 * warp_ + lane / 4 : lead / 2 * 2 + lane % 4 * 2;
       const int row = ByLines ? 0 : warp_ / 4 * 8 + static_cast<int>(lane / 4);
-      offsets_[i] = isa::pinned(phase * Slot::kBoxBytes + row * Slot::kPitch + 2 * element);
+      offsets_[i] = isa::pinned(phase * kBoxBytes + row * kPitch + 2 * element);
       odd_[i] = isa::uniform(lead % 2) != 0;
     }
     depth_left_ = isa::uniform(tile.depth_end - tile.depth_begin);
   }
 
-  WF_DEVICE void read(Slice (&slices)[2], int slot, int /*step*/, int first_slice) {
+  WF_DEVICE void read(Slice (&slices)[2], int slot, int step, int first_slice) {
     WF_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int octet = 2 * first_slice + i / 2;
       uint32_t& pair = slices[i / 4][i % 4];
       if constexpr (ByLines) {
-        const int address = slot + octet * Slot::kPitch + i % 2 * 16;
+        const int address = slot + octet * kPitch + i % 2 * 16;
         pair = isa::permute_bytes(isa::load_shared<uint16_t>(address + offsets_[0]),
                                   isa::load_shared<uint16_t>(address + offsets_[1]), 0x5410);
       } else {
-        const int address = slot + offsets_[i % 2] + octet * 16;
+        const int address = slot + step * kBoxRowBytes + offsets_[i % 2] + octet * 16;
         pair = isa::load_shared<uint32_t>(address);
         if (odd_[i % 2])
           pair = isa::funnel_shift(pair, isa::load_shared<uint32_t>(address + 4), 16);
@@ -122,7 +123,12 @@ class RealignedLeft {
   }
 
  private:
-  using Slot = RealignedSlot<ByLines>;
+  static constexpr int kPitch = RealignedSlot{ByLines, Narrow}.pitch();
+  static constexpr int kBoxBytes = RealignedSlot{ByLines, Narrow}.box_bytes();
+
+  WF_DEVICE static int head_start(int phase) {
+    return RealignedSlot{ByLines, Narrow}.head_start(phase);
+  }
 
   // How many elements into a vector the stored rows of this phase start.
   WF_DEVICE static int lead_of(const HopperParams& p, int batch, int phase) {

@@ -88,11 +88,11 @@ struct RowScales {
   }
 };
 
-template <class T, bool ByLines>
-class ScaledLeft : public BoxedLeft<T, ByLines> {
+template <class T, bool ByLines, bool Narrow>
+class ScaledLeft : public BoxedLeft<T, ByLines, Narrow> {
  public:
   static constexpr int kFeederWarps = T::kPromotes ? 2 : 1;
-  using BoxedLeft<T, ByLines>::BoxedLeft;
+  using BoxedLeft<T, ByLines, Narrow>::BoxedLeft;
 
   WF_DEVICE static int arrivals(const HopperParams& p) {
     return p.shape.block_scales == BlockScales::kNone ? 1 : 2;
@@ -101,16 +101,14 @@ class ScaledLeft : public BoxedLeft<T, ByLines> {
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& foreseen,
                              int thread) {
     if (!T::kPromotes || isa::uniform(thread / kWarpSize) == 0)
-      return BoxedLeft<T, ByLines>::feed(p, base, foreseen, thread);
+      return BoxedLeft<T, ByLines, Narrow>::feed(p, base, foreseen, thread);
     Ring ring = left_ring(p.shape, base);
     for_each_job(base, foreseen, [&](const GemmTile& tile) {
       if (p.shape.block_scales == BlockScales::kNone) return;
-      if (p.shape.block_scales == BlockScales::kByRow) {
+      if (!Narrow && p.shape.block_scales == BlockScales::kByRow) {
         feed_scales<RowScales>(p, tile, ring);
-      } else if (p.shape.narrow) {
-        feed_scales<ColumnScales<HopperTile::kNarrow>>(p, tile, ring);
       } else {
-        feed_scales<ColumnScales<HopperTile::kWide>>(p, tile, ring);
+        feed_scales<ColumnScales<Narrow ? HopperTile::kNarrow : HopperTile::kWide>>(p, tile, ring);
       }
     });
   }

@@ -7,7 +7,7 @@
 
 namespace wavefit {
 
-template <class T, bool ByLines>
+template <class T, bool ByLines, bool Narrow>
 class ShiftedLeft {
  public:
   static constexpr int kFeederWarps = kFourBitFeeders;
@@ -46,7 +46,8 @@ class ShiftedLeft {
     for (int i = 0; i < 8; ++i) {
       const unsigned row = lane / 4 + (ByLines ? i / 2 * 8 : 16 * warp + i % 2 * 8);
       const unsigned place = lane % 4 * 2 + (ByLines ? warp % 2 * 16 + i % 2 * 8 : i / 2 * 8);
-      const unsigned element = (first + row * Feeder::stride_of(p)) % kChunkElements + place;
+      const unsigned element =
+          (first + row * stored_row_stride(p, ByLines)) % kChunkElements + place;
       const uint32_t choice = (element < kChunkElements ? 0x10 : 0x32) |
                               (element + 1 < kChunkElements ? 0x1000 : 0x3200);
       choices_[i / 2] = i % 2 == 0 ? choice : isa::pinned(choices_[i / 2] | choice << 16);

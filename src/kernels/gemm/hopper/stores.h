@@ -74,6 +74,18 @@ class WarpStores {
     job_ = job;
     queue_barrier_ = queue_barrier;
     column_ = 0;
+    if (MostWidth == HopperTile::kWide && taken.path == StorePath::kShiftedVectors) {
+      lane_ = isa::fresh_lane();
+      if (target.row_major) {
+        store_shifted_rows(target);
+      } else {
+        store_shifted_columns(target);
+      }
+      release(queue_barrier_);
+      job_ = kNoJob;
+      isa::clear(sums);  // which lends their registers to those stores
+      return;
+    }
     if constexpr (Prompt > 0) {
       WF_NO_UNROLL
       while (job_ != kNoJob && column_ < Prompt * kChunkColumns) store_next_chunk<0, Prompt>();
@@ -85,9 +97,7 @@ class WarpStores {
   WF_DEVICE void store_next_chunk() {
     lane_ = isa::fresh_lane();
     const Job& job = Job::at(job_);
-    if (job.target.row_major && shifts(job)) {
-      store_shifted_rows<First, End>(job);
-    } else if (job.target.row_major) {
+    if (job.target.row_major) {
       store_rounded<true, First, End>(job);
     } else {
       store_rounded<false, First, End>(job);
@@ -107,10 +117,6 @@ class WarpStores {
   static constexpr int kChunkPairs = kChunkColumns / 4;
 
   static constexpr int kFirstTeam = 2;  // the left operand's source has the barriers before it
-
-  WF_DEVICE static bool shifts(const Job& job) {
-    return MostWidth == HopperTile::kWide && job.path == StorePath::kShiftedVectors;
-  }
 
   // Each place is a lane's part and a constant one, which share no bits.
   [[nodiscard]] WF_DEVICE int rounded_at(int own, int constant) const {
@@ -163,42 +169,45 @@ class WarpStores {
     isa::warp_barrier();
   }
 
-  template <int First, int End>
-  WF_DEVICE void store_shifted_rows(const Job& job) const {
+  WF_DEVICE void store_shifted_rows(const TileTarget& target) const {
     using Lines = UnalignedLines<true>;
-    const int length = job.target.length;
-    const int end =
-        column_ + kChunkColumns < length ? column_ + kChunkColumns : length + Lines::kWindow - 1;
-    WF_NO_UNROLL
-    for (int column = column_; column < end; column += Lines::kWindow) {
-      stage_rounded<true, First, End, Lines::kWindow>(column);
-      const Lines lines(job.target, first_row_, 0, staging_);
+    const Lines lines(target, isa::opaque(first_row_), 0, isa::opaque(staging_));
+    const int length = target.length;
+    WF_UNROLL
+    for (int column = 0; column <= MostWidth; column += Lines::kWindow) {
+      isa::warp_barrier();
+      if (column < length) stage_rounded<true, 0, kChunks, Lines::kWindow>(column);
       lines.store_window(column);
       if (column == 0) lines.store_end(false);
-      if (column < length && length <= column + Lines::kWindow) lines.store_end(true);
-      isa::warp_barrier();
+      if (column >= length) break;
     }
+    lines.store_end(true);
   }
 
-  // Each warp takes 16 of the staged columns, with the rows of its whole warpgroup.
-  WF_DEVICE void store_shifted_columns(const Job& job) const {
+  // Each warp takes 16 of a chunk's columns, with the rows of its whole warpgroup.
+  WF_DEVICE void store_shifted_columns(const TileTarget& target) const {
     using Lines = UnalignedLines<false>;
-    const int member = first_row_ / 16 % 4;
-    const int team = kFirstTeam + first_row_ / 64;
-    isa::team_barrier(team, 4 * kWarpSize);
-    const Lines lines(job.target, column_ + 16 * member, first_row_ - 16 * member,
-                      staging_ - member * HopperShape::kStagingBytes);
+    const unsigned first_row = isa::opaque(first_row_);  // or the main loop would keep all these
+    const int member = static_cast<int>(first_row / 16 % 4);
+    const int team = kFirstTeam + static_cast<int>(first_row / 64);
+    Lines lines(target, 16 * member, static_cast<int>(first_row) - 16 * member,
+                staging_ - member * HopperShape::kStagingBytes);
+    const int columns = target.lines;
     WF_NO_UNROLL
-    for (int row = 0; row <= 64; row += Lines::kWindow) lines.store_window(row);
-    WF_NO_UNROLL
-    for (int end = 0; end < 2; ++end) lines.store_end(end > 0);
-    isa::team_barrier(team, 4 * kWarpSize);
+    for (int column = 0; column < columns; column += kChunkColumns, lines.advance()) {
+      stage_rounded<false, 0, kChunks, kChunkColumns>(column);
+      isa::team_barrier(team, 4 * kWarpSize);
+      lines.store_window(0);
+      lines.store_window(Lines::kWindow);
+      lines.store_end(false);
+      lines.store_end(true);
+      isa::team_barrier(team, 4 * kWarpSize);
+    }
   }
 
   template <bool RowMajor, int First, int End>
   WF_DEVICE void store_rounded(const Job& job) const {
     stage_rounded<RowMajor, First, End, kChunkColumns>(column_);
-    if (!RowMajor && shifts(job)) return store_shifted_columns(job);
     constexpr int kLength = RowMajor ? kChunkColumns : 16;
     if (job.path != StorePath::kRoundedElements) {
       copy_out<RowMajor, Words<4>, 4>(job, lane_ / (kLength / 8), lane_ % (kLength / 8) * 8,
