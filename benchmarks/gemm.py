@@ -48,7 +48,7 @@ GROUPED: list[tuple[Shape, int, bool]] = [
     ((16384, 5760, 2880), 32, True),
     ((256, 1536, 2048), 128, True),
 ]
-FOUR_BIT_EXPERTS = [GROUPED[-1], GROUPED[3]]
+FOUR_BIT_EXPERTS = [((8, 1536, 2048), 128, False), GROUPED[-1], GROUPED[3]]
 CHECKED_DENSE: list[Shape] = [(2048, 2048, 2048), (4096, 4096, 4096), (8192, 4096, 1024)]
 CHECKED_GROUPED = GROUPED[:4]
 

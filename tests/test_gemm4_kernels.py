@@ -75,16 +75,36 @@ def test_every_phase_meets_its_activations(k):
             out.assert_guards_intact()
 
 
+# The experts' tokens, those past the last, N and K.
+FEW_TOKENS_EACH = [
+    ([1], 0, 64, 63),
+    ([0, 0, 1], 1, 333, 1031),
+    ([17, 0, 1, 8, 9, 0], 0, 4133, 63),
+    ([17, 0, 1, 8, 9, 0], 9, 2085, 250),
+    ([17, 0, 1, 8, 9, 0], 1, 333, 288),
+    ([3] * 40, 19, 700, 512),
+    ([0, 1, 2] * 50, 19, 555, 264),
+    ([0] * 638 + [40], 0, 64, 512),
+    ([1, 0] * 319 + [9], 3, 259, 48),
+]
+
+
+@pytest.mark.parametrize(("sizes", "tail", "n", "k"), FEW_TOKENS_EACH)
+def test_hopper_streams_experts_with_few_tokens(sizes, tail, n, k):
+    options = {"groups": len(sizes), "four_bit": True, "arch": "sm_90"}
+    assert "phased" in wf.plan("grouped", (sum(sizes) + tail, n, k), **options).kernel
+    assert "hopper" in wf.plan("grouped", (9 * len(sizes), n, k), **options).kernel
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("k", [63, 250, 264, 288, 512, 1031])
-def test_experts_with_few_tokens_each_get_their_own(k):
-    routings = [[1], [0, 0, 3], [17, 0, 1, 8, 9, 0], [0, 1, 2] * 50, [0] * 638 + [40]]
+@pytest.mark.parametrize("fit", FITS)
+def test_experts_with_few_tokens_each_get_their_own(fit):
     cases = []
-    for index, (sizes, n) in enumerate(itertools.product(routings, (64, 333))):
+    for index, (sizes, tail, n, k) in enumerate(FEW_TOKENS_EACH):
         options = {
             "weight": {"nested": index % 2 == 0},
-            "tail": (0, 1, 19)[index % 3] if len(sizes) > 5 else 0,
-            "fits": (FITS[index % len(FITS)], "tight", "odd"),
+            "tail": tail,
+            "fits": (fit, "tight", fit),
             "dtype": HALVES[index // 2 % 2],
             "bias_dtype": (torch.float32, None, torch.float16)[index % 3],
         }

@@ -90,6 +90,20 @@ Gemm4Plan plan_untransposed(const Gemm4Problem& problem, const Arch& arch) {
   return plan;
 }
 
+// Each wave of streaming workgroups pays for its start, which the persistent main loop pays once.
+// That is still less than shifting costs it, unless a phase has few rows.
+bool streaming_repays(const Gemm4Problem& experts, const Arch& arch) {
+  constexpr int kMostMeanTokens = 8;
+  constexpr int kLeastPhaseRows = 64;
+  if (experts.m > kMostMeanTokens * int64_t{experts.experts}) return false;
+  const int phases = phase_count(experts.n, experts.k, kWgmmaSpan);
+  const int phase_rows = ceil_div(experts.n, phases);
+  const int64_t fewest_workgroups =
+      lesser(experts.m, experts.experts) * phases * ceil_div(phase_rows, 16 * kWgmmaConsumerWarps);
+  return fewest_workgroups <= arch.compute_units ||
+         (experts.k % kChunkElements != 0 && phase_rows >= kLeastPhaseRows);
+}
+
 void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Plan& plan,
                    const Arch& arch) {
   const TileSchedule& schedule = plan.schedule;
@@ -184,8 +198,8 @@ std::optional<Gemm4Problem> streamed_experts(const GemmProblem& grouped, int blo
                                 .aligned_weight = true,
                                 .vector_activations = vector_activations,
                                 .experts = grouped.batches};
-  const bool few = problem.m <= 8 * problem.experts && !getenv("WF_LOOP");  // TEMP
-  return few && can_phase(problem, arch) ? std::optional(problem) : std::nullopt;
+  return can_phase(problem, arch) && streaming_repays(problem, arch) ? std::optional(problem)
+                                                                     : std::nullopt;
 }
 
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {

@@ -25,9 +25,9 @@ constexpr const char* kDtypes[] = {"bf16",     "fp16",   "e4m3fn", "e5m2",  "e4m
 
 // Those that end in = take a value.
 constexpr const char* kDetailWords[] = {
-    "nn",   "tn",         "tt",           "batches=", "groups=",     "ragged=",
-    "4bit", "block=",     "untransposed", "plain",    "preshuffled", "blockwise",
-    "b=",   "fast_accum", "perm=",        "strided",  "out=",        "unaligned="};
+    "nn",     "tn",           "tt",    "batches=",    "groups=",   "ragged=", "4bit",
+    "block=", "untransposed", "plain", "preshuffled", "blockwise", "b=",      "fast_accum",
+    "perm=",  "strided",      "out=",  "unaligned=",  "streamed"};
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
   std::vector<std::string> parts;
