@@ -164,11 +164,12 @@ def four_bit_experts() -> Iterator[Row]:
     for shape, groups, skewed in FOUR_BIT_EXPERTS:
         x = Experts(shape, groups, skewed)
         q = wf.quantize_4bit(x.w)
-        copies = [q.to("cuda", copy=True) for _ in cold_copies(q.nbytes, on_gpu=True)]
+        used_bytes = int(x.used * q.nbytes)
+        copies = [q.to("cuda", copy=True) for _ in cold_copies(used_bytes, on_gpu=True)]
         contenders: dict[str, Calls] = {
             "wavefit": [partial(wf.grouped_gemm, x.a, copy, x.offs) for copy in copies],
             "torch": [partial(torch._grouped_mm, x.a, x.w.mT, x.offs)],
-            "floor": reads(int(x.used * q.nbytes)),
+            "floor": reads(used_bytes),
         }
         expected = x.expected(wf.dequantize_4bit(q, dtype=torch.float32))
         yield f"grouped 4-bit {x.label}", shape, checked_and_timed(contenders, expected)
