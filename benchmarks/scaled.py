@@ -68,7 +68,7 @@ def measure(kind: str, m: int, n: int, k: int) -> Times:
         "wavefit": [partial(ours, p) for p in shuffled],
         "wavefit plain": [partial(ours, copy) for copy in weights],
     }
-    if kind == "fp8 row":
+    if kind == "fp8 row" and m > 64:  # with fewer tokens it changes nothing
         contenders["wavefit fast_accum"] = [partial(ours, p, fast_accum=True) for p in shuffled]
 
     expected = rescale(a, scale_a, of_a) @ rescale(w, scale_w, of_w).t()

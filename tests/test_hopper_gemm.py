@@ -83,6 +83,15 @@ def test_few_tokens_of_fp8_need_one_kernel_and_no_workspace(scaling):
     assert found.workspace_bytes == 0
 
 
+def test_fast_accum_starts_where_arithmetic_matters_unless_all_rows_must_agree():
+    def kernel(m, **options):
+        return plan((m, 4096, 8192), "scaled", dtype="fp8", fast_accum=True, **options).kernel
+
+    assert "promoting" in kernel(64)
+    assert "promoting" not in kernel(65)
+    assert "promoting" not in kernel(64, batch_invariant=True)
+
+
 def test_an_odd_output_alone_costs_no_copy():
     assert plan((4096, 50257, 1600), batch_invariant=True).workspace_bytes == 0
 

@@ -1,8 +1,10 @@
+import contextlib
 import csv
 import json
 import os
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -75,6 +77,18 @@ def test_a_wrong_result_is_found_and_has_no_time(fault, monkeypatch):
     monkeypatch.setattr(wf, "gemm", wrong)
     timing = contests.time_problem(Problem("gemm", (300, 40, 64)), choose_device("cpu"))
     assert (timing.result, timing.microseconds) == ("WRONG", None)
+
+
+def test_a_peer_that_faults_costs_its_process_but_not_the_time(in_process, monkeypatch):
+    stream = mock.Mock(**{"synchronize.side_effect": RuntimeError("misaligned address")})
+    pools, prepare, _ = contests._equipment("cpu")
+    monkeypatch.setattr(contests, "_equipment", lambda _: (pools, prepare, stream))
+    monkeypatch.setattr(contests.torch.cuda, "stream", contextlib.nullcontext)
+    with mock.patch.object(Worker, "stop") as stop:
+        timing = sweep._time_in(Worker(), Problem("gemm", (8, 40, 64)), choose_device("cpu"))
+    assert (timing.result, timing.peer, timing.peer_microseconds) == ("ok", "the peer faults", None)
+    assert timing.microseconds > 0
+    stop.assert_called_once()
 
 
 def test_a_cliff_is_listed_and_a_failure_does_not_end_the_sweep(

@@ -293,9 +293,12 @@ class Search {
 
 }  // namespace
 
+// Where memory is the limit promoting is no slower, so `fast_accum` would only lose accuracy.
 bool promotes(const GemmProblem& problem) {
+  const bool few_lines = lesser(problem.rows, problem.columns) <= HopperTile::kNarrow &&
+                         !problem.wishes.batch_invariant;
   return problem.scale_kind == ScaleKind::kBlocks ||
-         (is_ocp_fp8(problem.left.type) && !problem.wishes.fast_accum);
+         (is_ocp_fp8(problem.left.type) && (!problem.wishes.fast_accum || few_lines));
 }
 
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {

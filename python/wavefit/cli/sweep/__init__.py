@@ -12,7 +12,7 @@ import wavefit
 from wavefit.cli.arguments import TUNABLE, Problem, add_problem_options, parse_count
 from wavefit.cli.devices import choose_device
 from wavefit.cli.sweep import report
-from wavefit.cli.sweep.points import Point, Timing, read_points, recorded
+from wavefit.cli.sweep.points import FAULTING_PEER, Point, Timing, read_points, recorded
 from wavefit.cli.sweep.walks import Walk, default_walks, rounded, walks_around
 from wavefit.cli.sweep.worker import Worker
 
@@ -118,6 +118,8 @@ def _time_in(worker: Worker, problem: Problem, device: wavefit.Device) -> Timing
     except Exception as error:
         timing = Timing(result=f"failed: {type(error).__name__}: {error}".splitlines()[0])
         worker.stop_unless(_synchronize, device)  # a GPU's fault spoils its whole process
+    if timing.peer == FAULTING_PEER:
+        worker.stop()
     if timing.result != "ok":
         _say(f"{' '.join(problem.label().values())}: {timing.result}")
     return timing

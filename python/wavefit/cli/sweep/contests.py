@@ -17,7 +17,7 @@ from wavefit._timing import BriefGraphs, Calls, Turn, cold_copies, prepare
 from wavefit.cli.arguments import Problem
 from wavefit.cli.references import decode, grouped_product, relative_error, rescale, share_unlike
 from wavefit.cli.sweep import peers
-from wavefit.cli.sweep.points import Timing
+from wavefit.cli.sweep.points import FAULTING_PEER, Timing
 from wavefit.cli.sweep.pools import Pools
 from wavefit.cli.workloads import Workload, group_ends, is_scaled, product_limit, scale_layout
 
@@ -182,8 +182,8 @@ def time_problem(problem: Problem, device: wavefit.Device) -> Timing:
         try:
             if stream:
                 stream.synchronize()
-        except RuntimeError as fault:
-            raise RuntimeError(f"wavefit was right, but its peer faulted: {fault}") from None
+        except RuntimeError:
+            peer, peer_microseconds = FAULTING_PEER, None
     return Timing("ok", kernel, float(f"{error:.2g}"), microseconds, peer, peer_microseconds)
 
 

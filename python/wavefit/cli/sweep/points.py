@@ -17,6 +17,8 @@ from wavefit.cli.sweep.walks import Walk, describe_form
 LEAST_MICROSECONDS, MOST_OVER_ROUNDED = 20, 1.4
 """The goal: no shape that takes longer than the first costs more than the second."""
 
+FAULTING_PEER = "the peer faults"
+
 
 @dataclass(frozen=True)
 class Timing:
