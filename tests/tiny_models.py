@@ -34,6 +34,11 @@ _ARCHITECTURES = {
         **_NO_DROPOUT,
     },
     "hrm_text": _SIZES | {"head_dim": 64, "H_cycles": 1, "L_cycles": 1},  # stores q, k, v as one
+    "bloom": {"vocab_size": 96, "hidden_size": 128, "n_layer": 1, "n_head": 2},
+    "falcon_mamba": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1},
+    "rwkv": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "rescale_every": 1},
+    # Two of its layers share an attention block.
+    "zamba": _SIZES | {"num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1},
     "mixtral": _ROUTED | {"num_local_experts": 4},
     "qwen3_moe": _ROUTED | {"num_experts": 12, "moe_intermediate_size": 128, "head_dim": 64},
     "gpt_oss": _ROUTED | {"num_local_experts": 4, "intermediate_size": 192, "head_dim": 64},

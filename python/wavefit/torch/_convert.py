@@ -10,11 +10,9 @@ from torch import nn
 from wavefit.torch._experts import check_dense, dense_weights, is_experts, quantize_experts
 from wavefit.torch._hub import announce
 from wavefit.torch._recipe import Recipe
+from wavefit.torch._weight_readers import read_directly
 
 Model = TypeVar("Model", bound=nn.Module)
-
-# These hand their layers' weights to fused functions instead of calling the layers.
-_READS_WEIGHTS = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
 
 def convert(
@@ -33,13 +31,14 @@ def convert(
     `scheme` is "nf4" or "fp4" for a `Linear4bit`, which takes `block_size`, `nested` and
     `compute_dtype`, or "fp8" or "int8" for a `LinearFP8`, which takes `scaling` and `trainable`.
     `skip` names modules to leave, with all that they contain, by any run of the parts of their
-    dotted names. By default it is a transformers model's output head. Subclasses of `nn.Linear`,
-    and layers whose weight is tied to another kind of module, are left. Fused experts are
-    quantised as by `convert_experts`, unless `trainable` is set.
+    dotted names. By default it is a transformers model's output head. Also left are subclasses of
+    `nn.Linear`, layers that the architecture keeps in fp32, and those whose weight another module
+    reads or shares. Fused experts are quantised as by `convert_experts`, unless `trainable` is set.
     """
     recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable)
     skip = skip if skip is None or isinstance(skip, str) else list(skip)
-    names = layers_to_convert(model, skip)
+    wide = kept_wide(model)
+    names = [name for name in layers_to_convert(model, skip) if f"{name}.weight" not in wide]
     for name in names:  # so that a refusal leaves the model as it was
         check_dense(model.get_parameter(f"{name}.weight"), f"{name}.weight")
     experts = {} if trainable else experts_to_convert(model, skip)
@@ -96,14 +95,13 @@ def layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> lis
             f"model is a lone {kind}, which cannot be replaced in place; wrap it in nn.Sequential"
         )
     modules = dict(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(model, modules, skip)
+    left = _skipped(model, modules, skip) | read_directly(modules)
     candidates = {
         name: id(module.weight)
         for name, module in modules.items()
         if (type(module) is nn.Linear or is_conv1d(module))
         and "weight" in module._parameters
-        and name not in skipped
-        and not isinstance(modules[name.rpartition(".")[0]], _READS_WEIGHTS)
+        and name not in left
     }
     # A weight that something else keeps dense would only take more memory.
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
@@ -115,6 +113,14 @@ def experts_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> di
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _skipped(model, modules, skip)
     return {name: m for name, m in modules.items() if is_experts(m) and name not in skipped}
+
+
+def kept_wide(model: nn.Module) -> set[str]:
+    """The parameters that a transformers architecture says need more than 16 bits."""
+    lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
+    parts = [part for each in lists for part in getattr(model, each, None) or ()]
+    names = dict(model.named_parameters(remove_duplicate=False))
+    return {name for name in names for part in parts if f".{part}." in f".{name}."}
 
 
 def _skipped(

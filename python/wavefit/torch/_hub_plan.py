@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from wavefit.torch import _experts
 from wavefit.torch import _hub_entries as entries
-from wavefit.torch._convert import experts_to_convert, layers_to_convert
+from wavefit.torch._convert import experts_to_convert, kept_wide, layers_to_convert
 from wavefit.torch._hub_files import Tensors
 from wavefit.torch._hub_quantizer import Job, is_transposed, placeholder
 
@@ -69,7 +69,7 @@ def make_plan(
     plain = {}
     if job.recipe is not None:
         skip = skip if skip is None or isinstance(skip, str) else list(skip)
-        for name in sorted(_weights_of(outline, skip) - stored.keys() - _kept_wide(outline)):
+        for name in sorted(_weights_of(outline, skip) - stored.keys() - kept_wide(outline)):
             if quantized and expected[name].ndim != 3:
                 continue  # whoever quantised the checkpoint chose to leave it
             job.element_sizes[name] = job.recipe.element_size
@@ -124,13 +124,6 @@ def _weights_of(model: Any, skip: Any) -> set[str]:
         names |= {f"{path}.{name}" for name in _experts.weight_names(module)}
     tied = model.all_tied_weights_keys
     return names - set(tied) - set(tied.values())
-
-
-def _kept_wide(model: Any) -> set[str]:
-    """What the architecture says needs more than 16 bits."""
-    parts = [*(model._keep_in_fp32_modules or ()), *(model._keep_in_fp32_modules_strict or ())]
-    names = dict(model.named_parameters())
-    return {name for name in names for part in parts if f".{part}." in f".{name}."}
 
 
 def quantized_shape(model: nn.Module, name: str) -> tuple[int, ...]:

@@ -67,6 +67,8 @@ class Linear4bit(QuantizedLinear[Weight4bit]):
         dtype = self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
         if dtype is given or autocasts(input):
             return gemm_4bit(input, q, bias)
+        if not given.is_floating_point:  # as after a cast to `weight.dtype`
+            raise TypeError(f"input is {given}, but must be of a floating-point type")
         return gemm_4bit(input.to(dtype), q, bias).to(given)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
