@@ -240,6 +240,25 @@ def test_the_dense_experts_of_a_4_bit_checkpoint_can_be_quantised(tmp_path):
     assert config_of(saved(model, tmp_path / "b"))["quant_method"] == "wavefit"
 
 
+@pytest.mark.parametrize("scheme", ["nf4", "fp8"])
+def test_tied_layers_are_saved_once_and_reopen_with_their_values(tmp_path, scheme):
+    model = wf.torch.convert(tiny_model("zamba", torch.float32), scheme)
+    again = from_pretrained(saved(model, tmp_path))
+    names = [name for name, _ in model.named_modules() if name.endswith("q_proj")]
+    first, second = map(again.get_submodule, names)
+    assert first.weight is second.weight
+    assert_same_bits(first.weight.detach(), model.get_submodule(names[0]).dequantize())
+
+
+@pytest.mark.parametrize("scheme", ["nf4", "fp8"])
+def test_a_renaming_does_not_part_a_weight_from_its_scales(tmp_path, scheme):
+    file = saved(tiny_model("qwen2"), tmp_path / "plain") / "model.safetensors"
+    save_file({k.replace("o_proj", "out"): x for k, x in load_file(file).items()}, file)
+    mapping = {"attn.out.weight": "attn.o_proj.weight"}
+    model = wf.torch.convert(open_plainly(file.parent, key_mapping=mapping), scheme)
+    assert_same_state(from_pretrained(saved(model, tmp_path / scheme), key_mapping=mapping), model)
+
+
 def test_version_1_of_our_own_format_still_opens():
     folder = ROOT / "tests/data/experts_v1"
     assert config_of(folder)["format_version"] == 1

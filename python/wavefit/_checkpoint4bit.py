@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from wavefit import _abi
@@ -24,7 +24,7 @@ _PLAIN_FIELDS = {"quant_type", "blocksize", "dtype", "shape"}
 _NESTED_FIELDS = {"nested_blocksize", "nested_dtype", "nested_offset"}
 
 
-def entries(tensors: Mapping[str, Array], key: str) -> list[str]:
+def entries(tensors: Container[str], key: str) -> list[str]:
     """Those of the keys of `tensors` that can belong to the weight `key`."""
     suffixes = [*_ARRAY_SUFFIXES.values(), _CODEBOOK_SUFFIX, *_STATE_SUFFIXES.values()]
     return [key + suffix for suffix in suffixes if key + suffix in tensors]

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -79,7 +80,7 @@ def find_origins(tensors: Tensors, model: Any, conversions: list[Any]) -> dict[s
     return dict(origins)
 
 
-def companions_of(tensors: Tensors, key: str) -> list[str]:
+def companions_of(tensors: Container[str], key: str) -> list[str]:
     """The scales and state that go with the weight `key`."""
     others = [other for other in _checkpoint4bit.entries(tensors, key) if other != key]
     scales = key + SCALE_SUFFIX, activation_scale_key(key)

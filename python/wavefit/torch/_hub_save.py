@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from wavefit.torch import _hub_formats as formats
 from wavefit.torch._convert import is_conv1d
 from wavefit.torch._experts import QUANTIZED_NAMES, dense_weights, is_experts, weight_names
 from wavefit.torch._experts_weight import SCALE_SUFFIX, ExpertsWeight
-from wavefit.torch._hub_entries import stacks_experts
+from wavefit.torch._hub_entries import companions_of, stacks_experts
 from wavefit.torch._quantized_linear import QuantizedLinear
 
 
@@ -52,12 +53,16 @@ def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
 
 def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
     layers = quantized_layers(model)
+    to_cpu = partial(_weight_to_cpu, {})
     with contextlib.ExitStack() as hooks:
         for layer in layers.values():
             if not isinstance(layer.quantized, Weight4bit):
-                hooks.enter_context(layer.register_state_dict_post_hook(_weight_to_cpu))
+                hooks.enter_context(layer.register_state_dict_post_hook(to_cpu))
         tensors: dict[str, Tensor] = model.state_dict()
-    _keep_converters_off(model, [f"{name}.weight" for name in layers])
+    keys = [f"{name}.weight" for name in layers]
+    # On saving, transformers undoes what it did to the dense weights that it loaded.
+    conversions = _sparing_bytes(_conversions_to_undo(model), keys)
+    model._weight_conversions = _keeping_together(conversions, keys, tensors)
     if description.get("quant_method") == "fp8":
         for key, name, converter in _experts_weights(model):
             for suffix in ("", SCALE_SUFFIX):
@@ -66,9 +71,15 @@ def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
     return tensors
 
 
-def _weight_to_cpu(module: nn.Module, tensors: dict[str, Tensor], prefix: str, _: Any) -> None:
-    """An 8-bit weight is saved from an unshuffled copy, and a GPU need not hold all of those."""
-    tensors[prefix + "weight"] = tensors[prefix + "weight"].cpu()
+def _weight_to_cpu(
+    copies: dict[int, Tensor], layer: Any, tensors: dict[str, Tensor], prefix: str, _: Any
+) -> None:
+    """An 8-bit weight is saved from an unshuffled copy, and a GPU need not hold all of those.
+
+    Tied layers share a copy, so that transformers drops a repeat together with its scales.
+    """
+    key = prefix + "weight"
+    tensors[key] = copies.setdefault(id(layer.quantized), tensors[key].cpu())
 
 
 def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:
@@ -134,12 +145,15 @@ def _split(name: str, fused: Tensor, converter: Any) -> dict[str, Tensor]:
     return {key: x.reshape(-1, fused.shape[2]) for key, x in reverse.convert(first).items()}
 
 
-def _keep_converters_off(model: Any, keys: list[str]) -> None:
-    """On saving, transformers undoes what it did to dense weights, which would mangle bytes."""
-    conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:
-        conversions = get_model_conversion_mapping(model, add_legacy=False)
-        conversions = [each for each in conversions if not isinstance(each, loading.PrefixChange)]
+def _conversions_to_undo(model: Any) -> list[Any]:
+    if (used := getattr(model, "_weight_conversions", None)) is not None:
+        return list(used)
+    known = get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in known if not isinstance(each, loading.PrefixChange)]
+
+
+def _sparing_bytes(conversions: list[Any], keys: list[str]) -> list[Any]:
+    """Less the converters that would rearrange a quantised weight."""
     kept = list(conversions)
     for converter in _converters(conversions):
         key = next(iter(_made_by(converter, keys)), None)
@@ -150,4 +164,21 @@ def _keep_converters_off(model: Any, keys: list[str]) -> None:
             )
         if key is not None:
             kept.remove(converter)
-    model._weight_conversions = kept
+    return kept
+
+
+def _keeping_together(
+    conversions: list[Any], keys: list[str], tensors: dict[str, Tensor]
+) -> list[Any]:
+    """Less the renamings that would part a weight from its scales."""
+    kept = list(conversions)
+    groups = [[key, *companions_of(tensors, key)] for key in keys]
+    for renaming in reversed(conversions):
+        if isinstance(renaming, loading.WeightRenaming):
+            rename = renaming.reverse_transform().rename_source_key
+            renamed = [[rename(key)[0] for key in group] for group in groups]
+            if all(companions_of(others, weight) == others for weight, *others in renamed):
+                groups = renamed
+            else:
+                kept.remove(renaming)
+    return kept
