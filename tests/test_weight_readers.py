@@ -5,6 +5,7 @@ import torch
 import transformers
 from tiny_models import logits, saved, tiny_model, tokens, with_bitsandbytes
 from torch import nn
+from transformers.integrations.flash_attention import get_target_dtype
 
 import wavefit as wf
 from support import assert_same_bits, relative_error
@@ -129,6 +130,11 @@ def test_a_layer_that_the_architecture_keeps_in_fp32_is_left():
     model = tiny_model("llama")
     model._keep_in_fp32_modules = ["down_proj"]
     assert last_parts(names_of(wf.torch.convert(model), nn.Linear)) == {"down_proj", "lm_head"}
+
+
+def test_flash_attention_narrows_fp32_queries_to_the_models_type():
+    attention = wf.torch.convert(tiny_model("llama")).model.layers[0].self_attn
+    assert get_target_dtype(torch.zeros(1), attention) is torch.bfloat16
 
 
 @pytest.mark.parametrize("scheme", ["nf4", "fp8", "int8"])

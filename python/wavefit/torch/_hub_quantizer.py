@@ -160,6 +160,10 @@ def attach(model: Any) -> None:
     model.hf_quantizer = quantizer or WavefitQuantizer(config, pre_quantized=False)
     model.hf_quantizer.quantization_config = config
     model.config.quantization_config = config
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            # Or flash attention casts fp32 queries to the type of a layer's bytes.
+            module.config._is_quantized = True
     # PEFT then turns on activation checkpointing, and Trainer keeps off DataParallel.
     model.is_loaded_in_4bit = any(isinstance(m.quantized, Weight4bit) for m in layers.values())
 
