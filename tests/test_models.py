@@ -70,7 +70,7 @@ def saved_by_bitsandbytes(tmp_path_factory):
             parameter.data = parameter.data.float()
     text = " ".join((ROOT / "LICENSE").read_text().split())
     # Out of training, bitsandbytes repacks its weights for some CPUs.
-    return model.train(), folder, tokenizer(text, return_tensors="pt").input_ids[:, :768]
+    return model.train(), folder, tokenizer(text, return_tensors="pt").input_ids[:, :2048]
 
 
 def loss_of(model, tokens):
@@ -80,10 +80,13 @@ def loss_of(model, tokens):
 @torch.no_grad()
 def test_the_perplexity_is_that_of_bitsandbytes(device, saved_by_bitsandbytes):
     theirs, folder, tokens = saved_by_bitsandbytes
-    found = math.exp(loss_of(wf.torch.from_pretrained(folder, device_map=device), tokens))
     expected = math.exp(loss_of(theirs, tokens))
-    print(f"perplexity {found:.4f}, and {expected:.4f} with bitsandbytes")
-    assert found == pytest.approx(expected, rel=0.005)
+    # Rounding the whole model to bf16 moves this by a few tenths of a percent, more on less text.
+    for dtype, limit in ((torch.float32, 0.001), (torch.bfloat16, 0.005)):
+        ours = wf.torch.from_pretrained(folder, dtype=dtype, compute_dtype=dtype, device_map=device)
+        found = math.exp(loss_of(ours, tokens))
+        print(f"perplexity {found:.4f} in {dtype}, and {expected:.4f} with bitsandbytes")
+        assert found == pytest.approx(expected, rel=limit)
 
 
 def test_qlora_learns_as_with_bitsandbytes(device, saved_by_bitsandbytes):
