@@ -33,7 +33,8 @@ def convert(
     `skip` names modules to leave, with all that they contain, by any run of the parts of their
     dotted names. By default it is a transformers model's output head. Also left are subclasses of
     `nn.Linear`, layers that the architecture keeps in fp32, and those whose weight another module
-    reads or shares. Fused experts are quantised as by `convert_experts`, unless `trainable` is set.
+    reads, or is tied to something that stays dense. Fused experts are quantised as by
+    `convert_experts`, unless `trainable` is set.
     """
     recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable)
     skip = skip if skip is None or isinstance(skip, str) else list(skip)

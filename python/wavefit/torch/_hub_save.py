@@ -146,8 +146,9 @@ def _split(name: str, fused: Tensor, converter: Any) -> dict[str, Tensor]:
 
 
 def _conversions_to_undo(model: Any) -> list[Any]:
-    if (used := getattr(model, "_weight_conversions", None)) is not None:
-        return list(used)
+    used: list[Any] | None = getattr(model, "_weight_conversions", None)
+    if used is not None:
+        return used
     known = get_model_conversion_mapping(model, add_legacy=False)
     return [each for each in known if not isinstance(each, loading.PrefixChange)]
 

@@ -12,7 +12,7 @@ from types import CodeType
 from torch import nn
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_TRUE_OF_BYTES = ("device", "is_cuda", "is_meta")
+_TRUE_OF_BYTES = {"device", "is_cuda", "is_meta"}
 # These hand the weights of all their layers to fused functions.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
 
@@ -81,6 +81,6 @@ def _attribute_chains(code: CodeType) -> Iterator[list[str]]:
 
 
 def _weight_path(chain: list[str]) -> str:
-    if "weight" not in chain or chain[-1] in _TRUE_OF_BYTES or "device" in chain:
+    if "weight" not in chain or _TRUE_OF_BYTES.intersection(chain):
         return ""
     return ".".join(chain[: chain.index("weight")])
