@@ -132,6 +132,18 @@ def test_a_layer_that_the_architecture_keeps_in_fp32_is_left():
     assert last_parts(names_of(wf.torch.convert(model), nn.Linear)) == {"down_proj", "lm_head"}
 
 
+@pytest.mark.parametrize("kept", ["experts", "down_proj"])
+def test_experts_that_the_architecture_keeps_in_fp32_are_left_whole(kept, tmp_path, monkeypatch):
+    model = tiny_model("mixtral")
+    monkeypatch.setattr(type(model), "_keep_in_fp32_modules", [kept])
+    model._keep_in_fp32_modules = [kept]
+    loaded = wf.torch.from_pretrained(saved(model, tmp_path), "nf4")
+    for each in (wf.torch.convert(model), loaded):
+        layer = each.model.layers[0]
+        assert set(dict(layer.mlp.experts.named_parameters())) == {"gate_up_proj", "down_proj"}
+        assert isinstance(layer.self_attn.q_proj, wf.torch.Linear4bit)
+
+
 def test_flash_attention_narrows_fp32_queries_to_the_models_type():
     attention = wf.torch.convert(tiny_model("llama")).model.layers[0].self_attn
     assert get_target_dtype(torch.zeros(1), attention) is torch.bfloat16

@@ -1,13 +1,19 @@
 """Swaps a model's linear layers for quantised ones."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from wavefit.torch._experts import check_dense, dense_weights, is_experts, quantize_experts
+from wavefit.torch._experts import (
+    check_dense,
+    dense_weights,
+    is_experts,
+    quantize_experts,
+    weight_names,
+)
 from wavefit.torch._hub import announce
 from wavefit.torch._recipe import Recipe
 from wavefit.torch._weight_readers import read_directly
@@ -32,17 +38,16 @@ def convert(
     `compute_dtype`, or "fp8" or "int8" for a `LinearFP8`, which takes `scaling` and `trainable`.
     `skip` names modules to leave, with all that they contain, by any run of the parts of their
     dotted names. By default it is a transformers model's output head. Also left are subclasses of
-    `nn.Linear`, layers that the architecture keeps in fp32, and those whose weight another module
+    `nn.Linear`, what the architecture keeps in fp32, and layers whose weight another module
     reads, or is tied to something that stays dense. Fused experts are quantised as by
     `convert_experts`, unless `trainable` is set.
     """
     recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable)
-    skip = skip if skip is None or isinstance(skip, str) else list(skip)
-    wide = kept_wide(model)
-    names = [name for name in layers_to_convert(model, skip) if f"{name}.weight" not in wide]
+    names, experts = select(model, skip, kept_wide(model))
+    if trainable:
+        experts = {}
     for name in names:  # so that a refusal leaves the model as it was
         check_dense(model.get_parameter(f"{name}.weight"), f"{name}.weight")
-    experts = {} if trainable else experts_to_convert(model, skip)
     for name, module in experts.items():
         for attribute in dense_weights(module):
             check_dense(getattr(module, attribute), f"{name}.{attribute}")
@@ -89,14 +94,29 @@ def _converted(dense: Any, recipe: Recipe, tied_to: Any) -> nn.Module:
     return layer.train(dense.training)
 
 
-def layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> list[str]:
+def select(
+    model: nn.Module, skip: str | Iterable[str] | None, wide: Set[str] = frozenset()
+) -> tuple[list[str], dict[str, nn.Module]]:
+    """The linear layers and the fused experts to quantise. None has a weight in `wide`."""
     if isinstance(model, nn.Linear) or is_conv1d(model):
         kind = "nn.Linear" if isinstance(model, nn.Linear) else "Conv1D"
         raise ValueError(
             f"model is a lone {kind}, which cannot be replaced in place; wrap it in nn.Sequential"
         )
     modules = dict(model.named_modules(remove_duplicate=False))
-    left = _skipped(model, modules, skip) | read_directly(modules)
+    skipped = _skipped(model, modules, skip)
+    layers = _layers_among(model, modules, skipped | read_directly(modules))
+    experts = {
+        name: module
+        for name, module in modules.items()
+        if is_experts(module)
+        and name not in skipped
+        and wide.isdisjoint(f"{name}.{weight}" for weight in weight_names(module))
+    }
+    return [name for name in layers if f"{name}.weight" not in wide], experts
+
+
+def _layers_among(model: nn.Module, modules: dict[str, nn.Module], left: set[str]) -> list[str]:
     candidates = {
         name: id(module.weight)
         for name, module in modules.items()
@@ -108,12 +128,6 @@ def layers_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> lis
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     uses.subtract(candidates.values())
     return [name for name, weight_id in candidates.items() if uses[weight_id] == 0]
-
-
-def experts_to_convert(model: nn.Module, skip: str | Iterable[str] | None) -> dict[str, nn.Module]:
-    modules = dict(model.named_modules(remove_duplicate=False))
-    skipped = _skipped(model, modules, skip)
-    return {name: m for name, m in modules.items() if is_experts(m) and name not in skipped}
 
 
 def kept_wide(model: nn.Module) -> set[str]:

@@ -1,7 +1,7 @@
 """Decides how each weight of a checkpoint gets into a model, before any is read in full."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from wavefit.torch import _experts
 from wavefit.torch import _hub_entries as entries
-from wavefit.torch._convert import experts_to_convert, kept_wide, layers_to_convert
+from wavefit.torch._convert import kept_wide, select
 from wavefit.torch._hub_files import Tensors
 from wavefit.torch._hub_quantizer import Job, is_transposed, placeholder
 
@@ -68,8 +68,7 @@ def make_plan(
 
     plain = {}
     if job.recipe is not None:
-        skip = skip if skip is None or isinstance(skip, str) else list(skip)
-        for name in sorted(_weights_of(outline, skip) - stored.keys() - kept_wide(outline)):
+        for name in sorted(_weights_of(outline, skip, kept_wide(outline)) - stored.keys()):
             if quantized and expected[name].ndim != 3:
                 continue  # whoever quantised the checkpoint chose to leave it
             job.element_sizes[name] = job.recipe.element_size
@@ -104,7 +103,8 @@ def _kept_as_stored(
         if quantized[name] == origins[name].keys
         and entries.can_join(origins[name], tensors, quantized_shape(outline, name))
     }
-    for path, module in experts_to_convert(outline, []).items():
+    _, experts = select(outline, [])
+    for path, module in experts.items():
         both = {f"{path}.{name}" for name in _experts.weight_names(module)}
         if not both <= kept:
             kept -= both
@@ -117,10 +117,11 @@ def _kept_as_stored(
     return {name: origins[name] for name in quantized if name in kept}
 
 
-def _weights_of(model: Any, skip: Any) -> set[str]:
+def _weights_of(model: Any, skip: Any, wide: Set[str] = frozenset()) -> set[str]:
     """Those that `convert` would quantise, less any that transformers ties."""
-    names = {f"{name}.weight" for name in layers_to_convert(model, skip)}
-    for path, module in experts_to_convert(model, skip).items():
+    layers, experts = select(model, skip, wide)
+    names = {f"{name}.weight" for name in layers}
+    for path, module in experts.items():
         names |= {f"{path}.{name}" for name in _experts.weight_names(module)}
     tied = model.all_tied_weights_keys
     return names - set(tied) - set(tied.values())
