@@ -71,6 +71,20 @@ WF_DEVICE void copy_reading_ahead(int address, const void* source) {
                : "memory");
 }
 
+// Starts a copy of four bytes, or does nothing.
+WF_DEVICE void copy_word_if(bool wanted, int address, const void* source) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0;"
+      "@wanted cp.async.ca.shared.global [%0], [%1], 4; }" ::"r"(address),
+      "l"(source), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
+// Arrives once the copies that this thread has started have landed. It does not wait for them.
+WF_DEVICE void arrive_after_copies(int barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Every thread of the cluster that has not ended passes this, after which all may use the barriers
 // that any has made.
 WF_DEVICE void cluster_barrier() {
@@ -97,6 +111,16 @@ WF_DEVICE void send(int address, const Words<4>& words, int barrier) {
       "[%5];" ::"r"(address),
       "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier)
       : "memory");
+}
+
+// One instruction, which the compiler would make four of if it saw that some floats go unused.
+WF_DEVICE Vector<float, 4> load_shared_whole(int address) {
+  Vector<float, 4> four;
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3])
+               : "r"(address)
+               : "memory");
+  return four;
 }
 
 // An object in shared memory, whose fields are read and written one by one.
@@ -128,6 +152,7 @@ WF_DEVICE bool elected() {
 }
 
 WF_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
+WF_DEVICE bool all_agree(bool vote) { return __all_sync(~0U, vote) != 0; }
 WF_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
 WF_DEVICE int least_in_warp(int value) { return __reduce_min_sync(~0U, value); }
 

@@ -27,8 +27,26 @@ struct HopperTile {
 enum class LeftSource : uint8_t { kBoxes, kRealigned, kFourBit, kShifted };
 
 // The product of a step's two block scales varies with the activations' lines. These are the tile's
-// columns or its rows, and then each 128 columns share a weight's scale.
-enum class BlockScales : uint8_t { kNone, kByColumn, kByRow };
+// columns or its rows. In the second case each half of a tile lies in one block of the weight, or
+// may straddle two.
+enum class BlockScales : uint8_t { kNone, kByColumn, kByRow, kStraddling };
+
+// A wider tile has no registers for all its products of scales.
+WF_HOST_DEVICE constexpr int widest_straddling(bool integers) { return integers ? 192 : 224; }
+
+// A step's scales that vary by row: a float for each row, with a consumer lane's two side by side,
+// and then one for each 16 columns.
+struct RowScaleSlot {
+  WF_HOST_DEVICE static constexpr int row(unsigned row) {
+    return static_cast<int>(row / 16 * 64 + row % 8 * 8 + row / 8 % 2 * 4);
+  }
+  WF_HOST_DEVICE static constexpr int row_of_thread(unsigned thread) {
+    return static_cast<int>(thread / 4 * 8);
+  }
+  WF_HOST_DEVICE static constexpr int column(unsigned column) {
+    return static_cast<int>(4 * (HopperTile::kRows + column / HopperTile::kWidthStep));
+  }
+};
 
 // With the join in this one kind of kernel, ptxas would wait for each wgmma before the next.
 WF_HOST_DEVICE constexpr bool has_cluster_join(bool narrow, bool left_in_registers,

@@ -19,9 +19,12 @@ struct Choice {
 
 bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::kLines; }
 
-BlockScales block_scales_of(const GemmProblem& problem) {
+BlockScales block_scales_of(const GemmProblem& problem, int width) {
   if (problem.scale_kind != ScaleKind::kBlocks) return BlockScales::kNone;
-  return problem.left.line_shift == 0 ? BlockScales::kByRow : BlockScales::kByColumn;
+  if (problem.left.line_shift != 0) return BlockScales::kByColumn;
+  const bool within_blocks =
+      width >= problem.columns || std::has_single_bit(static_cast<unsigned>(width));
+  return within_blocks ? BlockScales::kByRow : BlockScales::kStraddling;
 }
 
 // The copy engine cannot start a box at any element of a contiguous axis, so that may not be
@@ -116,7 +119,7 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
       .source = choice.source,
       .cluster = choice.cluster,
       .narrow = choice.narrow,
-      .block_scales = block_scales_of(problem),
+      .block_scales = block_scales_of(problem, choice.width),
       .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.right.type)),
       .left = left_ring(problem, choice),
       .right = right_ring(problem, choice),
@@ -199,12 +202,12 @@ class Search {
         if (problem.ragged == Ragged::kColumns && width != widest &&
             !std::has_single_bit(static_cast<unsigned>(width)))
           continue;
-        // Each half of a tile must lie in one block of the weight.
-        const bool by_row = block_scales_of(problem) == BlockScales::kByRow;
-        if (by_row && width % kScaleBlock != 0 && width < problem.columns) continue;
+        const bool straddles = block_scales_of(problem, width) == BlockScales::kStraddling;
+        if (straddles && width > widest_straddling(problem.left.type == ElementType::kInt8))
+          continue;
         for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
           consider_splits(problem, swapped, {source, width, cluster, 1, false});
-          if (width > HopperTile::kNarrow || by_row) continue;
+          if (width > HopperTile::kNarrow || straddles) continue;
           // That kernel scales sums where the wide one scales weights, so their last bits differ.
           if (source == LeftSource::kFourBit && !by_lines(problem.left) &&
               problem.wishes.batch_invariant)

@@ -26,10 +26,11 @@ constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
                                     {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
                                     {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0}};
 constexpr double kWarpStepPerColumn = 0.0046;
+constexpr double kRealignedLinesFactor = 1.25;  // on a wide tile's least step
 constexpr double kPromotedStepPerColumn = 0.00273;
 constexpr double kLeastPromotedStep = 0.267;
-constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06};  // in the order of BlockScales
-constexpr double kStepPerByte = 10.6e-6;                    // from L2, with every unit asking
+constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06, 1.08};  // in the order of BlockScales
+constexpr double kStepPerByte = 10.6e-6;                          // from L2, with every unit asking
 constexpr double kCopyLatency = 1.28;
 constexpr double kTile = 1.22;
 constexpr double kStart = 2.0;
@@ -122,6 +123,9 @@ class Estimate {
       multiply = factor * kPromotedStepPerColumn * round_up(columns, HopperTile::kWidthStep);
       least = factor * kLeastPromotedStep;
     }
+    if (shape_.source == LeftSource::kRealigned && !shape_.narrow &&
+        problem_.left.contiguous == Contiguous::kLines)
+      least *= kRealignedLinesFactor;
     // Two workgroups of a narrow kernel may land on one unit, unless the kernel before it is
     // ending.
     const bool crowds = shape_.narrow && shape_.early_steps == 0 && !problem_.is_grouped();

@@ -24,6 +24,8 @@ class BoxedLeft {
   WF_DEVICE BoxedLeft(const HopperParams& p, int /*base*/, int warp)
       : slices_(p.left_encoding.preshuffled, HopperTile::kRows, warp / 4 * 64) {}
 
+  [[nodiscard]] WF_DEVICE const SliceMap<ByLines>& slices() const { return slices_; }
+
   WF_DEVICE void start(const HopperParams& /*p*/, const GemmTile& /*tile*/) {}
 
   template <int Count>

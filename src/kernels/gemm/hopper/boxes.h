@@ -26,6 +26,13 @@ class SliceMap {
     }
   }
 
+  // The same, with this slot at address 0.
+  [[nodiscard]] WF_DEVICE SliceMap in_slot(int slot) const {
+    SliceMap moved = *this;
+    moved.first_ = isa::moved_descriptor(first_, slot, 0);
+    return moved;
+  }
+
   template <int Count>
   WF_DEVICE void read(isa::SharedSlice<ByLines> (&slices)[Count], int slot, int first_slice,
                       int line = 0) const {

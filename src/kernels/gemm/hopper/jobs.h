@@ -29,7 +29,7 @@ WF_DEVICE StorePath path_for(const HopperShape& shape, const GemmTile& tile,
     return StorePath::kExact;
   if (target.length % 8 == 0 && target.out.has_vectors(16))
     return shape.streams_out ? StorePath::kStreamedVectors : StorePath::kRoundedVectors;
-  // Columns take a whole warpgroup to shift, and a join leaves only some of its warps.
+  // Columns take all the consumers to shift, and a join leaves only some of them.
   const bool shifts =
       !shape.narrow && target.out.element_stride == 2 && (target.row_major || !shape.joins);
   return shifts ? StorePath::kShiftedVectors : StorePath::kRoundedElements;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/gemm/hopper/boxes.h"
+#include "kernels/gemm/hopper/step_scales.h"
 
 namespace wavefit {
 
@@ -22,28 +23,40 @@ class Promotion {
   WF_DEVICE void add(Totals& totals, int sixteens, int steps) {
     using enum BlockScales;
     if (sixteens == 0) return skip(steps);
-    if (shape_.block_scales == kNone) {
+    if (!kIntegers && shape_.block_scales == kNone) {
       if constexpr (kWide) {
         add_as<kNone, 64, 96, 112, 128, 160, 192, 224, 256>(totals, sixteens, steps);
       } else {
         add_as<kNone, 16, 32, 48, 64>(totals, sixteens, steps);
       }
-    } else if constexpr (!kWide) {
-      add_as<kByColumn, 16, 32, 64>(totals, sixteens, steps);
     } else if (shape_.block_scales == kByColumn) {
-      add_as<kByColumn, 64, 128, 192, 256>(totals, sixteens, steps);
+      if constexpr (kWide) {
+        add_as<kByColumn, 64, 128, 192, 256>(totals, sixteens, steps);
+      } else {
+        add_as<kByColumn, 16, 32, 64>(totals, sixteens, steps);
+      }
+    } else if constexpr (!kWide) {
+      add_as<kByRow, 32, 64>(totals, sixteens, steps);
+    } else if (shape_.block_scales == kByRow) {
+      add_as<kByRow, 64, 128, 256>(totals, sixteens, steps);
     } else {
-      add_as<kByRow, 128, 256>(totals, sixteens, steps);
+      add_as<kStraddling, 112, 160, 192, widest_straddling(kIntegers)>(totals, sixteens, steps);
     }
   }
 
  private:
   static constexpr bool kWide = MostWidth == HopperTile::kWide;
+  static constexpr bool kIntegers = T::kLeft == ElementType::kInt8;  // only with block scales
 
   // A wide tile has registers for the step's sums of half its columns.
   static constexpr int kMostAtOnce = lesser(MostWidth, 128);
-  using Pair = Vector<float, 2>;
   using Sums = isa::WideSums<kMostAtOnce, typename T::Sum>;
+
+  struct Step {
+    SliceMap<false> left;
+    SliceMap<false> right;
+    int scales;
+  };
 
   template <BlockScales Scales, int Width, int... Wider>
   WF_DEVICE void add_as(Totals& totals, int sixteens, int steps) {
@@ -53,58 +66,50 @@ class Promotion {
     add_steps<Scales, Width>(totals, steps);
   }
 
+  // Only a branch lies between one step's last addition and the next step's first wgmma. All else
+  // is done while the tensor cores work, and a step that has not come yet leaves the inner loop.
   template <BlockScales Scales, int Width>
   WF_DEVICE void add_steps(Totals& totals, int steps) {
     constexpr int kAtOnce = Width > kMostAtOnce ? Width / 2 : Width;
-    const int own_scales = scales_of_lane<Scales>();
+    using Adder = StepScales<Scales, kAtOnce>;
+    const int own = isa::pinned(Adder::lane_offset());
     Sums sums = {};
-    bool ready = false;
+    Step now = step_at_hand();
     WF_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      if (!ready) wait_for_step();
-      const int scales = left_.slot() + own_scales;
-      typename Left::Slice a[4];
-      source_.read(a, left_.slot(), 0, 0);
-      WF_UNROLL
-      for (int first = 0; first < Width; first += kAtOnce) {
-        const bool last = first + kAtOnce == Width;
-        isa::SharedSlice<false> b[4];
-        slices_.read(b, right_.slot(), 0, first);
-        isa::wgmma_afresh<T, kAtOnce>(sums, a, b);
-        Pair of_rows = {};
-        if (Scales == BlockScales::kByRow)
-          of_rows = isa::load_shared<Pair>(scales + first / kScaleBlock * 8);
-        if (last) ready = move_on();
-        isa::wgmma_wait(sums);
-        if (last && Scales != BlockScales::kByColumn) held_.release(true);
-        promote<Scales, kAtOnce>(totals.values + first / 2, sums, of_rows, scales + 4 * first);
-      }
-      if (Scales == BlockScales::kByColumn) release_after_reads();
-    }
-  }
-
-  template <BlockScales Scales, int Width>
-  WF_DEVICE static void promote(float* totals, const Sums& sums, Pair pair, int column_scales) {
-    WF_UNROLL
-    for (int i = 0; i < Width / 2; ++i) {
-      const auto sum = static_cast<float>(sums.values[i]);
-      if constexpr (Scales == BlockScales::kNone) {
-        isa::add_in_place(totals[i], sum);
-      } else if constexpr (Scales == BlockScales::kByRow) {
-        isa::add_in_place(totals[i], sum, pair[i / 2 % 2]);
-      } else {
-        if (i % 4 == 0) pair = isa::load_shared<Pair>(column_scales + 8 * i);
-        isa::add_in_place(totals[i], sum, pair[i % 2]);
+    while (steps > 0) {
+      wait_for_step();
+      WF_NO_UNROLL
+      for (bool ready = true; ready;) {
+        const Step step = now;
+        typename Left::Slice a[4];
+        step.left.read(a, 0, 0);
+        WF_UNROLL
+        for (int first = 0; first < Width; first += kAtOnce) {
+          const bool last = first + kAtOnce == Width;
+          isa::SharedSlice<false> b[4];
+          step.right.read(b, 0, 0, first);
+          isa::wgmma_afresh<T, kAtOnce>(sums, a, b);
+          // Or the wait for the scales would come between two wgmma.
+          if (Scales != BlockScales::kNone) isa::warp_barrier();
+          Adder adder(step.scales, own, first);
+          if (last) {
+            ready = isa::all_agree(move_on() & (--steps > 0));
+            now = step_at_hand();
+          }
+          isa::wgmma_wait(sums);
+          if (last && !Adder::kReadsLate) held_.release(true);
+          WF_UNROLL
+          for (int i = 0; i < kAtOnce / 2; ++i)
+            adder.add(totals.values[first / 2 + i], static_cast<float>(sums.values[i]), i);
+        }
+        if (Adder::kReadsLate) release_after_reads();
       }
     }
   }
 
-  template <BlockScales Scales>
-  [[nodiscard]] WF_DEVICE int scales_of_lane() const {
-    const unsigned thread = isa::thread_x();
-    return isa::pinned(shape_.scales_in_slot() + static_cast<int>(Scales == BlockScales::kByRow
-                                                                      ? thread / 4 * 16
-                                                                      : thread % 4 * 8));
+  [[nodiscard]] WF_DEVICE Step step_at_hand() const {
+    return {source_.slices().in_slot(left_.slot()), slices_.in_slot(right_.slot()),
+            left_.slot() + shape_.scales_in_slot()};
   }
 
   WF_DEVICE void wait_for_step() const {

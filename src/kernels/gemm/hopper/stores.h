@@ -3,7 +3,7 @@
 
 #include "isa/wide_wgmma.h"
 #include "kernels/gemm/hopper/jobs.h"
-#include "kernels/gemm/hopper/unaligned_lines.h"
+#include "kernels/gemm/hopper/unaligned_stores.h"
 
 namespace wavefit {
 
@@ -75,12 +75,8 @@ class WarpStores {
     queue_barrier_ = queue_barrier;
     column_ = 0;
     if (MostWidth == HopperTile::kWide && taken.path == StorePath::kShiftedVectors) {
-      lane_ = isa::fresh_lane();
-      if (target.row_major) {
-        store_shifted_rows(target);
-      } else {
-        store_shifted_columns(target);
-      }
+      // Opaque, or the main loop would keep all that follows from them.
+      store_unaligned(pairs_, target, isa::opaque(first_row_), isa::opaque(staging_));
       release(queue_barrier_);
       job_ = kNoJob;
       isa::clear(sums);  // which lends their registers to those stores
@@ -116,8 +112,6 @@ class WarpStores {
   static constexpr int kChunks = MostWidth / kChunkColumns;
   static constexpr int kChunkPairs = kChunkColumns / 4;
 
-  static constexpr int kFirstTeam = 2;  // the left operand's source has the barriers before it
-
   // Each place is a lane's part and a constant one, which share no bits.
   [[nodiscard]] WF_DEVICE int rounded_at(int own, int constant) const {
     return staging_ + (staged_chunk_offset(own) ^ staged_chunk_offset(constant));
@@ -150,18 +144,17 @@ class WarpStores {
       pairs_[i] = isa::round_pair<T>(sums.values[2 * i], sums.values[2 * i + 1]);
   }
 
-  // Stages `Columns` from `first_column` on, in their place in the chunk.
-  template <bool RowMajor, int First, int End, int Columns>
-  WF_DEVICE void stage_rounded(int first_column) const {
+  template <bool RowMajor, int First, int End>
+  WF_DEVICE void stage_rounded() const {
     const int row = lane_ / 8 % 2 * 8;
     const int column = lane_ / 16 * 8;
     const int own =
         RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
     WF_UNROLL
-    for (int first = First * kChunkPairs; first < End * kChunkPairs; first += Columns / 4) {
-      if (4 * first != first_column) continue;
+    for (int first = First * kChunkPairs; first < End * kChunkPairs; first += kChunkPairs) {
+      if (4 * first != column_) continue;
       WF_UNROLL
-      for (int i = first; i < first + Columns / 4; i += 4) {
+      for (int i = first; i < first + kChunkPairs; i += 4) {
         isa::store_matrices<!RowMajor>(rounded_at(own, i % kChunkPairs * (RowMajor ? 8 : 128)),
                                        {{pairs_[i], pairs_[i + 1], pairs_[i + 2], pairs_[i + 3]}});
       }
@@ -169,45 +162,9 @@ class WarpStores {
     isa::warp_barrier();
   }
 
-  WF_DEVICE void store_shifted_rows(const TileTarget& target) const {
-    using Lines = UnalignedLines<true>;
-    const Lines lines(target, isa::opaque(first_row_), 0, isa::opaque(staging_));
-    const int length = target.length;
-    WF_UNROLL
-    for (int column = 0; column <= MostWidth; column += Lines::kWindow) {
-      isa::warp_barrier();
-      if (column < length) stage_rounded<true, 0, kChunks, Lines::kWindow>(column);
-      lines.store_window(column);
-      if (column == 0) lines.store_end(false);
-      if (column >= length) break;
-    }
-    lines.store_end(true);
-  }
-
-  // Each warp takes 16 of a chunk's columns, with the rows of its whole warpgroup.
-  WF_DEVICE void store_shifted_columns(const TileTarget& target) const {
-    using Lines = UnalignedLines<false>;
-    const unsigned first_row = isa::opaque(first_row_);  // or the main loop would keep all these
-    const int member = static_cast<int>(first_row / 16 % 4);
-    const int team = kFirstTeam + static_cast<int>(first_row / 64);
-    Lines lines(target, 16 * member, static_cast<int>(first_row) - 16 * member,
-                staging_ - member * HopperShape::kStagingBytes);
-    const int columns = target.lines;
-    WF_NO_UNROLL
-    for (int column = 0; column < columns; column += kChunkColumns, lines.advance()) {
-      stage_rounded<false, 0, kChunks, kChunkColumns>(column);
-      isa::team_barrier(team, 4 * kWarpSize);
-      lines.store_window(0);
-      lines.store_window(Lines::kWindow);
-      lines.store_end(false);
-      lines.store_end(true);
-      isa::team_barrier(team, 4 * kWarpSize);
-    }
-  }
-
   template <bool RowMajor, int First, int End>
   WF_DEVICE void store_rounded(const Job& job) const {
-    stage_rounded<RowMajor, First, End, kChunkColumns>(column_);
+    stage_rounded<RowMajor, First, End>();
     constexpr int kLength = RowMajor ? kChunkColumns : 16;
     if (job.path != StorePath::kRoundedElements) {
       copy_out<RowMajor, Words<4>, 4>(job, lane_ / (kLength / 8), lane_ % (kLength / 8) * 8,

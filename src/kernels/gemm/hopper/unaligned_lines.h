@@ -8,27 +8,32 @@
 
 namespace wavefit {
 
-// Sixteen lines, of which 64 elements are staged. If `RowMajor` those are the latest 64, as a ring
-// in the warp's own staging. If not, each warp of the warpgroup has 16 of them.
-template <bool RowMajor>
+// Eight lines, of which 128 elements are staged. If `Streams` those are the latest 128, as a ring.
+// If not, they are all that a line has.
+template <bool Streams>
 class UnalignedLines {
  public:
-  static constexpr int kWindow = 32;  // elements
+  static constexpr int kLines = 8;
+  static constexpr int kWindow = 64;  // elements, which fill a line of the cache
 
-  WF_DEVICE UnalignedLines(const TileTarget& target, int first_line, int first_element, int staged)
-      : data_(target.out.data + first_line * target.out.line_stride + 2 * first_element),
+  // Where an element is staged. Neither eight vectors of a line nor one of each line share a bank.
+  WF_DEVICE static int place(int line, int element) {
+    return line * 2 * kStaged + (2 * (element & (kStaged - 1)) ^ line % 8U * 16);
+  }
+
+  WF_DEVICE UnalignedLines(const TileTarget& target, int first_line, int staged)
+      : data_(target.out.data + first_line * target.out.line_stride),
         line_stride_(target.out.line_stride),
         lines_(target.lines - first_line),
-        length_(RowMajor ? target.length : lesser(target.length - first_element, kStaged)),
+        length_(target.length),
         staged_(staged),
-        first_staged_line_(RowMajor ? 0 : first_line),
         lane_(isa::fresh_lane()),
         first_lead_(static_cast<unsigned>(reinterpret_cast<uintptr_t>(data_)) / 2) {}
 
-  // Moves on by a chunk's lines. They are as aligned as those before.
+  // Moves on by a window's count of lines. They are as aligned as those before.
   WF_DEVICE void advance() {
-    data_ += kStaged * line_stride_;
-    lines_ -= kStaged;
+    data_ += kWindow * line_stride_;
+    lines_ -= kWindow;
   }
 
   // Stores each line's whole vectors in the aligned window that holds element `first`, which is a
@@ -38,15 +43,15 @@ class UnalignedLines {
     Words<4> vectors[2][2];
     WF_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int line = lane_ / 4 + i / 2 * 8;
+      const int line = own_line(i / 2);
       vectors[i / 2][i % 2] = isa::load_shared<Words<4>>(
           staged_at(line, (element_in_window(line) & -8) + i % 2 * 8, first));
     }
     WF_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int line = lane_ / 4 + i * 8;
+      const int line = own_line(i);
       const int own = element_in_window(line);
-      const int element = RowMajor ? first + own : (first + own) & (kStaged - 1);
+      const int element = Streams ? first + own : (first + own) & (kStaged - 1);
       isa::store_if(has(line | outside(element, 8)), at(line, element),
                     shift_bytes(vectors[i][0], vectors[i][1], 2 * (own & 7)));
     }
@@ -55,13 +60,13 @@ class UnalignedLines {
   // Stores the elements that share a vector with what lies before each line, or after it.
   WF_DEVICE void store_end(bool last) const {
     const int element = lane_ % 8 + (last ? length_ - 8 : 0);
-    uint16_t values[4];
+    uint16_t values[2];
     WF_UNROLL
-    for (int i = 0; i < 4; ++i)
-      values[i] = isa::load_shared<uint16_t>(staged_at(lane_ / 8 + 4 * i, element, 0));
+    for (int i = 0; i < 2; ++i)
+      values[i] = isa::load_shared<uint16_t>(staged_at(own_line(i), element, 0));
     WF_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const int line = lane_ / 8 + 4 * i;
+    for (int i = 0; i < 2; ++i) {
+      const int line = own_line(i);
       const int vector = element - ((element + lead(line)) & 7);
       isa::store_if(has(line | ~outside(vector, 8) | outside(element, 1)), at(line, element),
                     values[i]);
@@ -70,6 +75,9 @@ class UnalignedLines {
 
  private:
   static constexpr int kStaged = 2 * kWindow;
+  static_assert(kLines * 2 * kStaged == HopperShape::kStagingBytes);
+
+  [[nodiscard]] WF_DEVICE int own_line(int turn) const { return lane_ / 8 + 4 * turn; }
 
   [[nodiscard]] WF_DEVICE char* at(int line, int element) const {
     return data_ + line * line_stride_ + 2 * int64_t{element};
@@ -90,15 +98,12 @@ class UnalignedLines {
                             kWindow);
   }
   [[nodiscard]] WF_DEVICE int element_in_window(int line) const {
-    return lane_ % 4 * 8 - lead(line);
+    return lane_ % 8 * 8 - lead(line);
   }
 
   // Of element `window + element`.
   [[nodiscard]] WF_DEVICE int staged_at(int line, int element, int window) const {
-    element = (element ^ window) & (kStaged - 1);
-    if constexpr (RowMajor) return staged_ + staged_chunk_offset(line * 128 + 2 * element);
-    return staged_ + element / 16 * HopperShape::kStagingBytes +
-           staged_chunk_offset((first_staged_line_ + line) * 32 + element % 16 * 2);
+    return staged_ + place(line, element ^ window);
   }
 
   char* data_;
@@ -106,7 +111,6 @@ class UnalignedLines {
   int lines_;
   int length_;
   int staged_;
-  int first_staged_line_;
   int lane_;
   unsigned first_lead_;
 };
