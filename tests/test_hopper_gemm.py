@@ -190,7 +190,7 @@ def test_a_cluster_of_every_size_joins_its_parts(dtype):
 @pytest.mark.parametrize("fit", ["tight", "odd", "shifted"])
 def test_realigning_takes_nothing_from_beyond_a_row_or_a_batch(layout, fit):
     options = {"layout": layout, "fits": ("padded", fit, "tight"), "batch": (3,)}
-    for n, k in ((9, 11), (131, 33), (201, 573)):
+    for n, k in ((17, 19), (131, 33), (201, 573)):
         ran = each_offer(lambda row: "realigned" in row.kernel, check_gemm, 20, n, k, **options)
         assert ran
 

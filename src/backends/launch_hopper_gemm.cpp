@@ -67,13 +67,13 @@ BoxedRows cell_boxes(const MatrixStack& operand, const OperandForm& form, int li
           .reads_ahead = true};
 }
 
-// Every eighth stored row from `phase` on, from the vector in which it starts. A row of the map
+// Every 16th stored row from `phase` on, from the sector in which it starts. A row of the map
 // runs on through all batches, and the last one ends with the operand.
 BoxedRows phase_boxes(const Product& product, RealignedSlot slot, int phase) {
   const MatrixStack& left = product.left;
   const int64_t stride_bytes = 2 * (slot.by_lines ? left.column_stride : left.row_stride);
   const char* start = static_cast<const char*>(left.data) + phase * stride_bytes;
-  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % 16);
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % 32);
   const int64_t length =
       (product.batches - 1) * left.batch_stride + (slot.by_lines ? product.rows : product.depth);
   return {.data = start - lead,

@@ -31,8 +31,31 @@ enum class LeftSource : uint8_t { kBoxes, kRealigned, kFourBit, kShifted };
 // may straddle two.
 enum class BlockScales : uint8_t { kNone, kByColumn, kByRow, kStraddling };
 
-// A wider tile has no registers for all its products of scales.
-WF_HOST_DEVICE constexpr int widest_straddling(bool integers) { return integers ? 192 : 224; }
+// The widths for which a promoting kernel has a loop.
+struct PromotedLoops {
+  BlockScales scales;
+  bool narrow;
+  bool integers;
+
+  // A straddling tile that is any wider has no registers for all its products of scales.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int widest() const {
+    if (narrow) return HopperTile::kNarrow;
+    if (scales != BlockScales::kStraddling) return HopperTile::kWide;
+    return integers ? 192 : 224;
+  }
+
+  // A width with no loop takes the next one up, whose further sums are never stored.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int width_for(int columns) const {
+    // In the order of BlockScales.
+    constexpr int kWide[][7] = {
+        {64, 96, 112, 128, 160, 192, 224}, {64, 128, 192}, {64, 128}, {112, 160, 192}};
+    constexpr int kNarrow[][7] = {{16, 32, 48}, {16, 32}, {32}, {}};
+    for (const int width : (narrow ? kNarrow : kWide)[static_cast<int>(scales)]) {
+      if (width >= columns) return width;
+    }
+    return widest();
+  }
+};
 
 // A step's scales that vary by row: a float for each row, with a consumer lane's two side by side,
 // and then one for each 16 columns.
@@ -54,8 +77,8 @@ WF_HOST_DEVICE constexpr bool has_cluster_join(bool narrow, bool left_in_registe
   return !(narrow && left_in_registers && right_by_lines);
 }
 
-// Stored rows of 16-bit elements that lie this many apart are equally aligned.
-inline constexpr int kPhases = 8;
+// Stored rows of 16-bit elements that lie this many apart start at the same place in a sector.
+inline constexpr int kPhases = 16;
 
 // A slot of unaligned stored rows has a box for each phase. They run along the depth, or along the
 // lines.
@@ -68,15 +91,15 @@ struct RealignedSlot {
 
   // The elements by which a box starts early. Boxes all start in the same bank.
   [[nodiscard]] WF_HOST_DEVICE constexpr int head_start(int phase) const {
-    return by_lines ? phase / 2 * 16 : 0;
+    return by_lines ? phase % 8 / 2 * kPhases : 0;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_rows() const {
     return (by_lines ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
   }
-  // A row is one vector longer than it needs. The copy engine is slower with an odd count of them.
+  // A row is whole sectors, which the copy engine moves fastest, and so one more than it needs.
   [[nodiscard]] WF_HOST_DEVICE constexpr int pitch() const {
     const int length = by_lines ? HopperTile::kRows : steps() * HopperTile::kDepth;
-    return 32 + 2 * (head_start(kPhases - 1) + length);
+    return 2 * (head_start(kPhases - 1) + length + kPhases);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_bytes() const { return box_rows() * pitch(); }
 };

@@ -9,10 +9,10 @@
 namespace wavefit {
 namespace {
 
-// Long runs start on cache lines, which costs them at most 3%.
+// Longer runs start on sectors or cache lines, which are quicker to read and cost little room.
 int64_t padded_length(int length, ElementType type) {
   const int64_t bytes = int64_t{length} * size_of(type);
-  return round_up(bytes, bytes < 4096 ? 16 : 128) / size_of(type);
+  return round_up(bytes, bytes < 256 ? 16 : bytes < 2048 ? 32 : 128) / size_of(type);
 }
 
 Repack plan_copy(const OperandForm& form, int lines, int depth, int64_t& offset) {

@@ -202,12 +202,11 @@ class Search {
         if (problem.ragged == Ragged::kColumns && width != widest &&
             !std::has_single_bit(static_cast<unsigned>(width)))
           continue;
-        const bool straddles = block_scales_of(problem, width) == BlockScales::kStraddling;
-        if (straddles && width > widest_straddling(problem.left.type == ElementType::kInt8))
-          continue;
+        const BlockScales scales = block_scales_of(problem, width);
+        if (width > promoted_loops(problem, scales, false).widest()) continue;
         for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
           consider_splits(problem, swapped, {source, width, cluster, 1, false});
-          if (width > HopperTile::kNarrow || straddles) continue;
+          if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling) continue;
           // That kernel scales sums where the wide one scales weights, so their last bits differ.
           if (source == LeftSource::kFourBit && !by_lines(problem.left) &&
               problem.wishes.batch_invariant)
@@ -302,6 +301,10 @@ bool promotes(const GemmProblem& problem) {
                          !problem.wishes.batch_invariant;
   return problem.scale_kind == ScaleKind::kBlocks ||
          (is_ocp_fp8(problem.left.type) && (!problem.wishes.fast_accum || few_lines));
+}
+
+PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow) {
+  return {scales, narrow, problem.left.type == ElementType::kInt8};
 }
 
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {

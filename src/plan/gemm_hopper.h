@@ -7,6 +7,7 @@ namespace wavefit {
 
 // Whether the sums of each step are added to separate totals.
 bool promotes(const GemmProblem& problem);
+PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow);
 
 // Nothing, for a problem that is left to the portable loop.
 std::optional<GemmPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch);

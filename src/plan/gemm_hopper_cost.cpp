@@ -22,14 +22,15 @@ struct SourceCosts {
 
 // In the order of LeftSource.
 constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
-                                    {0.653, 1.0, 1.75, 0.00295, 2.0, 2.41, 1.13},
+                                    {0.58, 1.0, 1.75, 0.0028, 2.0, 2.2, 1.13},
                                     {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
                                     {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0}};
 constexpr double kWarpStepPerColumn = 0.0046;
 constexpr double kRealignedLinesFactor = 1.25;  // on a wide tile's least step
+constexpr double kUnpairedLinesFactor = 1.1;    // in memory, since neighbours' boxes overlap
 constexpr double kPromotedStepPerColumn = 0.00273;
 constexpr double kLeastPromotedStep = 0.267;
-constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06, 1.08};  // in the order of BlockScales
+constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06, 1.11};  // in the order of BlockScales
 constexpr double kStepPerByte = 10.6e-6;                          // from L2, with every unit asking
 constexpr double kCopyLatency = 1.28;
 constexpr double kTile = 1.22;
@@ -100,13 +101,19 @@ class Estimate {
   // A step of 8-bit operands is twice as deep, for the same bytes and time.
   [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
 
+  [[nodiscard]] bool realigns_lines() const {
+    return shape_.source == LeftSource::kRealigned &&
+           problem_.left.contiguous == Contiguous::kLines;
+  }
+
   [[nodiscard]] double moving(double bytes) const {
     return kMemoryFactor * bytes / arch_.bytes_per_us;
   }
 
   [[nodiscard]] double dense_memory(double left, double right, double out) const {
     const double again = (schedule_.across > 1 ? left : 0) + (schedule_.down > 1 ? right : 0);
-    const double time = moving(source_.memory_factor * (left + right + out) + kSecondRead * again);
+    double time = moving(source_.memory_factor * (left + right + out) + kSecondRead * again);
+    if (realigns_lines() && shape_.cluster == 1) time *= kUnpairedLinesFactor;
     if (shape_.early_steps == 0 || left < right) return time;
     return time * (2 * workgroups_ > 3 * arch_.compute_units ? kEarlyFetchWhenFull : kEarlyFetch);
   }
@@ -120,20 +127,23 @@ class Estimate {
       multiply = kWarpStepPerColumn * round_up(columns, 8);
     if (promotes(problem_)) {
       const double factor = kBlockScaleFactors[static_cast<int>(shape_.block_scales)];
-      multiply = factor * kPromotedStepPerColumn * round_up(columns, HopperTile::kWidthStep);
+      multiply = factor * kPromotedStepPerColumn *
+                 promoted_loops(problem_, shape_.block_scales, shape_.narrow).width_for(columns);
       least = factor * kLeastPromotedStep;
     }
-    if (shape_.source == LeftSource::kRealigned && !shape_.narrow &&
-        problem_.left.contiguous == Contiguous::kLines)
-      least *= kRealignedLinesFactor;
+    if (realigns_lines() && !shape_.narrow) least *= kRealignedLinesFactor;
     // Two workgroups of a narrow kernel may land on one unit, unless the kernel before it is
     // ending.
     const bool crowds = shape_.narrow && shape_.early_steps == 0 && !problem_.is_grouped();
     const int sharing = crowds ? 2 : busiest_;
     multiply *= sharing;
     if (shape_.narrow) least *= busiest_ > 1 ? source_.shared_factor : source_.narrow_factor;
+    // Where lines are contiguous, a box takes its whole time however few of them there are.
+    const int copied = problem_.right.contiguous == Contiguous::kLines
+                           ? round_up(columns, HopperTile::kBoxLines)
+                           : columns;
     const double bytes = HopperTile::kDepth * (rows * source_.element_bytes * source_.fetch_factor +
-                                               2.0 * columns / shape_.cluster);
+                                               2.0 * copied / shape_.cluster);
     const double fetch = kStepPerByte * bytes * sharing * lesser(workgroups_, arch_.compute_units) /
                          arch_.compute_units;
     const bool holds_a_slot = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();

@@ -19,28 +19,17 @@ class Promotion {
                       Ring& left, Ring& right, Held& held)
       : shape_(shape), source_(source), slices_(slices), left_(left), right_(right), held_(held) {}
 
-  // A width with no loop takes the next one up, whose further sums are never stored.
   WF_DEVICE void add(Totals& totals, int sixteens, int steps) {
     using enum BlockScales;
     if (sixteens == 0) return skip(steps);
     if (!kIntegers && shape_.block_scales == kNone) {
-      if constexpr (kWide) {
-        add_as<kNone, 64, 96, 112, 128, 160, 192, 224, 256>(totals, sixteens, steps);
-      } else {
-        add_as<kNone, 16, 32, 48, 64>(totals, sixteens, steps);
-      }
+      add_as<kNone>(totals, sixteens, steps);
     } else if (shape_.block_scales == kByColumn) {
-      if constexpr (kWide) {
-        add_as<kByColumn, 64, 128, 192, 256>(totals, sixteens, steps);
-      } else {
-        add_as<kByColumn, 16, 32, 64>(totals, sixteens, steps);
-      }
-    } else if constexpr (!kWide) {
-      add_as<kByRow, 32, 64>(totals, sixteens, steps);
-    } else if (shape_.block_scales == kByRow) {
-      add_as<kByRow, 64, 128, 256>(totals, sixteens, steps);
-    } else {
-      add_as<kStraddling, 112, 160, 192, widest_straddling(kIntegers)>(totals, sixteens, steps);
+      add_as<kByColumn>(totals, sixteens, steps);
+    } else if (!kWide || shape_.block_scales == kByRow) {
+      add_as<kByRow>(totals, sixteens, steps);
+    } else if constexpr (kWide) {
+      add_as<kStraddling>(totals, sixteens, steps);
     }
   }
 
@@ -58,12 +47,14 @@ class Promotion {
     int scales;
   };
 
-  template <BlockScales Scales, int Width, int... Wider>
+  template <BlockScales Scales, int Least = 1>
   WF_DEVICE void add_as(Totals& totals, int sixteens, int steps) {
-    if constexpr (sizeof...(Wider) > 0) {
-      if (16 * sixteens > Width) return add_as<Scales, Wider...>(totals, sixteens, steps);
+    constexpr PromotedLoops kLoops = {Scales, !kWide, kIntegers};
+    constexpr int kWidth = kLoops.width_for(Least);
+    if constexpr (kWidth < kLoops.widest()) {
+      if (16 * sixteens > kWidth) return add_as<Scales, kWidth + 1>(totals, sixteens, steps);
     }
-    add_steps<Scales, Width>(totals, steps);
+    add_steps<Scales, kWidth>(totals, steps);
   }
 
   // Only a branch lies between one step's last addition and the next step's first wgmma. All else

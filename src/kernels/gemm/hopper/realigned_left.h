@@ -1,5 +1,5 @@
-// A left operand whose stored rows start anywhere. Rows eight apart start at the same place in a
-// vector, so each of the eight phases is a tensor that the copy engine can read, in boxes that are
+// A left operand whose stored rows start anywhere. Rows 16 apart start at the same place in a
+// sector, so each of the 16 phases is a tensor that the copy engine can read, in boxes that are
 // a little longer. The consumers shift them into registers.
 #pragma once
 
@@ -12,23 +12,25 @@ namespace wavefit {
 template <class T, bool ByLines, bool Narrow>
 class RealignedLeft {
  public:
-  static constexpr int kFeederWarps = 1;
+  static constexpr int kFeederWarps = 2;
   static constexpr int kSlotSteps = RealignedSlot{ByLines, Narrow}.steps();
   static constexpr bool kHasMap = false;
   using Params = RealignedParams;
   using Slice = Words<4>;
 
-  WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1; }
+  WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return kFeederWarps; }
 
   WF_DEVICE static void feed(const Params& p, int base, const GemmTile& foreseen, int thread) {
     if (thread < kPhases) isa::prefetch_map(p.phase_maps[thread]);
+    const int first = isa::uniform(thread / kWarpSize) * kBoxesPerFeeder;
     Ring ring = left_ring(p.shape, base);
-    for_each_job(base, foreseen, [&](const GemmTile& tile) {
+    // A wide kernel's feeders have no registers to spare for the foreseen tile.
+    for_each_job(base, Narrow ? foreseen : GemmTile{}, [&](const GemmTile& tile) {
       const auto batch_start = static_cast<int>(tile.batch * p.product.left.batch_stride);
-      int starts[kPhases];
+      int starts[kBoxesPerFeeder];
       WF_UNROLL
-      for (int phase = 0; phase < kPhases; ++phase)
-        starts[phase] = ((batch_start + lead_of(p, 0, phase)) & -kPhases) - head_start(phase);
+      for (int i = 0; i < kBoxesPerFeeder; ++i)
+        starts[i] = ((batch_start + lead_of(p, 0, first + i)) & -kPhases) - head_start(first + i);
       const uint64_t policy = isa::cache_policy(p.shape.left.read_once);
       const bool copies = isa::elected();
       WF_NO_UNROLL
@@ -39,11 +41,12 @@ class RealignedLeft {
         ring.wait_until_empty();
         if (copies && tile.rows > 0) {
           WF_UNROLL
-          for (int phase = 0; phase < kPhases; ++phase)
-            isa::copy_box(ring.slot() + phase * kBoxBytes, p.phase_maps[phase],
-                          {starts[phase] + element, row}, ring.full(), policy);
+          for (int i = 0; i < kBoxesPerFeeder; ++i)
+            isa::copy_box(ring.slot() + (first + i) * kBoxBytes, p.phase_maps[first + i],
+                          {starts[i] + element, row}, ring.full(), policy);
         }
-        if (copies) isa::arrive_expecting(ring.full(), tile.rows > 0 ? kPhases * kBoxBytes : 0);
+        if (copies)
+          isa::arrive_expecting(ring.full(), tile.rows > 0 ? kBoxesPerFeeder * kBoxBytes : 0);
         isa::warp_barrier();
       }
     });
@@ -52,19 +55,21 @@ class RealignedLeft {
   WF_DEVICE RealignedLeft(const HopperParams& /*p*/, int /*base*/, int warp) : warp_(warp) {}
 
   // Few lanes that load together may meet in a bank. So along the depth, each half of a warp's
-  // rows is one phase, and put_in_order undoes that. Along the lines, a lane's two elements come
-  // from two phases, whose head starts keep the lanes apart.
+  // rows is two phases eight apart, which are both odd or both even, and put_in_order undoes that.
+  // Along the lines, a lane's two elements come from two phases, whose head starts keep the lanes
+  // apart.
   WF_DEVICE void start(const HopperParams& p, const GemmTile& tile) {
     const unsigned lane = isa::fresh_lane();
     WF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int phase = 2 * static_cast<int>(ByLines ? lane % 4 : warp_ % 4U) + i;
+    for (int i = 0; i < kOffsets; ++i) {
+      const int half = ByLines ? i / 2 : static_cast<int>(lane / 4 % 2);
+      const int phase = 8 * half + 2 * static_cast<int>(ByLines ? lane % 4 : warp_ % 4U) + i % 2;
       const int lead = lead_of(p, tile.batch, phase);
       const int element =
           ByLines ? head_start(phase) + lead + 16 * warp_ + lane / 4 : lead / 2 * 2 + lane % 4 * 2;
-      const int row = ByLines ? 0 : warp_ / 4 * 8 + static_cast<int>(lane / 4);
+      const int row = ByLines ? 0 : warp_ / 4 * 4 + static_cast<int>(lane / 8);
       offsets_[i] = isa::pinned(phase * kBoxBytes + row * kPitch + 2 * element);
-      odd_[i] = isa::uniform(lead % 2) != 0;
+      if constexpr (!ByLines) odd_[i] = isa::uniform(lead % 2) != 0;
     }
     depth_left_ = isa::uniform(tile.depth_end - tile.depth_begin);
   }
@@ -75,9 +80,10 @@ class RealignedLeft {
       const int octet = 2 * first_slice + i / 2;
       uint32_t& pair = slices[i / 4][i % 4];
       if constexpr (ByLines) {
-        const int address = slot + octet * kPitch + i % 2 * 16;
-        pair = isa::permute_bytes(isa::load_shared<uint16_t>(address + offsets_[0]),
-                                  isa::load_shared<uint16_t>(address + offsets_[1]), 0x5410);
+        const int address = slot + octet / 2 * kPitch + i % 2 * 16;
+        const int* offsets = offsets_ + i / 2 % 2 * 2;
+        pair = isa::permute_bytes(isa::load_shared<uint16_t>(address + offsets[0]),
+                                  isa::load_shared<uint16_t>(address + offsets[1]), 0x5410);
       } else {
         const int address = slot + step * kBoxRowBytes + offsets_[i % 2] + octet * 16;
         pair = isa::load_shared<uint32_t>(address);
@@ -123,6 +129,8 @@ class RealignedLeft {
   }
 
  private:
+  static constexpr int kBoxesPerFeeder = kPhases / kFeederWarps;
+  static constexpr int kOffsets = ByLines ? 4 : 2;
   static constexpr int kPitch = RealignedSlot{ByLines, Narrow}.pitch();
   static constexpr int kBoxBytes = RealignedSlot{ByLines, Narrow}.box_bytes();
 
@@ -130,7 +138,7 @@ class RealignedLeft {
     return RealignedSlot{ByLines, Narrow}.head_start(phase);
   }
 
-  // How many elements into a vector the stored rows of this phase start.
+  // How many elements into a sector the stored rows of this phase start.
   WF_DEVICE static int lead_of(const HopperParams& p, int batch, int phase) {
     const MatrixStack& left = p.product.left;
     const int64_t stride = ByLines ? left.column_stride : left.row_stride;
@@ -148,7 +156,7 @@ class RealignedLeft {
   }
 
   int warp_;
-  int offsets_[2] = {};
+  int offsets_[kOffsets] = {};
   bool odd_[2] = {};
   int depth_left_ = 0;
 };
