@@ -63,6 +63,12 @@ def test_an_unaligned_weight_is_realigned_for_few_tokens_and_copied_for_many(lay
     assert "realigned" not in many.kernel
 
 
+@pytest.mark.parametrize("rows", [8, 15, 16])
+def test_realigning_needs_a_stored_row_in_every_phase(rows):
+    for found in (plan((8, rows, 4099)), plan((8, 14335, rows), layout="nn")):
+        assert ("realigned" in found.kernel) == (rows == 16)
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 64])
 def test_unaligned_experts_are_not_all_copied_for_a_few_tokens(tokens):
     assert "realigned" in plan((tokens, 5632, 2047), "grouped", groups=8).kernel
