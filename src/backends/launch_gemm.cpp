@@ -9,7 +9,7 @@ namespace {
 MatrixStack repack(Gpu& gpu, const Repack& copy, const MatrixStack& operand, int lines, int depth,
                    void* workspace, const Submission& submission) {
   const OperandForm& form = copy.form;
-  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const bool by_lines = form.by_lines();
   const int runs = by_lines ? depth : lines;
   const int64_t batch_elements = runs * copy.leading_stride;
   const MatrixStack to = {static_cast<char*>(workspace) + copy.offset,

@@ -11,7 +11,7 @@ int64_t usable_stride(int64_t bytes, int64_t count) { return count > 1 ? bytes :
 
 BoxedRows boxes_of(const MatrixStack& operand, const OperandForm& form, int lines,
                    const RingShape& ring, const Product& product) {
-  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const bool by_lines = form.by_lines();
   const int64_t bytes = size_of(form.type);
   const int rows = by_lines ? product.depth : lines;
   const int batches = operand.batch_stride != 0 ? product.batches : 1;
@@ -36,7 +36,7 @@ BoxedRows boxes_of(const MatrixStack& operand, const OperandForm& form, int line
 }
 
 BoxedRows packed_boxes(const Weight4bit& weight, const OperandForm& form, const Product& product) {
-  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const bool by_lines = form.by_lines();
   const int box_row_bytes = by_lines ? HopperTile::kRows / 2 : kBoxRowBytes;
   return {.data = weight.packed,
           .rows = by_lines ? product.depth : product.rows,
@@ -73,7 +73,7 @@ BoxedRows phase_boxes(const Product& product, RealignedSlot slot, int phase) {
   const MatrixStack& left = product.left;
   const int64_t stride_bytes = 2 * (slot.by_lines ? left.column_stride : left.row_stride);
   const char* start = static_cast<const char*>(left.data) + phase * stride_bytes;
-  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % 32);
+  const auto lead = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start) % (2 * kPhases));
   const int64_t length =
       (product.batches - 1) * left.batch_stride + (slot.by_lines ? product.rows : product.depth);
   return {.data = start - lead,
@@ -140,7 +140,7 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const GemmPlan& pl
   if (plan.hopper.source != LeftSource::kRealigned)
     return gpu.launch(plan.launches[0], hopper, submission);
   RealignedParams realigned = {hopper, {}};
-  const RealignedSlot slot = {problem.left.contiguous == Contiguous::kLines, plan.hopper.narrow};
+  const RealignedSlot slot = {problem.left.by_lines(), plan.hopper.narrow};
   for (int phase = 0; phase < kPhases; ++phase)
     realigned.phase_maps[phase] = gpu.map_tensor(phase_boxes(params.product, slot, phase));
   gpu.launch(plan.launches[0], realigned, submission);

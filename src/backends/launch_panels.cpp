@@ -10,7 +10,7 @@ namespace {
 MatrixStack decode_panel(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
                          const MatrixStack& stored, const Weight4bit& weight, int64_t first_line,
                          int lines, void* workspace, const Submission& submission) {
-  const bool by_lines = problem.left.contiguous == Contiguous::kLines;
+  const bool by_lines = problem.left.by_lines();
   const DecodePanelParams params = {
       .weight = weight,
       .codebook = codebook(weight.code),

@@ -17,9 +17,8 @@ int64_t padded_length(int length, ElementType type) {
 
 Repack plan_copy(const OperandForm& form, int lines, int depth, int64_t& offset) {
   const int64_t bytes = copy_bytes(form, lines, depth);
-  const Repack copy = {
-      striding_launch(Kernel::gemm_repack, bytes / 16), form, offset,
-      padded_length(form.contiguous == Contiguous::kLines ? lines : depth, form.type)};
+  const Repack copy = {striding_launch(Kernel::gemm_repack, bytes / 16), form, offset,
+                       padded_length(form.by_lines() ? lines : depth, form.type)};
   offset += bytes;
   return copy;
 }
@@ -72,7 +71,7 @@ Launch striding_launch(Kernel kernel, int64_t items) {
 }
 
 int64_t copy_bytes(const OperandForm& form, int lines, int depth) {
-  const bool by_lines = form.contiguous == Contiguous::kLines;
+  const bool by_lines = form.by_lines();
   return size_of(form.type) * padded_length(by_lines ? lines : depth, form.type) *
          (by_lines ? depth : lines) * form.batches;
 }

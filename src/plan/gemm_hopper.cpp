@@ -17,8 +17,6 @@ struct Choice {
   bool narrow;
 };
 
-bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::kLines; }
-
 BlockScales block_scales_of(const GemmProblem& problem, int width) {
   if (problem.scale_kind != ScaleKind::kBlocks) return BlockScales::kNone;
   if (problem.left.line_shift != 0) return BlockScales::kByColumn;
@@ -33,16 +31,16 @@ bool can_run(const GemmProblem& problem, LeftSource source) {
   if (problem.ragged == Ragged::kRows) return false;
   if (problem.right.preshuffled && !problem.is_8_bit()) return false;
   if (problem.is_8_bit()) return source == LeftSource::kBoxes;
-  if (problem.ragged == Ragged::kColumns && by_lines(problem.right)) return false;
+  if (problem.ragged == Ragged::kColumns && problem.right.by_lines()) return false;
   if (problem.ragged == Ragged::kDepth)
-    return source == LeftSource::kBoxes && by_lines(problem.left) && by_lines(problem.right);
+    return source == LeftSource::kBoxes && problem.left.by_lines() && problem.right.by_lines();
   if (problem.four_bit)
     return source == (problem.left.aligned ? LeftSource::kFourBit : LeftSource::kShifted) &&
-           !by_lines(problem.right);
+           !problem.right.by_lines();
   if (source == LeftSource::kRealigned)
     return !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither &&
            !problem.left.far_batches &&
-           (by_lines(problem.left) ? problem.depth : problem.rows) >= kPhases;
+           (problem.left.by_lines() ? problem.depth : problem.rows) >= kPhases;
   return source == LeftSource::kBoxes;
 }
 
@@ -74,8 +72,8 @@ Kernel kernel_for(const GemmProblem& problem, const HopperShape& shape) {
   constexpr Kernel kFirst[] = {
       Kernel::gemm_hopper_wide_dd_bf16, Kernel::gemm_hopper_realigned_wide_dd_bf16,
       Kernel::gemm_hopper_4bit_wide_dd_bf16, Kernel::gemm_hopper_shifted_wide_dd_bf16};
-  const int offset =
-      (by_lines(problem.right) ? 8 : 0) + (by_lines(problem.left) ? 4 : 0) + (shape.narrow ? 2 : 0);
+  const int offset = (problem.right.by_lines() ? 8 : 0) + (problem.left.by_lines() ? 4 : 0) +
+                     (shape.narrow ? 2 : 0);
   return for_type(later_kernel(kFirst[static_cast<int>(shape.source)], offset), problem.type);
 }
 
@@ -87,20 +85,20 @@ RingShape ring_of_boxes(int lines, int box_lines) {
 RingShape left_ring(const GemmProblem& problem, const Choice& choice) {
   const LeftSource source = choice.source;
   if (source == LeftSource::kRealigned)
-    return {3, kPhases * RealignedSlot{by_lines(problem.left), choice.narrow}.box_bytes(), 0};
+    return {3, kPhases * RealignedSlot{problem.left.by_lines(), choice.narrow}.box_bytes(), 0};
   if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
   if (source == LeftSource::kShifted)
-    return {2, by_lines(problem.left) ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes, 0};
+    return {2, problem.left.by_lines() ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes, 0};
   const int lines =
       problem.left.preshuffled ? HopperTile::kRows : lesser(problem.rows, HopperTile::kRows);
-  RingShape ring = ring_of_boxes(lines, by_lines(problem.left) ? HopperTile::kBoxLines : lines);
+  RingShape ring = ring_of_boxes(lines, problem.left.by_lines() ? HopperTile::kBoxLines : lines);
   if (problem.scale_kind == ScaleKind::kBlocks) ring.slot_bytes += HopperShape::kBlockScaleBytes;
   return ring;
 }
 
 RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
   const int lines = lesser(problem.columns, choice.width);
-  if (by_lines(problem.right)) return ring_of_boxes(lines, HopperTile::kBoxLines);
+  if (problem.right.by_lines()) return ring_of_boxes(lines, HopperTile::kBoxLines);
   if (problem.right.preshuffled) return ring_of_boxes(choice.width, choice.width);
   if (problem.ragged == Ragged::kColumns)
     return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
@@ -165,7 +163,7 @@ bool can_join(const GemmProblem& problem, const GemmPlan& plan, int per_unit, co
                          (schedule.splits - 1) *
                          HopperShape::joined_part_bytes(schedule.tile_columns);
   return has_cluster_join(shape.narrow, shape.source != LeftSource::kBoxes,
-                          by_lines(problem.right)) &&
+                          problem.right.by_lines()) &&
          shape.cluster == 1 && schedule.whole_tiles == 0 &&
          schedule.splits <= HopperShape::kMostJoined &&
          schedule.pieces() <= per_unit * units_for_clusters(schedule.splits, arch) &&
@@ -177,7 +175,7 @@ bool can_join(const GemmProblem& problem, const GemmPlan& plan, int per_unit, co
 int early_steps_of(const GemmProblem& problem, const GemmPlan& plan) {
   const HopperShape& shape = plan.hopper;
   const bool fetches = shape.narrow && shape.source == LeftSource::kBoxes &&
-                       !by_lines(problem.left) && !problem.is_grouped() && !plan.join &&
+                       !problem.left.by_lines() && !problem.is_grouped() && !plan.join &&
                        !plan.left_copy &&
                        plan.schedule.pieces() * shape.cluster <= plan.launches[0].grid.x;
   return fetches ? 2 : 0;
@@ -208,7 +206,7 @@ class Search {
           consider_splits(problem, swapped, {source, width, cluster, 1, false});
           if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling) continue;
           // That kernel scales sums where the wide one scales weights, so their last bits differ.
-          if (source == LeftSource::kFourBit && !by_lines(problem.left) &&
+          if (source == LeftSource::kFourBit && !problem.left.by_lines() &&
               problem.wishes.batch_invariant)
             continue;
           for (const int per_unit : {1, 2})
@@ -328,12 +326,12 @@ int units_for_clusters(int size, const Arch& arch) {
 
 int left_slot_steps(const GemmProblem& problem, const HopperShape& shape) {
   if (shape.source == LeftSource::kRealigned)
-    return RealignedSlot{by_lines(problem.left), shape.narrow}.steps();
+    return RealignedSlot{problem.left.by_lines(), shape.narrow}.steps();
   return shape.decodes() ? FourBitSlot::kSteps : 1;
 }
 
 bool shifts_weight(const GemmProblem& problem, const Arch& arch) {
-  const int stored_row = by_lines(problem.left) ? problem.rows : problem.depth;
+  const int stored_row = problem.left.by_lines() ? problem.rows : problem.depth;
   return is_for_hopper(problem, arch) && can_run(problem, LeftSource::kShifted) &&
          stored_row < kMostShiftedRow;
 }

@@ -102,8 +102,7 @@ class Estimate {
   [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
 
   [[nodiscard]] bool realigns_lines() const {
-    return shape_.source == LeftSource::kRealigned &&
-           problem_.left.contiguous == Contiguous::kLines;
+    return shape_.source == LeftSource::kRealigned && problem_.left.by_lines();
   }
 
   [[nodiscard]] double moving(double bytes) const {
@@ -139,9 +138,8 @@ class Estimate {
     multiply *= sharing;
     if (shape_.narrow) least *= busiest_ > 1 ? source_.shared_factor : source_.narrow_factor;
     // Where lines are contiguous, a box takes its whole time however few of them there are.
-    const int copied = problem_.right.contiguous == Contiguous::kLines
-                           ? round_up(columns, HopperTile::kBoxLines)
-                           : columns;
+    const int copied =
+        problem_.right.by_lines() ? round_up(columns, HopperTile::kBoxLines) : columns;
     const double bytes = HopperTile::kDepth * (rows * source_.element_bytes * source_.fetch_factor +
                                                2.0 * copied / shape_.cluster);
     const double fetch = kStepPerByte * bytes * sharing * lesser(workgroups_, arch_.compute_units) /

@@ -28,7 +28,6 @@ constexpr Instance kInstances[] = {WF_PORTABLE_GEMM_MODULES(WF_INSTANCES)};
 #undef WF_INSTANCES
 
 // A copy keeps its contiguous axis, or gets the depth as that.
-bool by_lines(const OperandForm& form) { return form.contiguous == Contiguous::kLines; }
 
 // No copy can stand in for a list's operands or a 4-bit weight. Checked kernels gather those.
 bool copies_left(const GemmProblem& problem, LeftOperand left) {
@@ -64,8 +63,8 @@ bool takes(const GemmProblem& problem, const PortableShape& shape) {
   if (problem.ragged == Ragged::kRows && !variant.skips_rows() && !problem.four_bit &&
       problem.columns > kNarrowColumns)
     return false;
-  return variant.left_by_lines == by_lines(problem.left) &&
-         variant.right_by_lines == by_lines(problem.right) &&
+  return variant.left_by_lines == problem.left.by_lines() &&
+         variant.right_by_lines == problem.right.by_lines() &&
          (variant.left == LeftOperand::kFourBit) == problem.four_bit &&
          (variant.left != LeftOperand::kUnaligned || could_realign) &&
          (variant.checked || !needs_checks);

@@ -127,8 +127,7 @@ GemmProblem problem_of(const ScaledProduct& product, GemmWishes wishes, const vo
   // No loop takes ragged tokens that are contiguous beside a preshuffled weight, so they are
   // copied.
   for (OperandForm* form : {&problem.left, &problem.right}) {
-    if (problem.is_preshuffled() && problem.is_grouped() &&
-        form->contiguous == Contiguous::kLines) {
+    if (problem.is_preshuffled() && problem.is_grouped() && form->by_lines()) {
       form->contiguous = Contiguous::kNeither;
       form->aligned = false;
     }

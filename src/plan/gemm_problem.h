@@ -20,6 +20,7 @@ struct OperandForm {
   bool far_batches = false;  // it is not aligned, and its batches span 2^31 elements or nearly
   uint8_t line_shift = 0;    // of its scales
 
+  [[nodiscard]] bool by_lines() const { return contiguous == Contiguous::kLines; }
   bool operator==(const OperandForm&) const = default;
 };
 

@@ -44,7 +44,7 @@ bool takes(const GemmProblem& problem, const ScaledVariant& variant) {
 // The loop reads both operands along the depth.
 GemmProblem as_the_loop_sees(const GemmProblem& problem) {
   GemmProblem seen = problem.transposed();
-  if (seen.right.contiguous == Contiguous::kLines) {
+  if (seen.right.by_lines()) {
     seen.right.contiguous = Contiguous::kNeither;
     seen.right.aligned = false;
   }

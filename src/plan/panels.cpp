@@ -36,9 +36,8 @@ bool is_one_product(const GemmProblem& problem) {
 int tokens_at_a_time(const GemmProblem& problem, bool has_panel) {
   if (problem.right.aligned || !is_one_product(problem)) return problem.columns;
   const int64_t most = kRoomBytes / (has_panel ? 2 : 1) / line_bytes(problem);
-  return even_share(problem.columns, problem.right.contiguous == Contiguous::kLines
-                                         ? most / kLineElements * kLineElements
-                                         : most);
+  return even_share(problem.columns,
+                    problem.right.by_lines() ? most / kLineElements * kLineElements : most);
 }
 
 }  // namespace
@@ -56,7 +55,7 @@ PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
     const int64_t copy =
         problem.right.aligned ? 0 : copy_bytes(problem.right, plan.tokens, problem.depth);
     const int64_t room = kRoomBytes - lesser(copy, kRoomBytes / 2);
-    const bool by_lines = problem.left.contiguous == Contiguous::kLines;
+    const bool by_lines = problem.left.by_lines();
     plan.lines = even_share(problem.rows, room / (line_bytes(problem) * problem.batches) / 8 * 8);
     plan.pitch = by_lines ? round_up(plan.lines, 8) : line_bytes(problem) / 2;
     plan.panel_bytes = 2 * plan.pitch * (by_lines ? problem.depth : plan.lines) * problem.batches;

@@ -25,8 +25,8 @@ class Detail {
 void describe_operands(Detail& detail, const GemmProblem& given) {
   const OperandForm& a = given.left;
   const OperandForm& b = given.right;
-  const bool a_by_lines = a.contiguous == Contiguous::kLines;
-  const bool b_by_lines = b.contiguous == Contiguous::kLines;
+  const bool a_by_lines = a.by_lines();
+  const bool b_by_lines = b.by_lines();
   detail.add_if(a_by_lines || (b_by_lines && !given.four_bit), a_by_lines ? "t" : "n",
                 b_by_lines && !given.four_bit ? "n" : "t");
   detail.add_if(b_by_lines && given.four_bit, "untransposed");
