@@ -31,7 +31,7 @@ target_include_directories(wavefit_objects PUBLIC src include)
 target_compile_definitions(wavefit_objects PRIVATE WF_VERSION="${PROJECT_VERSION}")
 # Fusing a product into a sum would change the bits of a decoded scale.
 target_compile_options(wavefit_objects PUBLIC -ffp-contract=off -Wall -Wextra -Wshadow
-  $<$<BOOL:${WAVEFIT_STRICT}>:-Werror>)
+  -fstack-clash-protection $<$<BOOL:${WAVEFIT_STRICT}>:-Werror>)
 wavefit_add_tuning_tables()
 find_package(Threads REQUIRED)
 target_link_libraries(wavefit_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})

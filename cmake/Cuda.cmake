@@ -2,6 +2,10 @@
 
 find_program(WAVEFIT_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
              PATHS /usr/local/cuda PATH_SUFFIXES bin)
+set(WAVEFIT_CUDA_ARCHS "80;90" CACHE STRING "The NVIDIA architectures to build for, such as 80;90")
+
+set(WAVEFIT_OLDEST_NVCC 12.8)
+set(WAVEFIT_NVCC_FLAGS -std=c++20 "-I${PROJECT_SOURCE_DIR}/src" -ccbin "${CMAKE_CXX_COMPILER}")
 
 # Sets `result` to what keeps the CUDA back end from being built, or to nothing.
 function(wavefit_cuda_obstacle result)
@@ -12,45 +16,80 @@ function(wavefit_cuda_obstacle result)
   endif()
   execute_process(COMMAND "${WAVEFIT_NVCC}" --version OUTPUT_VARIABLE banner)
   string(REGEX MATCH "release ([0-9.]+)" _ "${banner}")
-  if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL 12.4)
-    set(${result} "${WAVEFIT_NVCC} is release ${CMAKE_MATCH_1}, older than 12.4" PARENT_SCOPE)
+  if(NOT CMAKE_MATCH_1 VERSION_GREATER_EQUAL WAVEFIT_OLDEST_NVCC)
+    set(${result} "${WAVEFIT_NVCC} is release ${CMAKE_MATCH_1}, older than ${WAVEFIT_OLDEST_NVCC}" PARENT_SCOPE)
+    return()
   endif()
+
+  # This shows whether nvcc accepts the host compiler, and where its own cuda.h is.
+  file(WRITE "${PROJECT_BINARY_DIR}/probe.cu" "#include <cuda.h>\n")
+  execute_process(COMMAND "${WAVEFIT_NVCC}" ${WAVEFIT_NVCC_FLAGS} -arch=sm_80 -M "${PROJECT_BINARY_DIR}/probe.cu"
+                  RESULT_VARIABLE failed OUTPUT_VARIABLE headers ERROR_VARIABLE complaint)
+  if(failed)
+    string(REGEX MATCH "(error|fatal)[^\n]*" complaint "${complaint}")
+    set(${result} "${WAVEFIT_NVCC} does not work with ${CMAKE_CXX_COMPILER} (${complaint}); set CXX or CUDACXX"
+        PARENT_SCOPE)
+    return()
+  endif()
+  string(REGEX MATCH "\n *([^\n]*)/cuda\\.h" _ "${headers}")
+  string(REPLACE "\\ " " " folder "${CMAKE_MATCH_1}")
+  set(WAVEFIT_CUDA_INCLUDE "${folder}" PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to nvcc's flags for a module's targets. There are none if no target can run it.
+function(wavefit_cuda_targets result module)
+  set(flags "")
+  if(module MATCHES "wgmma")
+    if(90 IN_LIST WAVEFIT_CUDA_ARCHS)
+      set(flags -gencode=arch=compute_90a,code=sm_90a)
+    endif()
+  else()
+    foreach(arch IN LISTS WAVEFIT_CUDA_ARCHS)
+      set(code sm_${arch})
+      if(arch EQUAL 90)  # later chips compile this PTX when they load it
+        set(code "[sm_90,compute_90]")
+      endif()
+      list(APPEND flags "-gencode=arch=compute_${arch},code=${code}")
+    endforeach()
+  endif()
+  set(${result} ${flags} PARENT_SCOPE)
 endfunction()
 
 function(wavefit_add_cuda target)
-  file(REAL_PATH "${WAVEFIT_NVCC}" nvcc)
-  cmake_path(GET nvcc PARENT_PATH nvcc_bin)
-  find_path(WAVEFIT_CUDA_INCLUDE cuda.h HINTS "${nvcc_bin}/../include" REQUIRED)
-
-  set(flags -std=c++20 -O3 --fmad=false "-I${PROJECT_SOURCE_DIR}/src" -ccbin "${CMAKE_CXX_COMPILER}"
+  if(NOT WAVEFIT_CUDA_ARCHS MATCHES "^((8[0-9]|90|1[0-9][0-9])(;|$))+$")
+    message(FATAL_ERROR "wavefit: WAVEFIT_CUDA_ARCHS is '${WAVEFIT_CUDA_ARCHS}', but must be like 80;90")
+  endif()
+  set(flags ${WAVEFIT_NVCC_FLAGS} -O3 --fmad=false
             -Xfatbin=-compress-all -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
   if(WAVEFIT_STRICT)
     list(APPEND flags --Werror=all-warnings -Xptxas=--warning-as-error)
   endif()
 
   set(folder "${PROJECT_BINARY_DIR}/cuda")
-  file(MAKE_DIRECTORY "${folder}")
+  set(listing "")
   foreach(source IN LISTS WAVEFIT_MODULES)
     cmake_path(GET source STEM module)
-    if(module MATCHES "wgmma")
-      set(targets -gencode=arch=compute_90a,code=sm_90a)
-    else()
-      # Chips after Hopper compile the PTX when they load it.
-      set(targets -gencode=arch=compute_80,code=sm_80 "-gencode=arch=compute_90,code=[sm_90,compute_90]")
+    wavefit_cuda_targets(targets ${module})
+    if(NOT targets)
+      continue()
     endif()
     set(image "${folder}/${module}.fatbin")
     add_custom_command(
       OUTPUT "${image}"
-      COMMAND "${WAVEFIT_NVCC}" ${flags} ${targets} -fatbin "${source}" -o "${image}" -MD -MF "${image}.d"
+      COMMAND bash "${PROJECT_SOURCE_DIR}/cmake/run_nvcc" "${WAVEFIT_NVCC}" ${flags} ${targets}
+              -fatbin "${source}" -o "${image}" -MD -MF "${image}.d"
       DEPENDS "${source}"
       DEPFILE "${image}.d"
       COMMENT "Compiling CUDA module ${module}"
       VERBATIM)
+    string(APPEND listing "WF_FATBIN(${module}, \"${image}\")\n")
     list(APPEND images "${image}")
   endforeach()
+  file(CONFIGURE OUTPUT "${folder}/cuda_fatbins.inc" CONTENT "${listing}")
 
+  string(REPLACE ";" "," archs "${WAVEFIT_CUDA_ARCHS}")
   target_sources(${target} PRIVATE src/backends/cuda/device.cpp src/backends/cuda/driver.cpp ${images})
   set_source_files_properties(src/backends/cuda/device.cpp PROPERTIES
-    OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS "WF_CUDA_MODULES=\"${folder}\"")
-  target_include_directories(${target} SYSTEM PRIVATE "${WAVEFIT_CUDA_INCLUDE}")
+    OBJECT_DEPENDS "${images}" COMPILE_DEFINITIONS "WF_CUDA_ARCHS=${archs}" INCLUDE_DIRECTORIES "${folder}")
+  target_include_directories(${target} SYSTEM PUBLIC "${WAVEFIT_CUDA_INCLUDE}")
 endfunction()

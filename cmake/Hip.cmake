@@ -3,7 +3,8 @@
 find_program(WAVEFIT_CLANG NAMES clang++-22 clang++-23 amdclang++ clang++ HINTS ENV ROCM_PATH
              PATHS /opt/rocm PATH_SUFFIXES bin llvm/bin)
 
-set(WAVEFIT_HIP_TARGETS gfx942 gfx950 gfx1100 gfx1201 gfx11-generic gfx12-generic)
+set(WAVEFIT_ALL_HIP_TARGETS gfx942 gfx950 gfx1100 gfx1201 gfx11-generic gfx12-generic)
+set(WAVEFIT_HIP_TARGETS "${WAVEFIT_ALL_HIP_TARGETS}" CACHE STRING "The AMD targets to build for")
 set(WAVEFIT_HIP_FLAGS -x hip -std=c++20 -O3 -ffp-contract=off -nogpuinc -nogpulib
     --offload-device-only --no-gpu-bundle-output -Wall -Wextra -Wno-cuda-compat "-I${PROJECT_SOURCE_DIR}/src")
 
@@ -40,6 +41,12 @@ function(wavefit_compile_for_amd source target image)
 endfunction()
 
 function(wavefit_add_hip library)
+  set(unknown ${WAVEFIT_HIP_TARGETS})
+  list(REMOVE_ITEM unknown ${WAVEFIT_ALL_HIP_TARGETS})
+  if(unknown OR NOT WAVEFIT_HIP_TARGETS)
+    message(FATAL_ERROR "wavefit: WAVEFIT_HIP_TARGETS is '${WAVEFIT_HIP_TARGETS}', "
+                        "but must be some of ${WAVEFIT_ALL_HIP_TARGETS}")
+  endif()
   set(folder "${PROJECT_BINARY_DIR}/hip")
   set(listing "")
   foreach(source IN LISTS WAVEFIT_MODULES)

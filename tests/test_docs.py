@@ -88,7 +88,6 @@ def test_the_plot_is_drawn_from_the_recorded_times(tmp_path):
 
 
 @pytest.mark.subprocess
-@pytest.mark.packaging
 def test_the_cmake_builds_a_program(tmp_path):
     (code,) = blocks("cmake")
     (tmp_path / "main.c").write_text(

@@ -31,7 +31,7 @@ def install_and_multiply(folder, *arguments):
     return output
 
 
-@pytest.mark.packaging
+@pytest.mark.slow
 def test_a_wheel_works_for_any_python_and_needs_no_driver(tmp_path):
     build = (
         f"-Cbuild-dir={ROOT}/build/python"  # that of scripts/setup, so nothing is compiled again
@@ -44,7 +44,7 @@ def test_a_wheel_works_for_any_python_and_needs_no_driver(tmp_path):
     assert library.stat().st_size < 40e6
 
 
-@pytest.mark.packaging
+@pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_git_url_installs_without_nvcc_and_says_so(tmp_path):
     no_tools = [f"-Ccmake.define.WAVEFIT_{tool}=OFF" for tool in ("NVCC", "CLANG", "BOOST_CONTEXT")]
