@@ -1,5 +1,7 @@
 #include "backends/devices.h"
 
+#include <atomic>
+
 #include "backends/cuda/cuda.h"
 #include "backends/hip/hip.h"
 #include "core/refusal.h"
@@ -7,11 +9,24 @@
 namespace wavefit {
 namespace {
 
-thread_local Gpu* cpu_stand_in = nullptr;
+thread_local std::weak_ptr<Gpu> cpu_stand_in;
+
+// Null if there is none. That is remembered, since throwing a refusal is slow and may take a lock.
+template <wavefit_device_type Type>
+Gpu* first_gpu() {
+  static std::atomic<bool> absent = false;
+  try {
+    return absent ? nullptr : find_gpu({Type, 0});
+  } catch (const Refusal& refusal) {
+    if (refusal.status() != WAVEFIT_UNAVAILABLE) throw;
+    absent = true;
+    return nullptr;
+  }
+}
 
 }  // namespace
 
-void stand_in_for_cpu(Gpu* gpu) { cpu_stand_in = gpu; }
+void stand_in_for_cpu(std::weak_ptr<Gpu> gpu) { cpu_stand_in = std::move(gpu); }
 
 int device_count(int32_t type) {
   if (type == WAVEFIT_CPU) return 1;
@@ -25,7 +40,7 @@ Gpu* find_gpu(wavefit_device device) {
   if (device.index < 0 || device.index >= count) {
     refuse("the device index is ", device.index, ", but must be from 0 to ", count - 1);
   }
-  if (device.type == WAVEFIT_CPU) return cpu_stand_in;
+  if (device.type == WAVEFIT_CPU) return cpu_stand_in.lock().get();
   return device.type == WAVEFIT_CUDA ? &cuda::device(device.index) : &hip::device(device.index);
 }
 
@@ -35,14 +50,15 @@ const Arch& arch_of(const Gpu* gpu) {
 }
 
 const Arch& default_arch() {
-  if (cpu_stand_in != nullptr) return cpu_stand_in->arch();
+  if (const auto simulator = cpu_stand_in.lock()) return simulator->arch();
   const Arch* chosen = arch_from_environment();
   for (const wavefit_device_type type : {WAVEFIT_CUDA, WAVEFIT_HIP}) {
     if (chosen != nullptr && chosen->device_type() != type) continue;
     try {
-      return find_gpu({type, 0})->arch();
-    } catch (const Refusal& refusal) {
-      if (chosen == nullptr && refusal.status() != WAVEFIT_UNAVAILABLE) throw;
+      const Gpu* gpu = type == WAVEFIT_CUDA ? first_gpu<WAVEFIT_CUDA>() : first_gpu<WAVEFIT_HIP>();
+      if (gpu != nullptr) return gpu->arch();
+    } catch (const Refusal&) {
+      if (chosen == nullptr) throw;
     }
   }
   return chosen == nullptr ? arch_of(nullptr) : *chosen;

@@ -1,6 +1,8 @@
 // Finds the back end of a device. Each is loaded on first use.
 #pragma once
 
+#include <memory>
+
 #include "backends/gpu.h"
 
 namespace wavefit {
@@ -8,8 +10,8 @@ namespace wavefit {
 // At least one; a back end with no device refuses, and says why.
 int device_count(int32_t type);
 
-// From now on, this thread's calls on CPU memory go to `gpu`. Null ends that.
-void stand_in_for_cpu(Gpu* gpu);
+// This thread's calls on CPU memory go to `gpu` from now on, for as long as that exists.
+void stand_in_for_cpu(std::weak_ptr<Gpu> gpu);
 
 // Null for the CPU, unless something stands in for it.
 Gpu* find_gpu(wavefit_device device);

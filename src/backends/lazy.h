@@ -3,9 +3,31 @@
 
 #include <atomic>
 #include <mutex>
+#include <variant>
 #include <vector>
 
+#include "core/refusal.h"
+
 namespace wavefit {
+
+// What `Open` gave the first time, or the same refusal. It takes no lock, which a forked child
+// might find held, so threads that race may each call `Open`.
+template <auto Open>
+const auto& opened_driver() {
+  using Outcome = std::variant<decltype(Open()), Refusal>;
+  static std::atomic<const Outcome*> known = nullptr;
+  const Outcome* outcome = known;
+  if (outcome == nullptr) {
+    try {
+      outcome = new Outcome(Open());
+    } catch (const Refusal& refusal) {
+      outcome = new Outcome(refusal);
+    }
+    known = outcome;
+  }
+  if (const auto* refusal = std::get_if<Refusal>(outcome)) throw *refusal;
+  return std::get<0>(*outcome);
+}
 
 // Pointers that are each made once, by whichever thread first asks.
 template <class Pointer>

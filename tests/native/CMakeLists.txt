@@ -11,7 +11,7 @@ if(WAVEFIT_HAVE_SIMULATOR)
 endif()
 
 if(WAVEFIT_HAVE_HIP)
-  foreach(target gfx942 gfx950 gfx1100 gfx1201)
+  foreach(target IN LISTS WAVEFIT_HIP_TARGETS)
     set(image "${CMAKE_CURRENT_BINARY_DIR}/amd_instructions.${target}.hsaco")
     wavefit_compile_for_amd("${CMAKE_CURRENT_SOURCE_DIR}/amd_instructions.cu" ${target} "${image}")
     list(APPEND images "${image}")
@@ -22,9 +22,12 @@ if(WAVEFIT_HAVE_HIP)
 endif()
 
 if(WAVEFIT_HAVE_CUDA)
+  add_library(listing_cuda SHARED listing_cuda.cpp)
+  set_target_properties(listing_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  target_include_directories(listing_cuda PRIVATE $<TARGET_PROPERTY:wavefit_objects,INTERFACE_INCLUDE_DIRECTORIES>)
   add_custom_command(
     OUTPUT banks.fatbin
-    COMMAND "${WAVEFIT_NVCC}" -std=c++20 "-I${PROJECT_SOURCE_DIR}/src" -ccbin "${CMAKE_CXX_COMPILER}"
+    COMMAND "${WAVEFIT_NVCC}" ${WAVEFIT_NVCC_FLAGS}
             -arch=sm_80 -fatbin "${CMAKE_CURRENT_SOURCE_DIR}/banks.cu" -o banks.fatbin
     DEPENDS banks.cu "${PROJECT_SOURCE_DIR}/src/isa/nvidia.h"
     VERBATIM)

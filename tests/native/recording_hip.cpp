@@ -35,6 +35,12 @@ int hipGetDeviceCount(int* count) {
   return *count == 0 ? 100 : 0;
 }
 
+int hipRuntimeGetVersion(int* version) {
+  const char* given = std::getenv("HIP_STAND_IN_VERSION");
+  *version = given == nullptr ? 70125424 : std::stoi(given);
+  return 0;
+}
+
 const char* hipGetErrorName(int status) {
   return status == kLaunchFailure ? "hipErrorLaunchFailure" : "hipErrorNotFound";
 }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <string_view>
 
@@ -6,15 +7,42 @@
 #include "backends/embed.h"
 #include "backends/lazy.h"
 
-#define WF_EMBED_MODULE(module, kernels) \
-  WF_EMBED(cuda_##module, WF_CUDA_MODULES "/" #module ".fatbin")
-WF_MODULES(WF_EMBED_MODULE)
+// The build writes this list, with a line WF_FATBIN(module, "path") for each.
+#define WF_FATBIN(module, path) WF_EMBED(cuda_##module, path)
+#include "cuda_fatbins.inc"
+#undef WF_FATBIN
 
 namespace wavefit::cuda {
 namespace {
 
-#define WF_IMAGE(module, kernels) cuda_##module,
-constexpr const unsigned char* kImages[] = {WF_MODULES(WF_IMAGE)};
+const void* image_of(Module module) {
+#define WF_FATBIN(name, path) \
+  if (module == Module::name) return cuda_##name;
+#include "cuda_fatbins.inc"
+#undef WF_FATBIN
+  return nullptr;
+}
+
+// Refuses a card that none of the embedded code would load on. Machine code serves its major
+// version from its own minor one on, and sm_90's comes with PTX for all later cards.
+void require_code(int capability, int driver_version) {
+  constexpr int kBuilt[] = {WF_CUDA_ARCHS};
+  const auto runs = [&](int built) { return built / 10 == capability / 10 && built <= capability; };
+  if (std::ranges::any_of(kBuilt, runs)) return;
+  if (capability < 90 || std::ranges::count(kBuilt, 90) == 0) {
+    fail(WAVEFIT_UNAVAILABLE, "this GPU is sm_", capability,
+         ", but wavefit was built without it; add ", capability, " to WAVEFIT_CUDA_ARCHS");
+  }
+  if (driver_version < CUDA_VERSION) {
+    const auto release = [](int version) {
+      return concat(version / 1000, ".", version / 10 % 100);
+    };
+    fail(WAVEFIT_UNAVAILABLE, "this GPU is sm_", capability,
+         ", which runs PTX, so the driver must support CUDA ", release(CUDA_VERSION),
+         " and not only ", release(driver_version), "; update it, or add ", capability,
+         " to WAVEFIT_CUDA_ARCHS");
+  }
+}
 
 bool needs_wgmma(Kernel kernel) {
   return module_of(kernel) == Module::gemm4_wgmma ||
@@ -29,8 +57,10 @@ class Device final : public Gpu {
     std::array<char, 256> name{};
     check(api_.cuDeviceGetName(name.data(), name.size(), device_), "name the device");
     name_ = name.data();
-    const Arch& native = cuda_arch(attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR),
-                                   attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR));
+    const int major = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+    const int minor = attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+    const Arch& native = cuda_arch(major, minor);
+    require_code(10 * major + minor, api_.version);
     arch_ = arch_for_device(native, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
                             attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
   }
@@ -126,11 +156,11 @@ class Device final : public Gpu {
   CUkernel load(Kernel kernel) {
     const RelaxedCapture relaxed(api_.cuThreadExchangeStreamCaptureMode,
                                  CU_STREAM_CAPTURE_MODE_RELAXED);
-    const auto module = static_cast<int>(module_of(kernel));
-    CUlibrary library = libraries_.get(module, [&] {
+    const Module module = module_of(kernel);
+    CUlibrary library = libraries_.get(static_cast<int>(module), [&] {
       CUlibrary made = nullptr;
       check(
-          api_.cuLibraryLoadData(&made, kImages[module], nullptr, nullptr, 0, nullptr, nullptr, 0),
+          api_.cuLibraryLoadData(&made, image_of(module), nullptr, nullptr, 0, nullptr, nullptr, 0),
           "load ", name_of(kernel));
       return made;
     });

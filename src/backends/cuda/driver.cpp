@@ -4,7 +4,7 @@
 
 #include <string>
 
-#include "core/refusal.h"
+#include "backends/lazy.h"
 
 namespace wavefit::cuda {
 namespace {
@@ -40,10 +40,9 @@ Driver open_driver() {
   if (result != CUDA_SUCCESS) {
     fail(WAVEFIT_UNAVAILABLE, "the NVIDIA driver did not start: ", describe(api, result));
   }
-  int version = 0;
-  api.cuDriverGetVersion(&version);
-  if (version / 1000 < CUDA_VERSION / 1000) {
-    fail(WAVEFIT_UNAVAILABLE, "the NVIDIA driver supports CUDA ", version / 1000,
+  api.cuDriverGetVersion(&api.version);
+  if (api.version / 1000 < CUDA_VERSION / 1000) {
+    fail(WAVEFIT_UNAVAILABLE, "the NVIDIA driver supports CUDA ", api.version / 1000,
          ", but wavefit was built with CUDA ", CUDA_VERSION / 1000);
   }
   return api;
@@ -51,10 +50,7 @@ Driver open_driver() {
 
 }  // namespace
 
-const Driver& driver() {
-  static const Driver api = open_driver();
-  return api;
-}
+const Driver& driver() { return opened_driver<open_driver>(); }
 
 void check(CUresult result, const char* action, const char* subject) {
   if (result == CUDA_SUCCESS) return;

@@ -21,6 +21,7 @@ struct Driver {
   WF_DRIVER_FUNCTIONS(WF_MEMBER)
 #undef WF_MEMBER
   int device_count;
+  int version;  // of the newest CUDA that it supports, counted like CUDA_VERSION
 };
 
 // Refuses, and says why, if there is no driver or no device.

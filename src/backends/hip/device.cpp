@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <string_view>
 
 #include "backends/embed.h"
@@ -41,12 +42,24 @@ constexpr Target kTargets[] = {
     {"gfx120", "gfx1201", "gfx12-generic"},
 };
 
-const Target& find_target(std::string_view name) {
+// Refuses a card that none of the embedded code would load on.
+const Target& find_target(std::string_view name, int runtime_version) {
+  constexpr int kLoadsGenericCode = 6'04'00000;
+  name = name.substr(0, name.find(':'));
+  std::string obstacle = "wavefit needs gfx942, gfx950, RDNA3 or RDNA4";
   for (const Target& target : kTargets) {
-    if (name.starts_with(target.prefix)) return target;
+    if (!name.starts_with(target.prefix)) continue;
+    if (std::ranges::count(kCodeObjects, target.code, &CodeObject::target) == 0) {
+      obstacle =
+          concat("wavefit was built without it; add ", target.code, " to WAVEFIT_HIP_TARGETS");
+    } else if (target.code.ends_with("generic") && runtime_version < kLoadsGenericCode) {
+      obstacle = concat("its code, ", target.code, ", needs ROCm 6.4 and the runtime is ",
+                        runtime_version / 10'000'000, ".", runtime_version / 100'000 % 100);
+    } else {
+      return target;
+    }
   }
-  fail(WAVEFIT_UNAVAILABLE, "this GPU is ", name.substr(0, name.find(':')),
-       ", but wavefit needs gfx942, gfx950, RDNA3 or RDNA4");
+  fail(WAVEFIT_UNAVAILABLE, "this GPU is ", name, ", but ", obstacle);
 }
 
 // Makes a device current for a while.
@@ -74,7 +87,7 @@ class Device final : public Gpu {
     Properties properties{};
     check(api_.hipGetDevicePropertiesR0600(&properties, index), "query the device");
     name_ = properties.name;
-    const Target& target = find_target(properties.target);
+    const Target& target = find_target(properties.target, api_.version);
     code_ = target.code;
     arch_ = arch_for_device(find_arch(target.arch, "the device"), properties.compute_units,
                             static_cast<int>(properties.shared_bytes));
@@ -115,9 +128,7 @@ class Device final : public Gpu {
       void* module = modules_.get(static_cast<int>(module_of(kernel)), [&] {
         void* handle = nullptr;
         check(api_.hipModuleLoadData(&handle, image_of(module_of(kernel))), "load ",
-              concat(name_of(kernel), " for ", code_,
-                     code_.ends_with("generic") ? ", which needs a recent ROCm" : "")
-                  .c_str());
+              concat(name_of(kernel), " for ", code_).c_str());
         return handle;
       });
       void* function = nullptr;

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "core/refusal.h"
+#include "backends/lazy.h"
 
 namespace wavefit::hip {
 namespace {
@@ -66,16 +66,15 @@ Runtime open_runtime() {
   WF_FIND(hipStreamIsCapturing);
   WF_FIND(hipMemcpyDtoHAsync);
   WF_FIND(hipStreamSynchronize);
+  WF_FIND(hipRuntimeGetVersion);
 #undef WF_FIND
+  api.hipRuntimeGetVersion(&api.version);
   return api;
 }
 
 }  // namespace
 
-const Runtime& runtime() {
-  static const Runtime api = open_runtime();
-  return api;
-}
+const Runtime& runtime() { return opened_driver<open_runtime>(); }
 
 void check(Status status, const char* action, const char* subject) {
   if (status != 0)

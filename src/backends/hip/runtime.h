@@ -44,7 +44,9 @@ struct Runtime {
   Status (*hipStreamIsCapturing)(void* stream, int* capture);  // 0 if it is not
   Status (*hipMemcpyDtoHAsync)(void* to, void* from, size_t bytes, void* stream);
   Status (*hipStreamSynchronize)(void* stream);
+  Status (*hipRuntimeGetVersion)(int* version);
   int device_count;
+  int version;  // major * 10^7 + minor * 10^5 + patch
 };
 
 // Refuses, and says why, if there is no runtime or no device.
