@@ -273,7 +273,7 @@ WAVEFIT_API wavefit_status wavefit_grouped_gemm_4bit_workspace(
     const wavefit_tensor* bias, const wavefit_tensor* out,
     const wavefit_grouped_gemm_options* options, size_t* bytes);
 
-/* The same, where b[g] is the transpose of W[g] and the weight is [G, N, K]. */
+/* The same, where b[g] is the transpose of W[g] and the weight is [G, N, K]. `a` may be fp32. */
 WAVEFIT_API wavefit_status wavefit_grouped_gemm_4bit(const wavefit_tensor* a,
                                                      const wavefit_weight_4bit* weight,
                                                      const wavefit_tensor* offs,
@@ -543,7 +543,7 @@ WAVEFIT_API wavefit_status wavefit_simulation_set_compute_units(wavefit_simulati
                                                                 int32_t compute_units);
 
 /* From now on, this thread's calls on CPU operands run in `simulation`, or on the CPU again if it
- * is null. Gives the one that was selected before. */
+ * is null or once it is destroyed. Gives the one that was selected before. */
 WAVEFIT_API wavefit_simulation* wavefit_simulation_select(wavefit_simulation* simulation);
 
 /* The report is valid until the simulation is next used. */

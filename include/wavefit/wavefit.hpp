@@ -8,6 +8,7 @@
 #include <stdexcept>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "wavefit/wavefit.h"
 
@@ -480,12 +481,16 @@ class Simulation {
  public:
   explicit Simulation(const char* target) {
     check(wavefit_simulation_create(target, &own_));
-    outer_ = wavefit_simulation_select(own_);
+    wavefit_simulation* outer = wavefit_simulation_select(own_);
+    if (open_->empty()) open_->push_back(outer);
+    open_->push_back(own_);
   }
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
   ~Simulation() {
-    wavefit_simulation_select(outer_);
+    std::erase(*open_, own_);
+    if (open_ == of_this_thread()) wavefit_simulation_select(open_->back());
+    if (open_->size() == 1) open_->clear();
     wavefit_simulation_destroy(own_);
   }
 
@@ -496,8 +501,16 @@ class Simulation {
   }
 
  private:
+  // What was selected at first, and then the open simulations, which may end in any order.
+  using Stack = std::vector<wavefit_simulation*>;
+
+  static const std::shared_ptr<Stack>& of_this_thread() {
+    thread_local const auto stack = std::make_shared<Stack>();
+    return stack;
+  }
+
   wavefit_simulation* own_ = nullptr;
-  wavefit_simulation* outer_ = nullptr;
+  std::shared_ptr<Stack> open_ = of_this_thread();
 };
 
 inline wavefit_problem problem(const char* op, Sizes sizes, wavefit_dtype dtype) {

@@ -66,7 +66,12 @@ Gemm4Problem gemm4_problem(const wavefit_problem& problem) {
           .vector_activations = m == 1 || k * size_of(type) % 16 == 0};
 }
 
-Explanation explain_any_gemm4(const Gemm4Problem& problem, const Arch& arch) {
+Fp32Details details_of(const wavefit_problem& problem) {
+  return {scale_elements(block_size_of(problem), problem.nested != 0)};
+}
+
+Explanation explain_any_gemm4(const Gemm4Problem& problem, const Fp32Details& details,
+                              const Arch& arch) {
   const char* reason = why_main_loops(problem, arch);
   if (reason == nullptr) return explain_gemm4(problem, arch);
   const Gemm4Operands contiguous = {.a = {nullptr, problem.k, 1},
@@ -79,7 +84,8 @@ Explanation explain_any_gemm4(const Gemm4Problem& problem, const Arch& arch) {
                                     .type = problem.type,
                                     .transpose = problem.transpose};
   Explanation text = explain_product(
-      problem_of(contiguous.as_product(), {problem.batch_invariant, false}, &kAlignedWeight), arch);
+      problem_of(contiguous.as_product(), {problem.batch_invariant, false}, &kAlignedWeight), arch,
+      details);
   text.reasons.insert(text.reasons.begin(), reason);
   return text;
 }
@@ -91,7 +97,7 @@ Explanation explain_any_product(const wavefit_problem& problem, const Arch& arch
     if (const auto streamed = streamed_experts(product, block_size_of(problem), vectors, arch))
       return explain_gemm4(*streamed, arch);
   }
-  return explain_product(product, arch);
+  return explain_product(product, arch, details_of(problem));
 }
 
 Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
@@ -105,7 +111,7 @@ Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
 
 Explanation explain(const wavefit_problem& problem, const Arch& arch) {
   const std::string_view op = &required(problem.op, "problem.op");
-  if (op == "gemm4") return explain_any_gemm4(gemm4_problem(problem), arch);
+  if (op == "gemm4") return explain_any_gemm4(gemm4_problem(problem), details_of(problem), arch);
   if (op == "gemm" || op == "grouped" || op == "scaled") return explain_any_product(problem, arch);
   const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
   if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);

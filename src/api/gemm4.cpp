@@ -36,9 +36,10 @@ class Gemm4Call {
     if (why_main_loops(problem, arch_of(gpu)) == nullptr) {
       streamed_.emplace(gpu, problem, operands_);
     } else {
-      main_loops_ =
-          PlannedProduct(gpu, problem_of(operands_.as_product(), {problem.batch_invariant, false},
-                                         operands_.weight.packed));
+      const Product product = operands_.as_product();
+      main_loops_ = PlannedProduct(
+          gpu, problem_of(product, {problem.batch_invariant, false}, operands_.weight.packed),
+          fp32_details(product, operands_.weight));
     }
   }
 

@@ -45,10 +45,10 @@ class GroupedCall {
       : options_(read_options(options)), device_(required(arguments.a, "a").device) {
     const CheckedTensor a = checked(arguments.a, "a");
     const CheckedTensor b = checked(b_view, "b");
-    operand_type(a.view.dtype, "a");
+    const FloatType type = operand_type(a.view.dtype, "a");
     require_dtype(b, a.view.dtype, " like a");
     require_matrices(b.shape, "b");
-    take_product(arguments, a, b.shape);
+    take_product(arguments, a, type, b.shape);
     product_.right = as_stack(b).transposed();
     inputs_[3] = b.footprint;
     make_plan(wishes_of(options_), nullptr);
@@ -66,8 +66,7 @@ class GroupedCall {
     const int64_t as_b[] = {stored[0], stored[transpose ? 2 : 1], stored[transpose ? 1 : 2]};
     b_name_ = transpose ? "the transposed weight" : "the weight";
     const CheckedTensor a = checked(arguments.a, "a");
-    operand_type(a.view.dtype, "a");
-    take_product(arguments, a, {as_b});
+    take_product(arguments, a, a.float_type(), {as_b});
     product_.right = weight_stack(product_.columns, product_.depth, transpose);
     product_ = product_.transposed();
     weight_ = weight.operand;
@@ -89,7 +88,7 @@ class GroupedCall {
     if (weight.view.rank != 3)
       refuse("the weight has shape ", weight.shape(), ", but must have three axes");
     const int64_t as_b[] = {weight.batches(), weight.depth(), weight.lines()};
-    take_product(arguments, a, {as_b});
+    take_product(arguments, a, widened_type(a.view.dtype, "a"), {as_b});
     inputs_[3] = weight.footprint;
     std::ranges::copy(take_scaled_operands(product_, a, weight, scale_a, scale_b),
                       inputs_.begin() + 4);
@@ -117,8 +116,8 @@ class GroupedCall {
   }
 
   // All but the right operand, of which only the shape is needed.
-  void take_product(const GroupedArguments& arguments, const CheckedTensor& a, Shape b) {
-    const FloatType type = widened_type(a.view.dtype, "a");
+  void take_product(const GroupedArguments& arguments, const CheckedTensor& a, FloatType type,
+                    Shape b) {
     require_matrices(a.shape, "a");
     const bool a_grouped = a.view.rank == 3;
     const bool b_grouped = b.sizes.size() == 3;
@@ -197,7 +196,7 @@ class GroupedCall {
     gpu_ = find_gpu(device_);
     const GemmProblem problem = problem_of(product_, wishes, packed);
     if (problem.four_bit) streamed_ = StreamedProduct::of_experts(gpu_, problem, product_, weight_);
-    if (!streamed_) planned_ = {gpu_, problem};
+    if (!streamed_) planned_ = {gpu_, problem, fp32_details(product_, weight_)};
   }
 
   // A GPU's offsets are read only on request, since that waits for its stream.

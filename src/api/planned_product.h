@@ -9,14 +9,16 @@
 
 namespace wavefit {
 
+Fp32Details fp32_details(const Product& product, const Weight4bit& weight);
+
 class PlannedProduct {
  public:
   PlannedProduct() = default;
 
   // A null `gpu` is the CPU.
-  PlannedProduct(Gpu* gpu, const GemmProblem& problem);
+  PlannedProduct(Gpu* gpu, const GemmProblem& problem, const Fp32Details& details = {});
 
-  [[nodiscard]] const Plan& plan() const;
+  [[nodiscard]] const Plan& plan() const { return whole_; }
 
   // Prints the WAVEFIT_LOG line, if that is asked for.
   void log(const char* op) const;
@@ -29,7 +31,11 @@ class PlannedProduct {
  private:
   Gpu* gpu_ = nullptr;
   GemmProblem problem_;
+  Fp32Details details_;
   std::variant<GemmPlan, PanelPlan> plan_;
+  std::optional<Fp32Plan> fp32_;
+  int64_t fp32_offset_ = 0;  // in the workspace
+  Plan whole_;
 };
 
 }  // namespace wavefit

@@ -134,8 +134,8 @@ GemmProblem described_problem(const wavefit_problem& problem) {
                               grouped ? ragged_axis(problem.ragged) : Ragged::kNone};
   if (grouped) check_group_count(sizes.batches);
   check_product_sizes(sizes);
-  ScaledProduct product =
-      sized_product(sizes, (takes_scales ? widened_type : operand_type)(problem.dtype, "dtype"));
+  const auto type_of = takes_scales ? widened_type : grouped ? float_type : operand_type;
+  ScaledProduct product = sized_product(sizes, type_of(problem.dtype, "dtype"));
   product.left = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
   product.right = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
   product.out = contiguous_stack(sizes.m, sizes.n, true);

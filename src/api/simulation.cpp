@@ -1,3 +1,5 @@
+#include <map>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -9,23 +11,43 @@ using namespace wavefit;
 
 struct wavefit_simulation {
   sim::Report totals;
-  std::unique_ptr<Gpu> gpu;
+  std::shared_ptr<Gpu> gpu;
   std::vector<wavefit_parameter> instructions;
   wavefit_report view{};
 };
 
 namespace {
 
-thread_local wavefit_simulation* selected = nullptr;
+// Blocks may end in any order and on any thread, so a selection never owns its simulation, and a
+// handle is looked up before it is trusted.
+thread_local std::weak_ptr<wavefit_simulation> selected;
+
+struct Simulations {
+  std::mutex mutex;
+  std::map<const wavefit_simulation*, std::shared_ptr<wavefit_simulation>> live;
+};
+
+Simulations& simulations() {
+  static auto* const all = new Simulations;  // some end while the process exits
+  return *all;
+}
+
+std::shared_ptr<wavefit_simulation> find_live(const wavefit_simulation* handle) {
+  const std::scoped_lock lock(simulations().mutex);
+  const auto found = simulations().live.find(handle);
+  return found == simulations().live.end() ? nullptr : found->second;
+}
 
 }  // namespace
 
 wavefit_status wavefit_simulation_create(const char* target, wavefit_simulation** simulation) {
   return guarded([&] {
     wavefit_simulation*& result = required(simulation, "simulation");
-    auto made = std::make_unique<wavefit_simulation>();
+    auto made = std::make_shared<wavefit_simulation>();
     made->gpu = sim::make_simulator(find_arch(&required(target, "target"), "target"), made->totals);
-    result = made.release();
+    const std::scoped_lock lock(simulations().mutex);
+    simulations().live.emplace(made.get(), made);
+    result = made.get();
   });
 }
 
@@ -40,13 +62,14 @@ wavefit_status wavefit_simulation_set_compute_units(wavefit_simulation* simulati
     arch.bytes_per_us *= 1.0 * compute_units / arch.compute_units;
     arch.compute_units = compute_units;
     simulation->gpu = sim::make_simulator(arch, simulation->totals);
-    if (simulation == selected) wavefit_simulation_select(simulation);
+    if (simulation == selected.lock().get()) stand_in_for_cpu(simulation->gpu);
   });
 }
 
 wavefit_simulation* wavefit_simulation_select(wavefit_simulation* simulation) {
-  stand_in_for_cpu(simulation == nullptr ? nullptr : simulation->gpu.get());
-  return std::exchange(selected, simulation);
+  const std::shared_ptr<wavefit_simulation> live = find_live(simulation);
+  stand_in_for_cpu(live == nullptr ? nullptr : live->gpu);
+  return std::exchange(selected, live).lock().get();
 }
 
 wavefit_status wavefit_simulation_report(wavefit_simulation* simulation,
@@ -70,6 +93,6 @@ wavefit_status wavefit_simulation_report(wavefit_simulation* simulation,
 }
 
 void wavefit_simulation_destroy(wavefit_simulation* simulation) {
-  if (simulation == selected) wavefit_simulation_select(nullptr);
-  delete simulation;
+  const std::scoped_lock lock(simulations().mutex);
+  simulations().live.erase(simulation);
 }

@@ -74,7 +74,8 @@ CheckedTranspose check_transpose(const TransposeRequest& request) {
     refuse("bits is ", request.bits, ", but must be the ", own_bits,
            " of x's elements, or 4 for an array of bytes");
   }
-  if (nibbles && request.shape.sizes.back() > 1 && request.strides[rank - 1] != 1) {
+  if (nibbles && element_count(request.shape) > 0 && request.shape.sizes.back() > 1 &&
+      request.strides[rank - 1] != 1) {
     refuse("x has a last stride of ", request.strides[rank - 1], ", but with 4 bits it must be 1");
   }
 

@@ -68,7 +68,7 @@ void launch_quantize4(Gpu& gpu, const Plan& plan, const Codec4Operands& operands
   const Weight4bit& weight = operands.weight;
   ExactScales exact = {static_cast<float*>(weight.absmax), nullptr, 0};
   if (weight.nested()) {
-    exact.sums = static_cast<double*>(workspace);
+    exact.sums = static_cast<ScaleSum*>(workspace);
     exact.sum_count = plan.launches[0].grid.x;
     exact.absmax = reinterpret_cast<float*>(exact.sums + exact.sum_count);
   }

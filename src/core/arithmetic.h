@@ -46,6 +46,10 @@ WF_HOST_DEVICE uint32_t magnitude_bits(float value) {
   return bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
 }
 
+inline constexpr float kNan = __builtin_nanf("");
+
+WF_HOST_DEVICE bool is_finite(float value) { return magnitude_bits(value) < 0x7F800000U; }
+
 WF_HOST_DEVICE bool is_aligned(const void* pointer, int bytes) {
   return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }

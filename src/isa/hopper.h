@@ -105,12 +105,29 @@ WF_DEVICE int address_in(int rank, int address) {
 }
 
 // Stores to another workgroup, and counts the bytes at its barrier when they land.
-WF_DEVICE void send(int address, const Words<4>& words, int barrier) {
+WF_DEVICE void send(int address, const Vector<int32_t, 4>& four, int barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(address),
-      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier)
+      "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]), "r"(barrier)
       : "memory");
+}
+
+// Cast to integers, accumulators would be copied after every wgmma, which must then be waited for.
+WF_DEVICE void send(int address, const Vector<float, 4>& four, int barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(address),
+      "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(barrier)
+      : "memory");
+}
+
+// The same object, read anew, so that a rare path does not share registers with the others.
+template <class T>
+WF_DEVICE const T& opaque_reference(const T& object) {
+  const T* address = &object;
+  asm volatile("" : "+l"(address));
+  return *address;
 }
 
 // One instruction, which the compiler would make four of if it saw that some floats go unused.

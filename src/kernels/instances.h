@@ -117,6 +117,8 @@
 
 #define WF_GEMM_HELPER_KERNELS(X)                                              \
   X(gemm_decode_panel, GemmDecodePanel)                                        \
+  X(gemm_4bit_fp32, Gemm4Fp32)                                                 \
+  X(gemm_largest_scales, GemmLargestScales)                                    \
   X(gemm_preshuffle, Preshuffle)                                               \
   X(convert_to_fnuz, ConvertToFnuz)                                            \
   X(gemm_upload, GemmUpload)                                                   \

@@ -53,7 +53,10 @@ WF_HOST_DEVICE uint32_t round_to_int8(float value) {
 
 // The scale of a region whose largest magnitude is `amax`. It is never zero.
 WF_HOST_DEVICE float scale_for(float amax, const Format8& format) {
-  return amax == 0.0F ? 1.0F : greater(amax / format.largest, FLT_MIN);
+  const float scale = amax / format.largest;
+  if (amax == 0.0F) return 1.0F;
+  // A subnormal one has few digits, so it goes a step up, or the largest elements might saturate.
+  return scale < FLT_MIN ? scale + 0x1p-149F : scale;
 }
 
 enum class Scaling : uint8_t { kTensor, kRow, kBlock1x128, kBlock128x128 };

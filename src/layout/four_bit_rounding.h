@@ -23,8 +23,29 @@ struct RoundingTable {
 // FP4's table is for magnitudes, and this bit is added to it.
 inline constexpr uint32_t kFp4SignBit = 8;
 
-// What a block's elements are multiplied by. The cap makes an all-zero block encode as zeros.
-WF_HOST_DEVICE float block_multiplier(float absmax) { return lesser(1.0F / absmax, FLT_MAX); }
+// The reciprocal of a subnormal scale overflows, so first the scale and its block grow by this.
+inline constexpr float kSubnormalGain = 0x1p32F;
+
+// Gives the multiplier for `values`, whose largest magnitude is `absmax`. It may scale them.
+template <class Values>
+WF_HOST_DEVICE float prepare_block(Values& values, int count, float absmax) {
+  if (absmax < FLT_MIN) {
+    WF_UNROLL
+    for (int i = 0; i < count; ++i) values[i] *= kSubnormalGain;
+    absmax *= kSubnormalGain;
+  }
+  return lesser(1.0F / absmax, FLT_MAX);  // the cap makes an all-zero block encode as zeros
+}
+
+// A scale that is not finite would spoil the mean, and so every block. Such scales are left out,
+// and get this entry of the nested code, which is then stored as NaN. It is the one just below
+// zero.
+inline constexpr int kNanNestedCode = 126;
+
+WF_HOST_DEVICE int nested_code_beside_nan(float scale, int nearest) {
+  if (!is_finite(scale)) return kNanNestedCode;
+  return nearest == kNanNestedCode ? kNanNestedCode + 1 : nearest;
+}
 
 // The index of the entry of a sorted 256-entry code that is nearest to `value`. Ties go to the
 // even index.

@@ -34,7 +34,7 @@ Plan plan_quantize4(const Codec4Problem& problem, const Arch& arch) {
             .threads = {QuantizeTile::kThreads},
             .shared_bytes = QuantizeTile::kSharedBytes});
   if (problem.nested) {
-    plan.reserve_workspace(int64_t{8} * workgroups + 4 * blocks);
+    plan.reserve_workspace(int64_t{16} * workgroups + 4 * blocks);
     const int64_t tiles = ceil_div(blocks, int64_t{kNestedBlocks} * NestScalesTile::kWarps);
     plan.add({.kernel = Kernel::quantize4_nest_scales,
               .grid = {striding_workgroups(tiles, resident, arch)},

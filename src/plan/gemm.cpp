@@ -92,7 +92,8 @@ void add_helpers(GemmPlan& plan, const GemmProblem& problem, bool copies_left, b
 }
 
 GemmPlan plan_gemm(const GemmProblem& problem, const Arch& arch) {
-  if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0)
+  if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0 ||
+      problem.type == FloatType::kFp32)
     return {};
   require_own_fp8(problem, arch);
   if (const std::optional<GemmPlan> plan = plan_hopper_gemm(problem, arch)) return *plan;

@@ -182,9 +182,10 @@ const char* why_main_loops(const Gemm4Problem& problem, const Arch& arch) {
 
 std::optional<Gemm4Problem> streamed_experts(const GemmProblem& grouped, int block_size,
                                              bool vector_activations, const Arch& arch) {
-  if (!grouped.four_bit || grouped.ragged != Ragged::kColumns || grouped.wishes.always_check ||
-      grouped.left.contiguous != Contiguous::kDepth || grouped.columns == 0 || grouped.depth == 0 ||
-      grouped.depth > kMaxGemm4Extent || grouped.batches > kMostStreamedExperts ||
+  if (!grouped.four_bit || grouped.type == FloatType::kFp32 || grouped.ragged != Ragged::kColumns ||
+      grouped.wishes.always_check || grouped.left.contiguous != Contiguous::kDepth ||
+      grouped.columns == 0 || grouped.depth == 0 || grouped.depth > kMaxGemm4Extent ||
+      grouped.batches > kMostStreamedExperts ||
       int64_t{grouped.batches} * grouped.rows > kMaxGemm4Extent)
     return {};
   const Gemm4Problem problem = {.m = grouped.columns,

@@ -1,6 +1,8 @@
 #include "plan/gemm_scaled.h"
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 
 #include "core/refusal.h"
 #include "plan/gemm_portable.h"
@@ -79,6 +81,36 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
   plan.swapped = true;
   add_helpers(plan, seen, !seen.left.aligned, !seen.right.aligned);
   return plan;
+}
+
+void require_built_preloads(const TuningRow& row, const Arch& arch) {
+  const std::vector<Setting>& settings = row.selection.settings;
+  const auto is_preload = [](const Setting& own) { return own.name.ends_with("_preload"); };
+  if (std::ranges::none_of(settings, is_preload)) return;
+  std::set<std::string> built;
+  for (const auto& [kernel, variant] : kInstances) {
+    const ScaledShape shape = scaled_shape(arch.family, variant);
+    const auto has_type = [&](int type) {
+      const auto element = static_cast<ElementType>(type);
+      return row.key.dtype == name_of(element) && matrix_type(element) == type_of_b(variant.type);
+    };
+    const auto types = std::views::iota(0, static_cast<int>(ElementType::kInt8) + 1);
+    if (!shape.is_built() || arch.has_wgmma ||
+        !(row.key.dtype.empty() || std::ranges::any_of(types, has_type)) ||
+        !(row.tile.empty() ||
+          row.tile == std::vector<int64_t>{variant.tokens, shape.rows(), shape.depth()}))
+      continue;
+    const auto agrees = [&](const Setting& own) {
+      return !is_preload(own) ||
+             own.value == (own.name == "dsrd_preload" ? shape.dsrd_preload : shape.dvmem_preload);
+    };
+    if (std::ranges::all_of(settings, agrees)) return;
+    built.insert(concat(" (", shape.dsrd_preload, ", ", shape.dvmem_preload, ")"));
+  }
+  std::string list;
+  for (const std::string& pair : built) list += pair;
+  refuse("no ", arch.name, " kernel of this type and tile has '", text_of(settings), "'",
+         built.empty() ? "" : "; their preloads are", list);
 }
 
 void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,

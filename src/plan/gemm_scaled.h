@@ -2,6 +2,7 @@
 #pragma once
 
 #include "plan/gemm.h"
+#include "plan/tuning_table.h"
 
 namespace wavefit {
 
@@ -11,5 +12,8 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
 // Adds what is particular to this loop. `problem` is as the loop sees it.
 void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                          const Arch& arch);
+
+// Refuses a row with preloads that no kernel was built with.
+void require_built_preloads(const TuningRow& row, const Arch& arch);
 
 }  // namespace wavefit

@@ -44,6 +44,7 @@ int tokens_at_a_time(const GemmProblem& problem, bool has_panel) {
 
 bool needs_panels(const GemmProblem& problem, const Arch& arch) {
   return arch.is_gpu() && problem.four_bit && problem.columns > 0 &&
+         problem.type != FloatType::kFp32 &&
          (!loop_decodes(problem, arch) || (!problem.right.aligned && is_one_product(problem)));
 }
 
@@ -96,7 +97,9 @@ Launch plan_panel_decode(int64_t vectors, int batches) {
           .shared_bytes = NibbleTables::kBytes};
 }
 
-Explanation explain_product(const GemmProblem& problem, const Arch& arch) {
+namespace {
+
+Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
   if (!needs_panels(problem, arch)) return explain_gemm(problem, arch);
   const PanelPlan plan = plan_panels(problem, arch);
   const GemmProblem piece = plan_piece(problem, plan, plan.lines, plan.tokens, arch).problem;
@@ -119,6 +122,24 @@ Explanation explain_product(const GemmProblem& problem, const Arch& arch) {
   if (plan.tokens < problem.columns) {
     text.reasons.push_back(concat("a is not aligned to 16 bytes, so it goes ", plan.tokens,
                                   " rows at a time, which leaves room for a copy"));
+  }
+  return text;
+}
+
+}  // namespace
+
+Explanation explain_product(const GemmProblem& problem, const Arch& arch,
+                            const Fp32Details& details) {
+  Explanation text = explain_main_loop(problem, arch);
+  const std::optional<Fp32Plan> fp32 = plan_fp32_gemm(problem, details, arch);
+  if (!fp32) return text;
+  fp32->reserve_in(text.plan);
+  if (problem.type == FloatType::kFp32) {
+    text.kernel = name_of(fp32->multiply.kernel);
+    text.reasons = {"the matrix units would round fp32 inputs, so plain multiply-adds take them"};
+  } else {
+    text.reasons.emplace_back(
+        "a last kernel repeats the product in fp32 if the weight's values do not fit fp16");
   }
   return text;
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "plan/gemm.h"
+#include "plan/gemm_fp32.h"
 
 namespace wavefit {
 
@@ -33,6 +34,7 @@ PanelPiece plan_piece(const GemmProblem& whole, const PanelPlan& panels, int lin
 Launch plan_panel_decode(int64_t vectors, int batches);
 
 // Of a problem with panels or without.
-Explanation explain_product(const GemmProblem& problem, const Arch& arch);
+Explanation explain_product(const GemmProblem& problem, const Arch& arch,
+                            const Fp32Details& details);
 
 }  // namespace wavefit

@@ -5,10 +5,14 @@
 namespace wavefit {
 namespace {
 
-std::string trimmed(std::string cell) {
+std::string trimmed(std::string_view text) {
   constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
-  for (size_t at = 0; (at = cell.find(kNoBreakSpace, at)) != std::string::npos;)
-    cell.erase(at, 1)[at] = ' ';
+  std::string cell;
+  while (!text.empty()) {
+    const bool is_space = text.starts_with(kNoBreakSpace);
+    cell += is_space ? ' ' : text.front();
+    text.remove_prefix(is_space ? kNoBreakSpace.size() : 1);
+  }
   cell.erase(cell.find_last_not_of(" \t\r\n") + 1);
   return cell.erase(0, cell.find_first_not_of(" \t\r\n"));
 }

@@ -1,6 +1,7 @@
 #include "plan/transpose.h"
 
 #include <bit>
+#include <utility>
 
 #include "core/refusal.h"
 #include "plan/tuning.h"
@@ -57,7 +58,7 @@ void plan_packed(const Permutation& p, int column_axis, const PackedTile& tile, 
                  halo_bytes};
   TileWalk& walk = plan.walk;
   const auto add = [&](const Permutation::Axis& axis, int extent, int more) {
-    walk.axes[walk.rank] = {static_cast<uint32_t>(ceil_div(axis.size + more, extent)),
+    walk.axes[walk.rank] = {checked_tiles(ceil_div(axis.size + more, extent)),
                             p.bytes(axis.in_stride * extent), p.bytes(axis.out_stride * extent)};
     return walk.rank++;
   };
@@ -76,6 +77,7 @@ void add_launch(TransposePlan& plan, Kernel kernel, int threads, int shared_byte
                 const Arch& arch) {
   plan.tiles = 1;
   for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles;
+  checked_tiles(plan.tiles);
   plan.add({.kernel = kernel,
             .grid = {static_cast<int>(lesser(plan.tiles, arch.most_workgroups(threads)))},
             .threads = {threads},
@@ -136,6 +138,12 @@ Permutation permutation_of(const CastTransposeProblem& problem) {
 }
 
 }  // namespace
+
+uint32_t checked_tiles(int64_t tiles) {
+  if (!std::in_range<uint32_t>(tiles))
+    refuse("x makes ", tiles, " tiles, at least one for each matrix, but the limit is 2^32 - 1");
+  return static_cast<uint32_t>(tiles);
+}
 
 TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch) {
   if (!arch.is_gpu() || permutation.count() == 0) return {};

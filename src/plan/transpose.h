@@ -19,6 +19,9 @@ struct TransposePlan : Plan {
   GatherTile gather{};    // if not
 };
 
+// Kernels count tiles in 32 bits, so more are refused.
+uint32_t checked_tiles(int64_t tiles);
+
 TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch);
 Explanation explain_transpose(const Permutation& permutation, const Arch& arch);
 

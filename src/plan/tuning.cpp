@@ -51,19 +51,21 @@ bool serves_shape(const TuningKey& row, const TuningKey& key) {
          row.shape[0] >= key.shape[0] && bucket_of(row.shape[0]) == bucket_of(key.shape[0]);
 }
 
-// The user's rows come before the shipped ones. Then the nearest M wins, and then the last row.
+// The rows that apply, best first. The user's come before the shipped ones. Then the nearest M
+// wins, and then the last row.
 template <class Applies>
-const TuningRow* find_row(const TuningKey& key, const Applies& applies) {
+std::vector<const TuningRow*> find_rows(const TuningKey& key, const Applies& applies) {
+  std::vector<const TuningRow*> found;
   for (const TuningTable* table : {&user_table(), &shipped_table()}) {
-    const TuningRow* best = nullptr;
-    for (const TuningRow& row : table->rows) {
-      if (applies(row) && is_for(row.key, key) &&
-          (best == nullptr || row.key.shape <= best->key.shape))
-        best = &row;
+    const auto first = std::ssize(found);
+    for (auto row = table->rows.rbegin(); row != table->rows.rend(); ++row) {
+      if (applies(*row) && is_for(row->key, key)) found.push_back(&*row);
     }
-    if (best != nullptr) return best;
+    std::stable_sort(
+        found.begin() + first, found.end(),
+        [](const TuningRow* a, const TuningRow* b) { return a->key.shape < b->key.shape; });
   }
-  return nullptr;
+  return found;
 }
 
 std::optional<int64_t> setting_of(const OfferedPlan& offer, std::string_view name) {
@@ -102,25 +104,27 @@ void warn_once(const TuningRow& row) {
   static std::mutex mutex;
   static std::set<const TuningRow*> warned;
   const std::scoped_lock lock(mutex);
-  if (warned.insert(&row).second) warn(concat(row.place, ": ", no_candidate(row.selection)));
+  if (warned.size() < kMostWarnings && warned.insert(&row).second)
+    warn(concat(row.place, ": ", no_candidate(row.selection)));
 }
 
 // The estimates choose the tile, and that tile's row chooses among its candidates.
 Decision decide_by_tile(const TuningKey& key, const std::vector<OfferedPlan>& offers) {
   const size_t estimated = cheapest(offers);
   const std::vector<Setting> tile = tile_of(offers[estimated]);
-  const TuningRow* row = find_row(key, [&](const TuningRow& each) {
-    return std::ranges::equal(each.tile, tile, {}, {}, &Setting::value);
-  });
-  if (row == nullptr) return {estimated, nullptr};
-  Selection selection = row->selection;
-  selection.settings.insert(selection.settings.end(), tile.begin(), tile.end());
-  if (const std::optional<size_t> index = select(offers, selection)) return {*index, row};
-  // A value that only some problems can take is no mistake, but a name that none has is.
-  const auto is_known = [&](const Setting& own) {
-    return setting_of(offers[estimated], own.name).has_value();
+  const auto has_tile = [&](const TuningRow& row) {
+    return std::ranges::equal(row.tile, tile, {}, {}, &Setting::value);
   };
-  if (!std::ranges::all_of(selection.settings, is_known)) warn_once(*row);
+  for (const TuningRow* row : find_rows(key, has_tile)) {
+    Selection selection = row->selection;
+    selection.settings.insert(selection.settings.end(), tile.begin(), tile.end());
+    if (const std::optional<size_t> index = select(offers, selection)) return {*index, row};
+    // A value that only some problems can take is no mistake, but a name that none has is.
+    const auto is_known = [&](const Setting& own) {
+      return setting_of(offers[estimated], own.name).has_value();
+    };
+    if (!std::ranges::all_of(selection.settings, is_known)) warn_once(*row);
+  }
   return {estimated, nullptr};
 }
 
@@ -158,13 +162,13 @@ size_t cheapest(const std::vector<OfferedPlan>& offers) { return select(offers, 
 
 Decision decide(const TuningKey& key, const std::vector<OfferedPlan>& offers) {
   if (selected_trial != nullptr) return decide_for_trial(*selected_trial, key, offers);
-  const TuningRow* row =
-      find_row(key, [&](const TuningRow& each) { return serves_shape(each.key, key); });
-  if (row == nullptr) return decide_by_tile(key, offers);
-  if (row->selection.is_empty()) return {decide_by_tile(key, offers).index, row};
-  if (const std::optional<size_t> index = select(offers, row->selection)) return {*index, row};
-  // A neighbouring M may well lack the candidate, which is no fault of the row.
-  if (row->key.shape == key.shape) warn_once(*row);
+  const auto has_shape = [&](const TuningRow& row) { return serves_shape(row.key, key); };
+  for (const TuningRow* row : find_rows(key, has_shape)) {
+    if (row->selection.is_empty()) return {decide_by_tile(key, offers).index, row};
+    if (const std::optional<size_t> index = select(offers, row->selection)) return {*index, row};
+    // A neighbouring M may well lack the candidate, which is no fault of the row.
+    if (row->key.shape == key.shape) warn_once(*row);
+  }
   return decide_by_tile(key, offers);
 }
 

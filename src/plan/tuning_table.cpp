@@ -10,6 +10,7 @@
 #include "core/refusal.h"
 #include "kernels/instances.h"
 #include "plan/arch.h"
+#include "plan/gemm_scaled.h"
 #include "plan/spreadsheet.h"
 
 namespace wavefit {
@@ -17,6 +18,7 @@ namespace {
 
 constexpr int kFormatVersion = 1;
 constexpr size_t kMostFileBytes = size_t{16} << 20;
+constexpr size_t kMostCellBytes = 512;
 
 constexpr const char* kOps[] = {"gemm", "grouped", "scaled", "gemm4", "transpose"};
 constexpr const char* kDtypes[] = {"bf16",     "fp16",   "e4m3fn", "e5m2",  "e4m3fnuz",
@@ -57,20 +59,27 @@ void require_one_of(const char* name, std::string_view value, std::span<const ch
   refuse(name, " is '", value, "', but must be one of ", list);
 }
 
+using Columns = std::map<std::string, size_t>;
+
+Columns columns_of(const SheetRow& header) {
+  Columns columns;
+  for (size_t i = 0; i < header.cells.size(); ++i) {
+    std::string name = lowercase(header.cells[i]);
+    std::ranges::replace(name, ' ', '_');
+    columns.emplace(name, i);
+  }
+  return columns;
+}
+
 // One row's cells, by their columns' names.
 class RowReader {
  public:
-  RowReader(const SheetRow& header, const SheetRow& row) {
+  RowReader(const Columns& columns, size_t width, const SheetRow& row)
+      : columns_(columns), row_(row) {
     if (!row.closed) refuse("a quote is never closed");
-    for (size_t i = 0; i < row.cells.size(); ++i) {
-      if (i < header.cells.size()) {
-        std::string name = lowercase(header.cells[i]);
-        std::ranges::replace(name, ' ', '_');
-        cells_.emplace(name, row.cells[i]);
-      } else if (!row.cells[i].empty()) {
-        refuse("the row has ", row.cells.size(), " cells, but the header has ",
-               header.cells.size());
-      }
+    for (size_t i = width; i < row.cells.size(); ++i) {
+      if (!row.cells[i].empty())
+        refuse("the row has ", row.cells.size(), " cells, but the header has ", width);
     }
   }
 
@@ -101,13 +110,18 @@ class RowReader {
     if (!row.tile.empty() && !key.detail.empty()) refuse("a row for a tile takes no detail");
     if (row.selection.is_empty() && word("kernel") != "default")
       refuse("a row needs a kernel, settings, or 'default' as its kernel");
+    require_built_preloads(row, arch);
     return row;
   }
 
  private:
   [[nodiscard]] std::string text(const char* column) const {
-    const auto found = cells_.find(column);
-    return found == cells_.end() ? "" : found->second;
+    const auto found = columns_.find(column);
+    if (found == columns_.end() || found->second >= row_.cells.size()) return "";
+    const std::string& cell = row_.cells[found->second];
+    if (cell.size() > kMostCellBytes)
+      refuse(column, " has ", cell.size(), " bytes, but the limit is ", kMostCellBytes);
+    return cell;
   }
 
   [[nodiscard]] std::string word(const char* column) const { return lowercase(text(column)); }
@@ -141,7 +155,8 @@ class RowReader {
     return sorted_words(words);
   }
 
-  std::map<std::string, std::string> cells_;
+  const Columns& columns_;
+  const SheetRow& row_;
 };
 
 void add_rows(TuningTable& table, std::string_view text, std::string_view file) {
@@ -151,17 +166,23 @@ void add_rows(TuningTable& table, std::string_view text, std::string_view file) 
                                     text.find('\0') == std::string_view::npos
                                         ? "there is no header with the column 'arch'"
                                         : "this is not UTF-8 text; save it as CSV"));
+    return;
   }
+  const Columns columns = columns_of(sheet[0]);
+  int broken = 0;
   for (size_t i = 1; i < sheet.size(); ++i) {
     if (sheet[i].cells == sheet[0].cells) continue;  // where two tables were joined
-    const std::string place = concat(file, ":", sheet[i].line);
+    const auto place = [&] { return concat(file, ":", sheet[i].line); };
     try {
-      table.rows.push_back(RowReader(sheet[0], sheet[i]).read());
-      table.rows.back().place = place;
+      table.rows.push_back(RowReader(columns, sheet[0].cells.size(), sheet[i]).read());
+      table.rows.back().place = place();
     } catch (const Refusal& refusal) {
-      table.warnings.push_back(concat(place, ": ", refusal.what()));
+      if (++broken <= kMostWarnings)
+        table.warnings.push_back(concat(place(), ": ", refusal.what()));
     }
   }
+  if (broken > kMostWarnings)
+    table.warnings.push_back(concat(file, ": ", broken - kMostWarnings, " more rows are broken"));
 }
 
 }  // namespace

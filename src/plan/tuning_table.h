@@ -43,9 +43,11 @@ struct TuningRow {
   std::string place;  // its file and line
 };
 
+inline constexpr int kMostWarnings = 20;  // about rows, which a bad file has without end
+
 struct TuningTable {
   std::vector<TuningRow> rows;
-  std::vector<std::string> warnings;  // one for each row that was left out, with its place
+  std::vector<std::string> warnings;  // about the rows that were left out, with their places
 };
 
 TuningTable read_table_file(const std::string& path);

@@ -9,7 +9,6 @@
 namespace wavefit::cpu {
 
 constexpr float value_of(int byte, const Format8& format) {
-  constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
   if (format.type == Type8::kInt8) return static_cast<float>(byte < 0x80 ? byte : byte - 0x100);
   if (format.unsigned_zero && byte == 0x80) return kNan;
   const int exponent = greater((byte & 0x7F) >> format.mantissa_bits, 1) - 1;

@@ -32,7 +32,7 @@ float quantize_block(const Codec4Operands& operands, int64_t block) {
   values[count] = 0.0F;  // for an odd count's spare nibble
 
   const float absmax = largest_magnitude(values, count);
-  const float multiplier = block_multiplier(absmax);
+  const float multiplier = prepare_block(values, count, absmax);
   const Code4 code = weight.code;
   const RoundingTable& table = rounding_table(code);
   uint8_t* packed = weight.packed + first / 2;
@@ -45,22 +45,29 @@ float quantize_block(const Codec4Operands& operands, int64_t block) {
 
 void nest_scales(const Weight4bit& weight, const float* exact) {
   const int64_t blocks = weight.blocks();
-  const double sum = std::accumulate(exact, exact + blocks, 0.0);
-  const auto mean = static_cast<float>(sum / static_cast<double>(greater(blocks, 1)));
+  const int64_t finite = std::count_if(exact, exact + blocks, is_finite);
+  const double sum = std::accumulate(exact, exact + blocks, 0.0, [](double total, float scale) {
+    return is_finite(scale) ? total + scale : total;
+  });
+  const auto mean = static_cast<float>(sum / static_cast<double>(greater(finite, 1)));
   const NestedCode& code = standard_nested_code();
   std::ranges::copy(code.values, weight.nested_code);
+  if (finite < blocks) weight.nested_code[kNanNestedCode] = kNan;
   *weight.nested_offset = mean;
 
   run_tasks(ceil_div(blocks, kNestedBlocks), [&](int64_t group) {
     const int64_t first = group * kNestedBlocks;
     const int count = static_cast<int>(lesser(blocks - first, kNestedBlocks));
     float centred[kNestedBlocks] = {};
-    for (int i = 0; i < count; ++i) centred[i] = exact[first + i] - mean;
+    for (int i = 0; i < count; ++i)
+      centred[i] = is_finite(exact[first + i]) ? exact[first + i] - mean : 0.0F;
     weight.nested_absmax[group] = largest_magnitude(centred, count);
-    const float multiplier = block_multiplier(weight.nested_absmax[group]);
+    const float multiplier = prepare_block(centred, count, weight.nested_absmax[group]);
     for (int i = 0; i < count; ++i) {
-      static_cast<uint8_t*>(weight.absmax)[first + i] =
+      const int nearest =
           nearest_nested_code(centred[i] * multiplier, [&](int j) { return code.values[j]; });
+      static_cast<uint8_t*>(weight.absmax)[first + i] =
+          finite < blocks ? nested_code_beside_nan(exact[first + i], nearest) : nearest;
     }
   });
 }

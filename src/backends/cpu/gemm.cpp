@@ -1,6 +1,8 @@
-// Each task widens a few of the right operand's lines onto its stack, and streams the left
+// Each task widens a few of the right operand's lines, and streams the left
 // operand's past them. Every sum is made in the same order, whatever the task's place or size.
+#include <memory>
 #include <optional>
+#include <span>
 
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/line_reader.h"
@@ -32,6 +34,27 @@ struct Block {
 
 using Sums = float[kTaskColumns][kMostTaskRows];
 
+// One thread's working memory, which is far too much for a stack.
+struct Scratch {
+  RunDecoder::Buffer held[kTaskColumns];
+  RunDecoder::Buffer streamed[LineReader::kMostLines];
+  Sums sums;  // of one step along the depth
+  double totals[kTaskColumns][kMostTaskRows];
+  double row_factors[kMostTaskRows];  // what that step's sums are multiplied by
+  double column_factors[kTaskColumns];
+};
+
+// The calling thread keeps it, since new pages would cost a small product more than its work.
+Scratch* scratch_for_threads() {
+  thread_local std::unique_ptr<Scratch[]> memory;
+  thread_local int count = 0;
+  if (count < thread_count()) {
+    memory = std::make_unique_for_overwrite<Scratch[]>(thread_count());
+    count = thread_count();
+  }
+  return memory.get();
+}
+
 class Multiplier {
  public:
   Multiplier(const ScaledProduct& product, const RunDecoder* decoder)
@@ -49,10 +72,12 @@ class Multiplier {
     if (batches == 1) down = round_up(down, thread_count());
     const auto task_rows = static_cast<int>(round_up(ceil_div(rows, down), kDotRows));
     down = ceil_div(rows, task_rows);
-    run_tasks(batches * across * down, [&](int64_t index) {
+    Scratch* const scratch = scratch_for_threads();
+    run_tasks_by_thread(batches * across * down, [&](int64_t index, int thread) {
       run_task({first.batch + static_cast<int>(index / (across * down)),
                 first.rows.part(index % down, task_rows),
-                first.columns.part(index / down % across, kTaskColumns)});
+                first.columns.part(index / down % across, kTaskColumns)},
+               scratch[thread]);
     });
   }
 
@@ -62,18 +87,32 @@ class Multiplier {
     return {batch == 0 ? 0 : product_.ends[batch - 1], product_.ends[batch]};
   }
 
-  void run_task(const Block& task) const {
+  // A float holds one step's sum of int8 products exactly, and a double holds the total.
+  void run_task(const Block& task, Scratch& scratch) const {
+    static_assert(LineReader::kMostDepth * 128 * 128 <= 1 << 24);
     const Span depth = depth_of(task.batch);
     if (depth.length() == 0 && product_.accumulate && product_.bias.data == nullptr) return;
-    Sums sums;
-    if (product_.scale_kind == ScaleKind::kNone) {
-      clear(task, sums);
-      for (int64_t k = depth.begin; k < depth.end; k += LineReader::kMostDepth)
-        add_products(task, k, static_cast<int>(lesser(depth.end - k, LineReader::kMostDepth)),
-                     sums);
-    } else {
-      make_scaled_sums(task, sums);
+    const bool by_blocks = product_.scale_kind == ScaleKind::kBlocks;
+    const int step = by_blocks ? kScaleBlock : LineReader::kMostDepth;
+    Sums& sums = scratch.sums;
+    clear(task, scratch.totals);
+    std::ranges::fill(scratch.row_factors, 1.0);
+    std::ranges::fill(scratch.column_factors, 1.0);
+    for (int64_t k = depth.begin; k < depth.end; k += step) {
+      const auto length = static_cast<int>(lesser(depth.end - k, step));
+      if (make_sums(task, k, length, true, scratch) && !are_finite(task, sums))
+        make_sums(task, k, length, false, scratch);  // in case it was the gain that overflowed
+      if (by_blocks) take_scales(task, static_cast<int>(k / kScaleBlock), scratch);
+      visit_factors(task, scratch, [&](int r, int c, double factor) {
+        scratch.totals[c][r] += sums[c][r] * factor;
+      });
     }
+    const bool by_lines = product_.scale_kind == ScaleKind::kLines;
+    if (by_lines) take_scales(task, 0, scratch);
+    visit_factors(task, scratch, [&](int r, int c, double factor) {
+      sums[c][r] =
+          static_cast<float>(by_lines ? scratch.totals[c][r] * factor : scratch.totals[c][r]);
+    });
     const auto add = [](float& sum, auto value) { sum += to_float(value); };
     if (product_.bias.data != nullptr) visit(task, product_.bias, product_.bias_type, sums, add);
     if (product_.accumulate) visit(task, product_.out, product_.out_type, sums, add);
@@ -87,47 +126,53 @@ class Multiplier {
       std::fill_n(sums[c], round_up(task.rows.length(), kDotRows), T{0});
   }
 
-  // A float holds one step's sum of int8 products exactly, and a double holds the total.
-  void make_scaled_sums(const Block& task, Sums& sums) const {
-    static_assert(LineReader::kMostDepth * 128 * 128 <= 1 << 24);
-    const bool by_blocks = product_.scale_kind == ScaleKind::kBlocks;
-    const int step = by_blocks ? kScaleBlock : LineReader::kMostDepth;
-    double totals[kTaskColumns][kMostTaskRows];
-    clear(task, totals);
-    for (int k = 0; k < product_.depth; k += step) {
-      clear(task, sums);
-      add_products(task, k, lesser(product_.depth - k, step), sums);
-      visit_scales(task, by_blocks ? k / kScaleBlock : 0, [&](int r, int c, double scale) {
-        totals[c][r] += by_blocks ? sums[c][r] * scale : sums[c][r];
-      });
-    }
-    visit_scales(task, 0, [&](int r, int c, double scale) {
-      sums[c][r] = static_cast<float>(by_blocks ? totals[c][r] : totals[c][r] * scale);
+  static bool are_finite(const Block& task, const Sums& sums) {
+    return std::ranges::all_of(std::span(sums, task.columns.length()), [&](const auto& column) {
+      return std::all_of(column, column + task.rows.length(), is_finite);
     });
   }
 
-  // Gives each of a task's places the exact product of its two scales.
-  template <class Visitor>
-  void visit_scales(const Block& task, int block, const Visitor& visitor) const {
-    const int rows = task.rows.length();
-    double of_rows[kMostTaskRows];
-    for (int r = 0; r < rows; ++r)
-      of_rows[r] = *product_.left_encoding.scale(task.batch, task.rows.begin + r, block);
+  void take_scales(const Block& task, int block, Scratch& scratch) const {
+    for (int r = 0; r < task.rows.length(); ++r)
+      scratch.row_factors[r] =
+          *product_.left_encoding.scale(task.batch, task.rows.begin + r, block);
     for (int c = 0; c < task.columns.length(); ++c) {
-      const double own = *product_.right_encoding.scale(task.batch, task.columns.begin + c, block);
-      for (int r = 0; r < rows; ++r) visitor(r, c, of_rows[r] * own);
+      scratch.column_factors[c] =
+          *product_.right_encoding.scale(task.batch, task.columns.begin + c, block);
     }
   }
 
-  void add_products(const Block& task, int64_t k, int depth, Sums& sums) const {
-    RunDecoder::Buffer held[kTaskColumns];
-    RunDecoder::Buffer streamed[LineReader::kMostLines];
+  // Gives each of a task's places the exact product of its two factors.
+  template <class Visitor>
+  static void visit_factors(const Block& task, const Scratch& scratch, const Visitor& visitor) {
+    const int rows = task.rows.length();
+    for (int c = 0; c < task.columns.length(); ++c) {
+      const double own = scratch.column_factors[c];
+      for (int r = 0; r < rows; ++r) visitor(r, c, scratch.row_factors[r] * own);
+    }
+  }
+
+  // One step's sums and their factors. Gives whether any line was amplified.
+  bool make_sums(const Block& task, int64_t k, int depth, bool amplifies, Scratch& scratch) const {
+    auto& [held, streamed, sums, totals, row_factors, column_factors] = scratch;
+    bool amplified = false;
     const float* starts[LineReader::kMostLines];
-    right_.read({task.batch, task.columns.begin, task.columns.length(), k, depth}, held, starts);
+    const auto read = [&](const LineReader& reader, const LineReader::Window& window,
+                          RunDecoder::Buffer* buffers, double* factors) {
+      reader.read(window, buffers, starts);
+      for (int i = 0; i < window.lines; ++i) {
+        factors[i] = amplifies ? reader.amplify(buffers[i], depth) : 1.0;
+        amplified |= factors[i] != 1.0;
+      }
+    };
+    clear(task, sums);
+    read(right_, {task.batch, task.columns.begin, task.columns.length(), k, depth}, held,
+         column_factors);
     const int strip = left_.runs_across() ? LineReader::kMostLines : kDotRows;
     for (int first = 0; first < task.rows.length(); first += strip) {
       const int lines = lesser(task.rows.length() - first, strip);
-      left_.read({task.batch, task.rows.begin + first, lines, k, depth}, streamed, starts);
+      read(left_, {task.batch, task.rows.begin + first, lines, k, depth}, streamed,
+           row_factors + first);
       for (int line = 0; line < lines; line += kDotRows) {
         DotOperands dot = {.weights = {},
                            .activations = held[0].values,
@@ -140,6 +185,7 @@ class Multiplier {
         inner_loops().dot(dot);
       }
     }
+    return amplified;
   }
 
   // Pairs each sum with its element of `stack`, in the order of the output's memory.

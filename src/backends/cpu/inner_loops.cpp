@@ -46,14 +46,20 @@ void dot(const DotOperands& operands) {
   }
 }
 
+bool has_tiny(const float* values, int count) {
+  uint32_t least = UINT32_MAX;
+  for (int i = 0; i < count; ++i) least = lesser(least, magnitude_bits(values[i]) - 1);
+  return least < magnitude_bits(kTiny) - 1;
+}
+
 const InnerLoops& choose_loops() {
 #ifdef WF_HAVE_HIGHWAY
-  static constexpr InnerLoops kPlain = {"no SIMD", decode, widen, turn, dot};
+  static constexpr InnerLoops kPlain = {"no SIMD", decode, widen, turn, dot, has_tiny};
   const char* most = std::getenv("WAVEFIT_SIMD");
   if (const InnerLoops* simd = simd_loops(most == nullptr ? "" : most)) return *simd;
 #else
-  static constexpr InnerLoops kPlain = {"no SIMD (built without Highway)", decode, widen, turn,
-                                        dot};
+  static constexpr InnerLoops kPlain = {
+      "no SIMD (built without Highway)", decode, widen, turn, dot, has_tiny};
 #endif
   return kPlain;
 }

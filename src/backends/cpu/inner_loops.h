@@ -13,6 +13,9 @@ inline constexpr int kDotRows = 4;
 inline constexpr int kDotMultiple = 16;  // floats in the widest vector
 inline constexpr int kTurnedRuns = 4;
 
+// The product of two floats that are no smaller is not subnormal.
+inline constexpr float kTiny = 0x1p-63F;
+
 // Rows of floats, all `depth` long, which is a multiple of kDotMultiple.
 struct DotOperands {
   const float* weights[kDotRows];
@@ -45,6 +48,9 @@ struct InnerLoops {
 
   // A token's sums do not depend on the other tokens, or on how many there are.
   void (*dot)(const DotOperands& operands);
+
+  // Whether any of a multiple of kDotMultiple floats is below kTiny, but not zero.
+  bool (*has_tiny)(const float* values, int count);
 };
 
 const InnerLoops& inner_loops();

@@ -59,6 +59,26 @@ class LineReader {
     }
   }
 
+  // Many processors multiply subnormals a hundred times more slowly. So a line that was read, and
+  // has tiny values, grows by a power of two. Gives the factor that undoes it.
+  double amplify(RunDecoder::Buffer& line, int depth) const {
+    constexpr float kGain = 0x1p48F;
+    const bool may_be_tiny =
+        decoder_ == nullptr && byte_values_ == nullptr && type_ != FloatType::kFp16;
+    depth = round_up(depth, kDotMultiple);
+    if (!may_be_tiny || !loops_.has_tiny(line.values, depth)) return 1.0;
+    for (int i = 0; i < depth; ++i) {
+      // A subnormal's bits count steps of 2^-149, so it need not be multiplied as it is.
+      const auto bits = bit_cast<uint32_t>(line.values[i]);
+      const uint32_t subnormal = (bits & 0x7F800000U) == 0 ? bits & 0x7FFFFFFFU : 0;
+      const float steps = static_cast<float>(static_cast<int32_t>(subnormal)) * 0x1p-101F;
+      line.values[i] =
+          bit_cast<float>(bit_cast<uint32_t>(bit_cast<float>(bits ^ subnormal) * kGain) |
+                          bit_cast<uint32_t>(steps));
+    }
+    return 1.0 / kGain;
+  }
+
  private:
   const float* read_run(int64_t first, int64_t stride, int length,
                         RunDecoder::Buffer& buffer) const {

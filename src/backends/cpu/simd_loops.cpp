@@ -145,6 +145,19 @@ void dot(const DotOperands& operands) {
   if (operands.tokens - token == 1) dot_tokens<1>(operands, token);
 }
 
+// Doubling the bits drops the sign, and taking one away sends zero to the top.
+bool has_tiny(const float* values, int count) {
+  const hn::CappedTag<float, kDotMultiple> floats;
+  const hn::RebindToUnsigned<decltype(floats)> words;
+  const auto all_ones = hn::Set(words, UINT32_MAX);
+  auto least = all_ones;
+  for (size_t i = 0; i < static_cast<size_t>(count); i += hn::Lanes(floats)) {
+    const auto bits = hn::BitCast(words, hn::LoadU(floats, values + i));
+    least = hn::Min(least, hn::Add(hn::Add(bits, bits), all_ones));
+  }
+  return hn::GetLane(hn::MinOfLanes(words, least)) < 2 * bit_cast<uint32_t>(kTiny) - 1;
+}
+
 #endif
 
 }  // namespace wavefit::cpu::HWY_NAMESPACE
@@ -157,10 +170,10 @@ const InnerLoops* simd_loops(const char* most) {
   const std::string_view limit = most;
   if (limit == "none") return nullptr;
 #if HWY_ARCH_X86 && (HWY_TARGETS & HWY_AVX2) && (HWY_TARGETS & HWY_AVX3)
-  static constexpr InnerLoops kAvx512 = {"AVX-512", N_AVX3::decode, N_AVX3::widen, N_AVX3::turn,
-                                         N_AVX3::dot};
-  static constexpr InnerLoops kAvx2 = {"AVX2", N_AVX2::decode, N_AVX2::widen, N_AVX2::turn,
-                                       N_AVX2::dot};
+  static constexpr InnerLoops kAvx512 = {"AVX-512",    N_AVX3::decode, N_AVX3::widen,
+                                         N_AVX3::turn, N_AVX3::dot,    N_AVX3::has_tiny};
+  static constexpr InnerLoops kAvx2 = {"AVX2",       N_AVX2::decode, N_AVX2::widen,
+                                       N_AVX2::turn, N_AVX2::dot,    N_AVX2::has_tiny};
   if (limit != "avx2" && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw")) {
     return &kAvx512;
@@ -170,9 +183,12 @@ const InnerLoops* simd_loops(const char* most) {
     return &kAvx2;
   }
 #elif HWY_ARCH_ARM_A64 && !HWY_HAVE_SCALABLE
-  static constexpr InnerLoops kNeon = {"NEON", HWY_STATIC_DISPATCH(decode),
-                                       HWY_STATIC_DISPATCH(widen), HWY_STATIC_DISPATCH(turn),
-                                       HWY_STATIC_DISPATCH(dot)};
+  static constexpr InnerLoops kNeon = {"NEON",
+                                       HWY_STATIC_DISPATCH(decode),
+                                       HWY_STATIC_DISPATCH(widen),
+                                       HWY_STATIC_DISPATCH(turn),
+                                       HWY_STATIC_DISPATCH(dot),
+                                       HWY_STATIC_DISPATCH(has_tiny)};
   return &kNeon;
 #endif
   return nullptr;

@@ -1,21 +1,33 @@
 // Spreads tasks over OpenMP's threads, which PyTorch uses too, so the two do not compete.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 #include "backends/cpu/cpu.h"
 
 namespace wavefit::cpu {
 
-// Runs task(0) to task(count - 1), none of which may throw.
+// Runs task(index, thread) for each index below `count`. None may throw. Tasks that run at once
+// have different threads, which are below thread_count().
+template <class Task>
+void run_tasks_by_thread(int64_t count, const Task& task) {
+  if (count > 1 && thread_count() > 1) {
+    std::atomic<int> threads = 0;
+#pragma omp parallel
+    {
+      const int thread = threads++;
+#pragma omp for schedule(static) nowait
+      for (int64_t i = 0; i < count; ++i) task(i, thread);
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) task(i, 0);
+  }
+}
+
 template <class Task>
 void run_tasks(int64_t count, const Task& task) {
-  if (count > 1 && thread_count() > 1) {
-#pragma omp parallel for schedule(static)
-    for (int64_t i = 0; i < count; ++i) task(i);
-  } else {
-    for (int64_t i = 0; i < count; ++i) task(i);
-  }
+  run_tasks_by_thread(count, [&](int64_t index, int /*thread*/) { task(index); });
 }
 
 }  // namespace wavefit::cpu

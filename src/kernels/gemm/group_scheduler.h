@@ -1,8 +1,8 @@
 // The tile scheduler of grouped products, whose sizes only the device knows, and of lists.
 #pragma once
 
+#include "kernels/gemm/offsets.h"
 #include "kernels/gemm/tile.h"
-#include "kernels/warp.h"
 
 namespace wavefit {
 
@@ -30,8 +30,9 @@ struct Group {
 
 // A whole warp walks the groups, 32 at a time, and every lane gets the same answers.
 //
-// An end is clamped between the end before it and the axis's length, so no offsets can lead out of
-// bounds. What lies past the last end is one more group, with no depth and no bias.
+// Ask has_bad_offsets first. Each end is still clamped, so that not even offsets that another
+// stream is writing lead out of bounds. What lies past the last end is one more group, with no
+// depth and no bias.
 //
 // Keeping the cuts saves each search three divisions, and costs three registers.
 template <bool KeepsCuts = false>

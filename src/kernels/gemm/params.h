@@ -19,6 +19,15 @@ struct GemmParams {
   bool integer_parts;  // the partial sums are int32, and still to be scaled
 };
 
+struct Fp32GemmParams {
+  Product product;  // the weight is its left operand
+  Weight4bit weight;
+  Codebook codebook;
+  MatrixStack addend;  // what is added if product.accumulate, of the result's type
+  uint32_t* maxima;    // [batches, parts]: the bits of each part's largest scale
+  int parts;           // 0 if each workgroup reads the scales itself
+};
+
 // Copies lines of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.
 struct RepackParams {
   MatrixStack from;

@@ -1,8 +1,8 @@
 // Finds a workgroup's share of a 4-bit GEMM whose tokens are divided among experts.
 #pragma once
 
+#include "kernels/gemm/offsets.h"
 #include "kernels/gemm4/tile.h"
-#include "kernels/warp.h"
 
 namespace wavefit {
 
@@ -23,9 +23,10 @@ WF_DEVICE int scan_before(int value, int scratch, const Combine& combine) {
 }
 
 // The experts' tiles of tokens form one sequence, along the grid's y. Thread g reads the end of
-// expert g, which is clamped as GroupScheduler does it. The tokens past the last end come last.
+// expert g. The tokens past the last end come last.
 //
-// `tile` is find_tile's, and gets no rows if the sequence is shorter. `scratch` has 272 bytes.
+// `tile` is find_tile's. It gets no rows if the sequence is shorter, or if the offsets are bad and
+// so the result is NaN. `scratch` has 276 bytes.
 template <int Tokens>
 WF_DEVICE void move_to_expert(Gemm4Tile& tile, const Gemm4TileParams& p, int scratch) {
   const Gemm4Experts& experts = p.experts;
@@ -35,13 +36,23 @@ WF_DEVICE void move_to_expert(Gemm4Tile& tile, const Gemm4TileParams& p, int scr
   const int bounded = clamped(given, 0, length);
   const int begin = scan_before(bounded, scratch, [](int a, int b) { return greater(a, b); });
   const int size = greater(bounded - begin, 0);
-  const int first_tile =
-      scan_before(ceil_div(size, Tokens), scratch + 128, [](int a, int b) { return a + b; });
-  const int skipped = (isa::workgroup_y() - first_tile) * Tokens;
+  // The same scan counts the bad offsets, in bits that no count of tiles reaches.
+  constexpr int kOneBad = 1 << 20;
+  const int before =
+      scan_before(ceil_div(size, Tokens) + (given < begin || given > length ? kOneBad : 0),
+                  scratch + 128, [](int a, int b) { return a + b; });
+  const int skipped = (isa::workgroup_y() - before % kOneBad) * Tokens;
   if (skipped >= 0 && (skipped < size || own == experts.count))
     isa::store_shared(scratch + 256, Vector<int, 4>{{own, begin + skipped, size - skipped}});
+  if (own == experts.count) isa::store_shared(scratch + 272, before);
   isa::barrier();
   const auto found = isa::load_shared<Vector<int, 4>>(scratch + 256);
+  if (isa::load_shared<int>(scratch + 272) >= kOneBad) {
+    fill_with_nan({p.out.data, 0, p.out.row_stride, p.out.column_stride}, p.type, 0, length,
+                  experts.rows, own, isa::thread_count());
+    tile.rows = 0;
+    return;
+  }
 
   const bool exists = found[0] < experts.count;
   const int first_row = exists ? found[0] * experts.rows : 0;

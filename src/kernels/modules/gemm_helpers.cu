@@ -1,4 +1,5 @@
 #include "kernels/gemm/decode_panel.h"
+#include "kernels/gemm/fp32_gemm.h"
 #include "kernels/gemm/join.h"
 #include "kernels/gemm/repack.h"
 #include "kernels/gemm/upload.h"

@@ -29,12 +29,20 @@ struct NestScales {
 
     // Every workgroup works the mean out for itself, in the same order.
     double sum = 0.0;
-    for (int i = thread; i < p.exact.sum_count; i += kMaxThreads)
-      sum += isa::load<double>(p.exact.sums + i);
-    sum = workgroup_sum<NestScalesTile::kWarps>(sum, code + 4 * kNestedCodeSize);
-    const auto mean = static_cast<float>(sum / static_cast<double>(greater(blocks, 1)));
+    double finite = 0.0;
+    for (int i = thread; i < p.exact.sum_count; i += kMaxThreads) {
+      const auto part = isa::load<ScaleSum>(p.exact.sums + i);
+      sum += part.sum;
+      finite += part.count;
+    }
+    const int scratch = code + 4 * kNestedCodeSize;
+    sum = workgroup_sum<NestScalesTile::kWarps>(sum, scratch);
+    finite = workgroup_sum<NestScalesTile::kWarps>(finite, scratch + 8 * NestScalesTile::kWarps);
+    const auto mean = static_cast<float>(sum / greater(finite, 1.0));
+    const bool has_nan = finite < static_cast<double>(blocks);
     if (isa::workgroup_x() == 0) {
-      isa::store(p.weight.nested_code + thread, entry);
+      const bool is_nan = has_nan && thread == kNanNestedCode;
+      isa::store(p.weight.nested_code + thread, is_nan ? float{kNan} : entry);
       if (thread == 0) isa::store(p.weight.nested_offset, mean);
     }
 
@@ -43,7 +51,7 @@ struct NestScales {
       const Scales exact = next;
       const int64_t following = group + isa::grid_x() * NestScalesTile::kWarps;
       next = load_group(p, following);
-      compress_group(p, group, exact, mean, code);
+      compress_group(p, group, exact, mean, has_nan, code);
       group = following;
     }
   }
@@ -68,23 +76,26 @@ struct NestScales {
   }
 
   WF_DEVICE static void compress_group(const Params& p, int64_t group, const Scales& exact,
-                                       float mean, int code) {
+                                       float mean, bool has_nan, int code) {
     const int left = blocks_left(p, group);
     Scales centred;
     uint32_t largest = 0;
     WF_UNROLL
     for (int i = 0; i < kLaneScales; ++i) {
-      centred[i] = i * kWarpSize < left ? exact[i] - mean : 0.0F;
+      centred[i] = i * kWarpSize < left && is_finite(exact[i]) ? exact[i] - mean : 0.0F;
       largest = greater(largest, magnitude_bits(centred[i]));
     }
     const auto absmax = bit_cast<float>(warp_max(largest));
     if (isa::thread_x() % kWarpSize == 0) isa::store(p.weight.nested_absmax + group, absmax);
-    const float multiplier = block_multiplier(absmax);
+    const float multiplier = prepare_block(centred, kLaneScales, absmax);
     const auto entry_at = [code](int j) { return isa::load_shared<float>(code + 4 * j); };
     uint8_t indices[kLaneScales];  // all before any store, so that the searches overlap
     WF_UNROLL
-    for (int i = 0; i < kLaneScales; ++i)
-      indices[i] = nearest_nested_code(isa::rounded_product(centred[i], multiplier), entry_at);
+    for (int i = 0; i < kLaneScales; ++i) {
+      const int nearest =
+          nearest_nested_code(isa::rounded_product(centred[i], multiplier), entry_at);
+      indices[i] = has_nan ? nested_code_beside_nan(exact[i], nearest) : nearest;
+    }
     auto* target = static_cast<uint8_t*>(p.weight.absmax) + first_block(group);
     WF_UNROLL
     for (int i = 0; i < kLaneScales; ++i)

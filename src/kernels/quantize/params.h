@@ -8,10 +8,16 @@
 
 namespace wavefit {
 
+// Of the scales that are finite.
+struct ScaleSum {
+  double sum;
+  double count;
+};
+
 // Nested scales are made in two launches, since they need the mean of all the exact ones.
 struct ExactScales {
-  float* absmax;  // the weight's own if it is plain, else in the workspace
-  double* sums;   // one for each workgroup of the first launch; null if plain
+  float* absmax;   // the weight's own if it is plain, else in the workspace
+  ScaleSum* sums;  // one for each workgroup of the first launch; null if plain
   int sum_count;
 };
 

@@ -35,6 +35,7 @@ class Quantize4 {
     Elements next = load(p, tile + thread * kElements);
     isa::barrier();
     double absmax_sum = 0.0;
+    int finite = 0;
     WF_NO_UNROLL
     for (; tile < p.weight.count; tile += stride) {
       const int64_t first = tile + thread * kElements;
@@ -49,15 +50,17 @@ class Quantize4 {
       if (first >= p.weight.count) continue;
       if ((thread & (block_threads - 1)) == 0) {
         isa::store(p.exact.absmax + (first >> p.weight.block_shift), absmax);
-        absmax_sum += absmax;
+        absmax_sum += is_finite(absmax) ? absmax : 0.0F;
+        finite += is_finite(absmax) ? 1 : 0;
       }
-      const float multiplier = block_multiplier(absmax);
+      const float multiplier = prepare_block(values, kElements, absmax);
       store(p.weight, first,
             p.weight.code == Code4::kNf4 ? encode<Code4::kNf4>(values, multiplier, base)
                                          : encode<Code4::kFp4>(values, multiplier, base));
     }
     if (p.exact.sums == nullptr) return;
-    const double total = workgroup_sum<kWarps>(absmax_sum, base + kScratch + 4 * kWarps);
+    const ScaleSum total = {workgroup_sum<kWarps>(absmax_sum, base + kScratch + 4 * kWarps),
+                            workgroup_sum<kWarps>(finite, base + kScratch + 12 * kWarps)};
     if (thread == 0) isa::store(p.exact.sums + isa::workgroup_x(), total);
   }
 
@@ -67,7 +70,7 @@ class Quantize4 {
   static constexpr int kCodesBelow = 4 * RoundingTable::kSize;
   static constexpr int kCodesAbove = 2 * kCodesBelow;
   static constexpr int kScratch = 3 * kCodesBelow;
-  static_assert(kScratch + 12 * kWarps <= QuantizeTile::kSharedBytes);
+  static_assert(kScratch + 20 * kWarps <= QuantizeTile::kSharedBytes);
 
   struct Elements {
     Words<4> vectors[kElements / kVectorElements<T>];

@@ -35,9 +35,9 @@ WF_DEVICE bool join_in_cluster(isa::WideSums<MostWidth, Sum>& sums, int splits, 
     WF_UNROLL
     for (int i = 0; i < MostWidth / 2; i += 4) {
       if (i % 8 == 0 && 2 * i >= columns) break;
-      Words<4> four;
+      Vector<Sum, 4> four;
       WF_UNROLL
-      for (int j = 0; j < 4; ++j) four[j] = bit_cast<uint32_t>(sums.values[i + j]);
+      for (int j = 0; j < 4; ++j) four[j] = sums.values[i + j];
       isa::send(address + i / 4 * kFourBytes, four, landed);
     }
     return false;

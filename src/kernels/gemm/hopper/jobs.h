@@ -112,7 +112,11 @@ class JobWriter {
       if (p.list == nullptr && group < p.product.batches)
         isa::prefetch_line(p.product.ends + group);
       isa::wait_for_earlier_kernels();
-      write_groups(p, queue, worker, workers);
+      if (has_bad_offsets(p.product)) {
+        fill_with_nan(isa::opaque_reference(p.product), isa::fresh_lane(), kWarpSize);
+      } else {
+        write_groups(p, queue, worker, workers);
+      }
     }
     queue.wait_until_empty();
     if (isa::elected()) {

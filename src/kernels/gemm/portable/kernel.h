@@ -28,8 +28,7 @@ class Gemm {
       const typename Loop::Tables tables(p, shared + kNibbleTable, shared + kNestedCode);
       GroupScheduler<> groups;
       WF_NO_UNROLL
-      for (unsigned piece = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);;
-           piece += isa::grid_x()) {
+      for (unsigned piece = first_piece(p, kMaxThreads);; piece += isa::grid_x()) {
         GemmTile tile = {};
         if (!find_tile(isa::reread(p), groups, piece, tile)) break;
         WaveSums<S> sums;

@@ -23,8 +23,7 @@ struct Gemm {
       isa::let_next_kernel_start();
       GroupScheduler<> groups;
       WF_NO_UNROLL
-      for (unsigned piece = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);;
-           piece += isa::grid_x()) {
+      for (unsigned piece = portable::first_piece(p, kMaxThreads);; piece += isa::grid_x()) {
         GemmTile tile = {};
         if (!portable::find_tile(isa::reread(p), groups, piece, tile)) break;
         const portable::ParkedTile parked(tile, shared + kParkedTile);
