@@ -8,14 +8,14 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from wavefit._devices import Backend, Device, backends, init
+from wavefit._devices import Backend, Device, backends, fp8_dtype, init
 from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
 from wavefit._gemm import gemm, gemm_list, grouped_gemm
 from wavefit._library import cmake_prefix, version
 from wavefit._plans import Plan, plan
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
-from wavefit._scaled import fp8_dtype, scaled_gemm, to_fnuz
+from wavefit._scaled import scaled_gemm, to_fnuz
 from wavefit._simulation import Report, simulate
 from wavefit._transpose import transpose
 from wavefit._weight4bit import Weight4bit

@@ -30,6 +30,11 @@ def entries(tensors: Container[str], key: str) -> list[str]:
     return [key + suffix for suffix in suffixes if key + suffix in tensors]
 
 
+def state_key(key: str, code: str) -> str:
+    """That of the entry with the JSON."""
+    return key + _STATE_SUFFIXES[code]
+
+
 def write(form: Format4bit, arrays: Mapping[str, Array], key: str) -> dict[str, Array]:
     framework = framework_of(arrays["packed"], "the weight")
     state: dict[str, Any] = {
@@ -47,7 +52,7 @@ def write(form: Format4bit, arrays: Mapping[str, Array], key: str) -> dict[str, 
         key + suffix: arrays[name] for name, suffix in _ARRAY_SUFFIXES.items() if name in arrays
     }
     saved[key + _CODEBOOK_SUFFIX] = framework.from_values(CODEBOOKS[form.code], "float32", device)
-    saved[key + _STATE_SUFFIXES[form.code]] = framework.from_values(
+    saved[state_key(key, form.code)] = framework.from_values(
         list(json.dumps(state).encode()), "uint8"
     )
     return saved
@@ -58,12 +63,12 @@ def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, 
     packed = entry(tensors, key)
     framework = framework_of(packed, repr(key))
     placement = framework.placement(packed, repr(key))
-    state_key, code = _find_state(tensors, key)
-    state = entry(tensors, state_key, framework)
+    json_key, code = _find_state(tensors, key)
+    state = entry(tensors, json_key, framework)
     try:
         form, offset = _parse_state(read_json(state), code)
     except ValueError as error:
-        raise ValueError(f"{state_key!r}: {error}") from None
+        raise ValueError(f"{json_key!r}: {error}") from None
 
     needs = form.arrays()
     arrays = {}
@@ -71,10 +76,10 @@ def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, 
         if name in needs:
             arrays[name] = entry(tensors, key + suffix, framework)
             _check_array(
-                arrays[name], key + suffix, *needs[name], form, state_key, name == "packed"
+                arrays[name], key + suffix, *needs[name], form, json_key, name == "packed"
             )
         elif key + suffix in tensors:
-            raise ValueError(f"{state_key!r} has no nested fields, but {key + suffix!r} is present")
+            raise ValueError(f"{json_key!r} has no nested fields, but {key + suffix!r} is present")
     _check_codebook(entry(tensors, key + _CODEBOOK_SUFFIX, framework), key + _CODEBOOK_SUFFIX, code)
 
     for name, array in arrays.items():
@@ -131,7 +136,7 @@ def _parse_state(fields: dict[str, Any], code: str) -> tuple[Format4bit, float]:
 
 
 def _check_array(
-    array: Array, key: str, length: int, dtype: str, form: Format4bit, state_key: str, raw: bool
+    array: Array, key: str, length: int, dtype: str, form: Format4bit, json_key: str, raw: bool
 ) -> None:
     """A `raw` array may hold its bytes under any dtype."""
     if not raw and dtype_name(array.dtype) != dtype:
@@ -140,7 +145,7 @@ def _check_array(
     if found != length:
         raise ValueError(
             f"{key!r} has {found} {unit}, but needs {length} for the shape {list(form.shape)} "
-            f"and block size {form.block_size} in {state_key!r}"
+            f"and block size {form.block_size} in {json_key!r}"
         )
 
 

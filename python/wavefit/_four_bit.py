@@ -73,7 +73,7 @@ def gemm_4bit(
     `a` may have any leading axes, and the result has its type. `batch_invariant` makes a row's
     bits independent of the other rows. `workspace` is contiguous scratch memory on the same
     device, of at least `plan(...).workspace_bytes`; by default the framework lends it.
-    `extra_workgroup` overrides the rule for resonant grids. No gradient is recorded.
+    `extra_workgroup` overrides the rule for resonant grids.
     """
     framework, placement = _home_of(q)
     framework.require(a, "a")

@@ -79,10 +79,6 @@ class Framework(ABC):
         """Whether `device`, in any of the framework's spellings, is that of `placement`."""
         return self.placement(self.empty((0,), "uint8", device), "device").id == placement.id
 
-    def repeats_elements(self, array: Array) -> bool:
-        steps = zip(array.shape, self.byte_strides(array), strict=True)
-        return any(size > 1 and not step for size, step in steps)
-
     @abstractmethod
     def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
         """The array as a wavefit_tensor, under its own dtype unless another is given."""

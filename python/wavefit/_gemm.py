@@ -34,7 +34,7 @@ def gemm(
     that of `a`. `accumulate` adds to what `out` holds. `batch_invariant` makes a row's bits
     independent of the other rows. `workspace` is contiguous scratch memory; by default the
     framework lends it. `always_check` keeps bounds checks that the shape does not need, to measure
-    what they cost. No gradient is recorded.
+    what they cost.
     """
     call = Call(framework_of(a, "a"))
     operands = [call.read(a, "a"), call.read(b, "b"), call.read_optional(bias, "bias")]

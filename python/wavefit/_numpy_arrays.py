@@ -6,7 +6,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from wavefit import _abi
+from wavefit import _abi, _simulation
 from wavefit._frameworks import Array, Framework, Placement, dtype_code
 
 
@@ -66,7 +66,7 @@ class _NumPy(Framework):
         return array.reshape(-1).view(_dtype(dtype))[:, None]
 
     def stream(self, device: _abi.DeviceId) -> int:
-        return 0
+        return _simulation.cpu_stream()
 
 
 NUMPY = _NumPy()

@@ -72,7 +72,10 @@ class Call:
         framework.check_writable(out, "out")
         if dtype is not None and dtype != dtype_name(out.dtype):
             raise TypeError(f"out is {dtype_name(out.dtype)}, but out_dtype is {dtype}")
-        return out if framework.is_addressable(out) else framework.copy(out)
+        if framework.is_addressable(out):
+            return out
+        require_distinct_elements(out.shape, framework.byte_strides(out), out.itemsize)
+        return framework.copy(out)
 
 
 def _is_too_large(shape: Sequence[int]) -> bool:
@@ -81,15 +84,23 @@ def _is_too_large(shape: Sequence[int]) -> bool:
     return count > 2**31 and (count > 2**35 or max(shape) >= 2**31)
 
 
+def require_distinct_elements(shape: Sequence[int], strides: Sequence[int], width: int = 1) -> None:
+    """Each axis of `out` must step past all that the axes with shorter steps reach."""
+    axes = [(abs(step), size) for step, size in zip(strides, shape, strict=True) if size > 1]
+    for step, size in [] if 0 in shape else sorted(axes):
+        if step < width:
+            raise ValueError(f"out overlaps itself at a stride of {step}, but its elements must lie apart")
+        width += (size - 1) * step
+
+
 def target_for(out: Array, framework: Framework, **inputs: Array | None) -> Array:
     """`out` itself, or a stand-in for a view that the library might not be able to address."""
     framework.require(out, "out")
     framework.check_writable(out, "out")
     if framework.is_contiguous(out) and framework.address(out) % out.itemsize == 0:
         return out
-    if framework.repeats_elements(out):
-        raise ValueError("out has a stride of 0, but its elements must lie apart")
-    # The library will not see `out`, so its rule is applied here.
+    # The library will not see `out`, so its rules are applied here.
+    require_distinct_elements(out.shape, framework.byte_strides(out), out.itemsize)
     written = framework.footprint(out)
     for name, array in inputs.items():
         read = range(0) if array is None else framework.footprint(array)

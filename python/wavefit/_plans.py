@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from wavefit import _abi
+from wavefit._devices import fp8_dtype, prepare
 from wavefit._eight_bit import checked_scaling
 from wavefit._format4bit import check_block_size
 from wavefit._frameworks import dtype_code, dtype_name, float_dtype_name
 from wavefit._library import c_text, check, lib
-from wavefit._scaled import fp8_dtype
 from wavefit._transpose import c_perm, checked_bits, checked_perm
 
 _SCALING_ALIASES = {"rowwise": "row", "blockwise": "128x128", "block": "128x128"}
@@ -105,6 +105,8 @@ def plan(
         bool(preshuffled),
         bool(fast_accum),
     )
+    if arch is None:
+        prepare()
     pointer = ctypes.POINTER(_abi.Plan)()
     check(lib.wavefit_plan_create(problem, None if arch is None else c_text(arch, "arch"), pointer))
     try:

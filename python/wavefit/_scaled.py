@@ -1,11 +1,10 @@
 """The scaled product, and the FP8 formats that its operands may need."""
 
-import ctypes
 from typing import Any
 
 from wavefit import _abi
 from wavefit._frameworks import Array, dtype_name, framework_of
-from wavefit._library import c_text, check, lib
+from wavefit._library import check, lib
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace, target_for
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import traceable
@@ -102,10 +101,3 @@ def to_fnuz(w: Array | PreshuffledWeight, scales: Array) -> tuple[Any, Array]:
         data = framework.relabel(out, "uint8").reshape(-1)
         return PreshuffledWeight(data, w.shape, "float8_e4m3fnuz"), new_scales
     return out, new_scales
-
-
-def fp8_dtype(arch: str | None = None) -> str:
-    """The name of the e4m3 type that `arch` multiplies: by default the first GPU, or the CPU."""
-    code = ctypes.c_int32()
-    check(lib.wavefit_fp8_dtype(None if arch is None else c_text(arch, "arch"), code))
-    return next(name for name, known in _abi.FP8_DTYPES.items() if known == code.value)

@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import operator
+import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, fields
 
 from wavefit import _abi
@@ -78,10 +80,34 @@ class Report:
         return repr(self.totals()).replace("Totals", "Report", 1)
 
 
+# Blocks can end in any order, as in generators, and asyncio's tasks take turns on one thread. So
+# each context lists the blocks that it entered, and every call selects the last that is still open.
+_entered: ContextVar[tuple[Report, ...]] = ContextVar("entered", default=())
+_open: dict[Report, int] = {}  # with the thread of each
+
+
+def select() -> bool:
+    """Tells the library where this context's calls on the CPU go. True if to a simulation."""
+    if not _open:
+        return False
+    thread = threading.get_ident()
+    own = next((each for each in reversed(_entered.get()) if _open.get(each) == thread), None)
+    lib.wavefit_simulation_select(None if own is None else own._source)
+    return own is not None
+
+
+def cpu_stream() -> int:
+    """The CPU has no streams, but a simulation is chosen where a GPU's stream would be."""
+    if _open:
+        select()
+    return 0
+
+
 @contextlib.contextmanager
 def simulate(target: str, *, compute_units: int | None = None) -> Iterator[Report]:
-    """Within the block, this thread's calls on CPU operands run the kernels of a GPU like "gfx950".
+    """Within the block, calls on CPU operands run the kernels of a GPU like "gfx950".
 
+    Other threads, and asyncio's other tasks, are not affected.
     A kernel's fault raises RuntimeError, with its workgroup, lane and source line.
     `compute_units` plans for a smaller or larger card than the target's best-known one.
     """
@@ -90,12 +116,15 @@ def simulate(target: str, *, compute_units: int | None = None) -> Iterator[Repor
     handle = ctypes.c_void_p()
     check(lib.wavefit_simulation_create(c_text(target, "target"), handle))
     report = Report(handle)
-    outer = lib.wavefit_simulation_select(handle)
+    _open[report] = threading.get_ident()
+    _entered.set((*filter(_open.__contains__, _entered.get()), report))
     try:
         if compute_units is not None:
             check(lib.wavefit_simulation_set_compute_units(handle, compute_units))
+        select()
         yield report
     finally:
-        lib.wavefit_simulation_select(outer)
+        del _open[report]
         report._source = report.totals()
         lib.wavefit_simulation_destroy(handle)
+        select()

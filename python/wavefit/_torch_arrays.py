@@ -1,11 +1,12 @@
 """PyTorch tensors as operands."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from wavefit import _abi
+from wavefit import _abi, _simulation
 from wavefit._frameworks import Array, Framework, Placement, dtype_code
 
 _DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
@@ -18,6 +19,23 @@ def _public_stream(index: int) -> int:
 
 # The private call saves several microseconds, where this version of PyTorch has it.
 _current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def needs_operator(operands: Iterable[Any]) -> bool:
+    """Whether autograd, or a tensor subclass, must see a call on `operands`."""
+    records = torch.is_grad_enabled()
+    for x in operands:
+        if type(x) in _PLAIN:
+            if records and x.requires_grad:
+                return True
+        elif x is not None and (
+            needs_operator(x) if type(x) in (list, tuple) else isinstance(x, torch.Tensor)
+        ):
+            return True
+    return forward_ad._current_level >= 0
 
 
 class _Torch(Framework):
@@ -93,7 +111,7 @@ class _Torch(Framework):
         return array.detach().reshape(-1).view(getattr(torch, dtype))[:, None]
 
     def stream(self, device: _abi.DeviceId) -> int:
-        return 0 if device == _abi.CPU else _current_stream(device[1])
+        return _simulation.cpu_stream() if device == _abi.CPU else _current_stream(device[1])
 
 
 TORCH = _Torch()

@@ -1,6 +1,8 @@
-"""Lets a compiler trace the operations, which it cannot follow into the library."""
+"""Lets autograd and compilers see the operations, which they cannot follow into the library."""
 
 import functools
+import importlib
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -8,10 +10,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Tracer:
-    """Idle, until `wavefit.torch` puts one that knows PyTorch's compiler in its place."""
+    """Stands in until `wavefit.torch` puts its own here, and imports that once it is needed."""
 
-    def is_tracing(self, args: tuple[Any, ...]) -> bool:
-        return False
+    def is_tracing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if "torch" not in sys.modules:
+            return False
+        arrays = sys.modules.get("wavefit._torch_arrays")
+        arrays = arrays or importlib.import_module("wavefit._torch_arrays")
+        if not arrays.needs_operator((*args, *kwargs.values())):
+            return False
+        importlib.import_module("wavefit.torch")
+        return tracer.is_tracing(args, kwargs)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -25,7 +34,7 @@ def traceable(function: Function) -> Function:
 
     @functools.wraps(function)
     def operation(*args: Any, **kwargs: Any) -> Any:
-        if tracer.is_tracing(args):
+        if tracer.is_tracing(args, kwargs):
             return tracer.call(name, args, kwargs)
         return function(*args, **kwargs)
 

@@ -12,7 +12,6 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 
 def choose_device(wanted: str | None) -> wavefit.Device:
-    # PyTorch goes first, so that wavefit finds its copy of the HIP runtime.
     can_time_gpu = wanted != "cpu" and _torch_has_gpu()
     backends = wavefit.backends()
     devices = {device.id: device for backend in backends for device in backend.devices}

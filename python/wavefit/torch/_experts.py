@@ -5,14 +5,14 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
+import wrapt
 from torch import Tensor, nn
 
 from wavefit._frameworks import float_dtype_name, framework_of
 from wavefit.torch._experts_routing import Projection, routed_experts
 from wavefit.torch._experts_weight import ExpertsWeight
-from wavefit.torch._quantized_linear import autocasts
 from wavefit.torch._recipe import Recipe
-from wavefit.torch._when_imported import when_imported
+from wavefit.torch._weight_module import autocasts
 from wavefit.torch.functional import grouped_gemm
 
 Experts = TypeVar("Experts", bound=nn.Module)
@@ -64,6 +64,8 @@ def convert_experts(
         )
     for name in dense_weights(module):
         check_dense(getattr(module, name), name)
+    if not dense_weights(module) and (difference := recipe.difference_from(module.packed_down)):
+        raise ValueError(f"module is already {difference}, and is not converted again")
     quantize_experts(module, recipe)
     return module
 
@@ -77,7 +79,7 @@ def quantize_experts(module: Any, recipe: Recipe) -> None:
     for name in dense_weights(module):
         dense = getattr(module, name)
         quantized = recipe.quantized(dense.mT if module.is_transposed else dense)
-        adopt(module, name, ExpertsWeight(*quantized, dense.dtype, recipe.compute_dtype))
+        adopt(module, name, ExpertsWeight(quantized, dense.dtype, recipe.compute_dtype))
 
 
 def adopt(module: Any, name: str, weight: ExpertsWeight) -> None:
@@ -149,7 +151,7 @@ def operand_dtype(module: Any, x: Tensor) -> torch.dtype:
 def _count(module: Any) -> int:
     """From the weights, as expert parallelism leaves each process only some of them."""
     quantized = "packed_down" in module._modules
-    count: int = (module.packed_down.quantized if quantized else module.down_proj).shape[0]
+    count: int = (module.packed_down.weight if quantized else module.down_proj).shape[0]
     return count
 
 
@@ -159,4 +161,4 @@ def _register(moe: ModuleType) -> None:
 
 
 def install() -> None:
-    when_imported("transformers.integrations.moe", _register)
+    wrapt.register_post_import_hook(_register, "transformers.integrations.moe")

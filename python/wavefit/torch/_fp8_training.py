@@ -6,12 +6,17 @@ import torch
 from torch import Tensor
 
 from wavefit.torch._ops.dense import as_rows
+from wavefit.torch._ops.scales import multiplies_fnuz
 from wavefit.torch.functional import cast_transpose, scaled_gemm
 
 # Gradients span more orders of magnitude than they need digits.
 _GRADIENT_DTYPES = {
     torch.float8_e4m3fn: torch.float8_e5m2,
     torch.float8_e4m3fnuz: torch.float8_e5m2fnuz,
+}
+_FNUZ_DTYPES = {
+    torch.float8_e4m3fn: torch.float8_e4m3fnuz,
+    torch.float8_e5m2: torch.float8_e5m2fnuz,
 }
 
 
@@ -57,5 +62,7 @@ def fp8_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, fast_accum: bool
 ) -> Tensor:
     """`x @ weight.T + bias`, in the type of `x`."""
+    if multiplies_fnuz(x.device):
+        dtype = _FNUZ_DTYPES.get(dtype, dtype)
     y: Tensor = _Product.apply(as_rows(x), weight, bias, dtype, fast_accum)
     return y.view(*x.shape[:-1], weight.shape[0])

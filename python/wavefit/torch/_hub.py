@@ -2,14 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 import torch
+import wrapt
 from torch import nn
 
-from wavefit.torch._when_imported import when_imported
+from wavefit.torch._weight import QuantizedWeight
+from wavefit.torch._weight_module import WeightModule
+
+Method = Callable[..., Any]
 
 
 def from_pretrained(
@@ -18,6 +22,7 @@ def from_pretrained(
     *,
     model_class: Any = None,
     skip: str | Iterable[str] | None = None,
+    quantize_head: bool = False,
     block_size: int = 64,
     nested: bool = True,
     compute_dtype: torch.dtype | None = None,
@@ -35,18 +40,19 @@ def from_pretrained(
     """
     from wavefit.torch._hub_load import load
 
-    recipe = {
-        "scheme": scheme,
+    choices = {
+        "skip": skip,
+        "quantize_head": quantize_head,
         "block_size": block_size,
         "nested": nested,
         "compute_dtype": compute_dtype,
-        "scaling": scaling or ("block" if scheme == "fp8" else "row"),
+        "scaling": scaling,
     }
-    return load(os.fspath(name_or_folder), model_class, recipe, skip, options)
+    return load(os.fspath(name_or_folder), model_class, scheme, choices, options)
 
 
 def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
-    """`model.save_pretrained`, also for a model whose layers were replaced by hand.
+    """`model.save_pretrained`, which then leaves `folder` whole even for a model that is all dense.
 
     It writes bitsandbytes' format or transformers' FP8 one if that can hold the model, and
     otherwise wavefit's own.
@@ -57,30 +63,57 @@ def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) 
     model.save_pretrained(folder, **options)
 
 
-def announce(model: nn.Module) -> None:
-    """Tells transformers that a model of theirs has wavefit's layers. Others are left alone."""
+def has_quantized_layers(model: nn.Module) -> bool:
+    return any(isinstance(module, WeightModule) for module in model.modules())
+
+
+def announce(model: nn.Module, has_new_dense_layers: bool = False) -> None:
+    """Tells the transformers models in `model` which of their layers are wavefit's now."""
     if "transformers.core_model_loading" not in sys.modules:  # which came with version 5
         return
     from transformers import PreTrainedModel
 
     if isinstance(model, PreTrainedModel):
-        from wavefit.torch._hub_quantizer import attach
+        from wavefit.torch._hub_quantizer import attach, restore_conv1d
 
+        if has_new_dense_layers:
+            restore_conv1d(model)
         attach(model)
+    else:
+        for child in model.children():
+            announce(child, has_new_dense_layers)
 
 
-def _extend_lora(module: ModuleType) -> None:
-    dispatch_default = module.dispatch_default
+def _save(save: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    if not (hasattr(model, "_from_wavefit") or has_quantized_layers(model)):
+        return save(*args, **kwargs)
+    from wavefit.torch._hub_quantizer import save_whole
 
-    def dispatch(target: nn.Module, *args: Any, **options: Any) -> Any:
-        from wavefit.torch._lora import lora_layer
+    return save_whole(save, model, *args, **kwargs)
 
-        layer = lora_layer(target, *args, **options)
-        return dispatch_default(target, *args, **options) if layer is None else layer
 
-    # PEFT's one public hook is on a config, so a plain LoraConfig would go without it.
-    vars(module)["dispatch_default"] = dispatch
+def _count_parameters(count: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    """transformers' own count imports bitsandbytes for any model in 4 bits."""
+    if not (getattr(model, "is_loaded_in_4bit", False) and has_quantized_layers(model)):
+        return count(*args, **kwargs)
+    return count.__func__(nn.ModuleList([model]), *args, **kwargs)  # type: ignore[attr-defined]
+
+
+def _count_bytes(count: Method, model: Any, args: Any, kwargs: Any) -> Any:
+    weights = [weight for weight in model.parameters() if isinstance(weight, QuantizedWeight)]
+    return count(*args, **kwargs) + sum(w.nbytes - w.numel() * w.element_size() for w in weights)
+
+
+def _extend_models(modeling: ModuleType) -> None:
+    """Each wrapper leaves a model that is not wavefit's as it was."""
+    wrappers = {
+        "save_pretrained": _save,
+        "num_parameters": _count_parameters,
+        "get_memory_footprint": _count_bytes,
+    }
+    for name, wrapper in wrappers.items():
+        wrapt.wrap_function_wrapper(modeling.PreTrainedModel, name, wrapper)
 
 
 def install() -> None:
-    when_imported("peft.tuners.lora.model", _extend_lora)
+    wrapt.register_post_import_hook(_extend_models, "transformers.modeling_utils")

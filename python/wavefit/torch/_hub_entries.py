@@ -14,15 +14,19 @@ from wavefit import _checkpoint4bit
 from wavefit._checkpoints import entry
 from wavefit._eight_bit import scales_shape
 from wavefit._four_bit import dequantize_4bit
-from wavefit._preshuffled import preshuffle
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch._experts import QUANTIZED_NAMES, is_experts, weight_names
-from wavefit.torch._experts_weight import SCALE_SUFFIX
 from wavefit.torch._hub_files import Tensors
 from wavefit.torch._hub_formats import BLOCK
 from wavefit.torch._ops.scales import dequantized, scaling_of
-from wavefit.torch._recipe import Quantized
 from wavefit.torch._shards import plain_scales
+from wavefit.torch._weight_formats import (
+    SCALE_SUFFIX,
+    EightBit,
+    FourBit,
+    Stored,
+    check_stored_scale,
+)
 
 _FLOAT_WIDTHS = {"BF16": 2, "F16": 2, "F32": 4, "F64": 8}
 _EIGHT_BIT_TYPES = ("F8_E4M3", "F8_E5M2", "I8")
@@ -73,6 +77,9 @@ def find_origins(tensors: Tensors, model: Any, conversions: list[Any]) -> dict[s
         if name not in targets:
             name, pattern = loading.rename_source_key(key, [], [], prefix, targets)
         if name in targets:
+            if pattern is None and key + SCALE_SUFFIX not in tensors:
+                # Release 0.1.0 could give a weight its older name, and leave its scales the newer.
+                tensors.rename(name + SCALE_SUFFIX, key + SCALE_SUFFIX)
             origin = origins[targets[name]]
             origin.parts[pattern].append(key)
             if pattern is not None:
@@ -125,6 +132,14 @@ def check_origin(tensors: Tensors, origin: Origin, name: str, expected: Tensor) 
         check_shape(tensors.shape(key), _entry_shape(origin, expected.shape), key)
 
 
+def check_block_scales(tensors: Tensors) -> None:
+    """Of a checkpoint whose config says that scales go by blocks."""
+    for key in tensors:
+        if key + SCALE_SUFFIX in tensors and len(tensors.shape(key)) > 1:
+            expected = scales_shape(tensors.shape(key), "128x128")
+            check_shape(tensors.shape(key + SCALE_SUFFIX), expected, key + SCALE_SUFFIX)
+
+
 def _entry_shape(origin: Origin, shape: Any) -> tuple[int, ...]:
     if origin.converter is None:
         return tuple(shape)
@@ -148,14 +163,14 @@ def can_join(origin: Origin, tensors: Tensors, shape: tuple[int, ...]) -> bool:
 
 def read_quantized(
     tensors: Tensors, origin: Origin, shape: tuple[int, ...], device: torch.device
-) -> Quantized:
+) -> Stored:
     """A weight of `shape`, which is [N, K] or [E, N, K]."""
     keys = origin.keys
     part = _entry_shape(origin, shape)
     if _is_4bit(tensors, keys[0]):
         pieces = [_read_4bit(tensors, key, part) for key in keys]
         q = pieces[0] if origin.converter is None else _joined(pieces, keys, shape)
-        return q.to(device), None
+        return FourBit(q.to(device))
     pairs = [_read_8bit(tensors, key, part) for key in keys]
     w8, scale = pairs[0]
     if origin.converter is not None:
@@ -166,7 +181,8 @@ def read_quantized(
         w8 = torch.cat([piece.view(torch.uint8) for piece, _ in pairs]).view(w8.dtype).view(shape)
         scale = torch.cat([scales for _, scales in pairs]).unflatten(0, (shape[0], -1))
     del pairs
-    return preshuffle(w8.to(device)), scale.to(device)
+    # A linear layer keeps one scale as a scalar.
+    return EightBit.adopt(w8.to(device), scale.reshape(()) if (w8.ndim, *scale.shape) == (2, 1) else scale)
 
 
 def read_plain(
@@ -196,7 +212,7 @@ def _is_4bit(tensors: Tensors, key: str) -> bool:
 def _read_4bit(tensors: Tensors, key: str, shape: tuple[int, ...] | None = None) -> Weight4bit:
     q = Weight4bit.from_state_dict(tensors, key)
     check_shape(q.shape, shape or q.shape, key)
-    return q.stored_as(torch.uint8)  # bytes labelled as floats would not survive PEFT's casts
+    return q.stored_as(torch.uint8)  # or experts that are joined might differ in it
 
 
 def _read_8bit(
@@ -206,6 +222,7 @@ def _read_8bit(
         raise ValueError(f"{key!r} is {kind}, but a weight with scales must be FP8 or int8")
     w8, scale = tensors[key], entry(tensors, key + SCALE_SUFFIX)
     check_shape(w8.shape, shape or w8.shape, key)
+    check_stored_scale(scale, w8.shape, key + SCALE_SUFFIX)
     scaling_of(scale, w8.shape, repr(key + SCALE_SUFFIX))
     if scale.dtype is torch.uint8:  # ue8m0: an exponent alone
         return w8, torch.exp2(scale.float() - 127)

@@ -20,6 +20,7 @@ HUB_OPTIONS = (
     "subfolder",
     "token",
 )
+_MOST_JSON_BYTES = 256 << 20
 _OTHER_FILES = {
     ".gguf": "is in the GGUF format",
     ".onnx": "is in the ONNX format",
@@ -53,7 +54,10 @@ class Source:
         return path
 
     def read_json(self, file: str) -> dict[str, Any]:
-        text = Path(self.require(file)).read_bytes()
+        path = Path(self.require(file))
+        if path.stat().st_size > _MOST_JSON_BYTES:
+            raise ValueError(f"{file} of {self.name} is too large; the limit is 256 MiB")
+        text = path.read_bytes()
         try:
             fields = json.loads(text)
         except (ValueError, RecursionError) as error:
@@ -87,6 +91,7 @@ class Tensors(Mapping[str, torch.Tensor]):
 
     def __init__(self, source: Source, variant: str | None, stack: contextlib.ExitStack) -> None:
         self._files: dict[str, Any] = {}
+        self._stored_keys: dict[str, str] = {}
         tag = f".{variant}" if variant else ""
         whole, index = f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"
         if source.find(whole) is not None or source.find(index) is None:
@@ -109,7 +114,7 @@ class Tensors(Mapping[str, torch.Tensor]):
         self._files |= {key: files[name] for key, name in shards.items()}
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        tensor: torch.Tensor = self._files[key].get_tensor(key)
+        tensor: torch.Tensor = self._files[key].get_tensor(self._stored_keys.get(key, key))
         return tensor
 
     def __contains__(self, key: object) -> bool:
@@ -121,12 +126,21 @@ class Tensors(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._files)
 
+    def rename(self, key: str, new_key: str) -> None:
+        """If there is such an entry."""
+        if key in self._files:
+            self._files[new_key] = self._files.pop(key)
+            self._stored_keys[new_key] = key
+
+    def _header(self, key: str) -> Any:
+        return self._files[key].get_slice(self._stored_keys.get(key, key))
+
     def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self._files[key].get_slice(key).get_shape())
+        return tuple(self._header(key).get_shape())
 
     def type_name(self, key: str) -> str:
         """As safetensors spells it, such as "BF16" or "F8_E4M3"."""
-        return str(self._files[key].get_slice(key).get_dtype())
+        return str(self._header(key).get_dtype())
 
 
 def _is_shard(name: object) -> bool:

@@ -12,6 +12,10 @@ OWN_METHOD = "wavefit"
 OWN_VERSION = 1
 BLOCK = 128
 
+# transformers passes over a method that it does not know, and would take codes for weights. It
+# does stop at this name for the file of weights, and shows it.
+OWN_NOTICE = {"transformers_weights": "none; open this model with wavefit.torch.from_pretrained"}
+
 _READABLE = "wavefit reads plain weights, bitsandbytes 4-bit, and FP8 in blocks of 128 x 128"
 _COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 _SPELLINGS = {"gptq": "GPTQ", "awq": "AWQ", "gguf": "GGUF", "hqq": "HQQ", "aqlm": "AQLM"}
@@ -34,6 +38,8 @@ class Declared:
 
     scheme: str | None = None
     compute_dtype: torch.dtype | None = None
+    has_blocks: bool = False
+    """Whether all 8-bit weights are scaled by blocks."""
 
 
 def read_config(config: dict[str, Any], name: str) -> Declared:
@@ -59,7 +65,7 @@ def read_config(config: dict[str, Any], name: str) -> Declared:
             raise _refusal(name, f"FP8 {blocks} block" if blocks else "per-tensor FP8")
         if fields.get("expert_dtype", config.get("expert_dtype", "fp8")) != "fp8":
             raise _refusal(name, "FP8 with FP4 experts")
-        return Declared("fp8")
+        return Declared("fp8", has_blocks=True)
     if method == OWN_METHOD:
         version = fields.get("format_version")
         if type(version) is not int or version != OWN_VERSION:

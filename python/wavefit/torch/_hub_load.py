@@ -10,16 +10,18 @@ import torch
 import transformers
 
 from wavefit._transpose import transpose
-from wavefit._weight4bit import Weight4bit
 from wavefit.torch import _experts, _hub_formats
 from wavefit.torch import _hub_entries as entries
 from wavefit.torch._experts_weight import ExpertsWeight
 from wavefit.torch._hub_files import HUB_OPTIONS, Source, Tensors
 from wavefit.torch._hub_plan import Plan, make_plan, quantized_shape
-from wavefit.torch._hub_quantizer import Job, WavefitConfig, attach, is_transposed, replace_layer
+from wavefit.torch._hub_quantizer import Job, WavefitConfig, attach, is_transposed
 from wavefit.torch._linear4bit import Linear4bit
 from wavefit.torch._linear_fp8 import LinearFP8
-from wavefit.torch._recipe import Quantized, Recipe
+from wavefit.torch._recipe import Recipe
+from wavefit.torch._replacing import replace_layer
+from wavefit.torch._selection import kept_wide, select
+from wavefit.torch._weight_formats import FourBit, Stored
 
 _UNSUPPORTED = {
     "gguf_file": "wavefit does not read the GGUF format",
@@ -32,22 +34,26 @@ _UNSUPPORTED = {
     ),
 }
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+# Those of from_pretrained's arguments that say how to quantise.
+_DEFAULTS = {"skip": None, "quantize_head": False, "block_size": 64, "nested": True, "scaling": None}
 
 
 def load(
     name: str,
     model_class: Any,
-    recipe_fields: dict[str, Any],
-    skip: str | Iterable[str] | None,
+    scheme: str | None,
+    choices: dict[str, Any],
     options: dict[str, Any],
 ) -> Any:
     for option, advice in _UNSUPPORTED.items():
         if options.pop(option, None):
             raise ValueError(f"{option} is not supported: {advice}")
-    scheme = recipe_fields["scheme"]
-    if scheme is None:  # the other fields are still checked
-        recipe_fields["scheme"] = "nf4"
-    recipe = Recipe(**recipe_fields)
+    chosen = [key for key, default in _DEFAULTS.items() if choices[key] != default]
+    if scheme is None and chosen:
+        raise ValueError(f"{chosen[0]} is set, but there is no scheme to quantise with")
+    skip, quantize_head = choices.pop("skip"), choices.pop("quantize_head")
+    choices["scaling"] = choices["scaling"] or ("block" if scheme == "fp8" else "row")
+    recipe = Recipe("nf4" if scheme is None else scheme, **choices)
     source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
     declared = _hub_formats.read_config(source.read_json("config.json"), name)
     if scheme is not None and declared.scheme not in (None, scheme):
@@ -59,7 +65,14 @@ def load(
         _hub_formats.check_keys(tensors, name)
         outline = _outline(source, tensors, model_class, options)
         job = Job(None if scheme is None else recipe)
-        plan = make_plan(outline, tensors, job, skip, options.get("key_mapping"))
+        wanted = None if scheme is None else select(outline, skip, quantize_head, kept_wide(outline))
+        plan = make_plan(outline, tensors, job, wanted, options.get("key_mapping"))
+        if declared.has_blocks:
+            entries.check_block_scales(tensors)
+        if recipe.compute_dtype is not None and not job.element_sizes:
+            raise ValueError(f"compute_dtype is set, but no layer of {name} would be quantised")
+        if wanted is not None:
+            wanted.warn_of_dense_weights(stacklevel=3)
         if declared.scheme is not None and not plan.found_quantized:
             raise ValueError(
                 f"config.json of {name} says {declared.scheme}, but no weight is quantised"
@@ -70,7 +83,7 @@ def load(
         model, report = type(outline).from_pretrained(
             None, config=outline.config, state_dict=plan.state, output_loading_info=True, **options
         )
-        _check_complete(model, report["missing_keys"], name)
+        _check_complete(model, report["missing_keys"], name, model_class is not None)
         for key, expected in outline.named_parameters():  # transformers 5.17 does not check
             entries.check_shape(model.get_parameter(key).shape, expected.shape, key)
         compute_dtype = recipe.compute_dtype or declared.compute_dtype
@@ -81,9 +94,31 @@ def load(
 
     if job.element_sizes:
         del model.hf_quantizer  # and with it the job
-        attach(model)
+    attach(model)
+    if chosen and plan.stored and job.element_sizes.keys() == plan.stored.keys():
+        _check_agrees(model, recipe, skip, name)
     model.name_or_path = model.config.name_or_path = name
     return (model, report) if wants_report else model
+
+
+def _check_agrees(model: Any, recipe: Recipe, skip: Any, name: str) -> None:
+    """Options that had nothing to quantise must at least describe the checkpoint."""
+    every, kept = (select(model, each, quantize_head=True).done for each in (None, skip))
+    for path, module in every.items():
+        if difference := recipe.difference_from(module) if path in kept else "quantised":
+            raise ValueError(f"{path} of {name} is already {difference}, whatever the options")
+
+
+def _named_class(config: Any, trust_remote_code: bool) -> Any:
+    """The class that the checkpoint names. Its own code comes first, if that is trusted."""
+    architecture = (config.architectures or [""])[0]
+    own = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
+    for auto, reference in own.items():
+        if str(reference).rpartition(".")[2] == architecture and hasattr(transformers, auto):
+            return getattr(transformers, auto)
+    named = getattr(transformers, architecture, None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    return named if is_model else transformers.AutoModelForCausalLM
 
 
 def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[str, Any]) -> Any:
@@ -99,7 +134,8 @@ def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[s
         for key in options.keys() - rest.keys():
             del options[key]
     for each in (config, config.get_text_config(decoder=True)):
-        vars(each).pop("quantization_config", None)
+        for key in ("quantization_config", *_hub_formats.OWN_NOTICE):
+            vars(each).pop(key, None)
     if dtype in (None, "auto"):
         dtype = config.dtype or _stored_dtype(tensors)
     if "generation_config" not in options and source.find("generation_config.json"):
@@ -107,15 +143,14 @@ def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[s
         options["generation_config"] = transformers.GenerationConfig.from_dict(fields)
     options |= chosen | {"dtype": dtype}
 
-    if model_class is None:
-        named = getattr(transformers, (config.architectures or [""])[0], None)
-        is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
-        model_class = named if is_model else transformers.AutoModelForCausalLM
+    model_class = model_class or _named_class(config, bool(trust["trust_remote_code"]))
     with torch.device("meta"):
         if issubclass(model_class, transformers.PreTrainedModel):
             outline = model_class._from_config(copy.deepcopy(config), dtype=dtype, **chosen)
         else:
-            outline = model_class.from_config(copy.deepcopy(config), dtype=dtype, **chosen, **trust)
+            # A checkpoint's own code is fetched as its other files are.
+            fetching = source.options if trust["trust_remote_code"] and "auto_map" in vars(config) else {}
+            outline = model_class.from_config(copy.deepcopy(config), dtype=dtype, **chosen, **trust, **fetching)
     # Not the outline's own, in which the defaults for attention and experts now look like choices.
     outline.config = config if type(outline.config) is type(config) else config.get_text_config()
     return outline
@@ -126,9 +161,12 @@ def _stored_dtype(tensors: Tensors) -> torch.dtype:
     return torch.bfloat16 if "BF16" in kinds else torch.float16 if "F16" in kinds else torch.float32
 
 
-def _check_complete(model: Any, missing: Iterable[str], name: str) -> None:
+def _check_complete(model: Any, missing: Iterable[str], name: str, class_was_given: bool) -> None:
     """transformers would draw missing weights at random. Only a new task's head may be."""
-    if type(model).__name__ not in (model.config.architectures or ()):
+    saved_from = model.config.architectures or ()
+    # With no word of what was saved, a language model's head is more likely lost than new.
+    may_be_new = saved_from or model.get_output_embeddings() is None
+    if class_was_given and may_be_new and type(model).__name__ not in saved_from:
         body = "" if model.base_model is model else f"{model.base_model_prefix}."
         missing = [key for key in missing if key.startswith(body) and "pooler" not in key]
     if missing := sorted(missing):
@@ -142,7 +180,7 @@ def _release_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
-def _quantized(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> Quantized | None:
+def _quantized(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> Stored | None:
     """None for a new head, which is still to train."""
     like = model.get_parameter(name)
     if name in plan.stored:
@@ -167,19 +205,18 @@ def _install(
     module, dense = model.get_submodule(path), model.get_parameter(name)
     origin = plan.stored.get(name)
     if dense.ndim == 3:
-        _experts.adopt(module, attribute, ExpertsWeight(*quantized, dense.dtype, compute_dtype))
+        _experts.adopt(module, attribute, ExpertsWeight(quantized, dense.dtype, compute_dtype))
         return
 
-    q, scale = quantized
     layer: Linear4bit | LinearFP8
-    if isinstance(q, Weight4bit):
-        layer = Linear4bit.from_quantized(q, module.bias, compute_dtype=compute_dtype)
+    if isinstance(quantized, FourBit):
+        layer = Linear4bit.from_quantized(quantized.quantized, module.bias, compute_dtype=compute_dtype)
     else:
-        assert scale is not None
+        assert quantized.scale is not None
         static = tensors.get(entries.activation_scale_key(origin.keys[0])) if origin else None
-        scale = scale.reshape(()) if scale.shape == (1,) else scale  # as LinearFP8 keeps it
-        layer = LinearFP8.from_quantized(q, scale, module.bias, activation_scale=static)
+        layer = LinearFP8.from_quantized(quantized.quantized, quantized.scale, module.bias, activation_scale=static)
         if origin is None and job.recipe is not None:
             layer.scaling = job.recipe.scaling
+    layer._adopt(layer.stored, dense.dtype)
     layer.dense_dtype = dense.dtype
     replace_layer(model, path, layer)

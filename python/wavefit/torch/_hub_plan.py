@@ -1,7 +1,7 @@
 """Decides how each weight of a checkpoint gets into a model, before any is read in full."""
 
 import warnings
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,9 +12,9 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from wavefit.torch import _experts
 from wavefit.torch import _hub_entries as entries
-from wavefit.torch._convert import kept_wide, select
 from wavefit.torch._hub_files import Tensors
 from wavefit.torch._hub_quantizer import Job, is_transposed, placeholder
+from wavefit.torch._selection import Selection, select
 
 
 @dataclass
@@ -49,9 +49,9 @@ class Plan:
 
 
 def make_plan(
-    outline: Any, tensors: Tensors, job: Job, skip: str | Iterable[str] | None, key_mapping: Any
+    outline: Any, tensors: Tensors, job: Job, wanted: Selection | None, key_mapping: Any
 ) -> Plan:
-    """`outline` is the model on the meta device. This also fills in `job`."""
+    """`outline` is the model on the meta device, and `wanted` what to quantise. This fills in `job`."""
     expected = outline.state_dict()
     conversions = get_model_conversion_mapping(outline, key_mapping)
     origins = entries.find_origins(tensors, outline, conversions)
@@ -67,8 +67,8 @@ def make_plan(
         job.element_sizes[name] = size / expected[name].numel()
 
     plain = {}
-    if job.recipe is not None:
-        for name in sorted(_weights_of(outline, skip, kept_wide(outline)) - stored.keys()):
+    if job.recipe is not None and wanted is not None:
+        for name in sorted(_weights_of(outline, wanted) - stored.keys()):
             if quantized and expected[name].ndim != 3:
                 continue  # whoever quantised the checkpoint chose to leave it
             job.element_sizes[name] = job.recipe.element_size
@@ -96,15 +96,15 @@ def _kept_as_stored(
     origins: dict[str, entries.Origin],
     quantized: dict[str, list[str]],
 ) -> dict[str, entries.Origin]:
-    replaceable = _weights_of(outline, []) & quantized.keys()
+    everything = select(outline, None, quantize_head=True)
+    replaceable = _weights_of(outline, everything) & quantized.keys()
     kept = {
         name
         for name in replaceable
         if quantized[name] == origins[name].keys
         and entries.can_join(origins[name], tensors, quantized_shape(outline, name))
     }
-    _, experts = select(outline, [])
-    for path, module in experts.items():
+    for path, module in everything.experts.items():
         both = {f"{path}.{name}" for name in _experts.weight_names(module)}
         if not both <= kept:
             kept -= both
@@ -117,14 +117,10 @@ def _kept_as_stored(
     return {name: origins[name] for name in quantized if name in kept}
 
 
-def _weights_of(model: Any, skip: Any, wide: Set[str] = frozenset()) -> set[str]:
-    """Those that `convert` would quantise, less any that transformers ties."""
-    layers, experts = select(model, skip, wide)
-    names = {f"{name}.weight" for name in layers}
-    for path, module in experts.items():
-        names |= {f"{path}.{name}" for name in _experts.weight_names(module)}
+def _weights_of(model: Any, selection: Selection) -> set[str]:
+    """Less any that transformers ties."""
     tied = model.all_tied_weights_keys
-    return names - set(tied) - set(tied.values())
+    return set(selection.weights()) - set(tied) - set(tied.values())
 
 
 def quantized_shape(model: nn.Module, name: str) -> tuple[int, ...]:

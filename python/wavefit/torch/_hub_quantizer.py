@@ -1,9 +1,10 @@
 """What transformers asks of a quantisation method, while loading and afterwards."""
 
 import copy
-import functools
-import math
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from wavefit._weight4bit import Weight4bit
 from wavefit.torch import _hub_save
-from wavefit.torch._convert import is_conv1d
 from wavefit.torch._experts import dense_weights, dequantize_experts, is_experts
-from wavefit.torch._hub_formats import OWN_METHOD
-from wavefit.torch._recipe import Quantized, Recipe
+from wavefit.torch._hub_folder import drafted
+from wavefit.torch._hub_formats import OWN_METHOD, OWN_NOTICE
+from wavefit.torch._recipe import Recipe
+from wavefit.torch._replacing import dense_layer, replace_layer
+from wavefit.torch._selection import is_conv1d
+from wavefit.torch._weight_formats import FourBit, Stored
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Job:
     recipe: Recipe | None
     to_quantize: set[str] = field(default_factory=set)
     element_sizes: dict[str, float] = field(default_factory=dict)
-    done: dict[str, Quantized] = field(default_factory=dict)
+    done: dict[str, Stored] = field(default_factory=dict)
 
 
 def placeholder(shape: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -111,23 +114,17 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
     def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter will be saved
             return None, {}
-        attach(model)  # its layers may have changed since
         return _hub_save.state_dict(model, self.quantization_config.fields), {}
 
     def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
-        """For `model.dequantize()`. An outline of the model shows what each layer once was."""
-        with torch.device("meta"):
-            originals = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+        """For `model.dequantize()`."""
         modules = dict(model.named_modules())
         linear = [n for n in _hub_save.quantized_layers(model) if isinstance(modules[n], nn.Linear)]
-        if wrapped := [name for name in linear if name not in originals]:
-            raise ValueError(f"{wrapped[0]} is under an adapter; dequantise before adding one")
+        if wrapped := [name for name in linear if name.endswith(".base_layer")]:
+            raise ValueError(f"{wrapped[0]} is under an adapter; merge or unload that first")
         for name in linear:
-            layer, dense = modules.pop(name), originals[name]
-            values = layer.dequantize(dtype)
-            dense.weight = nn.Parameter(values.t().contiguous() if is_conv1d(dense) else values)
-            dense.bias = layer.bias
-            replace_layer(model, name, dense)
+            replace_layer(model, name, dense_layer(modules.pop(name), dtype, requires_grad=True))
+        restore_conv1d(model)
         configs = {
             type(m.config): m.config for m in modules.values() if isinstance(m, PreTrainedModel)
         }
@@ -135,54 +132,80 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
             if is_experts(module) and not dense_weights(module):
                 dequantize_experts(module, dtype)
                 module.config = configs.get(type(module.config), module.config)
-        for config in configs.values():
-            vars(config).pop("_is_quantized", None)
-        model.is_loaded_in_4bit = False
         return model
 
+    def remove_quantization_config(self, model: Any) -> None:
+        conversions = getattr(model, "_weight_conversions", None)
+        super().remove_quantization_config(model)
+        model._weight_conversions = conversions  # or a save would not give the keys that were loaded
+        model.is_loaded_in_4bit = False
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                vars(module.config).pop("_is_quantized", None)
 
-def replace_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
-    old = model.get_submodule(name)
-    if hasattr(old, "_hf_hook"):  # with which accelerate moves inputs between devices
-        from accelerate.hooks import add_hook_to_module
 
-        add_hook_to_module(layer, old._hf_hook)
-    model.set_submodule(name, layer.train(old.training))
+def restore_conv1d(model: Any) -> None:
+    """Turns dense layers back into what an outline of the model has, whose weights are [in, out]."""
+    if not _hub_save.may_have_conv1d(model):
+        return
+    with torch.device("meta"):
+        outline = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and is_conv1d(conv := outline.get(name, layer)):
+            conv.weight = nn.Parameter(layer.weight.detach().t().contiguous(), layer.weight.requires_grad)
+            conv.bias = layer.bias
+            replace_layer(model, name, conv)
 
 
 def attach(model: Any) -> None:
     """Describes the model's quantised layers to transformers and PEFT, unless another tool has."""
+    model._from_wavefit = True
     layers = _hub_save.quantized_layers(model)
     quantizer = getattr(model, "hf_quantizer", None)
-    if not layers or not isinstance(quantizer, WavefitQuantizer | None):
+    if not isinstance(quantizer, WavefitQuantizer | None):
+        return
+    if not layers:
+        if quantizer is not None:
+            quantizer.remove_quantization_config(model)
         return
     config = WavefitConfig(**_hub_save.describe(model, layers))
     model.hf_quantizer = quantizer or WavefitQuantizer(config, pre_quantized=False)
     model.hf_quantizer.quantization_config = config
     model.config.quantization_config = config
+    # Trainer then refuses the model until it has an adapter.
+    model.is_quantized, model.quantization_method = True, OWN_METHOD
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
-            # Or flash attention casts fp32 queries to the type of a layer's bytes.
+            # Or flash attention takes the type for fp32 queries from a weight that PEFT widened.
             module.config._is_quantized = True
     # PEFT then turns on activation checkpointing, and Trainer keeps off DataParallel.
-    model.is_loaded_in_4bit = any(isinstance(m.quantized, Weight4bit) for m in layers.values())
+    model.is_loaded_in_4bit = any(isinstance(m.stored, FourBit) for m in layers.values())
 
 
-def _counting_quantized(num_parameters: Any) -> Any:
-    """transformers' own count imports bitsandbytes for any model in 4 bits."""
+def save_whole(
+    save: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **options: Any
+) -> None:
+    """Runs transformers' `save`, so that a failure leaves the folder as it was."""
+    attach(model)  # its layers may have changed since
+    if Path(save_directory).is_file():
+        raise NotADirectoryError(f"{save_directory} is a file, but must be a folder")
+    with drafted(Path(save_directory)) as draft:
+        upload = model._upload_modified_files
 
-    @functools.wraps(num_parameters)
-    def count(model: Any, only_trainable: bool = False, exclude_embeddings: bool = False) -> Any:
-        if not isinstance(getattr(model, "hf_quantizer", None), WavefitQuantizer):
-            return num_parameters(model, only_trainable, exclude_embeddings)
-        layers = _hub_save.quantized_layers(model).values()
-        sizes = {id(layer.weight): math.prod(layer.quantized.shape) for layer in layers}
-        if exclude_embeddings:
-            sizes |= {id(m.weight): 0 for m in model.modules() if isinstance(m, nn.Embedding)}
-        counted = (p for p in model.parameters() if p.requires_grad or not only_trainable)
-        return sum(sizes.get(id(p), p.numel()) for p in counted)
+        def upload_marked(*args: Any, **options: Any) -> Any:
+            _mark_own_format(draft)
+            return upload(*args, **options)
 
-    return count
+        model._upload_modified_files = upload_marked  # for push_to_hub=True
+        try:
+            save(draft, *args, **options)
+        finally:
+            del model._upload_modified_files
+        _mark_own_format(draft)
 
 
-PreTrainedModel.num_parameters = _counting_quantized(PreTrainedModel.num_parameters)
+def _mark_own_format(folder: Path) -> None:
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    if config.get("quantization_config", {}).get("quant_method") == OWN_METHOD:
+        file.write_text(json.dumps(config | OWN_NOTICE, indent=2, sort_keys=True) + "\n")

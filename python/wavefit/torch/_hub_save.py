@@ -12,21 +12,26 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from wavefit._eight_bit import scales_shape
 from wavefit._frameworks import dtype_name
-from wavefit._weight4bit import Weight4bit
 from wavefit.torch import _hub_formats as formats
-from wavefit.torch._convert import is_conv1d
 from wavefit.torch._experts import QUANTIZED_NAMES, dense_weights, is_experts, weight_names
-from wavefit.torch._experts_weight import SCALE_SUFFIX, ExpertsWeight
 from wavefit.torch._hub_entries import companions_of, stacks_experts
-from wavefit.torch._quantized_linear import QuantizedLinear
+from wavefit.torch._selection import is_conv1d
+from wavefit.torch._weight_formats import SCALE_SUFFIX, EightBit, FourBit
+from wavefit.torch._weight_module import WeightModule
 
 
 def quantized_layers(model: nn.Module) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, QuantizedLinear | ExpertsWeight) and module.quantized is not None
+        if isinstance(module, WeightModule) and module.stored is not None
     }
+
+
+def may_have_conv1d(model: nn.Module) -> bool:
+    """Whether its architecture has GPT-2's kind of layer, quantised or not."""
+    sources = {type(module).__module__ for module in model.modules()}
+    return any("Conv1D" in vars(sys.modules[source]) for source in sources)
 
 
 def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
@@ -40,15 +45,14 @@ def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
         if (isinstance(module, nn.Linear) or is_conv1d(module)) and name not in layers
     ]
     if all(
-        isinstance(m, nn.Linear) and isinstance(m.quantized, Weight4bit) for m in layers.values()
+        isinstance(m, nn.Linear) and isinstance(m.stored, FourBit) for m in layers.values()
     ):
         storage = dtype_name(q.packed.dtype)
         return formats.bitsandbytes_config(q.code, q.nested, compute_dtype, storage, dense)
     if _fits_fp8_format(model, layers):
         experts = [name for name, m in model.named_modules() if is_experts(m) and dense_weights(m)]
         return formats.fp8_config(dense + experts)
-    eight_bit = "int8" if q.dtype is torch.int8 else "fp8"
-    return formats.own_config(q.code if isinstance(q, Weight4bit) else eight_bit, compute_dtype)
+    return formats.own_config(first.stored.scheme, compute_dtype)
 
 
 def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
@@ -56,44 +60,45 @@ def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
     to_cpu = partial(_weight_to_cpu, {})
     with contextlib.ExitStack() as hooks:
         for layer in layers.values():
-            if not isinstance(layer.quantized, Weight4bit):
+            if isinstance(layer.stored, EightBit):
                 hooks.enter_context(layer.register_state_dict_post_hook(to_cpu))
         tensors: dict[str, Tensor] = model.state_dict()
     keys = [f"{name}.weight" for name in layers]
     # On saving, transformers undoes what it did to the dense weights that it loaded.
     conversions = _sparing_bytes(_conversions_to_undo(model), keys)
-    model._weight_conversions = _keeping_together(conversions, keys, tensors)
     if description.get("quant_method") == "fp8":
         for key, name, converter in _experts_weights(model):
+            keys.remove(key)
             for suffix in ("", SCALE_SUFFIX):
                 pieces = _split(name, tensors.pop(key + suffix), converter)
                 tensors |= {piece + suffix: tensor for piece, tensor in pieces.items()}
+            keys += pieces
+    model._weight_conversions = _keeping_together(conversions, keys, tensors)
     return tensors
 
 
 def _weight_to_cpu(
-    copies: dict[int, Tensor], layer: Any, tensors: dict[str, Tensor], prefix: str, _: Any
+    copies: dict[Any, Tensor], layer: Any, tensors: dict[str, Tensor], prefix: str, _: Any
 ) -> None:
     """An 8-bit weight is saved from an unshuffled copy, and a GPU need not hold all of those.
 
     Tied layers share a copy, so that transformers drops a repeat together with its scales.
     """
-    key = prefix + "weight"
-    tensors[key] = copies.setdefault(id(layer.quantized), tensors[key].cpu())
+    for name in ("weight", "weight" + SCALE_SUFFIX):
+        tensors[prefix + name] = copies.setdefault((layer.stored, name), tensors[prefix + name].cpu())
 
 
 def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:
     for layer in layers.values():
-        q = layer.quantized
-        if isinstance(q, Weight4bit) or q.dtype is not torch.float8_e4m3fn:
+        stored = layer.stored
+        if stored.quantized.dtype is not torch.float8_e4m3fn:
             return False
-        scale = layer.scale if isinstance(layer, ExpertsWeight) else layer.weight_scale_inv
-        if scale is None or scale.shape != scales_shape(q.shape, "128x128"):
+        if stored.scale.shape != scales_shape(stored.shape, "128x128"):
             return False
         if getattr(layer, "activation_scale", None) is not None:
             return False
     # transformers has no FP8 form of Conv1D, nor of experts that are biased or transposed.
-    if hasattr(sys.modules[type(model).__module__], "Conv1D"):
+    if may_have_conv1d(model):
         return False
     for key, name, converter in _experts_weights(model):
         experts = model.get_submodule(name.rpartition(".")[0])

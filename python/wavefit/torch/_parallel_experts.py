@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from wavefit._weight4bit import Weight4bit
 from wavefit.torch._collectives import Exchange, exchanged, place_in
 from wavefit.torch._experts import experts_forward, is_experts
 from wavefit.torch._experts_routing import _check, route
 from wavefit.torch._experts_weight import ExpertsWeight
-from wavefit.torch._shards import Part, even_sizes, part_of_4bit, part_of_8bit
+from wavefit.torch._shards import Divided, Part, even_sizes
 
 
-class ParallelExperts(nn.Module):
+class ParallelExperts(Divided):
     """Keeps this process's share of `experts`, a transformers layer that all must give alike.
 
     It is called as that layer is. Each process gives its own tokens, which travel to their experts
@@ -29,7 +28,11 @@ class ParallelExperts(nn.Module):
         self._rank, count = place_in(group)
         self.group, self.num_experts, self.training = group, experts.num_experts, experts.training
         self.sizes = even_sizes(self.num_experts, count, 1, "num_experts")
-        self.local = _part_of_experts(experts, Part(0, self.sizes, self._rank))
+        self.local = _part_of_experts(experts, self._part)
+
+    @property
+    def _part(self) -> Part:  # type: ignore[override]
+        return Part(0, self.sizes, self._rank)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         _check(hidden_states, top_k_index, top_k_weights)
@@ -71,7 +74,7 @@ def _part_of_experts(experts: Any, part: Part) -> nn.Module:
         parameters[name] = None if x is None else part.of_parameter(x)
     for name, child in experts._modules.items():
         if isinstance(child, ExpertsWeight):
-            child = _part_of_weight(child, part)
+            child = ExpertsWeight(child.stored.part(part), child.dense_dtype, child.compute_dtype)
         elif list(child.parameters()):
             raise _indivisible(name)
         modules[name] = child
@@ -86,11 +89,3 @@ def _indivisible(name: str) -> ValueError:
     return ValueError(
         f"experts.{name} is no weight or bias for each expert, so it cannot be divided"
     )
-
-
-def _part_of_weight(weight: ExpertsWeight, part: Part) -> ExpertsWeight:
-    types = weight.dense_dtype, weight.compute_dtype
-    if isinstance(weight.quantized, Weight4bit):
-        return ExpertsWeight(part_of_4bit(weight.quantized, part), None, *types)
-    assert weight.scale is not None
-    return ExpertsWeight(*part_of_8bit(weight.quantized, weight.scale, part), *types)

@@ -9,10 +9,33 @@ from wavefit._frameworks import float_dtype_name
 from wavefit.torch._collectives import Join, Share, Split, Sum, place_in
 from wavefit.torch._linear4bit import Linear4bit
 from wavefit.torch._linear_fp8 import LinearFP8
-from wavefit.torch._shards import Part, even_sizes, part_of_layer
+from wavefit.torch._shards import Divided, Part, even_sizes
 
 
-class _ParallelLinear(nn.Module):
+def _part_of_layer(layer: Any, part: Part) -> nn.Linear:
+    """A layer of the same kind, with that part of the weight and no bias."""
+    local: Any
+    sizes = (part.size, layer.out_features) if part.axis else (layer.in_features, part.size)
+    if isinstance(layer, Linear4bit):
+        local = Linear4bit(*sizes, False, layer.compute_dtype, device="meta")
+    elif isinstance(layer, LinearFP8):
+        options = "weight_dtype", "scaling", "trainable", "fast_accum"
+        local = LinearFP8(*sizes, False, "meta", **{key: getattr(layer, key) for key in options})
+        static = layer.activation_scale
+        local.activation_scale = None if static is None else static.clone()
+    else:
+        local = nn.Linear(*sizes, False, "meta")
+    if type(layer) is not nn.Linear:
+        local.dense_dtype = layer.dense_dtype
+    if type(layer) is nn.Linear or layer.trainable:
+        local.weight = part.of_parameter(layer.weight)
+    else:
+        layer.quantize()
+        local._adopt(layer.stored.part(part), layer.weight.dtype)
+    return local.train(layer.training)  # type: ignore[no-any-return]
+
+
+class _ParallelLinear(Divided):
     """`local` is this process's part of the layer, and `sizes` has every process's width."""
 
     def __init__(
@@ -29,7 +52,7 @@ class _ParallelLinear(nn.Module):
         name = ("out_features", "in_features")[axis]
         self.sizes = even_sizes(getattr(layer, name), count, multiple, name)
         self._part = Part(axis, self.sizes, rank)
-        self.local = part_of_layer(layer, self._part)
+        self.local = _part_of_layer(layer, self._part)
 
     def extra_repr(self) -> str:
         return f"sizes={self.sizes}"

@@ -12,8 +12,6 @@ from wavefit._eight_bit import BLOCK
 from wavefit._format4bit import BLOCK_SIZES, NESTED_BLOCKS
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
 from wavefit._weight4bit import Weight4bit
-from wavefit.torch._linear4bit import Linear4bit
-from wavefit.torch._linear_fp8 import LinearFP8
 from wavefit.torch._ops.scales import scaling_of
 
 
@@ -43,6 +41,30 @@ class Part(NamedTuple):
 
     def of_parameter(self, x: Tensor) -> nn.Parameter:
         return nn.Parameter(self.of(x), x.requires_grad)
+
+
+class Divided(nn.Module):
+    """A module that holds one process's part. Its state dict says which, and it loads no other."""
+
+    _part: Part
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self._part.axis, self._part.rank, *self._part.sizes], device="cpu")
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """It was checked before anything was loaded."""
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        key, own = prefix + "_extra_state", self.get_extra_state()
+        state = state_dict.get(key, own)  # release 0.1.0 saved none
+        if state.tolist() != own.tolist():
+            axis, rank, *sizes = state.tolist()
+            raise ValueError(
+                f"{key!r} says that this is process {rank}'s part of {sizes} along axis {axis}, but "
+                f"the layer is process {self._part.rank}'s of {list(self._part.sizes)} along axis "
+                f"{self._part.axis}"
+            )
+        super()._load_from_state_dict(state_dict | {key: state}, prefix, *rest)
 
 
 def even_sizes(total: int, parts: int, multiple: int, name: str) -> tuple[int, ...]:
@@ -123,32 +145,3 @@ def part_of_8bit(
     else:
         scale = scale.clone()
     return preshuffle(unshuffle(weight).narrow(part.axis, part.start, part.size)), scale
-
-
-def part_of_layer(layer: nn.Linear, part: Part) -> nn.Linear:
-    """A layer of the same kind, with that part of the weight and no bias."""
-    local: Any
-    if isinstance(layer, Linear4bit):
-        q = part_of_4bit(layer.quantize(), part)
-        local = Linear4bit.from_quantized(q, compute_dtype=layer.compute_dtype)
-    elif isinstance(layer, LinearFP8) and not layer.trainable:
-        weight, static = layer.quantize(), layer.activation_scale
-        assert layer.weight_scale_inv is not None
-        local = LinearFP8.from_quantized(
-            *part_of_8bit(weight, layer.weight_scale_inv, part),
-            activation_scale=None if static is None else static.clone(),
-            fast_accum=layer.fast_accum,
-        )
-    else:
-        dense = part.of_parameter(layer.weight)
-        sizes = dense.shape[1], dense.shape[0], False, "meta"
-        if isinstance(layer, LinearFP8):
-            options = "weight_dtype", "scaling", "trainable", "fast_accum"
-            local = LinearFP8(*sizes, **{name: getattr(layer, name) for name in options})
-        else:
-            local = nn.Linear(*sizes)
-        local.weight = dense
-    if isinstance(layer, Linear4bit | LinearFP8):
-        local.dense_dtype = layer.dense_dtype
-    local.train(layer.training)
-    return local  # type: ignore[no-any-return]

@@ -1,4 +1,4 @@
-"""Shows PyTorch's compiler the plain operations, such as `wavefit.gemm`, as operators."""
+"""Shows autograd and PyTorch's compiler the plain operations, such as `wavefit.gemm`, as operators."""
 
 from typing import Any
 
@@ -7,24 +7,28 @@ from torch import Tensor
 
 from wavefit import _tracing
 from wavefit._frameworks import dtype_name
+from wavefit._operands import require_distinct_elements
 from wavefit._preshuffled import PreshuffledWeight
+from wavefit._torch_arrays import TORCH, needs_operator
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch import functional
 
-# A compiled graph plans its own memory, and the others only serve measurements.
+# An operator borrows its own memory, and the others only serve measurements.
 _IGNORED = ("workspace", "always_check", "extra_workgroup")
 _CHOOSE_THEIR_TYPE = ("gemm", "gemm_list", "grouped_gemm", "scaled_gemm")
 
 
 class _Tracer(_tracing.Tracer):
-    def is_tracing(self, args: tuple[Any, ...]) -> bool:
-        return torch.compiler.is_compiling() and (len(args) == 0 or _is_ours(args[0]))
+    def is_tracing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        operands = (*args, *kwargs.values())
+        if torch.compiler.is_compiling() or needs_operator(operands):
+            return len(args) == 0 or _is_ours(args[0])
+        return False
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As when they run eagerly, the operations record no gradient and ignore autocast."""
+        """The plain operations ignore autocast."""
         options = {key: value for key, value in kwargs.items() if key not in _IGNORED}
-        with torch.no_grad():
-            return _outside_autocast(("cpu", "cuda"), name, args, options)
+        return _outside_autocast(("cpu", "cuda"), name, args, options)
 
 
 def _is_ours(operand: Any) -> bool:
@@ -63,14 +67,23 @@ def _run(name: str, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         exact = accumulate or any(each.dtype != outs[0].dtype for each in outs)
         options["out_dtype"] = torch.float32 if exact or not outs else outs[0].dtype
     result = operation(*args, **options)
-    for index, value in enumerate(result if name == "gemm_list" else [result]):
-        _require_like(outs[index], value, any_dtype=name in _CHOOSE_THEIR_TYPE)
-        outs[index].copy_(value + outs[index] if accumulate else value)
+    values = result if name == "gemm_list" else [result]
+    for each, value in zip(outs, values, strict=True):
+        _require_like(each, value, any_dtype=name in _CHOOSE_THEIR_TYPE)
+    for each, value in zip(outs, values, strict=True):
+        each.copy_(value + each if accumulate else value)
     return outs if name == "gemm_list" else out
 
 
 def _require_like(out: Tensor, value: Tensor, any_dtype: bool) -> None:
     """A copy would broadcast and cast where the library refuses."""
+    TORCH.check_writable(out, "out")
+    if value.requires_grad:
+        raise ValueError(
+            "an operand requires a gradient, but none is recorded with out; leave out away, or "
+            "call this under torch.no_grad()"
+        )
+    require_distinct_elements(out.shape, out.stride())
     if out.shape != value.shape:
         raise ValueError(f"out has shape {list(out.shape)}, but must have {list(value.shape)}")
     if not any_dtype and out.dtype != value.dtype:

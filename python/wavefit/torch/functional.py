@@ -18,6 +18,7 @@ from wavefit._format4bit import Format4bit
 from wavefit._frameworks import dtype_name
 from wavefit._gemm import as_experts, refuse_scales
 from wavefit._preshuffled import PreshuffledWeight
+from wavefit._torch_arrays import needs_operator
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch._ops import dense, four_bit, layouts, scaled
 from wavefit.torch._ops.registry import ops, torch_dtype
@@ -50,9 +51,29 @@ def _unobserved(first: Any, *others: Any) -> bool:
         return False
     if _dispatch_modes() or _autocasts() or _jit_trace():
         return False
-    if not torch.is_grad_enabled():
-        return True
-    return not (first.requires_grad or any(getattr(x, "requires_grad", False) for x in others))
+    return not needs_operator((first, *others))
+
+
+class _Rounded(torch.autograd.Function):
+    """Marks what was rounded from activations, so that their gradient is not dropped in silence."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, result: Tensor) -> Tensor:
+        return result.view_as(result)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise ValueError(
+            "rounding to 8 bits has no gradient. Give wavefit.torch.functional.scaled_gemm the "
+            "input before it is quantised, or detach that."
+        )
+
+
+def _marked(source: Tensor, result: Tensor) -> Tensor:
+    """Quantising a leaf, such as a parameter, makes a frozen copy of it."""
+    if is_compiling() or source.grad_fn is None:
+        return result
+    return _Rounded.apply(source, result)
 
 
 def _optional_dtype(dtype: Any) -> torch.dtype | None:
@@ -83,13 +104,15 @@ def cast_transpose(x: Tensor, scale: Tensor | float, dtype: Any) -> tuple[Tensor
         return layouts.cast_transpose(x, scale, dtype)
     if not isinstance(scale, Tensor):
         scale = x.new_full((1,), scale, dtype=torch.float32)
-    return ops.cast_transpose.default(x, scale, torch_dtype(dtype))
+    y, y_t, amax = ops.cast_transpose.default(x, scale, torch_dtype(dtype))
+    return _marked(x, y), _marked(x, y_t), amax
 
 
 def quantize_8bit(a: Tensor, dtype: Any, *, scaling: str = "row") -> tuple[Tensor, Tensor]:
     if _unobserved(a):
         return layouts.quantize_8bit(a, dtype, scaling=scaling)
-    return ops.quantize_8bit.default(a, torch_dtype(dtype), scaling)
+    a8, scale = ops.quantize_8bit.default(a, torch_dtype(dtype), scaling)
+    return a8, _marked(a, scale)
 
 
 def dequantize_8bit(

@@ -9,11 +9,6 @@ from torch import Tensor
 from wavefit.torch._ops.registry import ops
 
 
-def narrowed(grad: Tensor, like: torch.dtype) -> Tensor:
-    """In a type that the 16-bit products take: that of the operand, or else bfloat16."""
-    return grad.to(like if like.itemsize == 2 else torch.bfloat16)
-
-
 def summed_to(grad: Tensor, shape: Sequence[int]) -> Tensor:
     """Undoes a broadcast."""
     extra = grad.ndim - len(shape)
@@ -42,7 +37,9 @@ def grouped_bias_gradient(call: Any, grad: Tensor) -> Tensor:
 
 def _group_sums(rows: Tensor, offs: Tensor) -> Tensor:
     """As a product with ones, which reads no offset on the host and adds in a fixed order."""
-    rows = narrowed(rows, rows.dtype)
+    if rows.dtype is torch.float32:  # as two bfloat16 parts, which keep 16 of its bits
+        high = rows.bfloat16()
+        return _group_sums(high, offs) + _group_sums((rows - high).bfloat16(), offs)
     ones = rows.new_ones((rows.shape[0], 8))  # 16 bytes a row keep it aligned
     sums: Tensor = ops.grouped_gemm(ones.t(), rows, offs, None, torch.float32)
     return sums[:, 0]

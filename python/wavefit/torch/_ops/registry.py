@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from wavefit._frameworks import dtype_name
 from wavefit._operands import UNFIT
@@ -52,6 +53,8 @@ def define(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(ops, name).default
     arguments = [argument.name for argument in operator._schema.arguments]
+    if gradients or backward:
+        kernel = _refusing_tangents(name, kernel)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, fake, lib=_library)
     if gradients:
@@ -89,6 +92,17 @@ def require_on(device: torch.device, tensor: Tensor, name: str, dtype: torch.dty
         raise TypeError(f"{name} is {dtype_name(tensor.dtype)}, but must be {dtype_name(dtype)}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the rest of the weight is on {device}")
+
+
+def _refusing_tangents(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch would drop them without a word."""
+
+    def checked(*args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError(f"wavefit's {name} has no derivative in forward mode")
+        return kernel(*args)
+
+    return checked
 
 
 def _linear_backward(

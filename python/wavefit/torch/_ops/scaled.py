@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from wavefit import _abi, _scaled
-from wavefit._eight_bit import target_name
+from wavefit._eight_bit import BLOCK, target_name
 from wavefit._four_bit import product_shape
 from wavefit._frameworks import float_dtype_name
 from wavefit._gemm import grouped_shape
@@ -20,11 +20,11 @@ from wavefit._operands import UNFIT
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import untraced
 from wavefit.torch._ops import shortcuts
-from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient, narrowed
+from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient
 from wavefit.torch._ops.dense import as_rows, grouped_gemm
 from wavefit.torch._ops.layouts import preshuffled, unshuffle
 from wavefit.torch._ops.registry import define, fitted, ops
-from wavefit.torch._ops.scales import dequantized, input_scaling, quantized_input
+from wavefit.torch._ops.scales import dequantized, input_scaling, multiplies_fnuz, quantized_input, scaling_of
 
 _scaled_gemm = untraced(_scaled.scaled_gemm)
 
@@ -50,6 +50,7 @@ def scaled_product(
     fast_accum: bool = False,
     batch_invariant: bool = False,
 ) -> Any:
+    weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
     if scale_a is None and out_dtype is None and _has_preshuffled_bytes(weight):
         flags = False, bool(batch_invariant), False, bool(fast_accum)
         y = shortcuts.gemm_8bit(a, weight, scale_b, bias, input_scaling(scale_b, 2), flags)
@@ -73,6 +74,7 @@ def grouped_product(
     batch_invariant: bool = False,
 ) -> Any:
     out_dtype = out_dtype or _result_dtype(a)
+    weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
     a, scale_a = _input(a, weight, scale_a, scale_b)
     return grouped_gemm(
         a,
@@ -85,6 +87,16 @@ def grouped_product(
         fast_accum=fast_accum,
         batch_invariant=batch_invariant,
     )
+
+
+def _for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
+    """For gfx942, an e4m3fn weight as e4m3fnuz. A static scale of the input doubles to match."""
+    if a.itemsize == 1 or not multiplies_fnuz(a.device):
+        return weight, scale_a, scale_b
+    if scale_b is None or weight.dtype is not torch.float8_e4m3fn:
+        return weight, scale_a, scale_b
+    weight, scale_b = _scaled.to_fnuz(weight, scale_b)
+    return weight, None if scale_a is None else 2 * scale_a, scale_b
 
 
 def _has_preshuffled_bytes(weight: Any) -> bool:
@@ -157,11 +169,26 @@ def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     """`grad` and the weight's values, in 16 bits."""
     if call.a.dtype.itemsize == 1:
         raise ValueError("a requires a gradient, but only one of 16 or 32 bits can have it")
-    grad, w = narrowed(grad, call.a.dtype), call.weight
+    w = call.weight
     if (call.dtype or w.dtype).itemsize == 1:
-        # In one operator, so that a compiler has no plain copy to keep from the forward pass.
-        return grad, ops.dequantize_8bit(w, call.shape, call.dtype, call.scale_b, grad.dtype)
+        # In bfloat16, as scaled values may not fit float16. And in one operator, so that a compiler
+        # has no plain copy to keep from the forward pass.
+        values = ops.dequantize_8bit(w, call.shape, call.dtype, call.scale_b, torch.bfloat16)
+        return grad.bfloat16(), values
+    grad = grad.to(call.a.dtype)
     return grad, w if call.shape is None else ops.unshuffle(w, call.shape, call.dtype)
+
+
+def _scale_gradient(call: Any, grad: Tensor) -> Tensor:
+    """Each scale multiplies a region of the codes."""
+    ones = grad.new_ones(call.scale.shape, dtype=torch.float32)
+    products = grad * ops.dequantize_8bit(call.weight, call.shape, call.dtype, ones, torch.float32)
+    scaling = scaling_of(ones, grad.shape)
+    if scaling == "block":
+        padded = torch.nn.functional.pad(products, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK))
+        return padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK)).sum((-3, -1))
+    sums: Tensor = products.reshape(ones.numel(), -1).sum(1).view_as(ones)
+    return sums
 
 
 def _weight_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -184,6 +211,7 @@ define(
     f"dequantize_8bit({_WEIGHT}, Tensor scale, ScalarType out_dtype) -> Tensor",
     _dequantize_kernel,
     lambda w, shape, dtype, scale, out_dtype: w.new_empty(shape or w.shape, dtype=out_dtype),
+    {"scale": _scale_gradient},
 )
 define(
     f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from wavefit._devices import multiplied_fp8
 from wavefit._eight_bit import BLOCK, scales_shape
 from wavefit.torch._ops.layouts import quantize_8bit
 
@@ -13,6 +14,17 @@ _INPUT_DTYPES = {
     torch.float8_e5m2: torch.float8_e4m3fn,
     torch.float8_e5m2fnuz: torch.float8_e4m3fnuz,
 }
+
+
+def multiplies_fnuz(device: torch.device) -> bool:
+    """Whether the kernels that run on `device` now are those of gfx942."""
+    if device.type == "cuda" and not torch.version.hip:
+        return False
+    return multiplied_fp8(device.index if device.type == "cuda" else None).endswith("fnuz")
+
+
+# As torch.compiler.assume_constant_result does, which would import the whole compiler.
+multiplies_fnuz._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def input_dtype(weight_dtype: torch.dtype) -> torch.dtype:
@@ -39,8 +51,10 @@ def quantized_input(
             f"scale_a has shape {list(scale.shape)}, but for an a that is still to quantise it "
             f"must have one element, or shape {list(rows)}"
         )
-    # The scale's axis makes the quotient float32.
-    scaled = a.detach() / scale.detach().reshape((1,) if scale.numel() == 1 else rows)
+    a, scale = a.detach(), scale.detach().reshape((1,) if scale.numel() == 1 else rows)
+    scaled = a / scale  # whose axis makes this float32
+    # Large values saturate, but a row that is not finite must stay so, and only its scale can.
+    scale = scale.where(a.isfinite().all(-1, keepdim=True), torch.nan)
     if dtype is torch.int8:
         return scaled.round_().nan_to_num_(0).clamp_(-127, 127).to(dtype), scale
     largest = torch.finfo(dtype).max
