@@ -9,7 +9,6 @@ import torch
 import transformers
 
 import wavefit as wf
-from wavefit import cli
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in a few sentences why the sky is blue."
@@ -22,9 +21,7 @@ def best_device() -> wf.Device:
 
 
 def weight_megabytes(model: torch.nn.Module) -> float:
-    layers = [m.quantized for m in model.modules() if isinstance(m, wf.torch.Linear4bit)]
-    scales = sum(q.nbytes - q.packed.nbytes for q in layers if q is not None)
-    return float(scales + sum(parameter.nbytes for parameter in model.parameters())) / 1e6
+    return sum(parameter.nbytes for parameter in model.parameters()) / 1e6
 
 
 def encode(tokenizer: Any, prompt: str) -> Any:
@@ -53,12 +50,9 @@ def main() -> int:
         tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     except Exception as error:  # the hub's client, and each file format, raise their own
         reason = str(error).strip().partition("\n")[0]
-        print(f"{args.model} could not be loaded: {reason}")
-        print(
-            "Here is a short benchmark instead.\n",
-            flush=True,
-        )
-        return cli.main(["bench"])
+        print(f"{args.model} could not be loaded: {reason}", file=sys.stderr)
+        print("`wavefit bench` times the kernels with no model.", file=sys.stderr)
+        return 1
 
     device = best_device()
     before = weight_megabytes(model)

@@ -89,9 +89,7 @@ def main() -> None:
     model.save_pretrained(args.output / "adapter")
     print("After:", continuation(model, tokenizer, args.lines[0]))
 
-    # merge_and_unload() also works on the 4-bit model, but its rounding erases small changes.
-    dense = model.unload().to(torch.bfloat16).dequantize(torch.bfloat16)
-    merged = peft.PeftModel.from_pretrained(dense, args.output / "adapter").merge_and_unload()
+    merged = model.merge_and_unload().to(torch.bfloat16)  # the merged layers are dense
     merged.save_pretrained(args.output / "merged")
     tokenizer.save_pretrained(args.output / "merged")
     print("Merged:", continuation(merged, tokenizer, args.lines[0]))

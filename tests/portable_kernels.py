@@ -46,7 +46,9 @@ class Instance(NamedTuple):
                 check_gemm(
                     "cpu", m, n, depth + 3 * bool(self.kind), layout=layout, fits=fits, dtype=dtype
                 )
-        assert report.kernels == [self.name], (self.name, report.kernels)
+        # That one does nothing unless the scales are beyond fp16.
+        kernels = [name for name in report.kernels if name != "gemm_4bit_fp32"]
+        assert kernels == [self.name], (self.name, report.kernels)
         return report
 
 

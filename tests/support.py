@@ -5,6 +5,7 @@ import ctypes
 import json
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,9 +23,9 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 AMD_TARGETS = ["gfx942", "gfx950", "gfx1100", "gfx1201"]
 TARGETS = [*AMD_TARGETS, "sm_80"]
 NATIVE = Path(os.environ.get("WAVEFIT_BUILD", ROOT / "build/python"))
-needs_hip_build = pytest.mark.skipif(
-    not (NATIVE / "hip").exists(), reason="the HIP back end was not built"
-)
+_HIP_LIST = NATIVE / "hip/hip_code_objects.inc"
+HIP_BUILDS = set(re.findall(r'"(gfx[^"]+)"', _HIP_LIST.read_text() if _HIP_LIST.exists() else ""))
+needs_hip_build = pytest.mark.skipif(not HIP_BUILDS, reason="the HIP back end was not built")
 BLOCK_SIZES = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 ERROR_LIMITS = {torch.bfloat16: 3.5e-3, torch.float16: 5e-4, torch.float32: 1e-5}
 
@@ -45,6 +46,12 @@ THRESHOLDS = {
         [0.00260417, 0.0859375, 0.20833333, 0.29166667, 0.4166667, 0.583333, 0.8333333]
     ),
 }
+
+
+def if_built(target, *others):
+    """A test's parameters, which need the compiled code of an AMD target."""
+    missing = pytest.mark.skipif(target not in HIP_BUILDS, reason=f"{target} was not built")
+    return pytest.param(target, *others, marks=missing)
 
 
 @contextlib.contextmanager

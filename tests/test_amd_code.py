@@ -10,11 +10,20 @@ import torch
 import wavefit as wf
 from disassembly import has_run, kernels, resources, weigh
 from probes import simulate_probe
-from support import AMD_TARGETS, DTYPES, NATIVE, guarded_copy, needs_hip_build, with_packed_offset
+from support import (
+    AMD_TARGETS,
+    DTYPES,
+    HIP_BUILDS,
+    NATIVE,
+    guarded_copy,
+    if_built,
+    needs_hip_build,
+    with_packed_offset,
+)
 
 pytestmark = needs_hip_build
 GENERIC = {"gfx11-generic": "gfx1100", "gfx12-generic": "gfx1201"}
-BUILT = [*AMD_TARGETS, *GENERIC]
+BUILT = [if_built(target) for target in (*AMD_TARGETS, *GENERIC)]
 WIDTHS = [
     (torch.uint8, 4),
     (torch.uint8, 8),
@@ -137,9 +146,16 @@ def counts_for_one_wave(target, terms):
     return kernel, {name: total // waves for name, total in totals.items()}
 
 
-@pytest.mark.parametrize("target", AMD_TARGETS)
+@pytest.mark.parametrize("target", BUILT[: len(AMD_TARGETS)])
 def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
-    builds = [target, *(name for name, simulated in GENERIC.items() if simulated == target)]
+    builds = [
+        target,
+        *(
+            name
+            for name, simulated in GENERIC.items()
+            if simulated == target and name in HIP_BUILDS
+        ),
+    ]
     checked, disagreeing = set(), []
     for terms in even_runs():
         kernel, counts = counts_for_one_wave(target, terms)
@@ -163,7 +179,7 @@ def test_that_check_can_fail():
     assert not any(has_run(listing, counts | {name: count + 1}) for name, count in counts.items())
 
 
-@pytest.mark.parametrize("target", AMD_TARGETS)
+@pytest.mark.parametrize("target", BUILT[: len(AMD_TARGETS)])
 def test_matrix_instructions_copies_and_waits_agree_with_the_simulator(target):
     probes = kernels(NATIVE / f"tests/native/amd_instructions.{target}.hsaco")
     assert len(probes) >= 3

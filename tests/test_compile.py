@@ -72,13 +72,14 @@ def plain_operations(x, w, offs, given):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_plain_operations_trace_and_still_ignore_autograd_and_autocast(device, dynamic):
+def test_the_plain_operations_trace_and_ignore_autocast(device, dynamic):
     x, w = normal(device, 24, 160).requires_grad_(), normal(device, 3, 40, 160)
     inputs = x, w, ends_on(device), random_weight((8, 160), device)
     with torch.autocast(device, torch.float16, enabled=not dynamic):
         found = compiled(plain_operations, dynamic=dynamic)(*inputs)
-    assert_all_same(found, plain_operations(*inputs))
-    assert not any(y.requires_grad for y in found)
+    expected = plain_operations(*inputs)
+    assert_all_same(found, expected)
+    assert [y.requires_grad for y in found] == [y.requires_grad for y in expected]
 
 
 def test_the_plain_operations_write_to_out_when_traced(device):

@@ -113,10 +113,11 @@ def test_experts_with_few_tokens_each_get_their_own(fit):
 
 
 @pytest.mark.gpu
-def test_streamed_experts_clamp_bad_offsets():
+def test_streamed_experts_give_nan_for_bad_offsets():
     a, q = torch.randn(12, 256, device="cuda").half(), random_weight((4, 128, 256), "cuda")
-    y = wf.grouped_gemm(a, q, offsets([-3, 7, 2, 99], "cuda"))
-    assert_same_bits(y, wf.grouped_gemm(a, q, offsets([0, 7, 7, 12], "cuda")))
+    for ends in ([-3, 7, 7, 12], [3, 7, 2, 12], [0, 7, 7, 99]):
+        assert wf.grouped_gemm(a, q, offsets(ends, "cuda")).isnan().all()
+    y = wf.grouped_gemm(a, q, offsets([0, 7, 7, 12], "cuda"))
     assert_grouped(y, a, decode(q).mT, [0, 7, 7, 12], weights=a.dtype)
 
 

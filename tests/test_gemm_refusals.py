@@ -82,7 +82,7 @@ def test_gemm_refuses(device, change, error, cause):
             ValueError,
             "transposed weight.*K = 8",
         ),
-        (lambda x: {"b": wf.quantize_4bit(x["b"]), "a": x["a"].float()}, TypeError, "a is fp32"),
+        (lambda x: {"a": x["a"].float()}, TypeError, "a is fp32"),
     ],
 )
 def test_grouped_gemm_refuses(device, change, error, cause):

@@ -125,22 +125,48 @@ def test_batch_invariant_rows_do_not_depend_on_the_routing(device, four_bit):
 
 
 BAD_OFFSETS = [
-    ([20, 10, 30], [20, 20, 30], r"offs\[1\] is 10, but must be from 20"),
-    ([-5, 8, 40], [0, 8, 40], r"offs\[0\] is -5, but must be from 0"),
-    ([8, 2**31 - 1, -(2**31)], [8, 40, 40], r"offs\[1\] is 2147483647.* to 40"),
+    ([20, 10, 30], r"offs\[1\] is 10, but must be from 20"),
+    ([-5, 8, 40], r"offs\[0\] is -5, but must be from 0"),
+    ([8, 20, 41], r"offs\[2\] is 41.* to 40"),
+    ([8, 2**31 - 1, -(2**31)], r"offs\[1\] is 2147483647.* to 40"),
 ]
+
+
+def assert_all_nan(a, b, ends, shape, **options):
+    out = laid_out(shape, BF16, a.device)
+    out.view.zero_()
+    guarded(wf.grouped_gemm, a, b, offsets(ends, a.device), out=out.view, **options)
+    assert out.view.isnan().all()
+    out.assert_guards_intact()
 
 
 @pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("ragged", "mnk")
-def test_a_gpu_clamps_bad_offsets(gpu, ragged):
+def test_bad_offsets_give_nan_on_a_gpu(gpu, ragged):
     with running_on(gpu) as device:
         a, b, shape = ragged_operands(device, ragged, 3, 40)
-        for given, clamped, _ in BAD_OFFSETS:
-            out = laid_out(shape, BF16, device)
-            guarded(wf.grouped_gemm, a, b, offsets(given, device), out=out.view)
-            assert_grouped(out.view, a, b, clamped)
-            out.assert_guards_intact()
+        for given, _ in BAD_OFFSETS:
+            assert_all_nan(a, b, given, shape)
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("weights", ["bf16", "nf4", "nf4-fp32", "fp8"])
+@pytest.mark.parametrize(("groups", "rows"), [(3, 12), (3, 600), (150, 300)])
+def test_one_bad_offset_gives_nan_with_any_weights(gpu, weights, groups, rows):
+    ends = [rows * (group + 1) // groups for group in range(groups)]
+    ends[-1] = ends[-2] - 1
+    with running_on(gpu) as device:
+        a, w = operand((rows, 128), BF16, device), operand((groups, 32, 128), BF16, device)
+        options, b = {}, w.mT
+        if weights == "fp8":
+            (a, scale_a), (w, scale_b) = (wf.quantize_8bit(x, wf.fp8_dtype()) for x in (a, w))
+            options, b = {"scale_a": scale_a, "scale_b": scale_b}, wf.preshuffle(w)
+        elif weights != "bf16":
+            a, b = a.float() if "fp32" in weights else a, wf.quantize_4bit(w)
+        if a.dtype is torch.float32:
+            assert wf.grouped_gemm(a, b, offsets(ends, device)).isnan().all()
+        else:
+            assert_all_nan(a, b, ends, (rows, 32), **options)
 
 
 @pytest.mark.parametrize("ragged", "mnk")
@@ -149,7 +175,7 @@ def test_the_cpu_refuses_bad_offsets_and_a_gpu_does_on_request(place, ragged, mo
     with running_on(place) as device:
         a, b, shape = ragged_operands(device, ragged, 3, 40)
         out = laid_out(shape, BF16, device).view
-        for given, _, cause in BAD_OFFSETS:
+        for given, cause in BAD_OFFSETS:
             with pytest.raises(ValueError, match=cause):
                 wf.grouped_gemm(a, b, offsets(given, device), out=out)
         assert out.isnan().all()

@@ -3,13 +3,14 @@
 import ctypes.util
 import os
 import re
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import wavefit as wf
-from support import NATIVE, needs_hip_build, run_python
+from support import HIP_BUILDS, NATIVE, if_built, needs_hip_build, run_python
 from wavefit import _torch_arrays
 
 pytestmark = [pytest.mark.subprocess, needs_hip_build]
@@ -31,19 +32,45 @@ def product(index, stream, n=4096):
 """
 
 
-def with_stand_in(targets, code):
+def with_stand_in(targets, code, **environment):
     preload = f"import ctypes; hip = ctypes.CDLL({str(STAND_IN)!r})\n"
-    return run_python(preload + CALLS + code, HIP_STAND_IN_TARGETS=targets).stdout
+    return run_python(preload + CALLS + code, HIP_STAND_IN_TARGETS=targets, **environment).stdout
 
 
 def test_devices_are_found_in_the_copy_that_is_already_loaded():
-    output = with_stand_in("gfx942:sramecc+:xnack- gfx1102 gfx906", "print(wf.backends()[2])")
+    output = with_stand_in("gfx942:sramecc+:xnack- gfx1201 gfx906", "print(wf.backends()[2])")
     assert (
         "id='hip:0', name='Stand-in 0', arch='gfx942', compute_units=40, shared_bytes=65536"
         in output
     )
-    assert "id='hip:1', name='Stand-in 1', arch='gfx1100', compute_units=41" in output
+    assert "id='hip:1', name='Stand-in 1', arch='gfx1201', compute_units=41" in output
     assert "hip:2: this GPU is gfx906" in output
+
+
+def test_a_card_whose_code_would_not_load_is_refused_when_it_is_listed():
+    listing = "print(wf.backends()[2].devices, wf.backends()[2].problems)"
+    old, new = (
+        with_stand_in("gfx1102", listing, HIP_STAND_IN_VERSION=str(version))
+        for version in (60342131, 60443482)
+    )
+    assert old.startswith("[] ")
+    if "gfx11-generic" in HIP_BUILDS:
+        assert "needs ROCm 6.4 and the runtime is 6.3" in old
+        assert "arch='gfx1100'" in new
+    else:
+        assert "add gfx11-generic to WAVEFIT_HIP_TARGETS" in new
+
+
+@pytest.mark.parametrize("call", ["wf.plan('gemm', (8, 8, 8))", "wf.backends()", "wf.fp8_dtype()"])
+def test_pytorchs_own_runtime_is_used_even_before_pytorch_is_imported(tmp_path, call):
+    for folder in ("torch/lib", "rocm/lib"):
+        (tmp_path / folder).mkdir(parents=True)
+        shutil.copy(STAND_IN, tmp_path / folder)
+    (tmp_path / "torch/__init__.py").touch()
+    code = f"import wavefit as wf; {call}; print(open('/proc/self/maps').read())"
+    environment = {"ROCM_PATH": str(tmp_path / "rocm"), "HIP_STAND_IN_TARGETS": "gfx950"}
+    maps = run_python(code, cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **environment).stdout
+    assert set(re.findall(r"(\w+)/lib/libamdhip64", maps)) == {"torch"}
 
 
 def test_the_runtime_is_found_under_rocm_path(tmp_path):
@@ -57,14 +84,14 @@ def test_the_runtime_is_found_under_rocm_path(tmp_path):
 
 # The chips' numbers are LLVM's EF_AMDGPU_MACH values.
 @pytest.mark.parametrize(
-    ("target", "code", "chip"),
+    ("code", "target", "chip"),
     [
-        ("gfx942", "gfx942", 0x4C),
-        ("gfx950", "gfx950", 0x4F),
-        ("gfx1100", "gfx1100", 0x41),
-        ("gfx1201", "gfx1201", 0x4E),
-        ("gfx1151", "gfx11-generic", 0x54),
-        ("gfx1200", "gfx12-generic", 0x59),
+        if_built("gfx942", "gfx942", 0x4C),
+        if_built("gfx950", "gfx950", 0x4F),
+        if_built("gfx1100", "gfx1100", 0x41),
+        if_built("gfx1201", "gfx1201", 0x4E),
+        if_built("gfx11-generic", "gfx1151", 0x54),
+        if_built("gfx12-generic", "gfx1200", 0x59),
     ],
 )
 def test_every_kernel_is_in_the_code_for_its_card(target, code, chip):

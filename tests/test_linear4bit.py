@@ -32,7 +32,8 @@ def test_a_new_layer_quantises_the_weight_that_was_loaded_into_it(device, x):
         dense.reset_parameters()
         layer.load_state_dict(dense.state_dict())
         assert_product(layer(x), x, wf.quantize_4bit(dense.weight, block_size=32), dense.bias)
-        assert (layer.weight.dtype, layer.weight.shape) == (torch.bfloat16, (1200, 1))
+        stored = layer.state_dict()["weight"]
+        assert (stored.dtype, stored.shape) == (torch.bfloat16, (1200, 1))
 
 
 @pytest.mark.gpu
@@ -48,7 +49,8 @@ def test_casts_leave_the_packed_bytes_and_scales_alone(device, x):
     q = random_weight((48, 100), device, nested=False).stored_as(torch.bfloat16)
     layer = Linear4bit.from_quantized(q, torch.randn(48, device=device))
     nn.Sequential(layer).half().to(torch.float16)
-    assert (layer.bias.dtype, layer.weight.dtype) == (torch.float16, torch.bfloat16)
+    assert layer.bias.dtype == layer.weight.dtype == torch.float16
+    assert_same_bits(layer.state_dict()["weight"], q.packed)
     assert_product(layer(x.half()), x.half(), q, layer.bias)
 
 
@@ -128,7 +130,9 @@ def test_convert_leaves_what_must_stay_dense():
     model["head"].weight = model["embedding"].weight
     wf.torch.convert(model, skip="kept")
     assert [name for name, module in model.named_modules() if isinstance(module, Linear4bit)] == [
-        "kept_not"
+        "encoder.linear1",
+        "encoder.linear2",
+        "kept_not",
     ]
 
 

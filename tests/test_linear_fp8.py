@@ -91,13 +91,18 @@ def test_a_static_scale_saturates_large_inputs(device, dtype):
     eye, scale = torch.eye(16, device=device).to(dtype), torch.ones((), device=device)
     layer = LinearFP8.from_quantized(eye, scale, activation_scale=scale / 4)
     x = torch.zeros(16, device=device)
-    x[:4] = torch.tensor([1.1, -1000, torch.inf, 0.5])
+    x[:4] = torch.tensor([1.1, -1000, 1e30, 0.5])
     expected = [1.125, -112, 112, 0.5] if dtype == FP8 else [1, -31.75, 31.75, 0.5]
     assert layer(x)[:4].tolist() == expected
+    for broken in (torch.inf, -torch.inf, torch.nan):
+        y = layer(torch.stack([x, x.index_fill(0, torch.tensor(9, device=device), broken)]))
+        assert y[0, :4].tolist() == expected
+        assert y[1].isnan().all()
 
 
 def test_the_weight_is_held_once(layer):
-    held = [*layer.parameters(), *layer.buffers(), layer.quantized.data]
+    inner = [getattr(layer.weight, name) for name in layer.weight.__tensor_flatten__()[0]]
+    held = [*inner, layer.bias, *layer.buffers(), layer.quantized.data]
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in held}
     assert sum(storages.values()) == layer.quantized.nbytes + 4 * (4 + 136)
 

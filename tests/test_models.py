@@ -78,6 +78,7 @@ def loss_of(model, tokens):
 
 
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_perplexity_is_that_of_bitsandbytes(device, saved_by_bitsandbytes):
     theirs, folder, tokens = saved_by_bitsandbytes
     expected = math.exp(loss_of(theirs, tokens))
@@ -89,6 +90,7 @@ def test_the_perplexity_is_that_of_bitsandbytes(device, saved_by_bitsandbytes):
         assert found == pytest.approx(expected, rel=limit)
 
 
+@pytest.mark.slow
 def test_qlora_learns_as_with_bitsandbytes(device, saved_by_bitsandbytes):
     peft = pytest.importorskip("peft")
     theirs, folder, tokens = saved_by_bitsandbytes
@@ -126,7 +128,7 @@ def test_the_demo_writes_text():
 
 
 @pytest.mark.subprocess
-def test_the_demo_falls_back_to_a_benchmark(tmp_path):
-    output = run(sys.executable, ROOT / "examples/demo.py", tmp_path).stdout
-    assert "could not be loaded" in output
-    assert "floor_microseconds" in output
+def test_the_demo_fails_if_the_model_does_not_load(tmp_path):
+    result = run(sys.executable, ROOT / "examples/demo.py", tmp_path, check=False)
+    assert result.returncode == 1
+    assert "could not be loaded" in result.stderr

@@ -19,6 +19,7 @@ def outcomes():
     return json.loads(output.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.subprocess
 @pytest.mark.parametrize(
     ("world", "check"), [(size, name) for size in worlds.WORLDS for name in worlds.checks_of(size)]

@@ -9,7 +9,7 @@ from portable_kernels import PORTABLE, instances
 
 import wavefit as wf
 from disassembly import kernels, resources, steady_loop, step_loops, weigh
-from support import AMD_TARGETS, NATIVE, needs_hip_build
+from support import AMD_TARGETS, HIP_BUILDS, NATIVE, if_built, needs_hip_build
 from wavefit.cli import main
 
 GENERIC = {"gfx1100": ["gfx11-generic"], "gfx1201": ["gfx12-generic"]}
@@ -40,9 +40,9 @@ def essence(counts):
 
 
 @needs_hip_build
-@pytest.mark.parametrize("target", AMD_TARGETS)
+@pytest.mark.parametrize("target", [if_built(target) for target in AMD_TARGETS])
 def test_a_simulated_step_is_one_turn_of_the_compiled_loop(target):
-    builds = [compiled(build) for build in (target, *GENERIC.get(target, []))]
+    builds = [compiled(build) for build in HIP_BUILDS & {target, *GENERIC.get(target, [])}]
     assert all(build.keys() == {one.name for one in instances(target)} for build in builds)
     for one in instances(target):
         if one.dtype != "bf16" or one.kind not in ("", "checked"):
@@ -58,7 +58,7 @@ def test_a_simulated_step_is_one_turn_of_the_compiled_loop(target):
 
 
 @needs_hip_build
-@pytest.mark.parametrize("target", AMD_TARGETS)
+@pytest.mark.parametrize("target", [if_built(target) for target in AMD_TARGETS])
 def test_a_loop_finishes_its_lds_accesses_before_its_barrier(target):
     steady = [loop for listing in compiled(target).values() for loop in step_loops(listing)]
     assert len(steady) >= 16

@@ -37,7 +37,7 @@ def assert_same_state(found, expected):
     ("architecture", "scheme", "options"),
     [
         ("llama", "nf4", {}),
-        ("qwen2", "fp4", {"block_size": 128, "nested": False, "skip": ["lm_head", "k_proj"]}),
+        ("qwen2", "fp4", {"block_size": 128, "nested": False, "skip": ["k_proj"]}),
         ("gpt2", "nf4", {}),
         ("hrm_text", "nf4", {}),
         ("gpt2", "fp8", {"scaling": "block"}),
@@ -78,7 +78,8 @@ def test_it_opens_what_bitsandbytes_saved(device, tmp_path, architecture, option
     assert count(ours, Linear4bit) == sum(
         type(m).__name__ == "Linear4bit" for m in theirs.modules()
     )
-    assert all(m.weight.dtype == torch.uint8 for m in ours.modules() if isinstance(m, Linear4bit))
+    layers = [m for m in ours.modules() if isinstance(m, Linear4bit)]
+    assert all(layer.quantized.packed.dtype == torch.uint8 for layer in layers)
     assert relative_error(logits(ours).cpu(), logits(theirs.train())) < 0.03
 
 

@@ -46,6 +46,7 @@ print(json.dumps([peak, peak_of(afterwards)[0], size]))
         ("qwen3_moe", "fp8", {"num_experts": 32, "moe_intermediate_size": 384}),
     ],
 )
+@pytest.mark.slow
 def test_the_peak(device, tmp_path, architecture, scheme, sizes):
     saved(tiny_model(architecture), tmp_path / "small")
     with torch.device("meta"):

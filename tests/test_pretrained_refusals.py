@@ -23,7 +23,8 @@ def originals(tmp_path_factory):
     saved(tiny_model("mixtral"), root / "plain")
     saved(tiny_model("mixtral"), root / "sharded", max_shard_size="300KB")
     for scheme in ("nf4", "fp8"):
-        saved(wf.torch.convert(tiny_model("mixtral"), scheme, scaling="block"), root / scheme)
+        options = {"scaling": "block"} if scheme == "fp8" else {}
+        saved(wf.torch.convert(tiny_model("mixtral"), scheme, **options), root / scheme)
     return root
 
 

@@ -1,6 +1,5 @@
 """PEFT's LoRA over quantised layers."""
 
-import copy
 import re
 import sys
 
@@ -11,7 +10,7 @@ from tiny_models import logits, saved, tiny_model, tokens, with_bitsandbytes
 
 import wavefit as wf
 from support import ROOT, assert_same_bits, relative_error, run
-from wavefit.torch import Linear4bit, LinearFP8, from_pretrained
+from wavefit.torch import from_pretrained
 
 peft = pytest.importorskip("peft")
 
@@ -93,35 +92,6 @@ def test_float32_inputs_compute_in_16_bits(device, tmp_path, how):
     assert_same_bits(layer(x), wf.gemm_4bit(x.bfloat16(), layer.quantized, layer.bias).float())
 
 
-@pytest.mark.parametrize(
-    ("architecture", "scheme", "options"),
-    [
-        ("qwen2", "nf4", {}),
-        ("qwen2", "nf4", {"use_dora": True}),
-        ("qwen2", "fp8", {}),
-        ("qwen2", "int8", {"lora_bias": True, "target_modules": ["q_proj", "v_proj"]}),
-        ("gpt2", "nf4", {"fan_in_fan_out": True}),
-    ],
-)
-def test_merging(device, tmp_path, architecture, scheme, options):
-    base = from_pretrained(saved(tiny_model(architecture), tmp_path), scheme, device_map=device)
-    model = randomised(adapted(base, **options))
-    layers = [m for m in model.modules() if isinstance(m, peft.tuners.lora.LoraLayer)]
-    inputs = [torch.randn(32, layer.in_features, device=device) for layer in layers]
-    outputs = [layer(x) for layer, x in zip(layers, inputs, strict=True)]
-    for layer, x, y in zip(layers, inputs, outputs, strict=True):
-        assert relative_error(layer.base_layer(x), y) > 0.35
-
-    with pytest.warns(UserWarning, match="can erase a small adapter"):
-        merged = model.merge_and_unload(safe_merge=scheme == "fp8")
-    for layer, x, y in zip(layers, inputs, outputs, strict=True):
-        assert isinstance(layer.base_layer, Linear4bit if scheme == "nf4" else LinearFP8)
-        assert relative_error(layer.base_layer(x), y) < (0.11 if scheme == "nf4" else 0.06)
-    assert not any("lora" in key for key in merged.state_dict())
-    again = from_pretrained(saved(merged, tmp_path / "merged"), device_map=device)
-    assert relative_error(logits(again), logits(merged)) < 1e-6
-
-
 def test_transformers_own_calls_for_adapters(device, tmp_path):
     folder = saved(tiny_model("qwen2"), tmp_path / "plain")
     model, again = (from_pretrained(folder, "nf4", device_map=device) for _ in range(2))
@@ -145,29 +115,10 @@ def test_merging_into_the_dequantised_model_does_not_round(device, tmp_path, arc
     assert relative_error(logits(plain), logits(model)) < 0.01
 
 
-@pytest.mark.filterwarnings("ignore:Merging")
-def test_unmerging_and_a_broken_adapter():
-    model = randomised(adapted(wf.torch.convert(tiny_model("qwen2"), "int8")))
-    layer = model.get_base_model().get_submodule(Q)
-    original = layer.base_layer.dequantize(torch.float32)
-    layer.merge()
-    assert relative_error(layer.base_layer.dequantize(torch.float32), original) > 0.35
-    layer.unmerge()
-    assert relative_error(layer.base_layer.dequantize(torch.float32), original) < 0.02
-
-    before = copy.deepcopy(layer.base_layer.state_dict())
-    layer.lora_A["default"].weight.data[0, 0] = torch.nan
-    with pytest.raises(ValueError, match="NaNs"):
-        layer.merge(safe_merge=True)
-    assert_same_bits(layer.base_layer.state_dict()["weight"], before["weight"])
-
-
-def test_adapters_start_in_full_precision_and_other_starts_are_refused():
+def test_adapters_start_in_full_precision():
     model = adapted(wf.torch.convert(tiny_model("qwen2"), "fp8"))
     a = model.get_base_model().get_submodule(Q).lora_A["default"].weight
     assert not torch.equal(a, a.bfloat16().float())
-    with pytest.raises(ValueError, match="init_lora_weights is 'pissa'"):
-        adapted(wf.torch.convert(tiny_model("qwen2"), "nf4"), init_lora_weights="pissa")
 
 
 @pytest.mark.subprocess

@@ -12,7 +12,15 @@ from scaled import check_scaled, elements, fp8_types, scales_for
 
 import wavefit as wf
 from disassembly import kernels, resources, step_loops
-from support import AMD_TARGETS, NATIVE, TARGETS, assert_same_bits, needs_hip_build, run_python
+from support import (
+    AMD_TARGETS,
+    NATIVE,
+    TARGETS,
+    assert_same_bits,
+    if_built,
+    needs_hip_build,
+    run_python,
+)
 from wavefit._tuning import Trial
 
 PRELOADS = [0, 2, 4, 8]
@@ -209,7 +217,7 @@ def test_each_gfx950_tile_is_offered_with_every_preload(dtype):
 
 
 @needs_hip_build
-@pytest.mark.parametrize("target", AMD_TARGETS)
+@pytest.mark.parametrize("target", [if_built(target) for target in AMD_TARGETS])
 def test_only_the_tokens_pass_through_lds_in_the_compiled_loop(target):
     built = compiled(target)
     fp8_instruction = {

@@ -2,6 +2,7 @@ import contextlib
 import csv
 import json
 import os
+import re
 import time
 from dataclasses import replace
 from unittest import mock
@@ -120,6 +121,20 @@ def test_a_cliff_is_listed_and_a_failure_does_not_end_the_sweep(
     main(f"bench --sweep --load {output} --csv".split())
     assert capsys.readouterr().out == output.read_text()
 
+    text, saved = output.read_text(), tmp_path / "saved.csv"
+    semicolons = re.sub(r"(\d)\.(\d)", r"\1,\2", text.replace(",", ";"))
+    for variant in (
+        "\ufeffMy card;\r\n\r\n" + semicolons.replace("\n", ";a note\r\n"),
+        text.replace(",gemm,", ",GEMM,").replace(",ok", ",OK"),
+        text.replace(",gemm,", ", gemm ,").replace("device,op", "Device, OP"),
+    ):
+        saved.write_text(variant, "utf-8")
+        assert main(f"bench --sweep --load {saved}".split()) == 1
+        assert capsys.readouterr().out == report
+    saved.write_text(text.replace(",gemm,", ",gem,"))
+    assert main(f"bench --sweep --load {saved}".split()) == 2
+    assert "saved.csv:2: op is 'gem'" in capsys.readouterr().err
+
 
 @pytest.mark.subprocess
 def test_a_sweep_runs_and_plots(device, tmp_path, capsys):
@@ -159,7 +174,7 @@ def test_the_worker_outlives_errors_crashes_and_hangs():
         ("gemm 2x3 --sweep", "takes M, N and K"),
         ("transpose 2x3x4 --sweep", "two axes"),
         ("--sweep --plot no/such/folder.png", "does not exist"),
-        (f"--sweep --load {__file__}", "line 1: a sweep's columns"),
+        (f"--sweep --load {__file__}", "with the columns device, op"),
         ("--plot a.png", "--plot needs --sweep"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from products import is_simulated
 
 import wavefit as wf
 from support import ROOT, TARGETS, run_python, running_on
-from wavefit._tuning import COLUMNS, Trial, read_table, write_table
+from wavefit._tuning import Trial, read_table
 from wavefit.cli.problem_files import parse_problem
+from wavefit.cli.tuning_file import COLUMNS, update_table
 from wavefit.cli.workloads import Workload
 
 HEADER = "arch,units,op,dtype,shape,tile,detail,kernel,settings,source"
@@ -170,7 +172,7 @@ def test_a_broken_row_warns_with_its_line_and_leaves_the_default(tmp_path):
 
 PLAIN = f"""version,{HEADER}
 1,sm_90,132,scaled,e4m3fn,64x7168x18432,,blockwise plain,default,,"measured on a card, at home"
-1,gfx950,,scaled,,,16x64x256,,,dsrd_preload=2 dvmem_preload=2,default
+1,gfx950,,scaled,,,128x256x128,,,dsrd_preload=8 dvmem_preload=8,default
 """
 SEMICOLONS = PLAIN.replace(",", ";").replace("card;", "card,")
 
@@ -193,8 +195,59 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, text):
     rows, warnings = read_table(tmp_path / "plain.csv")
     assert (len(rows), rows[0].source, warnings) == (2, "measured on a card, at home", [])
     assert read_table(tmp_path / "saved.csv") == (rows, [])
-    write_table(tmp_path / "saved.csv", rows)
-    assert read_table(tmp_path / "saved.csv") == (rows, [])
+    changed = [replace(rows[0], microseconds="9.5"), rows[1], replace(rows[0], units="114")]
+    update_table(tmp_path / "saved.csv", changed)
+    assert read_table(tmp_path / "saved.csv") == (changed, [])
+
+
+def test_an_update_keeps_comments_other_columns_and_the_files_own_form(tmp_path):
+    lines = [
+        b'\xef\xbb\xbf# for the 27" rack, "unclosed;"quote \xe9',
+        b"Why;ARCH;op;dtype;shape;kernel;who",
+        b'"slow;\nvery";sm_80;gemm4;bf16;30x4096x14336;default;=me',
+        b"",
+        b"# and this one",
+        b"quick ; sm_80 ; GEMM4 ; bf16 ; 8x4096x14336 ; default",
+    ]
+    path = tmp_path / "table.csv"
+    path.write_bytes(b"\r\n".join(lines))
+    path.chmod(0o640)
+    first, second = read_table(path)[0]
+    update_table(path, [])
+    assert path.read_bytes() == b"\r\n".join(lines)
+    rows = [replace(first, kernel="gemm4_mma_m32_bf16"), replace(first, shape="9x8x7", source="me")]
+    update_table(path, rows)
+    lines[1] += b";version;source"
+    lines[2] = lines[2].replace(b"default", b"gemm4_mma_m32_bf16") + b";1"
+    assert path.read_bytes() == b"\r\n".join(
+        [*lines, b";sm_80;gemm4;bf16;9x8x7;default;;1;me", b""]
+    )
+    assert read_table(path) == ([rows[0], second, rows[1]], [])
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_huge_cell_or_a_flood_of_bad_rows_gets_a_short_answer(tmp_path):
+    path = tmp_path / "table.csv"
+    path.write_text(f"{HEADER}\n{row_for(30, chr(0xA0) * 2**22 + 'splits=2')}\n", "utf-8")
+    assert [row.settings for row in read_table(path)[0]] == ["splits=2"]
+    path.write_text(f"{HEADER}\n{row_for(30, 'x' * 2**20)}\n" + "x\n" * 2**17)
+    rows, warnings = read_table(path)
+    assert (rows, len(warnings)) == ([], 21)
+    assert "but the limit is 512" in warnings[0]
+    assert f"{2**17 + 1 - 20} more rows are broken" in warnings[-1]
+
+
+@pytest.mark.subprocess
+def test_a_preload_that_no_kernel_has_is_named_and_leaves_the_shipped_row(tmp_path):
+    request = {"op": "scaled", "shape": (4096, 4096, 4096), "dtype": "fp8", "arch": "gfx950"}
+    shipped = wf.plan(**request)
+    tile = "x".join(str(shipped.parameters[f"tile_{axis}"]) for axis in "mnk")
+    row = f"gfx950,,scaled,,,{tile},,,dsrd_preload=3 dvmem_preload=5,default"
+    plans, warnings = plans_with(tmp_path, [row], request)
+    assert plans == [shipped]
+    assert "gfx950.csv" in " ".join(shipped.reasons)
+    assert len(warnings) == 1
+    assert "table.csv:2: " in warnings[0]
 
 
 @pytest.mark.parametrize(
@@ -241,7 +294,7 @@ def test_every_candidate_has_a_row_that_selects_it_alone(arch, cells, tmp_path):
     rows = listing.candidates()
     assert rows[0].kernel == default.kernel
     assert len(set(rows)) == len(rows) > 1
-    write_table(tmp_path / "all.csv", rows)
+    update_table(tmp_path / "all.csv", rows)
     assert read_table(tmp_path / "all.csv") == (rows, [])
     for row in rows[:: max(len(rows) // 20, 1)]:
         trial = Trial(row.kernel, row.settings)

@@ -35,11 +35,24 @@ _ARCHITECTURES = {
     },
     "hrm_text": _SIZES | {"head_dim": 64, "H_cycles": 1, "L_cycles": 1},  # stores q, k, v as one
     "bloom": {"vocab_size": 96, "hidden_size": 128, "n_layer": 1, "n_head": 2},
+    "falcon": {
+        "vocab_size": 96,
+        "hidden_size": 128,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
     "falcon_mamba": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 1},
     "rwkv": {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "rescale_every": 1},
     # Two of its layers share an attention block.
     "zamba": _SIZES | {"num_hidden_layers": 5, "attn_layer_period": 2, "attn_layer_offset": 1},
     "mixtral": _ROUTED | {"num_local_experts": 4},
+    "granitemoe": _ROUTED | {"num_local_experts": 4},
+    "granitemoeshared": _ROUTED | {"num_local_experts": 4, "shared_intermediate_size": 128},
+    "phimoe": _ROUTED | {"num_local_experts": 4},
+    "olmoe": _ROUTED | {"num_experts": 4},
+    "qwen2_moe": _ROUTED
+    | {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
+    "llama4_text": _ROUTED | {"num_local_experts": 4, "head_dim": 64, "intermediate_size_mlp": 256},
     "qwen3_moe": _ROUTED | {"num_experts": 12, "moe_intermediate_size": 128, "head_dim": 64},
     "gpt_oss": _ROUTED | {"num_local_experts": 4, "intermediate_size": 192, "head_dim": 64},
     "deepseek_v3": _ROUTED

@@ -98,6 +98,32 @@ def check_mlp(scheme):
     assert_same_bits(other(x), found[0])
 
 
+def check_foreign_parts():
+    for make in (
+        lambda: ColumnParallelLinear(linear("nf4", 64, 1024)),
+        lambda: RowParallelLinear(linear("dense", 1024, 64)),
+        lambda: ParallelExperts(experts_of("qwen3_moe", 16)),
+    ):
+        layer, states = make(), [None] * dist.get_world_size()
+        before = copy.deepcopy(layer.state_dict())
+        dist.all_gather_object(states, before)
+        with pytest.raises(ValueError, match=f"but the layer is process {dist.get_rank()}'s"):
+            layer.load_state_dict(states[dist.get_rank() - 1])
+        assert all(torch.equal(x, before[key]) for key, x in layer.state_dict().items())
+
+
+def check_data_parallel(scheme):
+    """Every process starts with weights of its own, and must get the first one's."""
+    torch.manual_seed(dist.get_rank())
+    model = nn.Sequential(nn.Linear(64, 64).bfloat16(), linear(scheme, 64, 8))
+    y = nn.parallel.DistributedDataParallel(model)(torch.ones(2, 64).bfloat16())
+    y.sum().backward()
+    first = y.detach().clone()
+    dist.broadcast(first, 0)
+    assert relative_error(y, first) < 0.02
+    assert model[0].weight.grad.any()
+
+
 def check_a_subgroup():
     odd = dist.get_rank() % 2
     groups = [dist.new_group(list(range(first, dist.get_world_size(), 2))) for first in (0, 1)]
@@ -163,6 +189,8 @@ CHECKS = {
     **{f"columns-{scheme}": partial(check_columns, scheme) for scheme in SCHEMES},
     **{f"rows-{scheme}": partial(check_rows, scheme) for scheme in SCHEMES},
     **{f"mlp-{scheme}": partial(check_mlp, scheme) for scheme in ("nf4", "fp8-block")},
+    **{f"data-{scheme}": partial(check_data_parallel, scheme) for scheme in ("nf4", "int8")},
+    "foreign-parts": check_foreign_parts,
     "subgroup": check_a_subgroup,
     "refusals": check_refusals,
     "experts-bf16": partial(check_experts, "qwen3_moe", None),

@@ -75,9 +75,7 @@ def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, 
     for name, suffix in _ARRAY_SUFFIXES.items():
         if name in needs:
             arrays[name] = entry(tensors, key + suffix, framework)
-            _check_array(
-                arrays[name], key + suffix, *needs[name], form, json_key, name == "packed"
-            )
+            _check_array(arrays[name], key + suffix, *needs[name], form, json_key, name == "packed")
         elif key + suffix in tensors:
             raise ValueError(f"{json_key!r} has no nested fields, but {key + suffix!r} is present")
     _check_codebook(entry(tensors, key + _CODEBOOK_SUFFIX, framework), key + _CODEBOOK_SUFFIX, code)

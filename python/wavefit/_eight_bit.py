@@ -7,6 +7,7 @@ from typing import Any
 from wavefit import _abi
 from wavefit._frameworks import Array, dtype_name, float_dtype_name, framework_of
 from wavefit._library import check, lib
+from wavefit._limits import check_elements
 from wavefit._operands import run_with_workspace
 from wavefit._tracing import traceable
 
@@ -23,6 +24,7 @@ def cast_transpose(x: Array, scale: Array, dtype: Any) -> tuple[Array, Array, Ar
     framework = framework_of(x, "x")
     placement = framework.placement(x, "x")
     float_dtype_name(x.dtype, "x")
+    check_elements(x.shape, "x")
     name = target_name(dtype, takes_int8=False)
     if isinstance(scale, numbers.Real):
         scale = framework.from_values([float(scale)], "float32")
@@ -49,6 +51,7 @@ def quantize_8bit(a: Array, dtype: Any, *, scaling: str = "row") -> tuple[Array,
     framework = framework_of(a, "a")
     placement = framework.placement(a, "a")
     float_dtype_name(a.dtype, "a")
+    check_elements(a.shape, "a")
     code = checked_scaling(scaling)
     out = framework.empty(a.shape, target_name(dtype, takes_int8=True), placement.device)
     scales = framework.empty(scales_shape(a.shape, scaling), "float32", placement.device)

@@ -7,6 +7,7 @@ from wavefit import _abi
 from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import Array, Framework, Placement, float_dtype_name, framework_of
 from wavefit._library import check, lib
+from wavefit._limits import check_4bit_result
 from wavefit._operands import UNFIT, delivered, run_with_workspace, target_for
 from wavefit._tracing import traceable
 from wavefit._weight4bit import Weight4bit
@@ -77,6 +78,8 @@ def gemm_4bit(
     """
     framework, placement = _home_of(q)
     framework.require(a, "a")
+    shape = product_shape(a.shape, q._format.shape, transpose)
+    check_4bit_result(shape)
     # The kernel, and so the last bits, would otherwise depend on the view's strides and alignment.
     a = framework.dense(a)
     described_a = framework.describe(a, "a")
@@ -86,7 +89,7 @@ def gemm_4bit(
         bias = framework.dense(bias, bias.itemsize)
         described_bias = framework.describe(bias, "bias")
     if out is None:
-        target = framework.empty_like(a, product_shape(a.shape, q._format.shape, transpose))
+        target = framework.empty_like(a, shape)
     else:
         target = target_for(out, framework, a=a, bias=bias, q=q.packed)
 

@@ -1,5 +1,6 @@
 """The dense, grouped and list products."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import zip_longest
@@ -8,6 +9,7 @@ from typing import Any
 from wavefit import _abi
 from wavefit._frameworks import Array, framework_of
 from wavefit._library import lib
+from wavefit._limits import SURELY_FITTING, check_results
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._scaled import describe_weight
@@ -149,16 +151,19 @@ def gemm_list(
     if not entries:
         return []
     call = Call(framework_of(a[0], "a[0]"))
-    described, targets = [], []
-    for index, (left, right, addend, given) in enumerate(entries):
-        try:
+    inputs, shapes, described, targets = [], [], [], []
+    try:
+        for index, (left, right, addend, given) in enumerate(entries):  # noqa: B007
             operands = call.read(left, "a"), call.read(right, "b")
-            shape = matmul_shape(left.shape, right.shape) if given is None else UNFIT
-            targets.append(call.result(left, shape, given, out_dtype, accumulate))
-            rest = call.read_optional(addend, "bias") or _abi.NO_TENSOR
-            described.append((*operands, rest, call.framework.describe(targets[-1], "out")))
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"entry {index}: {error}") from None
+            inputs.append((*operands, call.read_optional(addend, "bias") or _abi.NO_TENSOR))
+            shapes.append(matmul_shape(left.shape, right.shape) if given is None else UNFIT)
+        if sum(map(math.prod, shapes)) > SURELY_FITTING:
+            check_results(*shapes)
+        for index, (left, _, _, given) in enumerate(entries):
+            targets.append(call.result(left, shapes[index], given, out_dtype, accumulate))
+            described.append((*inputs[index], call.framework.describe(targets[-1], "out")))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"entry {index}: {error}") from None
     run_with_workspace(
         partial(lib.wavefit_gemm_list_workspace, count),
         partial(lib.wavefit_gemm_list, count),

@@ -8,6 +8,7 @@ from typing import Any
 from wavefit import _abi
 from wavefit._frameworks import Array, Framework, Placement, dtype_name, float_dtype_name
 from wavefit._library import check
+from wavefit._limits import SURELY_FITTING, check_results
 
 UNFIT = (0,)
 """Operands that do not fit together get an empty result, and the library then says why."""
@@ -63,8 +64,8 @@ class Call:
         if out is None:
             if accumulate:
                 raise ValueError("accumulate is set, but there is no out to add to")
-            if _is_too_large(shape):
-                shape = UNFIT
+            if math.prod(shape) > SURELY_FITTING:
+                check_results(shape)
             if dtype is None:
                 return framework.empty_like(a, shape)
             return framework.empty(shape, dtype, framework.placement(a, "a").device)
@@ -78,18 +79,14 @@ class Call:
         return framework.copy(out)
 
 
-def _is_too_large(shape: Sequence[int]) -> bool:
-    """Whether the library is sure to refuse a result, which is then not worth allocating."""
-    count = math.prod(shape)
-    return count > 2**31 and (count > 2**35 or max(shape) >= 2**31)
-
-
 def require_distinct_elements(shape: Sequence[int], strides: Sequence[int], width: int = 1) -> None:
     """Each axis of `out` must step past all that the axes with shorter steps reach."""
     axes = [(abs(step), size) for step, size in zip(strides, shape, strict=True) if size > 1]
     for step, size in [] if 0 in shape else sorted(axes):
         if step < width:
-            raise ValueError(f"out overlaps itself at a stride of {step}, but its elements must lie apart")
+            raise ValueError(
+                f"out overlaps itself at a stride of {step}, but its elements must lie apart"
+            )
         width += (size - 1) * step
 
 

@@ -35,19 +35,21 @@ def scaled_gemm(
     """
     call = Call(framework_of(a, "a"))
     framework = call.framework
+    framework.require(a, "a")
+    described_weight = describe_weight(call, weight, "weight")
+    shape: tuple[int, ...] = UNFIT
+    if len(weight.shape) == 2 and a.shape[-1:] == weight.shape[1:]:
+        shape = (*a.shape[:-1], weight.shape[0])
+    if out is None and out_dtype is None:
+        out_dtype = "bfloat16"
+    target = call.result(a, shape, out, out_dtype, accumulate)
     operands = (
         call.read_rows(a, "a"),
-        describe_weight(call, weight, "weight"),
+        described_weight,
         None if scale_a is None else call.read_rows(scale_a, "scale_a"),
         call.read_optional(scale_b, "scale_b"),
         call.read_optional(bias, "bias"),
     )
-    shape: tuple[int, ...] = UNFIT
-    if out is None:
-        out_dtype = "bfloat16" if out_dtype is None else out_dtype
-        if len(weight.shape) == 2 and a.shape[-1:] == weight.shape[1:]:
-            shape = (*a.shape[:-1], weight.shape[0])
-    target = call.result(a, shape, out, out_dtype, accumulate)
     if target.ndim > 2 and not framework.is_contiguous(target):
         stored = weight.data if isinstance(weight, PreshuffledWeight) else weight
         inputs = {"a": a, "weight": stored, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from wavefit import _abi
 from wavefit._frameworks import Array, dtype_name, framework_of
 from wavefit._library import check, lib
+from wavefit._limits import check_elements
 from wavefit._operands import delivered, target_for
 from wavefit._tracing import traceable
 
@@ -31,6 +32,7 @@ def transpose(
     if nibble_order not in ("high", "low"):
         raise ValueError(f"nibble_order is {nibble_order!r}, but must be 'high' or 'low'")
     width = checked_bits(bits)
+    check_elements(x.shape, "x", 37 if width == 4 else 38)
     if not framework.is_addressable(x) or (width == 4 and not framework.is_contiguous(x)):
         x = framework.copy(x)
     described = framework.describe_bits(x, "x")

@@ -1,19 +1,15 @@
 """Tuning tables, and trials that list a problem's candidates or run a chosen one."""
 
-import csv
 import ctypes
 import os
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from wavefit import _abi
 from wavefit._library import c_text, check, lib
-
-FORMAT_VERSION = 1
-COLUMNS = ("version", *_abi.TUNING_CELLS)
 
 T = TypeVar("T")
 
@@ -45,22 +41,6 @@ class TuningRow:
 def read_table(path: Path | None = None) -> tuple[list[TuningRow], list[str]]:
     """The good rows of a file, or of the shipped tables, and a warning for each of the others."""
     return _rows_from(lib.wavefit_tuning_table_read, None if path is None else os.fsencode(path))
-
-
-def write_table(path: Path, rows: Iterable[TuningRow]) -> None:
-    """Whatever happens, `path` holds either its old table or all of the new one."""
-    path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with draft.open("w", newline="", encoding="utf-8", errors="surrogateescape") as file:
-            writer = csv.DictWriter(file, COLUMNS, extrasaction="ignore", lineterminator="\n")
-            writer.writeheader()
-            writer.writerows({"version": FORMAT_VERSION} | asdict(row) for row in rows)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class Trial:

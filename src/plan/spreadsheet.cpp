@@ -24,6 +24,9 @@ class Splitter {
   std::vector<SheetRow> rows() {
     std::vector<SheetRow> rows;
     while (!text_.empty()) {
+      // A quote in a comment opens nothing.
+      if (text_.starts_with('#'))
+        text_.remove_prefix(std::min(text_.find_first_of("\r\n"), text_.size()));
       SheetRow row = {line_, {}};
       do {
         row.cells.push_back(trimmed(cell(row)));

@@ -9,8 +9,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from wavefit._spreadsheet import read_text
 from wavefit.cli.arguments import Problem
-from wavefit.cli.problem_files import read_text
 
 Layer = tuple[int, int]
 """N and K."""

@@ -9,6 +9,8 @@ from typing import Any, TextIO
 
 Row = Mapping[str, Any]
 
+_FORMULA_STARTS = tuple("=+-@\t\r")
+
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
@@ -16,6 +18,11 @@ def print_json(value: object) -> None:
 
 def write_csv_line(cells: Iterable[object], file: TextIO) -> None:
     csv.writer(file, lineterminator="\n").writerow(map(_inert, cells))
+
+
+def as_given(cell: str) -> str:
+    """The text from which `write_csv_line` made a cell."""
+    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULA_STARTS) else cell
 
 
 def print_rows(rows: Sequence[Row], form: str) -> None:
@@ -55,7 +62,7 @@ def _finite(value: object) -> object:
 
 def _inert(value: object) -> object:
     """Keeps a spreadsheet from taking text for a formula."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(tuple("=+-@\t\r")) else value
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
 
 
 def _readable(value: object) -> str:

@@ -1,14 +1,11 @@
 """Problems as a workloads file or a tuning table spells them."""
 
 import argparse
-import csv
-import io
 from pathlib import Path
 from typing import Any
 
+from wavefit._spreadsheet import read_sheet
 from wavefit.cli.arguments import OPS, Problem, parse_count, parse_perm, parse_shape
-
-MOST_FILE_BYTES = 16 << 20
 
 _WORDS: dict[str, dict[str, Any]] = {
     **{layout: {"layout": layout} for layout in ("nn", "nt", "tn", "tt")},
@@ -51,39 +48,13 @@ def parse_problem(op: str, dtype: str, shape: str, detail: str) -> Problem:
     return Problem(op, sizes, dtype, **options)
 
 
-def read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MOST_FILE_BYTES + 1)
-    if len(data) > MOST_FILE_BYTES:
-        raise ValueError(f"{path} is too large; the limit is 16 MiB")
-    return data.decode("utf-8-sig", errors="replace")
-
-
 def read_workloads(path: Path) -> list[Problem]:
     problems = []
-    for line, cells in _rows_under_header(path):
+    for line, cells in read_sheet(path, ("op", "dtype", "shape")).rows():
         try:
-            given = (cells.get(name, "") for name in ("op", "dtype", "shape", "detail"))
+            given = (cells.get(name, "").lower() for name in ("op", "dtype", "shape", "detail"))
             problems.append(parse_problem(*given))
             problems[-1].plan("cpu")
         except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
             raise ValueError(f"{path}:{line}: {error}") from None
     return problems
-
-
-def _rows_under_header(path: Path) -> list[tuple[int, dict[str, str]]]:
-    text = read_text(path).lower()
-    for delimiter in ",;\t":
-        reader = csv.reader(io.StringIO(text, None), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise ValueError(f"{path}:{reader.line_num}: {error}") from None
-        for index, (_, header) in enumerate(rows):
-            if {"op", "dtype", "shape"} <= set(header):
-                return [
-                    (line, dict(zip(header, cells, strict=False)))
-                    for line, cells in rows[index + 1 :]
-                    if any(cells) and cells != header and not cells[0].startswith("#")
-                ]
-    raise ValueError(f"{path} must be CSV in UTF-8, with the columns op, dtype and shape")

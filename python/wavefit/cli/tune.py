@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from wavefit._tuning import TuningRow, read_table, write_table
+from wavefit._tuning import TuningRow, read_table
 from wavefit.cli.arguments import (
     SHAPE_HELP,
     TUNABLE,
@@ -19,13 +19,14 @@ from wavefit.cli.devices import add_device_option, choose_device
 from wavefit.cli.model_shapes import model_problems
 from wavefit.cli.output import Row, print_rows
 from wavefit.cli.problem_files import read_workloads
+from wavefit.cli.tuning_file import update_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("op", nargs="?", choices=TUNABLE, help="with a file, the operation to tune it for")
     add("shapes", nargs="*", type=parse_shape, help=SHAPE_HELP)
-    add("-o", "--output", type=Path, required=True, help="the table; rows that it has are kept")
+    add("-o", "--output", type=Path, required=True, help="the table; what it has is kept")
     add("--workloads", type=Path, help="a CSV file with the columns op, dtype, shape and detail")
     add("--config", type=Path, help="a model's config.json, for the shapes of its layers")
     add("--tp", type=parse_count, default=1, help="its tensor-parallel degree; default 1")
@@ -47,14 +48,15 @@ def run(args: argparse.Namespace) -> int:
     from wavefit.cli import tuner
     from wavefit.cli.workloads import Workload
 
-    problems, rows = _problems(args), _rows_so_far(args.output)
+    problems, done = _problems(args), _keys_so_far(args.output)
     device = choose_device(args.device)
     if device.arch == "cpu":
         raise ValueError("tuning needs a GPU, since the CPU has one kernel for every shape")
     for problem in problems:
         problem.plan(device.arch)  # refuses a bad problem before any time is spent
-    write_table(args.output, rows.values())
-    done = set() if args.again else set(rows)
+    update_table(args.output, [])
+    if args.again:
+        done.clear()
 
     deadline, report, status = time.monotonic() + args.seconds, [], 0
     for index, problem in enumerate(problems):
@@ -78,9 +80,8 @@ def run(args: argparse.Namespace) -> int:
                     _say(progress, f"{row.kernel} {row.settings} gives a WRONG result")
                     status = 1
                 if outcome.row is not None:
-                    rows[outcome.row.key] = outcome.row
                     done.add(outcome.row.key)
-                    write_table(args.output, rows.values())
+                    update_table(args.output, [outcome.row])
                     report.append(_summary(outcome.row))
     if report or args.format == "json":
         print_rows(report, args.format)
@@ -98,13 +99,13 @@ def _problems(args: argparse.Namespace) -> list[Problem]:
     return list(dict.fromkeys(problems))
 
 
-def _rows_so_far(path: Path) -> dict[tuple[str, ...], TuningRow]:
+def _keys_so_far(path: Path) -> set[tuple[str, ...]]:
     if not path.exists() or (path.is_file() and path.stat().st_size == 0):
-        return {}
+        return set()
     rows, warnings = read_table(path)
     if warnings:
-        raise ValueError(f"{warnings[0]}; mend that or choose another output, or it would be lost")
-    return {row.key: row for row in rows}
+        raise ValueError(f"{warnings[0]}; mend that, or choose another output")
+    return {row.key for row in rows}
 
 
 def _summary(row: TuningRow) -> Row:

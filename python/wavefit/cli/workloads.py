@@ -15,13 +15,17 @@ from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
 from wavefit.cli.arguments import PRODUCTS, Problem
 from wavefit.cli.references import (
-    decode,
-    exact,
+    decoded_rows,
+    error_by_rows,
     grouped_product,
     permuted,
     relative_error,
     rescale,
+    rescaled_rows,
+    row_slices,
+    rows_of,
     share_unlike,
+    weight_product,
 )
 
 # Relative L2 errors. Quantising may lose this much of normal data, at any block size.
@@ -152,9 +156,12 @@ class Workload:
     def _random(self, shape: tuple[int, ...], dtype: str | None = None) -> Array:
         array = self.framework.empty(shape, dtype or self.dtype, self.device)
         spread = 20 if "int" in (dtype or self.dtype) else 1
-        if self.framework is not NUMPY:
-            return array.copy_(array.float().normal_(0, spread))
-        array[...] = np.random.default_rng(shape).standard_normal(shape, np.float32) * spread
+        flat, generator = array.reshape(-1), np.random.default_rng(shape)
+        for run in row_slices(len(flat), 1):
+            if self.framework is NUMPY:
+                flat[run] = generator.standard_normal(len(flat[run]), np.float32) * spread
+            else:
+                flat[run] = flat[run].float().normal_(0, spread)
         return array
 
     def _quantize(self, w: Array) -> wavefit.Weight4bit:
@@ -166,13 +173,10 @@ class Workload:
             return self._random((*batches, rows, columns))
         return self._random((*batches, columns, rows)).swapaxes(-1, -2)
 
-    def _scales(self, x: Array, block_lines: int) -> tuple[Array | None, Callable[[], Array]]:
-        """Random ones for the operand `x` if it is 8-bit, and what gives its values under them."""
-        if x.itemsize > 1:
-            return None, lambda: x
+    def _scales(self, x: Array, block_lines: int) -> tuple[Array | None, str]:
+        """Random ones for the operand `x` if it is 8-bit, and their scaling."""
         shape, scaling = scale_layout(x.shape, self.scaling, block_lines)
-        scales = abs(self._random(shape, "float32")) / 2 + 0.5
-        return scales, partial(rescale, x, scales, scaling)
+        return None if x.itemsize > 1 else abs(self._random(shape, "float32")) / 2 + 0.5, scaling
 
     def _product(
         self, call: Callable[[], Any], reference: Callable[[], Array], traffic: float
@@ -201,14 +205,17 @@ class Workload:
         a = self._matrices(groups if ends is None else (), m, k, p.layout[0])
         b = self._matrices(groups, k, n, p.layout[1])
         w = b.swapaxes(-1, -2)
-        (scale_a, full_a), (scale_b, full_w) = self._scales(a, 1), self._scales(w, 128)
+        (scale_a, of_a), (scale_b, of_w) = self._scales(a, 1), self._scales(w, 128)
+        rows = partial(rescaled_rows, w, scale_b, of_w)
         weight = (b if groups else w) if p.preshuffled is False else wavefit.preshuffle(w)
         options = self._options("fast_accum")
         options.update(scale_a=scale_a, scale_b=scale_b)
         product = partial(wavefit.grouped_gemm, offs=offs) if groups else wavefit.scaled_gemm
         return self._product(
             partial(product, a, weight, **options),
-            lambda: grouped_product(full_a(), full_w().swapaxes(-1, -2), ends),
+            lambda: weight_product(
+                a if scale_a is None else rescale(a, scale_a, of_a), w.shape, rows, ends
+            ),
             a.nbytes + used * w.nbytes,
         )
 
@@ -234,13 +241,13 @@ class Workload:
         ends, offs, used = self._groups()
         return self._product(
             partial(wavefit.grouped_gemm, a, b, offs, **self._options("transpose")),
-            lambda: grouped_product(a, self._decoded(b) if p.four_bit else b, ends),
+            partial(self._product_4bit if p.four_bit else grouped_product, a, b, ends),
             # An empty group's matrix is not read.
             sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in (a, b)),
         )
 
-    def _decoded(self, q: wavefit.Weight4bit) -> Array:
-        return decode(q).swapaxes(-1, -2) if self.problem.transpose else decode(q)
+    def _product_4bit(self, a: Array, q: wavefit.Weight4bit, ends: list[int] | None) -> Array:
+        return weight_product(a, q.shape, partial(decoded_rows, q), ends, self.problem.transpose)
 
     def _gemm4(self) -> Case:
         p = self.problem
@@ -248,7 +255,7 @@ class Workload:
         a, q = self._random((m, k)), self._quantize(self._random((n, k) if p.transpose else (k, n)))
         return self._product(
             partial(wavefit.gemm_4bit, a, q, **p.gemm_options),
-            lambda: grouped_product(a, self._decoded(q), None),
+            partial(self._product_4bit, a, q, None),
             q.nbytes,
         )
 
@@ -257,7 +264,7 @@ class Workload:
         limit, traffic = _QUANTIZE_LIMITS[self.problem.code], w.nbytes + self._quantize(w).nbytes
         return Case(
             partial(self._quantize, w),
-            lambda q: relative_error(decode(q), w),
+            lambda q: error_by_rows(w.shape, partial(decoded_rows, q), rows_of(w)),
             limit,
             traffic,
         )
@@ -266,7 +273,11 @@ class Workload:
         w = self._random(self.problem.shape)
         q, limit = self._quantize(w), _ROUNDING_LIMITS[self.dtype]
         call = partial(wavefit.dequantize_4bit, q)
-        return Case(call, lambda y: relative_error(y, decode(q)), limit, w.nbytes + q.nbytes)
+
+        def error(y: Array) -> float:
+            return error_by_rows(q.shape, rows_of(y), partial(decoded_rows, q))
+
+        return Case(call, error, limit, w.nbytes + q.nbytes)
 
     def _transpose(self) -> Case:
         x, perm = (
@@ -284,8 +295,9 @@ class Workload:
 
         def error(results: tuple[Array, ...]) -> float:
             y, y_t, amax = results
-            agree = share_unlike(y.swapaxes(-1, -2), y_t) == 0 and amax == abs(exact(x)).max()
-            return relative_error(exact(y) / 16, x) if agree else 1.0
+            agree = share_unlike(y.swapaxes(-1, -2), y_t) == 0 and amax == abs(x).max()
+            values = partial(rescaled_rows, y, 1 / 16, "tensor")
+            return error_by_rows(x.shape, values, rows_of(x)) if agree else 1.0
 
         traffic = x.nbytes + 2 * x.nbytes // x.itemsize
         return Case(partial(wavefit.cast_transpose, x, 16.0, _FP8), error, _FP8_LIMIT, traffic)
@@ -294,7 +306,7 @@ class Workload:
         a, scaling = self._random(self.problem.shape), self.scaling
 
         def error(results: tuple[Array, Array]) -> float:
-            return relative_error(rescale(*results, scaling), a)
+            return error_by_rows(a.shape, partial(rescaled_rows, *results, scaling), rows_of(a))
 
         call = partial(wavefit.quantize_8bit, a, _FP8, scaling=scaling)
         return Case(call, error, _FP8_LIMIT, a.nbytes + a.nbytes // a.itemsize)

@@ -182,7 +182,9 @@ def read_quantized(
         scale = torch.cat([scales for _, scales in pairs]).unflatten(0, (shape[0], -1))
     del pairs
     # A linear layer keeps one scale as a scalar.
-    return EightBit.adopt(w8.to(device), scale.reshape(()) if (w8.ndim, *scale.shape) == (2, 1) else scale)
+    return EightBit.adopt(
+        w8.to(device), scale.reshape(()) if (w8.ndim, *scale.shape) == (2, 1) else scale
+    )
 
 
 def read_plain(

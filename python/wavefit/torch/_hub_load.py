@@ -35,7 +35,13 @@ _UNSUPPORTED = {
 }
 _IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 # Those of from_pretrained's arguments that say how to quantise.
-_DEFAULTS = {"skip": None, "quantize_head": False, "block_size": 64, "nested": True, "scaling": None}
+_DEFAULTS = {
+    "skip": None,
+    "quantize_head": False,
+    "block_size": 64,
+    "nested": True,
+    "scaling": None,
+}
 
 
 def load(
@@ -65,7 +71,9 @@ def load(
         _hub_formats.check_keys(tensors, name)
         outline = _outline(source, tensors, model_class, options)
         job = Job(None if scheme is None else recipe)
-        wanted = None if scheme is None else select(outline, skip, quantize_head, kept_wide(outline))
+        wanted = (
+            None if scheme is None else select(outline, skip, quantize_head, kept_wide(outline))
+        )
         plan = make_plan(outline, tensors, job, wanted, options.get("key_mapping"))
         if declared.has_blocks:
             entries.check_block_scales(tensors)
@@ -149,8 +157,12 @@ def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[s
             outline = model_class._from_config(copy.deepcopy(config), dtype=dtype, **chosen)
         else:
             # A checkpoint's own code is fetched as its other files are.
-            fetching = source.options if trust["trust_remote_code"] and "auto_map" in vars(config) else {}
-            outline = model_class.from_config(copy.deepcopy(config), dtype=dtype, **chosen, **trust, **fetching)
+            fetching = (
+                source.options if trust["trust_remote_code"] and "auto_map" in vars(config) else {}
+            )
+            outline = model_class.from_config(
+                copy.deepcopy(config), dtype=dtype, **chosen, **trust, **fetching
+            )
     # Not the outline's own, in which the defaults for attention and experts now look like choices.
     outline.config = config if type(outline.config) is type(config) else config.get_text_config()
     return outline
@@ -210,11 +222,15 @@ def _install(
 
     layer: Linear4bit | LinearFP8
     if isinstance(quantized, FourBit):
-        layer = Linear4bit.from_quantized(quantized.quantized, module.bias, compute_dtype=compute_dtype)
+        layer = Linear4bit.from_quantized(
+            quantized.quantized, module.bias, compute_dtype=compute_dtype
+        )
     else:
         assert quantized.scale is not None
         static = tensors.get(entries.activation_scale_key(origin.keys[0])) if origin else None
-        layer = LinearFP8.from_quantized(quantized.quantized, quantized.scale, module.bias, activation_scale=static)
+        layer = LinearFP8.from_quantized(
+            quantized.quantized, quantized.scale, module.bias, activation_scale=static
+        )
         if origin is None and job.recipe is not None:
             layer.scaling = job.recipe.scaling
     layer._adopt(layer.stored, dense.dtype)

@@ -137,7 +137,9 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
     def remove_quantization_config(self, model: Any) -> None:
         conversions = getattr(model, "_weight_conversions", None)
         super().remove_quantization_config(model)
-        model._weight_conversions = conversions  # or a save would not give the keys that were loaded
+        model._weight_conversions = (
+            conversions  # or a save would not give the keys that were loaded
+        )
         model.is_loaded_in_4bit = False
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
@@ -152,7 +154,9 @@ def restore_conv1d(model: Any) -> None:
         outline = dict(type(model)(copy.deepcopy(model.config)).named_modules())
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.Linear and is_conv1d(conv := outline.get(name, layer)):
-            conv.weight = nn.Parameter(layer.weight.detach().t().contiguous(), layer.weight.requires_grad)
+            conv.weight = nn.Parameter(
+                layer.weight.detach().t().contiguous(), layer.weight.requires_grad
+            )
             conv.bias = layer.bias
             replace_layer(model, name, conv)
 

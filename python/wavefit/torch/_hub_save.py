@@ -44,9 +44,7 @@ def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
         for name, module in model.named_modules()
         if (isinstance(module, nn.Linear) or is_conv1d(module)) and name not in layers
     ]
-    if all(
-        isinstance(m, nn.Linear) and isinstance(m.stored, FourBit) for m in layers.values()
-    ):
+    if all(isinstance(m, nn.Linear) and isinstance(m.stored, FourBit) for m in layers.values()):
         storage = dtype_name(q.packed.dtype)
         return formats.bitsandbytes_config(q.code, q.nested, compute_dtype, storage, dense)
     if _fits_fp8_format(model, layers):
@@ -85,7 +83,9 @@ def _weight_to_cpu(
     Tied layers share a copy, so that transformers drops a repeat together with its scales.
     """
     for name in ("weight", "weight" + SCALE_SUFFIX):
-        tensors[prefix + name] = copies.setdefault((layer.stored, name), tensors[prefix + name].cpu())
+        tensors[prefix + name] = copies.setdefault(
+            (layer.stored, name), tensors[prefix + name].cpu()
+        )
 
 
 def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:

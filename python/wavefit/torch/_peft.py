@@ -25,6 +25,7 @@ Method = Callable[..., Any]
 # On a dense layer that stands in for a quantised one: that one, and the adapters that merged.
 _UNMERGED = "_wavefit_unmerged"
 _WORKING_COPIES = 3  # in fp32, that PEFT makes of a weight while it merges
+_WRITING = ("PACA", "SHIRA")
 _loading = ContextVar("loading", default=False)
 
 
@@ -33,7 +34,11 @@ def _all_or_nothing(model: nn.Module) -> Iterator[None]:
     """On an error, every module gets back its attributes, children and trainable parameters."""
     mutable = (dict, list, set)
     modules = [
-        (module, dict(vars(module)), [(x, x.copy()) for x in vars(module).values() if isinstance(x, mutable)])
+        (
+            module,
+            dict(vars(module)),
+            [(x, x.copy()) for x in vars(module).values() if isinstance(x, mutable)],
+        )
         for module in model.modules()
     ]
     parameters = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
@@ -99,7 +104,10 @@ def _restore_if_unmerged(holder: Any) -> None:
     dense = holder.base_layer
     quantized, adapters = vars(dense).get(_UNMERGED, (None, ()))
     if quantized is not None and not any(adapter.merged for adapter in adapters):
-        if (dense.weight.device, dense.weight.dtype) != (quantized.weight.device, quantized.weight.dtype):
+        if (dense.weight.device, dense.weight.dtype) != (
+            quantized.weight.device,
+            quantized.weight.dtype,
+        ):
             quantized.to(dense.weight.device, dense.weight.dtype)
         holder.base_layer = quantized.train(dense.training)
 
@@ -116,9 +124,12 @@ def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
         if getattr(layer, "merged", None) is False
         and not isinstance(getattr(layer, "base_layer", None), QuantizedLinear)
     ]
+    has_4_bits = getattr(model, "is_loaded_in_4bit", False)
     with _all_or_nothing(model):
         try:
+            model.is_loaded_in_4bit = False  # or IA3 refuses, for fear of the rounding
             result = merge(*args, **kwargs)
+            model.is_loaded_in_4bit = has_4_bits
         except BaseException as error:
             for layer in filter(lambda layer: layer.merged, on_dense):
                 layer.unmerge()
@@ -151,6 +162,14 @@ def _experts_error(subject: str) -> ValueError:
     )
 
 
+def _refuse_writing_methods(model: nn.Module, tuner: Any, method: str) -> None:
+    layers = [
+        m for m in model.modules() if method in _WRITING and isinstance(m, tuner.tuner_layer_cls)
+    ]
+    if any(isinstance(layer.base_layer, QuantizedLinear) for layer in layers):
+        raise ValueError(f"{method} rewrites the base weight in each call, but that is quantised")
+
+
 def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
     def arguments(model: nn.Module, adapter_name: str, *_: Any, **__: Any) -> Any:
         return model, tuner.peft_config[adapter_name]
@@ -165,6 +184,7 @@ def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
     try:
         with _all_or_nothing(model):
             result = inject(*args, **kwargs)
+            _refuse_writing_methods(model, tuner, config.peft_type.value)
     except FrozenWeightError:
         start = getattr(config, "init_lora_weights", getattr(config, "init_weights", None))
         name = "init_lora_weights" if hasattr(config, "init_lora_weights") else "init_weights"

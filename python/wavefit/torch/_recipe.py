@@ -1,5 +1,6 @@
 """How to quantise a model's layers."""
 
+import warnings
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -42,11 +43,14 @@ class Recipe:
         check_scaling(self.scaling)
         if self.compute_dtype is not None:
             float_dtype_name(self.compute_dtype, "compute_dtype")
+        if self.trainable and self.scheme != "fp8":
+            raise ValueError(f"trainable is set, but is for 'fp8', not {self.scheme!r}")
         taken = ("scheme", "compute_dtype", *_OPTIONS[self.scheme])
         for field in fields(self):
             if field.name not in taken and getattr(self, field.name) != field.default:
                 takers = " and ".join(repr(s) for s in _OPTIONS if field.name in _OPTIONS[s])
-                raise ValueError(f"{field.name} is set, but is for {takers}, not {self.scheme!r}")
+                message = f"{field.name} is for {takers}, and does nothing in {self.scheme!r}"
+                warnings.warn(message, stacklevel=4)
 
     @property
     def has_8_bits(self) -> bool:

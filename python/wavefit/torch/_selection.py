@@ -83,7 +83,9 @@ def select(
         done={name: m for name, m in free.items() if isinstance(m, WeightModule)},
         unable=[],
     )
-    sizes = [modules[name].get_parameter("weight").numel() for name in (*candidates, *selection.done)]
+    sizes = [
+        modules[name].get_parameter("weight").numel() for name in (*candidates, *selection.done)
+    ]
     large = statistics.median_low(sizes) if sizes else 0
     settled = candidates.keys() | selection.experts.keys() | selection.done.keys()
     selection.unable = [
@@ -108,7 +110,9 @@ def kept_wide(model: nn.Module) -> set[str]:
 def _is_plain_linear(module: nn.Module) -> bool:
     kind = type(module)
     # Falcon's only adds the bias in a step of its own.
-    is_linear = kind is nn.Linear or (kind.__name__ == "FalconLinear" and isinstance(module, nn.Linear))
+    is_linear = kind is nn.Linear or (
+        kind.__name__ == "FalconLinear" and isinstance(module, nn.Linear)
+    )
     is_patched = "forward" in vars(module) and not hasattr(module, "_hf_hook")
     return (is_linear or is_conv1d(module)) and "weight" in module._parameters and not is_patched
 

@@ -36,7 +36,11 @@ def _refuse_write(how: str) -> NoReturn:
 
 def _wrapper(cls: Any, shape: Any, **options: Any) -> Any:
     # Autograd cannot make an inference tensor a view of an ordinary one.
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
+    with (
+        torch.inference_mode(False)
+        if torch.is_inference_mode_enabled()
+        else contextlib.nullcontext()
+    ):
         return Tensor._make_wrapper_subclass(cls, shape, **options)
 
 
@@ -101,7 +105,9 @@ def _broadcast(func: Any, tensors: list[Tensor], *rest: Any) -> Any:
 class _View(_Decoded):
     def __new__(cls, decoded: Tensor, write: Any = None) -> Self:
         layout = {"strides": decoded.stride(), "storage_offset": decoded.storage_offset()}
-        view: Self = _wrapper(cls, decoded.shape, dtype=decoded.dtype, device=decoded.device, **layout)
+        view: Self = _wrapper(
+            cls, decoded.shape, dtype=decoded.dtype, device=decoded.device, **layout
+        )
         return view
 
     def __init__(self, decoded: Tensor, write: Any = None) -> None:
@@ -178,7 +184,9 @@ class QuantizedWeight(_Decoded):
             _scale(old, math.nan)
             if self.is_cuda:
                 self._retired[old.layout] = old.tensors
-        if new.form != old.form or any(x is not old.tensors.get(name) for name, x in tensors.items()):
+        if new.form != old.form or any(
+            x is not old.tensors.get(name) for name, x in tensors.items()
+        ):
             self._hold(new.of(new.form, tensors))
         old.note_write(self._stored)
 
@@ -275,9 +283,15 @@ class QuantizedWeight(_Decoded):
         kind, form, dtype = facts
         return QuantizedWeight(kind.of(form, dict(tensors)), dtype)
 
+    def __dir__(self) -> list[str]:
+        # torch.export asks one weight which attributes to trace on all, whatever their formats.
+        return [*super().__dir__(), *FourBit.SCALES, "nested_code", *EightBit.SCALES]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "QuantizedWeight":
         twin: Any = self.clone()
-        vars(twin).update({key: value for key, value in vars(self).items() if key not in vars(twin)})
+        vars(twin).update(
+            {key: value for key, value in vars(self).items() if key not in vars(twin)}
+        )
         twin._is_param = isinstance(self, torch.nn.Parameter)
         return twin  # type: ignore[no-any-return]
 
@@ -312,9 +326,15 @@ def stored_of(weight: Any) -> Any:
 
 def unpickle(version: int, *fields: Any) -> QuantizedWeight:
     if version != PICKLE_VERSION:
-        raise ValueError(f"the weight is of version {version}, but this wavefit reads {PICKLE_VERSION}")
+        raise ValueError(
+            f"the weight is of version {version}, but this wavefit reads {PICKLE_VERSION}"
+        )
     quantized, scale, dtype, is_parameter = fields
-    stored = FourBit(quantized) if isinstance(quantized, Weight4bit) else EightBit.adopt(quantized, scale)
+    stored = (
+        FourBit(quantized)
+        if isinstance(quantized, Weight4bit)
+        else EightBit.adopt(quantized, scale)
+    )
     weight = QuantizedWeight(stored, dtype)
     return QuantizedWeight(weight) if is_parameter else weight
 

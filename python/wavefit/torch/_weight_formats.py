@@ -175,7 +175,9 @@ class EightBit(Stored):
     @classmethod
     def of(cls, form: Any, tensors: dict[str, Tensor]) -> Self:
         shape, dtype, is_fnuz_too = form
-        return cls(PreshuffledWeight(tensors["packed"], shape, dtype), tensors["scale"], is_fnuz_too)
+        return cls(
+            PreshuffledWeight(tensors["packed"], shape, dtype), tensors["scale"], is_fnuz_too
+        )
 
     @classmethod
     def adopt(
@@ -211,7 +213,11 @@ class EightBit(Stored):
 
     def state_dict(self, key: str) -> dict[str, Tensor]:
         # Both are copies, or a later load would leave the old weight beside new scales.
-        weight = functional.unshuffle(self.quantized) if self.scale.is_meta else unshuffle(self.quantized)
+        weight = (
+            functional.unshuffle(self.quantized)
+            if self.scale.is_meta
+            else unshuffle(self.quantized)
+        )
         return {key: weight, key + SCALE_SUFFIX: self.scale.clone()}
 
     @property
@@ -230,7 +236,9 @@ class EightBit(Stored):
         """A small weight's scales may fit several."""
         if scaling == "tensor":
             return self.scaling == scaling
-        return self.scaling == scaling or self.scale.shape == scales_shape(self.shape, SCALINGS[scaling])
+        return self.scaling == scaling or self.scale.shape == scales_shape(
+            self.shape, SCALINGS[scaling]
+        )
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return functional.dequantize_8bit(self.quantized, self.scale, dtype=dtype)

@@ -137,7 +137,11 @@ class WeightModule(nn.Module):
         given = entries.get(key)
         if isinstance(given, QuantizedWeight) and isinstance(given._stored, kind):
             return given._stored
-        if keys != [key] or given.itemsize == 1 or given.shape[-1:] == (1,) != self.weight.shape[-1:]:
+        if (
+            keys != [key]
+            or given.itemsize == 1
+            or given.shape[-1:] == (1,) != self.weight.shape[-1:]
+        ):
             return kind.read(entries, key)
         if self.stored is None:
             return None

@@ -1,7 +1,7 @@
 """A sweep's rows, and their CSV."""
 
+import argparse
 import contextlib
-import csv
 import math
 import sys
 from collections.abc import Collection, Iterable, Iterator
@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import wavefit
-from wavefit.cli.arguments import Problem
-from wavefit.cli.output import write_csv_line
+from wavefit._spreadsheet import read_sheet
+from wavefit.cli.arguments import TUNABLE, Problem, parse_shape
+from wavefit.cli.output import as_given, write_csv_line
 from wavefit.cli.sweep.walks import Walk, describe_form
 
 LEAST_MICROSECONDS, MOST_OVER_ROUNDED = 20, 1.4
@@ -117,23 +118,30 @@ def recorded(points: Iterable[Point], path: Path | None, form: str) -> Iterator[
 
 
 def read_points(path: Path, ops: Collection[str]) -> list[Point]:
-    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
-        reader = csv.reader(file)
+    """Those of `ops`."""
+    sheet, points = read_sheet(path, _COLUMNS), []
+    for line, cells in sheet.rows():
         try:
-            if next(reader, None) != _COLUMNS:
-                raise ValueError(f"a sweep's columns are {', '.join(_COLUMNS)}")
-            points = [_parse(cells) for cells in reader if cells]
-        except (ValueError, csv.Error) as error:
-            raise ValueError(f"{path}, line {reader.line_num}: {error}") from None
+            points.append(_parse(cells, "," if sheet.delimiter == ";" else "."))
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            raise ValueError(f"{path}:{line}: {error}") from None
     return [point for point in points if point.op in ops]
 
 
-def _parse(cells: list[str]) -> Point:
-    if len(cells) != len(_COLUMNS):
-        raise ValueError(f"it has {len(cells)} cells, but must have {len(_COLUMNS)}")
-    row: dict[str, Any] = dict(zip(_COLUMNS, cells, strict=True))
-    row |= {name: float(row[name]) if row[name] else None for name in _NUMBERS}
-    point = Point(**row)
-    if len(point.sizes) not in (2, 3):
-        raise ValueError(f"the shape is {point.shape}, but must have two or three sizes")
-    return point
+def _parse(cells: dict[str, str], decimal_mark: str) -> Point:
+    if missing := [name for name in _COLUMNS if name not in cells]:
+        raise ValueError(f"the row ends before its {missing[0]}")
+    row: dict[str, Any] = {name: as_given(cells[name]) for name in _COLUMNS}
+    row |= {name: row[name].lower() for name in ("op", "form", "shape", "kernel", "previous")}
+    row["walk"] = row["walk"].upper().replace("X", "x")
+    row["result"] = "ok" if row["result"].lower() == "ok" else row["result"]
+    for name in _NUMBERS:
+        try:
+            row[name] = float(row[name].replace(decimal_mark, ".")) if row[name] else None
+        except ValueError:
+            raise ValueError(f"{name} is {row[name]!r}, but must be a number") from None
+    if row["op"] not in TUNABLE:
+        raise ValueError(f"op is {row['op']!r}, but must be one of {', '.join(TUNABLE)}")
+    if len(sizes := parse_shape(row["shape"])) not in (2, 3):
+        raise ValueError(f"the shape is {row['shape']}, but must have two or three sizes")
+    return Point(**row | {"shape": "x".join(map(str, sizes))})

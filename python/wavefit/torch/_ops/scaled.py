@@ -24,7 +24,13 @@ from wavefit.torch._ops.bias import bias_gradient, grouped_bias_gradient
 from wavefit.torch._ops.dense import as_rows, grouped_gemm
 from wavefit.torch._ops.layouts import preshuffled, unshuffle
 from wavefit.torch._ops.registry import define, fitted, ops
-from wavefit.torch._ops.scales import dequantized, input_scaling, multiplies_fnuz, quantized_input, scaling_of
+from wavefit.torch._ops.scales import (
+    dequantized,
+    input_scaling,
+    multiplies_fnuz,
+    quantized_input,
+    scaling_of,
+)
 
 _scaled_gemm = untraced(_scaled.scaled_gemm)
 
@@ -185,7 +191,9 @@ def _scale_gradient(call: Any, grad: Tensor) -> Tensor:
     products = grad * ops.dequantize_8bit(call.weight, call.shape, call.dtype, ones, torch.float32)
     scaling = scaling_of(ones, grad.shape)
     if scaling == "block":
-        padded = torch.nn.functional.pad(products, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK))
+        padded = torch.nn.functional.pad(
+            products, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK)
+        )
         return padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK)).sum((-3, -1))
     sums: Tensor = products.reshape(ones.numel(), -1).sum(1).view_as(ones)
     return sums

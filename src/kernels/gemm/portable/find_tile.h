@@ -9,11 +9,10 @@ namespace wavefit::portable {
 
 // After bad offsets it is one that no product has. A branch around the loop would spill.
 WF_DEVICE unsigned first_piece(const GemmParams& p, int threads) {
-  if (has_bad_offsets(p.product)) {
-    fill_with_nan(p.product, isa::opaque(isa::thread_x()), threads);
-    return INT32_MAX;
-  }
-  return chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);
+  const unsigned first = chiplet_order(isa::workgroup_x(), isa::grid_x(), p.schedule.chiplets);
+  if (!has_bad_offsets(p.product)) return first;
+  fill_with_nan(p.product, isa::opaque(isa::thread_x()), threads);
+  return INT32_MAX;
 }
 
 // False if there are no more. The whole workgroup asks, and `piece` may not fall.
