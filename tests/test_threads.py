@@ -24,7 +24,7 @@ libc, names = ctypes.CDLL(None), set()
 def on_a_small_stack(name, function):
     def call(*arguments):
         results, attributes, thread = [], ctypes.create_string_buffer(128), ctypes.c_ulong()
-        body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: results.append(function(*arguments)))
+        body = ctypes.CFUNCTYPE(None)(lambda: results.append(function(*arguments)))
         libc.pthread_attr_init(attributes)
         top = ctypes.c_void_p(memory.data_ptr() + BELOW)
         assert libc.pthread_attr_setstack(attributes, top, ctypes.c_size_t(STACK)) == 0
@@ -42,7 +42,8 @@ for name, function in list(vars(lib).items()):
 for m in (2, 300):
     a, w = (torch.ones(rows, 256, device=device).half() for rows in (m, 256))
     stack, offs = w.expand(2, -1, -1), torch.tensor([1, m], dtype=torch.int32, device=device)
-    q, (a8, scale_a), (w8, scale_w) = wf.quantize_4bit(w), *(wf.quantize_8bit(x, "fp8") for x in (a, w))
+    q = wf.quantize_4bit(w)
+    (a8, scale_a), (w8, scale_w) = (wf.quantize_8bit(x, "fp8") for x in (a, w))
     results = [
         wf.gemm(a, w),
         *wf.gemm_list([a, a], [w, w.T]),

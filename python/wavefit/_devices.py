@@ -86,8 +86,8 @@ def _load_pytorchs_hip() -> bool:
     # The second is where AMD's own wheels of PyTorch have it.
     for package in ("torch", "_rocm_sdk_core"):
         spec = None if package in sys.modules else importlib.util.find_spec(package)
-        folders = spec and spec.submodule_search_locations
-        for folder in folders or getattr(sys.modules.get(package), "__path__", ()):
+        imported = getattr(sys.modules.get(package), "__path__", [])
+        for folder in imported if spec is None else spec.submodule_search_locations or []:
             for path in sorted(Path(folder, "lib").glob("libamdhip64.so*")):
                 ctypes.CDLL(str(path))
                 return True

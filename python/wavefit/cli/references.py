@@ -114,7 +114,7 @@ def rescale(values: Array, scales: Array, scaling: str) -> Array:
 
 def rescaled_rows(values: Array, scales: Array | None, scaling: str, rows: slice) -> Array:
     """Those of `rescale`, with the leading axes counted as one."""
-    *_, height, length = 1, *values.shape
+    height, length = math.prod(values.shape[-2:-1]), values.shape[-1]
     index = _indices(values, rows.start, rows.stop)
     matrix, row = index // height, index % height
     part = values.reshape(-1, height, length)[matrix, row]
@@ -136,7 +136,8 @@ def share_unlike(found: Array, expected: Array) -> float:
 
 
 def rows_of(array: Array) -> Rows:
-    return array.reshape(-1, array.shape[-1]).__getitem__
+    rows = array.reshape(-1, array.shape[-1])
+    return lambda run: rows[run]
 
 
 def relative_error(found: Array, reference: Array) -> float:

@@ -36,7 +36,7 @@ def _variant(name: Path) -> str | None:
 
 
 def _outdated(folder: Path, draft: Path, new: list[Path]) -> set[Path]:
-    """What the new files replace, and the old weights under other names, which might be preferred."""
+    """What the new files replace, and old weights under other names, which might open instead."""
     saved = set(map(_variant, new)) - {None}
     weights = {name: _variant(name) for name in map(Path, os.listdir(folder))}
     others = sorted(name for name, variant in weights.items() if variant not in (None, *saved))

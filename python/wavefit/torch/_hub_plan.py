@@ -51,7 +51,7 @@ class Plan:
 def make_plan(
     outline: Any, tensors: Tensors, job: Job, wanted: Selection | None, key_mapping: Any
 ) -> Plan:
-    """`outline` is the model on the meta device, and `wanted` what to quantise. This fills in `job`."""
+    """`outline` is the model on meta, and `wanted` what to quantise. This fills in `job`."""
     expected = outline.state_dict()
     conversions = get_model_conversion_mapping(outline, key_mapping)
     origins = entries.find_origins(tensors, outline, conversions)

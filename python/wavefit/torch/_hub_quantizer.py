@@ -147,7 +147,7 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
 
 
 def restore_conv1d(model: Any) -> None:
-    """Turns dense layers back into what an outline of the model has, whose weights are [in, out]."""
+    """Turns dense layers back into Conv1D, of [in, out], where the architecture has that."""
     if not _hub_save.may_have_conv1d(model):
         return
     with torch.device("meta"):

@@ -63,7 +63,7 @@ class Linear4bit(QuantizedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         parameters = self._parameters  # quicker than Module.__getattr__
-        weight = parameters.get("weight")
+        weight: Any = parameters.get("weight")
         if type(weight) is not QuantizedWeight:
             return self._first_call(input)
         q, bias, given = stored_of(weight).quantized, parameters["bias"], input.dtype

@@ -85,7 +85,7 @@ class LinearFP8(QuantizedLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         parameters = self._parameters  # quicker than Module.__getattr__
-        weight = parameters.get("weight")
+        weight: Any = parameters.get("weight")
         if type(weight) is QuantizedWeight:
             static = self._buffers[_ACTIVATION_SCALE]
             y: Tensor = stored_of(weight).linear(input, static, parameters["bias"], self.fast_accum)

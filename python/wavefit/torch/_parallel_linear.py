@@ -15,16 +15,16 @@ from wavefit.torch._shards import Divided, Part, even_sizes
 def _part_of_layer(layer: Any, part: Part) -> nn.Linear:
     """A layer of the same kind, with that part of the weight and no bias."""
     local: Any
-    sizes = (part.size, layer.out_features) if part.axis else (layer.in_features, part.size)
+    k, n = (part.size, layer.out_features) if part.axis else (layer.in_features, part.size)
     if isinstance(layer, Linear4bit):
-        local = Linear4bit(*sizes, False, layer.compute_dtype, device="meta")
+        local = Linear4bit(k, n, False, layer.compute_dtype, device="meta")
     elif isinstance(layer, LinearFP8):
         options = "weight_dtype", "scaling", "trainable", "fast_accum"
-        local = LinearFP8(*sizes, False, "meta", **{key: getattr(layer, key) for key in options})
+        local = LinearFP8(k, n, False, "meta", **{key: getattr(layer, key) for key in options})
         static = layer.activation_scale
         local.activation_scale = None if static is None else static.clone()
     else:
-        local = nn.Linear(*sizes, False, "meta")
+        local = nn.Linear(k, n, False, "meta")
     if type(layer) is not nn.Linear:
         local.dense_dtype = layer.dense_dtype
     if type(layer) is nn.Linear or layer.trainable:

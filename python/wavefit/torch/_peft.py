@@ -229,7 +229,7 @@ def install(peft: Any) -> None:
     from transformers.integrations.peft import PeftAdapterMixin
 
     tuners = peft.tuners.tuners_utils
-    wrappers = {
+    wrappers: dict[type, dict[str, Method]] = {
         tuners.BaseTunerLayer: {"merge": _merge_layer, "unmerge": _unmerge_layer},
         tuners.BaseTuner: {
             "merge_adapter": _merge_model,

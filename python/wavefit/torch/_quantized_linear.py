@@ -75,13 +75,12 @@ class QuantizedLinear(WeightModule, nn.Linear):
         return self.forward(input)
 
     def _apply(self, fn: Move, recurse: bool = True) -> Self:
-        source = self.weight.device
+        source, was_meta = self.weight.device, self.weight.is_meta
         super()._apply(fn, recurse)
         weight = self.weight
         if weight.is_meta and self.stored is not None:  # with no bytes to keep, it is as new
             dense = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
             self.weight = nn.Parameter(dense, requires_grad=False)
-        elif weight.device != source and "meta" not in (source.type, weight.device.type):
-            if not self.trainable:
-                self.quantize()
+        elif weight.device != source and not (self.trainable or weight.is_meta or was_meta):
+            self.quantize()
         return self

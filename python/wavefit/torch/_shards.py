@@ -60,9 +60,9 @@ class Divided(nn.Module):
         if state.tolist() != own.tolist():
             axis, rank, *sizes = state.tolist()
             raise ValueError(
-                f"{key!r} says that this is process {rank}'s part of {sizes} along axis {axis}, but "
-                f"the layer is process {self._part.rank}'s of {list(self._part.sizes)} along axis "
-                f"{self._part.axis}"
+                f"{key!r} says that this is process {rank}'s part of {sizes} along axis {axis}, "
+                f"but the layer is process {self._part.rank}'s of {list(self._part.sizes)} along "
+                f"axis {self._part.axis}"
             )
         super()._load_from_state_dict(state_dict | {key: state}, prefix, *rest)
 

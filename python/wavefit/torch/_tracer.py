@@ -1,4 +1,4 @@
-"""Shows autograd and PyTorch's compiler the plain operations, such as `wavefit.gemm`, as operators."""
+"""Shows autograd and compilers the plain operations, such as `wavefit.gemm`, as operators."""
 
 from typing import Any
 

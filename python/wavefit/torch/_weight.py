@@ -132,7 +132,7 @@ class _View(_Decoded):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.decoded.__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.decoded)
 
 
@@ -153,7 +153,7 @@ class QuantizedWeight(_Decoded):
         weight: Self = _wrapper(cls, stored.shape, dtype=dtype, device=stored.device)
         weight._hold(stored)
         weight._retired = {}
-        weight._is_param = is_parameter  # type: ignore[attr-defined]
+        weight._is_param = is_parameter
         return weight.requires_grad_(requires_grad)
 
     def _hold(self, stored: Stored) -> None:
@@ -163,9 +163,8 @@ class QuantizedWeight(_Decoded):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Its values in an ordinary tensor, of `dtype` or else its own."""
         dtype = dtype or self.dtype
-        if dtype is torch.float64:
-            return stored_of(self).dequantize(torch.float32).double()
-        return stored_of(self).dequantize(dtype)
+        stored: Stored = stored_of(self)
+        return stored.dequantize(torch.float32 if dtype is torch.float64 else dtype).to(dtype)
 
     def overwrite(self, new: Stored) -> None:
         """Copies a weight of the same shape into this one's memory, whatever its format.
@@ -214,16 +213,16 @@ class QuantizedWeight(_Decoded):
         elif packet in (aten.fill_, aten.zero_):
             self._copy(torch.as_tensor(args[0] if args else 0.0))
         elif packet in (aten.mul_, aten.div_) and isinstance(args[0], numbers.Real) and not kwargs:
-            _scale(stored, args[0] if packet is aten.mul_ else 1 / args[0])
+            _scale(stored, float(args[0]) if packet is aten.mul_ else 1 / float(args[0]))
             stored.note_write(stored)
         else:
             return NotImplemented
         return self
 
     def _copy(self, values: Tensor) -> None:
-        if isinstance(values, QuantizedWeight) and values.shape == self.shape:
-            if values._stored.layout == self._stored.layout:
-                return self.overwrite(values._stored)
+        given = values._stored if isinstance(values, QuantizedWeight) else None
+        if given and (given.shape, given.layout) == (self._stored.shape, self._stored.layout):
+            return self.overwrite(given)
         if isinstance(values, _Decoded):
             values = values._values_now()
         dtype = values.dtype if values.dtype in _LABELS[:3] else torch.float32
@@ -299,7 +298,7 @@ class QuantizedWeight(_Decoded):
         stored, is_parameter = self._stored, isinstance(self, torch.nn.Parameter)
         return unpickle, (PICKLE_VERSION, stored.quantized, stored.scale, self.dtype, is_parameter)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return (
             f"QuantizedWeight({self._stored.scheme}, shape={list(self.shape)}, "
             f"dtype={self.dtype}, device={self.device})"

@@ -25,7 +25,7 @@ Move = Callable[[Tensor], Tensor]
 
 
 class Stored(ABC):
-    """A weight of [N, K] or [E, N, K]. `tensors["packed"]` has its codes, and the rest scale them."""
+    """A weight of [N, K] or [E, N, K]. `tensors["packed"]` has its codes; the rest are scales."""
 
     SCALES: ClassVar[tuple[str, ...]]
     """The tensors that, all multiplied by a number, multiply the weight by it."""

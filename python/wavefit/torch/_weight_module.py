@@ -86,14 +86,16 @@ class WeightModule(nn.Module):
         dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device=weight.device)).dtype
         if stored is None:
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)
+            return self
         moved = stored.moved(without_casts(fn, weight.device))
         if (moved.device.type == "meta") == weight.is_meta:
             weight.data = QuantizedWeight(moved, dtype)  # so that tied layers stay tied
         else:
             self._adopt(moved, dtype)
         with hidden(self._parameters, "weight"):
-            return super()._apply(fn, recurse)
+            super()._apply(fn, recurse)
+        return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -134,7 +136,7 @@ class WeightModule(nn.Module):
         """The quantised weight to load, or None to leave the entries to `nn.Module`."""
         if not keys:
             return None
-        given = entries.get(key)
+        given: Any = entries.get(key)
         if isinstance(given, QuantizedWeight) and isinstance(given._stored, kind):
             return given._stored
         if (

@@ -144,4 +144,5 @@ def _parse(cells: dict[str, str], decimal_mark: str) -> Point:
         raise ValueError(f"op is {row['op']!r}, but must be one of {', '.join(TUNABLE)}")
     if len(sizes := parse_shape(row["shape"])) not in (2, 3):
         raise ValueError(f"the shape is {row['shape']}, but must have two or three sizes")
-    return Point(**row | {"shape": "x".join(map(str, sizes))})
+    row["shape"] = "x".join(map(str, sizes))
+    return Point(**row)

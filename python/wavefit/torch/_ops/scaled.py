@@ -191,10 +191,10 @@ def _scale_gradient(call: Any, grad: Tensor) -> Tensor:
     products = grad * ops.dequantize_8bit(call.weight, call.shape, call.dtype, ones, torch.float32)
     scaling = scaling_of(ones, grad.shape)
     if scaling == "block":
-        padded = torch.nn.functional.pad(
+        padded: Tensor = torch.nn.functional.pad(
             products, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK)
         )
-        return padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK)).sum((-3, -1))
+        return torch.sum(padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK)), (-3, -1))
     sums: Tensor = products.reshape(ones.numel(), -1).sum(1).view_as(ones)
     return sums
 
