@@ -32,6 +32,8 @@ def check_results(*shapes: Sequence[int]) -> None:
 
 
 def check_4bit_result(shape: Sequence[int]) -> None:
+    if math.prod(shape) <= 2**26:
+        return
     m, n = math.prod(shape[:-1]), shape[-1]
     if m >= 2**31:
         raise ValueError(f"M is {m}, but must be from 0 to 2^31 - 1")

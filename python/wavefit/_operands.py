@@ -124,8 +124,12 @@ def run_with_workspace(
     placement: Placement,
     flags: Sequence[int] = (),
     workspace: Array | None = None,
+    kind: tuple[bytes, bytes] | None = None,
 ) -> None:
-    """`flags` end the options. Without a `workspace`, the framework lends what the call needs."""
+    """`flags` end the options. Without a `workspace`, the framework lends what the call needs.
+
+    `kind` is the first and the last operand without their addresses, if the caller has those.
+    """
     stream = framework.stream(placement.id)
     if workspace is not None:
         memory = _lent(workspace, framework, placement)
@@ -133,12 +137,13 @@ def run_with_workspace(
         return
     options = _abi.workspace_options(stream, (0, 0), flags)
     # A query plans the call once more, so a kind of call gets one only after it has needed it.
-    kind = operands[0][_abi.ADDRESS_BYTES :], operands[-1][_abi.ADDRESS_BYTES :]
+    kind = kind or (operands[0][_abi.ADDRESS_BYTES :], operands[-1][_abi.ADDRESS_BYTES :])
     if kind not in _needed_workspace:
         status = run(*operands, options)
+        if not status:
+            return
         if status != _abi.SHORT_WORKSPACE:
             check(status)
-            return
         if len(_needed_workspace) >= _MAX_KINDS:
             _needed_workspace.clear()
         _needed_workspace.add(kind)

@@ -8,6 +8,7 @@ from torch import Tensor
 from wavefit._format4bit import check_block_size, check_code
 from wavefit._four_bit import quantize_4bit
 from wavefit._weight4bit import Weight4bit
+from wavefit.torch._ops import shortcuts
 from wavefit.torch._quantized_linear import QuantizedLinear, as_parameter
 from wavefit.torch._weight import QuantizedWeight, stored_of
 from wavefit.torch._weight_formats import FourBit
@@ -66,9 +67,15 @@ class Linear4bit(QuantizedLinear):
         weight: Any = parameters.get("weight")
         if type(weight) is not QuantizedWeight:
             return self._first_call(input)
-        q, bias, given = stored_of(weight).quantized, parameters["bias"], input.dtype
+        bias, given = parameters["bias"], input.dtype
         # PEFT widens a 16-bit model's other parameters, and so this input, without a module's cast.
         dtype = self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
+        if dtype is given and shortcuts.unobserved(input, bias):
+            q = weight._stored.quantized
+            y = shortcuts.gemm_4bit(input, q._describe(), q._format.shape, bias)
+            if y is not None:
+                return y
+        q = stored_of(weight).quantized
         if dtype is given or autocasts(input):
             return gemm_4bit(input, q, bias)
         if not given.is_floating_point:

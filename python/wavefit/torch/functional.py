@@ -18,10 +18,10 @@ from wavefit._format4bit import Format4bit
 from wavefit._frameworks import dtype_name
 from wavefit._gemm import as_experts, refuse_scales
 from wavefit._preshuffled import PreshuffledWeight
-from wavefit._torch_arrays import needs_operator
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch._ops import dense, four_bit, layouts, scaled
 from wavefit.torch._ops.registry import ops, torch_dtype
+from wavefit.torch._ops.shortcuts import unobserved
 
 __all__ = [
     "cast_transpose",
@@ -39,19 +39,6 @@ __all__ = [
     "unshuffle",
     "weight_arguments",
 ]
-
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_autocasts = torch._C._is_any_autocast_enabled
-_jit_trace = torch._C._get_tracing_state
-
-
-def _unobserved(first: Any, *others: Any) -> bool:
-    """Whether no compiler, mode, subclass, autocast or autograd needs to see a call."""
-    if is_compiling() or type(first) is not Tensor or first.is_meta:
-        return False
-    if _dispatch_modes() or _autocasts() or _jit_trace():
-        return False
-    return not needs_operator((first, *others))
 
 
 class _Rounded(torch.autograd.Function):
@@ -94,13 +81,13 @@ def transpose(
     bits: int | None = None,
     nibble_order: str = "high",
 ) -> Tensor:
-    if _unobserved(x):
+    if unobserved(x):
         return layouts.transpose(x, perm, bits=bits, nibble_order=nibble_order)
     return ops.transpose.default(x, perm, bits, nibble_order)
 
 
 def cast_transpose(x: Tensor, scale: Tensor | float, dtype: Any) -> tuple[Tensor, Tensor, Tensor]:
-    if _unobserved(x):
+    if unobserved(x):
         return layouts.cast_transpose(x, scale, dtype)
     if not isinstance(scale, Tensor):
         scale = x.new_full((1,), scale, dtype=torch.float32)
@@ -109,7 +96,7 @@ def cast_transpose(x: Tensor, scale: Tensor | float, dtype: Any) -> tuple[Tensor
 
 
 def quantize_8bit(a: Tensor, dtype: Any, *, scaling: str = "row") -> tuple[Tensor, Tensor]:
-    if _unobserved(a):
+    if unobserved(a):
         return layouts.quantize_8bit(a, dtype, scaling=scaling)
     a8, scale = ops.quantize_8bit.default(a, torch_dtype(dtype), scaling)
     return a8, _marked(a, scale)
@@ -156,7 +143,7 @@ def gemm_4bit(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Gradients reach `a` and `bias`."""
-    if _unobserved(a, bias):
+    if unobserved(a, bias):
         return four_bit.gemm_4bit(a, q, bias, transpose, batch_invariant)
     return ops.gemm_4bit.default(a, *four_bit.weight_arguments(q), bias, transpose, batch_invariant)
 
@@ -170,7 +157,7 @@ def gemm(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Gradients reach `a`, `b` and `bias`."""
-    if _unobserved(a, b, bias):
+    if unobserved(a, b, bias):
         return dense.gemm(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
     return ops.gemm.default(a, b, bias, _optional_dtype(out_dtype), batch_invariant)
 
@@ -184,7 +171,7 @@ def gemm_list(
     batch_invariant: bool = False,
 ) -> list[Tensor]:
     """Gradients reach every entry of `a`, `b` and `bias`."""
-    if len(a) == 0 or _unobserved(*a, *b, *(bias or ())):
+    if len(a) == 0 or unobserved(*a, *b, *(bias or ())):
         return dense.gemm_list(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
     # Autograd does not look into a list that holds None.
     biases = [a[0].new_zeros(()) if addend is None else addend for addend in bias or ()]
@@ -210,7 +197,7 @@ def scaled_gemm(
     weight.
     """
     rest = scale_a, scale_b, bias, _optional_dtype(out_dtype), fast_accum, batch_invariant
-    if _unobserved(a, weight, scale_a, scale_b, bias):
+    if unobserved(a, weight, scale_a, scale_b, bias):
         return scaled.scaled_product(a, weight, *rest)
     return ops.scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
 
@@ -233,15 +220,15 @@ def grouped_gemm(
     With an 8-bit `b`, an `a` of 16 or 32 bits is quantised as in `scaled_gemm`.
     """
     out_dtype = _optional_dtype(out_dtype)
-    unobserved = _unobserved(a, b, scale_a, scale_b, bias)
+    is_direct = unobserved(a, b, scale_a, scale_b, bias)
     if isinstance(b, PreshuffledWeight) or (isinstance(b, Tensor) and b.dtype.itemsize == 1):
         weight = as_experts(b, transpose)
         rest = scale_a, scale_b, offs, bias, out_dtype, fast_accum, batch_invariant
-        if unobserved:
+        if is_direct:
             return scaled.grouped_product(a, weight, *rest)
         return ops.grouped_scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
     refuse_scales(scale_a, scale_b)
-    if unobserved:
+    if is_direct:
         options = {"out_dtype": out_dtype, "batch_invariant": batch_invariant}
         return dense.grouped_gemm(a, b, offs, bias, transpose=transpose, **options)
     if isinstance(b, Weight4bit):

@@ -30,6 +30,7 @@ struct NestScales {
     // Every workgroup works the mean out for itself, in the same order.
     double sum = 0.0;
     double finite = 0.0;
+    WF_UNROLL_BY(4)
     for (int i = thread; i < p.exact.sum_count; i += kMaxThreads) {
       const auto part = isa::load<ScaleSum>(p.exact.sums + i);
       sum += part.sum;
@@ -91,10 +92,12 @@ struct NestScales {
     const auto entry_at = [code](int j) { return isa::load_shared<float>(code + 4 * j); };
     uint8_t indices[kLaneScales];  // all before any store, so that the searches overlap
     WF_UNROLL
-    for (int i = 0; i < kLaneScales; ++i) {
-      const int nearest =
-          nearest_nested_code(isa::rounded_product(centred[i], multiplier), entry_at);
-      indices[i] = has_nan ? nested_code_beside_nan(exact[i], nearest) : nearest;
+    for (int i = 0; i < kLaneScales; ++i)
+      indices[i] = nearest_nested_code(isa::rounded_product(centred[i], multiplier), entry_at);
+    if (has_nan) {
+      WF_UNROLL
+      for (int i = 0; i < kLaneScales; ++i)
+        indices[i] = nested_code_beside_nan(exact[i], indices[i]);
     }
     auto* target = static_cast<uint8_t*>(p.weight.absmax) + first_block(group);
     WF_UNROLL

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavefit import _abi, _scaled
+from wavefit import _abi, _scaled, _simulation
 from wavefit._eight_bit import BLOCK, target_name
 from wavefit._four_bit import product_shape
 from wavefit._frameworks import float_dtype_name
@@ -97,7 +97,8 @@ def grouped_product(
 
 def _for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
     """For gfx942, an e4m3fn weight as e4m3fnuz. A static scale of the input doubles to match."""
-    if a.itemsize == 1 or not multiplies_fnuz(a.device):
+    may_be_amd = torch.version.hip or _simulation.select()  # which is quicker to ask
+    if not may_be_amd or a.itemsize == 1 or not multiplies_fnuz(a.device):
         return weight, scale_a, scale_b
     if scale_b is None or weight.dtype is not torch.float8_e4m3fn:
         return weight, scale_a, scale_b

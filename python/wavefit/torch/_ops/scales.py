@@ -18,9 +18,9 @@ _INPUT_DTYPES = {
 
 def multiplies_fnuz(device: torch.device) -> bool:
     """Whether the kernels that run on `device` now are those of gfx942."""
-    if device.type == "cuda" and not torch.version.hip:
-        return False
-    return multiplied_fp8(device.index if device.type == "cuda" else None).endswith("fnuz")
+    if device.type != "cuda":
+        return multiplied_fp8(None).endswith("fnuz")
+    return bool(torch.version.hip) and multiplied_fp8(device.index).endswith("fnuz")
 
 
 # As torch.compiler.assume_constant_result does, which would import the whole compiler.

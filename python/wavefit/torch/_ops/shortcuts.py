@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from wavefit import _abi
 from wavefit._eight_bit import scales_shape
@@ -20,13 +21,16 @@ from wavefit._frameworks import Placement, dtype_code
 from wavefit._library import lib
 from wavefit._operands import UNFIT, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
-from wavefit._torch_arrays import TORCH
+from wavefit._torch_arrays import TORCH, needs_operator
 from wavefit.torch._ops.scales import input_dtype
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _ALIGNMENT = 16
 _MAX_ELEMENTS = 1 << 24  # past which the general path's time is lost in the kernel's
 _address = struct.Struct("=Q").pack
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_autocasts = torch._C._is_any_autocast_enabled
+_jit_trace = torch._C._get_tracing_state
 
 
 class _Product(NamedTuple):
@@ -45,22 +49,37 @@ class _Quantization(NamedTuple):
     total_bytes: int
 
 
+def unobserved(*operands: Any) -> bool:
+    """Whether no compiler, mode, subclass, autocast or autograd needs to see a call."""
+    if is_compiling() or type(operands[0]) is not Tensor or operands[0].is_meta:
+        return False
+    return not (_dispatch_modes() or _autocasts() or _jit_trace() or needs_operator(operands))
+
+
 def gemm_4bit(
-    a: Tensor, weight: bytes, stored: tuple[int, ...], bias: Any, flags: tuple[bool, bool, int]
+    a: Tensor,
+    weight: bytes,
+    stored: tuple[int, ...],
+    bias: Any,
+    flags: tuple[bool, bool, int] = (False, False, 0),
 ) -> Tensor | None:
     """For a `weight` that is already described. None leaves the call to the general path."""
-    product = _product(a.shape, a.dtype, a.device, stored, not flags[0])
-    if product is None or not _is_ready(a) or not (bias is None or _is_ready(bias)):
+    product, address = _product(a.shape, a.dtype, a.device, stored, not flags[0]), a.data_ptr()
+    if product is None or address % _ALIGNMENT or a.is_neg() or not a.is_contiguous():
         return None
-    y = a.new_empty(*product.result_shape)
+    if bias is not None and not _is_ready(bias):
+        return None
+    placement, shape, described_a, described_y = product
+    y = a.new_empty(*shape)
     operands = (
-        _address(a.data_ptr()) + product.a,
+        _address(address) + described_a,
         weight,
         None if bias is None else TORCH.describe(bias, "bias"),
-        _address(y.data_ptr()) + product.result,
+        _address(y.data_ptr()) + described_y,
     )
     query, run = lib.wavefit_gemm_4bit_workspace, lib.wavefit_gemm_4bit
-    run_with_workspace(query, run, operands, TORCH, product.placement, flags)
+    kind = described_a, described_y
+    run_with_workspace(query, run, operands, TORCH, placement, flags, None, kind)
     return y
 
 
@@ -81,7 +100,7 @@ def gemm_8bit(
     scales = _address(scratch.data_ptr() + layout.scales_offset) + layout.scales
     inputs = _address(a.data_ptr()) + product.a, _abi.SCALINGS[scaling], a8, scales
     query, run = lib.wavefit_quantize_8bit_workspace, lib.wavefit_quantize_8bit
-    run_with_workspace(query, run, inputs, TORCH, placement)
+    run_with_workspace(query, run, inputs, TORCH, placement, (), None, (product.a, layout.scales))
 
     y = a.new_empty(*product.result_shape)
     operands = (
@@ -93,7 +112,9 @@ def gemm_8bit(
         _address(y.data_ptr()) + product.result,
     )
     query, run = lib.wavefit_scaled_gemm_workspace, lib.wavefit_scaled_gemm
-    run_with_workspace(query, run, operands, TORCH, placement, flags)
+    run_with_workspace(
+        query, run, operands, TORCH, placement, flags, None, (layout.a8, product.result)
+    )
     return y
 
 
