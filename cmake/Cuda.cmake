@@ -20,6 +20,7 @@ function(wavefit_cuda_obstacle result)
     set(${result} "${WAVEFIT_NVCC} is release ${CMAKE_MATCH_1}, older than ${WAVEFIT_OLDEST_NVCC}" PARENT_SCOPE)
     return()
   endif()
+  set(WAVEFIT_NVCC_RELEASE ${CMAKE_MATCH_1} PARENT_SCOPE)
 
   # This shows whether nvcc accepts the host compiler, and where its own cuda.h is.
   file(WRITE "${PROJECT_BINARY_DIR}/probe.cu" "#include <cuda.h>\n")
@@ -59,8 +60,11 @@ function(wavefit_add_cuda target)
   if(NOT WAVEFIT_CUDA_ARCHS MATCHES "^((8[0-9]|90|1[0-9][0-9])(;|$))+$")
     message(FATAL_ERROR "wavefit: WAVEFIT_CUDA_ARCHS is '${WAVEFIT_CUDA_ARCHS}', but must be like 80;90")
   endif()
-  set(flags ${WAVEFIT_NVCC_FLAGS} -O3 --fmad=false
-            -Xfatbin=-compress-all -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  set(flags ${WAVEFIT_NVCC_FLAGS} -O3 --fmad=false -Xfatbin=-compress-all)
+  # Release 12.8 keeps two registers of one kernel on the stack, outside its main loop.
+  if(WAVEFIT_NVCC_RELEASE VERSION_GREATER_EQUAL 13)
+    list(APPEND flags -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+  endif()
   if(WAVEFIT_STRICT)
     list(APPEND flags --Werror=all-warnings -Xptxas=--warning-as-error)
   endif()

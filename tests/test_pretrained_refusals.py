@@ -148,6 +148,8 @@ def test_a_wrong_index(copy_of, shard, message):
         ("nf4", {f"{EXPERTS}.packed_up.weight.absmax": lambda s: s[1:]}, "has 4095 values"),
         ("fp8", {f"{Q}_scale_inv": None}, f"'{Q}_scale_inv' is missing"),
         ("fp8", {f"{Q}_scale_inv": torch.ones(2, 2)}, "has shape [2, 2]"),
+        ("fp8", {f"{Q}_scale_inv": torch.ones(128)}, "has shape [128]"),
+        ("fp8", {f"{EXPERTS}.1.w1.weight_scale_inv": lambda s: s[:1]}, "has shape [1, 1]"),
         ("fp8", {Q: lambda w: w.bfloat16()}, "is BF16, but a weight with scales must be FP8"),
         ("fp8", {f"{EXPERTS}.1.w1.weight_scale_inv": None}, "1.w1.weight_scale_inv' is missing"),
         ("fp8", {f"{EXPERTS}.1.w2.weight_scale_inv": torch.ones(128, 1)}, "has shape [128, 1]"),

@@ -134,6 +134,15 @@ def test_loading_copies_in_place_and_shares_nothing(layer, scheme, device):
     assert_same_bits(layer.dequantize(), expected)
 
 
+@pytest.mark.parametrize("scaling", ["row", "block"])
+def test_scales_that_were_cut_short_are_not_taken_for_one_of_the_tensor(scaling):
+    layer = converted("fp8", scaling=scaling)[0]
+    state, before = layer.state_dict(), layer.dequantize()
+    with pytest.raises(ValueError, match=r"'weight_scale_inv' has shape \[1, 1\]"):
+        layer.load_state_dict(state | {"weight_scale_inv": state["weight_scale_inv"][:1, :1]})
+    assert_same_bits(layer.dequantize(), before)
+
+
 def test_copies_and_pickles_are_whole_and_apart(layer):
     file, expected = io.BytesIO(), layer.dequantize()
     torch.save(layer, file)
