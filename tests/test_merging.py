@@ -1,7 +1,9 @@
 """PEFT's adapters are merged into quantised layers whole, or refused by name."""
 
 import copy
+import os
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -117,6 +119,7 @@ METHODS = [
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("method", METHODS)
+@mock.patch.dict(os.environ)  # BOFT leaves CXX set
 def test_every_method_does_as_on_the_dense_model_or_is_refused_by_name(method):
     def outputs(base):
         torch.manual_seed(1)
