@@ -30,7 +30,7 @@ std::optional<Fp32Plan> plan_fp32_gemm(const GemmProblem& problem, const Fp32Det
   const bool follows_fp16 =
       problem.four_bit && problem.type == FloatType::kFp16 && problem.depth > 0;
   if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0 ||
-      !(follows_fp16 || problem.type == FloatType::kFp32))
+      (!follows_fp16 && problem.type != FloatType::kFp32))
     return {};
   const bool ragged = problem.ragged != Ragged::kNone;
   // A group may well have four times the mean.

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "core/refusal.h"
@@ -58,12 +59,12 @@ std::vector<const TuningRow*> find_rows(const TuningKey& key, const Applies& app
   std::vector<const TuningRow*> found;
   for (const TuningTable* table : {&user_table(), &shipped_table()}) {
     const auto first = std::ssize(found);
-    for (auto row = table->rows.rbegin(); row != table->rows.rend(); ++row) {
-      if (applies(*row) && is_for(row->key, key)) found.push_back(&*row);
+    for (const TuningRow& row : table->rows) {
+      if (applies(row) && is_for(row.key, key)) found.push_back(&row);
     }
-    std::stable_sort(
-        found.begin() + first, found.end(),
-        [](const TuningRow* a, const TuningRow* b) { return a->key.shape < b->key.shape; });
+    std::sort(found.begin() + first, found.end(), [](const TuningRow* a, const TuningRow* b) {
+      return std::tie(a->key.shape, b) < std::tie(b->key.shape, a);
+    });
   }
   return found;
 }

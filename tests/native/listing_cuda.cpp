@@ -31,4 +31,4 @@ CUresult answer(std::string_view function, int* result, int attribute) {
 #define WF_STAND_IN(name)                                                                  \
   [[gnu::visibility("default")]] CUresult stand_in_##name(int*, int) asm(WF_QUOTED(name)); \
   CUresult stand_in_##name(int* result, int attribute) { return answer(#name, result, attribute); }
-WF_DRIVER_FUNCTIONS(WF_STAND_IN)
+WF_DRIVER_FUNCTIONS(WF_STAND_IN)  // NOLINT(misc-use-internal-linkage): dlsym finds them

@@ -104,6 +104,7 @@ class LineReader {
 
   void widen(const uint8_t* elements, int64_t stride, int length, float* values) const {
     if (byte_values_ != nullptr) {
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.ArraySubscript): it takes 0 for a size.
       for (int i = 0; i < length; ++i) values[i] = byte_values_[elements[i * stride]];
       return;
     }

@@ -33,9 +33,10 @@ WF_DEVICE bool has_bad_offsets(const Product& product) {
 WF_DEVICE void fill_with_nan(const MatrixStack& out, FloatType type, int batch, int rows,
                              int columns, int thread, int threads) {
   const unsigned workgroups = isa::grid_x() * isa::grid_y();
+  const unsigned end = rows;
   WF_NO_UNROLL
-  for (unsigned row = isa::workgroup_y() * isa::grid_x() + isa::workgroup_x();
-       row < static_cast<unsigned>(rows); row += workgroups) {
+  for (unsigned row = isa::workgroup_y() * isa::grid_x() + isa::workgroup_x(); row < end;
+       row += workgroups) {
     WF_NO_UNROLL
     for (int column = thread; column < columns; column += threads) {
       // Twice these bits are NaN in fp32 too.
