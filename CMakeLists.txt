@@ -15,18 +15,19 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
+include(cmake/Modules.cmake)
 include(cmake/Cuda.cmake)
 include(cmake/Hip.cmake)
 include(cmake/Simulator.cmake)
 include(cmake/Tuning.cmake)
 
-file(GLOB WAVEFIT_MODULES CONFIGURE_DEPENDS src/kernels/modules/*.cu)
-file(GLOB sources CONFIGURE_DEPENDS
-     src/api/*.cpp src/layout/*.cpp src/plan/*.cpp src/backends/*.cpp src/backends/cpu/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/backends/*.cpp src/backends/cpu/*.cpp)
+file(GLOB_RECURSE others CONFIGURE_DEPENDS
+     src/api/*.cpp src/arch/*.cpp src/formats/*.cpp src/ops/*.cpp src/tuning/*.cpp)
 list(FILTER sources EXCLUDE REGEX "simd_loops.cpp$")
 
 # The native tests link these objects too, to reach what the library hides.
-add_library(wavefit_objects OBJECT ${sources})
+add_library(wavefit_objects OBJECT ${sources} ${others} "${WAVEFIT_MODULE_FOLDER}/table.cpp")
 target_include_directories(wavefit_objects PUBLIC src include)
 target_compile_definitions(wavefit_objects PRIVATE WF_VERSION="${PROJECT_VERSION}")
 # Fusing a product into a sum would change the bits of a decoded scale.

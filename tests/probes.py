@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 
 import numpy as np
 
@@ -25,3 +26,10 @@ def simulate_probe(target, kernel, data, out_bytes, threads, *, workgroups=1, sh
     if not text.startswith("idle_lanes="):
         raise RuntimeError(text)
     return out, {name: int(value) for name, value in (line.split("=") for line in text.split("\n"))}
+
+
+def kernel_names():
+    """Of every kernel in the library's table."""
+    function = ctypes.CDLL(str(NATIVE / "tests/native/libprobes.so")).kernel_name
+    function.restype = ctypes.c_char_p
+    return [name.decode() for name in itertools.takewhile(bool, map(function, itertools.count()))]

@@ -9,6 +9,7 @@ import torch
 from products import FITS, HALVES, assert_grouped, check_grouped, offsets, run_cases
 
 import wavefit as wf
+from probes import kernel_names
 from support import (
     DTYPES,
     ROOT,
@@ -39,12 +40,10 @@ def smallest_of_each_kind(arch=None):
 
 
 def test_the_shapes_reach_every_tensor_core_kernel():
-    listed = re.findall(
-        r"WF_FOR_16_BIT\(X, (gemm4_\w*mma\w+)", (ROOT / "src/kernels/instances.h").read_text()
-    )
+    listed = {name for name in kernel_names() if re.match(r"gemm4_\w*mma", name)}
     reached = {kernel for arch in ("sm_80", "sm_90") for kernel, _ in smallest_of_each_kind(arch)}
-    assert len(listed) >= 9
-    assert {f"{name}_{dtype}" for name in listed for dtype in ("bf16", "fp16")} <= reached
+    assert listed
+    assert listed <= reached
 
 
 @pytest.mark.gpu

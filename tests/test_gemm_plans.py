@@ -79,7 +79,7 @@ def test_a_4bit_product_stays_within_32_megabytes(arch, shape, transpose):
 def test_where_a_4bit_product_goes(arch, shape, options, route):
     plan = wf.plan("gemm4", shape, arch=arch, **options)
     in_family = "in panels" if "panel_n" in plan.parameters else "in the loop"
-    assert (in_family if "main loops" in plan.reasons[0] else "streamed") == route
+    assert (in_family if "tile_k" in plan.parameters else "streamed") == route
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,22 @@ from bank_patterns import LOAD, PATTERNS
 from probes import simulate_probe
 from support import NATIVE, ROOT, run
 
-# The output of AMD's Matrix Instruction Calculator, which is not part of this repository.
-TABLES = sorted((ROOT.parent / "shared/layouts").glob("*.csv"))
+# From AMD's Matrix Instruction Calculator. A and D each have the bits of a lane's number and then
+# of an element's, lowest first. "k2" is bit 2 of K, and "-" repeats. B is as A, with N for M.
+MFMA_16, MFMA_32 = "n0 n1 n2 n3 m2 m3 m0 m1", "n0 n1 n2 n3 n4 m2 m0 m1 m3 m4"
+RDNA3, RDNA4 = "n0 n1 n2 n3 m0 m1 m2 m3", "n0 n1 n2 n3 m3 m0 m1 m2"
+LAYOUTS = [
+    ("cdna3", "f32_16x16x16_bf16 f32_16x16x16_f16", "m0 m1 m2 m3 k2 k3 k0 k1", MFMA_16),
+    ("cdna3", "f32_16x16x32_fp8_fp8 i32_16x16x32_i8", "m0 m1 m2 m3 k3 k4 k0 k1 k2", MFMA_16),
+    ("cdna3", "f32_16x16x4_f32", "m0 m1 m2 m3 k0 k1", MFMA_16),
+    ("cdna3", "f32_32x32x16_fp8_fp8 i32_32x32x16_i8", "m0 m1 m2 m3 m4 k3 k0 k1 k2", MFMA_32),
+    ("cdna3", "f32_32x32x2_f32", "m0 m1 m2 m3 m4 k0", MFMA_32),
+    ("cdna3", "f32_32x32x8_bf16 f32_32x32x8_f16", "m0 m1 m2 m3 m4 k2 k0 k1", MFMA_32),
+    ("rdna3", "f32_16x16x16_bf16 f32_16x16x16_f16", "m0 m1 m2 m3 - k0 k1 k2 k3", RDNA3),
+    ("rdna3", "i32_16x16x16_iu8", "m0 m1 m2 m3 - k0 k1 k2 k3", RDNA3),
+    ("rdna4", "f32_16x16x16_bf16 f32_16x16x16_f16", "m0 m1 m2 m3 k2 k0 k1 k3", RDNA4),
+    ("rdna4", "f32_16x16x16_fp8_fp8 i32_16x16x16_iu8", "m0 m1 m2 m3 k3 k0 k1 k2", RDNA4),
+]
 FAMILIES = {
     "cdna3": ("kMfma", ["gfx942", "gfx950"]),
     "rdna3": ("kRdna3Wmma", ["gfx1100"]),
@@ -35,35 +49,31 @@ def operand_type(mnemonic, target):
     return np.dtype(types[mnemonic.rpartition("_")[2]])
 
 
+def places(bits, axis, lanes):
+    """Where each element of each lane lies along an axis."""
+    index = np.arange(2 ** len(bits.split())).reshape(-1, lanes).T
+    own = [(i, int(bit[1])) for i, bit in enumerate(bits.split()) if bit[0] == axis]
+    return sum((index >> i & 1) << place for i, place in own)
+
+
 @pytest.mark.parametrize(
-    "table",
-    TABLES or [pytest.param(None, marks=pytest.mark.skip("AMD's tables are absent"))],
-    ids=str,
+    ("family", "name", "a_bits", "d_bits"),
+    [(family, name, *bits) for family, names, *bits in LAYOUTS for name in names.split()],
 )
-def test_matrix_layouts_equal_amds_tables(table):
-    family, mnemonic = table.stem.split(".")
+def test_matrix_layouts_equal_amds_tables(family, name, a_bits, d_bits):
     unit, targets = FAMILIES[family]
-    with table.open() as file:
-        cells = [(row.pop("matrix"), *map(int, row.values())) for row in csv.DictReader(file)]
-    lanes = max(cell[3] for cell in cells) + 1
-    m, k = map(int, mnemonic.split("_")[3].split("x")[1:])
-    random = np.random.default_rng(0)
-    values = {"A": random.integers(-8, 9, (m, k)), "B": random.integers(-8, 9, (k, m))}
+    lanes, mnemonic = (64, f"v_mfma_{name}") if unit == "kMfma" else (32, f"v_wmma_{name}")
+    m, k = map(int, name.split("_")[1].split("x")[1:])
+    a, b = np.random.default_rng(0).integers(-8, 9, (2, m, k))
+    held = [x[places(a_bits, "m", lanes), places(a_bits, "k", lanes)] for x in (a, b)]
+    expected = (a @ b.T)[places(d_bits, "m", lanes), places(d_bits, "n", lanes)]
     for target in targets:
         dtype = operand_type(mnemonic, target)
         registers = np.zeros((lanes, 2, 32 // dtype.itemsize), dtype)
-        for matrix, row, column, lane, register, bit in cells:
-            if matrix != "D":
-                registers[
-                    lane, "AB".index(matrix), (32 * register + bit) // 8 // dtype.itemsize
-                ] = values[matrix][row, column]
+        registers[..., : held[0].shape[1]] = np.stack(held, 1)
         out, totals = simulate_probe(target, f"{unit}_{mnemonic}", registers, 64 * lanes, lanes)
         sums = out.view(np.int32 if dtype == np.int8 else np.float32).reshape(lanes, 16)
-        found = np.full((m, m), np.nan)
-        for matrix, row, column, lane, register, _ in cells:
-            if matrix == "D":
-                found[row, column] = sums[lane, register]
-        assert np.array_equal(found, values["A"] @ values["B"])
+        assert np.array_equal(sums[:, : expected.shape[1]], expected)
         assert totals[mnemonic] == 1
 
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <exception>
 
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit {
 

@@ -1,11 +1,9 @@
-#include "plan/codec4.h"
 
 #include "api/boundary.h"
 #include "api/explain.h"
 #include "api/weight4.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_four_bit.h"
+#include "ops/quantize/launch.h"
 
 namespace wavefit {
 namespace {
@@ -35,7 +33,7 @@ struct Codec4Call {
 
 void quantize(const Codec4Call& call, const wavefit_quantize_4bit_options& options) {
   const Plan plan = plan_quantize4(call.problem(), call.arch());
-  const CheckedWorkspace workspace = check_workspace(options.workspace, plan);
+  const CheckedWorkspace workspace = check_workspace(options.workspace, plan.workspace_bytes());
   std::array<Footprint, 6> written = {workspace.footprint};
   std::ranges::copy(call.weight.footprints, written.begin() + 1);
   require_all_apart(written, {&call.dense.footprint, 1});
@@ -43,12 +41,8 @@ void quantize(const Codec4Call& call, const wavefit_quantize_4bit_options& optio
     log_plan("quantize4", call.dense.shape, call.dense.view.dtype, call.arch(),
              explain_quantize4(call.problem(), call.arch()));
   }
-  if (call.gpu == nullptr) {
-    cpu::quantize4(call.operands(), static_cast<float*>(workspace.data));
-  } else {
-    launch_quantize4(*call.gpu, plan, call.operands(), workspace.data,
-                     {options.stream, {&call.dense.footprint, 1}, written});
-  }
+  quantize4(call.gpu, plan, call.operands(), workspace.data,
+            {options.stream, {&call.dense.footprint, 1}, written});
 }
 
 void dequantize(const Codec4Call& call, const wavefit_dequantize_4bit_options& options) {
@@ -57,12 +51,8 @@ void dequantize(const Codec4Call& call, const wavefit_dequantize_4bit_options& o
     log_plan("dequantize4", call.dense.shape, call.dense.view.dtype, call.arch(),
              explain_dequantize4(call.problem(), call.arch()));
   }
-  if (call.gpu == nullptr) {
-    cpu::dequantize4(call.operands());
-  } else {
-    launch_dequantize4(*call.gpu, plan_dequantize4(call.problem(), call.arch()), call.operands(),
-                       {options.stream, call.weight.footprints, {&call.dense.footprint, 1}});
-  }
+  dequantize4(call.gpu, plan_dequantize4(call.problem(), call.arch()), call.operands(),
+              {options.stream, call.weight.footprints, {&call.dense.footprint, 1}});
 }
 
 }  // namespace
@@ -77,7 +67,7 @@ wavefit_status wavefit_quantize_4bit_workspace(const wavefit_tensor* w,
   return guarded([&] {
     read_options(options);
     const Codec4Call call(weight, w, "w");
-    required(bytes, "bytes") = plan_quantize4(call.problem(), call.arch()).workspace_bytes;
+    required(bytes, "bytes") = plan_quantize4(call.problem(), call.arch()).workspace_bytes();
   });
 }
 

@@ -3,8 +3,7 @@
 #include "api/boundary.h"
 #include "api/tensors.h"
 #include "backends/cpu/cpu.h"
-#include "kernels/probe/params.h"
-#include "layout/simt_tiles.h"
+#include "ops/read/launch.h"
 
 using namespace wavefit;
 
@@ -45,15 +44,7 @@ wavefit_status wavefit_read_memory(wavefit_device device, wavefit_buffer memory,
     if (memory.bytes < skipped + 16) return;
     const char* data = &required(static_cast<const char*>(memory.data), "memory.data") + skipped;
     const auto vectors = static_cast<int64_t>((memory.bytes - skipped) / 16);
-    if (gpu == nullptr) {
-      cpu::read_memory(data, 16 * vectors);
-      return;
-    }
-    const Launch launch = {.kernel = Kernel::read_memory,
-                           .grid = {static_cast<int>(ceil_div(16 * vectors, StreamTile::kBytes))},
-                           .threads = {StreamTile::kThreads},
-                           .shared_bytes = 4 * StreamTile::kThreads};
     const Footprint read = footprint(data, 16 * vectors, "memory");
-    gpu->launch(launch, ReadParams{data, vectors}, {stream, {&read, 1}, {}});
+    read_memory(gpu, {data, vectors}, {stream, {&read, 1}, {}});
   });
 }

@@ -1,6 +1,6 @@
 #include "api/boundary.h"
-#include "layout/tile_drawing.h"
-#include "plan/gemm_portable.h"
+#include "ops/matmul/portable/plan.h"
+#include "ops/matmul/portable/tile_drawing.h"
 
 using namespace wavefit;
 

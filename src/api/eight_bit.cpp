@@ -2,9 +2,9 @@
 
 #include "api/boundary.h"
 #include "api/explain.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_transpose.h"
+#include "ops/quantize/launch.h"
+#include "ops/transpose/launch.h"
 
 namespace wavefit {
 namespace {
@@ -87,12 +87,7 @@ void cast_transpose(const wavefit_tensor* x_view, const wavefit_tensor* scale_vi
   if (logging_plans())
     log_plan("cast_transpose", x.shape, x.view.dtype, arch_of(gpu),
              explain_cast_transpose(problem, arch_of(gpu)));
-  if (gpu == nullptr) {
-    cpu::cast_transpose(operands);
-  } else {
-    launch_cast_transpose(*gpu, plan_cast_transpose(problem, gpu->arch()), operands,
-                          {stream, read, written});
-  }
+  wavefit::cast_transpose(gpu, problem, operands, {stream, read, written});
 }
 
 // One call, checked and planned.
@@ -111,10 +106,10 @@ class Quantize8Call {
     check_scales();
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes(); }
 
   void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_.workspace_bytes());
     const Footprint written[] = {out_.footprint, scales_.footprint, workspace.footprint};
     require_all_apart(written, {&a_.footprint, 1});
     if (logging_plans())
@@ -122,12 +117,8 @@ class Quantize8Call {
                explain_quantize8(problem(), arch_of(gpu_)));
     const Quantize8Operands operands = {matrices_, scaling_, static_cast<uint8_t*>(out_.view.data),
                                         static_cast<float*>(scales_.view.data)};
-    if (gpu_ == nullptr) {
-      cpu::quantize8(operands, plan_.grid);
-    } else {
-      launch_quantize8(*gpu_, plan_, operands, workspace.data,
-                       {options_.stream, {&a_.footprint, 1}, written});
-    }
+    quantize8(gpu_, plan_, operands, workspace.data,
+              {options_.stream, {&a_.footprint, 1}, written});
   }
 
  private:

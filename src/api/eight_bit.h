@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/tensors.h"
-#include "core/operands8.h"
+#include "ops/common/float_matrices.h"
 
 namespace wavefit {
 

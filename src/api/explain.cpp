@@ -3,7 +3,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <string_view>
-#include <tuple>
 
 #include "api/boundary.h"
 #include "api/eight_bit.h"
@@ -11,10 +10,10 @@
 #include "api/transpose.h"
 #include "api/weight4.h"
 #include "backends/devices.h"
-#include "plan/codec4.h"
-#include "plan/panels.h"
-#include "plan/quantize8.h"
-#include "plan/transpose.h"
+#include "ops/matmul/route.h"
+#include "ops/quantize/plan4.h"
+#include "ops/quantize/plan8.h"
+#include "ops/transpose/plan.h"
 
 namespace wavefit {
 namespace {
@@ -29,76 +28,18 @@ struct OwnedPlan : wavefit_plan {
     for (const std::string& reason : text.reasons) reason_pointers.push_back(reason.c_str());
     arch = planned_for.name;
     kernel = text.kernel.c_str();
-    if (text.plan.launch_count > 0) {
-      workgroups = text.plan.launches[0].grid.count();
-      threads = text.plan.launches[0].threads.count();
-      shared_bytes = text.plan.launches[0].shared_bytes;
+    if (text.main.kernel != nullptr) {
+      workgroups = text.main.grid.count();
+      threads = text.main.threads.count();
+      shared_bytes = text.main.shared_bytes;
     }
-    workspace_bytes = text.plan.workspace_bytes;
+    workspace_bytes = text.workspace_bytes;
     parameters = text.parameters.data();
     parameter_count = text.parameters.size();
     reasons = reason_pointers.data();
     reason_count = reason_pointers.size();
   }
 };
-
-int block_size_of(const wavefit_problem& problem) {
-  const int block_size = problem.block_size == 0 ? 64 : problem.block_size;
-  check_block_size(block_size);
-  return block_size;
-}
-
-Gemm4Problem gemm4_problem(const wavefit_problem& problem) {
-  if (problem.rank != 3) refuse("shape has ", problem.rank, " sizes, but gemm4 takes M, N and K");
-  const auto [m, n, k] = std::tuple(problem.sizes[0], problem.sizes[1], problem.sizes[2]);
-  check_gemm4_sizes(m, n, k);
-  weight_element_count({{problem.sizes + 1, 2}});
-  const FloatType type = float_type(problem.dtype, "dtype");
-  return {.m = m,
-          .n = static_cast<int>(n),
-          .k = static_cast<int>(k),
-          .block_size = block_size_of(problem),
-          .type = type,
-          .transpose = problem.untransposed == 0,
-          .batch_invariant = problem.batch_invariant != 0,
-          .extra_workgroup = problem.extra_workgroup,
-          .aligned_weight = true,
-          .vector_activations = m == 1 || k * size_of(type) % 16 == 0};
-}
-
-Fp32Details details_of(const wavefit_problem& problem) {
-  return {scale_elements(block_size_of(problem), problem.nested != 0)};
-}
-
-Explanation explain_any_gemm4(const Gemm4Problem& problem, const Fp32Details& details,
-                              const Arch& arch) {
-  const char* reason = why_main_loops(problem, arch);
-  if (reason == nullptr) return explain_gemm4(problem, arch);
-  const Gemm4Operands contiguous = {.a = {nullptr, problem.k, 1},
-                                    .weight = {},
-                                    .bias = {},
-                                    .out = {nullptr, problem.n, 1},
-                                    .m = problem.m,
-                                    .n = problem.n,
-                                    .k = problem.k,
-                                    .type = problem.type,
-                                    .transpose = problem.transpose};
-  Explanation text = explain_product(
-      problem_of(contiguous.as_product(), {problem.batch_invariant, false}, &kAlignedWeight), arch,
-      details);
-  text.reasons.insert(text.reasons.begin(), reason);
-  return text;
-}
-
-Explanation explain_any_product(const wavefit_problem& problem, const Arch& arch) {
-  const GemmProblem product = described_problem(problem);
-  if (product.four_bit) {
-    const bool vectors = product.right.aligned && product.right.contiguous == Contiguous::kDepth;
-    if (const auto streamed = streamed_experts(product, block_size_of(problem), vectors, arch))
-      return explain_gemm4(*streamed, arch);
-  }
-  return explain_product(product, arch, details_of(problem));
-}
 
 Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
   int64_t strides[WAVEFIT_MAX_RANK];
@@ -111,8 +52,8 @@ Permutation permutation_of(const wavefit_problem& problem, Shape shape) {
 
 Explanation explain(const wavefit_problem& problem, const Arch& arch) {
   const std::string_view op = &required(problem.op, "problem.op");
-  if (op == "gemm4") return explain_any_gemm4(gemm4_problem(problem), details_of(problem), arch);
-  if (op == "gemm" || op == "grouped" || op == "scaled") return explain_any_product(problem, arch);
+  if (op == "gemm" || op == "gemm4" || op == "grouped" || op == "scaled")
+    return explain_matmul(described_problem(problem), arch);
   const Shape shape = checked_shape(problem.sizes, problem.rank, "shape");
   if (op == "transpose") return explain_transpose(permutation_of(problem, shape), arch);
   const auto type = [&] { return float_type(problem.dtype, "dtype"); };

@@ -2,9 +2,8 @@
 #include <array>
 
 #include "api/boundary.h"
-#include "api/planned_product.h"
+#include "api/matmul_call.h"
 #include "api/products.h"
-#include "backends/devices.h"
 
 namespace wavefit {
 namespace {
@@ -37,12 +36,12 @@ int64_t size_from_end(const CheckedTensor& tensor, int axis) {
 }
 
 // One call, checked and planned.
-class GemmCall {
+class GemmCall : public MatmulCall {
  public:
   GemmCall(const wavefit_tensor* a_view, const wavefit_tensor* b_view,
            const wavefit_tensor* bias_view, const wavefit_tensor* out_view,
-           const wavefit_gemm_options* options)
-      : options_(read_options(options)) {
+           const wavefit_gemm_options& options)
+      : MatmulCall(options), options_(options) {
     const wavefit_device device = required(a_view, "a").device;
     const CheckedTensor a = check_tensor(a_view, "a", device, "a");
     const CheckedTensor b = check_tensor(b_view, "b", device, "a");
@@ -64,26 +63,18 @@ class GemmCall {
     inputs_ = {a.footprint, b.footprint, bias.footprint};
     out_ = out.footprint;
 
-    GemmProblem problem = problem_of(product_, wishes_of(options_));
+    MatmulProblem problem = matmul_.problem(MatmulOp::kGemm, wishes_of(options_));
     for (const Axis& axis : loops()) {
       problem.left.aligned &= axis.a % 8 == 0;
       problem.right.aligned &= axis.b % 8 == 0;
     }
-    planned_ = {find_gpu(device), problem};
+    plan(device, problem);
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return planned_.plan().workspace_bytes; }
-
-  void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, planned_.plan());
-    const Footprint written[] = {out_, workspace.footprint};
-    require_all_apart(written, inputs_);
-    planned_.log("gemm");
+  void run_batches() const {
     int64_t products = 1;
     for (const Axis& axis : loops()) products *= axis.size;
-    for (int64_t index = 0; index < products; ++index) {
-      planned_.run(product_at(index), nullptr, workspace.data, {options_.stream, inputs_, written});
-    }
+    run_each(products, [&](int64_t index) { return Matmul{product_at(index), {}}; });
   }
 
  private:
@@ -183,12 +174,9 @@ class GemmCall {
   ProductSizes sizes_{};
   bool has_rows_ = true;
   bool has_columns_ = true;
-  Product product_{};
+  ScaledProduct& product_ = matmul_.product;
   std::array<Axis, WAVEFIT_MAX_RANK> loops_;
   size_t loop_count_ = 0;
-  std::array<Footprint, 3> inputs_{};
-  Footprint out_{};
-  PlannedProduct planned_;
 };
 
 }  // namespace
@@ -199,12 +187,13 @@ using namespace wavefit;
 wavefit_status wavefit_gemm_workspace(const wavefit_tensor* a, const wavefit_tensor* b,
                                       const wavefit_tensor* bias, const wavefit_tensor* out,
                                       const wavefit_gemm_options* options, size_t* bytes) {
-  return guarded(
-      [&] { required(bytes, "bytes") = GemmCall(a, b, bias, out, options).workspace_bytes(); });
+  return guarded([&] {
+    required(bytes, "bytes") = GemmCall(a, b, bias, out, read_options(options)).workspace_bytes();
+  });
 }
 
 wavefit_status wavefit_gemm(const wavefit_tensor* a, const wavefit_tensor* b,
                             const wavefit_tensor* bias, const wavefit_tensor* out,
                             const wavefit_gemm_options* options) {
-  return guarded([&] { GemmCall(a, b, bias, out, options).run(); });
+  return guarded([&] { GemmCall(a, b, bias, out, read_options(options)).run_batches(); });
 }

@@ -1,15 +1,12 @@
 // A list of products, each with its own pointers and sizes.
-#include "plan/gemm_list.h"
+#include "ops/matmul/list.h"
 
 #include <vector>
 
 #include "api/boundary.h"
 #include "api/explain.h"
 #include "api/products.h"
-#include "api/remembered.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_gemm_list.h"
 
 namespace wavefit {
 namespace {
@@ -47,14 +44,13 @@ class ListCall {
       refuse("the results have ", outputs,
              " elements, with each M and N rounded up to 8, but the limit is 2^35");
     gpu_ = find_gpu(list.a->device);
-    plan_ = plan_gemm_list(entries, wishes_of(options_), arch_of(gpu_),
-                           remembered<plan_gemm, GemmProblem>);
+    plan_ = plan_gemm_list(entries, wishes_of(options_), arch_of(gpu_));
   }
 
-  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes(); }
 
   void run() {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_);
+    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_.workspace_bytes());
     require_outputs_apart();
     require_apart(workspace.footprint, read_);
     require_apart(workspace.footprint, written_);
@@ -63,13 +59,10 @@ class ListCall {
       if (logging_plans()) {
         const GemmProblem& problem = launch.problem;
         const int64_t sizes[] = {problem.batches, problem.rows, problem.columns, problem.depth};
-        log_plan("gemm_list", {sizes}, dtype_, arch_of(gpu_), explain_gemm(problem, arch_of(gpu_)));
+        log_plan("gemm_list", {sizes}, dtype_, arch_of(gpu_),
+                 explain_main_loop(problem, arch_of(gpu_)));
       }
-      if (gpu_ == nullptr) {
-        cpu::gemm(launch.entries.front(), nullptr);
-      } else {
-        launch_gemm_list(*gpu_, launch, workspace.data, {options_.stream, read_, written_});
-      }
+      run_list_part(gpu_, launch, workspace.data, {options_.stream, read_, written_});
     }
   }
 

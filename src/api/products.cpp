@@ -2,10 +2,12 @@
 
 #include <string_view>
 
+#include <bit>
 #include "api/boundary.h"
 #include "api/eight_bit.h"
 #include "api/scaled_operands.h"
 #include "api/weight4.h"
+#include "ops/matmul/route.h"
 
 namespace wavefit {
 namespace {
@@ -27,6 +29,18 @@ Ragged ragged_axis(int32_t axis) {
   if (axis < 0 || axis >= std::ssize(kAxes))
     refuse("ragged is ", axis, ", but must be a wavefit_ragged_axis");
   return kAxes[axis];
+}
+
+// With no memory, and so as if aligned.
+Weight4bit described_weight(const wavefit_problem& problem, const ProductSizes& sizes) {
+  if (sizes.ragged != Ragged::kRows && sizes.ragged != Ragged::kNone)
+    refuse("ragged is ", sizes.ragged == Ragged::kDepth ? "K" : "N",
+           ", but with 4-bit experts it must be M or none");
+  const int64_t stored[] = {sizes.batches, sizes.n, sizes.k};
+  Weight4bit weight = {};
+  weight.count = weight_element_count(checked_shape(stored, 3, "weight"));
+  weight.block_shift = std::countr_zero<unsigned>(block_size_of(problem));
+  return weight;
 }
 
 void describe_encodings(ScaledProduct& product, const wavefit_problem& problem) {
@@ -120,42 +134,56 @@ void require_broadcast(const CheckedTensor& bias, Shape shape) {
   }
 }
 
-GemmProblem described_problem(const wavefit_problem& problem) {
-  const bool grouped = std::string_view(problem.op) == "grouped";
-  const bool takes_scales =
-      grouped ? problem.four_bit == 0 : std::string_view(problem.op) == "scaled";
+MatmulProblem described_problem(const wavefit_problem& problem) {
+  const std::string_view name = problem.op;
+  const bool grouped = name == "grouped";
+  const bool gemm4 = name == "gemm4";
+  const bool four_bit = gemm4 || (grouped && problem.four_bit != 0);
+  const bool takes_scales = !four_bit && name != "gemm";
   if (problem.rank != 3)
-    refuse("shape has ", problem.rank, " sizes, but ", problem.op, " takes M, N and K");
-  const std::string_view layout = problem.layout == nullptr ? "nt" : problem.layout;
+    refuse("shape has ", problem.rank, " sizes, but ", name, " takes M, N and K");
+  const std::string_view layout = problem.layout == nullptr || gemm4 ? "nt" : problem.layout;
   if (layout.size() != 2 || layout.find_first_not_of("nt") != std::string_view::npos)
     refuse("layout is '", layout, "', but must be nn, nt, tn or tt");
   const ProductSizes sizes = {problem.sizes[0], problem.sizes[1], problem.sizes[2],
-                              problem.batches == 0 ? 1 : problem.batches,
+                              problem.batches == 0 || gemm4 ? 1 : problem.batches,
                               grouped ? ragged_axis(problem.ragged) : Ragged::kNone};
   if (grouped) check_group_count(sizes.batches);
-  check_product_sizes(sizes);
-  const auto type_of = takes_scales ? widened_type : grouped ? float_type : operand_type;
-  ScaledProduct product = sized_product(sizes, type_of(problem.dtype, "dtype"));
+  gemm4 ? check_gemm4_sizes(sizes.m, sizes.n, sizes.k) : check_product_sizes(sizes);
+
+  const auto type_of = takes_scales ? widened_type : four_bit ? float_type : operand_type;
+  Matmul matmul = {sized_product(sizes, type_of(problem.dtype, "dtype")), {}};
+  ScaledProduct& product = matmul.product;
   product.left = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
   product.right = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
   product.out = contiguous_stack(sizes.m, sizes.n, true);
-  if (sizes.ragged == Ragged::kRows || sizes.ragged == Ragged::kDepth)
+  if (sizes.ragged == Ragged::kRows || sizes.ragged == Ragged::kDepth || gemm4)
     product.left.batch_stride = 0;
   if (sizes.ragged == Ragged::kColumns || sizes.ragged == Ragged::kDepth)
     product.right.batch_stride = 0;
-  const GemmWishes wishes = wishes_of(problem);
   if (takes_scales && (problem.preshuffled != 0 || element_bytes(problem.dtype, "dtype") == 1))
     describe_encodings(product, problem);
-  if (!grouped || problem.four_bit == 0) return problem_of(product, wishes);
+  if (four_bit) matmul.take_weight(described_weight(problem, sizes), problem.untransposed == 0);
 
-  if (sizes.ragged != Ragged::kRows && sizes.ragged != Ragged::kNone)
-    refuse("ragged is ", sizes.ragged == Ragged::kDepth ? "K" : "N",
-           ", but with 4-bit experts it must be M or none");
-  const int64_t stored[] = {sizes.batches, sizes.n, sizes.k};
-  weight_element_count(checked_shape(stored, 3, "weight"));
-  product.right = weight_stack(sizes.n, sizes.k, problem.untransposed == 0);
-  return problem_of(product.transposed(), wishes,
-                    sizes.n * sizes.k > 0 ? &kAlignedWeight : nullptr);
+  const MatmulOp op = gemm4 ? MatmulOp::kGemm4 : grouped ? MatmulOp::kGrouped : MatmulOp::kGemm;
+  MatmulProblem described =
+      matmul.problem(op, gemm4 ? GemmWishes{problem.batch_invariant != 0} : wishes_of(problem));
+  described.extra_workgroup = problem.extra_workgroup;
+  if (described.format) described.format->nested = problem.nested != 0;
+  return described;
+}
+
+MatrixStack as_rows(const CheckedTensor& tensor) {
+  const Matrix matrix = as_matrix(tensor);
+  return {matrix.data, 0, matrix.row_stride, matrix.column_stride};
+}
+
+void check_gemm4_sizes(int64_t m, int64_t n, int64_t k) {
+  if (m < 0 || m > kMaxGemm4Rows) refuse("M is ", m, ", but must be from 0 to 2^31 - 1");
+  if (n < 0 || n > kMaxGemm4Extent) refuse("N is ", n, ", but must be from 0 to 2^26");
+  if (k < 0 || k > kMaxGemm4Extent) refuse("K is ", k, ", but must be from 0 to 2^26");
+  if (m * n > kMaxGemm4Outputs)
+    refuse("M x N is ", m, " x ", n, ", but the limit is 2^35 elements");
 }
 
 }  // namespace wavefit

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/tensors.h"
-#include "plan/gemm_problem.h"
+#include "ops/matmul/common/problem.h"
 
 namespace wavefit {
 
@@ -15,6 +15,7 @@ struct ProductSizes {
   Ragged ragged = Ragged::kNone;
 };
 
+void check_gemm4_sizes(int64_t m, int64_t n, int64_t k);
 void check_group_count(int64_t groups);
 void check_product_sizes(const ProductSizes& sizes);
 
@@ -40,6 +41,9 @@ int64_t stride_from_end(const CheckedTensor& tensor, int axis);
 // A tensor of two or three axes.
 MatrixStack as_stack(const CheckedTensor& tensor);
 
+// Joins all axes but the last into rows.
+MatrixStack as_rows(const CheckedTensor& tensor);
+
 // Refuses a bias that does not broadcast to `shape`.
 void require_broadcast(const CheckedTensor& bias, Shape shape);
 
@@ -50,10 +54,7 @@ GemmWishes wishes_of(const Options& options) {
   return wishes;
 }
 
-// Stands for a weight's bytes in a plan that has no operands.
-alignas(kChunkBytes) inline constexpr uint8_t kAlignedWeight = 0;
-
-// What wavefit_plan_create is asked for "gemm", "grouped" or "scaled".
-GemmProblem described_problem(const wavefit_problem& problem);
+// What wavefit_plan_create is asked for "gemm", "gemm4", "grouped" or "scaled".
+MatmulProblem described_problem(const wavefit_problem& problem);
 
 }  // namespace wavefit

@@ -4,7 +4,7 @@
 
 #include "api/boundary.h"
 #include "api/products.h"
-#include "layout/preshuffle.h"
+#include "formats/preshuffle.h"
 
 namespace wavefit {
 namespace {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api/tensors.h"
-#include "core/scaled_product.h"
+#include "ops/matmul/common/matmul.h"
 
 namespace wavefit {
 

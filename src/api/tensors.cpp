@@ -200,14 +200,13 @@ void require_distinct_elements(const CheckedTensor& tensor) {
   }
 }
 
-CheckedWorkspace check_workspace(wavefit_buffer workspace, const Plan& plan) {
-  if (plan.workspace_bytes == 0) return {nullptr, {"workspace"}};
+CheckedWorkspace check_workspace(wavefit_buffer workspace, int64_t needed) {
+  if (needed == 0) return {nullptr, {"workspace"}};
   const size_t bytes = workspace.data == nullptr ? 0 : workspace.bytes;
-  if (std::cmp_less(bytes, plan.workspace_bytes)) {
-    fail(WAVEFIT_SHORT_WORKSPACE, "workspace has ", bytes, " bytes, but this call needs ",
-         plan.workspace_bytes);
+  if (std::cmp_less(bytes, needed)) {
+    fail(WAVEFIT_SHORT_WORKSPACE, "workspace has ", bytes, " bytes, but this call needs ", needed);
   }
-  const Footprint used = footprint(workspace.data, plan.workspace_bytes, "workspace");
+  const Footprint used = footprint(workspace.data, needed, "workspace");
   return {
       static_cast<char*>(workspace.data) + (round_up(used.begin, kWorkspaceAlignment) - used.begin),
       used};

@@ -6,9 +6,9 @@
 #include <ostream>
 #include <span>
 
+#include "backends/plan.h"
 #include "core/footprint.h"
-#include "core/operands.h"
-#include "plan/plan.h"
+#include "core/matrix.h"
 #include "wavefit/wavefit.h"
 
 namespace wavefit {
@@ -65,12 +65,12 @@ void require_contiguous(const CheckedTensor& tensor);
 Matrix as_matrix(const CheckedTensor& tensor);
 void require_distinct_elements(const CheckedTensor& tensor);
 
-// The aligned start of a workspace that is large enough for `plan`, and its footprint.
+// The aligned start of a workspace that is large enough, and its footprint.
 struct CheckedWorkspace {
   void* data;
   Footprint footprint;
 };
 
-CheckedWorkspace check_workspace(wavefit_buffer workspace, const Plan& plan);
+CheckedWorkspace check_workspace(wavefit_buffer workspace, int64_t needed);
 
 }  // namespace wavefit

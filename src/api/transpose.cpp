@@ -4,9 +4,8 @@
 
 #include "api/boundary.h"
 #include "api/explain.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "backends/launch_transpose.h"
+#include "ops/transpose/launch.h"
 
 namespace wavefit {
 namespace {
@@ -53,12 +52,8 @@ void transpose(const wavefit_tensor* x_view, const int32_t* perm, const wavefit_
   const TransposeOperands operands = {static_cast<const uint8_t*>(x.view.data),
                                       static_cast<uint8_t*>(out.view.data), x.bytes(),
                                       options.low_nibble_first == 0};
-  if (gpu == nullptr) {
-    cpu::transpose(permutation, operands);
-  } else {
-    launch_transpose(*gpu, plan_transpose(permutation, gpu->arch()), operands,
+  wavefit::transpose(gpu, permutation, operands,
                      {options.stream, {&x.footprint, 1}, {&out.footprint, 1}});
-  }
 }
 
 }  // namespace

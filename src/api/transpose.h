@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api/tensors.h"
-#include "plan/permutation.h"
+#include "ops/transpose/permutation.h"
 
 namespace wavefit {
 

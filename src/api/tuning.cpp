@@ -1,5 +1,5 @@
 // Tuning tables and trials, for a tuner.
-#include "plan/tuning.h"
+#include "tuning/tuning.h"
 
 #include <atomic>
 #include <deque>
@@ -55,7 +55,7 @@ void add_candidates(OwnedTable& table, const Trial& trial) {
   const auto add = [&](const OfferedPlan& offer) {
     TuningRow row = {};
     row.key = trial.key;
-    row.selection.kernel = name_of(offer.kernel);
+    row.selection.kernel = offer.kernel;
     for (const auto& [name, value] : offer.settings)
       row.selection.settings.push_back({name, value});
     table.add(row, offer.microseconds);

@@ -86,6 +86,12 @@ CheckedWeight4 check_weight4(const wavefit_weight_4bit* weight) {
   return checked;
 }
 
+int block_size_of(const wavefit_problem& problem) {
+  const int block_size = problem.block_size == 0 ? 64 : problem.block_size;
+  check_block_size(block_size);
+  return block_size;
+}
+
 }  // namespace wavefit
 
 using namespace wavefit;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "api/tensors.h"
+#include "formats/bnb4.h"
 
 namespace wavefit {
 
@@ -19,5 +20,8 @@ struct CheckedWeight4 {
 };
 
 CheckedWeight4 check_weight4(const wavefit_weight_4bit* weight);
+
+// Of a problem to plan.
+int block_size_of(const wavefit_problem& problem);
 
 }  // namespace wavefit

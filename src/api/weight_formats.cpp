@@ -2,9 +2,8 @@
 #include "api/boundary.h"
 #include "api/products.h"
 #include "api/scaled_operands.h"
-#include "backends/cpu/cpu.h"
 #include "backends/devices.h"
-#include "plan/gemm.h"
+#include "ops/convert/launch.h"
 
 namespace wavefit {
 namespace {
@@ -32,12 +31,7 @@ void shuffle(const wavefit_tensor* plain_view, const wavefit_scaled_weight* weig
                                     .depth = weight.depth(),
                                     .element_bytes = plain.element_bytes,
                                     .inverse = inverse};
-  if (gpu == nullptr) {
-    cpu::shuffle(operands);
-  } else {
-    gpu->launch(striding_launch(Kernel::gemm_preshuffle, operands.pieces()), operands,
-                {stream, read, written});
-  }
+  wavefit::shuffle(gpu, operands, {stream, read, written});
 }
 
 // An output of the shape of its input, which it may replace.
@@ -74,12 +68,7 @@ void convert_to_fnuz(const wavefit_tensor* w_view, const wavefit_tensor* scales_
                                  .scales = static_cast<const float*>(scales.view.data),
                                  .new_scales = static_cast<float*>(out_scales.view.data),
                                  .scale_count = scales.count};
-  if (Gpu* gpu = find_gpu(device)) {
-    gpu->launch(striding_launch(Kernel::convert_to_fnuz, greater(w.count / 16, scales.count)),
-                operands, {stream, read, written});
-  } else {
-    cpu::convert_to_fnuz(operands);
-  }
+  wavefit::convert_to_fnuz(find_gpu(device), operands, {stream, read, written});
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "backends/cuda/cuda.h"
 #include "backends/hip/hip.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit {
 namespace {

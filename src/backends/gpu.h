@@ -6,10 +6,10 @@
 #include <span>
 #include <string>
 
+#include "arch/tensor_map.h"
+#include "backends/plan.h"
+#include "core/error.h"
 #include "core/footprint.h"
-#include "core/refusal.h"
-#include "core/tensor_map.h"
-#include "plan/plan.h"
 
 namespace wavefit {
 
@@ -65,5 +65,16 @@ class Gpu {
   virtual void launch_bytes(const Launch& launch, const void* params, size_t bytes,
                             const Submission& submission) = 0;
 };
+
+// The launch's grid may be only a slice of the workgroups.
+template <class Params, class SetFirst>
+void launch_slices(Gpu& gpu, Launch launch, int64_t workgroups, Params params,
+                   const Submission& submission, const SetFirst& set_first) {
+  for (int64_t first = 0; first < workgroups; first += launch.grid.x) {
+    launch.grid.x = static_cast<int>(lesser(workgroups - first, launch.grid.x));
+    set_first(params, first);
+    gpu.launch(launch, params, submission);
+  }
+}
 
 }  // namespace wavefit

@@ -6,7 +6,9 @@
 #include <variant>
 #include <vector>
 
-#include "core/refusal.h"
+#include <algorithm>
+#include "backends/kernel_table.h"
+#include "core/error.h"
 
 namespace wavefit {
 
@@ -47,6 +49,28 @@ class LazyTable {
  private:
   std::vector<std::atomic<Pointer>> slots_;
   std::mutex mutex_;
+};
+
+// A device's kernels, each of which is loaded with its module on first use.
+template <class Module, class Function>
+class LazyKernels {
+ public:
+  // `load` takes a module's name, and `find` the loaded module.
+  template <class Load, class Find>
+  Function get(std::string_view name, const Load& load, const Find& find) {
+    const int index = find_kernel(name);
+    if (index < 0) fail(WAVEFIT_INTERNAL_ERROR, "there is no kernel ", name);
+    return functions_.get(index, [&] {
+      const std::span<const KernelEntry> table = kernel_table();
+      const std::string_view module = table[index].module;
+      const auto first = std::ranges::find(table, module, &KernelEntry::module);
+      return find(modules_.get(first - table.begin(), [&] { return load(module); }));
+    });
+  }
+
+ private:
+  LazyTable<Module> modules_{static_cast<int>(kernel_table().size())};  // at their first kernels
+  LazyTable<Function> functions_{static_cast<int>(kernel_table().size())};
 };
 
 // Devices are never closed: other threads may still be launching while the process exits.

@@ -293,7 +293,7 @@ inline constexpr bool kConvertsToFp8 = false;
 template <bool E4m3>
 WF_DEVICE uint32_t round_pair_to_fp8(float low, float high);
 
-// sums += a x b, by the whole wave, in the layout of layout/matrix_fragments.h.
+// sums += a x b, by the whole wave, in the layout of arch/matrix_fragments.h.
 template <MatrixInstruction I>
 WF_DEVICE void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
                                  const Words<I.words()>& b) {

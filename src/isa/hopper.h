@@ -1,7 +1,7 @@
 // The wrappers that only sm_90a has: transaction barriers, tensor copies and warpgroup MMA.
 #pragma once
 
-#include "core/tensor_map.h"
+#include "arch/tensor_map.h"
 #include "isa/isa.h"
 
 namespace wavefit::isa {

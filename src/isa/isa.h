@@ -7,9 +7,12 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "arch/matrix_fragments.h"
+#include "arch/target.h"
 #include "core/annotations.h"
-#include "core/family.h"
-#include "layout/matrix_fragments.h"
+
+// As X, this compiles a list of ops/common/instances.h.
+#define WF_INSTANTIATE(name, Class, ...) WF_DEFINE_KERNEL(name, Class __VA_OPT__(<__VA_ARGS__>))
 
 namespace wavefit {
 

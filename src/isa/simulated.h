@@ -187,7 +187,7 @@ T shuffle(T value, int lane, WF_SITE) {
 
 template <class T>
 T shuffle_xor(T value, int mask, WF_SITE) {
-  return shuffle(value, thread_index() % kWarpSize ^ mask, site);
+  return isa::shuffle(value, thread_index() % kWarpSize ^ mask, site);
 }
 
 // Arithmetic. Only what a kernel's design depends on is counted.

@@ -1,7 +1,7 @@
 // Warpgroup MMA of any width, on the leading part of one set of sums.
 #pragma once
 
-#include "core/scaled_product.h"
+#include "core/floats.h"
 #include "isa/hopper.h"
 
 namespace wavefit::isa {

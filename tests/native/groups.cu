@@ -1,5 +1,5 @@
 // One tile of the shipped packed transpose, with the count of shared-memory groups chosen freely.
-#include "kernels/transpose/packed.h"
+#include "ops/transpose/device/packed.h"
 #include "probes.h"
 
 namespace wavefit {

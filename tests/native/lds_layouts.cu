@@ -1,6 +1,6 @@
 // The shipped gfx950 main loop with its wide tile, for each matrix instruction, kWidth, operand
 // layout and LDS policy. The planner needs only a few of them.
-#include "kernels/gemm/portable/kernel.h"
+#include "ops/matmul/portable/device/kernel.h"
 #include "probes.h"
 
 namespace wavefit {

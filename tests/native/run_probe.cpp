@@ -1,6 +1,7 @@
 // Lets the Python tests simulate a probe kernel.
+#include "backends/kernel_table.h"
 #include "backends/sim/workgroup.h"
-#include "core/refusal.h"
+#include "core/error.h"
 #include "probes.h"
 
 using namespace wavefit;
@@ -30,4 +31,9 @@ extern "C" WAVEFIT_API const char* run_probe(const char* target, const char* ker
     text = refusal.what();
   }
   return text.c_str();
+}
+
+// Null past the last kernel of the table.
+extern "C" WAVEFIT_API const char* kernel_name(size_t index) {
+  return index < kernel_table().size() ? kernel_table()[index].name.data() : nullptr;
 }

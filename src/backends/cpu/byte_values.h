@@ -4,7 +4,8 @@
 #include <array>
 #include <limits>
 
-#include "core/scaled_product.h"
+#include "core/floats.h"
+#include "formats/eight_bit.h"
 
 namespace wavefit::cpu {
 

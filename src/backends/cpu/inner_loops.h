@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/floats.h"
-#include "layout/four_bit.h"
+#include "formats/bnb4.h"
 
 namespace wavefit::cpu {
 

@@ -1,5 +1,5 @@
 #include "backends/cuda/cuda.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::cuda {
 namespace {

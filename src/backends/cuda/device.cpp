@@ -7,17 +7,19 @@
 #include "backends/embed.h"
 #include "backends/lazy.h"
 
-// The build writes this list, with a line WF_FATBIN(module, "path") for each.
-#define WF_FATBIN(module, path) WF_EMBED(cuda_##module, path)
+// The build writes this list, with a line WF_FATBIN(module, "feature", "path") for each.
+#define WF_FATBIN(module, feature, path) WF_EMBED(cuda_##module, path)
 #include "cuda_fatbins.inc"
 #undef WF_FATBIN
 
 namespace wavefit::cuda {
 namespace {
 
-const void* image_of(Module module) {
-#define WF_FATBIN(name, path) \
-  if (module == Module::name) return cuda_##name;
+// Null if the module was not built, or the card lacks the feature that it needs.
+const void* image_of(std::string_view module, const Arch& arch) {
+#define WF_FATBIN(name, feature, path)                                             \
+  if (module == #name && (arch.has_wgmma || std::string_view(feature) != "wgmma")) \
+    return cuda_##name;
 #include "cuda_fatbins.inc"
 #undef WF_FATBIN
   return nullptr;
@@ -42,12 +44,6 @@ void require_code(int capability, int driver_version) {
          " and not only ", release(driver_version), "; update it, or add ", capability,
          " to WAVEFIT_CUDA_ARCHS");
   }
-}
-
-bool needs_wgmma(Kernel kernel) {
-  return module_of(kernel) == Module::gemm4_wgmma ||
-         module_of(kernel) == Module::gemm4_phased_wgmma ||
-         std::string_view(name_of(kernel)).starts_with("gemm_hopper");
 }
 
 class Device final : public Gpu {
@@ -82,9 +78,8 @@ class Device final : public Gpu {
 
   void load_kernels() override {
     const Current current(*this);
-    for (int i = 0; i < kKernelCount; ++i) {
-      const auto kernel = static_cast<Kernel>(i);
-      if (arch_.has_wgmma || !needs_wgmma(kernel)) loaded(kernel);
+    for (const KernelEntry& entry : kernel_table()) {
+      if (image_of(entry.module, arch_) != nullptr) loaded(entry.name.data());
     }
   }
 
@@ -149,28 +144,29 @@ class Device final : public Gpu {
     });
   }
 
-  CUkernel loaded(Kernel kernel) {
-    return kernels_.get(static_cast<int>(kernel), [&] { return load(kernel); });
+  CUkernel loaded(const char* kernel) {
+    const auto load = [&](std::string_view module) {
+      const RelaxedCapture relaxed(api_.cuThreadExchangeStreamCaptureMode,
+                                   CU_STREAM_CAPTURE_MODE_RELAXED);
+      CUlibrary made = nullptr;
+      check(api_.cuLibraryLoadData(&made, image_of(module, arch_), nullptr, nullptr, 0, nullptr,
+                                   nullptr, 0),
+            "load ", kernel);
+      return made;
+    };
+    return kernels_.get(kernel, load, [&](CUlibrary library) { return find(library, kernel); });
   }
 
-  CUkernel load(Kernel kernel) {
+  CUkernel find(CUlibrary library, const char* kernel) {
     const RelaxedCapture relaxed(api_.cuThreadExchangeStreamCaptureMode,
                                  CU_STREAM_CAPTURE_MODE_RELAXED);
-    const Module module = module_of(kernel);
-    CUlibrary library = libraries_.get(static_cast<int>(module), [&] {
-      CUlibrary made = nullptr;
-      check(
-          api_.cuLibraryLoadData(&made, image_of(module), nullptr, nullptr, 0, nullptr, nullptr, 0),
-          "load ", name_of(kernel));
-      return made;
-    });
     CUkernel handle = nullptr;
     CUfunction function = nullptr;
-    check(api_.cuLibraryGetKernel(&handle, library, name_of(kernel)), "find ", name_of(kernel));
-    check(api_.cuKernelGetFunction(&function, handle), "load ", name_of(kernel));
+    check(api_.cuLibraryGetKernel(&handle, library, kernel), "find ", kernel);
+    check(api_.cuKernelGetFunction(&function, handle), "load ", kernel);
     check(api_.cuKernelSetAttribute(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                     arch_.shared_bytes, handle, device_),
-          "reserve shared memory for ", name_of(kernel));
+          "reserve shared memory for ", kernel);
     return handle;
   }
 
@@ -201,7 +197,7 @@ class Device final : public Gpu {
     void* arguments[] = {const_cast<void*>(params)};
     check(api_.cuLaunchKernelEx(&config, reinterpret_cast<CUfunction>(loaded(launch.kernel)),
                                 arguments, nullptr),
-          "launch ", name_of(launch.kernel));
+          "launch ", launch.kernel);
   }
 
   const Driver& api_ = driver();
@@ -209,8 +205,7 @@ class Device final : public Gpu {
   std::string name_;
   Arch arch_;
   LazyTable<CUcontext> primary_{1};
-  LazyTable<CUlibrary> libraries_{kModuleCount};
-  LazyTable<CUkernel> kernels_{kKernelCount};
+  LazyKernels<CUlibrary, CUkernel> kernels_;
 };
 
 }  // namespace

@@ -1,5 +1,5 @@
 #include "backends/hip/hip.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::hip {
 namespace {

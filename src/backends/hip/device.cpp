@@ -5,7 +5,7 @@
 #include "backends/hip/hip.h"
 #include "backends/hip/runtime.h"
 #include "backends/lazy.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 // The build writes this list, with a line WF_CODE_OBJECT(symbol, module, "target", "path") for
 // each.
@@ -17,13 +17,13 @@ namespace wavefit::hip {
 namespace {
 
 struct CodeObject {
-  Module module;
+  std::string_view module;
   std::string_view target;
   const unsigned char* image;
 };
 
 constexpr CodeObject kCodeObjects[] = {
-#define WF_CODE_OBJECT(symbol, module, target, path) {Module::module, target, symbol},
+#define WF_CODE_OBJECT(symbol, module, target, path) {#module, target, symbol},
 #include "hip_code_objects.inc"
 #undef WF_CODE_OBJECT
 };
@@ -109,31 +109,31 @@ class Device final : public Gpu {
 
   void load_kernels() override {
     const Current current(index_);
-    for (int i = 0; i < kKernelCount; ++i) {
-      if (image_of(module_of(static_cast<Kernel>(i))) != nullptr) loaded(static_cast<Kernel>(i));
+    for (const KernelEntry& entry : kernel_table()) {
+      if (image_of(entry.module) != nullptr) loaded(entry.name.data());
     }
   }
 
  private:
-  [[nodiscard]] const void* image_of(Module module) const {
+  [[nodiscard]] const void* image_of(std::string_view module) const {
     for (const CodeObject& object : kCodeObjects) {
       if (object.module == module && object.target == code_) return object.image;
     }
     return nullptr;
   }
 
-  void* loaded(Kernel kernel) {
-    return kernels_.get(static_cast<int>(kernel), [&] {
+  void* loaded(const char* kernel) {
+    const auto load = [&](std::string_view module) {
       const RelaxedCapture relaxed(api_.hipThreadExchangeStreamCaptureMode, kRelaxedCapture);
-      void* module = modules_.get(static_cast<int>(module_of(kernel)), [&] {
-        void* handle = nullptr;
-        check(api_.hipModuleLoadData(&handle, image_of(module_of(kernel))), "load ",
-              concat(name_of(kernel), " for ", code_).c_str());
-        return handle;
-      });
+      void* handle = nullptr;
+      check(api_.hipModuleLoadData(&handle, image_of(module)), "load ",
+            concat(kernel, " for ", code_).c_str());
+      return handle;
+    };
+    return kernels_.get(kernel, load, [&](void* module) {
+      const RelaxedCapture relaxed(api_.hipThreadExchangeStreamCaptureMode, kRelaxedCapture);
       void* function = nullptr;
-      check(api_.hipModuleGetFunction(&function, module, name_of(kernel)), "find ",
-            name_of(kernel));
+      check(api_.hipModuleGetFunction(&function, module, kernel), "find ", kernel);
       return function;
     });
   }
@@ -146,7 +146,7 @@ class Device final : public Gpu {
                                      launch.grid.z, launch.threads.x, launch.threads.y,
                                      launch.threads.z, launch.shared_bytes, submission.stream,
                                      arguments, nullptr),
-          "launch ", name_of(launch.kernel));
+          "launch ", launch.kernel);
   }
 
   const Runtime& api_ = runtime();
@@ -154,8 +154,7 @@ class Device final : public Gpu {
   std::string name_;
   std::string_view code_;
   Arch arch_;
-  LazyTable<void*> modules_{kModuleCount};
-  LazyTable<void*> kernels_{kKernelCount};
+  LazyKernels<void*, void*> kernels_;
 };
 
 }  // namespace

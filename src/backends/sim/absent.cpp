@@ -1,5 +1,5 @@
 #include "backends/sim/simulator.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::sim {
 

@@ -1,8 +1,8 @@
 // The bank conflicts of one instruction on a target.
 #pragma once
 
+#include "arch/banks.h"
 #include "backends/sim/lane.h"
-#include "layout/banks.h"
 
 namespace wavefit::sim {
 

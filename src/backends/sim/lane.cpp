@@ -4,7 +4,7 @@
 
 #include "backends/sim/workgroup.h"
 #include "core/arithmetic.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::sim {
 namespace {

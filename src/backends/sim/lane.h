@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <source_location>
 
-#include "layout/matrix_fragments.h"
-#include "plan/plan.h"
+#include "arch/matrix_fragments.h"
+#include "backends/plan.h"
 
 namespace wavefit::sim {
 

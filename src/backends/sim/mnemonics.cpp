@@ -4,7 +4,7 @@
 #include <bit>
 #include <span>
 
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::sim {
 namespace {

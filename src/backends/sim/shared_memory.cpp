@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/arithmetic.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::sim {
 

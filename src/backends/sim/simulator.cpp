@@ -3,7 +3,7 @@
 #include <cstring>
 
 #include "backends/sim/workgroup.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::sim {
 namespace {
@@ -25,7 +25,7 @@ class Simulator final : public Gpu {
  private:
   void launch_bytes(const Launch& launch, const void* params, size_t /*bytes*/,
                     const Submission& submission) override {
-    const char* kernel = name_of(launch.kernel);
+    const char* kernel = launch.kernel;
     if (launch.shared_bytes > arch_.shared_bytes || launch.threads.count() > 1024 ||
         launch.grid.y > kMaxGridY ||
         launch.grid.count() > arch_.most_workgroups(static_cast<int>(launch.threads.count()))) {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/arithmetic.h"
-#include "core/refusal.h"
+#include "core/error.h"
 
 namespace wavefit::sim {
 namespace {

@@ -1,0 +1,53 @@
+// An architecture is a row of facts. Planners ask for the fact, never for the name.
+#pragma once
+
+#include <string_view>
+
+#include "arch/target.h"
+#include "wavefit/wavefit.h"
+
+namespace wavefit {
+
+struct Arch {
+  const char* name = "";
+  Family family = Family::kCpu;
+  int compute_units = 1;         // of its best-known card; a real device gives its own
+  int shared_bytes = 0;          // the most for one workgroup
+  double bytes_per_us = 0;       // of a plain read from memory
+  double unit_flops_per_us = 0;  // of one unit's mma.sync, MFMA or WMMA on 16-bit types
+  int chiplets = 1;              // that take workgroups in turn, each with its own L2
+  int wave_size = 32;
+  int64_t most_threads = 0;     // in one launch, if that has a limit of its own
+  bool has_mma = false;         // mma.sync, ldmatrix and cp.async
+  bool has_wgmma = false;       // and the tensor copy engine
+  bool launches_early = false;  // a kernel may start while the one before it ends
+  bool has_dot2 = false;        // for both 16-bit types, and with subnormal numbers
+  bool resonates = false;       // large grids that are a multiple of 256 may run slowly
+
+  [[nodiscard]] wavefit_device_type device_type() const {
+    if (family == Family::kCpu) return WAVEFIT_CPU;
+    return family == Family::kNvidia ? WAVEFIT_CUDA : WAVEFIT_HIP;
+  }
+  [[nodiscard]] int64_t most_workgroups(int threads) const {
+    return most_threads > 0 ? most_threads / threads : (int64_t{1} << 31) - 1;
+  }
+  [[nodiscard]] bool is_gpu() const { return family != Family::kCpu; }
+  // Whether its FP8 types are the fnuz ones. All other GPUs take OCP's, or widen them.
+  [[nodiscard]] bool has_fnuz() const { return family == Family::kCdna3; }
+  bool operator==(const Arch&) const = default;
+};
+
+// `source` says, in a refusal, where the name came from.
+const Arch& find_arch(std::string_view name, std::string_view source);
+
+// The row for a CUDA compute capability, or the nearest that asks no more of it.
+const Arch& cuda_arch(int major, int minor);
+
+// The row that WAVEFIT_ARCH names, or null.
+const Arch* arch_from_environment();
+
+// The facts to plan with on a real device: its own row, or the one that WAVEFIT_ARCH puts in its
+// place, with the device's own counts.
+Arch arch_for_device(const Arch& native, int compute_units, int shared_bytes);
+
+}  // namespace wavefit

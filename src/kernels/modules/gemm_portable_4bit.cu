@@ -1,6 +1,0 @@
-#include "kernels/gemm/portable/kernel.h"
-#include "kernels/instances.h"
-
-namespace wavefit {
-WF_PORTABLE_4BIT_KERNELS(WF_DEFINE_KERNEL)
-}  // namespace wavefit

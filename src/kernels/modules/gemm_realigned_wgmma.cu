@@ -1,7 +1,0 @@
-#include "kernels/gemm/hopper/main_loop.h"
-#include "kernels/gemm/hopper/realigned_left.h"
-#include "kernels/instances.h"
-
-namespace wavefit {
-WF_HOPPER_REALIGNED_KERNELS(WF_DEFINE_KERNEL)
-}  // namespace wavefit

@@ -1,6 +1,0 @@
-#include "kernels/gemm/scaled/kernel.h"
-#include "kernels/instances.h"
-
-namespace wavefit {
-WF_SCALED_PRELOAD_KERNELS(WF_DEFINE_KERNEL)
-}  // namespace wavefit

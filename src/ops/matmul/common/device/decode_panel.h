@@ -1,0 +1,52 @@
+// Expands some runs of a 4-bit weight, which may start at any nibble, to aligned 16-bit ones.
+#pragma once
+
+#include "ops/common/tiles.h"
+#include "ops/matmul/common/device/decode_vector.h"
+#include "ops/matmul/common/device/epilogue.h"
+
+namespace wavefit {
+
+// Neighbouring threads write neighbouring vectors, and the grid has the batches along y. What pads
+// a run is zero.
+struct GemmDecodePanel {
+  using Params = DecodePanelParams;
+  static constexpr int kMaxThreads = kStridingThreads;
+  static constexpr int kMinResident = 4;
+
+  WF_DEVICE static void run(const Params& p) {
+    const int base = isa::shared_base();
+    const NibbleTable table(p.codebook, base);
+    isa::let_next_kernel_start();
+    isa::wait_for_earlier_kernels();
+    const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
+    isa::barrier();
+    const auto run_vectors = ceil_div<unsigned>(p.length, kElements);
+    const int batch = isa::workgroup_y();
+    WF_NO_UNROLL
+    for (unsigned vector = isa::workgroup_x() * kMaxThreads + isa::thread_x();
+         vector < run_vectors * p.runs; vector += isa::grid_x() * kMaxThreads) {
+      const unsigned run = vector / run_vectors;
+      const int start = static_cast<int>(vector - run * run_vectors) * kElements;
+      isa::store(p.to.at<uint16_t>(batch, run, start),
+                 expand(p, table, decode, p.first + p.from.index(batch, run, start),
+                        lesser(p.length - start, kElements)));
+    }
+  }
+
+ private:
+  static constexpr int kElements = kDecodedVector;
+
+  WF_DEVICE static Words<4> expand(const Params& p, const NibbleTable& table,
+                                   const ScaleDecoder& decode, int64_t first, int count) {
+    float values[kElements];
+    decode_vector(values, p.weight, table, decode, first, count);
+    Words<4> pairs;
+    WF_UNROLL
+    for (int i = 0; i < kElements; i += 2)
+      pairs[i / 2] = epilogue::narrow(values[i], values[i + 1], p.type);
+    return pairs;
+  }
+};
+
+}  // namespace wavefit

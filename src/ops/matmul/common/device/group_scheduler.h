@@ -1,0 +1,139 @@
+// The tile scheduler of grouped products, whose sizes only the device knows, and of lists.
+#pragma once
+
+#include "ops/matmul/common/device/offsets.h"
+#include "ops/matmul/common/device/tile.h"
+
+namespace wavefit {
+
+// The tiles of all groups form one sequence, and these are a group's.
+struct Group {
+  GemmTile whole;
+  int first_tile;
+  int down;
+  int across;
+  int tile_rows;
+  int tile_columns;
+
+  [[nodiscard]] WF_DEVICE int end_tile() const { return first_tile + down * across; }
+
+  [[nodiscard]] WF_DEVICE GemmTile tile(int index, int band) const {
+    const TilePlace place = place_in_bands(index - first_tile, down, across, band);
+    GemmTile tile = whole;
+    tile.row += place.down * tile_rows;
+    tile.column += place.across * tile_columns;
+    tile.rows = lesser(tile_rows, whole.rows - place.down * tile_rows);
+    tile.columns = lesser(tile_columns, whole.columns - place.across * tile_columns);
+    return tile;
+  }
+};
+
+// A whole warp walks the groups, 32 at a time, and every lane gets the same answers.
+//
+// Ask has_bad_offsets first. Each end is still clamped, so that not even offsets that another
+// stream is writing lead out of bounds. What lies past the last end is one more group, with no
+// depth and no bias.
+//
+// Keeping the cuts saves each search three divisions, and costs three registers.
+template <bool KeepsCuts = false>
+class GroupScheduler {
+ public:
+  // Finds the group that has tile `index`, if there is one. Indices may not fall.
+  WF_DEVICE bool find(const GemmParams& p, int index, Group& group) {
+    while (index >= tiles_so_far_) {
+      if (groups_so_far_ > p.product.batches) return false;
+      read_groups(p);
+    }
+    const int lane = warp_sum(own_end_tile_ <= index ? 1 : 0);
+    const GemmTile whole = extent_of(p, groups_so_far_ - kWarpSize + lane,
+                                     isa::shuffle(own_begin_, lane), isa::shuffle(own_end_, lane));
+    const Cut cut =
+        KeepsCuts ? Cut{isa::shuffle(own_cut_.down, lane), isa::shuffle(own_cut_.across, lane),
+                        isa::shuffle(own_cut_.share, lane)}
+                  : cut_of(p, whole);
+    const Ragged ragged = p.product.ragged;
+    group = {.whole = whole,
+             .first_tile = isa::shuffle(own_end_tile_, lane) - cut.down * cut.across,
+             .down = cut.down,
+             .across = cut.across,
+             .tile_rows = ragged == Ragged::kRows ? cut.share : p.schedule.tile_rows,
+             .tile_columns = ragged == Ragged::kColumns ? cut.share : p.schedule.tile_columns};
+    return true;
+  }
+
+ private:
+  // How a group divides into tiles. `share` is their size along a ragged axis.
+  struct Cut {
+    int down;
+    int across;
+    int share;
+  };
+
+  WF_DEVICE static int lane() { return isa::opaque(isa::thread_x()) % kWarpSize; }
+
+  WF_DEVICE void read_groups(const GemmParams& p) {
+    const Product& product = p.product;
+    const int index = groups_so_far_ + lane();
+    if (product.ragged != Ragged::kNone) {
+      const int length = product.ragged_length();
+      const int before = isa::shuffle(own_end_, kWarpSize - 1);
+      const int given = index < product.batches ? isa::load<int32_t>(product.ends + index) : length;
+      own_end_ =
+          warp_scan(clamped(given, before, length), [](int a, int b) { return greater(a, b); });
+      const int neighbours = isa::shuffle(own_end_, greater(lane() - 1, 0));
+      own_begin_ = lane() == 0 ? before : neighbours;
+    }
+    own_cut_ = {};
+    if (index < product.batches || has_zero_tail(product))
+      own_cut_ = cut_of(p, extent_of(p, index, own_begin_, own_end_));
+    own_end_tile_ = tiles_so_far_ +
+                    warp_scan(own_cut_.down * own_cut_.across, [](int a, int b) { return a + b; });
+    tiles_so_far_ = isa::shuffle(own_end_tile_, kWarpSize - 1);
+    groups_so_far_ += kWarpSize;
+  }
+
+  WF_DEVICE static bool has_zero_tail(const Product& product) {
+    return !product.accumulate &&
+           (product.ragged == Ragged::kRows || product.ragged == Ragged::kColumns);
+  }
+
+  WF_DEVICE static GemmTile extent_of(const GemmParams& p, int index, int begin, int end) {
+    const Product product = product_of(p, index);
+    const bool tail = index >= p.product.batches;
+    const auto first = [&](Ragged axis) { return p.product.ragged == axis ? begin : 0; };
+    const auto last = [&](Ragged axis, int size) { return p.product.ragged == axis ? end : size; };
+    return {.batch = tail ? 0 : index,
+            .row = first(Ragged::kRows),
+            .column = first(Ragged::kColumns),
+            .rows = last(Ragged::kRows, product.rows) - first(Ragged::kRows),
+            .columns = last(Ragged::kColumns, product.columns) - first(Ragged::kColumns),
+            .depth_begin = first(Ragged::kDepth),
+            .depth_end = tail ? 0 : last(Ragged::kDepth, product.depth),
+            .part = GemmTile::kWhole,
+            .biased = !tail};
+  }
+
+  WF_DEVICE static Cut cut_of(const GemmParams& p, const GemmTile& whole) {
+    const Product& product = p.product;
+    if (product.ragged == Ragged::kDepth && whole.depth_begin == whole.depth_end &&
+        product.accumulate && product.bias.data == nullptr) {
+      return {};
+    }
+    const auto down = ceil_div<unsigned>(whole.rows, p.schedule.tile_rows);
+    const auto across = ceil_div<unsigned>(whole.columns, p.schedule.tile_columns);
+    const bool by_rows = product.ragged == Ragged::kRows;
+    const auto share = ceil_div<unsigned>(by_rows ? whole.rows : whole.columns,
+                                          greater(by_rows ? down : across, 1));
+    return {static_cast<int>(down), static_cast<int>(across),
+            static_cast<int>(round_up(share, p.schedule.granule))};
+  }
+
+  int groups_so_far_ = 0;
+  int tiles_so_far_ = 0;
+  int own_begin_ = 0;
+  int own_end_ = 0;
+  int own_end_tile_ = 0;
+  Cut own_cut_ = {};
+};
+
+}  // namespace wavefit

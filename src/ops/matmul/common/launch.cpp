@@ -1,0 +1,32 @@
+#include "ops/matmul/common/launch.h"
+#include <cstring>
+
+namespace wavefit {
+
+MatrixStack repack(Gpu& gpu, const Step& step, const OperandForm& form, const MatrixStack& operand,
+                   int lines, int depth, void* workspace, const Submission& submission) {
+  const bool by_lines = form.by_lines();
+  const int runs = by_lines ? depth : lines;
+  const int64_t stride = copy_stride(form, lines, depth);
+  const MatrixStack to = {step.memory(workspace), form.batches > 1 ? runs * stride : 0, stride, 1};
+  gpu.launch(
+      step.launch,
+      RepackParams{by_lines ? operand.transposed() : operand, to, runs, by_lines ? lines : depth,
+                   copy_bytes(form, lines, depth) / 16, size_of(form.type)},
+      submission);
+  return by_lines ? to.transposed() : to;
+}
+
+void upload(Gpu& gpu, std::span<const std::byte> bytes, void* to, const Submission& submission) {
+  UploadParams params = {static_cast<uint64_t*>(to), 0, {}};
+  while (!bytes.empty()) {
+    const size_t size = lesser(bytes.size(), sizeof(params.words));
+    std::memcpy(params.words, bytes.data(), size);
+    params.count = static_cast<int64_t>(size / sizeof(uint64_t));
+    gpu.launch({"gemm_upload", {}, {kStridingThreads}}, params, submission);
+    params.to += params.count;
+    bytes = bytes.subspan(size);
+  }
+}
+
+}  // namespace wavefit

@@ -1,0 +1,55 @@
+// What the host passes to the kernels of the GEMM family.
+#pragma once
+
+#include "core/matrix.h"
+#include "ops/common/tiles.h"
+#include "ops/matmul/common/matmul.h"
+#include "ops/matmul/common/schedule.h"
+
+namespace wavefit {
+
+struct GemmParams {
+  Product product;  // with a list, only its count of batches and what all entries share
+  GemmSchedule schedule;
+  float* partial_sums;  // [splits, split_tiles, a tile laid out like the output]
+  const Product* list;  // on the device, with one batch in each entry; or null
+  Weight4bit weight;    // the left operand, for the kernels that decode it
+  Codebook codebook;
+  Encoding left_encoding;  // for the kernels of scaled products
+  Encoding right_encoding;
+  bool integer_parts;  // the partial sums are int32, and still to be scaled
+};
+
+// Copies lines of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.
+struct RepackParams {
+  MatrixStack from;
+  MatrixStack to;
+  int lines;
+  int length;
+  int64_t vectors;  // in all of `to`
+  int element_bytes;
+};
+
+// Bytes that reach the device as a kernel's argument, which a captured graph keeps a copy of.
+struct UploadParams {
+  static constexpr int kMostWords =
+      478;  // a launch takes 4 KB, of which AMD's runtime needs 256 bytes
+
+  uint64_t* to;
+  int64_t count;
+  uint64_t words[kMostWords];
+};
+
+// In both stacks, a row is a contiguous run.
+struct DecodePanelParams {
+  Weight4bit weight;
+  Codebook codebook;
+  int64_t first;     // element of the flattened weight
+  MatrixStack from;  // only its strides
+  MatrixStack to;
+  int runs;
+  int length;
+  FloatType type;
+};
+
+}  // namespace wavefit

@@ -1,0 +1,50 @@
+// What the main loops' planners share.
+#pragma once
+
+#include "ops/matmul/common/problem.h"
+#include "ops/matmul/common/schedule.h"
+#include "tuning/tuning.h"
+
+namespace wavefit {
+
+// Left, right, rows and columns are as the main loop sees them. Steps may copy the left and the
+// right operand before it, and add the parts of a split K after it.
+struct GemmPlan : Plan {
+  bool swapped = false;  // the main loop gets Product::transposed()
+  GemmSchedule schedule = {};
+};
+
+inline constexpr int64_t kMostPartialBytes = 30'000'000;  // a 4-bit workspace is at most 32 MB
+
+// The scaled loop takes the rest.
+inline bool portable_loop_takes(const GemmProblem& problem) {
+  return !problem.is_8_bit() && !problem.is_preshuffled();
+}
+
+// A main loop's tile in the caller's terms, which a plan's parameters and the tuning tables use.
+struct CallerTile {
+  int m;
+  int n;
+  int swapped;
+};
+
+CallerTile caller_tile(const GemmProblem& problem, bool swapped, int tile_rows, int tile_columns);
+
+// Whole tiles in one band, for the planner to adjust. Along a ragged axis the count is unused.
+GemmSchedule whole_tiles(const GemmProblem& problem, int tile_rows, int tile_columns);
+
+// Splits the last `tiles` into at most `splits` parts, each a whole number of steps.
+void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, int step_depth);
+
+// An operand's copy keeps its contiguous axis, or gets the depth as that. These give the distance
+// between its runs, in elements, and its size.
+int64_t copy_stride(const OperandForm& form, int lines, int depth);
+int64_t copy_bytes(const OperandForm& form, int lines, int depth);
+
+// Adds the step that reduces a split K through the workspace, if the schedule has one.
+void add_reduction(GemmPlan& plan);
+
+// `problem` is as the main loop sees it.
+void add_copies(GemmPlan& plan, const GemmProblem& problem, bool copies_left, bool copies_right);
+
+}  // namespace wavefit

@@ -1,0 +1,160 @@
+// Reads a product's operand as floats, along its depth, whatever its type and layout are.
+#pragma once
+
+#include "backends/cpu/byte_values.h"
+#include "backends/cpu/convert.h"
+#include "formats/preshuffle.h"
+#include "ops/common/cpu_dequant.h"
+#include "ops/matmul/common/matmul.h"
+
+namespace wavefit::cpu {
+
+class LineReader {
+ public:
+  static constexpr int kMostDepth = RunDecoder::kMaxRun;
+  static constexpr int kMostLines = 64;
+
+  // A buffer's padding also keeps lines out of each other's cache sets.
+  static constexpr int kPitch = sizeof(RunDecoder::Buffer) / sizeof(float);
+
+  // Some lines, and some of their depth.
+  struct Window {
+    int batch;
+    int64_t line;
+    int lines;
+    int64_t k;
+    int depth;
+  };
+
+  // `decoder` is null unless the operand is a 4-bit weight. Scales are left to the caller.
+  LineReader(const MatrixStack& stack, FloatType type, const Encoding& encoding,
+             const RunDecoder* decoder)
+      : stack_(stack),
+        type_(type),
+        byte_values_(byte_values(encoding.type)),
+        element_bytes_(byte_values_ == nullptr ? size_of(type) : 1),
+        preshuffled_(encoding.preshuffled),
+        decoder_(decoder) {}
+
+  // Whether neighbouring lines touch, so that it pays to read many at once.
+  [[nodiscard]] bool runs_across() const {
+    return stack_.row_stride == 1 && stack_.column_stride != 1;
+  }
+
+  // Leaves each line in a buffer of its own, followed by zeros up to a multiple of kDotMultiple.
+  // `starts` get where: at the buffer's beginning, except for a 4-bit weight.
+  void read(const Window& window, RunDecoder::Buffer* buffers, const float** starts) const {
+    const bool across = runs_across();
+    if (across) read_across(window, buffers);
+    for (int i = 0; i < window.lines; ++i) {
+      const int64_t first = stack_.index(window.batch, window.line + i, window.k);
+      float* values = buffers[i].values;
+      starts[i] = values;
+      if (preshuffled_) {
+        read_pieces(window, window.line + i, values);
+      } else if (!across) {
+        starts[i] = read_run(first, stack_.column_stride, window.depth, buffers[i]);
+      }
+      if (starts[i] == values)
+        std::fill(values + window.depth, values + round_up(window.depth, kDotMultiple), 0.0F);
+    }
+  }
+
+  // Many processors multiply subnormals a hundred times more slowly. So a line that was read, and
+  // has tiny values, grows by a power of two. Gives the factor that undoes it.
+  double amplify(RunDecoder::Buffer& line, int depth) const {
+    constexpr float kGain = 0x1p48F;
+    const bool may_be_tiny =
+        decoder_ == nullptr && byte_values_ == nullptr && type_ != FloatType::kFp16;
+    depth = round_up(depth, kDotMultiple);
+    if (!may_be_tiny || !loops_.has_tiny(line.values, depth)) return 1.0;
+    for (int i = 0; i < depth; ++i) {
+      // A subnormal's bits count steps of 2^-149, so it need not be multiplied as it is.
+      const auto bits = bit_cast<uint32_t>(line.values[i]);
+      const uint32_t subnormal = (bits & 0x7F800000U) == 0 ? bits & 0x7FFFFFFFU : 0;
+      const float steps = static_cast<float>(static_cast<int32_t>(subnormal)) * 0x1p-101F;
+      line.values[i] =
+          bit_cast<float>(bit_cast<uint32_t>(bit_cast<float>(bits ^ subnormal) * kGain) |
+                          bit_cast<uint32_t>(steps));
+    }
+    return 1.0 / kGain;
+  }
+
+ private:
+  const float* read_run(int64_t first, int64_t stride, int length,
+                        RunDecoder::Buffer& buffer) const {
+    if (decoder_ != nullptr) return decoder_->decode(first, length, buffer);
+    widen(static_cast<const uint8_t*>(stack_.data) + first * element_bytes_, stride, length,
+          buffer.values);
+    return buffer.values;
+  }
+
+  // A window of a preshuffled operand starts at a piece.
+  void read_pieces(const Window& window, int64_t line, float* values) const {
+    using preshuffle::kPieceBytes;
+    const uint8_t* piece =
+        static_cast<const uint8_t*>(stack_.data) +
+        window.batch * stack_.batch_stride * element_bytes_ +
+        preshuffle::offset(line, window.k * element_bytes_, stack_.row_stride * element_bytes_);
+    alignas(kPieceBytes) uint8_t run[2 * kMostDepth];
+    for (int byte = 0; byte < window.depth * element_bytes_;
+         byte += kPieceBytes, piece += preshuffle::kCellBytes)
+      std::memcpy(run + byte, piece, kPieceBytes);
+    widen(run, 1, window.depth, values);
+  }
+
+  void widen(const uint8_t* elements, int64_t stride, int length, float* values) const {
+    if (byte_values_ != nullptr) {
+      // NOLINTNEXTLINE(clang-analyzer-core.uninitialized.ArraySubscript): it takes 0 for a size.
+      for (int i = 0; i < length; ++i) values[i] = byte_values_[elements[i * stride]];
+      return;
+    }
+    with_type(type_, [&]<class T>(T) {
+      const T* source = reinterpret_cast<const T*>(elements);
+      int i = 0;
+      if (stride == 1 && sizeof(T) == 2) {
+        i = length / kDotMultiple * kDotMultiple;
+        loops_.widen(source, type_, i, values);
+      } else if (stride == 1) {
+        i = length;
+        std::memcpy(values, source, sizeof(T) * length);
+      }
+      for (; i < length; ++i) values[i] = to_float(source[i * stride]);
+    });
+  }
+
+  void read_across(const Window& window, RunDecoder::Buffer* buffers) const {
+    constexpr int kAhead = 16;  // each run lies in another page, where no prefetcher follows
+    RunDecoder::Buffer scratch[kTurnedRuns];
+    for (int k = 0; k < window.depth; k += kTurnedRuns) {
+      const float* runs[kTurnedRuns];
+      for (int i = 0; i < kTurnedRuns; ++i) {
+        const int64_t first =
+            stack_.index(window.batch, window.line, window.k + lesser(k + i, window.depth - 1));
+        if (k + i + kAhead < window.depth)
+          prefetch(first + kAhead * stack_.column_stride, window.lines);
+        runs[i] = read_run(first, 1, window.lines, scratch[i]);
+      }
+      loops_.turn(runs, window.lines, buffers[0].values + k, kPitch);
+    }
+  }
+
+  void prefetch(int64_t first, int length) const {
+    if (decoder_ != nullptr) {
+      decoder_->prefetch(first);
+      return;
+    }
+    const char* start = static_cast<const char*>(stack_.data) + first * element_bytes_;
+    for (int byte = 0; byte < length * element_bytes_; byte += 64) __builtin_prefetch(start + byte);
+  }
+
+  MatrixStack stack_;
+  FloatType type_;
+  const float* byte_values_;  // null unless the elements are 8-bit
+  int element_bytes_;
+  bool preshuffled_;
+  const RunDecoder* decoder_;
+  const InnerLoops& loops_ = inner_loops();
+};
+
+}  // namespace wavefit::cpu

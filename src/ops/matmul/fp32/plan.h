@@ -1,0 +1,17 @@
+// Plans the kernel that multiplies a 4-bit weight in fp32.
+//
+// The main loops round weights to the inputs' type. That cannot serve fp32 inputs, so there this
+// kernel runs alone. With fp16 inputs it follows a main loop, reads the weight's largest scale, and
+// ends at once unless that is outside fp16's range.
+#pragma once
+
+#include "backends/plan.h"
+#include "ops/matmul/common/problem.h"
+
+namespace wavefit {
+
+// Its steps may find the scales' maxima and put the result aside before the main loop, and the main
+// one follows that. There are none if the problem has no use for it.
+Plan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch);
+
+}  // namespace wavefit

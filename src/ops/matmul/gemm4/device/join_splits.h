@@ -1,0 +1,41 @@
+// Adds the partial sums of a split K in a fixed order, then the bias, and rounds once.
+#pragma once
+
+#include "ops/common/device/elements.h"
+#include "ops/common/tiles.h"
+#include "ops/matmul/gemm4/params.h"
+
+namespace wavefit {
+
+// The grid has a thread for each column along x, and a workgroup for each token along y.
+template <class T>
+struct Gemm4JoinSplits {
+  using Params = Gemm4TileParams;
+  static constexpr int kMaxThreads = kJoinThreads;
+  static constexpr int kMinResident = 1;
+
+  WF_DEVICE static void run(const Params& p) {
+    isa::let_next_kernel_start();
+    isa::wait_for_earlier_kernels();
+    const int column = isa::workgroup_x() * kMaxThreads + isa::thread_index();
+    const int token = isa::workgroup_y();
+    if (column >= p.n) return;
+    const float bias = load_bias(p.bias, column);
+    constexpr int kBatch = 8;
+    float total = 0.0F;
+    WF_NO_UNROLL
+    for (int first = 0; first < p.schedule.splits; first += kBatch) {
+      float parts[kBatch] = {};
+      WF_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i >= p.schedule.splits) continue;
+        parts[i] = isa::load<float>(p.partial_sums + ((first + i) * p.m + token) * p.n + column);
+      }
+      WF_UNROLL
+      for (const float part : parts) total += part;
+    }
+    isa::store(p.out.at<T>(token, column), round_to<T>(total + bias));
+  }
+};
+
+}  // namespace wavefit

@@ -1,0 +1,81 @@
+#include "ops/matmul/gemm4/launch.h"
+
+#include "ops/matmul/gemm4/params.h"
+
+namespace wavefit {
+namespace {
+
+// Rows past the tensor's end are slow to copy, so a box holds no more tokens than there are.
+BoxedRows token_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands) {
+  return {operands.a.data, operands.m, 2 * int64_t{operands.k}, 2 * operands.a.row_stride,
+          static_cast<int>(lesser(operands.m, plan.tile_tokens))};
+}
+
+// A row of the map holds a row of each of the first `phases`.
+BoxedRows weight_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands, int phases) {
+  const int64_t k = operands.k;
+  return {operands.weight.packed, ceil_div(operands.n - phases + 1, plan.phases),
+          ceil_div(phases * k, 2), plan.phases * k / 2, plan.schedule.group_rows};
+}
+
+void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled, void* workspace,
+                  const Submission& submission) {
+  const auto shifted = ShiftedTokens::of(tiled.k);
+  BoxedRows tokens = token_boxes(plan, tiled);
+  if (plan.has(Role::kPrepareB)) {
+    const Step& shift = plan.step(Role::kPrepareB);
+    void* copies = shift.memory(workspace);
+    gpu.launch(shift.launch,
+               ShiftTokensParams{tiled.a, static_cast<int>(tiled.m), tiled.k, shifted, copies},
+               submission);
+    tokens.data = copies;
+    tokens.row_bytes = tokens.stride_bytes = shifted.copy_bytes(1);
+    tokens.batches = shifted.copies();
+    tokens.batch_stride_bytes = shifted.copy_bytes(tiled.m);
+  }
+  const Gemm4WgmmaParams params = {tiled, gpu.map_tensor(weight_boxes(plan, tiled, plan.phases)),
+                                   gpu.map_tensor(tokens)};
+  if (plan.method == Gemm4Method::kWgmma) return gpu.launch(plan.main(), params, submission);
+  const int longer = tiled.n % plan.phases;
+  const TensorMap longer_map =
+      longer > 0 ? gpu.map_tensor(weight_boxes(plan, tiled, longer)) : TensorMap{};
+  gpu.launch(plan.main(), Gemm4PhasedParams{params, longer_map, shifted.step}, submission);
+}
+
+}  // namespace
+
+void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
+                  const Product& product, const Weight4bit& weight, void* workspace,
+                  const Submission& submission) {
+  if (!plan.has(Role::kMain)) return;
+  const Gemm4Operands operands = {
+      .a = product.activations(),
+      .weight = weight,
+      .bias = {product.bias.data, product.bias.row_stride, product.bias_type},
+      .out = {product.out.data, product.out.column_stride, product.out.row_stride},
+      .m = problem.m,
+      .n = product.batches * problem.n,
+      .k = problem.k,
+      .type = problem.type,
+      .transpose = problem.transpose};
+  const Gemm4Experts experts = {product.ends, problem.experts, problem.experts > 0 ? problem.n : 0,
+                                product.bias.batch_stride};
+  const Gemm4Params params = {operands, codebook(weight.code), plan.phases,
+                              problem.vector_activations};
+  if (plan.method == Gemm4Method::kSimt || plan.method == Gemm4Method::kUntransposed) {
+    gpu.launch(plan.main(), params, submission);
+    return;
+  }
+  const Gemm4TileParams tiled = {
+      params, plan.schedule,
+      plan.joins ? static_cast<float*>(plan.step(Role::kFinish).memory(workspace)) : nullptr,
+      experts};
+  if (plan.uses_wgmma()) {
+    launch_wgmma(gpu, plan, tiled, workspace, submission);
+  } else {
+    gpu.launch(plan.main(), tiled, submission);
+  }
+  if (plan.joins) gpu.launch(plan.step(Role::kFinish).launch, tiled, submission);
+}
+
+}  // namespace wavefit

@@ -1,0 +1,14 @@
+// Launches the small-M 4-bit kernels.
+#pragma once
+
+#include "backends/gpu.h"
+#include "ops/matmul/gemm4/plan.h"
+
+namespace wavefit {
+
+// `workspace` is aligned, and as large as the plan asks.
+void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
+                  const Product& product, const Weight4bit& weight, void* workspace,
+                  const Submission& submission);
+
+}  // namespace wavefit

@@ -1,0 +1,64 @@
+// What the host passes to the 4-bit GEMM kernels.
+#pragma once
+
+#include "arch/tensor_map.h"
+#include "core/matrix.h"
+#include "formats/bnb4.h"
+#include "ops/matmul/gemm4/config.h"
+#include "ops/matmul/gemm4/row_phases.h"
+
+namespace wavefit {
+
+// out[m, n] = a[m, k] x W + bias, where the weight is stored [n, k] if `transpose`, else [k, n].
+struct Gemm4Operands {
+  Matrix a;
+  Weight4bit weight;
+  Bias bias;
+  Matrix out;
+  int64_t m;
+  int n;
+  int k;
+  FloatType type;  // of a and out
+  bool transpose;
+};
+
+struct Gemm4Params : Gemm4Operands {
+  Codebook codebook;
+  int phases;               // see ops/matmul/gemm4/row_phases.h
+  bool vector_activations;  // rows of `a` are contiguous and start on 16 bytes
+};
+
+// The weight's rows are those of each expert in turn, and `ends` divides the tokens among them.
+struct Gemm4Experts {
+  const int32_t* ends;  // null if there are no experts
+  int count;
+  int rows;
+  int64_t bias_stride;
+};
+
+struct Gemm4TileParams : Gemm4Params {
+  TileSchedule schedule;
+  float* partial_sums;  // [splits, m, n] or PhasedSums; null if no kernel joins them
+  Gemm4Experts experts;
+};
+
+struct Gemm4WgmmaParams : Gemm4TileParams {
+  TensorMap weight_map;
+  TensorMap activation_map;
+};
+
+// A row of a weight's map is a row of each phase in turn.
+struct Gemm4PhasedParams : Gemm4WgmmaParams {
+  TensorMap longer_phases_map;  // for those that have one row more, and ends with the weight
+  int shift_step;               // of ShiftedTokens
+};
+
+struct ShiftTokensParams {
+  Matrix a;
+  int tokens;
+  int k;
+  ShiftedTokens shifted;
+  void* copies;
+};
+
+}  // namespace wavefit

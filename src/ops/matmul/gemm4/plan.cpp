@@ -1,0 +1,264 @@
+#include "ops/matmul/gemm4/plan.h"
+
+#include "core/error.h"
+#include "ops/common/tiles.h"
+#include "ops/matmul/common/matmul.h"
+#include "ops/matmul/gemm4/instances/simt.h"
+#include "ops/matmul/gemm4/row_phases.h"
+#include "ops/matmul/gemm4/search.h"
+#include "ops/matmul/gemm4/wgmma_config.h"
+
+namespace wavefit {
+namespace {
+
+// Each of these is a rule and its reason in one: null means that the rule does not apply.
+
+const char* why_simt(const Gemm4Problem& problem, const Arch& arch) {
+  if (!arch.has_mma) return "this architecture has no tensor-core 4-bit kernel";
+  if (problem.type == FloatType::kFp32) return "tensor cores would round fp32 activations";
+  if (!problem.aligned_weight) return "the packed bytes do not start on a 16-byte boundary";
+  if (problem.k == 0) return "K is 0, so the result is the bias";
+  return nullptr;
+}
+
+const char* why_ragged(const Gemm4Problem& problem) {
+  if (problem.k % 64 != 0)
+    return "K is not a multiple of 64, so scales are applied every 32 weights";
+  if (problem.block_size < 64) return "blocks of 32 need a scale every 32 weights";
+  if (!problem.vector_activations) return "rows of the activations are strided or unaligned";
+  return nullptr;
+}
+
+// Kernels stride over the tokens that the grid has no room for.
+Extent grid_over_tokens(int across, int64_t m, int tile_tokens, int threads, const Arch& arch) {
+  const int64_t room = lesser(arch.most_workgroups(threads) / across, kMaxGridY);
+  return {across, static_cast<int>(lesser(ceil_div(m, tile_tokens), room))};
+}
+
+// On RDNA3 and RDNA4, bitsandbytes found its kernel of this shape up to 3.5 times slower with such
+// a grid, for no known reason. One more workgroup, which finds no rows, cured it.
+bool wants_extra_workgroup(int across, const Gemm4Problem& problem, const Arch& arch) {
+  const bool enabled = problem.extra_workgroup == 0 ? arch.resonates : problem.extra_workgroup > 0;
+  return enabled && across >= 512 && across % 256 == 0;
+}
+
+constexpr Instance<Gemm4Variant> kSimt[] = {WF_GEMM4_SIMT(WF_INSTANCE)
+                                                WF_KERNELS_gemm4_simt_tall(WF_INSTANCE)};
+constexpr Instance<FloatType> kUntransposed[] = {WF_GEMM4_UNTRANSPOSED(WF_INSTANCE)};
+
+// More rows to a warp reuse the activations more, which fp32 needs, but leave fewer workgroups.
+SimtTile choose_simt(const Gemm4Problem& problem, const Arch& arch) {
+  const int tokens = problem.m == 1 ? 1 : 4;
+  // The cure for a resonant grid is known only for four rows to a workgroup.
+  if (problem.type != FloatType::kFp32 || arch.resonates) return {1, tokens};
+  const int64_t rows_per_unit = problem.n * ceil_div(problem.m, 4) / arch.compute_units;
+  if (tokens == 1 && rows_per_unit >= 96) return {8, 1};
+  return {rows_per_unit >= 24 ? 4 : 1, tokens};
+}
+
+Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
+  const SimtTile tile = choose_simt(problem, arch);
+  Gemm4Plan plan;
+  plan.phases = phase_count(problem.n, problem.k, kChunkElements);
+  plan.tile_tokens = tile.tokens;
+  plan.schedule.group_rows = SimtTile::kWarps * tile.rows;
+  const int groups = ceil_div(ceil_div(problem.n, plan.phases), plan.schedule.group_rows);
+  plan.has_extra_workgroup = wants_extra_workgroup(groups * plan.phases, problem, arch);
+  const int across = groups * plan.phases + (plan.has_extra_workgroup ? 1 : 0);
+  plan.add(Role::kMain,
+           {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens, tile.rows}),
+            .grid = grid_over_tokens(across, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
+            .threads = {SimtTile::kThreads},
+            .shared_bytes = NibbleTables::kBytes});
+  return plan;
+}
+
+Gemm4Plan plan_untransposed(const Gemm4Problem& problem, const Arch& arch) {
+  using Tile = UntransposedTile;
+  Gemm4Plan plan;
+  plan.method = Gemm4Method::kUntransposed;
+  plan.tile_tokens = Tile::kTokens;
+  plan.schedule.group_rows = Tile::kColumns;
+  plan.add(Role::kMain, {.kernel = kernel_for(kUntransposed, problem.type),
+                         .grid = grid_over_tokens(ceil_div(problem.n, Tile::kColumns), problem.m,
+                                                  Tile::kTokens, Tile::kThreads, arch),
+                         .threads = {Tile::kThreads},
+                         .shared_bytes = Tile::kSharedBytes});
+  return plan;
+}
+
+// Each wave of streaming workgroups pays for its start, which the persistent main loop pays once.
+// That is still less than shifting costs it, unless a phase has few rows.
+bool streaming_repays(const Gemm4Problem& experts, const Arch& arch) {
+  constexpr int kMostMeanTokens = 8;
+  constexpr int kLeastPhaseRows = 64;
+  if (experts.m > kMostMeanTokens * int64_t{experts.experts}) return false;
+  const int phases = phase_count(experts.n, experts.k, kWgmmaSpan);
+  const int phase_rows = ceil_div(experts.n, phases);
+  const int64_t fewest_workgroups =
+      lesser(experts.m, experts.experts) * phases * ceil_div(phase_rows, 16 * kWgmmaConsumerWarps);
+  return fewest_workgroups <= arch.compute_units ||
+         (experts.k % kChunkElements != 0 && phase_rows >= kLeastPhaseRows);
+}
+
+void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Plan& plan,
+                   const Arch& arch) {
+  const TileSchedule& schedule = plan.schedule;
+  text.parameters.insert(text.parameters.end(), {{"row_warps", schedule.warps.row_warps},
+                                                 {"slices", schedule.warps.slices},
+                                                 {"splits", schedule.splits},
+                                                 {"stages", schedule.stages}});
+  text.reasons.push_back(concat(
+      "16-bit activations go to the tensor cores, and ", plan.uses_wgmma() ? "wgmma" : "mma.sync",
+      plan.tuned_by == nullptr ? " with this tile has the least estimated time"
+                               : " multiplies them"));
+  if (plan.method == Gemm4Method::kRaggedMma) text.reasons.emplace_back(why_ragged(problem));
+  if (plan.has(Role::kPrepareB)) {
+    text.reasons.emplace_back(
+        "a first kernel copies the activations, aligned to meet each row of the weight");
+  }
+  if (problem.experts > 0) {
+    text.reasons.emplace_back(
+        "each expert has few tokens, so a workgroup finds its own and streams some of its rows");
+    return;
+  }
+  const int64_t workgroups = plan.main().grid.count();
+  text.reasons.push_back(concat("workgroups of ", schedule.group_rows, " weight rows fill ",
+                                100 * workgroups / round_up(workgroups, arch.compute_units),
+                                "% of ", ceil_div(workgroups, arch.compute_units), " x ",
+                                arch.compute_units, " compute units"));
+  if (schedule.splits > 1) {
+    text.reasons.push_back(concat("N is too small to fill the card with tall tiles, so K is split ",
+                                  schedule.splits, " ways and a second kernel adds the parts"));
+  } else if (plan.joins) {
+    text.reasons.emplace_back("a second kernel puts the rows' sums back in order");
+  }
+  if (problem.batch_invariant) {
+    text.reasons.emplace_back("batch_invariant fixes the order of the sums for every M");
+  }
+}
+
+Gemm4Problem gemm4_problem(const MatmulProblem& whole) {
+  return {.m = whole.columns,
+          .n = whole.rows,
+          .k = whole.depth,
+          .block_size = whole.format.value_or(WeightFormat()).group_size,
+          .type = whole.type,
+          .transpose = whole.transpose,
+          .batch_invariant = whole.wishes.batch_invariant,
+          .extra_workgroup = whole.extra_workgroup,
+          .aligned_weight = whole.aligned_weight,
+          .vector_activations = whole.vector_activations,
+          .experts = whole.op == MatmulOp::kGrouped ? whole.batches : 0};
+}
+
+bool takes_experts(const MatmulProblem& whole, const Arch& arch) {
+  if (!whole.is_4_bit() || whole.type == FloatType::kFp32 || whole.ragged != Ragged::kColumns ||
+      whole.accumulate || whole.out_type != whole.type || !whole.aligned_weight ||
+      whole.wishes.always_check || !whole.transpose || whole.columns == 0 ||
+      whole.depth > kMaxGemm4Extent || whole.batches > kMostStreamedExperts ||
+      int64_t{whole.batches} * whole.rows > kMaxGemm4Extent)
+    return false;
+  const Gemm4Problem problem = gemm4_problem(whole);
+  return can_phase(problem, arch) && streaming_repays(problem, arch);
+}
+
+}  // namespace
+
+const char* why_main_loops(const MatmulProblem& whole, const Arch& arch) {
+  const Gemm4Problem problem = gemm4_problem(whole);
+  // The most tokens for which streaming the weight once for every few of them is the quicker.
+  constexpr int kMostForTensorCores = 64;
+  constexpr int kMostForSimt = 8;
+  constexpr int kMostForSimtBesidePanels = 16;
+  constexpr int kDeepestPanel = 1 << 19;  // past this, 8 lines and 8 tokens overflow the workspace
+  if (!arch.is_gpu() || problem.type == FloatType::kFp32 || problem.m == 0 || problem.n == 0 ||
+      problem.k == 0 || problem.m > kMaxProductExtent)
+    return nullptr;
+  const bool on_tensor_cores = problem.transpose && why_simt(problem, arch) == nullptr;
+  const int stored_row = problem.transpose ? problem.k : problem.n;
+  const bool decodes_in_loop = problem.aligned_weight && stored_row % kChunkElements == 0;
+  const bool copies = !decodes_in_loop || problem.k % 8 != 0;
+  if (copies && problem.k > kDeepestPanel) return nullptr;
+  if (decodes_in_loop && !problem.transpose)
+    return "only the GEMM's main loops take an untransposed weight to the tensor cores";
+  if (problem.batch_invariant) {
+    return decodes_in_loop && !on_tensor_cores
+               ? "batch_invariant keeps every M on the GEMM's main loops"
+               : nullptr;
+  }
+  if (arch.has_wgmma && !decodes_in_loop) {
+    // The mma.sync kernels gather activations that the rows' phases leave unaligned.
+    int most = !on_tensor_cores ? 0 : problem.k % 8 != 0 ? 8 : 32;
+    if (on_tensor_cores && can_phase(problem, arch)) {
+      // Each workgroup reads all the tokens, which takes a phase of some height to repay.
+      const int phase_rows = problem.n / phase_count(problem.n, problem.k, kWgmmaSpan);
+      most = greater(2 * phase_rows, 32);
+    }
+    return problem.m > most ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
+  }
+  const int most_on_simt = decodes_in_loop ? kMostForSimt : kMostForSimtBesidePanels;
+  return problem.m > (on_tensor_cores ? kMostForTensorCores : most_on_simt)
+             ? "with this many tokens arithmetic is the limit, so the GEMM's main loops take over"
+             : nullptr;
+}
+
+std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& whole, const Arch& arch) {
+  const bool takes = whole.op == MatmulOp::kGemm4 ? why_main_loops(whole, arch) == nullptr
+                                                  : takes_experts(whole, arch);
+  return takes ? std::optional(gemm4_problem(whole)) : std::nullopt;
+}
+
+Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
+  if (!arch.is_gpu() || problem.m == 0 || problem.n == 0) return {};
+  if (!problem.transpose) return plan_untransposed(problem, arch);
+  if (why_simt(problem, arch) != nullptr) return plan_simt(problem, arch);
+  return plan_gemm4_tiles(problem, arch, problem.experts > 0 || why_ragged(problem) != nullptr);
+}
+
+Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
+  const Gemm4Plan plan = plan_gemm4(problem, arch);
+  Explanation text = outline(plan, arch, "gemm4");
+  if (!plan.has(Role::kMain)) return text;
+  text.parameters = {
+      {"tile_m", plan.tile_tokens}, {"tile_n", plan.schedule.group_rows}, {"phases", plan.phases}};
+  if (plan.method == Gemm4Method::kUntransposed) {
+    text.reasons.emplace_back(
+        "fp32, or few tokens and unaligned rows, leave an untransposed weight to a plain kernel");
+  } else if (plan.method == Gemm4Method::kSimt) {
+    text.reasons.emplace_back(why_simt(problem, arch));
+    text.parameters.push_back({"extra_workgroup", plan.has_extra_workgroup ? 1 : 0});
+    if (plan.has_extra_workgroup) {
+      text.reasons.push_back(concat("a grid of ", plan.main().grid.x - 1,
+                                    " is a multiple of 256, which resonates on AMD GPUs, so it "
+                                    "gets one extra, guarded workgroup"));
+    }
+  } else {
+    explain_tiles(text, problem, plan, arch);
+  }
+  if (plan.phases > 1) {
+    text.reasons.push_back(
+        concat("rows start at ", plan.phases,
+               " different offsets from a wide load's boundary, so each workgroup takes rows "
+               "that share one"));
+  }
+  return text;
+}
+
+TuningKey tuning_key(const Gemm4Problem& problem, const Arch& arch) {
+  TuningKey key = {
+      arch.name, arch.compute_units, tuning_op(problem), name_of(element_type(problem.type)), {},
+      {}};
+  if (problem.batch_invariant) return key;
+  key.shape = {problem.m, problem.n, problem.k};
+  Detail detail;
+  detail.add_if(problem.experts > 0, "4bit");
+  detail.add_if(problem.experts > 0, "groups=", problem.experts);
+  detail.add_if(problem.experts > 0, "streamed");
+  detail.add_if(problem.block_size < 64, "block=", problem.block_size);  // the rest plan alike
+  detail.add_if(!problem.vector_activations && problem.k % 8 == 0, "unaligned=a");
+  key.detail = detail.text();
+  return key;
+}
+
+}  // namespace wavefit

@@ -1,0 +1,58 @@
+// Plans the 4-bit GEMM.
+#pragma once
+
+#include <optional>
+
+#include "ops/matmul/common/problem.h"
+#include "ops/matmul/gemm4/config.h"
+#include "tuning/tuning.h"
+
+namespace wavefit {
+
+// Kernels index N and K in 32 bits, and these keep every grid within a launch's limits.
+inline constexpr int64_t kMaxGemm4Extent = int64_t{1} << 26;
+inline constexpr int64_t kMaxGemm4Rows = (int64_t{1} << 31) - 1;
+inline constexpr int64_t kMaxGemm4Outputs = int64_t{1} << 35;
+
+struct Gemm4Problem {
+  int64_t m;
+  int n;
+  int k;
+  int block_size;
+  FloatType type;
+  bool transpose;
+  bool batch_invariant;
+  int extra_workgroup;      // 1 or -1 overrides Arch::resonates
+  bool aligned_weight;      // the packed bytes start on 16
+  bool vector_activations;  // rows of `a` are contiguous, do not overlap and start on 16 bytes
+  int experts = 0;          // each with N rows, among which offsets divide the tokens
+
+  bool operator==(const Gemm4Problem&) const = default;
+};
+
+struct Gemm4Plan : Plan {
+  Gemm4Method method = Gemm4Method::kSimt;
+  bool has_extra_workgroup = false;
+  int phases = 1;
+  int tile_tokens = 1;
+  TileSchedule schedule = {};  // only group_rows, unless the method uses tensor cores
+  bool joins = false;          // the sums go through the workspace, to a second kernel
+
+  [[nodiscard]] bool uses_wgmma() const { return method >= Gemm4Method::kWgmma; }
+};
+
+// Why a product of wavefit_gemm_4bit goes to the main loops, or null if these kernels take it.
+const char* why_main_loops(const MatmulProblem& whole, const Arch& arch);
+
+// The problem as these kernels see it, or nothing if it is for the main loops.
+std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& whole, const Arch& arch);
+
+Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
+Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);
+
+inline const char* tuning_op(const Gemm4Problem& problem) {
+  return problem.experts > 0 ? "grouped" : "gemm4";
+}
+TuningKey tuning_key(const Gemm4Problem& problem, const Arch& arch);
+
+}  // namespace wavefit

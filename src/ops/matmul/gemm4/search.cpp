@@ -1,0 +1,266 @@
+#include "ops/matmul/gemm4/search.h"
+
+#include <cmath>
+#include <limits>
+#include <optional>
+
+#include "core/error.h"
+#include "ops/common/striding.h"
+#include "ops/common/tiles.h"
+#include "ops/matmul/gemm4/cost.h"
+#include "ops/matmul/gemm4/instances/mma.h"
+#include "ops/matmul/gemm4/instances/phased.h"
+#include "ops/matmul/gemm4/instances/wgmma.h"
+#include "ops/matmul/gemm4/mma_config.h"
+#include "ops/matmul/gemm4/row_phases.h"
+#include "ops/matmul/gemm4/wgmma_config.h"
+#include "tuning/tuning.h"
+
+namespace wavefit {
+namespace {
+
+constexpr Instance<Gemm4Variant> kCandidates[] = {
+    WF_GEMM4_MMA(WF_INSTANCE) WF_KERNELS_gemm4_wgmma(WF_INSTANCE) WF_GEMM4_PHASED(WF_INSTANCE)};
+constexpr Instance<FloatType> kReduce[] = {WF_GEMM4_REDUCE(WF_INSTANCE)};
+constexpr Instance<FloatType> kPhasedReduce[] = {WF_GEMM4_PHASED_REDUCE(WF_INSTANCE)};
+
+constexpr int kSplitCounts[] = {1, 2, 3, 4, 6, 8, 12, 16};
+constexpr int kSliceCounts[] = {1, 2, 3, 4, 6, 8, 12};
+constexpr int64_t kMaxPartialSumBytes = 16 << 20;
+constexpr int64_t kMaxShiftedTokenBytes = 15'000'000;
+constexpr int kMostPhasedTokens = 128;
+constexpr int kMostScattered = 1 << 15;  // results that are quicker to store singly than to join
+constexpr int kLeastGroupRows = 16;
+constexpr int kInvariantReferenceTokens = 32;
+
+// What fixes the order in which an unsplit row's products are added.
+struct SumOrder {
+  Gemm4Method method;
+  int slices;
+};
+
+int64_t shifted_token_bytes(const Gemm4Problem& problem) {
+  if (problem.vector_activations && problem.k % 8 == 0) return 0;
+  const auto shifted = ShiftedTokens::of(problem.k);
+  return shifted.copies() * shifted.copy_bytes(problem.m);
+}
+
+int64_t partial_sum_bytes(const Gemm4Problem& problem, Gemm4Method method, int splits) {
+  const int granule = method == Gemm4Method::kPhased ? PhasedSums::kTokens : 1;
+  return 4 * round_up(problem.m, granule) * problem.n * splits;
+}
+
+// Tokens that come at random leave some experts idle, and give a few more than one tile.
+int64_t likely_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
+  const auto tokens = static_cast<double>(problem.m);
+  const double busy = problem.experts * (1 - std::pow(1 - 1.0 / problem.experts, tokens));
+  const double further = (tokens - busy) / (2 * tile_tokens) * tokens / (busy * tile_tokens);
+  return lesser(static_cast<int64_t>(std::ceil(busy + further)), problem.m);
+}
+
+// Whatever the offsets are, and with the tokens past the last.
+int most_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
+  const int64_t padded = problem.m + int64_t{problem.experts + 1} * (tile_tokens - 1);
+  return static_cast<int>(lesser(padded / tile_tokens, problem.m));
+}
+
+class Search {
+ public:
+  Search(const Gemm4Problem& problem, const Arch& arch, std::optional<SumOrder> order,
+         Chooser& chooser)
+      : problem_(problem), arch_(arch), order_(order), chooser_(chooser) {}
+
+  Gemm4Plan cheapest(bool ragged) {
+    const Gemm4Variant* narrower = nullptr;
+    for (const auto& [kernel, candidate] : kCandidates) {
+      if (candidate.type != problem_.type) continue;
+      kernel_ = kernel;
+      const bool narrower_holds_all = narrower != nullptr && narrower->method == candidate.method &&
+                                      narrower->tokens >= problem_.m;
+      narrower = &candidate;
+      if (narrower_holds_all || (candidate.tokens == 8 && problem_.m > 8 && problem_.experts == 0))
+        continue;
+      if (problem_.experts > 0 && candidate.tokens > kMostExpertTokens) continue;
+      if (!suits(candidate.method, ragged)) continue;
+      if (order_ && order_->method != candidate.method) continue;
+      for (const int splits : kSplitCounts) {
+        if (splits > 1 && !may_join(candidate.method, splits)) break;
+        candidate.method >= Gemm4Method::kWgmma ? try_wgmma(candidate, splits)
+                                                : try_mma(candidate, splits);
+      }
+    }
+    if (!best_.has(Role::kMain)) {
+      fail(WAVEFIT_UNAVAILABLE, "no 4-bit GEMM fits in this device's ", arch_.shared_bytes,
+           " bytes of shared memory");
+    }
+    return best_;
+  }
+
+ private:
+  [[nodiscard]] bool suits(Gemm4Method method, bool ragged) const {
+    if (ragged)
+      return method ==
+             (can_phase(problem_, arch_) ? Gemm4Method::kPhased : Gemm4Method::kRaggedMma);
+    return method == Gemm4Method::kMma || (method == Gemm4Method::kWgmma && arch_.has_wgmma);
+  }
+
+  [[nodiscard]] bool may_join(Gemm4Method method, int splits) const {
+    return !problem_.batch_invariant && problem_.experts == 0 && problem_.m <= kMaxGridY &&
+           partial_sum_bytes(problem_, method, splits) <= kMaxPartialSumBytes;
+  }
+
+  // Deals the rows evenly over whole waves of workgroups that hold at most `most_rows` each.
+  // Gives nothing if a split would be empty.
+  [[nodiscard]] std::optional<Gemm4Plan> deal(const Gemm4Variant& candidate, int splits, int phases,
+                                              int step_depth, int most_rows) const {
+    const bool phased = candidate.method == Gemm4Method::kPhased;
+    const int longest_lead = (phased ? kWgmmaSpan : kChunkElements) - (problem_.k & -problem_.k);
+    const int depth = problem_.k + (phases > 1 ? longest_lead : 0);
+    const int split_depth = round_up(ceil_div(depth, splits), step_depth);
+    if ((splits - 1) * int64_t{split_depth} >= problem_.k) return std::nullopt;
+
+    const bool has_experts = problem_.experts > 0;
+    const int64_t token_tiles = has_experts ? likely_expert_tiles(problem_, candidate.tokens)
+                                            : ceil_div(problem_.m, candidate.tokens);
+    const int64_t copies = token_tiles * splits * phases;
+    const int64_t rows = ceil_div(problem_.n, phases);
+    const int64_t fewest = ceil_div(rows, most_rows);
+    const int64_t filling = round_up(fewest * copies, arch_.compute_units) / copies;
+    const int64_t group_rows = ceil_div(rows, lesser(filling, ceil_div(rows, kLeastGroupRows)));
+    const int64_t workgroups = ceil_div(rows, group_rows) * copies;
+    if (workgroups > std::numeric_limits<int>::max()) return std::nullopt;
+
+    Gemm4Plan plan;
+    plan.method = candidate.method;
+    plan.phases = phases;
+    plan.joins = splits > 1 || (phased && phases > 1 && problem_.m * problem_.n > kMostScattered &&
+                                may_join(candidate.method, 1));
+    plan.tile_tokens = candidate.tokens;
+    plan.schedule.token_tiles = has_experts ? 1 : static_cast<int>(token_tiles);
+    plan.schedule.splits = splits;
+    plan.schedule.group_rows = static_cast<int>(group_rows);
+    plan.schedule.split_depth = split_depth;
+    const auto down = static_cast<int>(has_experts ? token_tiles : 1);
+    plan.add(Role::kMain, {kernel_, {static_cast<int>(workgroups / down), down}, {}});
+    return plan;
+  }
+
+  void try_mma(const Gemm4Variant& candidate, int splits) {
+    const MmaTile tile = mma_tile(candidate.method, candidate.tokens);
+    const int phases = phase_count(problem_.n, problem_.k, tile.span());
+    for (int most_warps = 1; most_warps <= tile.max_warps; ++most_warps) {
+      auto plan = deal(candidate, splits, phases, tile.depth, most_warps * tile.rows);
+      if (!plan) continue;
+      const int row_warps = ceil_div(plan->schedule.group_rows, tile.rows);
+      if (row_warps != most_warps) continue;
+      for (const int slices : kSliceCounts) {
+        if (row_warps * slices > tile.max_warps) break;
+        const int steps = ceil_div(plan->schedule.split_depth, slices * tile.depth);
+        plan->schedule.warps = {row_warps, slices};
+        plan->schedule.stages = lesser(steps, tile.stages);
+        plan->main().threads = {32, row_warps, slices};
+        const MmaSharedMap map(tile, plan->schedule.warps, tokens_held(*plan));
+        consider(*plan, tile.depth, map.bytes(plan->schedule.stages));
+      }
+    }
+  }
+
+  void try_wgmma(const Gemm4Variant& candidate, int splits) {
+    const int phases = phase_count(problem_.n, problem_.k, kWgmmaSpan);
+    for (const int slices : {4, 2, 1}) {
+      const WarpGrid warps = {kWgmmaConsumerWarps / slices, slices};
+      auto plan = deal(candidate, splits, phases, kWgmmaDepth, 16 * warps.row_warps);
+      if (!plan) continue;
+      plan->schedule.warps = warps;
+      // More stages only delay the first one, except where one short ring feeds every warp.
+      plan->schedule.stages = slices == 1 && candidate.tokens < 64 ? 3 : 2;
+      plan->main().threads = {kWgmmaThreads};
+      const WgmmaSharedMap map(candidate.tokens, plan->schedule.group_rows, plan->schedule.stages);
+      consider(*plan, kWgmmaDepth, map.bytes(slices));
+    }
+  }
+
+  [[nodiscard]] int tokens_held(const Gemm4Plan& plan) const {
+    return static_cast<int>(lesser(problem_.m, plan.tile_tokens));
+  }
+
+  void consider(const Gemm4Plan& plan, int step_depth, int main_loop_bytes) {
+    const int slices = plan.schedule.warps.slices;
+    if (order_ && order_->slices != slices) return;
+    const int reserved = plan.uses_wgmma() ? WgmmaSharedMap::kBarrierBytes : 0;
+    const SumMap sums(plan.schedule.group_rows, tokens_held(plan));
+    const int shared_bytes = greater(main_loop_bytes, reserved + sums.bytes(slices));
+    if (shared_bytes > arch_.shared_bytes) return;
+    const double time = estimate_microseconds(problem_, plan, step_depth, arch_);
+    if (!chooser_.prefers(plan.main().kernel,
+                          {{"row_warps", plan.schedule.warps.row_warps},
+                           {"slices", slices},
+                           {"splits", plan.schedule.splits}},
+                          time))
+      return;
+    best_ = plan;
+    best_.main().shared_bytes = shared_bytes;
+  }
+
+  const Gemm4Problem& problem_;
+  const Arch& arch_;
+  std::optional<SumOrder> order_;
+  Chooser& chooser_;
+  const char* kernel_ = nullptr;  // of the candidate that is being tried
+  Gemm4Plan best_;
+};
+
+void add_gemm4_helpers(Gemm4Plan& plan, const Gemm4Problem& problem) {
+  const bool phased = plan.method == Gemm4Method::kPhased;
+  if (plan.joins) {
+    const auto down = static_cast<int>(ceil_div(problem.m, phased ? PhasedSums::kTokens : 1));
+    plan.add(Role::kFinish,
+             {.kernel = kernel_for(phased ? kPhasedReduce : kReduce, problem.type),
+              .grid = {ceil_div(problem.n, kJoinThreads), down},
+              .threads = {kJoinThreads}},
+             partial_sum_bytes(problem, plan.method, plan.schedule.splits));
+  }
+  if (const int64_t bytes = phased ? shifted_token_bytes(problem) : 0; bytes > 0) {
+    const int64_t vectors = ShiftedTokens::of(problem.k).copy_bytes(problem.m) / 16;
+    plan.add(Role::kPrepareB, striding_launch("gemm4_shift_tokens", vectors), bytes);
+  }
+}
+
+}  // namespace
+
+// Every phase must have a row, or a map's rows would not all start on 16 bytes.
+bool can_phase(const Gemm4Problem& problem, const Arch& arch) {
+  if (!arch.has_wgmma || problem.block_size < kWgmmaSpan || problem.n < kWgmmaSpan ||
+      problem.batch_invariant || (problem.experts == 0 && problem.m > kMostPhasedTokens) ||
+      shifted_token_bytes(problem) > kMaxShiftedTokenBytes)
+    return false;
+  // With more tokens, results that no kernel joins are too slow to store.
+  return problem.experts > 0 || problem.m <= 32 ||
+         partial_sum_bytes(problem, Gemm4Method::kPhased, 1) <= kMaxPartialSumBytes;
+}
+
+Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {
+  std::optional<SumOrder> order;
+  if (problem.batch_invariant) {
+    Gemm4Problem reference = problem;
+    reference.m = kInvariantReferenceTokens;
+    Chooser by_estimate;
+    const Gemm4Plan model = Search(reference, arch, std::nullopt, by_estimate).cheapest(ragged);
+    order = {model.method, model.schedule.warps.slices};
+  }
+  Gemm4Plan plan = tuned(problem, arch, [&](Chooser& chooser) {
+    return Search(problem, arch, order, chooser).cheapest(ragged);
+  });
+
+  // An early launch would put two workgroups on a compute unit that happens to be free, and leave
+  // another idle. Asking for over half of the shared memory keeps a single wave one to a unit.
+  Launch& main = plan.main();
+  if (arch.launches_early && main.grid.count() <= arch.compute_units) {
+    main.shared_bytes = greater(main.shared_bytes, arch.shared_bytes / 2 + 512);
+  }
+  if (problem.experts > 0) main.grid.y = most_expert_tiles(problem, plan.tile_tokens);
+  add_gemm4_helpers(plan, problem);
+  return plan;
+}
+
+}  // namespace wavefit

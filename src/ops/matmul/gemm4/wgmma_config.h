@@ -1,0 +1,67 @@
+// The shared-memory map of the Hopper 4-bit GEMM.
+#pragma once
+
+#include "arch/tensor_map.h"
+#include "ops/matmul/gemm4/config.h"
+
+namespace wavefit {
+
+inline constexpr int kWgmmaConsumerWarps = 16;
+inline constexpr int kWgmmaThreads = 32 * (kWgmmaConsumerWarps + 4);
+inline constexpr int kWgmmaRows = 64;                 // of the weight, for each warpgroup
+inline constexpr int kWgmmaDepth = 2 * kBoxRowBytes;  // along K, in one step
+inline constexpr int kWgmmaSpan = kBoxRowBytes / 2;  // weights under one scale, and in one box of a
+inline constexpr int kWgmmaSpans = kWgmmaDepth / kWgmmaSpan;
+inline constexpr int kWgmmaMaxStages = 8;
+
+// With experts, a thread reads each one's offset, and one more takes the tokens after the last.
+inline constexpr int kMostStreamedExperts = kWgmmaThreads - 1;
+inline constexpr int kMostExpertTokens = 16;  // in a tile
+
+// First come the barriers, then the tables, then each slice's ring of stages. A stage has a box of
+// weights, a box of activations for each span, and the decoded scales.
+class WgmmaSharedMap {
+ public:
+  // The sums must not overwrite these. The hardware keeps a barrier's state elsewhere too, and
+  // writes it back whenever another process preempts the kernel.
+  static constexpr int kBarrierBytes = kBoxAlignment;
+  static constexpr int kScratch = 4 * kWgmmaMaxStages * 16;  // the rest of them, after four slices'
+
+  // The scales of 16 rows: for each span and each of 8 rows, that row's and the one 8 below.
+  static constexpr int kWarpScaleBytes = 16 * kWgmmaSpans * 4;
+
+  WF_HOST_DEVICE constexpr WgmmaSharedMap(int tile_tokens, int group_rows, int stages, int base = 0)
+      : base_(base),
+        stages_(stages),
+        weight_bytes_(round_up(group_rows, 16) * kBoxRowBytes),
+        box_bytes_(tile_tokens * kBoxRowBytes),
+        stage_bytes_(
+            round_up(scales() + ceil_div(group_rows, 16) * kWarpScaleBytes, kBoxAlignment)) {}
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int full_barrier(int slice, int stage) const {
+    return base_ + (slice * kWgmmaMaxStages + stage) * 16;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int empty_barrier(int slice, int stage) const {
+    return full_barrier(slice, stage) + 8;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int stage(int slice, int stage) const {
+    return base_ + kBarrierBytes + DecodeTables::kBytes + (slice * stages_ + stage) * stage_bytes_;
+  }
+
+  // Offsets in a stage, whose weights come first.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int activations(int span) const {
+    return weight_bytes_ + span * box_bytes_;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int scales() const { return activations(kWgmmaSpans); }
+
+  [[nodiscard]] constexpr int bytes(int slices) const { return stage(slices, 0) - base_; }
+
+ private:
+  int base_;
+  int stages_;
+  int weight_bytes_;
+  int box_bytes_;
+  int stage_bytes_;
+};
+
+}  // namespace wavefit

@@ -1,0 +1,217 @@
+// The constants are microseconds on an H100, fitted to the times of about 2400 plans of 100 shapes.
+// The plan that they choose is 1 to 3% slower than the best that was timed on average, and 24% at
+// worst. Those of copying and mma.sync come from a few shapes.
+#include "ops/matmul/hopper/cost.h"
+
+#include <cmath>
+
+#include "ops/matmul/hopper/plan.h"
+
+namespace wavefit {
+namespace {
+
+struct SourceCosts {
+  double least_step;
+  double narrow_factor;  // on that, alone on a unit
+  double shared_factor;  // with two workgroups on a unit
+  double step_per_column;
+  double element_bytes;
+  double fetch_factor;  // on its requests to L2
+  double memory_factor;
+};
+
+// In the order of LeftSource.
+constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
+                                    {0.58, 1.0, 1.75, 0.0028, 2.0, 2.2, 1.13},
+                                    {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
+                                    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0}};
+constexpr double kWarpStepPerColumn = 0.0046;
+constexpr double kRealignedLinesFactor = 1.25;  // on a wide tile's least step
+constexpr double kUnpairedLinesFactor = 1.1;    // in memory, since neighbours' boxes overlap
+constexpr double kPromotedStepPerColumn = 0.00273;
+constexpr double kLeastPromotedStep = 0.267;
+constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06, 1.11};  // in the order of BlockScales
+constexpr double kStepPerByte = 10.6e-6;                          // from L2, with every unit asking
+constexpr double kCopyLatency = 1.28;
+constexpr double kTile = 1.22;
+constexpr double kStart = 2.0;
+constexpr double kEarlyStart = 1.4;  // saved where the next kernel has room beside this one
+constexpr double kClusterStart = 0.3;
+constexpr double kStorePerColumn = 0.004;
+constexpr double kColumnMajorFactor = 1.5;
+constexpr double kJoin = 1.33;
+constexpr double kJoinPerByte = 0.49e-6;
+constexpr double kClusterJoinPerColumn = 0.0129;
+constexpr double kClusterJoinPerPart = 0.132;
+constexpr double kLargeCluster = 0.7;  // of more than four
+constexpr double kMemoryFactor = 1.15;
+constexpr double kSecondRead = 0.25;   // of an operand that several workers read, from memory
+constexpr double kEarlyFetch = 0.972;  // on the time in memory
+constexpr double kEarlyFetchWhenFull = 0.916;  // with most units running two workgroups
+constexpr double kCopy = 2.0;
+
+// Two limits overlap, but not wholly.
+double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
+
+class Estimate {
+ public:
+  Estimate(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch)
+      : problem_(problem),
+        plan_(plan),
+        schedule_(plan.schedule),
+        shape_(plan.shape),
+        arch_(arch),
+        source_(kSources[static_cast<int>(shape_.source)]),
+        workgroups_(plan.main().grid.x),
+        workers_(workgroups_ / shape_.cluster),
+        per_unit_(ceil_div(workgroups_, arch.compute_units)),
+        busiest_(shape_.joins ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
+                              : per_unit_),
+        width_(lesser(schedule_.tile_columns, problem.columns)) {}
+
+  [[nodiscard]] double total() const {
+    const int batches = problem_.left.batches;
+    const int used =
+        problem_.ragged == Ragged::kColumns ? lesser(batches, problem_.columns) : batches;
+    const double left = source_.element_bytes * narrowing() * problem_.rows * problem_.depth * used;
+    const double right =
+        2.0 * narrowing() * problem_.columns * problem_.depth * problem_.right.batches;
+    const double out = 2.0 * problem_.rows * problem_.columns *
+                       (problem_.ragged == Ragged::kColumns ? 1 : problem_.batches);
+    const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
+    const double memory = problem_.is_grouped() ? (problem_.list ? 0.0 : moving(left + right + out))
+                                                : dense_memory(left, right, out);
+    double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
+                  kClusterStart * (shape_.cluster - 1) +
+                  kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
+    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kEarlyStart;
+    if (plan_.has(Role::kFinish)) {
+      time += kJoin + kJoinPerByte * 4 * lesser(schedule_.tile_rows, problem_.rows) * width_ *
+                          schedule_.split_tiles * schedule_.splits;
+    }
+    if (shape_.joins)
+      time += kClusterJoinPerColumn * width_ + kClusterJoinPerPart * schedule_.splits +
+              (schedule_.splits > 4 ? kLargeCluster : 0.0);
+    if (plan_.has(Role::kPrepareA)) time += kCopy + moving(2 * left * batches / used);
+    if (plan_.has(Role::kPrepareB)) time += kCopy + moving(2 * right);
+    return time;
+  }
+
+ private:
+  // A step of 8-bit operands is twice as deep, for the same bytes and time.
+  [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
+
+  [[nodiscard]] bool realigns_lines() const {
+    return shape_.source == LeftSource::kRealigned && problem_.left.by_lines();
+  }
+
+  [[nodiscard]] double moving(double bytes) const {
+    return kMemoryFactor * bytes / arch_.bytes_per_us;
+  }
+
+  [[nodiscard]] double dense_memory(double left, double right, double out) const {
+    const double again = (schedule_.across > 1 ? left : 0) + (schedule_.down > 1 ? right : 0);
+    double time = moving(source_.memory_factor * (left + right + out) + kSecondRead * again);
+    if (realigns_lines() && shape_.cluster == 1) time *= kUnpairedLinesFactor;
+    if (shape_.early_steps == 0 || left < right) return time;
+    return time * (2 * workgroups_ > 3 * arch_.compute_units ? kEarlyFetchWhenFull : kEarlyFetch);
+  }
+
+  [[nodiscard]] double tile(int columns, double depth) const {
+    const int rows = lesser(problem_.rows, HopperTile::kRows);
+    double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
+                      (rows > 64 ? 1.0 : 0.5);
+    double least = source_.least_step;
+    if (shape_.narrow && shape_.source != LeftSource::kBoxes)
+      multiply = kWarpStepPerColumn * round_up(columns, 8);
+    if (promotes(problem_)) {
+      const double factor = kBlockScaleFactors[static_cast<int>(shape_.block_scales)];
+      multiply = factor * kPromotedStepPerColumn *
+                 promoted_loops(problem_, shape_.block_scales, shape_.narrow).width_for(columns);
+      least = factor * kLeastPromotedStep;
+    }
+    if (realigns_lines() && !shape_.narrow) least *= kRealignedLinesFactor;
+    // Two workgroups of a narrow kernel may land on one unit, unless the kernel before it is
+    // ending.
+    const bool crowds = shape_.narrow && shape_.early_steps == 0 && !problem_.is_grouped();
+    const int sharing = crowds ? 2 : busiest_;
+    multiply *= sharing;
+    if (shape_.narrow) least *= busiest_ > 1 ? source_.shared_factor : source_.narrow_factor;
+    // Where lines are contiguous, a box takes its whole time however few of them there are.
+    const int copied =
+        problem_.right.by_lines() ? round_up(columns, HopperTile::kBoxLines) : columns;
+    const double bytes = HopperTile::kDepth * (rows * source_.element_bytes * source_.fetch_factor +
+                                               2.0 * copied / shape_.cluster);
+    const double fetch = kStepPerByte * bytes * sharing * lesser(workgroups_, arch_.compute_units) /
+                         arch_.compute_units;
+    const bool holds_a_slot = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
+    const int slots =
+        lesser(shape_.left.slots * left_slot_steps(problem_, shape_), shape_.right.slots);
+    const double latency = kCopyLatency / (slots - (holds_a_slot ? 1 : 0));
+    return kTile + greater(overlapped(overlapped(multiply, least), fetch), latency) *
+                       std::ceil(depth * narrowing() / HopperTile::kDepth);
+  }
+
+  [[nodiscard]] double dense_loop() const {
+    const int edge = problem_.columns - (schedule_.across - 1) * schedule_.tile_columns;
+    // The narrow tiles come last, unless a band mixes them with others.
+    const bool edge_is_last = problem_.batches == 1 && (schedule_.across - 1) % schedule_.band == 0;
+    const auto last = [&](int tiles, double depth) {
+      return tile(edge_is_last && tiles <= schedule_.down ? edge : width_, depth);
+    };
+    const int rounds = schedule_.whole_tiles / workers_;
+    const int left_over = schedule_.whole_tiles % workers_;
+    double time = rounds * tile(width_, problem_.depth) +
+                  (left_over > 0 ? last(left_over, problem_.depth) : 0.0);
+    // A long product runs at the card's power limit, so idle units give about half their time back.
+    if (rounds >= 4) {
+      const double room = static_cast<double>(ceil_div(schedule_.whole_tiles, workers_)) *
+                          arch_.compute_units * per_unit_;
+      time *= (1.0 + static_cast<double>(schedule_.whole_tiles) * shape_.cluster / room) / 2;
+    }
+    return time + ceil_div(schedule_.split_tiles * schedule_.splits, workers_) *
+                      last(schedule_.split_tiles, schedule_.split_depth);
+  }
+
+  // The host does not know the groups' sizes, so this takes a spread of them around the mean.
+  [[nodiscard]] double grouped_loop() const {
+    constexpr double kSpread[] = {0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.2, 4.0};
+    const double groups = problem_.batches;
+    const double rows =
+        problem_.list ? static_cast<double>(problem_.list->rows) / groups : problem_.rows;
+    const double depth =
+        problem_.ragged == Ragged::kDepth ? problem_.depth / groups : problem_.depth;
+    double work = 0;
+    double longest = 0;
+    for (const double factor : kSpread) {
+      double columns =
+          problem_.list ? static_cast<double>(problem_.list->columns) / groups : problem_.columns;
+      if (problem_.ragged == Ragged::kColumns) columns = lesser(columns * factor / groups, columns);
+      const double across = std::ceil(columns / schedule_.tile_columns);
+      longest = tile(static_cast<int>(std::ceil(columns / across)), depth);
+      work += longest * across * lesser(columns, 1.0) * std::ceil(rows / schedule_.tile_rows) *
+              groups / std::size(kSpread);
+    }
+    return greater(work / workers_ + longest / 2, longest);
+  }
+
+  const GemmProblem& problem_;
+  const HopperPlan& plan_;
+  const GemmSchedule& schedule_;
+  const HopperShape& shape_;
+  const Arch& arch_;
+  const SourceCosts& source_;
+  int workgroups_;
+  int workers_;
+  int per_unit_;
+  int busiest_;  // workgroups on one unit, since clusters cannot use them all
+  int width_;
+};
+
+}  // namespace
+
+double hopper_microseconds(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch) {
+  return Estimate(problem, plan, arch).total();
+}
+
+}  // namespace wavefit

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/matmul/hopper/instances/forms.h"
+
+// clang-format off
+#define WF_KERNELS_hopper_dense(X)                             \
+  WF_HOPPER_FORMS(X, gemm_hopper, BoxedLeft, kBoxes, d, false) \
+  WF_HOPPER_FORMS(X, gemm_hopper, BoxedLeft, kBoxes, l, true)
+// clang-format on

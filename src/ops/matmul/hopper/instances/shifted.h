@@ -1,0 +1,8 @@
+#pragma once
+
+#include "ops/matmul/hopper/instances/forms.h"
+
+// clang-format off
+#define WF_KERNELS_hopper_shifted(X) \
+  WF_HOPPER_FORMS(X, gemm_hopper_shifted, ShiftedLeft, kShifted, d, false)
+// clang-format on

@@ -1,0 +1,372 @@
+#include "ops/matmul/hopper/plan.h"
+
+#include <bit>
+
+#include "core/error.h"
+#include "ops/matmul/hopper/cost.h"
+#include "ops/matmul/hopper/instances/4bit.h"
+#include "ops/matmul/hopper/instances/8bit.h"
+#include "ops/matmul/hopper/instances/dense.h"
+#include "ops/matmul/hopper/instances/realigned.h"
+#include "ops/matmul/hopper/instances/shifted.h"
+#include "tuning/tuning.h"
+
+namespace wavefit {
+namespace {
+
+struct Choice {
+  LeftSource source;
+  int width;
+  int cluster;
+  int per_unit;  // workgroups on a compute unit
+  bool narrow;
+};
+
+BlockScales block_scales_of(const GemmProblem& problem, int width) {
+  if (problem.scale_kind != ScaleKind::kBlocks) return BlockScales::kNone;
+  if (problem.left.line_shift != 0) return BlockScales::kByColumn;
+  const bool within_blocks =
+      width >= problem.columns || std::has_single_bit(static_cast<unsigned>(width));
+  return within_blocks ? BlockScales::kByRow : BlockScales::kStraddling;
+}
+
+// The copy engine cannot start a box at any element of a contiguous axis, so that may not be
+// ragged.
+bool can_run(const GemmProblem& problem, LeftSource source) {
+  if (problem.ragged == Ragged::kRows) return false;
+  if (problem.right.preshuffled && !problem.is_8_bit()) return false;
+  if (problem.is_8_bit()) return source == LeftSource::kBoxes;
+  if (problem.ragged == Ragged::kColumns && problem.right.by_lines()) return false;
+  if (problem.ragged == Ragged::kDepth)
+    return source == LeftSource::kBoxes && problem.left.by_lines() && problem.right.by_lines();
+  if (problem.is_4_bit())
+    return source == (problem.left.aligned ? LeftSource::kFourBit : LeftSource::kShifted) &&
+           !problem.right.by_lines();
+  if (source == LeftSource::kRealigned)
+    return !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither &&
+           !problem.left.far_batches &&
+           (problem.left.by_lines() ? problem.depth : problem.rows) >= kPhases;
+  return source == LeftSource::kBoxes;
+}
+
+// The copy engine checks bounds at no cost, so forcing checks means the other loop.
+bool is_for_hopper(const GemmProblem& problem, const Arch& arch) {
+  return arch.has_wgmma && problem.depth > 0 &&
+         !(problem.wishes.always_check && portable_loop_takes(problem));
+}
+
+constexpr Instance<HopperVariant> kInstances[] = {
+    // clang-format off
+    WF_KERNELS_hopper_dense(WF_INSTANCE)
+    WF_KERNELS_hopper_realigned(WF_INSTANCE)
+    WF_KERNELS_hopper_4bit(WF_INSTANCE)
+    WF_KERNELS_hopper_shifted(WF_INSTANCE)
+    WF_KERNELS_hopper_8bit(WF_INSTANCE)
+    // clang-format on
+};
+
+const char* kernel_of(const GemmProblem& problem, LeftSource source, bool narrow) {
+  return kernel_for(kInstances,
+                    {problem.left.type, problem.right.type, source, narrow, problem.left.by_lines(),
+                     problem.right.by_lines(), promotes(problem)});
+}
+
+RingShape ring_of_boxes(int lines, int box_lines) {
+  return {2, round_up(round_up(lines, box_lines) * kBoxRowBytes, kBoxAlignment), box_lines};
+}
+
+// Rows past a tensor's end are slow to copy, so a box holds no more lines than there are.
+RingShape left_ring(const GemmProblem& problem, const Choice& choice) {
+  const LeftSource source = choice.source;
+  if (source == LeftSource::kRealigned)
+    return {3, kPhases * RealignedSlot{problem.left.by_lines(), choice.narrow}.box_bytes(), 0};
+  if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
+  if (source == LeftSource::kShifted)
+    return {2, problem.left.by_lines() ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes, 0};
+  const int lines =
+      problem.left.preshuffled ? HopperTile::kRows : lesser(problem.rows, HopperTile::kRows);
+  RingShape ring = ring_of_boxes(lines, problem.left.by_lines() ? HopperTile::kBoxLines : lines);
+  if (problem.scale_kind == ScaleKind::kBlocks) ring.slot_bytes += HopperShape::kBlockScaleBytes;
+  return ring;
+}
+
+RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
+  const int lines = lesser(problem.columns, choice.width);
+  if (problem.right.by_lines()) return ring_of_boxes(lines, HopperTile::kBoxLines);
+  if (problem.right.preshuffled) return ring_of_boxes(choice.width, choice.width);
+  if (problem.ragged == Ragged::kColumns)
+    return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
+  return ring_of_boxes(lines, choice.cluster > 1 ? choice.width / choice.cluster : lines);
+}
+
+// The driver keeps 1 KB for each workgroup.
+int room_for(const HopperShape& shape, const Arch& arch) {
+  return shape.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
+}
+
+// Each slot in turn goes to the ring that holds fewer steps, for as long as one fits.
+HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
+                      const GemmSchedule& schedule, const Arch& arch) {
+  HopperShape shape = {
+      .source = choice.source,
+      .cluster = choice.cluster,
+      .narrow = choice.narrow,
+      .block_scales = block_scales_of(problem, choice.width),
+      .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.right.type)),
+      .left = left_ring(problem, choice),
+      .right = right_ring(problem, choice),
+      .balances = false,
+      .streams_out = problem.is_grouped()};
+  if (!problem.is_grouped() && problem.batches == 1) {
+    shape.left.read_once = schedule.across == 1 && schedule.down > 1;
+    shape.right.read_once = schedule.down == 1 && schedule.across > 1;
+  }
+  // With so few tokens, nearly every group is one tile across.
+  if (problem.ragged == Ragged::kColumns && choice.narrow)
+    shape.left.read_once = problem.columns <= 8 * problem.batches;
+  // Shifting a slot takes about as long as multiplying half of it.
+  const int slot_steps =
+      left_slot_steps(problem, shape) / (choice.source == LeftSource::kShifted ? 2 : 1);
+  const int room = room_for(shape, arch);
+  const auto grow = [&](RingShape& ring) {
+    const bool fits = ring.slots < RingShape::kMostSlots && shape.bytes() + ring.slot_bytes <= room;
+    if (fits) ++ring.slots;
+    return fits;
+  };
+  while (shape.left.slots * slot_steps < shape.right.slots
+             ? grow(shape.left) || grow(shape.right)
+             : grow(shape.right) || grow(shape.left)) {
+  }
+  return shape;
+}
+
+// As few workers as take no more rounds, so that all end together.
+int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int most) {
+  if (problem.is_grouped())
+    return static_cast<int>(
+        lesser(problem.most_tiles(schedule.tile_rows, schedule.tile_columns), most));
+  if (schedule.whole_tiles > 0 && schedule.splits > 1) return most;
+  return ceil_div(schedule.pieces(), ceil_div(schedule.pieces(), most));
+}
+
+// Every part needs a workgroup of its own, and room in its rings.
+bool can_join(const GemmProblem& problem, const HopperPlan& plan, int per_unit, const Arch& arch) {
+  const GemmSchedule& schedule = plan.schedule;
+  const HopperShape& shape = plan.shape;
+  const int part_bytes = ceil_div(HopperTile::kConsumerWarps, schedule.splits) *
+                         (schedule.splits - 1) *
+                         HopperShape::joined_part_bytes(schedule.tile_columns);
+  return has_cluster_join(shape.narrow, shape.source != LeftSource::kBoxes,
+                          problem.right.by_lines()) &&
+         shape.cluster == 1 && schedule.whole_tiles == 0 &&
+         schedule.splits <= HopperShape::kMostJoined &&
+         schedule.pieces() <= per_unit * units_for_clusters(schedule.splits, arch) &&
+         part_bytes <= shape.left.bytes() + shape.right.bytes();
+}
+
+// Only a narrow kernel has room to start beside the one before it. More steps than memory can bring
+// between the two would only hold up the earlier one.
+int early_steps_of(const GemmProblem& problem, const HopperPlan& plan) {
+  const HopperShape& shape = plan.shape;
+  const bool fetches = shape.narrow && shape.source == LeftSource::kBoxes &&
+                       !problem.left.by_lines() && !problem.is_grouped() &&
+                       !plan.has(Role::kFinish) && !plan.has(Role::kPrepareA) &&
+                       plan.schedule.pieces() * shape.cluster <= plan.main().grid.x;
+  return fetches ? 2 : 0;
+}
+
+class Search {
+ public:
+  Search(const Arch& arch, Chooser& chooser, HopperPlan& best)
+      : arch_(arch), chooser_(chooser), best_(best) {}
+
+  // `problem` is as the loop would see it.
+  void consider(const GemmProblem& problem, bool swapped) {
+    const int widest = lesser(round_up(problem.columns, HopperTile::kWidthStep), HopperTile::kWide);
+    for (const LeftSource source :
+         {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit, LeftSource::kShifted}) {
+      if (!can_run(problem, source)) continue;
+      kernels_ = {kernel_of(problem, source, false), kernel_of(problem, source, true)};
+      for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
+        // One group is often many times the mean, and each further tile of it reads its weight
+        // again.
+        if (problem.ragged == Ragged::kColumns && width < lesser(widest, 32)) break;
+        // A group's tiles fit themselves to it, so only the rings depend on the width.
+        if (problem.ragged == Ragged::kColumns && width != widest &&
+            !std::has_single_bit(static_cast<unsigned>(width)))
+          continue;
+        const BlockScales scales = block_scales_of(problem, width);
+        if (width > promoted_loops(problem, scales, false).widest()) continue;
+        for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
+          consider_splits(problem, swapped, {source, width, cluster, 1, false});
+          if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling) continue;
+          // That kernel scales sums where the wide one scales weights, so their last bits differ.
+          if (source == LeftSource::kFourBit && !problem.left.by_lines() &&
+              problem.wishes.batch_invariant)
+            continue;
+          for (const int per_unit : {1, 2})
+            consider_splits(problem, swapped, {source, width, cluster, per_unit, true});
+        }
+      }
+    }
+  }
+
+ private:
+  void consider_splits(const GemmProblem& problem, bool swapped, const Choice& choice) {
+    constexpr int kBandColumns = 2048;  // about as wide as a wave of tiles is then tall
+    constexpr int kLeastSplitDepth = FourBitSlot::kSteps * HopperTile::kDepth;
+    const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
+    const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kRows, choice.width);
+    if (tiles > kMaxProductExtent || workers == 0) return;
+    HopperPlan plan;
+    plan.swapped = swapped;
+    plan.schedule = whole_tiles(problem, choice.cluster * HopperTile::kRows, choice.width);
+    plan.schedule.band = kBandColumns / choice.width;
+    plan.schedule.granule = HopperTile::kWidthStep;
+    plan.shape = shape_for(problem, choice, plan.schedule, arch_);
+    if (plan.shape.bytes() > room_for(plan.shape, arch_)) return;
+    offer(problem, plan, workers);
+
+    const auto last_wave = static_cast<int>(tiles % workers);
+    if (problem.is_grouped() || problem.wishes.batch_invariant || last_wave == 0) return;
+    const auto most_parts = static_cast<int>(
+        lesser(kMostPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
+    for (int splits = 2; splits <= lesser(problem.depth / kLeastSplitDepth, most_parts / last_wave);
+         ++splits) {
+      HopperPlan split = plan;
+      split_last_tiles(split.schedule, last_wave, splits, problem.depth,
+                       problem.is_4_bit() ? kLeastSplitDepth : 1 << plan.shape.step_shift);
+      if (split.schedule.splits != splits) continue;
+      offer(problem, split, workers);
+      split.shape.joins = true;
+      if (can_join(problem, split, choice.per_unit, arch_)) offer(problem, split, workers);
+    }
+  }
+
+  void offer(const GemmProblem& problem, HopperPlan plan, int most_workers) {
+    HopperShape& shape = plan.shape;
+    const GemmSchedule& schedule = plan.schedule;
+    const Launch launch = {kernels_[shape.narrow ? 1 : 0],
+                           {workers_for(problem, schedule, most_workers) * shape.cluster},
+                           {HopperTile::kThreads},
+                           shape.bytes(),
+                           shape.joins ? schedule.splits : shape.cluster};
+    // A second workgroup on each unit that the problem has no work for would repeat a candidate.
+    const int per_unit = ceil_div(launch.grid.x, arch_.compute_units);
+    if (per_unit == 1 && most_workers * shape.cluster > arch_.compute_units) return;
+    plan.add(Role::kMain, launch);
+    if (!shape.joins) add_reduction(plan);
+    add_copies(plan, problem, shape.source == LeftSource::kBoxes && !problem.left.aligned,
+               !problem.right.aligned);
+    // One more map leaves room to align the rest.
+    if (problem.list) plan.reserve(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
+    shape.early_steps = early_steps_of(problem, plan);
+    const double time = hopper_microseconds(problem, plan, arch_);
+    // Tiles of one depth are alike enough, and dealing takes most of a microsecond for each group.
+    shape.balances = (problem.ragged == Ragged::kDepth || problem.list) && time > problem.batches &&
+                     launch.grid.x <= HopperShape::kMostBalanced;
+    const CallerTile tile =
+        caller_tile(problem, plan.swapped, schedule.tile_rows, schedule.tile_columns);
+    if (chooser_.prefers(launch.kernel,
+                         {{"tile_m", tile.m},
+                          {"tile_n", tile.n},
+                          {"tile_k", 1 << shape.step_shift},
+                          {"swapped", tile.swapped},
+                          {"splits", schedule.splits},
+                          {"per_unit", per_unit},
+                          {"joined", shape.joins ? 1 : 0}},
+                         time)) {
+      best_ = plan;
+    }
+  }
+
+  const Arch& arch_;
+  Chooser& chooser_;
+  HopperPlan& best_;
+  std::array<const char*, 2> kernels_{};  // the present source's wide and narrow one
+};
+
+}  // namespace
+
+// Where memory is the limit promoting is no slower, so `fast_accum` would only lose accuracy.
+bool promotes(const GemmProblem& problem) {
+  const bool few_lines = lesser(problem.rows, problem.columns) <= HopperTile::kNarrow &&
+                         !problem.wishes.batch_invariant;
+  return problem.scale_kind == ScaleKind::kBlocks ||
+         (is_ocp_fp8(problem.left.type) && (!problem.wishes.fast_accum || few_lines));
+}
+
+PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow) {
+  return {scales, narrow, problem.left.type == ElementType::kInt8};
+}
+
+std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
+  if (!is_for_hopper(problem, arch)) return {};
+  const HopperPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
+    HopperPlan best;
+    Search search(arch, chooser, best);
+    search.consider(problem, false);
+    if (!problem.is_4_bit()) search.consider(problem.transposed(), true);
+    return best;
+  });
+  return plan.has(Role::kMain) ? std::optional(plan) : std::nullopt;
+}
+
+// A cluster stays inside one of the card's groups of 16 or 18 units, some of which are smaller.
+int units_for_clusters(int size, const Arch& arch) {
+  constexpr int kOf132[] = {132, 132, 132, 114, 120, 96, 96, 96, 96};
+  static_assert(std::size(kOf132) == HopperShape::kMostJoined + 1);
+  return arch.compute_units * kOf132[size] / 132;
+}
+
+int left_slot_steps(const GemmProblem& problem, const HopperShape& shape) {
+  if (shape.source == LeftSource::kRealigned)
+    return RealignedSlot{problem.left.by_lines(), shape.narrow}.steps();
+  return shape.decodes() ? FourBitSlot::kSteps : 1;
+}
+
+bool shifts_weight(const GemmProblem& problem, const Arch& arch) {
+  const int stored_row = problem.left.by_lines() ? problem.rows : problem.depth;
+  return is_for_hopper(problem, arch) && can_run(problem, LeftSource::kShifted) &&
+         stored_row < kMostShiftedRow;
+}
+
+void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                         const HopperShape& shape, const Arch& arch) {
+  text.parameters.insert(text.parameters.end(),
+                         {{"tile_k", 1 << shape.step_shift},
+                          {"cluster", shape.cluster},
+                          {"per_unit", ceil_div(plan.main().grid.x, arch.compute_units)},
+                          {"joined", shape.joins ? 1 : 0},
+                          {"stages", shape.right.slots},
+                          {"left_stages", shape.left.slots}});
+  text.reasons.push_back(concat("wgmma with tiles of ", HopperTile::kRows, " x ",
+                                plan.schedule.tile_columns,
+                                shape.cluster > 1 ? ", in pairs that share one operand," : "",
+                                " has the least estimated time"));
+  if (shape.source == LeftSource::kRealigned)
+    text.reasons.emplace_back(
+        "an operand's rows are not aligned to 16 bytes, and shifting them in the kernel is quicker "
+        "than a copy");
+  if (shape.decodes())
+    text.reasons.emplace_back("the 4-bit weight is decoded into registers inside the main loop");
+  if (shape.source == LeftSource::kShifted)
+    text.reasons.emplace_back(
+        "the weight's stored rows do not all start on 16 bytes, so they are shifted in shared "
+        "memory");
+  if (shape.early_steps > 0)
+    text.reasons.emplace_back("its first steps are fetched into L2 while the kernel before ends");
+  if (problem.is_preshuffled())
+    text.reasons.emplace_back("the copy engine reads the preshuffled weight as it is");
+  if (promotes(problem))
+    text.reasons.emplace_back("the sums of each 128 of K are added to fp32 totals");
+  if (!problem.is_grouped()) return;
+  text.parameters.push_back({"balanced", shape.balances ? 1 : 0});
+  text.reasons.emplace_back(
+      "the copy engine checks bounds at no cost, and a short tile takes a narrower instruction");
+  if (shape.balances)
+    text.reasons.emplace_back(
+        "tiles differ in cost, so each goes to a compute unit with the least work so far");
+}
+
+}  // namespace wavefit

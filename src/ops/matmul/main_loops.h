@@ -1,0 +1,25 @@
+// Chooses among the main loops, and launches one with the steps around it. They take dense, batched
+// and grouped products of 16-bit or 8-bit operands, or of a 4-bit weight.
+#pragma once
+
+#include <optional>
+#include "backends/gpu.h"
+#include "ops/matmul/common/params.h"
+#include "ops/matmul/common/plan.h"
+#include "ops/matmul/hopper/config.h"
+
+namespace wavefit {
+
+struct LoopPlan : GemmPlan {
+  std::optional<HopperShape> hopper;  // if it is for that loop
+};
+
+LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch);
+Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch);
+
+// `weight` is the left operand if the problem is a 4-bit one, and else null.
+void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
+                      const ScaledProduct& product, const Weight4bit* weight, void* workspace,
+                      const Submission& submission);
+
+}  // namespace wavefit

@@ -1,0 +1,55 @@
+// The GEMM kernel that sm_80 and AMD's GPUs share: a scheduler, the main loop and the epilogue.
+#pragma once
+
+#include "ops/matmul/portable/device/find_tile.h"
+#include "ops/matmul/portable/device/main_loop.h"
+#include "ops/matmul/portable/device/store_tile.h"
+
+namespace wavefit {
+namespace portable {
+
+template <class T, PortableShape S>
+class Gemm {
+ public:
+  using Params = GemmParams;
+  static constexpr int kMaxThreads = S.threads();
+  static constexpr int kMinResident = S.variant.size == TileSize::kNarrow ? 2 : 1;
+
+  WF_DEVICE static void run(const Params& params) {
+    if constexpr (S.is_built()) {
+      using Loop = MainLoop<T, S>;
+      constexpr int kParkedTile = S.parked_tile();
+      constexpr int kNibbleTable = S.nibble_table();
+      constexpr int kNestedCode = S.nested_code();
+      const Params& p = isa::reread(params);
+      const int shared = isa::shared_base();
+      isa::wait_for_earlier_kernels();
+      isa::let_next_kernel_start();
+      const typename Loop::Tables tables(p, shared + kNibbleTable, shared + kNestedCode);
+      GroupScheduler<> groups;
+      WF_NO_UNROLL
+      for (unsigned piece = first_piece(p, kMaxThreads);; piece += isa::grid_x()) {
+        GemmTile tile = {};
+        if (!find_tile(isa::reread(p), groups, piece, tile)) break;
+        WaveSums<S> sums;
+        const ParkedTile parked(tile, shared + kParkedTile);
+        Loop(isa::reread(p), tile, parked, tables, shared).run(sums);
+        isa::barrier();
+        store_tile<S>(sums, isa::reread(p), uniform(parked.get()), shared);
+      }
+    }
+  }
+};
+
+template <TypedVariant V>
+struct Instances {
+  template <Family F>
+  using On = Gemm<Storage<V.type>, portable_shape(F, V.form)>;
+};
+
+}  // namespace portable
+
+template <TypedVariant V>
+using PortableGemm = isa::ForTarget<portable::Instances<V>::template On>;
+
+}  // namespace wavefit

@@ -1,0 +1,43 @@
+// Keeps a tile's description in shared memory while its main loop needs every register.
+#pragma once
+
+#include "ops/matmul/common/device/tile.h"
+#include "ops/matmul/portable/config.h"
+
+namespace wavefit::portable {
+
+class ParkedTile {
+ public:
+  // The whole workgroup calls this, and passes a barrier before it calls get().
+  WF_DEVICE ParkedTile(const GemmTile& tile, int address) : address_(address) {
+    if (isa::opaque(isa::thread_x()) != 0) return;
+    isa::store_shared(address, Four{{tile.batch, tile.row, tile.column, tile.rows}});
+    isa::store_shared(address + 16,
+                      Four{{tile.columns, tile.depth_begin, tile.depth_end, tile.part}});
+    isa::store_shared(address + 32, tile.biased ? 1 : 0);
+  }
+
+  [[nodiscard]] WF_DEVICE GemmTile get() const {
+    const auto first = isa::load_shared<Four>(address_);
+    const auto second = isa::load_shared<Four>(address_ + 16);
+    const bool biased = isa::load_shared<int>(address_ + 32) != 0;
+    return {first[0],  first[1],  first[2],  first[3], second[0],
+            second[1], second[2], second[3], biased};
+  }
+
+ private:
+  using Four = Vector<int, 4>;
+  static_assert(sizeof(GemmTile) == 36 && sizeof(GemmTile) <= kParkedTileBytes);
+
+  int address_;
+};
+
+// The same tile, known to be the same in all of a wave.
+WF_DEVICE GemmTile uniform(const GemmTile& tile) {
+  const auto same = [](int field) { return isa::wave_uniform(field); };
+  return {same(tile.batch),     same(tile.row),     same(tile.column),
+          same(tile.rows),      same(tile.columns), same(tile.depth_begin),
+          same(tile.depth_end), same(tile.part),    same(tile.biased ? 1 : 0) != 0};
+}
+
+}  // namespace wavefit::portable

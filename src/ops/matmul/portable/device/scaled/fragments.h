@@ -1,0 +1,121 @@
+// A wave's operands and sums in registers.
+#pragma once
+
+#include "ops/matmul/portable/device/fragment_sums.h"
+#include "ops/matmul/portable/scaled_config.h"
+
+namespace wavefit::scaled {
+
+// A thread's place in its workgroup.
+struct Seat {
+  int thread;
+  int lane;
+  int first_row;  // of its wave
+};
+
+template <ScaledShape S>
+WF_DEVICE Seat take_seat() {
+  constexpr unsigned kLanes = S.lanes();
+  constexpr unsigned kThreads = S.threads();
+  const unsigned thread = static_cast<unsigned>(isa::opaque(isa::thread_x())) % kThreads;
+  return {static_cast<int>(thread), static_cast<int>(thread % kLanes),
+          static_cast<int>(thread / kLanes) * S.wave_rows};
+}
+
+// Four FP8 elements as fp16. An e5m2 is the high byte of one. An e4m3 keeps its exponent's bits, so
+// it is worth 2^-8 of what it was.
+template <MatrixType Type>
+WF_DEVICE Words<2> widen(uint32_t bytes) {
+  uint32_t high = bytes;
+  uint32_t low = 0;
+  if constexpr (Type == MatrixType::kFp8) {
+    constexpr uint32_t kTops = 0x80808080U;
+    // Only NaN's magnitude carries, and the carry fills its exponent.
+    const uint32_t magnitudes = bytes & ~kTops;
+    const uint32_t marked = magnitudes | ((magnitudes + 0x01010101U) & kTops);
+    high = (bytes & kTops) | (marked >> 1 & ~kTops);
+    low = bytes << 7 & kTops;
+  }
+  return {{isa::permute_bytes(low, high, 0x5140), isa::permute_bytes(low, high, 0x7362)}};
+}
+
+// One of the vectors that a piece of one operand's type becomes.
+template <ScaledShape S, MatrixType Type>
+WF_DEVICE Words<4> plane_of(const Words<4>& piece, int plane) {
+  if constexpr (S.widens()) {
+    const Words<2> first = widen<Type>(piece[2 * plane]);
+    const Words<2> second = widen<Type>(piece[2 * plane + 1]);
+    return {{first[0], first[1], second[0], second[1]}};
+  } else {
+    return piece;
+  }
+}
+
+// What makes up for the widening of both operands.
+WF_HOST_DEVICE constexpr float widening_factor(const ScaledShape& shape) {
+  const auto of = [&](MatrixType type) {
+    return shape.widens() && type == MatrixType::kFp8 ? 256.0F : 1.0F;
+  };
+  return of(type_of_a(shape.variant.type)) * of(type_of_b(shape.variant.type));
+}
+
+// Sixteen lines over one slice. Vector i has the lines of access i % kHalves, the plane that
+// plane_in() gives, and the depth of access_in().
+template <ScaledShape S>
+struct Fragment {
+  static constexpr int kHalves = ScaledShape::kFragmentLines / S.access_lines();
+  static constexpr int kPlanes = S.planes();
+  static constexpr int kVectors = S.fragment_reads();
+  static constexpr int kSlices = S.slices();
+  static constexpr int kAccesses = S.slice_accesses();
+
+  WF_DEVICE static int plane_in(int vector) { return vector / kHalves % kPlanes; }
+
+  // Among those of a step. Slices count from its end.
+  WF_DEVICE static int access_in(int slice, int vector) {
+    return (kSlices - 1 - slice) * kAccesses + vector / (kHalves * kPlanes);
+  }
+
+  Words<4> vectors[kVectors];
+};
+
+template <ScaledShape S>
+using ProductSums =
+    portable::FragmentSums<FragmentShape{S.family},
+                           std::conditional_t<S.variant.type == MatrixType::kInt8, int32_t, float>>;
+
+template <ScaledShape S>
+WF_DEVICE void add_product(ProductSums<S>& sums, const Fragment<S>& weight,
+                           const Fragment<S>& tokens) {
+  constexpr MatrixType kType = S.widens() ? MatrixType::kFp16 : S.variant.type;
+  constexpr int kVectors = Fragment<S>::kVectors;
+  if constexpr (S.family == Family::kNvidia) {
+    WF_UNROLL
+    for (int v = 0; v < kVectors; v += 2) {
+      const Words<4>* w = weight.vectors + v;
+      const Words<4>* t = tokens.vectors + v;
+      WF_UNROLL
+      for (int i = 0; i < 4; i += 2) {
+        sums.template add_product<kType>(Words<4>{{w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}},
+                                         Words<4>{{t[0][i], t[0][i + 1], t[1][i], t[1][i + 1]}});
+      }
+    }
+  } else {
+    using All = Words<4 * kVectors>;
+    sums.template add_product<kType>(bit_cast<All>(weight), bit_cast<All>(tokens));
+  }
+}
+
+// Block scales turn integer sums into floats as they go.
+template <ScaledShape S>
+struct WaveSums {
+  static constexpr int kDown = S.wave_rows / ScaledShape::kFragmentLines;
+  static constexpr int kAcross = S.variant.tokens / ScaledShape::kFragmentLines;
+
+  using Sums = std::conditional_t<S.variant.has_blocks,
+                                  portable::FragmentSums<FragmentShape{S.family}>, ProductSums<S>>;
+
+  Sums at[kAcross][kDown];
+};
+
+}  // namespace wavefit::scaled

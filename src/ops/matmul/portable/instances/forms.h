@@ -1,0 +1,28 @@
+// The forms of the kernels. In a portable one's name, the two letters are the contiguous axes of
+// the left and right operands: d for the depth, l for the lines. A planner gets "ld" by swapping
+// the operands of "dl". A scaled one's name has the tile's tokens and the operands' type, or the
+// weight's and then the tokens'. On gfx942 the FP8 types are the fnuz ones.
+#pragma once
+
+#include "ops/common/instances.h"
+#include "ops/matmul/portable/scaled_config.h"
+
+// clang-format off
+#define WF_PORTABLE(X, name, size, left, left_by_lines, right_by_lines, checked) \
+  WF_FOR_16_BIT(X, gemm_##name, PortableGemm, TypedVariant,                      \
+                PortableVariant{TileSize::size, LeftOperand::left, left_by_lines, right_by_lines, checked})
+
+#define WF_PORTABLE_ALIGNED(X, name, size, left_by_lines, right_by_lines)    \
+  WF_PORTABLE(X, name, size, kAligned, left_by_lines, right_by_lines, false) \
+  WF_PORTABLE(X, name##_checked, size, kAligned, left_by_lines, right_by_lines, true)
+
+#define WF_SCALED(X, name, tokens, type, has_blocks, preload) \
+  X(name, ScaledGemm, ScaledVariant{tokens, MatrixType::type, has_blocks, preload})
+
+// The types that most models have.
+#define WF_SCALED_COMMON(X, tokens, suffix, preload)                                     \
+  WF_SCALED(X, gemm_scaled_m##tokens##_e4m3##suffix, tokens, kFp8, false, preload)       \
+  WF_SCALED(X, gemm_scaled_m##tokens##_e4m3_blocks##suffix, tokens, kFp8, true, preload) \
+  WF_SCALED(X, gemm_scaled_m##tokens##_int8##suffix, tokens, kInt8, false, preload)      \
+  WF_SCALED(X, gemm_scaled_m##tokens##_bf16##suffix, tokens, kBf16, false, preload)
+// clang-format on

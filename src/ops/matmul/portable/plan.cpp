@@ -1,0 +1,224 @@
+#include "ops/matmul/portable/plan.h"
+
+#include <limits>
+
+#include "core/error.h"
+#include "ops/matmul/portable/instances/4bit.h"
+#include "ops/matmul/portable/instances/narrow.h"
+#include "ops/matmul/portable/instances/square.h"
+#include "ops/matmul/portable/instances/wide.h"
+
+namespace wavefit {
+namespace {
+
+constexpr Instance<TypedVariant> kInstances[] = {
+    // clang-format off
+    WF_KERNELS_gemm_portable_wide(WF_INSTANCE)
+    WF_KERNELS_gemm_portable_square(WF_INSTANCE)
+    WF_KERNELS_gemm_portable_narrow(WF_INSTANCE)
+    WF_KERNELS_gemm_portable_4bit(WF_INSTANCE)
+    // clang-format on
+};
+
+// A copy keeps its contiguous axis, or gets the depth as that.
+
+// No copy can stand in for a list's operands or a 4-bit weight. Checked kernels gather those.
+bool copies_left(const GemmProblem& problem, LeftOperand left) {
+  return !problem.left.aligned && !problem.list && left == LeftOperand::kAligned;
+}
+bool copies_right(const GemmProblem& problem) { return !problem.right.aligned && !problem.list; }
+
+// The axes, as the loop sees them, that are not known to be whole tiles.
+struct Edges {
+  bool rows;
+  bool columns;
+  bool depth;
+};
+
+Edges edges_of(const GemmProblem& problem, const PortableShape& shape) {
+  return {problem.row_divisor() % kPortableRows != 0, problem.column_divisor() % shape.columns != 0,
+          problem.depth_divisor() % shape.depth != 0};
+}
+
+bool gathers(const GemmProblem& problem) {
+  return (!problem.left.aligned && (problem.list || problem.is_4_bit())) ||
+         (!problem.right.aligned && problem.list);
+}
+
+bool takes(const GemmProblem& problem, const PortableShape& shape) {
+  const PortableVariant& variant = shape.variant;
+  const Edges edges = edges_of(problem, shape);
+  const bool needs_checks =
+      edges.rows || edges.columns || edges.depth || problem.wishes.always_check || gathers(problem);
+  const bool could_realign =
+      !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither;
+  // A ragged axis goes where short tiles skip arithmetic, unless the other one is narrow.
+  if (problem.ragged == Ragged::kRows && !variant.skips_rows() && !problem.is_4_bit() &&
+      problem.columns > kNarrowColumns)
+    return false;
+  return variant.left_by_lines == problem.left.by_lines() &&
+         variant.right_by_lines == problem.right.by_lines() &&
+         (variant.left == LeftOperand::kFourBit) == problem.is_4_bit() &&
+         (variant.left != LeftOperand::kUnaligned || could_realign) &&
+         (variant.checked || !needs_checks);
+}
+
+struct Choice {
+  const char* kernel{};
+  PortableVariant variant{};
+  bool swapped = false;
+  PortableEstimate estimate = {.us = std::numeric_limits<double>::infinity()};
+};
+
+// Of equal estimates the first wins: the operands as they are, and the kernel without checks.
+Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  Choice best;
+  for (const bool swapped : {false, true}) {
+    if (swapped && problem.is_4_bit()) break;
+    const GemmProblem seen = swapped ? problem.transposed() : problem;
+    for (const auto& [kernel, typed] : kInstances) {
+      const PortableVariant& variant = typed.form;
+      if (typed.type != problem.type) continue;
+      const PortableShape shape = portable_shape(arch.family, variant);
+      if (!takes(seen, shape) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+        continue;
+      double copies_us = 0;
+      if (copies_left(seen, variant.left))
+        copies_us += copy_us(copy_bytes(seen.left, seen.rows, seen.depth), arch);
+      if (copies_right(seen))
+        copies_us += copy_us(copy_bytes(seen.right, seen.columns, seen.depth), arch);
+      const CallerTile tile = caller_tile(problem, swapped, kPortableRows, shape.columns);
+      for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
+        if (chooser.prefers(kernel,
+                            {{"tile_m", tile.m},
+                             {"tile_n", tile.n},
+                             {"tile_k", shape.depth},
+                             {"swapped", tile.swapped},
+                             {"splits", estimate.splits}},
+                            estimate.us + copies_us))
+          best = {kernel, variant, swapped, estimate};
+      }
+    }
+  }
+  if (best.estimate.us == std::numeric_limits<double>::infinity())
+    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
+  return best;
+}
+
+std::string checks_reason(const GemmProblem& problem, const PortableShape& shape, bool swapped) {
+  if (!shape.variant.checked)
+    return "every dimension is a whole number of tiles, so the kernel has no bounds checks";
+  if (problem.wishes.always_check) return "bounds checks are forced on in every tile";
+  std::string text;
+  const auto add = [&](bool has_edge, const char* axis, Ragged ragged, int size, int tile) {
+    if (!has_edge) return;
+    text += text.empty() ? "" : ", and ";
+    if (problem.ragged == ragged) {
+      text += concat(axis, " is ragged");
+    } else {
+      text += problem.list ? concat("some group's ", axis) : concat(axis, " = ", size);
+      text += concat(" is not a multiple of ", tile);
+    }
+  };
+  const Edges edges = edges_of(problem, shape);
+  add(edges.rows, swapped ? "N" : "M", Ragged::kRows, problem.rows, kPortableRows);
+  add(edges.columns, swapped ? "M" : "N", Ragged::kColumns, problem.columns, shape.columns);
+  add(edges.depth, "K", Ragged::kDepth, problem.depth, shape.depth);
+  if (text.empty())
+    return "only a kernel with bounds checks takes such operands, but its whole tiles skip them";
+  return text + ", so the kernel has bounds checks, which only edge tiles take";
+}
+
+std::string layout_reason(const char* operand, const OperandTile& tile) {
+  const SharedTile layout = tile.layout();
+  const std::string start = concat(operand, "'s tile of ", 16 * layout.slots() / 1024, " KB ");
+  if (layout.padding > 0) {
+    return concat(start, "is copied straight into LDS, with its rows reordered and ",
+                  layout.padding, " bytes of padding after each 1024");
+  }
+  return start + (tile.feed == Feed::kCopied ? "is too small to pad" : "goes through registers") +
+         ", so it takes the XOR swizzle";
+}
+
+}  // namespace
+
+PortableShape portable_shape_of(std::string_view kernel, const Arch& arch) {
+  for (const auto& instance : kInstances) {
+    if (instance.kernel == kernel && arch.is_gpu())
+      return portable_shape(arch.family, instance.variant.form);
+  }
+  refuse("kernel is '", kernel, "' on ", arch.name,
+         ", but must be one of the portable GEMM's, such as gemm on sm_80 or gfx950 gets");
+}
+
+GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const PortableTile& tile,
+                       const PortableEstimate& estimate, const Arch& arch) {
+  GemmPlan plan;
+  GemmSchedule& schedule = plan.schedule = whole_tiles(problem, tile.rows, tile.columns);
+  // The tiles that share a cache at any time should cover a square of the output.
+  schedule.band = (arch.chiplets > 1 ? 1024 : 2048) / tile.columns;
+  schedule.chiplets = arch.chiplets;
+  schedule.always_check = problem.wishes.always_check;
+  split_last_tiles(schedule, estimate.split_tiles, estimate.splits, problem.depth, tile.depth);
+
+  // Workgroups stride over the pieces. Those of a grouped product stay, and walk the groups once.
+  const int64_t workgroups =
+      problem.is_grouped()
+          ? lesser(problem.most_tiles(tile.rows, tile.columns), arch.compute_units * tile.resident)
+          : lesser<int64_t>(schedule.pieces(), arch.most_workgroups(tile.threads));
+  plan.add(Role::kMain,
+           {kernel, {static_cast<int>(workgroups)}, {tile.threads}, tile.shared_bytes});
+  add_reduction(plan);
+  return plan;
+}
+
+GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  const Choice choice = choose(problem, arch, chooser);
+  const GemmProblem seen = choice.swapped ? problem.transposed() : problem;
+  const PortableShape shape = portable_shape(arch.family, choice.variant);
+  GemmPlan plan =
+      portable_plan(choice.kernel, seen, portable_tile(shape, arch), choice.estimate, arch);
+  plan.swapped = choice.swapped;
+  add_copies(plan, seen, copies_left(seen, shape.variant.left), copies_right(seen));
+  return plan;
+}
+
+void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                           const Arch& arch) {
+  const PortableShape shape = portable_shape_of(text.kernel, arch);
+  const bool swapped = plan.swapped != problem.is_4_bit();
+  const char* left = swapped ? "b" : "a";
+  const char* right = swapped ? "a" : "b";
+  text.parameters.insert(
+      text.parameters.end(),
+      {{"tile_k", shape.depth},
+       {"stages", shape.stages},
+       {"checked", shape.variant.checked ? 1 : 0},
+       {"padding_a", (swapped ? shape.right() : shape.left()).layout().padding},
+       {"padding_b", (swapped ? shape.left() : shape.right()).layout().padding}});
+  text.reasons.push_back(concat(
+      "tiles of ", kPortableRows, " lines of ", left, " by ", shape.columns, " of ", right,
+      plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
+  text.reasons.push_back(checks_reason(problem, shape, swapped));
+  if (shape.variant.left == LeftOperand::kUnaligned) {
+    text.reasons.push_back(concat(left,
+                                  " is not aligned to 16 bytes and a copy would cost more "
+                                  "than the product, so the kernel realigns it"));
+  } else if (gathers(problem)) {
+    text.reasons.emplace_back(
+        "an operand is not aligned and cannot be copied, so it is gathered "
+        "an element at a time");
+  }
+  if (problem.is_4_bit())
+    text.reasons.emplace_back("the weight is decoded on its way into shared memory");
+  if (arch.family == Family::kCdna4) {
+    text.reasons.push_back(layout_reason(left, shape.left()));
+    text.reasons.push_back(layout_reason(right, shape.right()));
+  }
+  if (arch.chiplets > 1) {
+    text.reasons.push_back(concat("workgroups are renumbered, so that each of the ", arch.chiplets,
+                                  " chiplets takes neighbouring tiles"));
+  }
+}
+
+}  // namespace wavefit

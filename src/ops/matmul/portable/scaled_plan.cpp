@@ -1,0 +1,131 @@
+#include "ops/matmul/portable/scaled_plan.h"
+
+#include <algorithm>
+#include <ranges>
+#include <set>
+
+#include "core/error.h"
+#include "ops/matmul/portable/instances/scaled.h"
+#include "ops/matmul/portable/instances/scaled_preloads.h"
+#include "ops/matmul/portable/instances/scaled_rare.h"
+#include "ops/matmul/portable/plan.h"
+
+namespace wavefit {
+namespace {
+
+constexpr Instance<ScaledVariant> kInstances[] = {
+    // clang-format off
+    WF_KERNELS_gemm_scaled(WF_INSTANCE)
+    WF_KERNELS_gemm_scaled_rare(WF_INSTANCE)
+    WF_KERNELS_gemm_scaled_preloads(WF_INSTANCE)
+    // clang-format on
+};
+
+// Of one operand.
+MatrixType matrix_type(ElementType type) {
+  switch (type) {
+    case ElementType::kBf16: return MatrixType::kBf16;
+    case ElementType::kFp16: return MatrixType::kFp16;
+    case ElementType::kInt8: return MatrixType::kInt8;
+    case ElementType::kE5m2:
+    case ElementType::kE5m2fnuz: return MatrixType::kBf8;
+    default: return MatrixType::kFp8;
+  }
+}
+
+bool takes(const GemmProblem& problem, const ScaledVariant& variant) {
+  return type_of_a(variant.type) == matrix_type(problem.left.type) &&
+         type_of_b(variant.type) == matrix_type(problem.right.type) &&
+         variant.has_blocks == (problem.scale_kind == ScaleKind::kBlocks);
+}
+
+// The loop reads both operands along the depth.
+GemmProblem as_the_loop_sees(const GemmProblem& problem) {
+  GemmProblem seen = problem.transposed();
+  if (seen.right.by_lines()) {
+    seen.right.contiguous = Contiguous::kNeither;
+    seen.right.aligned = false;
+  }
+  return seen;
+}
+
+}  // namespace
+
+// Of equal estimates the first wins, which has the usual preloads.
+GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  const GemmProblem seen = as_the_loop_sees(problem);
+  GemmPlan plan;
+  for (const auto& [kernel, variant] : kInstances) {
+    const ScaledShape shape = scaled_shape(arch.family, variant);
+    if (!takes(seen, variant) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+      continue;
+    for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
+      if (chooser.prefers(kernel,
+                          {{"tile_m", variant.tokens},
+                           {"tile_n", shape.rows()},
+                           {"tile_k", shape.depth()},
+                           {"splits", estimate.splits},
+                           {"dsrd_preload", shape.dsrd_preload},
+                           {"dvmem_preload", shape.dvmem_preload}},
+                          estimate.us))
+        plan = portable_plan(kernel, seen, portable_tile(shape, arch), estimate, arch);
+    }
+  }
+  if (!plan.has(Role::kMain))
+    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
+  plan.swapped = true;
+  add_copies(plan, seen, !seen.left.aligned, !seen.right.aligned);
+  return plan;
+}
+
+void require_built_preloads(const TuningRow& row, const Arch& arch) {
+  const std::vector<Setting>& settings = row.selection.settings;
+  const auto is_preload = [](const Setting& own) { return own.name.ends_with("_preload"); };
+  if (std::ranges::none_of(settings, is_preload)) return;
+  std::set<std::string> built;
+  for (const auto& [kernel, variant] : kInstances) {
+    const ScaledShape shape = scaled_shape(arch.family, variant);
+    const auto has_type = [&](int type) {
+      const auto element = static_cast<ElementType>(type);
+      return row.key.dtype == name_of(element) && matrix_type(element) == type_of_b(variant.type);
+    };
+    const auto types = std::views::iota(0, static_cast<int>(ElementType::kInt8) + 1);
+    if (!shape.is_built() || arch.has_wgmma ||
+        !(row.key.dtype.empty() || std::ranges::any_of(types, has_type)) ||
+        !(row.tile.empty() ||
+          row.tile == std::vector<int64_t>{variant.tokens, shape.rows(), shape.depth()}))
+      continue;
+    const auto agrees = [&](const Setting& own) {
+      return !is_preload(own) ||
+             own.value == (own.name == "dsrd_preload" ? shape.dsrd_preload : shape.dvmem_preload);
+    };
+    if (std::ranges::all_of(settings, agrees)) return;
+    built.insert(concat(" (", shape.dsrd_preload, ", ", shape.dvmem_preload, ")"));
+  }
+  std::string list;
+  for (const std::string& pair : built) list += pair;
+  refuse("no ", arch.name, " kernel of this type and tile has '", text_of(settings), "'",
+         built.empty() ? "" : "; their preloads are", list);
+}
+
+void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
+                         const Arch& arch) {
+  const auto& instance =
+      *std::ranges::find(kInstances, text.kernel, &Instance<ScaledVariant>::kernel);
+  const ScaledShape shape = scaled_shape(arch.family, instance.variant);
+  text.parameters.insert(text.parameters.end(), {{"tile_k", shape.depth()},
+                                                 {"dsrd_preload", shape.dsrd_preload},
+                                                 {"dvmem_preload", shape.dvmem_preload}});
+  text.reasons.push_back(concat(
+      "tiles of ", shape.variant.tokens, " rows of a by ", shape.rows(), " of the weight",
+      plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
+  text.reasons.push_back(
+      concat("the ", problem.left.preshuffled ? "preshuffled" : "plain",
+             " weight goes straight into registers, and a through shared memory"));
+  if (shape.widens())
+    text.reasons.emplace_back("no FP8 instruction is built for this target, so both become fp16");
+  if (shape.variant.has_blocks)
+    text.reasons.emplace_back("the sums of each 128 of K are scaled and added to fp32 totals");
+}
+
+}  // namespace wavefit

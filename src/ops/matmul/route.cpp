@@ -1,0 +1,100 @@
+#include "ops/matmul/route.h"
+#include "ops/matmul/cpu/gemm.h"
+#include "ops/matmul/fp32/launch.h"
+#include "ops/matmul/fp32/plan.h"
+#include "ops/matmul/gemm4/launch.h"
+
+namespace wavefit {
+
+namespace {
+
+// TMA takes strides below 2^40 bytes.
+bool has_vector_rows(const Product& product) {
+  const Matrix a = product.activations();
+  const int64_t stride_bytes = a.row_stride * size_of(product.type);
+  return a.column_stride == 1 && a.row_stride >= product.depth && is_aligned(a.data, 16) &&
+         stride_bytes % 16 == 0 && stride_bytes < int64_t{1} << 40;
+}
+
+}  // namespace
+
+void Matmul::take_weight(const Weight4bit& stored, bool transposed) {
+  product.right = weight_stack(product.columns, product.depth, transposed);
+  product = product.transposed();
+  weight = stored;
+  transpose = transposed;
+}
+
+MatmulProblem Matmul::problem(MatmulOp op, GemmWishes wishes) const {
+  if (!weight) return {problem_of(product, wishes), op};
+  return {problem_of(product, wishes, &*weight),
+          op,
+          product.out_type,
+          product.accumulate,
+          transpose,
+          is_aligned(weight->packed, kChunkBytes),
+          has_vector_rows(product)};
+}
+
+MatmulPlan plan_matmul(const MatmulProblem& problem, const Arch& arch) {
+  MatmulPlan plan;
+  if (const std::optional<Gemm4Problem> small = small_m_problem(problem, arch)) {
+    plan.workspace_bytes =
+        plan.route.emplace<SmallMPlan>(SmallMPlan{*small, plan_gemm4(*small, arch)})
+            .plan.workspace_bytes();
+    return plan;
+  }
+  plan.workspace_bytes =
+      needs_panels(problem, arch)
+          ? plan.route.emplace<PanelPlan>(plan_panels(problem, arch)).workspace_bytes()
+          : plan.route.emplace<LoopPlan>(plan_main_loop(problem, arch)).workspace_bytes();
+  plan.fp32 = plan_fp32_gemm(problem, arch);
+  if (plan.fp32.workspace_bytes() > 0) {
+    plan.fp32_offset = round_up(plan.workspace_bytes, kWorkspaceAlignment);
+    plan.workspace_bytes = plan.fp32_offset + plan.fp32.workspace_bytes();
+  }
+  return plan;
+}
+
+Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch) {
+  const MatmulPlan plan = plan_matmul(problem, arch);
+  if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
+    return explain_gemm4(small->problem, arch);
+  Explanation text = needs_panels(problem, arch) ? explain_panels(problem, arch)
+                                                 : explain_main_loop(problem, arch);
+  if (plan.fp32.has(Role::kMain) && problem.type == FloatType::kFp32) {
+    text = outline(plan.fp32, arch, "gemm");
+    text.reasons = {"the matrix units would round fp32 inputs, so plain multiply-adds take them"};
+  } else if (plan.fp32.has(Role::kMain)) {
+    text.reasons.emplace_back(
+        "a last kernel repeats the product in fp32 if the weight's values do not fit fp16");
+  }
+  text.workspace_bytes = plan.workspace_bytes;
+  if (problem.op == MatmulOp::kGemm4)
+    text.reasons.insert(text.reasons.begin(), why_main_loops(problem, arch));
+  return text;
+}
+
+void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
+                const Matmul& matmul, void* workspace, const Submission& submission) {
+  const ScaledProduct& product = matmul.product;
+  const Weight4bit weight = matmul.weight.value_or(Weight4bit{});
+  if (gpu == nullptr) return cpu::gemm(product, problem.is_4_bit() ? &weight : nullptr);
+  if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
+    return launch_gemm4(*gpu, small->problem, small->plan, product, weight, workspace, submission);
+
+  std::optional<Fp32GemmParams> fp32;
+  if (plan.fp32.has(Role::kMain)) {
+    fp32 = prepare_fp32_gemm(*gpu, plan.fp32, product, weight,
+                             static_cast<char*>(workspace) + plan.fp32_offset, submission);
+  }
+  if (const auto* panels = std::get_if<PanelPlan>(&plan.route)) {
+    launch_panels(*gpu, problem, *panels, product, weight, workspace, submission);
+  } else {
+    launch_main_loop(*gpu, problem, std::get<LoopPlan>(plan.route), product,
+                     problem.is_4_bit() ? &weight : nullptr, workspace, submission);
+  }
+  if (fp32) gpu->launch(plan.fp32.main(), *fp32, submission);
+}
+
+}  // namespace wavefit

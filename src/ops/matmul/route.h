@@ -1,0 +1,43 @@
+// The one place that chooses how a product runs: on the small-M kernels, on a main loop, or on a
+// main loop in panels.
+#pragma once
+
+#include <variant>
+#include "ops/matmul/gemm4/plan.h"
+#include "ops/matmul/panels.h"
+
+namespace wavefit {
+
+// The operands of one call.
+struct Matmul {
+  ScaledProduct product;
+  std::optional<Weight4bit> weight;  // the left operand, if that has 4 bits
+  bool transpose = true;             // which is stored [N, K]
+
+  // Puts a weight in the place of `b`, and swaps the operands, as kernels take it on the left.
+  void take_weight(const Weight4bit& stored, bool transposed);
+
+  [[nodiscard]] MatmulProblem problem(MatmulOp op, GemmWishes wishes) const;
+};
+
+struct SmallMPlan {
+  Gemm4Problem problem;
+  Gemm4Plan plan;
+};
+
+// The route's memory starts the workspace, and that of the fp32 kernel follows.
+struct MatmulPlan {
+  std::variant<LoopPlan, PanelPlan, SmallMPlan> route;
+  Plan fp32;
+  int64_t fp32_offset = 0;
+  int64_t workspace_bytes = 0;
+};
+
+MatmulPlan plan_matmul(const MatmulProblem& problem, const Arch& arch);
+Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch);
+
+// A null `gpu` is the CPU. `workspace` is aligned, and as large as the plan asks.
+void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
+                const Matmul& matmul, void* workspace, const Submission& submission);
+
+}  // namespace wavefit

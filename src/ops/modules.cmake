@@ -1,0 +1,33 @@
+# The modules. Each is compiled, embedded and loaded as one, so a change rebuilds only its own.
+#
+# wavefit_module(NAME FOLDER LIST HEADERS... [NEEDS feature]) compiles the macro WF_KERNELS_<NAME>
+# of FOLDER/LIST, whose classes are in FOLDER/device/HEADERS. cmake/Modules.cmake has the features.
+
+wavefit_module(hopper_dense matmul/hopper instances/dense.h main_loop.h boxed_left.h NEEDS wgmma)
+wavefit_module(hopper_realigned matmul/hopper instances/realigned.h main_loop.h realigned_left.h NEEDS wgmma)
+wavefit_module(hopper_4bit matmul/hopper instances/4bit.h main_loop.h four_bit_left.h NEEDS wgmma)
+wavefit_module(hopper_shifted matmul/hopper instances/shifted.h main_loop.h shifted_left.h NEEDS wgmma)
+wavefit_module(hopper_8bit matmul/hopper instances/8bit.h main_loop.h NEEDS wgmma)
+
+wavefit_module(gemm_portable_wide matmul/portable instances/wide.h kernel.h NEEDS wide_tiles)
+wavefit_module(gemm_portable_square matmul/portable instances/square.h kernel.h)
+wavefit_module(gemm_portable_narrow matmul/portable instances/narrow.h kernel.h)
+wavefit_module(gemm_portable_4bit matmul/portable instances/4bit.h kernel.h)
+wavefit_module(gemm_scaled matmul/portable instances/scaled.h scaled/kernel.h)
+wavefit_module(gemm_scaled_rare matmul/portable instances/scaled_rare.h scaled/kernel.h)
+wavefit_module(gemm_scaled_preloads matmul/portable instances/scaled_preloads.h scaled/kernel.h NEEDS preloads)
+
+wavefit_module(gemm4_wgmma matmul/gemm4 instances/wgmma.h wgmma.h NEEDS wgmma)
+wavefit_module(gemm4_phased matmul/gemm4 instances/phased.h wgmma.h phased_helpers.h NEEDS wgmma)
+wavefit_module(gemm4_mma matmul/gemm4 instances/mma.h mma.h join_splits.h NEEDS nvidia)
+wavefit_module(gemm4_simt matmul/gemm4 instances/simt.h simt.h untransposed.h)
+wavefit_module(gemm4_simt_tall matmul/gemm4 instances/simt.h simt.h NEEDS nvidia)
+
+wavefit_module(gemm_fp32 matmul/fp32 instances.h kernel.h)
+wavefit_module(gemm_helpers matmul/common instances.h decode_panel.h reduce.h repack.h upload.h)
+
+wavefit_module(quantize quantize instances.h quantize4.h nest_scales.h dequantize4.h quantize8.h)
+wavefit_module(transpose transpose instances.h packed.h gather.h)
+wavefit_module(cast transpose instances.h cast.h)
+wavefit_module(convert convert instances.h kernels.h)
+wavefit_module(read read instances.h kernel.h)

@@ -1,0 +1,224 @@
+// The packed transpose.
+//
+// Narrow elements travel as 32-bit words. A thread loads a vector from as many rows as a word has
+// elements, transposes those squares in registers, and writes whole words to shared memory. After
+// a barrier, the columns leave as vectors.
+#pragma once
+
+#include "ops/common/device/unaligned.h"
+#include "ops/transpose/device/walk.h"
+
+namespace wavefit {
+
+// Transposes the square whose rows are these words, by swapping ever smaller blocks.
+template <int Rows>
+WF_DEVICE void transpose_square(uint32_t (&words)[Rows]) {
+  WF_UNROLL
+  for (int distance = Rows / 2, bits = 16; distance > 0; distance /= 2, bits /= 2) {
+    WF_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      if ((i & distance) != 0) continue;
+      const uint32_t a = words[i];
+      const uint32_t b = words[i + distance];
+      if (bits == 4) {
+        words[i] = (a & 0x0F0F0F0FU) | (b << 4 & 0xF0F0F0F0U);
+        words[i + distance] = (a >> 4 & 0x0F0F0F0FU) | (b & 0xF0F0F0F0U);
+      } else {
+        words[i] = isa::permute_bytes(a, b, bits == 16 ? 0x5410 : 0x6240);
+        words[i + distance] = isa::permute_bytes(a, b, bits == 16 ? 0x7632 : 0x7351);
+      }
+    }
+  }
+}
+
+// One workgroup's tile. A Source gives it vectors: `Loaded`, load<Checked>() and finish<Checked>().
+template <PackedTile Tile>
+class PackedTileMover {
+ public:
+  WF_DEVICE explicit PackedTileMover(const PackedTransposeParams& p)
+      : p_(p),
+        place_(find_place(p)),
+        halo_bytes_(Tile.ragged ? p.matrix.halo_bytes : 0),
+        halo_rows_(halo_bytes_ * 8 / Tile.bits),
+        first_row_(int64_t{place_.edge_tiles[0]} * (Tile.rows() - halo_rows_) - halo_rows_),
+        rows_(static_cast<int>(lesser(p.matrix.rows - first_row_, Tile.rows()))),
+        columns_left_(p.matrix.columns - int64_t{place_.edge_tiles[1]} * Tile.columns()),
+        group_(static_cast<unsigned>(isa::thread_x()) / kGroupThreads),
+        lane_(static_cast<unsigned>(isa::thread_x()) % kGroupThreads),
+        base_(isa::shared_base()) {}
+
+  template <class Source>
+  WF_DEVICE void move(Source& source) const {
+    // A ragged tile reads a little to either side, which is safe away from a row's ends.
+    const bool inside = !Tile.ragged || (first_row_ >= 0 && place_.edge_tiles[1] > 0 &&
+                                         columns_left_ >= Tile.columns() + Tile.vector_elements());
+    const bool full = inside && rows_ == Tile.rows() && columns_left_ >= Tile.columns();
+    const bool works = Tile.groups * kGroupThreads == Tile.threads || group_ < kGroups;
+    if (works) full ? stage<false>(source) : stage<true>(source);
+    isa::barrier();
+    if (works) full ? store<false>() : store<true>();
+  }
+
+ private:
+  static constexpr unsigned kGroups = Tile.groups;
+  static constexpr int kWordRows = Tile.word_elements();
+  static constexpr int kWordBytes = Tile.word_bytes();
+  // In one turn a group covers a panel of four rows of words, or of four columns.
+  static constexpr int kTurnLines = kGroupThreads / kPanelVectors;
+  static constexpr int kLoadTurns =
+      Tile.in_panels * Tile.rows() / kWordRows / kTurnLines / Tile.groups;
+  static constexpr int kStoreTurns = Tile.out_panels * Tile.columns() / kTurnLines / Tile.groups;
+
+  struct Spot {
+    unsigned line;
+    unsigned byte;
+  };
+
+  template <int Panels>
+  [[nodiscard]] WF_DEVICE Spot spot(int turn) const {
+    static_assert(Tile.groups % Panels == 0);
+    return {(turn * (Tile.groups / Panels) + group_ / Panels) * kTurnLines + lane_ / kPanelVectors,
+            group_ % Panels * kPanelBytes + lane_ % kPanelVectors * 16};
+  }
+
+  [[nodiscard]] WF_DEVICE int columns() const {
+    return static_cast<int>(lesser(columns_left_, Tile.columns()));
+  }
+
+  // Swapping the rows, and the columns, of each pair turns one nibble order into the other.
+  [[nodiscard]] WF_DEVICE unsigned flipped(unsigned index) const {
+    return Tile.bits == 4 ? index ^ p_.nibble_flip : index;
+  }
+
+  template <bool Checked, class Source>
+  WF_DEVICE void stage(Source& source) const {
+    const auto row_of = [&](int turn, int i) -> int {
+      return spot<Tile.in_panels>(turn).line * kWordRows + flipped(i);
+    };
+    const int byte = spot<Tile.in_panels>(0).byte;
+    const auto offset_of = [&](int row) {
+      return place_.in_offset + (row - halo_rows_) * p_.matrix.in_pitch + byte;
+    };
+    const auto wanted = [&](int row) {
+      if (!Checked) return 16;
+      return row < rows_ && first_row_ + row >= 0 ? lesser(columns() * Tile.bits / 8 - byte, 16)
+                                                  : 0;
+    };
+    typename Source::Loaded loaded[kLoadTurns][kWordRows];
+    WF_UNROLL
+    for (int turn = 0; turn < kLoadTurns; ++turn) {
+      WF_UNROLL
+      for (int i = 0; i < kWordRows; ++i) {
+        const int row = row_of(turn, i);
+        source.template load<Checked>(loaded[turn][i], offset_of(row), wanted(row));
+      }
+    }
+    WF_UNROLL
+    for (int turn = 0; turn < kLoadTurns; ++turn) {
+      Words<4> vectors[kWordRows];
+      WF_UNROLL
+      for (int i = 0; i < kWordRows; ++i) {
+        const int row = row_of(turn, i);
+        vectors[i] = source.template finish<Checked>(loaded[turn][i], offset_of(row), wanted(row));
+      }
+      share(vectors, spot<Tile.in_panels>(turn));
+    }
+  }
+
+  WF_DEVICE void share(const Words<4> (&vectors)[kWordRows], Spot from) const {
+    const int first = base_ + Tile.staged(from.byte * 8 / Tile.bits, from.line * kWordBytes);
+    WF_UNROLL
+    for (int word = 0; word < 16 / kWordBytes; ++word) {
+      if constexpr (kWordBytes == 8) {
+        isa::store_shared(first + word * kPanelBytes,
+                          Words<2>{{vectors[0][2 * word], vectors[0][2 * word + 1]}});
+      } else {
+        uint32_t square[kWordRows];
+        WF_UNROLL
+        for (int i = 0; i < kWordRows; ++i) square[i] = vectors[i][word];
+        transpose_square(square);
+        WF_UNROLL
+        for (int i = 0; i < kWordRows; ++i) {
+          isa::store_shared(first + flipped(word * kWordRows + i) * kPanelBytes, square[i]);
+        }
+      }
+    }
+  }
+
+  template <bool Checked>
+  WF_DEVICE void store() const {
+    const int end = rows_ * Tile.bits / 8;
+    WF_UNROLL_BY(Tile.ragged && Checked ? 1 : kStoreTurns)
+    for (int turn = 0; turn < kStoreTurns; ++turn) {
+      const Spot to = spot<Tile.out_panels>(turn);
+      const auto staged = [&](unsigned byte) {
+        return isa::load_shared<Words<4>>(base_ + Tile.staged(to.line, byte));
+      };
+      uint8_t* target = p_.out + place_.out_offset + to.line * p_.matrix.out_pitch + to.byte;
+      const bool present = !Checked || static_cast<int>(to.line) < columns();
+      if constexpr (Tile.ragged) {
+        // The column starts `lead` bytes early, on a boundary, and the halo makes up for that.
+        if (!present || static_cast<int>(to.byte) >= Tile.out_panels * kPanelBytes - halo_bytes_)
+          continue;
+        const int lead = static_cast<int>(reinterpret_cast<uintptr_t>(target - to.byte)) &
+                         greater(halo_bytes_ - 1, 0);
+        const int byte = to.byte + halo_bytes_ - lead;
+        const Words<4> vector =
+            shift_bytes(staged(byte & ~15), staged((byte + 15) & ~15), byte % 16);
+        if constexpr (Checked) {
+          store_part(target - lead, vector, (first_row_ < 0 ? halo_bytes_ : 0) - byte, end - byte);
+        } else {
+          isa::store(target - lead, vector);
+        }
+      } else if constexpr (Checked) {
+        isa::store_if(present && static_cast<int>(to.byte) < end, target, staged(to.byte));
+      } else {
+        isa::store(target, staged(to.byte));
+      }
+    }
+  }
+
+  const PackedTransposeParams& p_;
+  TilePlace place_;
+  int halo_bytes_;
+  int halo_rows_;
+  int64_t first_row_;  // counting the halo, so negative in the first tile
+  int rows_;
+  int64_t columns_left_;
+  unsigned group_;
+  unsigned lane_;
+  int base_;
+};
+
+template <PackedTile Tile>
+struct PackedTranspose {
+  using Params = PackedTransposeParams;
+  static constexpr int kMaxThreads = Tile.threads;
+  static constexpr int kMinResident = Tile.bits == 4 ? 2 : 4;
+
+  struct Source {
+    using Loaded = Window<1, Tile.ragged>;
+    const Params& p;
+
+    template <bool Checked>
+    WF_DEVICE void load(Loaded& loaded, int64_t offset, int wanted) const {
+      loaded.template load<Checked>(p.in + offset, wanted, p.readable);
+    }
+
+    template <bool Checked>
+    [[nodiscard]] WF_DEVICE Words<4> finish(const Loaded& loaded, int64_t /*offset*/,
+                                            int /*wanted*/) const {
+      return loaded[0];
+    }
+  };
+
+  WF_DEVICE static void run(const Params& p) {
+    const PackedTileMover<Tile> mover(p);
+    isa::wait_for_earlier_kernels();
+    isa::let_next_kernel_start();
+    const Source source = {p};
+    mover.move(source);
+  }
+};
+
+}  // namespace wavefit

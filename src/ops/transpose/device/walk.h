@@ -1,0 +1,32 @@
+// Finds a workgroup's tile of a transpose.
+#pragma once
+
+#include "isa/isa.h"
+#include "ops/transpose/params.h"
+
+namespace wavefit {
+
+struct TilePlace {
+  int64_t in_offset = 0;  // in bytes
+  int64_t out_offset = 0;
+  uint32_t edge_tiles[2] = {};  // how far along each of the walk's edge axes it is
+};
+
+WF_DEVICE TilePlace find_place(const TransposeParams& p) {
+  TilePlace place;
+  uint32_t index = p.first_tile + isa::workgroup_x();
+  WF_NO_UNROLL
+  for (int i = 0; i < p.walk.rank; ++i) {
+    const TileWalk::Axis& axis = p.walk.axes[i];
+    const uint32_t rest = i + 1 < p.walk.rank ? index / axis.tiles : 0;
+    const uint32_t digit = index - rest * axis.tiles;
+    index = rest;
+    place.in_offset += digit * axis.in_step;
+    place.out_offset += digit * axis.out_step;
+    if (i == p.walk.edge_axes[0]) place.edge_tiles[0] = digit;
+    if (i == p.walk.edge_axes[1]) place.edge_tiles[1] = digit;
+  }
+  return place;
+}
+
+}  // namespace wavefit

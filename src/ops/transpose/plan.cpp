@@ -1,0 +1,223 @@
+#include "ops/transpose/plan.h"
+
+#include <utility>
+
+#include <numeric>
+#include "core/error.h"
+#include "ops/transpose/instances.h"
+#include "tuning/tuning.h"
+
+namespace wavefit {
+namespace {
+
+constexpr Instance<PackedTile> kPacked[] = {WF_PACKED(WF_INSTANCE)};
+constexpr Instance<int> kGather[] = {WF_GATHER(WF_INSTANCE)};
+constexpr Instance<CastVariant> kCast[] = {WF_CAST(WF_INSTANCE)};
+
+// The output's innermost axis gives a packed tile its rows, and `column_axis` its columns.
+bool inputs_aligned(const Permutation& p, int column_axis) {
+  bool aligned = p.alignment == 16 && p.bytes(p.axes[column_axis].size) % 16 == 0;
+  for (int i = 0; i < p.rank; ++i)
+    aligned &= i == column_axis || p.bytes(p.axes[i].in_stride) % 16 == 0;
+  return aligned;
+}
+
+bool outputs_aligned(const Permutation& p) {
+  return p.out_alignment == 16 && p.bytes(p.axes[0].size) % 16 == 0;
+}
+
+PackedTile tile_for(const Permutation& p, int column_axis) {
+  return packed_tile(p.bits, !inputs_aligned(p, column_axis) || !outputs_aligned(p));
+}
+
+// Null if the packed kernel takes it.
+const char* why_gather(const Permutation& p) {
+  const int column_axis = p.axis_with_in_stride(1);
+  if (column_axis < 0) return "no axis of the input is contiguous";
+  if (column_axis == 0) return "the innermost axis stays in place";
+  const PackedTile tile = tile_for(p, column_axis);
+  const auto fill = [](int64_t size, int extent) {
+    return static_cast<double>(size) / static_cast<double>(round_up(size, extent));
+  };
+  if (p.bits > 64 ||
+      fill(p.axes[0].size, tile.rows()) * fill(p.axes[column_axis].size, tile.columns()) < 0.5) {
+    return "an innermost axis is short, so square tiles would be under half full";
+  }
+  return nullptr;
+}
+
+// Tiles follow the output's order, which measures best, unless told to start with the columns.
+void plan_packed(const Permutation& p, int column_axis, const PackedTile& tile, bool columns_first,
+                 TransposePlan& plan) {
+  const Permutation::Axis& rows = p.axes[0];
+  const Permutation::Axis& columns = p.axes[column_axis];
+  const int halo_bytes = outputs_aligned(p) ? 0 : kHaloBytes;
+  const int halo_rows = halo_bytes * 8 / p.bits;
+  plan.packed = true;
+  plan.matrix = {rows.size, columns.size, p.bytes(rows.in_stride), p.bytes(columns.out_stride),
+                 halo_bytes};
+  TileWalk& walk = plan.walk;
+  const auto add = [&](const Permutation::Axis& axis, int extent, int more) {
+    walk.axes[walk.rank] = {checked_tiles(ceil_div(axis.size + more, extent)),
+                            p.bytes(axis.in_stride * extent), p.bytes(axis.out_stride * extent)};
+    return walk.rank++;
+  };
+  if (columns_first) walk.edge_axes[1] = add(columns, tile.columns(), 0);
+  walk.edge_axes[0] = add(rows, tile.rows() - halo_rows, greater(halo_rows - 1, 0));
+  for (int i = 1; i < p.rank; ++i) {
+    if (i != column_axis) {
+      add(p.axes[i], 1, 0);
+    } else if (!columns_first) {
+      walk.edge_axes[1] = add(columns, tile.columns(), 0);
+    }
+  }
+}
+
+void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared_bytes,
+                const Arch& arch) {
+  plan.tiles = 1;
+  for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles;
+  checked_tiles(plan.tiles);
+  plan.add(Role::kMain,
+           {.kernel = kernel,
+            .grid = {static_cast<int>(lesser(plan.tiles, arch.most_workgroups(threads)))},
+            .threads = {threads},
+            .shared_bytes = shared_bytes});
+}
+
+// There is no model to tell the candidates apart, so the first stands unless a tuning row objects.
+TransposePlan search(const Permutation& p, const Arch& arch, Chooser& chooser) {
+  const double copy_us = 2.0 * static_cast<double>(p.bytes(p.count())) / arch.bytes_per_us;
+  TransposePlan plan;
+  if (why_gather(p) == nullptr) {
+    const int column_axis = p.axis_with_in_stride(1);
+    const PackedTile tile = tile_for(p, column_axis);
+    const char* kernel = kernel_for(kPacked, tile);
+    for (const bool columns_first : {false, true}) {
+      if (!chooser.prefers(kernel, {{"columns_first", columns_first ? 1 : 0}}, copy_us)) continue;
+      plan_packed(p, column_axis, tile, columns_first, plan);
+      add_launch(plan, kernel, tile.threads, tile.shared_bytes(), arch);
+    }
+  }
+  const char* gather = kernel_for(kGather, p.bits);
+  if (chooser.prefers(gather, {}, copy_us)) {
+    plan_gather(p, plan);
+    add_launch(plan, gather, GatherTile::kThreads, GatherTile::kSharedBytes, arch);
+  }
+  return plan;
+}
+
+void explain_packed(Explanation& text, const TransposePlan& plan, const PackedTile& tile) {
+  text.parameters.insert(text.parameters.end(),
+                         {{"tile_rows", tile.rows()},
+                          {"tile_columns", tile.columns()},
+                          {"word_elements", tile.word_elements()},
+                          {"groups", tile.groups},
+                          {"columns_first", plan.walk.edge_axes[1] == 0 ? 1 : 0}});
+  text.reasons.push_back(concat(tile.threads, " threads make ", tile.groups,
+                                " shared-memory groups of 32, whatever the wave size"));
+  if (tile.ragged)
+    text.reasons.emplace_back("rows are not aligned, so aligned vectors are shifted in registers");
+  if (plan.matrix.halo_bytes > 0) {
+    text.reasons.emplace_back(
+        "the output's rows are not aligned, so tiles overlap and store whole sectors");
+  }
+}
+
+// The batched transpose of the cast's bytes. Its axes are not merged, so that they keep their
+// roles.
+Permutation permutation_of(const CastTransposeProblem& problem) {
+  const int64_t matrix = problem.rows * problem.columns;
+  return {.bits = 8,
+          .rank = 3,
+          .axes = {{{problem.rows, problem.columns, 1},
+                    {problem.columns, 1, problem.rows},
+                    {problem.matrices, matrix, matrix}}},
+          .alignment = problem.plain_alignment,
+          .out_alignment = problem.transposed_alignment};
+}
+
+}  // namespace
+
+uint32_t checked_tiles(int64_t tiles) {
+  if (!std::in_range<uint32_t>(tiles))
+    refuse("x makes ", tiles, " tiles, at least one for each matrix, but the limit is 2^32 - 1");
+  return static_cast<uint32_t>(tiles);
+}
+
+TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch) {
+  if (!arch.is_gpu() || permutation.count() == 0) return {};
+  return tuned(permutation, arch,
+               [&](Chooser& chooser) { return search(permutation, arch, chooser); });
+}
+
+Explanation explain_transpose(const Permutation& permutation, const Arch& arch) {
+  const TransposePlan plan = plan_transpose(permutation, arch);
+  Explanation text = outline(plan, arch, "transpose");
+  if (!plan.has(Role::kMain)) return text;
+  text.parameters = {
+      {"axes", permutation.rank}, {"element_bits", permutation.bits}, {"tiles", plan.tiles}};
+  if (plan.packed) {
+    explain_packed(text, plan, tile_for(permutation, permutation.axis_with_in_stride(1)));
+  } else {
+    text.parameters.insert(text.parameters.end(), {{"in_runs", plan.gather.in.run_count},
+                                                   {"out_runs", plan.gather.out.run_count}});
+    if (const char* reason = why_gather(permutation))
+      text.reasons.push_back(concat(reason, "; a tile spans enough axes to make long runs"));
+  }
+  return text;
+}
+
+CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
+  CastTransposePlan plan;
+  plan.add(Role::kPrepareOut,
+           {"cast_transpose_clear", {}, {kGroupThreads}});  // even with nothing to cast
+  const Permutation permutation = permutation_of(problem);
+  const int64_t elements = permutation.count();
+  if (!arch.is_gpu() || elements == 0) return plan;
+  const PackedTile tile = tile_for(permutation, 1);
+  // Three quarters of the bytes move along rows.
+  plan_packed(permutation, 1, tile, true, plan);
+  add_launch(plan, kernel_for(kCast, {problem.type, tile.ragged}), tile.threads,
+             tile.shared_bytes() + 4 * tile.groups, arch);
+  plan.share = round_up(ceil_div(elements + problem.plain_lead, plan.tiles), kHaloBytes);
+  return plan;
+}
+
+Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch) {
+  CastTransposePlan plan = plan_cast_transpose(problem, arch);
+  if (arch.is_gpu() && !plan.has(Role::kMain))
+    plan.add(Role::kMain, plan.step(Role::kPrepareOut).launch);
+  Explanation text = outline(plan, arch, "cast_transpose");
+  if (plan.packed) explain_packed(text, plan, tile_for(permutation_of(problem), 1));
+  if (arch.is_gpu())
+    text.reasons.emplace_back("a one-word kernel first clears the largest magnitude");
+  return text;
+}
+
+// The shape is the input's, once its axes are joined and folded.
+TuningKey tuning_key(const Permutation& problem, const Arch& arch) {
+  TuningKey key = {
+      arch.name, arch.compute_units, tuning_op(problem), concat("bits", problem.bits), {}, {}};
+  std::vector<int> order(problem.rank);  // of the input's axes, innermost first
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](int axis) { return problem.axes[axis].in_stride; });
+  bool contiguous = true;
+  int64_t elements = 1;
+  for (const int axis : order) {
+    contiguous &= problem.axes[axis].in_stride == elements;
+    elements *= problem.axes[axis].size;
+    key.shape.insert(key.shape.begin(), problem.axes[axis].size);
+  }
+  std::string perm;
+  for (int axis = problem.rank - 1; axis >= 0; --axis)
+    perm += concat(perm.empty() ? "" : ".", order.end() - std::ranges::find(order, axis) - 1);
+  Detail detail;
+  detail.add_if(true, "perm=", perm);
+  detail.add_if(!contiguous, "strided");
+  detail.add_if(problem.alignment < 16 || problem.out_alignment < 16, "unaligned=start");
+  key.detail = detail.text();
+  return key;
+}
+
+}  // namespace wavefit

@@ -1,0 +1,51 @@
+// Plans the transpose, and the cast that rides on it.
+#pragma once
+
+#include "ops/transpose/params.h"
+#include "ops/transpose/permutation.h"
+#include "tuning/tuning.h"
+
+namespace wavefit {
+
+// This keeps the count of tiles within 32 bits.
+inline constexpr int64_t kMaxTransposeElements = int64_t{1} << 38;
+
+// The launch's grid is one slice of the tiles, which may be more than a grid can hold.
+struct TransposePlan : Plan {
+  bool packed = false;
+  int64_t tiles = 0;
+  TileWalk walk{};
+  PackedMatrix matrix{};  // if packed
+  GatherTile gather{};    // if not
+};
+
+// Kernels count tiles in 32 bits, so more are refused.
+uint32_t checked_tiles(int64_t tiles);
+
+TransposePlan plan_transpose(const Permutation& permutation, const Arch& arch);
+Explanation explain_transpose(const Permutation& permutation, const Arch& arch);
+
+struct CastTransposeProblem {
+  int64_t matrices;
+  int64_t rows;
+  int64_t columns;
+  FloatType type;
+  int plain_alignment;  // the lesser of the input's and the untransposed output's
+  int transposed_alignment;
+  int plain_lead = 0;  // the untransposed output's address, modulo kHaloBytes
+};
+
+struct CastTransposePlan : TransposePlan {
+  int64_t share = 0;  // of the untransposed output, for each tile of a ragged cast
+};
+
+CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
+Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
+
+// Chooses the box of a gathered tile, and fills in the plan's walk and tile.
+void plan_gather(const Permutation& permutation, TransposePlan& plan);
+
+inline const char* tuning_op(const Permutation& /*problem*/) { return "transpose"; }
+TuningKey tuning_key(const Permutation& problem, const Arch& arch);
+
+}  // namespace wavefit
