@@ -17,8 +17,8 @@ wavefit_status guarded(const Body& body) noexcept {
   try {
     body();
     return WAVEFIT_OK;
-  } catch (const Refusal& refusal) {
-    return record_failure(refusal.status(), refusal.what());
+  } catch (const Error& error) {
+    return record_failure(error.status(), error.what());
   } catch (const std::exception& error) {
     return record_failure(WAVEFIT_INTERNAL_ERROR, error.what());
   }

@@ -4,15 +4,15 @@
 
 using namespace wavefit;
 
-wavefit_status wavefit_draw_tiles(const char* kernel, const char* arch, int32_t swapped,
+wavefit_status wavefit_draw_tiles(const char* kernel, const char* arch, int32_t swap_ab,
                                   const char** text) {
   return guarded([&] {
     thread_local std::string drawing;
     const char*& result = required(text, "text");
     const PortableShape shape =
         portable_shape_of(&required(kernel, "kernel"), find_arch(&required(arch, "arch"), "arch"));
-    drawing = draw_tile("a", swapped != 0 ? shape.right() : shape.left()) + "\n" +
-              draw_tile("b", swapped != 0 ? shape.left() : shape.right());
+    drawing = draw_tile("a", swap_ab != 0 ? shape.mma_b() : shape.mma_a()) + "\n" +
+              draw_tile("b", swap_ab != 0 ? shape.mma_a() : shape.mma_b());
     result = drawing.c_str();
   });
 }

@@ -75,14 +75,13 @@ void cast_transpose(const wavefit_tensor* x_view, const wavefit_tensor* scale_vi
                                           static_cast<uint8_t*>(y.view.data),
                                           static_cast<uint8_t*>(y_t.view.data),
                                           static_cast<float*>(amax.view.data)};
-  const CastTransposeProblem problem = {
-      matrices.count,
-      matrices.rows,
-      matrices.columns,
-      matrices.type,
-      lesser(alignment_of(x.view.data), alignment_of(y.view.data)),
-      alignment_of(y_t.view.data),
-      static_cast<int>(y.footprint.begin % kHaloBytes)};
+  const CastTransposeProblem problem = {matrices.count,
+                                        matrices.rows,
+                                        matrices.columns,
+                                        matrices.type,
+                                        min(alignment_of(x.view.data), alignment_of(y.view.data)),
+                                        alignment_of(y_t.view.data),
+                                        static_cast<int>(y.footprint.begin % kHaloBytes)};
   Gpu* gpu = find_gpu(device);
   if (logging_plans())
     log_plan("cast_transpose", x.shape, x.view.dtype, arch_of(gpu),
@@ -159,7 +158,7 @@ FloatMatrices as_matrices(Shape shape, FloatType type, size_t least_rank, const 
   if (element_count(shape) > kMaxTransposeElements)
     refuse(name, " has shape ", shape, ", but the limit is 2^38 elements");
   return {.bytes = {},
-          .count = element_count({shape.sizes.first(rank - lesser(rank, 2))}),
+          .count = element_count({shape.sizes.first(rank - min(rank, 2))}),
           .rows = rank >= 2 ? shape.sizes[rank - 2] : 1,
           .columns = rank >= 1 ? shape.sizes[rank - 1] : 1,
           .type = type,

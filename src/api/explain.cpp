@@ -6,7 +6,7 @@
 
 #include "api/boundary.h"
 #include "api/eight_bit.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "api/transpose.h"
 #include "api/weight4.h"
 #include "backends/devices.h"

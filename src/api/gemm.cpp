@@ -3,7 +3,7 @@
 
 #include "api/boundary.h"
 #include "api/matmul_call.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 
 namespace wavefit {
 namespace {
@@ -57,16 +57,16 @@ class GemmCall : public MatmulCall {
     require_broadcast(bias, shape);
 
     take_axes(a, b, bias, out, type);
-    product_.out_type = out.float_type();
-    if (bias_view != nullptr) product_.bias_type = bias.float_type();
-    product_.accumulate = options_.accumulate != 0;
+    matmul_.out_type = out.float_type();
+    if (bias_view != nullptr) matmul_.bias_type = bias.float_type();
+    matmul_.epilogue = epilogue_of(options_);
     inputs_ = {a.footprint, b.footprint, bias.footprint};
     out_ = out.footprint;
 
-    MatmulProblem problem = matmul_.problem(MatmulOp::kGemm, wishes_of(options_));
+    MatmulProblem problem = operands_.problem(MatmulOp::kGemm, gemm_options(options_));
     for (const Axis& axis : loops()) {
-      problem.left.aligned &= axis.a % 8 == 0;
-      problem.right.aligned &= axis.b % 8 == 0;
+      problem.mma_a.aligned &= axis.a % 8 == 0;
+      problem.mma_b.aligned &= axis.b % 8 == 0;
     }
     plan(device, problem);
   }
@@ -74,7 +74,7 @@ class GemmCall : public MatmulCall {
   void run_batches() const {
     int64_t products = 1;
     for (const Axis& axis : loops()) products *= axis.size;
-    run_each(products, [&](int64_t index) { return Matmul{product_at(index), {}}; });
+    run_each(products, [&](int64_t index) { return MatmulOperands{product_at(index), {}}; });
   }
 
  private:
@@ -90,9 +90,9 @@ class GemmCall : public MatmulCall {
     has_rows_ = a.view.rank > 1;
     has_columns_ = b.view.rank > 1;
     sizes_ = {size_from_end(a, -2), has_columns_ ? size_from_end(b, -1) : 1, size_from_end(a, -1)};
-    require_depth(a.shape, b.shape, "b");
+    require_k(a.shape, b.shape, "b");
     size_t rank = 0;
-    for (int axis = -greater(a.view.rank, b.view.rank); axis < -2; ++axis) {
+    for (int axis = -max(a.view.rank, b.view.rank); axis < -2; ++axis) {
       const int64_t of_a = size_from_end(a, axis);
       const int64_t of_b = size_from_end(b, axis);
       if (of_a != of_b && of_a != 1 && of_b != 1) {
@@ -107,7 +107,7 @@ class GemmCall : public MatmulCall {
   Shape finish_shape(std::array<int64_t, WAVEFIT_MAX_RANK>& sizes, size_t rank) {
     sizes_.batches =
         element_count(checked_shape(sizes.data(), static_cast<int>(rank), "the batch"));
-    check_product_sizes(sizes_);
+    check_matmul_sizes(sizes_);
     if (has_rows_) sizes[rank++] = sizes_.m;
     if (has_columns_) sizes[rank++] = sizes_.n;
     return {{sizes.data(), rank}};
@@ -118,7 +118,7 @@ class GemmCall : public MatmulCall {
   void take_axes(const CheckedTensor& a, const CheckedTensor& b, const CheckedTensor& bias,
                  const CheckedTensor& out, FloatType type) {
     if (out.count == 0) {
-      product_ = sized_product(sizes_, type);
+      matmul_ = sized_matmul(sizes_, type);
       return;
     }
     int next = has_columns_ ? -2 : -1;  // the axis of `out`
@@ -133,8 +133,7 @@ class GemmCall : public MatmulCall {
                           stride_from_end(b, axis), stride_from_end(bias, next),
                           stride_from_end(out, next)};
       if (batch.size == 1) continue;
-      if (batch.b == 0 && rows.size * batch.size <= kMaxProductExtent && rows.absorb(batch))
-        continue;
+      if (batch.b == 0 && rows.size * batch.size <= kMaxExtent && rows.absorb(batch)) continue;
       if (loop_count_ == 0 || !loops_[loop_count_ - 1].absorb(batch)) loops_[loop_count_++] = batch;
     }
     Axis batches;
@@ -147,34 +146,34 @@ class GemmCall : public MatmulCall {
     const auto column_stride = [&](const CheckedTensor& tensor) {
       return has_columns_ ? stride_from_end(tensor, -1) : 0;
     };
-    product_ = sized_product({rows.size, sizes_.n, sizes_.k, batches.size}, type);
-    product_.left = {a.view.data, batches.a, rows.a, stride_from_end(a, -1)};
-    product_.right = {b.view.data, batches.b, column_stride(b),
-                      stride_from_end(b, has_columns_ ? -2 : -1)};
-    product_.bias = {bias.view.data, batches.bias, rows.bias, column_stride(bias)};
-    product_.out = {out.view.data, batches.out, rows.out, column_stride(out)};
+    matmul_ = sized_matmul({rows.size, sizes_.n, sizes_.k, batches.size}, type);
+    matmul_.mma_a = {a.view.data, batches.a, rows.a, stride_from_end(a, -1)};
+    matmul_.mma_b = {b.view.data, batches.b, column_stride(b),
+                     stride_from_end(b, has_columns_ ? -2 : -1)};
+    matmul_.bias = {bias.view.data, batches.bias, rows.bias, column_stride(bias)};
+    matmul_.out = {out.view.data, batches.out, rows.out, column_stride(out)};
   }
 
   [[nodiscard]] std::span<const Axis> loops() const { return {loops_.data(), loop_count_}; }
 
-  [[nodiscard]] Product product_at(int64_t index) const {
-    Product product = product_;
+  [[nodiscard]] Matmul product_at(int64_t index) const {
+    Matmul matmul = matmul_;
     for (const Axis& axis : loops()) {
       const int64_t position = index % axis.size;
       index /= axis.size;
-      product.left.advance(position * axis.a, product.type);
-      product.right.advance(position * axis.b, product.type);
-      product.bias.advance(position * axis.bias, product.bias_type);
-      product.out.advance(position * axis.out, product.out_type);
+      matmul.mma_a.advance(position * axis.a, matmul.type);
+      matmul.mma_b.advance(position * axis.b, matmul.type);
+      matmul.bias.advance(position * axis.bias, matmul.bias_type);
+      matmul.out.advance(position * axis.out, matmul.out_type);
     }
-    return product;
+    return matmul;
   }
 
   wavefit_gemm_options options_;
-  ProductSizes sizes_{};
+  MatmulSizes sizes_{};
   bool has_rows_ = true;
   bool has_columns_ = true;
-  ScaledProduct& product_ = matmul_.product;
+  ScaledMatmul& matmul_ = operands_.matmul;
   std::array<Axis, WAVEFIT_MAX_RANK> loops_;
   size_t loop_count_ = 0;
 };

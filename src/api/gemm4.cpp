@@ -2,7 +2,7 @@
 
 #include "api/boundary.h"
 #include "api/matmul_call.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "api/weight4.h"
 
 namespace wavefit {
@@ -15,11 +15,11 @@ class Gemm4Call : public MatmulCall {
             const wavefit_tensor* out, const wavefit_gemm_4bit_options& options)
       : MatmulCall(options), options_(options), weight_(check_weight4(weight)) {
     const CheckedTensor activations = checked(a, "a");  // first, since `out` usually follows it
-    take_product(activations, checked(out, "out"));
+    take_operands(activations, checked(out, "out"));
     if (bias != nullptr) take_bias(checked(bias, "bias"));
     std::ranges::copy(weight_.footprints, inputs_.begin() + 1);
-    matmul_.take_weight(weight_.operand, options.untransposed == 0);
-    MatmulProblem problem = matmul_.problem(MatmulOp::kGemm4, {options.batch_invariant != 0});
+    operands_.take_weight(weight_.operand, options.untransposed == 0);
+    MatmulProblem problem = operands_.problem(MatmulOp::kGemm4, {options.batch_invariant != 0});
     problem.extra_workgroup = options.extra_workgroup;
     plan(weight_.view.device, problem);
   }
@@ -29,7 +29,7 @@ class Gemm4Call : public MatmulCall {
     return check_tensor(tensor, name, weight_.view.device, "the weight");
   }
 
-  void take_product(const CheckedTensor& a, const CheckedTensor& out) {
+  void take_operands(const CheckedTensor& a, const CheckedTensor& out) {
     const Shape stored = weight_.shape();
     if (stored.sizes.size() != 2) refuse("weight has shape ", stored, ", but must have two axes");
     const bool transpose = options_.untransposed == 0;
@@ -49,11 +49,11 @@ class Gemm4Call : public MatmulCall {
     require_dtype(out, a.view.dtype, " like a");
     const int64_t m = element_count({a.shape.sizes.first(leading)});
     check_gemm4_sizes(m, n, k);
-    if (options_.batch_invariant != 0 && m > kMaxProductExtent)
+    if (options_.batch_invariant != 0 && m > kMaxExtent)
       refuse("M is ", m, ", but with batch_invariant the limit is 2^31 - 2^16");
-    Product& product = matmul_.product = sized_product({m, n, k}, type);
-    product.left = as_rows(a);
-    product.out = as_rows(out);
+    Matmul& matmul = operands_.matmul = sized_matmul({m, n, k}, type);
+    matmul.mma_a = as_rows(a);
+    matmul.out = as_rows(out);
     require_distinct_elements(out);
     inputs_[0] = a.footprint;
     out_ = out.footprint;

@@ -5,7 +5,7 @@
 
 #include "api/boundary.h"
 #include "api/explain.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "backends/devices.h"
 
 namespace wavefit {
@@ -30,21 +30,21 @@ class ListCall {
     dtype_ = required(list.a, "a").dtype;
     required(list.b, "b");
     required(list.out, "out");
-    std::vector<Product> entries;
+    std::vector<Matmul> entries;
     int64_t outputs = 0;
     for (size_t i = 0; i < list.count; ++i) {
       try {
         entries.push_back(take_entry(list, i));
-      } catch (const Refusal& refusal) {
-        fail(refusal.status(), "entry ", i, ": ", refusal.what());
+      } catch (const Error& error) {
+        fail(error.status(), "entry ", i, ": ", error.what());
       }
-      outputs += padded_outputs({entries[i].rows, entries[i].columns, 0});
+      outputs += padded_outputs({entries[i].m, entries[i].n, 0});
     }
-    if (outputs > kMaxProductOutputs)
+    if (outputs > kMaxOutputs)
       refuse("the results have ", outputs,
              " elements, with each M and N rounded up to 8, but the limit is 2^35");
     gpu_ = find_gpu(list.a->device);
-    plan_ = plan_gemm_list(entries, wishes_of(options_), arch_of(gpu_));
+    plan_ = plan_gemm_list(entries, gemm_options(options_), arch_of(gpu_));
   }
 
   [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes(); }
@@ -58,7 +58,7 @@ class ListCall {
     for (const ListLaunch& launch : plan_.parts) {
       if (logging_plans()) {
         const GemmProblem& problem = launch.problem;
-        const int64_t sizes[] = {problem.batches, problem.rows, problem.columns, problem.depth};
+        const int64_t sizes[] = {problem.batches, problem.m, problem.n, problem.k};
         log_plan("gemm_list", {sizes}, dtype_, arch_of(gpu_),
                  explain_main_loop(problem, arch_of(gpu_)));
       }
@@ -69,7 +69,7 @@ class ListCall {
  private:
   static constexpr size_t kInputs = 3;  // of each entry
 
-  Product take_entry(const ListArguments& list, size_t index) {
+  Matmul take_entry(const ListArguments& list, size_t index) {
     const auto checked = [&](const wavefit_tensor* tensors, const char* name) {
       return check_tensor(tensors + index, name, list.a->device, "the first a");
     };
@@ -82,30 +82,30 @@ class ListCall {
       if (operand->view.rank != 2)
         refuse(operand->footprint.name, " has shape ", operand->shape, ", but must have two axes");
     }
-    require_depth(a.shape, b.shape, "b");
+    require_k(a.shape, b.shape, "b");
     const int64_t shape[] = {a.view.sizes[0], b.view.sizes[1]};
-    const ProductSizes sizes = {shape[0], shape[1], a.view.sizes[1]};
-    check_product_sizes(sizes);
+    const MatmulSizes sizes = {shape[0], shape[1], a.view.sizes[1]};
+    check_matmul_sizes(sizes);
     const CheckedTensor out = checked(list.out, "out");
     require_shape(out, {shape});
     require_distinct_elements(out);
 
-    Product product = sized_product(sizes, type);
-    product.left = as_stack(a);
-    product.right = as_stack(b).transposed();
-    product.out = as_stack(out);
-    product.out_type = out.float_type();
-    product.accumulate = options_.accumulate != 0;
+    Matmul matmul = sized_matmul(sizes, type);
+    matmul.mma_a = as_stack(a);
+    matmul.mma_b = as_stack(b).transposed();
+    matmul.out = as_stack(out);
+    matmul.out_type = out.float_type();
+    matmul.epilogue = epilogue_of(options_);
     read_.insert(read_.end(), {a.footprint, b.footprint, {"bias"}});
     written_.push_back(out.footprint);
     if (list.bias != nullptr && list.bias[index].dtype != 0) {
       const CheckedTensor bias = checked(list.bias, "bias");
       require_broadcast(bias, {shape});
-      product.bias = as_stack(bias);
-      product.bias_type = bias.float_type();
+      matmul.bias = as_stack(bias);
+      matmul.bias_type = bias.float_type();
       read_.back() = bias.footprint;
     }
-    return product;
+    return matmul;
   }
 
   // Sorts the outputs, since trying every pair would take longer than the products.
@@ -116,7 +116,7 @@ class ListCall {
     }
     std::ranges::sort(sorted, {}, &Footprint::begin);
     const auto require = [&](const Footprint* out, const Footprint& other, size_t entry) {
-      if (greater(out->begin, other.begin) >= lesser(out->end, other.end)) return;
+      if (max(out->begin, other.begin) >= min(out->end, other.end)) return;
       refuse("out of entry ", out - written_.data(), " overlaps ", other.name, " of entry ", entry,
              " in memory, but must lie apart from it");
     };

@@ -1,7 +1,7 @@
 // The grouped product, of 16-bit operands or with 4-bit, 8-bit or preshuffled experts.
 #include "api/boundary.h"
 #include "api/matmul_call.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "api/scaled_operands.h"
 #include "api/weight4.h"
 
@@ -32,10 +32,10 @@ class GroupedCall : public MatmulCall {
     const FloatType type = operand_type(a.view.dtype, "a");
     require_dtype(b, a.view.dtype, " like a");
     require_matrices(b.shape, "b");
-    take_product(arguments, a, type, b.shape);
-    product_.right = as_stack(b).transposed();
+    take_operands(arguments, a, type, b.shape);
+    matmul_.mma_b = as_stack(b).transposed();
     inputs_[3] = b.footprint;
-    plan(device_, matmul_.problem(MatmulOp::kGrouped, wishes_of(options_)));
+    plan(device_, operands_.problem(MatmulOp::kGrouped, gemm_options(options_)));
   }
 
   GroupedCall(const GroupedArguments& arguments, const wavefit_weight_4bit* weight_view,
@@ -50,10 +50,10 @@ class GroupedCall : public MatmulCall {
     const int64_t as_b[] = {stored[0], stored[transpose ? 2 : 1], stored[transpose ? 1 : 2]};
     b_name_ = transpose ? "the transposed weight" : "the weight";
     const CheckedTensor a = checked(arguments.a, "a");
-    take_product(arguments, a, a.float_type(), {as_b});
-    matmul_.take_weight(weight.operand, transpose);
+    take_operands(arguments, a, a.float_type(), {as_b});
+    operands_.take_weight(weight.operand, transpose);
     std::ranges::copy(weight.footprints, inputs_.begin() + 3);
-    plan(device_, matmul_.problem(MatmulOp::kGrouped, wishes_of(options_)));
+    plan(device_, operands_.problem(MatmulOp::kGrouped, gemm_options(options_)));
   }
 
   GroupedCall(const GroupedArguments& arguments, const wavefit_scaled_weight* weight_view,
@@ -68,11 +68,11 @@ class GroupedCall : public MatmulCall {
     if (weight.view.rank != 3)
       refuse("the weight has shape ", weight.shape(), ", but must have three axes");
     const int64_t as_b[] = {weight.batches(), weight.depth(), weight.lines()};
-    take_product(arguments, a, widened_type(a.view.dtype, "a"), {as_b});
+    take_operands(arguments, a, widened_type(a.view.dtype, "a"), {as_b});
     inputs_[3] = weight.footprint;
-    std::ranges::copy(take_scaled_operands(product_, a, weight, scale_a, scale_b),
+    std::ranges::copy(take_scaled_operands(matmul_, a, weight, scale_a, scale_b),
                       inputs_.begin() + 4);
-    plan(device_, matmul_.problem(MatmulOp::kGrouped, wishes_of(given)));
+    plan(device_, operands_.problem(MatmulOp::kGrouped, gemm_options(given)));
   }
 
  private:
@@ -81,8 +81,8 @@ class GroupedCall : public MatmulCall {
   }
 
   // All but the right operand, of which only the shape is needed.
-  void take_product(const GroupedArguments& arguments, const CheckedTensor& a, FloatType type,
-                    Shape b) {
+  void take_operands(const GroupedArguments& arguments, const CheckedTensor& a, FloatType type,
+                     Shape b) {
     require_matrices(a.shape, "a");
     const bool a_grouped = a.view.rank == 3;
     const bool b_grouped = b.sizes.size() == 3;
@@ -90,29 +90,29 @@ class GroupedCall : public MatmulCall {
               .n = b.sizes.back(),
               .k = a.shape.sizes.back(),
               .batches = b_grouped ? b.sizes[0] : a.shape.sizes[0],
-              .ragged = a_grouped ? (b_grouped ? Ragged::kNone : Ragged::kColumns)
-                                  : (b_grouped ? Ragged::kRows : Ragged::kDepth)};
-    require_depth(a.shape, b, b_name_);
+              .ragged = a_grouped ? (b_grouped ? Ragged::kNone : Ragged::kN)
+                                  : (b_grouped ? Ragged::kM : Ragged::kK)};
+    require_k(a.shape, b, b_name_);
     if (a_grouped && a.shape.sizes[0] != sizes_.batches) {
       refuse(b_name_, " has shape ", b, ", but must have ", a.shape.sizes[0],
              " groups, since a has shape ", a.shape);
     }
     const int32_t* ends = take_offsets(arguments.offs);
     check_group_count(sizes_.batches);
-    check_product_sizes(sizes_);
+    check_matmul_sizes(sizes_);
 
     const CheckedTensor out = checked(arguments.out, "out");
     const int64_t shape[] = {sizes_.batches, sizes_.m, sizes_.n};
     require_shape(out, {std::span(shape).last(a_grouped == b_grouped ? 3 : 2)});
     require_distinct_elements(out);
-    product_ = sized_product(sizes_, type);
-    product_.left = as_stack(a);
-    product_.out = as_stack(out);
-    product_.out_type = out.float_type();
-    product_.ends = ends;
-    product_.accumulate = options_.accumulate != 0;
+    matmul_ = sized_matmul(sizes_, type);
+    matmul_.mma_a = as_stack(a);
+    matmul_.out = as_stack(out);
+    matmul_.out_type = out.float_type();
+    matmul_.ends = ends;
+    matmul_.epilogue = epilogue_of(options_);
     if (arguments.bias != nullptr) take_group_bias(checked(arguments.bias, "bias"));
-    if (sizes_.batches == 0 && out.count > 0 && !product_.accumulate) become_zero_fill();
+    if (sizes_.batches == 0 && out.count > 0 && !matmul_.epilogue.accumulate) become_zero_fill();
     inputs_[0] = a.footprint;
     out_ = out.footprint;
   }
@@ -126,7 +126,7 @@ class GroupedCall : public MatmulCall {
     if (view == nullptr) refuse("offs is missing, but an operand of two axes needs it");
     const CheckedTensor offs = checked(view, "offs");
     require_dtype(offs, WAVEFIT_INT32, "");
-    if (sizes_.ragged == Ragged::kDepth) sizes_.batches = offs.count;
+    if (sizes_.ragged == Ragged::kK) sizes_.batches = offs.count;
     require_shape(offs, {{&sizes_.batches, 1}});
     require_contiguous(offs);
     inputs_[1] = offs.footprint;
@@ -134,35 +134,34 @@ class GroupedCall : public MatmulCall {
   }
 
   void take_group_bias(const CheckedTensor& bias) {
-    const bool by_rows = sizes_.ragged == Ragged::kColumns && bias.view.rank == 2;
+    const bool by_rows = sizes_.ragged == Ragged::kN && bias.view.rank == 2;
     const int64_t shared[] = {sizes_.n};
-    const int64_t each[] = {sizes_.batches,
-                            sizes_.ragged == Ragged::kColumns ? sizes_.m : sizes_.n};
+    const int64_t each[] = {sizes_.batches, sizes_.ragged == Ragged::kN ? sizes_.m : sizes_.n};
     if (bias.shape != Shape{shared} && bias.shape != Shape{each}) {
       refuse("bias has shape ", bias.shape, ", but must have shape ", Shape{each}, " or ",
              Shape{shared});
     }
     const int64_t step = stride_from_end(bias, -1);
-    product_.bias = {bias.view.data, stride_from_end(bias, -2), by_rows ? step : 0,
-                     by_rows ? 0 : step};
-    product_.bias_type = bias.float_type();
+    matmul_.bias = {bias.view.data, stride_from_end(bias, -2), by_rows ? step : 0,
+                    by_rows ? 0 : step};
+    matmul_.bias_type = bias.float_type();
     inputs_[2] = bias.footprint;
   }
 
   // With no groups, all of the result lies past the last offset.
   void become_zero_fill() {
-    product_.ragged = Ragged::kNone;
-    product_.batches = 1;
-    product_.depth = 0;
-    product_.bias = {};
+    matmul_.ragged = Ragged::kNone;
+    matmul_.batches = 1;
+    matmul_.k = 0;
+    matmul_.bias = {};
   }
 
   wavefit_grouped_gemm_options options_{};
   wavefit_device device_{};
   const char* device_owner_ = "a";
   const char* b_name_ = "b";
-  ProductSizes sizes_{};
-  ScaledProduct& product_ = matmul_.product;
+  MatmulSizes sizes_{};
+  ScaledMatmul& matmul_ = operands_.matmul;
 };
 
 }  // namespace

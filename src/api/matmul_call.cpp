@@ -1,7 +1,7 @@
 #include "api/matmul_call.h"
 #include <vector>
 #include "api/explain.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "api/scaled_operands.h"
 #include "backends/devices.h"
 #include "tuning/plan_cache.h"
@@ -23,31 +23,31 @@ void check_ends(std::span<const int32_t> ends, int length) {
 }  // namespace
 
 void MatmulCall::take_bias(const CheckedTensor& bias) {
-  Product& product = matmul_.product;
-  if (bias.view.rank != 1 || bias.count != product.columns)
-    refuse("bias has shape ", bias.shape, ", but must be [N] = [", product.columns, "]");
-  product.bias = {bias.view.data, 0, 0, stride_from_end(bias, -1)};
-  product.bias_type = bias.float_type();
+  Matmul& matmul = operands_.matmul;
+  if (bias.view.rank != 1 || bias.count != matmul.n)
+    refuse("bias has shape ", bias.shape, ", but must be [N] = [", matmul.n, "]");
+  matmul.bias = {bias.view.data, 0, 0, stride_from_end(bias, -1)};
+  matmul.bias_type = bias.float_type();
   inputs_.back() = bias.footprint;
 }
 
 void MatmulCall::plan(wavefit_device device, const MatmulProblem& problem) {
   gpu_ = find_gpu(device);
   problem_ = problem;
-  if (gpu_ != nullptr) plan_ = remembered<plan_matmul>(problem, gpu_->arch());
+  if (gpu_ != nullptr) plan_ = cached_plan<plan_matmul>(problem, gpu_->arch());
 }
 
 // A GPU's offsets are read only on request, since that waits for its stream.
 void MatmulCall::check_offsets() const {
-  const Product& product = matmul_.product;
-  if (product.ragged == Ragged::kNone || product.batches == 0) return;
-  const auto groups = static_cast<size_t>(product.batches);
+  const Matmul& matmul = operands_.matmul;
+  if (matmul.ragged == Ragged::kNone || matmul.batches == 0) return;
+  const auto groups = static_cast<size_t>(matmul.batches);
   if (gpu_ == nullptr) {
-    check_ends({product.ends, groups}, product.ragged_length());
+    check_ends({matmul.ends, groups}, matmul.ragged_length());
   } else if (is_switched_on("WAVEFIT_CHECK")) {
     std::vector<int32_t> ends(groups);
-    if (gpu_->read_back(ends.data(), product.ends, 4 * groups, stream_))
-      check_ends(ends, product.ragged_length());
+    if (gpu_->read_back(ends.data(), matmul.ends, 4 * groups, stream_))
+      check_ends(ends, matmul.ragged_length());
   }
 }
 
@@ -55,10 +55,10 @@ void MatmulCall::log() const {
   if (!logging_plans()) return;
   constexpr const char* kOps[] = {"gemm", "gemm4", "grouped", "scaled"};
   GemmProblem given = static_cast<const GemmProblem&>(problem_);
-  if (matmul_.weight) given = given.transposed();
-  const int64_t sizes[] = {given.rows, given.columns, given.depth};
+  if (operands_.weight) given = given.transposed();
+  const int64_t sizes[] = {given.m, given.n, given.k};
   log_plan(kOps[static_cast<int>(problem_.op)], {sizes},
-           given.type == FloatType::kFp32 ? int32_t{WAVEFIT_FP32} : dtype_of(given.left.type),
+           given.type == FloatType::kFp32 ? int32_t{WAVEFIT_FP32} : dtype_of(given.mma_a.type),
            arch_of(gpu_), explain_matmul(problem_, arch_of(gpu_)));
 }
 

@@ -11,7 +11,7 @@ class MatmulCall {
   [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
 
   void run() const {
-    run_each(1, [&](int64_t /*index*/) -> const Matmul& { return matmul_; });
+    run_each(1, [&](int64_t /*index*/) -> const MatmulOperands& { return operands_; });
   }
 
  protected:
@@ -36,7 +36,7 @@ class MatmulCall {
       run_matmul(gpu_, problem_, plan_, at(index), workspace.data, {stream_, inputs_, written});
   }
 
-  Matmul matmul_;
+  MatmulOperands operands_;
   std::array<Footprint, 8> inputs_{};
   Footprint out_{};
 

@@ -1,7 +1,7 @@
 // The dense product with a weight that may be 8-bit, or preshuffled.
 #include "api/boundary.h"
 #include "api/matmul_call.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "api/scaled_operands.h"
 
 namespace wavefit {
@@ -31,13 +31,13 @@ class ScaledCall : public MatmulCall {
              ", since the weight has shape ", weight.shape());
     }
     const size_t last = a.shape.sizes.size() - 1;
-    const ProductSizes sizes = {element_count({a.shape.sizes.first(last)}), weight.lines(),
-                                weight.depth()};
-    check_product_sizes(sizes);
-    product_ = sized_product(sizes, widened_type(a.view.dtype, "a"));
-    product_.left = as_rows(a);
+    const MatmulSizes sizes = {element_count({a.shape.sizes.first(last)}), weight.lines(),
+                               weight.depth()};
+    check_matmul_sizes(sizes);
+    matmul_ = sized_matmul(sizes, widened_type(a.view.dtype, "a"));
+    matmul_.mma_a = as_rows(a);
     const auto [scale_a, scale_b] =
-        take_scaled_operands(product_, a, weight, arguments.scale_a, arguments.scale_b);
+        take_scaled_operands(matmul_, a, weight, arguments.scale_a, arguments.scale_b);
     inputs_ = {a.footprint, weight.footprint, scale_a, scale_b};
 
     const CheckedTensor out = check_tensor(arguments.out, "out", device, "a");
@@ -45,17 +45,17 @@ class ScaledCall : public MatmulCall {
     shape[last] = sizes.n;
     require_shape(out, {{shape.data(), last + 1}});
     require_distinct_elements(out);
-    product_.out = as_rows(out);
-    product_.out_type = out.float_type();
-    product_.accumulate = options_.accumulate != 0;
+    matmul_.out = as_rows(out);
+    matmul_.out_type = out.float_type();
+    matmul_.epilogue = epilogue_of(options_);
     out_ = out.footprint;
     if (arguments.bias != nullptr) take_bias(check_tensor(arguments.bias, "bias", device, "a"));
-    plan(device, matmul_.problem(MatmulOp::kScaled, wishes_of(options_)));
+    plan(device, operands_.problem(MatmulOp::kScaled, gemm_options(options_)));
   }
 
  private:
   wavefit_scaled_gemm_options options_;
-  ScaledProduct& product_ = matmul_.product;
+  ScaledMatmul& matmul_ = operands_.matmul;
 };
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "api/boundary.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "formats/preshuffle.h"
 
 namespace wavefit {
@@ -41,7 +41,7 @@ class ScaleShape {
 struct Scales {
   MatrixStack stack;
   bool by_blocks;
-  bool by_lines;
+  bool mn_major;
 };
 
 // With `stacked`, the first of an operand's three axes is its groups. Otherwise all of its axes but
@@ -64,8 +64,8 @@ Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int b
             scales.shape == Shape{full.shape().sizes.first(rank - optional_axes)});
   };
   const bool by_groups = stacked && fits(each_group, 2);
-  const bool by_lines = !by_groups && fits(each_line, 1);
-  if (!by_groups && !by_lines && !fits(each_block, 0)) {
+  const bool mn_major = !by_groups && fits(each_line, 1);
+  if (!by_groups && !mn_major && !fits(each_block, 0)) {
     refuse(scales.footprint.name, " has shape ", scales.shape, ", but for an operand of ", operand,
            " it must have one element, or shape ", each_line.shape(), " or ", each_block.shape());
   }
@@ -77,7 +77,7 @@ Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int b
     const bool one_line = element_count({operand.sizes.first(rank - 1)}) == 1;
     stack = {view.data, 0, one_line ? 0 : as_matrix(full).row_stride, stack.column_stride};
   }
-  return {stack, !by_groups && !by_lines, by_lines};
+  return {stack, !by_groups && !mn_major, mn_major};
 }
 
 }  // namespace
@@ -94,7 +94,7 @@ int32_t dtype_of(ElementType type) { return kDtypes[static_cast<int>(type)]; }
 
 MatrixStack preshuffled_stack(void* data, int64_t lines, int64_t depth, ElementType type) {
   const int64_t pitch = preshuffle::pitch(depth, size_of(type)) / size_of(type);
-  return {data, preshuffle::padded_lines(lines) * pitch, pitch, 1};
+  return {data, preshuffle::padded_rows(lines) * pitch, pitch, 1};
 }
 
 int64_t preshuffled_bytes(const wavefit_tensor& logical) {
@@ -135,24 +135,24 @@ CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device d
   return checked;
 }
 
-void settle_depth(ScaledProduct& product) {
-  if (product.left_encoding.type == ElementType::kInt8 && product.scale_kind == ScaleKind::kLines &&
-      product.depth > kMaxInt8Depth) {
-    refuse("K is ", product.depth, ", but without block scales the limit for int8 is ",
-           kMaxInt8Depth, ", so that no sum can overflow");
+void settle_depth(ScaledMatmul& matmul) {
+  if (matmul.a_encoding.type == ElementType::kInt8 && matmul.scale_kind == ScaleKind::kPerRow &&
+      matmul.k > kMaxInt8K) {
+    refuse("K is ", matmul.k, ", but without block scales the limit for int8 is ", kMaxInt8K,
+           ", so that no sum can overflow");
   }
-  if (product.depth == 0) product = static_cast<const Product&>(product);
+  if (matmul.k == 0) matmul = static_cast<const Matmul&>(matmul);
 }
 
-std::array<Footprint, 2> take_scaled_operands(ScaledProduct& product, const CheckedTensor& a,
+std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const CheckedTensor& a,
                                               const CheckedWeight& weight,
                                               const wavefit_tensor* scale_a,
                                               const wavefit_tensor* scale_b) {
   const ElementType type = checked_element_type(a.view.dtype, "a");
   require_pair(type, weight.type);
-  product.right = weight.stack;
-  product.left_encoding = {{}, type, 0, false};
-  product.right_encoding = {{}, weight.type, 0, weight.preshuffled};
+  matmul.mma_b = weight.stack;
+  matmul.a_encoding = {{}, type, 0, false};
+  matmul.b_encoding = {{}, weight.type, 0, weight.preshuffled};
   const bool scaled = size_of(type) == 1;
   for (const auto& [scale, name] : {std::pair(scale_a, "scale_a"), std::pair(scale_b, "scale_b")}) {
     if (scaled && scale == nullptr)
@@ -160,25 +160,25 @@ std::array<Footprint, 2> take_scaled_operands(ScaledProduct& product, const Chec
     if (!scaled && scale != nullptr) refuse(name, " is given, but 16-bit operands take no scales");
   }
   if (!scaled) {
-    settle_depth(product);
+    settle_depth(matmul);
     return {};
   }
 
   const CheckedTensor of_a = check_tensor(scale_a, "scale_a", a.view.device, "a");
   const CheckedTensor of_b = check_tensor(scale_b, "scale_b", a.view.device, "a");
   const bool has_groups = weight.view.rank == 3;
-  const Scales left = scales_of(of_a, a.shape, has_groups && a.view.rank == 3, 1);
-  const Scales right = scales_of(of_b, weight.shape(), has_groups, kScaleBlock);
-  if (left.by_blocks && right.by_lines && product.depth > 0) {
+  const Scales mma_a = scales_of(of_a, a.shape, has_groups && a.view.rank == 3, 1);
+  const Scales mma_b = scales_of(of_b, weight.shape(), has_groups, kScaleBlock);
+  if (mma_a.by_blocks && mma_b.mn_major && matmul.k > 0) {
     refuse("scale_b has shape ", of_b.shape, ", but since scale_a has one for each 1x128 block, ",
            "it must have one for each 128x128 block, or one element");
   }
-  const bool by_blocks = left.by_blocks || right.by_blocks;
-  product.left_encoding.scales = left.stack;
-  product.right_encoding.scales = right.stack;
-  product.right_encoding.line_shift = by_blocks ? kScaleBlockShift : 0;
-  product.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kLines;
-  settle_depth(product);
+  const bool by_blocks = mma_a.by_blocks || mma_b.by_blocks;
+  matmul.a_encoding.scales = mma_a.stack;
+  matmul.b_encoding.scales = mma_b.stack;
+  matmul.b_encoding.row_shift = by_blocks ? kScaleBlockShift : 0;
+  matmul.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kPerRow;
+  settle_depth(matmul);
   return {of_a.footprint, of_b.footprint};
 }
 

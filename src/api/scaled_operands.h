@@ -35,11 +35,11 @@ CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device d
                            const char* device_owner);
 
 // Refuses int8 sums that might overflow, and makes a product with no depth a plain one.
-void settle_depth(ScaledProduct& product);
+void settle_depth(ScaledMatmul& matmul);
 
 // Gives `product`, which has its sizes and `a` on the left, the weight and both encodings. Returns
 // the footprints of the two scales.
-std::array<Footprint, 2> take_scaled_operands(ScaledProduct& product, const CheckedTensor& a,
+std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const CheckedTensor& a,
                                               const CheckedWeight& weight,
                                               const wavefit_tensor* scale_a,
                                               const wavefit_tensor* scale_b);

@@ -49,7 +49,7 @@ Shape checked_shape(const int64_t* sizes, int32_t rank, const char* name) {
   int64_t product = 1;  // without the zeros, so that no part of it overflows later
   for (const int64_t size : shape.sizes) {
     if (size < 0) refuse(name, " has shape ", shape, ", but no size may be negative");
-    if (__builtin_mul_overflow(product, greater(size, 1), &product) || product > kMaxElements) {
+    if (__builtin_mul_overflow(product, max(size, 1), &product) || product > kMaxElements) {
       refuse(name, " has shape ", shape, ", but the limit is 2^48 elements");
     }
   }
@@ -96,7 +96,7 @@ Footprint footprint(const void* data, int64_t bytes, const char* name) {
 
 void require_apart(const Footprint& written, std::span<const Footprint> others) {
   for (const Footprint& other : others) {
-    if (greater(written.begin, other.begin) < lesser(written.end, other.end)) {
+    if (max(written.begin, other.begin) < min(written.end, other.end)) {
       refuse(written.name, " overlaps ", other.name, " in memory, but must lie apart from it");
     }
   }

@@ -1,6 +1,6 @@
 // Preshuffling, its inverse, and the conversion from e4m3fn to e4m3fnuz.
 #include "api/boundary.h"
-#include "api/products.h"
+#include "api/matmul_checks.h"
 #include "api/scaled_operands.h"
 #include "backends/devices.h"
 #include "ops/convert/launch.h"
@@ -100,6 +100,6 @@ wavefit_status wavefit_to_fnuz(const wavefit_tensor* w, const wavefit_tensor* sc
 wavefit_status wavefit_fp8_dtype(const char* arch, int32_t* dtype) {
   return guarded([&] {
     const Arch& target = arch == nullptr ? default_arch() : find_arch(arch, "arch");
-    required(dtype, "dtype") = target.has_fnuz() ? WAVEFIT_E4M3FNUZ : WAVEFIT_E4M3FN;
+    required(dtype, "dtype") = target.target.has_fnuz ? WAVEFIT_E4M3FNUZ : WAVEFIT_E4M3FN;
   });
 }

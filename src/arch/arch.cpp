@@ -19,38 +19,32 @@ constexpr int64_t kAmdThreads = (int64_t{1} << 32) - 1;
 // and sm_100.
 // clang-format off
 constexpr Arch kArchs[] = {
-    {.name = "cpu"},
-    {.name = "sm_80", .family = Family::kNvidia, .compute_units = 108, .shared_bytes = 163 * kKiB,
-     .bytes_per_us = 1.8e6, .unit_flops_per_us = 2.9e6,
-     .has_mma = true},
-    {.name = "sm_86", .family = Family::kNvidia, .compute_units = 82, .shared_bytes = 99 * kKiB,
-     .bytes_per_us = 0.85e6, .unit_flops_per_us = 0.87e6,
-     .has_mma = true},
-    {.name = "sm_89", .family = Family::kNvidia, .compute_units = 128, .shared_bytes = 99 * kKiB,
-     .bytes_per_us = 0.9e6, .unit_flops_per_us = 1.3e6,
-     .has_mma = true},
-    {.name = "sm_90", .family = Family::kNvidia, .compute_units = 132, .shared_bytes = 227 * kKiB,
-     .bytes_per_us = 3.2e6, .unit_flops_per_us = 4.6e6,
-     .has_mma = true, .has_wgmma = true, .launches_early = true},
-    {.name = "sm_100", .family = Family::kNvidia, .compute_units = 148, .shared_bytes = 227 * kKiB,
-     .bytes_per_us = 7.0e6, .unit_flops_per_us = 4.0e6,
-     .has_mma = true, .launches_early = true},
-    {.name = "sm_120", .family = Family::kNvidia, .compute_units = 170, .shared_bytes = 99 * kKiB,
-     .bytes_per_us = 1.6e6, .unit_flops_per_us = 1.2e6,
-     .has_mma = true, .launches_early = true},
-    {.name = "gfx942", .family = Family::kCdna3, .compute_units = 304, .shared_bytes = 64 * kKiB,
+    {.name = "cpu", .target = {}},
+    {.name = "sm_80", .target = kAmpere, .compute_units = 108, .shared_bytes = 163 * kKiB,
+     .bytes_per_us = 1.8e6, .unit_flops_per_us = 2.9e6},
+    {.name = "sm_86", .target = kAmpere, .compute_units = 82, .shared_bytes = 99 * kKiB,
+     .bytes_per_us = 0.85e6, .unit_flops_per_us = 0.87e6},
+    {.name = "sm_89", .target = kAmpere, .compute_units = 128, .shared_bytes = 99 * kKiB,
+     .bytes_per_us = 0.9e6, .unit_flops_per_us = 1.3e6},
+    {.name = "sm_90", .target = kAmpere, .compute_units = 132, .shared_bytes = 227 * kKiB,
+     .bytes_per_us = 3.2e6, .unit_flops_per_us = 4.6e6, .has_wgmma = true, .has_pdl = true},
+    {.name = "sm_100", .target = kAmpere, .compute_units = 148, .shared_bytes = 227 * kKiB,
+     .bytes_per_us = 7.0e6, .unit_flops_per_us = 4.0e6, .has_pdl = true},
+    {.name = "sm_120", .target = kAmpere, .compute_units = 170, .shared_bytes = 99 * kKiB,
+     .bytes_per_us = 1.6e6, .unit_flops_per_us = 1.2e6, .has_pdl = true},
+    {.name = "gfx942", .target = kCdna3, .compute_units = 304, .shared_bytes = 64 * kKiB,
      .bytes_per_us = 4.8e6, .unit_flops_per_us = 4.3e6, .chiplets = 8,
-     .wave_size = 64, .most_threads = kAmdThreads, .resonates = true},
-    {.name = "gfx950", .family = Family::kCdna4, .compute_units = 256, .shared_bytes = 160 * kKiB,
+     .most_threads = kAmdThreads, .resonates = true},
+    {.name = "gfx950", .target = kCdna4, .compute_units = 256, .shared_bytes = 160 * kKiB,
      .bytes_per_us = 7.2e6, .unit_flops_per_us = 9.8e6, .chiplets = 8,
-     .wave_size = 64, .most_threads = kAmdThreads, .resonates = true},
+     .most_threads = kAmdThreads, .resonates = true},
     // RDNA's units are pairs of compute units, as HIP counts them.
-    {.name = "gfx1100", .family = Family::kRdna3, .compute_units = 48, .shared_bytes = 64 * kKiB,
+    {.name = "gfx1100", .target = kRdna3, .compute_units = 48, .shared_bytes = 64 * kKiB,
      .bytes_per_us = 0.86e6, .unit_flops_per_us = 2.6e6,
-     .most_threads = kAmdThreads, .has_dot2 = true, .resonates = true},
-    {.name = "gfx1201", .family = Family::kRdna4, .compute_units = 32, .shared_bytes = 64 * kKiB,
+     .shared_multiple = 2, .most_threads = kAmdThreads, .resonates = true},
+    {.name = "gfx1201", .target = kRdna4, .compute_units = 32, .shared_bytes = 64 * kKiB,
      .bytes_per_us = 0.58e6, .unit_flops_per_us = 6.1e6,
-     .most_threads = kAmdThreads, .has_dot2 = true, .resonates = true},
+     .shared_multiple = 2, .most_threads = kAmdThreads, .resonates = true},
 };
 // clang-format on
 
@@ -72,7 +66,7 @@ const Arch& cuda_arch(int major, int minor) {
   }
   const Arch* nearest = nullptr;
   for (const Arch& arch : kArchs) {
-    if (arch.family == Family::kNvidia && std::stoi(arch.name + 3) <= capability) nearest = &arch;
+    if (arch.target.has_mma() && std::stoi(arch.name + 3) <= capability) nearest = &arch;
   }
   return *nearest;
 }
@@ -85,8 +79,8 @@ const Arch* arch_from_environment() {
 Arch arch_for_device(const Arch& native, int compute_units, int shared_bytes) {
   const Arch* chosen = arch_from_environment();
   Arch arch = chosen == nullptr ? native : *chosen;
-  if (arch.family != native.family || (arch.has_wgmma && !native.has_wgmma) ||
-      (arch.launches_early && !native.launches_early)) {
+  if (arch.target != native.target || (arch.has_wgmma && !native.has_wgmma) ||
+      (arch.has_pdl && !native.has_pdl)) {
     refuse("WAVEFIT_ARCH is '", arch.name, "', whose kernels cannot run on this ", native.name,
            " device");
   }

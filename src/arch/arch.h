@@ -10,30 +10,26 @@ namespace wavefit {
 
 struct Arch {
   const char* name = "";
-  Family family = Family::kCpu;
+  Target target;
   int compute_units = 1;         // of its best-known card; a real device gives its own
   int shared_bytes = 0;          // the most for one workgroup
   double bytes_per_us = 0;       // of a plain read from memory
   double unit_flops_per_us = 0;  // of one unit's mma.sync, MFMA or WMMA on 16-bit types
   int chiplets = 1;              // that take workgroups in turn, each with its own L2
-  int wave_size = 32;
-  int64_t most_threads = 0;     // in one launch, if that has a limit of its own
-  bool has_mma = false;         // mma.sync, ldmatrix and cp.async
-  bool has_wgmma = false;       // and the tensor copy engine
-  bool launches_early = false;  // a kernel may start while the one before it ends
-  bool has_dot2 = false;        // for both 16-bit types, and with subnormal numbers
-  bool resonates = false;       // large grids that are a multiple of 256 may run slowly
+  int shared_multiple = 1;       // a unit has this many times `shared_bytes`
+  int64_t most_threads = 0;      // in one launch, if that has a limit of its own
+  bool has_wgmma = false;        // and the tensor copy engine
+  bool has_pdl = false;          // a kernel may start while the one before it ends
+  bool resonates = false;        // large grids that are a multiple of 256 may run slowly
 
   [[nodiscard]] wavefit_device_type device_type() const {
-    if (family == Family::kCpu) return WAVEFIT_CPU;
-    return family == Family::kNvidia ? WAVEFIT_CUDA : WAVEFIT_HIP;
+    if (!is_gpu()) return WAVEFIT_CPU;
+    return target.has_mma() ? WAVEFIT_CUDA : WAVEFIT_HIP;
   }
   [[nodiscard]] int64_t most_workgroups(int threads) const {
     return most_threads > 0 ? most_threads / threads : (int64_t{1} << 31) - 1;
   }
-  [[nodiscard]] bool is_gpu() const { return family != Family::kCpu; }
-  // Whether its FP8 types are the fnuz ones. All other GPUs take OCP's, or widen them.
-  [[nodiscard]] bool has_fnuz() const { return family == Family::kCdna3; }
+  [[nodiscard]] bool is_gpu() const { return target.unit != MatrixUnit::kNone; }
   bool operator==(const Arch&) const = default;
 };
 

@@ -6,11 +6,9 @@
 
 namespace wavefit {
 
-Phases read_phases(Family family, int bytes) {
-  if (family == Family::kCdna4)
-    return bytes == 16 ? Phases{16, 64, LaneOrder::kQuadsOf16} : Phases{bytes == 8 ? 32 : 64, 64};
-  const bool in_quads = bytes == 16 && (family == Family::kCdna3 || family == Family::kRdna3);
-  return {128 / greater(bytes, 4), 32, in_quads ? LaneOrder::kQuadsOf8 : LaneOrder::kConsecutive};
+Phases read_phases(const Target& target, int bytes) {
+  return {4 * target.banks / max(bytes, 4), target.banks,
+          bytes == 16 ? target.read_order : LaneOrder::kConsecutive};
 }
 
 int conflicts_under(Phases phases, int wave_size, int bytes, const WaveAddresses& addresses) {
@@ -26,7 +24,7 @@ int conflicts_under(Phases phases, int wave_size, int bytes, const WaveAddresses
         int* end = wanted[bank].data() + depths[bank];
         if (std::find(wanted[bank].data(), end, word) != end) continue;
         *end = word;
-        deepest = greater(deepest, ++depths[bank]);
+        deepest = max(deepest, ++depths[bank]);
       }
     }
     total += deepest - 1;

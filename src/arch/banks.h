@@ -11,8 +11,6 @@ namespace wavefit {
 inline constexpr int kInactive = -1;
 using WaveAddresses = std::array<int, 64>;
 
-enum class LaneOrder : uint8_t { kConsecutive, kQuadsOf8, kQuadsOf16 };
-
 struct Phases {
   int lanes;
   int banks = 32;
@@ -28,7 +26,7 @@ struct Phases {
 };
 
 // For a read of `bytes` by each lane.
-Phases read_phases(Family family, int bytes);
+Phases read_phases(const Target& target, int bytes);
 
 // The cycles beyond one for each phase.
 int conflicts_under(Phases phases, int wave_size, int bytes, const WaveAddresses& addresses);

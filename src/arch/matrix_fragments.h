@@ -6,11 +6,9 @@
 
 #include <cstdint>
 
-#include "core/annotations.h"
+#include "arch/target.h"
 
 namespace wavefit {
-
-enum class MatrixUnit : uint8_t { kMfma, kRdna3Wmma, kRdna4Wmma };
 
 // As in AMD's names, Fp8 is e4m3 and Bf8 is e5m2, and of two the first is A's. They are the fnuz
 // types on gfx942, and OCP's elsewhere.
@@ -32,6 +30,12 @@ WF_HOST_DEVICE constexpr MatrixType type_of_a(MatrixType type) {
 WF_HOST_DEVICE constexpr MatrixType type_of_b(MatrixType type) {
   if (type == MatrixType::kFp8Bf8) return MatrixType::kBf8;
   return type == MatrixType::kBf8Fp8 ? MatrixType::kFp8 : type;
+}
+
+// The K of the target's instruction on 16 rows of `type`, or 0 if it has none.
+WF_HOST_DEVICE constexpr int matrix_k(const Target& target, MatrixType type) {
+  if (size_of(type) == 2) return target.k_16_bit;
+  return is_fp8(type) ? target.k_fp8 : target.k_int8;
 }
 
 struct MatrixInstruction {

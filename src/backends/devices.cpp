@@ -17,8 +17,8 @@ Gpu* first_gpu() {
   static std::atomic<bool> absent = false;
   try {
     return absent ? nullptr : find_gpu({Type, 0});
-  } catch (const Refusal& refusal) {
-    if (refusal.status() != WAVEFIT_UNAVAILABLE) throw;
+  } catch (const Error& error) {
+    if (error.status() != WAVEFIT_UNAVAILABLE) throw;
     absent = true;
     return nullptr;
   }
@@ -57,7 +57,7 @@ const Arch& default_arch() {
     try {
       const Gpu* gpu = type == WAVEFIT_CUDA ? first_gpu<WAVEFIT_CUDA>() : first_gpu<WAVEFIT_HIP>();
       if (gpu != nullptr) return gpu->arch();
-    } catch (const Refusal&) {
+    } catch (const Error&) {
       if (chosen == nullptr) throw;
     }
   }

@@ -14,7 +14,7 @@
 namespace wavefit {
 
 // Batches of rows of bytes, and how many of them one tensor copy moves.
-struct BoxedRows {
+struct TmaShape {
   const void* data;
   int64_t rows;
   int64_t row_bytes;
@@ -51,7 +51,7 @@ class Gpu {
   virtual bool read_back(void* to, const void* from, size_t bytes, void* stream) = 0;
 
   // Only where arch().has_wgmma.
-  virtual TensorMap map_tensor(const BoxedRows& /*tensor*/) {
+  virtual TensorMap map_tensor(const TmaShape& /*tensor*/) {
     fail(WAVEFIT_INTERNAL_ERROR, name(), " has no tensor copy engine");
   }
 
@@ -71,7 +71,7 @@ template <class Params, class SetFirst>
 void launch_slices(Gpu& gpu, Launch launch, int64_t workgroups, Params params,
                    const Submission& submission, const SetFirst& set_first) {
   for (int64_t first = 0; first < workgroups; first += launch.grid.x) {
-    launch.grid.x = static_cast<int>(lesser(workgroups - first, launch.grid.x));
+    launch.grid.x = static_cast<int>(min(workgroups - first, launch.grid.x));
     set_first(params, first);
     gpu.launch(launch, params, submission);
   }

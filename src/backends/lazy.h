@@ -16,18 +16,18 @@ namespace wavefit {
 // might find held, so threads that race may each call `Open`.
 template <auto Open>
 const auto& opened_driver() {
-  using Outcome = std::variant<decltype(Open()), Refusal>;
+  using Outcome = std::variant<decltype(Open()), Error>;
   static std::atomic<const Outcome*> known = nullptr;
   const Outcome* outcome = known;
   if (outcome == nullptr) {
     try {
       outcome = new Outcome(Open());
-    } catch (const Refusal& refusal) {
-      outcome = new Outcome(refusal);
+    } catch (const Error& error) {
+      outcome = new Outcome(error);
     }
     known = outcome;
   }
-  if (const auto* refusal = std::get_if<Refusal>(outcome)) throw *refusal;
+  if (const auto* error = std::get_if<Error>(outcome)) throw *error;
   return std::get<0>(*outcome);
 }
 

@@ -20,19 +20,19 @@ WF_HOST_DEVICE constexpr T round_up(T value, std::type_identity_t<T> multiple) {
 
 // std::min and its relatives are not callable from device code.
 template <class T>
-WF_HOST_DEVICE constexpr T lesser(T a, std::type_identity_t<T> b) {
+WF_HOST_DEVICE constexpr T min(T a, std::type_identity_t<T> b) {
   return b < a ? b : a;
 }
 
 template <class T>
-WF_HOST_DEVICE constexpr T greater(T a, std::type_identity_t<T> b) {
+WF_HOST_DEVICE constexpr T max(T a, std::type_identity_t<T> b) {
   return a < b ? b : a;
 }
 
 template <class T>
-WF_HOST_DEVICE constexpr T clamped(T value, std::type_identity_t<T> low,
-                                   std::type_identity_t<T> high) {
-  return lesser(greater(value, low), high);
+WF_HOST_DEVICE constexpr T clamp(T value, std::type_identity_t<T> low,
+                                 std::type_identity_t<T> high) {
+  return min(max(value, low), high);
 }
 
 template <class To, class From>

@@ -34,7 +34,7 @@ WF_HOST_DEVICE float prepare_block(Values& values, int count, float absmax) {
     for (int i = 0; i < count; ++i) values[i] *= kSubnormalGain;
     absmax *= kSubnormalGain;
   }
-  return lesser(1.0F / absmax, FLT_MAX);  // the cap makes an all-zero block encode as zeros
+  return min(1.0F / absmax, FLT_MAX);  // the cap makes an all-zero block encode as zeros
 }
 
 // A scale that is not finite would spoil the mean, and so every block. Such scales are left out,
@@ -56,7 +56,7 @@ WF_HOST_DEVICE int nearest_nested_code(float value, const EntryAt& entry_at) {
   for (int step = kNestedCodeSize / 2; step > 0; step /= 2) {
     if (entry_at(below + step) <= value) below += step;
   }
-  below = lesser(below, kNestedCodeSize - 2);
+  below = min(below, kNestedCodeSize - 2);
   const float midpoint = (entry_at(below) + entry_at(below + 1)) * 0.5F;
   return value > midpoint || (value == midpoint && below % 2 == 1) ? below + 1 : below;
 }

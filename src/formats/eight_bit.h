@@ -33,8 +33,8 @@ constexpr Format8 format_of(Type8 type) {
 // NaN stays NaN.
 WF_HOST_DEVICE uint32_t round_to_fp8(float value, const Format8& format) {
   const uint32_t magnitude = magnitude_bits(value);
-  const uint32_t limited = lesser(magnitude, bit_cast<uint32_t>(format.largest));
-  const uint32_t exponent = greater(limited >> 23, format.least_exponent);
+  const uint32_t limited = min(magnitude, bit_cast<uint32_t>(format.largest));
+  const uint32_t exponent = max(limited >> 23, format.least_exponent);
   // Beside this, a float's last bit is worth the format's last bit.
   const uint32_t shifter = (exponent + 23 - format.mantissa_bits) << 23;
   const uint32_t steps =
@@ -48,7 +48,7 @@ WF_HOST_DEVICE uint32_t round_to_fp8(float value, const Format8& format) {
 WF_HOST_DEVICE uint32_t round_to_int8(float value) {
   constexpr float kShifter = 0x1.8p23F;
   if (magnitude_bits(value) > 0x7F800000U) return 0;
-  return bit_cast<uint32_t>(clamped(value, -127.0F, 127.0F) + kShifter) & 0xFFU;
+  return bit_cast<uint32_t>(clamp(value, -127.0F, 127.0F) + kShifter) & 0xFFU;
 }
 
 // The scale of a region whose largest magnitude is `amax`. It is never zero.

@@ -7,12 +7,12 @@
 
 namespace wavefit::preshuffle {
 
-inline constexpr int kCellLines = 16;
+inline constexpr int kCellRows = 16;
 inline constexpr int kPieceBytes = 16;  // of one line, in one cell
-inline constexpr int kCellBytes = kCellLines * kPieceBytes;
+inline constexpr int kCellBytes = kCellRows * kPieceBytes;
 inline constexpr int kDepthMultipleBytes = 32;
 
-WF_HOST_DEVICE constexpr int64_t padded_lines(int64_t lines) { return round_up(lines, kCellLines); }
+WF_HOST_DEVICE constexpr int64_t padded_rows(int64_t lines) { return round_up(lines, kCellRows); }
 
 // The bytes of a padded line.
 WF_HOST_DEVICE constexpr int64_t pitch(int64_t depth, int element_bytes) {
@@ -21,8 +21,8 @@ WF_HOST_DEVICE constexpr int64_t pitch(int64_t depth, int element_bytes) {
 
 // Where a byte of a line lies in its matrix.
 WF_HOST_DEVICE constexpr int64_t offset(int64_t line, int64_t byte, int64_t pitch) {
-  return line / kCellLines * kCellLines * pitch + byte / kPieceBytes * kCellBytes +
-         line % kCellLines * kPieceBytes + byte % kPieceBytes;
+  return line / kCellRows * kCellRows * pitch + byte / kPieceBytes * kCellBytes +
+         line % kCellRows * kPieceBytes + byte % kPieceBytes;
 }
 
 struct Place {
@@ -32,10 +32,10 @@ struct Place {
 
 // The inverse, for the start of a piece. Lines count on through a stack of padded matrices.
 WF_HOST_DEVICE constexpr Place place_of_piece(int64_t piece, int64_t pitch) {
-  const int64_t strip_pieces = kCellLines * pitch / kPieceBytes;
+  const int64_t strip_pieces = kCellRows * pitch / kPieceBytes;
   const int64_t strip = piece / strip_pieces;
   const int64_t within = piece - strip * strip_pieces;
-  return {strip * kCellLines + within % kCellLines, within / kCellLines * kPieceBytes};
+  return {strip * kCellRows + within % kCellRows, within / kCellRows * kPieceBytes};
 }
 
 }  // namespace wavefit::preshuffle

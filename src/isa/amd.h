@@ -18,16 +18,17 @@
 namespace wavefit::isa {
 namespace detail {
 
-#if defined(__gfx950__)
-inline constexpr Family kFamily = Family::kCdna4;
-#elif defined(__GFX9__)
-inline constexpr Family kFamily = Family::kCdna3;
-#elif defined(__GFX11__)
-inline constexpr Family kFamily = Family::kRdna3;
+#if defined(__gfx942__)
+inline constexpr Target kTarget = kCdna3;
+#elif defined(__gfx950__)
+inline constexpr Target kTarget = kCdna4;
+#elif defined(__gfx1100__) || defined(__gfx11_generic__)
+inline constexpr Target kTarget = kRdna3;
+#elif defined(__gfx1201__) || defined(__gfx12_generic__)
+inline constexpr Target kTarget = kRdna4;
 #else
-inline constexpr Family kFamily = Family::kRdna4;
+#error "wavefit has no traits for this AMD target: see docs/dev/extending.md"
 #endif
-inline constexpr bool kRdna = is_rdna(kFamily);
 
 // The compiler keeps its own vector types whole, where it would split an array's accesses.
 template <class Element, int Bytes>
@@ -50,7 +51,7 @@ using Bits = Native<std::conditional_t<sizeof(T) == 1, uint8_t,
                     sizeof(T)>;
 
 template <class T>
-using GlobalBits __attribute__((aligned(lesser(sizeof(T), 16)), may_alias)) = Bits<T>;
+using GlobalBits __attribute__((aligned(min(sizeof(T), 16)), may_alias)) = Bits<T>;
 
 #define WF_GLOBAL __attribute__((address_space(1)))
 #define WF_SHARED __attribute__((address_space(3)))
@@ -77,8 +78,8 @@ WF_DEVICE T read_lane(T value, int lane) {
 
 }  // namespace detail
 
-template <template <Family> class Kernel>
-using ForTarget = Kernel<detail::kFamily>;
+template <template <Target> class Kernel>
+using ForTarget = Kernel<detail::kTarget>;
 
 template <class Params>
 WF_DEVICE const Params& reread(const Params& /*params*/) {
@@ -196,8 +197,7 @@ WF_DEVICE Words<2> load_shared_transposed(int address) {
 // read, so this is assembly. The copy may not directly follow the write to m0.
 template <int Bytes>
 WF_DEVICE void copy_wave_async(int wave_address, const void* source) {
-  static_assert(!detail::kRdna || Bytes == 0);
-  static_assert(Bytes == 4 || (Bytes == 16 && detail::kFamily == Family::kCdna4));
+  static_assert((Bytes == 4 || Bytes == 16) && Bytes <= detail::kTarget.async_copy_bytes);
   const int base = __builtin_amdgcn_readfirstlane(wave_address);
   if constexpr (Bytes == 16) {
     asm volatile("s_nop 0\nglobal_load_lds_dwordx4 %0, off" ::"v"(source), "{m0}"(base) : "memory");
@@ -221,7 +221,7 @@ WF_DEVICE void wait_for_wave_copies() {
 // Exchanges within a warp, which is half of a 64-lane wave.
 
 WF_DEVICE int uniform(int value) {
-  return detail::kRdna ? __builtin_amdgcn_readfirstlane(value) : value;
+  return detail::kTarget.wave_size == kWarpSize ? __builtin_amdgcn_readfirstlane(value) : value;
 }
 
 WF_DEVICE int wave_uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
@@ -272,7 +272,7 @@ WF_DEVICE uint32_t round_pair(float low, float high) {
 }
 
 // CDNA's flushes subnormal numbers, and gfx942 has none for bf16.
-WF_DEVICE constexpr bool has_dot2() { return detail::kRdna; }
+WF_DEVICE constexpr bool has_dot2() { return detail::kTarget.has_dot2; }
 
 template <class T>
 WF_DEVICE float dot2([[maybe_unused]] uint32_t a, [[maybe_unused]] uint32_t b, float sum) {
@@ -295,9 +295,9 @@ WF_DEVICE uint32_t round_pair_to_fp8(float low, float high);
 
 // sums += a x b, by the whole wave, in the layout of arch/matrix_fragments.h.
 template <MatrixInstruction I>
-WF_DEVICE void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
+WF_DEVICE void multiply_matrices(MatrixAccumulators<I>& sums, const Words<I.words()>& a,
                                  const Words<I.words()>& b) {
-  auto c = bit_cast<detail::Native<MatrixSum<I>, sizeof(sums)>>(sums);
+  auto c = bit_cast<detail::Native<MatrixAccumulator<I>, sizeof(sums)>>(sums);
 #define WF_CASE(mnemonic, its_unit, its_type, m, k, builtin, Element)              \
   if constexpr (I == WF_MATRIX_INSTRUCTION(its_unit, its_type, m, k)) {            \
     const auto x = bit_cast<detail::Native<Element, sizeof(a)>>(a);                \
@@ -336,7 +336,7 @@ WF_DEVICE void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
     static_assert(I.m == 0, "this target lacks the instruction");
   }
 #undef WF_CASE
-  sums = bit_cast<MatrixSums<I>>(c);
+  sums = bit_cast<MatrixAccumulators<I>>(c);
 }
 
 // What only other targets have is declared, so that a discarded branch may name it.

@@ -281,14 +281,14 @@ WF_DEVICE void store_streaming(void* address, const Words<4>& words) {
                "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-struct BoxCorner {
+struct TmaCoords {
   int element;
   int row;
   int batch = 0;
 };
 
 // Starts a copy of a box. What lies outside the tensor is zero.
-WF_DEVICE void copy_box(int address, const TensorMap& map, BoxCorner corner, int barrier,
+WF_DEVICE void tma_load(int address, const TensorMap& map, TmaCoords corner, int barrier,
                         uint64_t policy = cache_policy(false)) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
@@ -298,8 +298,8 @@ WF_DEVICE void copy_box(int address, const TensorMap& map, BoxCorner corner, int
 }
 
 // The same, to the same address and barrier in both workgroups of a cluster.
-WF_DEVICE void copy_box_to_pair(int address, const TensorMap& map, BoxCorner corner, int barrier,
-                                uint64_t policy) {
+WF_DEVICE void tma_load_multicast(int address, const TensorMap& map, TmaCoords corner, int barrier,
+                                  uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(address),
@@ -308,7 +308,7 @@ WF_DEVICE void copy_box_to_pair(int address, const TensorMap& map, BoxCorner cor
       : "memory");
 }
 
-WF_DEVICE void prefetch_box(const TensorMap& map, BoxCorner corner) {
+WF_DEVICE void tma_prefetch(const TensorMap& map, TmaCoords corner) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
                "r"(corner.element), "r"(corner.row), "r"(corner.batch));
 }
@@ -347,10 +347,10 @@ WF_DEVICE uint64_t box_descriptor(int address, int offset = 0) {
 }
 
 // A descriptor that was made for an offset, now at `address` and `sixteens` of bytes further on.
-WF_DEVICE uint64_t moved_descriptor(uint64_t descriptor, int address, int sixteens) {
+WF_DEVICE uint64_t moved_descriptor(uint64_t descriptor, int address, int num_n16_tiles) {
   return (descriptor & ~uint64_t{~0U}) |
          (static_cast<uint32_t>(descriptor) + (static_cast<uint32_t>(address) & 0x3FFFFU) / 16 +
-          sixteens);
+          num_n16_tiles);
 }
 
 // Describes an unswizzled operand: blocks of 8 lines by 16 bytes, which follow each other along the

@@ -31,10 +31,10 @@ template <int N>
 using Words = Vector<uint32_t, N>;
 
 template <MatrixInstruction I>
-using MatrixSum = std::conditional_t<I.type == MatrixType::kInt8, int32_t, float>;
+using MatrixAccumulator = std::conditional_t<I.type == MatrixType::kInt8, int32_t, float>;
 
 template <MatrixInstruction I>
-using MatrixSums = Vector<MatrixSum<I>, I.sums()>;
+using MatrixAccumulators = Vector<MatrixAccumulator<I>, I.sums()>;
 
 }  // namespace wavefit
 

@@ -17,9 +17,9 @@
 
 namespace wavefit::isa {
 
-// The instance of a kernel for the family that is being compiled.
-template <template <Family> class Kernel>
-using ForTarget = Kernel<Family::kNvidia>;
+// The instance of a kernel for the target that is being compiled.
+template <template <Target> class Kernel>
+using ForTarget = Kernel<kAmpere>;
 
 // A kernel's parameters, read anew from here on, so that no register holds them in between.
 template <class Params>
@@ -297,7 +297,7 @@ __device__ void copy_wave_async_if(bool inside, int wave_address, const void* so
 template <int Pending>
 __device__ void wait_for_wave_copies();
 template <MatrixInstruction I>
-__device__ void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a,
+__device__ void multiply_matrices(MatrixAccumulators<I>& sums, const Words<I.words()>& a,
                                   const Words<I.words()>& b);
 
 }  // namespace wavefit::isa

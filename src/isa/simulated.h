@@ -17,18 +17,14 @@
 
 namespace wavefit::isa {
 
-template <template <Family> class Kernel>
+template <template <Target> class Kernel>
 struct ForTarget {
-  using Params = Kernel<Family::kNvidia>::Params;
+  using Params = Kernel<kAmpere>::Params;
 
+  template <size_t Row = 0>
   static void run(const Params& params) {
-    switch (sim::arch().family) {
-      case Family::kCdna3: return Kernel<Family::kCdna3>::run(params);
-      case Family::kCdna4: return Kernel<Family::kCdna4>::run(params);
-      case Family::kRdna3: return Kernel<Family::kRdna3>::run(params);
-      case Family::kRdna4: return Kernel<Family::kRdna4>::run(params);
-      default: return Kernel<Family::kNvidia>::run(params);
-    }
+    if (sim::arch().target == kTargets[Row]) return Kernel<kTargets[Row]>::run(params);
+    if constexpr (Row + 1 < std::size(kTargets)) run<Row + 1>(params);
   }
 };
 
@@ -175,7 +171,7 @@ inline Words<2> load_shared_transposed(int address, WF_SITE) {
 
 inline int uniform(int value, WF_SITE) { return sim::require_uniform(value, kWarpSize, site); }
 inline int wave_uniform(int value, WF_SITE) {
-  return sim::require_uniform(value, sim::arch().wave_size, site);
+  return sim::require_uniform(value, sim::arch().target.wave_size, site);
 }
 
 template <class T>
@@ -210,7 +206,7 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
 }
 inline float fma(float a, float b, float c) { return std::fma(a, b, c); }
 inline float rounded_product(float a, float b) { return a * b; }
-inline float saturate(float value) { return value > 0.0F ? lesser(value, 1.0F) : 0.0F; }
+inline float saturate(float value) { return value > 0.0F ? min(value, 1.0F) : 0.0F; }
 
 using cpu::to_float;
 
@@ -219,7 +215,7 @@ uint32_t round_pair(float low, float high) {
   return cpu::round_to<T>(low).bits | uint32_t{cpu::round_to<T>(high).bits} << 16;
 }
 
-inline bool has_dot2() { return sim::arch().has_dot2; }
+inline bool has_dot2() { return sim::arch().target.has_dot2; }
 
 template <class T>
 float dot2(uint32_t a, uint32_t b, float sum, WF_SITE) {
@@ -247,8 +243,8 @@ inline void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0,
 }
 
 template <MatrixInstruction I>
-void multiply_matrices(MatrixSums<I>& sums, const Words<I.words()>& a, const Words<I.words()>& b,
-                       WF_SITE) {
+void multiply_matrices(MatrixAccumulators<I>& sums, const Words<I.words()>& a,
+                       const Words<I.words()>& b, WF_SITE) {
   sim::multiply_matrices(I, {sums.items, a.items, b.items}, site);
 }
 

@@ -8,7 +8,7 @@ namespace wavefit::isa {
 
 // Each warp holds 16 rows. Its sums come in fours for each 8 columns, as those of mma_16x8x16 do.
 template <int MostWidth, class Sum = float>
-struct WideSums {
+struct WideAccumulators {
   static_assert(MostWidth == 64 || MostWidth == 128 || MostWidth == 256);
   static constexpr int kCount = MostWidth / 2;
 
@@ -32,7 +32,7 @@ WF_DEVICE void touch(int32_t& sum) { asm volatile("" : "+r"(sum)); }
 
 // A plain assignment under a condition would become a select of every sum.
 template <int MostWidth, class Sum>
-WF_DEVICE void clear(WideSums<MostWidth, Sum>& sums) {
+WF_DEVICE void clear(WideAccumulators<MostWidth, Sum>& sums) {
   WF_UNROLL
   for (Sum& sum : sums.values) {
     if constexpr (std::is_same_v<Sum, float>) {
@@ -64,7 +64,7 @@ WF_DEVICE void wgmma_wait() {
 
 // Waits for them all, and keeps the compiler from reading `sums` sooner.
 template <int MostWidth, class Sum>
-WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
+WF_DEVICE void wgmma_wait(WideAccumulators<MostWidth, Sum>& sums) {
   wgmma_wait<0>();
   WF_UNROLL
   for (Sum& sum : sums.values) touch(sum);
@@ -121,7 +121,7 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
                "brx.idx.uni %128, widths;\n"                                               \
                WF_WIDTHS_TO_##most(WF_WGMMA_CASE, types, group) "done:\n}"                 \
                : WF_BIND_TO_##most(as)                                                     \
-                 "r"(sixteens), "r"(int{accumulate}), "n"(int{RightByLines}), __VA_ARGS__)
+                 "r"(num_n16_tiles), "r"(int{accumulate}), "n"(int{BMnMajor}), __VA_ARGS__)
 #define WF_WGMMA_FIXED(width, most, as, types, group, ...)                                 \
   if constexpr (Width == (width)) {                                                        \
     asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %129, 0;\n"                         \
@@ -172,24 +172,24 @@ WF_DEVICE void wgmma_wait(WideSums<MostWidth, Sum>& sums) {
 #define WF_INT8_FROM_SHARED(start) WF_FOUR_FROM_SHARED(start, ";\n")
 #define WF_WORDS(x) "r"((x)[0]), "r"((x)[1]), "r"((x)[2]), "r"((x)[3])
 #define WF_DESCRIPTORS(x) "l"((x)[0].descriptor), "l"((x)[1].descriptor), "l"((x)[2].descriptor), "l"((x)[3].descriptor)
-#define WF_SHARED_SLICES "n"(int{LeftByLines}), WF_DESCRIPTORS(a), WF_DESCRIPTORS(b)
+#define WF_SHARED_SLICES "n"(int{AMnMajor}), WF_DESCRIPTORS(a), WF_DESCRIPTORS(b)
 #define WF_FROM_REGISTERS(start)                                                           \
   start "{%131, %132, %133, %134}, %139, add, 1, 1, %130;\n"                               \
   start "{%135, %136, %137, %138}, %140, 1, 1, 1, %130;\n"
 // clang-format on
 
 // A descriptor of lines in shared memory.
-template <bool ByLines>
-struct SharedSlice {
+template <bool MnMajor>
+struct SharedOperand {
   uint64_t descriptor;
 };
 
 // Starts and commits sums[64, 16 * sixteens] = a x b^T (+ sums, if `accumulate`), for slices that
 // are each 32 bytes deep. The whole warpgroup gives the same `sixteens`, from 0 to MostWidth / 16.
-template <class T, int MostWidth, class Sum, bool LeftByLines, bool RightByLines>
-WF_DEVICE void wgmma_group(WideSums<MostWidth, Sum>& sums, int sixteens,
-                           const SharedSlice<LeftByLines> (&a)[4],
-                           const SharedSlice<RightByLines> (&b)[4], bool accumulate) {
+template <class T, int MostWidth, class Sum, bool AMnMajor, bool BMnMajor>
+WF_DEVICE void wgmma_group(WideAccumulators<MostWidth, Sum>& sums, int num_n16_tiles,
+                           const SharedOperand<AMnMajor> (&a)[4],
+                           const SharedOperand<BMnMajor> (&b)[4], bool accumulate) {
   if constexpr (EightBitTypes<T>) {
     WF_WGMMA_OF_BYTES(WF_WGMMA_GROUP_AS)
   } else {
@@ -198,17 +198,19 @@ WF_DEVICE void wgmma_group(WideSums<MostWidth, Sum>& sums, int sixteens,
 }
 
 // The same for 8-bit operands and a fixed width, with nothing added.
-template <class T, int Width, int MostWidth, class Sum, bool LeftByLines>
-WF_DEVICE void wgmma_afresh(WideSums<MostWidth, Sum>& sums, const SharedSlice<LeftByLines> (&a)[4],
-                            const SharedSlice<false> (&b)[4]) {
+template <class T, int Width, int MostWidth, class Sum, bool AMnMajor>
+WF_DEVICE void wgmma_afresh(WideAccumulators<MostWidth, Sum>& sums,
+                            const SharedOperand<AMnMajor> (&a)[4],
+                            const SharedOperand<false> (&b)[4]) {
   static_assert(Width % 16 == 0 && Width <= MostWidth && MostWidth <= 128);
   WF_WGMMA_OF_BYTES(WF_WGMMA_FIXED_AS)
 }
 
 // As wgmma_group above, with `a` in registers, laid out as for mma_16x8x16.
-template <class T, int MostWidth, bool RightByLines>
-WF_DEVICE void wgmma_group(WideSums<MostWidth>& sums, int sixteens, const Words<4> (&a)[2],
-                           const SharedSlice<RightByLines> (&b)[2], bool accumulate) {
+template <class T, int MostWidth, bool BMnMajor>
+WF_DEVICE void wgmma_group(WideAccumulators<MostWidth>& sums, int num_n16_tiles,
+                           const Words<4> (&a)[2], const SharedOperand<BMnMajor> (&b)[2],
+                           bool accumulate) {
   WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, WF_WORDS(a[0]), WF_WORDS(a[1]), "l"(b[0].descriptor),
                       "l"(b[1].descriptor))
 }

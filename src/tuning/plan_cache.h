@@ -9,7 +9,7 @@
 namespace wavefit {
 
 template <auto Planner, class Problem>
-auto remembered(const Problem& problem, const Arch& arch) {
+auto cached_plan(const Problem& problem, const Arch& arch) {
   constexpr size_t kCapacity = 64;
   struct Entry {
     Problem problem;

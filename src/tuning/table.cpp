@@ -100,7 +100,7 @@ class RowReader {
                      .place = {}};
     TuningKey& key = row.key;
     require_one_of("op", key.op, kOps);
-    if (key.dtype == "fp8") key.dtype = arch.has_fnuz() ? "e4m3fnuz" : "e4m3fn";
+    if (key.dtype == "fp8") key.dtype = arch.target.has_fnuz ? "e4m3fnuz" : "e4m3fn";
     if (row.tile.empty() || !key.dtype.empty()) require_one_of("dtype", key.dtype, kDtypes);
     if (key.shape.empty() == row.tile.empty())
       refuse("a row needs a shape or a tile, and not both");
@@ -175,9 +175,8 @@ void add_rows(TuningTable& table, std::string_view text, std::string_view file) 
     try {
       table.rows.push_back(RowReader(columns, sheet[0].cells.size(), sheet[i]).read());
       table.rows.back().place = place();
-    } catch (const Refusal& refusal) {
-      if (++broken <= kMostWarnings)
-        table.warnings.push_back(concat(place(), ": ", refusal.what()));
+    } catch (const Error& error) {
+      if (++broken <= kMostWarnings) table.warnings.push_back(concat(place(), ": ", error.what()));
     }
   }
   if (broken > kMostWarnings)

@@ -35,7 +35,7 @@ const TuningTable& user_table() {
 // The top of the range that M lies in: steps of 8 up to 64, and then four steps to each doubling.
 int64_t bucket_of(int64_t m) {
   const auto below = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(m - 1)));
-  return round_up(m, greater(below / 4, 8));
+  return round_up(m, max(below / 4, 8));
 }
 
 bool is_for(const TuningKey& row, const TuningKey& key) {

@@ -17,7 +17,7 @@ struct MatrixProbe {
     const int offset = 64 * isa::thread_x();
     const auto a = isa::load<Words<I.words()>>(p.in + offset);
     const auto b = isa::load<Words<I.words()>>(p.in + offset + 32);
-    MatrixSums<I> sums = {};
+    MatrixAccumulators<I> sums = {};
     isa::multiply_matrices<I>(sums, a, b);
     isa::store(p.out + offset, sums);
   }

@@ -59,7 +59,7 @@ void write_after_read(const ProbeParams& /*p*/, int lane, bool wrong) {
 }
 
 void early_read(const ProbeParams& p, int lane, bool wrong) {
-  const bool nvidia = sim::arch().has_mma;
+  const bool nvidia = sim::arch().target.has_mma();
   for (int stage = 0; stage < 2; ++stage) {
     if (!nvidia) isa::copy_wave_async<4>(1024 * stage + lane / 64 * 256, p.in + 4 * lane);
     if (nvidia && lane < 32) isa::copy_async(1024 * stage + 16 * lane, p.in + 16 * lane);

@@ -9,7 +9,7 @@ namespace {
 WF_HOST_DEVICE constexpr PortableShape shape_of(int mfma, int k_width, bool transposed,
                                                 SharedPolicy policy) {
   PortableShape shape = portable_shape(
-      Family::kCdna4, {TileSize::kWide, LeftOperand::kAligned, transposed, transposed, false});
+      kCdna4, {TileSize::kWide, LeftOperand::kAligned, transposed, transposed, false});
   shape.fragment.lines = mfma;
   shape.fragment.k_width = k_width;
   shape.policy = policy;
@@ -34,20 +34,20 @@ struct OneTile {
     }
     const auto operand = [&](int first_line, int lines) {
       void* data = const_cast<uint8_t*>(p.in) + 2 * first_line * depth;
-      return S.variant.left_by_lines ? MatrixStack{data, 0, 1, lines}
-                                     : MatrixStack{data, 0, depth, 1};
+      return S.variant.a_mn_major ? MatrixStack{data, 0, 1, lines} : MatrixStack{data, 0, depth, 1};
     };
     GemmParams params = {};
-    Product& product = params.product;
-    product.left = operand(0, kPortableRows);
-    product.right = operand(kPortableRows, S.columns);
-    product.out = {p.out, 0, S.columns, 1};
-    product.out_type = FloatType::kFp32;
-    product.rows = params.schedule.tile_rows = kPortableRows;
-    product.columns = params.schedule.tile_columns = S.columns;
-    product.depth = depth;
+    Matmul& matmul = params.matmul;
+    matmul.mma_a = operand(0, kPortableRows);
+    matmul.mma_b = operand(kPortableRows, S.columns);
+    matmul.out = {p.out, 0, S.columns, 1};
+    matmul.out_type = FloatType::kFp32;
+    matmul.m = params.schedule.tile_m = kPortableRows;
+    matmul.n = params.schedule.tile_n = S.columns;
+    matmul.k = depth;
     GemmSchedule& schedule = params.schedule;
-    schedule.down = schedule.across = schedule.band = schedule.chiplets = schedule.whole_tiles = 1;
+    schedule.tiles_m = schedule.tiles_n = schedule.raster_group = schedule.chiplets =
+        schedule.whole_tiles = 1;
     portable::Gemm<Bf16, S>::run(params);
   }
 };

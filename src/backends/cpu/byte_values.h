@@ -12,7 +12,7 @@ namespace wavefit::cpu {
 constexpr float value_of(int byte, const Format8& format) {
   if (format.type == Type8::kInt8) return static_cast<float>(byte < 0x80 ? byte : byte - 0x100);
   if (format.unsigned_zero && byte == 0x80) return kNan;
-  const int exponent = greater((byte & 0x7F) >> format.mantissa_bits, 1) - 1;
+  const int exponent = max((byte & 0x7F) >> format.mantissa_bits, 1) - 1;
   const int steps = (byte & 0x7F) - (exponent << format.mantissa_bits);
   const auto step =
       bit_cast<float>((format.least_exponent + exponent - format.mantissa_bits) << 23);

@@ -25,8 +25,7 @@ inline float to_float(Fp16 value) {
 template <class T>
 float largest_magnitude(const T* values, int64_t count, float so_far = 0.0F) {
   uint32_t largest = magnitude_bits(so_far);
-  for (int64_t i = 0; i < count; ++i)
-    largest = greater(largest, magnitude_bits(to_float(values[i])));
+  for (int64_t i = 0; i < count; ++i) largest = max(largest, magnitude_bits(to_float(values[i])));
   return bit_cast<float>(largest);
 }
 

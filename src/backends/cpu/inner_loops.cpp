@@ -48,7 +48,7 @@ void dot(const DotOperands& operands) {
 
 bool has_tiny(const float* values, int count) {
   uint32_t least = UINT32_MAX;
-  for (int i = 0; i < count; ++i) least = lesser(least, magnitude_bits(values[i]) - 1);
+  for (int i = 0; i < count; ++i) least = min(least, magnitude_bits(values[i]) - 1);
   return least < magnitude_bits(kTiny) - 1;
 }
 

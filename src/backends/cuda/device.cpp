@@ -83,7 +83,7 @@ class Device final : public Gpu {
     }
   }
 
-  TensorMap map_tensor(const BoxedRows& tensor) override {
+  TensorMap map_tensor(const TmaShape& tensor) override {
     const Current current(*this);
     const cuuint64_t sizes[] = {static_cast<cuuint64_t>(tensor.row_bytes / tensor.element_bytes),
                                 static_cast<cuuint64_t>(tensor.rows),
@@ -175,7 +175,7 @@ class Device final : public Gpu {
     const Current current(*this);
     std::array<CUlaunchAttribute, 2> attributes{};
     unsigned count = 0;
-    if (arch_.launches_early) {
+    if (arch_.has_pdl) {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes[count++].value.programmaticStreamSerializationAllowed = 1;
     }

@@ -18,17 +18,17 @@ bool partners_agree(const WaveAddresses& addresses, int distance) {
 
 int bank_conflicts(const Arch& arch, Op op, int bytes, const WaveAddresses& addresses) {
   const auto under = [&](Phases phases) {
-    return conflicts_under(phases, arch.wave_size, bytes, addresses);
+    return conflicts_under(phases, arch.target.wave_size, bytes, addresses);
   };
-  const int lanes = 128 / greater(bytes, 4);
+  const int lanes = 128 / max(bytes, 4);
   if (op != Op::kLoadShared && op != Op::kLoadSharedTransposed) return under({lanes});
   // NVIDIA's wide reads take half the phases if neighbours read in pairs.
-  if (arch.family == Family::kNvidia && bytes > 4 &&
+  if (arch.target.has_mma() && bytes > 4 &&
       (partners_agree(addresses, 1) || partners_agree(addresses, 2)))
     return under({2 * lanes});
-  const int conflicts = under(read_phases(arch.family, bytes));
+  const int conflicts = under(read_phases(arch.target, bytes));
   // Sources disagree on gfx950's narrow reads, so a layout has to pass under both accounts.
-  return arch.family == Family::kCdna4 && bytes < 8 ? greater(conflicts, under({32})) : conflicts;
+  return arch.target.banks == 64 && bytes < 8 ? max(conflicts, under({32})) : conflicts;
 }
 
 }  // namespace wavefit::sim

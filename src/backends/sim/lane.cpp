@@ -39,9 +39,9 @@ void access_global(const void* address, int bytes, Op op, Site site) {
   Workgroup& group = Workgroup::current();
   const int lane = group.at(site).position.index;
   if (address != kZeros || op != Op::kLoadGlobal)
-    check_global(group, address, bytes, lesser(bytes, kWidest), op != Op::kLoadGlobal);
+    check_global(group, address, bytes, min(bytes, kWidest), op != Op::kLoadGlobal);
   for (int done = 0; done < bytes; done += kWidest)
-    group.trace.record(lane, op, lesser(bytes, kWidest), site);
+    group.trace.record(lane, op, min(bytes, kWidest), site);
 }
 
 void start_copy(Workgroup& group, int address, const void* source, int bytes, int alignment) {
@@ -122,7 +122,7 @@ void store_global(void* address, const void* value, int bytes, Site site) {
 
 void atomic_max(uint32_t* address, uint32_t value, Site site) {
   access_global(address, sizeof(value), Op::kAtomicMax, site);
-  *address = greater(*address, value);
+  *address = max(*address, value);
 }
 
 void load_shared(void* value, int address, int bytes, Site site) {
@@ -141,7 +141,7 @@ void store_shared(int address, const void* value, int bytes, Site site) {
 
 void load_matrices(uint32_t* words, int address, bool transposed, Site site) {
   const Op op = transposed ? Op::kLoadMatricesTransposed : Op::kLoadMatrices;
-  require_support(arch().has_mma, "ldmatrix");
+  require_support(arch().target.has_mma(), "ldmatrix");
   read_and_exchange<8>(words, address, op, 32, site, [transposed](int lane, int element) {
     const int row = lane / 4;
     const int column = lane % 4 * 2 + element % 2;
@@ -151,7 +151,7 @@ void load_matrices(uint32_t* words, int address, bool transposed, Site site) {
 }
 
 void load_shared_transposed(uint32_t* words, int address, Site site) {
-  require_support(arch().family == Family::kCdna4, "transposing LDS read");
+  require_support(arch().target.has_transposing_read, "transposing LDS read");
   read_and_exchange<4>(words, address, Op::kLoadSharedTransposed, 64, site,
                        [](int lane, int element) {
                          return Origin{lane / 16 * 16 + 4 * element + lane % 16 / 4, lane % 4};
@@ -161,7 +161,7 @@ void load_shared_transposed(uint32_t* words, int address, Site site) {
 void copy_async(int address, const void* source, Site site) {
   Workgroup& group = Workgroup::current();
   const int lane = group.at(site).position.index;
-  require_support(group.arch.has_mma, "cp.async");
+  require_support(group.arch.target.has_mma(), "cp.async");
   start_copy(group, address, source, kWidest, kWidest);
   group.trace.record(lane, Op::kCopyAsync, kWidest, site, address);
 }
@@ -169,8 +169,8 @@ void copy_async(int address, const void* source, Site site) {
 void copy_wave_async(int wave_address, const void* source, int bytes, Site site) {
   Workgroup& group = Workgroup::current();
   const int lane = group.at(site).position.index;
-  const Family family = group.arch.family;
-  require_support(family == Family::kCdna4 || (family == Family::kCdna3 && bytes == 4),
+  const Target& target = group.arch.target;
+  require_support(target.copies_by_wave && bytes <= target.async_copy_bytes,
                   "direct-to-LDS load of this width");
   require_same(group, 64, wave_address);
   start_copy(group, wave_address + lane % 64 * bytes, source, bytes, 4);

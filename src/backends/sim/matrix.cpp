@@ -13,10 +13,10 @@ namespace {
 using Operand = std::array<std::array<double, 128>, 32>;  // [row of A or column of B][k]
 
 // `type` is that of one operand.
-double element_at(const uint32_t* words, int index, MatrixType type, Family family) {
+double element_at(const uint32_t* words, int index, MatrixType type, const Target& target) {
   const auto half = [&] { return static_cast<uint16_t>(words[index / 2] >> index % 2 * 16); };
   const auto byte = [&] { return static_cast<uint8_t>(words[index / 4] >> index % 4 * 8); };
-  const bool fnuz = family == Family::kCdna3;
+  const bool fnuz = target.has_fnuz;
   switch (type) {
     case MatrixType::kBf16: return cpu::to_float(Bf16{half()});
     case MatrixType::kFp16: return cpu::to_float(Fp16{half()});
@@ -50,7 +50,7 @@ thread_local Operand operand_b;
 void mma_sync(MatrixType type, Fragments fragments, Site site) {
   Workgroup& group = Workgroup::current();
   const int index = group.at(site).position.index;
-  if (!group.arch.has_mma) throw Fault("unsupported: this target has no mma.sync");
+  if (!group.arch.target.has_mma()) throw Fault("unsupported: this target has no mma.sync");
   group.trace.record(index, Op::kMatrix, static_cast<int>(type), site);
   const auto lanes = group.meet(32, &fragments);
   const int packed = 4 / size_of(type);  // elements in a register
@@ -59,9 +59,9 @@ void mma_sync(MatrixType type, Fragments fragments, Site site) {
     const auto depth = [&](int half, int e) { return (4 * half + lane % 4) * packed + e % packed; };
     for (int e = 0; e < 4 * packed; ++e)
       operand_a[lane / 4 + e / packed % 2 * 8][depth(e / packed / 2, e)] =
-          element_at(own.a, e, type, Family::kNvidia);
+          element_at(own.a, e, type, kAmpere);
     for (int e = 0; e < 2 * packed; ++e)
-      operand_b[lane / 4][depth(e / packed, e)] = element_at(own.b, e, type, Family::kNvidia);
+      operand_b[lane / 4][depth(e / packed, e)] = element_at(own.b, e, type, kAmpere);
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
     void* sums = static_cast<const Fragments*>(lanes[lane])->sums;
@@ -74,8 +74,8 @@ void mma_sync(MatrixType type, Fragments fragments, Site site) {
 void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site site) {
   Workgroup& group = Workgroup::current();
   const int index = group.at(site).position.index;
-  const Family family = group.arch.family;
-  const int detail = matrix_detail(family, instruction);
+  const Target& target = group.arch.target;
+  const int detail = matrix_detail(target, instruction);
   if (detail < 0) throw Fault("unsupported: this target lacks the matrix instruction");
   group.trace.record(index, Op::kMatrix, detail, site);
   const auto lanes = group.meet(instruction.lanes(), &fragments);
@@ -90,9 +90,9 @@ void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site 
     for (int e = 0; e < instruction.elements(); ++e) {
       const int k = instruction.depth_of(lane, e);
       operand_a[lane % instruction.m][k] =
-          element_at(of(lane).a, e, type_of_a(instruction.type), family);
+          element_at(of(lane).a, e, type_of_a(instruction.type), target);
       operand_b[lane % instruction.m][k] =
-          element_at(of(lane).b, e, type_of_b(instruction.type), family);
+          element_at(of(lane).b, e, type_of_b(instruction.type), target);
     }
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {

@@ -15,21 +15,18 @@ struct NamedMatrix {
 };
 
 #define WF_NAMED(name, unit, type, m, k, ...) {#name, WF_MATRIX_INSTRUCTION(unit, type, m, k)},
-constexpr NamedMatrix kCdna3[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
-constexpr NamedMatrix kCdna4[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(
+constexpr NamedMatrix kCdna3Mfmas[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
+constexpr NamedMatrix kCdna4Mfmas[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(
     WF_NAMED) WF_CDNA4_MATRIX_INSTRUCTIONS(WF_NAMED) WF_CDNA4_DEEP_INSTRUCTIONS(WF_NAMED)};
-constexpr NamedMatrix kRdna3[] = {WF_RDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
-constexpr NamedMatrix kRdna4[] = {WF_RDNA4_MATRIX_INSTRUCTIONS(WF_NAMED)};
+constexpr NamedMatrix kRdna3Wmmas[] = {WF_RDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
+constexpr NamedMatrix kRdna4Wmmas[] = {WF_RDNA4_MATRIX_INSTRUCTIONS(WF_NAMED)};
 #undef WF_NAMED
 
-std::span<const NamedMatrix> matrices_of(Family family) {
-  switch (family) {
-    case Family::kCdna3: return kCdna3;
-    case Family::kCdna4: return kCdna4;
-    case Family::kRdna3: return kRdna3;
-    case Family::kRdna4: return kRdna4;
-    default: return {};
-  }
+std::span<const NamedMatrix> matrices_of(const Target& target) {
+  if (target.unit == MatrixUnit::kRdna3Wmma) return kRdna3Wmmas;
+  if (target.unit == MatrixUnit::kRdna4Wmma) return kRdna4Wmmas;
+  if (target.unit != MatrixUnit::kMfma) return {};
+  return target.k_16_bit == 32 ? std::span<const NamedMatrix>(kCdna4Mfmas) : kCdna3Mfmas;
 }
 
 // Suffixes for 1, 2, 4, 8 and 16 bytes.
@@ -61,12 +58,12 @@ std::string nvidia_mnemonic(Op op, int detail) {
   }
 }
 
-std::string amd_mnemonic(Family family, Op op, int detail) {
+std::string amd_mnemonic(const Target& target, Op op, int detail) {
   constexpr Widths kLoads = {"u8", "u16", "b32", "b64", "b128"};
   constexpr Widths kStores = {"b8", "b16", "b32", "b64", "b128"};
   constexpr Widths kCdnaLoads = {"ubyte", "ushort", "dword", "dwordx2", "dwordx4"};
   constexpr Widths kCdnaStores = {"byte", "short", "dword", "dwordx2", "dwordx4"};
-  const bool cdna = family == Family::kCdna3 || family == Family::kCdna4;
+  const bool cdna = target.unit == MatrixUnit::kMfma;
   switch (op) {
     case Op::kLoadGlobal: return sized("global_load_", cdna ? kCdnaLoads : kLoads, detail);
     case Op::kStoreGlobal: return sized("global_store_", cdna ? kCdnaStores : kStores, detail);
@@ -76,24 +73,25 @@ std::string amd_mnemonic(Family family, Op op, int detail) {
     case Op::kLoadSharedTransposed: return "ds_read_b64_tr_b16";
     case Op::kCopyAsync: return sized("global_load_lds_", kCdnaLoads, detail);
     case Op::kWaitForCopies: return concat("s_waitcnt vmcnt(", detail, ")");
-    case Op::kBarrier: return family == Family::kRdna4 ? "s_barrier_wait" : "s_barrier";
+    case Op::kBarrier:
+      return target.unit == MatrixUnit::kRdna4Wmma ? "s_barrier_wait" : "s_barrier";
     case Op::kShuffle: return "ds_bpermute_b32";
     case Op::kPermute: return "v_perm_b32";
     case Op::kDot2Bf16: return "v_dot2_f32_bf16";
     case Op::kDot2Fp16: return "v_dot2_f32_f16";
-    default: return matrices_of(family)[detail].name;
+    default: return matrices_of(target)[detail].name;
   }
 }
 
 }  // namespace
 
-std::string mnemonic(Family family, Op op, int detail) {
-  return family == Family::kNvidia ? nvidia_mnemonic(op, detail) : amd_mnemonic(family, op, detail);
+std::string mnemonic(const Target& target, Op op, int detail) {
+  return target.has_mma() ? nvidia_mnemonic(op, detail) : amd_mnemonic(target, op, detail);
 }
 
-int matrix_detail(Family family, MatrixInstruction instruction) {
+int matrix_detail(const Target& target, MatrixInstruction instruction) {
   int index = 0;
-  for (const NamedMatrix& named : matrices_of(family)) {
+  for (const NamedMatrix& named : matrices_of(target)) {
     if (named.instruction == instruction) return index;
     ++index;
   }

@@ -1,4 +1,4 @@
-// Names simulated operations as each family's disassembler does.
+// Names simulated operations as each target's disassembler does.
 #pragma once
 
 #include <string>
@@ -8,9 +8,9 @@
 namespace wavefit::sim {
 
 // `detail` is an access's bytes, a wait's count, or a matrix instruction's matrix_detail().
-std::string mnemonic(Family family, Op op, int detail);
+std::string mnemonic(const Target& target, Op op, int detail);
 
-// Negative if the family lacks the instruction.
-int matrix_detail(Family family, MatrixInstruction instruction);
+// Negative if the target lacks the instruction.
+int matrix_detail(const Target& target, MatrixInstruction instruction);
 
 }  // namespace wavefit::sim

@@ -28,7 +28,7 @@ void SharedMemory::order(uint32_t warps) {
     if ((warps >> warp & 1U) == 0) continue;
     ++clocks_[warp][warp];
     std::ranges::transform(joined, clocks_[warp], joined.begin(),
-                           [](uint32_t a, uint32_t b) { return greater(a, b); });
+                           [](uint32_t a, uint32_t b) { return max(a, b); });
   }
   for (int warp = 0; warp < kMaxWarps; ++warp) {
     if ((warps >> warp & 1U) != 0) clocks_[warp] = joined;

@@ -46,7 +46,7 @@ class Simulator final : public Gpu {
 }  // namespace
 
 std::unique_ptr<Gpu> make_simulator(const Arch& arch, Report& report) {
-  if (!arch.is_gpu() || arch.launches_early) {
+  if (!arch.is_gpu() || arch.has_pdl) {
     refuse("target is '", arch.name,
            "', but the simulator has gfx942, gfx950, gfx1100, gfx1201, sm_80, sm_86 and sm_89");
   }

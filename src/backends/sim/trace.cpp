@@ -8,7 +8,7 @@
 namespace wavefit::sim {
 
 Trace::Trace(const Arch& arch, int threads, Report& report)
-    : arch_(arch), threads_(round_up(threads, arch.wave_size)), report_(report) {}
+    : arch_(arch), threads_(round_up(threads, arch.target.wave_size)), report_(report) {}
 
 void Trace::record(int lane, Op op, int detail, Site site, int address) {
   const uint64_t place = uint64_t{site.line()} << 16 | site.column();
@@ -16,22 +16,23 @@ void Trace::record(int lane, Op op, int detail, Site site, int address) {
       sources_[{site.file_name(), (place << 8 | static_cast<uint64_t>(op)) << 16 | detail}];
   if (source.visits.empty()) {
     source = {op, detail, std::vector<int>(threads_),
-              std::vector<std::vector<WaveAddresses>>(threads_ / arch_.wave_size)};
+              std::vector<std::vector<WaveAddresses>>(threads_ / arch_.target.wave_size)};
   }
   source.visited = true;
   const size_t visit = source.visits[lane]++;
   if (address == kInactive) return;
-  std::vector<WaveAddresses>& accesses = source.accesses[lane / arch_.wave_size];
+  std::vector<WaveAddresses>& accesses = source.accesses[lane / arch_.target.wave_size];
   if (visit == accesses.size()) accesses.emplace_back().fill(kInactive);
-  accesses[visit][lane % arch_.wave_size] = address;
+  accesses[visit][lane % arch_.target.wave_size] = address;
 }
 
 void Trace::settle() {
   for (auto& [key, source] : sources_) {
     if (!source.visited) continue;
     source.visited = false;
-    for (auto wave = source.visits.begin(); wave != source.visits.end(); wave += arch_.wave_size) {
-      source.instructions += *std::max_element(wave, wave + arch_.wave_size);
+    for (auto wave = source.visits.begin(); wave != source.visits.end();
+         wave += arch_.target.wave_size) {
+      source.instructions += *std::max_element(wave, wave + arch_.target.wave_size);
     }
     std::ranges::fill(source.visits, 0);
     for (std::vector<WaveAddresses>& accesses : source.accesses) {
@@ -45,7 +46,7 @@ void Trace::settle() {
 
 void Trace::finish() {
   for (const auto& [key, source] : sources_) {
-    report_.instructions[mnemonic(arch_.family, source.op, source.detail)] += source.instructions;
+    report_.instructions[mnemonic(arch_.target, source.op, source.detail)] += source.instructions;
   }
 }
 

@@ -10,7 +10,7 @@
 
 namespace wavefit::cpu {
 
-class RunDecoder {
+class Dequant {
  public:
   static constexpr int kMaxRun = 512;
 
@@ -19,7 +19,7 @@ class RunDecoder {
     float values[kMaxRun + 2 * kChunkElements + kDotMultiple];  // an odd count of cache lines
   };
 
-  explicit RunDecoder(const Weight4bit& weight) : weight_(weight) {
+  explicit Dequant(const Weight4bit& weight) : weight_(weight) {
     planes_.codebook = &codebook(weight.code);
     for (int code = 0; code < 16; ++code) {
       const auto bits = bit_cast<uint32_t>(planes_.codebook->values[code]);
@@ -37,7 +37,7 @@ class RunDecoder {
 
     const uint8_t* packed = weight_.packed + first_chunk * kChunkBytes;
     const int64_t bytes_left = weight_.bytes() - first_chunk * kChunkBytes;
-    const int64_t whole = lesser(bytes_left / kChunkBytes, chunks);
+    const int64_t whole = min(bytes_left / kChunkBytes, chunks);
     loops_.decode(planes_, packed, scales, static_cast<int>(whole), buffer.values);
     if (whole < chunks) {
       uint8_t last[kChunkBytes] = {};

@@ -38,7 +38,7 @@ template <class Task>
 void for_each_share(const FloatMatrices& matrices, const Task& task) {
   const int64_t count = matrices.elements();
   run_tasks(ceil_div(count, kTaskElements), [&](int64_t i) {
-    task(Region{i * kTaskElements, 1, lesser(count - i * kTaskElements, kTaskElements)});
+    task(Region{i * kTaskElements, 1, min(count - i * kTaskElements, kTaskElements)});
   });
 }
 

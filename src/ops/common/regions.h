@@ -35,8 +35,8 @@ struct RegionGrid {
     const int64_t row = (band - matrix * down) * region_rows;
     const int64_t column = (index - band * across) * region_columns;
     return {(matrix * rows + row) * columns + column,
-            region_rows == 1 ? 1 : static_cast<int>(lesser(rows - row, region_rows)),
-            lesser(columns - column, region_columns)};
+            region_rows == 1 ? 1 : static_cast<int>(min(rows - row, region_rows)),
+            min(columns - column, region_columns)};
   }
 };
 

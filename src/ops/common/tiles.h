@@ -7,17 +7,17 @@ namespace wavefit {
 
 // Shared memory of the kernels that look nibbles up one at a time. Sixteen values lie in sixteen
 // banks, so no lookup conflicts.
-struct NibbleTables {
-  static constexpr int kNestedCode = 4 * 16;
-  static constexpr int kBytes = kNestedCode + 4 * kNestedCodeSize;
+struct CodeTables {
+  static constexpr int kScaleTable = 4 * 16;
+  static constexpr int kBytes = kScaleTable + 4 * kNestedCodeSize;
 };
 
 // Shared memory starts with these. The pair table has a row for each value of a packed byte and,
 // in that row, a copy of its two 16-bit values for each bank, so that no lookup conflicts.
-struct DecodeTables {
+struct PairTables {
   static constexpr int kPairRowBytes = 128;
-  static constexpr int kNestedCode = 256 * kPairRowBytes;
-  static constexpr int kBytes = kNestedCode + 4 * kNestedCodeSize;
+  static constexpr int kScaleTable = 256 * kPairRowBytes;
+  static constexpr int kBytes = kScaleTable + 4 * kNestedCodeSize;
 };
 
 // The kernels that only stream give each thread this many 16-byte vectors.

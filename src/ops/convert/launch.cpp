@@ -8,7 +8,7 @@
 namespace wavefit {
 namespace {
 
-using preshuffle::kCellLines;
+using preshuffle::kCellRows;
 using preshuffle::kPieceBytes;
 
 // Moves one line, to or from the matrix that starts at `matrix`.
@@ -18,7 +18,7 @@ void shuffle_line(const ShuffleOperands& operands, int64_t batch, int64_t line, 
   const int64_t length = line < operands.lines ? operands.depth * size : 0;
   for (int64_t byte = 0; byte < operands.pitch(); byte += kPieceBytes) {
     uint8_t* piece = matrix + preshuffle::offset(line, byte, operands.pitch());
-    const int64_t bytes = clamped(length - byte, 0, kPieceBytes);
+    const int64_t bytes = clamp(length - byte, 0, kPieceBytes);
     if (!operands.inverse && bytes < kPieceBytes) std::memset(piece, 0, kPieceBytes);
     if (bytes == 0) continue;
     uint8_t* plain = static_cast<uint8_t*>(operands.plain.data) +
@@ -38,23 +38,23 @@ void shuffle_line(const ShuffleOperands& operands, int64_t batch, int64_t line, 
 void shuffle(Gpu* gpu, const ShuffleOperands& operands, const Submission& submission) {
   if (gpu != nullptr)
     return gpu->launch(striding_launch("gemm_preshuffle", operands.pieces()), operands, submission);
-  const int64_t strips = ceil_div(operands.lines, kCellLines);
+  const int64_t strips = ceil_div(operands.lines, kCellRows);
   cpu::run_tasks(operands.batches * strips, [&](int64_t task) {
     const int64_t batch = task / strips;
-    uint8_t* matrix = operands.shuffled + batch * strips * kCellLines * operands.pitch();
-    for (int i = 0; i < kCellLines; ++i)
-      shuffle_line(operands, batch, task % strips * kCellLines + i, matrix);
+    uint8_t* matrix = operands.shuffled + batch * strips * kCellRows * operands.pitch();
+    for (int i = 0; i < kCellRows; ++i)
+      shuffle_line(operands, batch, task % strips * kCellRows + i, matrix);
   });
 }
 
 void convert_to_fnuz(Gpu* gpu, const FnuzOperands& operands, const Submission& submission) {
   if (gpu != nullptr) {
-    const int64_t items = greater(operands.count / 16, operands.scale_count);
+    const int64_t items = max(operands.count / 16, operands.scale_count);
     return gpu->launch(striding_launch("convert_to_fnuz", items), operands, submission);
   }
   constexpr int64_t kTaskBytes = 1 << 16;
   cpu::run_tasks(ceil_div(operands.count, kTaskBytes), [operands](int64_t task) {
-    for (int64_t i = task * kTaskBytes; i < lesser((task + 1) * kTaskBytes, operands.count); ++i)
+    for (int64_t i = task * kTaskBytes; i < min((task + 1) * kTaskBytes, operands.count); ++i)
       operands.new_bytes[i] = static_cast<uint8_t>(fnuz_byte(operands.bytes[i]));
   });
   for (int64_t i = 0; i < operands.scale_count; ++i)

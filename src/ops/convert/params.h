@@ -19,7 +19,7 @@ struct ShuffleOperands {
     return preshuffle::pitch(depth, element_bytes);
   }
   [[nodiscard]] WF_HOST_DEVICE int64_t pieces() const {
-    return batches * preshuffle::padded_lines(lines) * pitch() / preshuffle::kPieceBytes;
+    return batches * preshuffle::padded_rows(lines) * pitch() / preshuffle::kPieceBytes;
   }
 };
 

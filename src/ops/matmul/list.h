@@ -11,13 +11,13 @@ namespace wavefit {
 
 // One run of a main loop. Unless its problem is a list, it has one entry, and is a plain product.
 struct ListLaunch {
-  std::vector<Product> entries;
+  std::vector<Matmul> entries;
   GemmProblem problem;
   LoopPlan plan;
 
   // The table of entries starts the workspace, and the plan's own memory follows.
   [[nodiscard]] int64_t table_bytes() const {
-    return problem.list ? round_up<int64_t>(std::ssize(entries) * sizeof(Product), 128) : 0;
+    return problem.list ? round_up<int64_t>(std::ssize(entries) * sizeof(Matmul), 128) : 0;
   }
 };
 
@@ -27,7 +27,7 @@ struct ListPlan : Plan {
 };
 
 // Entries have one batch each, and one type of operand.
-ListPlan plan_gemm_list(std::span<const Product> entries, GemmWishes wishes, const Arch& arch);
+ListPlan plan_gemm_list(std::span<const Matmul> entries, GemmOptions options, const Arch& arch);
 
 // A null `gpu` is the CPU.
 void run_list_part(Gpu* gpu, const ListLaunch& launch, void* workspace,

@@ -10,17 +10,17 @@ namespace wavefit {
 namespace {
 
 void require_own_fp8(const GemmProblem& problem, const Arch& arch) {
-  const ElementType type = problem.left.type;
-  if (arch.has_fnuz() ? !is_ocp_fp8(type) : !is_fnuz(type)) return;
+  const ElementType type = problem.mma_a.type;
+  if (arch.target.has_fnuz ? !is_ocp_fp8(type) : !is_fnuz(type)) return;
   fail(WAVEFIT_INVALID_TYPE, "a is ", name_of(type), ", but the FP8 types of ", arch.name, " are ",
-       arch.has_fnuz() ? "e4m3fnuz and e5m2fnuz; to_fnuz converts e4m3fn exactly"
-                       : "e4m3fn and e5m2");
+       arch.target.has_fnuz ? "e4m3fnuz and e5m2fnuz; to_fnuz converts e4m3fn exactly"
+                            : "e4m3fn and e5m2");
 }
 
 }  // namespace
 
 LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch) {
-  if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0 ||
+  if (!arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.batches == 0 ||
       problem.type == FloatType::kFp32)
     return {};
   require_own_fp8(problem, arch);
@@ -36,15 +36,14 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
   Explanation text = outline(plan, arch, "gemm");
   if (!plan.has(Role::kMain)) return text;
   const GemmSchedule& schedule = plan.schedule;
-  const CallerTile tile =
-      caller_tile(problem, plan.swapped, schedule.tile_rows, schedule.tile_columns);
-  const bool swapped = tile.swapped != 0;
+  const CallerTile tile = caller_tile(problem, plan.swap_ab, schedule.tile_m, schedule.tile_n);
+  const bool swap_ab = tile.swap_ab != 0;
   text.parameters = {{"tile_m", tile.m},
                      {"tile_n", tile.n},
-                     {"swapped", tile.swapped},
+                     {"swapped", tile.swap_ab},
                      {"splits", schedule.splits},
                      {"split_tiles", schedule.split_tiles}};
-  const GemmProblem seen = plan.swapped ? problem.transposed() : problem;
+  const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
   if (plan.hopper) {
     explain_hopper_gemm(text, seen, plan, *plan.hopper, arch);
   } else if (!portable_loop_takes(problem)) {
@@ -59,43 +58,43 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
                " ways and ", plan.has(Role::kFinish) ? "a second kernel" : "a cluster",
                " adds the parts in order"));
   }
-  for (const bool left : {true, false}) {
-    if (!plan.has(left ? Role::kPrepareA : Role::kPrepareB)) continue;
+  for (const bool mma_a : {true, false}) {
+    if (!plan.has(mma_a ? Role::kPrepareA : Role::kPrepareB)) continue;
     text.reasons.push_back(
-        concat(left != swapped ? "a" : "b",
+        concat(mma_a != swap_ab ? "a" : "b",
                " is strided or not aligned to 16 bytes, so it is copied into the workspace"));
   }
-  if (problem.wishes.batch_invariant)
+  if (problem.options.batch_invariant)
     text.reasons.emplace_back(
         "batch_invariant keeps K in one piece, so that M cannot change a sum's order");
   return text;
 }
 
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
-                      const ScaledProduct& product, const Weight4bit* weight, void* workspace,
+                      const ScaledMatmul& matmul, const Weight4bit* weight, void* workspace,
                       const Submission& submission) {
-  const GemmProblem seen = plan.swapped ? problem.transposed() : problem;
-  const ScaledProduct ordered = plan.swapped ? product.transposed() : product;
+  const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
+  const ScaledMatmul ordered = plan.swap_ab ? matmul.transposed() : matmul;
   GemmParams params = {};
-  params.product = static_cast<const Product&>(ordered);
-  params.left_encoding = ordered.left_encoding;
-  params.right_encoding = ordered.right_encoding;
-  params.integer_parts =
-      problem.left.type == ElementType::kInt8 && problem.scale_kind == ScaleKind::kLines;
+  params.matmul = static_cast<const Matmul&>(ordered);
+  params.a_encoding = ordered.a_encoding;
+  params.b_encoding = ordered.b_encoding;
+  params.integer_partials =
+      problem.mma_a.type == ElementType::kInt8 && problem.scale_kind == ScaleKind::kPerRow;
   params.schedule = plan.schedule;
   if (plan.has(Role::kFinish))
-    params.partial_sums = static_cast<float*>(plan.step(Role::kFinish).memory(workspace));
+    params.partials = static_cast<float*>(plan.step(Role::kFinish).memory(workspace));
   if (weight != nullptr) {
     params.weight = *weight;
     params.codebook = codebook(weight->code);
   }
-  MatrixStack& left = params.product.left;
-  MatrixStack& right = params.product.right;
+  MatrixStack& mma_a = params.matmul.mma_a;
+  MatrixStack& mma_b = params.matmul.mma_b;
   for (const Step& step : plan.steps()) {
     if (step.role == Role::kPrepareA) {
-      left = repack(gpu, step, seen.left, left, seen.rows, seen.depth, workspace, submission);
+      mma_a = repack(gpu, step, seen.mma_a, mma_a, seen.m, seen.k, workspace, submission);
     } else if (step.role == Role::kPrepareB) {
-      right = repack(gpu, step, seen.right, right, seen.columns, seen.depth, workspace, submission);
+      mma_b = repack(gpu, step, seen.mma_b, mma_b, seen.n, seen.k, workspace, submission);
     } else if (step.role == Role::kMain && plan.hopper) {
       launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, nullptr, submission);
     } else {

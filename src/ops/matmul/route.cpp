@@ -9,31 +9,31 @@ namespace wavefit {
 namespace {
 
 // TMA takes strides below 2^40 bytes.
-bool has_vector_rows(const Product& product) {
-  const Matrix a = product.activations();
-  const int64_t stride_bytes = a.row_stride * size_of(product.type);
-  return a.column_stride == 1 && a.row_stride >= product.depth && is_aligned(a.data, 16) &&
+bool has_vector_rows(const Matmul& matmul) {
+  const Matrix a = matmul.activations();
+  const int64_t stride_bytes = a.row_stride * size_of(matmul.type);
+  return a.column_stride == 1 && a.row_stride >= matmul.k && is_aligned(a.data, 16) &&
          stride_bytes % 16 == 0 && stride_bytes < int64_t{1} << 40;
 }
 
 }  // namespace
 
-void Matmul::take_weight(const Weight4bit& stored, bool transposed) {
-  product.right = weight_stack(product.columns, product.depth, transposed);
-  product = product.transposed();
+void MatmulOperands::take_weight(const Weight4bit& stored, bool transposed) {
+  matmul.mma_b = weight_stack(matmul.n, matmul.k, transposed);
+  matmul = matmul.transposed();
   weight = stored;
   transpose = transposed;
 }
 
-MatmulProblem Matmul::problem(MatmulOp op, GemmWishes wishes) const {
-  if (!weight) return {problem_of(product, wishes), op};
-  return {problem_of(product, wishes, &*weight),
+MatmulProblem MatmulOperands::problem(MatmulOp op, GemmOptions options) const {
+  if (!weight) return {problem_of(matmul, options), op};
+  return {problem_of(matmul, options, &*weight),
           op,
-          product.out_type,
-          product.accumulate,
+          matmul.out_type,
+          matmul.epilogue.accumulate,
           transpose,
           is_aligned(weight->packed, kChunkBytes),
-          has_vector_rows(product)};
+          has_vector_rows(matmul)};
 }
 
 MatmulPlan plan_matmul(const MatmulProblem& problem, const Arch& arch) {
@@ -76,22 +76,22 @@ Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch) {
 }
 
 void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
-                const Matmul& matmul, void* workspace, const Submission& submission) {
-  const ScaledProduct& product = matmul.product;
-  const Weight4bit weight = matmul.weight.value_or(Weight4bit{});
-  if (gpu == nullptr) return cpu::gemm(product, problem.is_4_bit() ? &weight : nullptr);
+                const MatmulOperands& operands, void* workspace, const Submission& submission) {
+  const ScaledMatmul& matmul = operands.matmul;
+  const Weight4bit weight = operands.weight.value_or(Weight4bit{});
+  if (gpu == nullptr) return cpu::gemm(matmul, problem.is_4_bit() ? &weight : nullptr);
   if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
-    return launch_gemm4(*gpu, small->problem, small->plan, product, weight, workspace, submission);
+    return launch_gemm4(*gpu, small->problem, small->plan, matmul, weight, workspace, submission);
 
   std::optional<Fp32GemmParams> fp32;
   if (plan.fp32.has(Role::kMain)) {
-    fp32 = prepare_fp32_gemm(*gpu, plan.fp32, product, weight,
+    fp32 = prepare_fp32_gemm(*gpu, plan.fp32, matmul, weight,
                              static_cast<char*>(workspace) + plan.fp32_offset, submission);
   }
   if (const auto* panels = std::get_if<PanelPlan>(&plan.route)) {
-    launch_panels(*gpu, problem, *panels, product, weight, workspace, submission);
+    launch_panels(*gpu, problem, *panels, matmul, weight, workspace, submission);
   } else {
-    launch_main_loop(*gpu, problem, std::get<LoopPlan>(plan.route), product,
+    launch_main_loop(*gpu, problem, std::get<LoopPlan>(plan.route), matmul,
                      problem.is_4_bit() ? &weight : nullptr, workspace, submission);
   }
   if (fp32) gpu->launch(plan.fp32.main(), *fp32, submission);

@@ -9,15 +9,15 @@
 namespace wavefit {
 
 // The operands of one call.
-struct Matmul {
-  ScaledProduct product;
+struct MatmulOperands {
+  ScaledMatmul matmul;
   std::optional<Weight4bit> weight;  // the left operand, if that has 4 bits
   bool transpose = true;             // which is stored [N, K]
 
   // Puts a weight in the place of `b`, and swaps the operands, as kernels take it on the left.
   void take_weight(const Weight4bit& stored, bool transposed);
 
-  [[nodiscard]] MatmulProblem problem(MatmulOp op, GemmWishes wishes) const;
+  [[nodiscard]] MatmulProblem problem(MatmulOp op, GemmOptions options) const;
 };
 
 struct SmallMPlan {
@@ -38,6 +38,6 @@ Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch);
 
 // A null `gpu` is the CPU. `workspace` is aligned, and as large as the plan asks.
 void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
-                const Matmul& matmul, void* workspace, const Submission& submission);
+                const MatmulOperands& operands, void* workspace, const Submission& submission);
 
 }  // namespace wavefit

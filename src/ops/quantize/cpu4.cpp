@@ -14,7 +14,7 @@ namespace {
 uint32_t encode(float scaled, Code4 code, const RoundingTable& table) {
   const float key = code == Code4::kFp4 ? std::abs(scaled) : scaled;
   const int half_cell =
-      key > -1.0F ? static_cast<int>((lesser(key, 1.0F) + 1.0F) * RoundingTable::kLastCell) : 0;
+      key > -1.0F ? static_cast<int>((min(key, 1.0F) + 1.0F) * RoundingTable::kLastCell) : 0;
   const int cell = (half_cell + 1) / 2;
   const uint32_t* codes = key > table.thresholds[cell] ? table.codes_above : table.codes_below;
   return codes[cell] + (code == Code4::kFp4 && scaled < 0.0F ? kFp4SignBit : 0);
@@ -25,7 +25,7 @@ template <class T>
 float quantize_block(const Codec4Operands& operands, int64_t block) {
   const Weight4bit& weight = operands.weight;
   const int64_t first = block << weight.block_shift;
-  const int count = static_cast<int>(lesser(weight.count - first, 1 << weight.block_shift));
+  const int count = static_cast<int>(min(weight.count - first, 1 << weight.block_shift));
   float values[kMaxBlockSize + 1];
   for (int i = 0; i < count; ++i)
     values[i] = to_float(static_cast<const T*>(operands.dense)[first + i]);
@@ -49,7 +49,7 @@ void nest_scales(const Weight4bit& weight, const float* exact) {
   const double sum = std::accumulate(exact, exact + blocks, 0.0, [](double total, float scale) {
     return is_finite(scale) ? total + scale : total;
   });
-  const auto mean = static_cast<float>(sum / static_cast<double>(greater(finite, 1)));
+  const auto mean = static_cast<float>(sum / static_cast<double>(max(finite, 1)));
   const NestedCode& code = standard_nested_code();
   std::ranges::copy(code.values, weight.nested_code);
   if (finite < blocks) weight.nested_code[kNanNestedCode] = kNan;
@@ -57,7 +57,7 @@ void nest_scales(const Weight4bit& weight, const float* exact) {
 
   run_tasks(ceil_div(blocks, kNestedBlocks), [&](int64_t group) {
     const int64_t first = group * kNestedBlocks;
-    const int count = static_cast<int>(lesser(blocks - first, kNestedBlocks));
+    const int count = static_cast<int>(min(blocks - first, kNestedBlocks));
     float centred[kNestedBlocks] = {};
     for (int i = 0; i < count; ++i)
       centred[i] = is_finite(exact[first + i]) ? exact[first + i] - mean : 0.0F;
@@ -85,13 +85,12 @@ void quantize4(const Codec4Operands& operands, float* workspace) {
 }
 
 void dequantize4(const Codec4Operands& operands) {
-  const RunDecoder decoder(operands.weight);
+  const Dequant decoder(operands.weight);
   with_type(operands.type, [&]<class T>(T) {
-    run_tasks(ceil_div(operands.weight.count, RunDecoder::kMaxRun), [&](int64_t run) {
-      const int64_t first = run * RunDecoder::kMaxRun;
-      const int length =
-          static_cast<int>(lesser(operands.weight.count - first, RunDecoder::kMaxRun));
-      RunDecoder::Buffer buffer;
+    run_tasks(ceil_div(operands.weight.count, Dequant::kMaxRun), [&](int64_t run) {
+      const int64_t first = run * Dequant::kMaxRun;
+      const int length = static_cast<int>(min(operands.weight.count - first, Dequant::kMaxRun));
+      Dequant::Buffer buffer;
       const float* values = decoder.decode(first, length, buffer);
       std::transform(values, values + length, static_cast<T*>(operands.dense) + first, round_to<T>);
     });

@@ -16,8 +16,8 @@ constexpr int kResidentBeforeNesting = 2;
 
 // One wave of workgroups, with equal shares of the items as nearly as may be.
 int striding_workgroups(int64_t items, int resident, const Arch& arch) {
-  const int64_t share = ceil_div(greater(items, 1), resident * arch.compute_units);
-  return static_cast<int>(ceil_div(greater(items, 1), share));
+  const int64_t share = ceil_div(max(items, 1), resident * arch.compute_units);
+  return static_cast<int>(ceil_div(max(items, 1), share));
 }
 
 }  // namespace
@@ -30,7 +30,7 @@ Plan plan_quantize4(const Codec4Problem& problem, const Arch& arch) {
     return plan;
   }
   const int resident =
-      problem.nested && arch.launches_early ? kResidentBeforeNesting : kResidentWorkgroups;
+      problem.nested && arch.has_pdl ? kResidentBeforeNesting : kResidentWorkgroups;
   const int workgroups =
       striding_workgroups(ceil_div(problem.count, kMaxBlockSize), resident, arch);
   plan.add(Role::kMain,
@@ -58,7 +58,7 @@ Plan plan_dequantize4(const Codec4Problem& problem, const Arch& arch) {
                          .grid = {static_cast<int>(
                              ceil_div(problem.count * size_of(problem.type), StreamTile::kBytes))},
                          .threads = {StreamTile::kThreads},
-                         .shared_bytes = NibbleTables::kBytes});
+                         .shared_bytes = CodeTables::kBytes});
   return plan;
 }
 

@@ -20,8 +20,7 @@ RegionGrid regions_of(Quantize8Problem problem, const Arch& arch) {
   if (problem.scaling == Scaling::kTensor) {
     problem = {1, 1, problem.matrices * problem.rows * problem.columns, problem.type,
                problem.scaling};
-    const int64_t share =
-        ceil_div(greater(problem.columns, 1), kSharesPerUnit * arch.compute_units);
+    const int64_t share = ceil_div(max(problem.columns, 1), kSharesPerUnit * arch.compute_units);
     grid.region_columns = round_up(share, RegionGrid::kThreads * RegionGrid::kPiece);
   }
   grid.rows = problem.rows;
@@ -35,10 +34,9 @@ RegionGrid regions_of(Quantize8Problem problem, const Arch& arch) {
   grid.count = problem.matrices * grid.down * grid.across;
 
   const int64_t pieces = ceil_div(grid.region_columns, RegionGrid::kPiece);
-  grid.row_threads =
-      pieces > kMostWarpPieces
-          ? RegionGrid::kThreads
-          : static_cast<int>(std::bit_ceil(static_cast<uint64_t>(lesser(pieces, 32))));
+  grid.row_threads = pieces > kMostWarpPieces
+                         ? RegionGrid::kThreads
+                         : static_cast<int>(std::bit_ceil(static_cast<uint64_t>(min(pieces, 32))));
   grid.team_threads = grid.region_rows > 1 ? RegionGrid::kThreads : grid.row_threads;
   return grid;
 }
@@ -52,7 +50,7 @@ Quantize8Plan plan_quantize8(const Quantize8Problem& problem, const Arch& arch) 
   const int64_t workgroups = ceil_div(plan.grid.count, plan.grid.teams());
   const Launch launch = {
       .kernel = kernel_for(kInstances, problem.type),
-      .grid = {static_cast<int>(lesser(workgroups, arch.most_workgroups(RegionGrid::kThreads)))},
+      .grid = {static_cast<int>(min(workgroups, arch.most_workgroups(RegionGrid::kThreads)))},
       .threads = {RegionGrid::kThreads},
       .shared_bytes = 4 * RegionGrid::kThreads / 32};
   plan.add(Role::kMain, launch);

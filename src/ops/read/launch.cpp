@@ -17,7 +17,7 @@ void read_memory(Gpu* gpu, const ReadParams& params, const Submission& submissio
   constexpr int64_t kTaskBytes = 1 << 16;
   cpu::run_tasks(ceil_div(bytes, kTaskBytes), [&](int64_t task) {
     uint64_t digest = 0;
-    const int64_t end = lesser((task + 1) * kTaskBytes, bytes);
+    const int64_t end = min((task + 1) * kTaskBytes, bytes);
     for (int64_t i = task * kTaskBytes; i < end; i += sizeof(digest)) {
       uint64_t word = 0;
       std::memcpy(&word, static_cast<const char*>(params.data) + i, sizeof(word));

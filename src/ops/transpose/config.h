@@ -48,8 +48,8 @@ struct PackedTile {
     return in_panels * kPanelBytes * 8 / bits;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int vector_elements() const { return 128 / bits; }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int word_elements() const { return greater(32 / bits, 1); }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int word_bytes() const { return greater(bits / 8, 4); }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int word_elements() const { return max(32 / bits, 1); }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int word_bytes() const { return max(bits / 8, 4); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int shared_bytes() const {
     return columns() * out_panels * kPanelBytes;
   }

@@ -57,13 +57,11 @@ int densest_outer_axis(const Permutation& permutation) {
 void transpose(const Permutation& permutation, const TransposeOperands& operands) {
   if (permutation.count() == 0) return;
   const int column_axis = densest_outer_axis(permutation);
-  const int64_t block_columns =
-      column_axis < 0 ? 1 : lesser(permutation.axes[column_axis].size, 64);
-  const int64_t block_rows =
-      lesser(permutation.axes[0].size, kBlockElements / block_columns / 2 * 2);
+  const int64_t block_columns = column_axis < 0 ? 1 : min(permutation.axes[column_axis].size, 64);
+  const int64_t block_rows = min(permutation.axes[0].size, kBlockElements / block_columns / 2 * 2);
   const auto extent = [&](int axis) -> int64_t {
     if (axis == 0) return block_rows;
-    return axis == column_axis ? greater(block_columns, kBlockElements / block_rows / 2 * 2) : 1;
+    return axis == column_axis ? max(block_columns, kBlockElements / block_rows / 2 * 2) : 1;
   };
   int64_t blocks = 1;
   for (int axis = 0; axis < permutation.rank; ++axis)
@@ -78,7 +76,7 @@ void transpose(const Permutation& permutation, const TransposeOperands& operands
       index /= count;
       block.in += permutation.bytes(first * part.in_stride);
       block.out += permutation.bytes(first * part.out_stride);
-      part.size = lesser(part.size - first, extent(axis));
+      part.size = min(part.size - first, extent(axis));
       if (axis == 0) block.rows = part;
       if (axis == column_axis) block.columns = part;
     }

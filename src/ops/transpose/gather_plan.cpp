@@ -51,7 +51,7 @@ class Box {
 
     tile.in = side(in, &Permutation::Axis::in_stride, p_.alignment, 16);
     tile.in.accesses = SmallDivisor::of(ceil_div(p_.bytes(in.length), 16));
-    const int word_bytes = greater(p_.bits / 8, 4);
+    const int word_bytes = max(p_.bits / 8, 4);
     tile.out = side(out, &Permutation::Axis::out_stride, p_.out_alignment, word_bytes);
     tile.out.accesses =
         SmallDivisor::of(ceil_div(p_.bytes(out.length) + (tile.out.aligned ? 0 : 3), word_bytes));
@@ -88,7 +88,7 @@ class Box {
     if (run.rank == 0 || whole(run.axes[run.rank - 1])) return false;
     const int axis = run.axes[run.rank - 1];
     const int64_t before =
-        std::exchange(extents_[axis], lesser(2 * extents_[axis], p_.axes[axis].size));
+        std::exchange(extents_[axis], min(2 * extents_[axis], p_.axes[axis].size));
     int64_t count = 1;
     for (const int64_t extent : extents_) count *= extent;
     const int64_t in_length = in_run().length;

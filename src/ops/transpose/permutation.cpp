@@ -9,7 +9,7 @@ namespace {
 // whole.
 bool widen(Permutation& p) {
   const int wider_bytes = 2 * p.bits / 8;
-  if (wider_bytes > lesser(p.alignment, p.out_alignment)) return false;
+  if (wider_bytes > min(p.alignment, p.out_alignment)) return false;
   if (p.axes[0].in_stride != 1 || p.axes[0].size % 2 != 0) return false;
   const std::span outer(p.axes.begin() + 1, p.axes.begin() + p.rank);
   if (std::ranges::any_of(outer, [](const auto& axis) { return axis.in_stride % 2 != 0; }))

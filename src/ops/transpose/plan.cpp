@@ -63,7 +63,7 @@ void plan_packed(const Permutation& p, int column_axis, const PackedTile& tile, 
     return walk.rank++;
   };
   if (columns_first) walk.edge_axes[1] = add(columns, tile.columns(), 0);
-  walk.edge_axes[0] = add(rows, tile.rows() - halo_rows, greater(halo_rows - 1, 0));
+  walk.edge_axes[0] = add(rows, tile.rows() - halo_rows, max(halo_rows - 1, 0));
   for (int i = 1; i < p.rank; ++i) {
     if (i != column_axis) {
       add(p.axes[i], 1, 0);
@@ -78,11 +78,10 @@ void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared
   plan.tiles = 1;
   for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles;
   checked_tiles(plan.tiles);
-  plan.add(Role::kMain,
-           {.kernel = kernel,
-            .grid = {static_cast<int>(lesser(plan.tiles, arch.most_workgroups(threads)))},
-            .threads = {threads},
-            .shared_bytes = shared_bytes});
+  plan.add(Role::kMain, {.kernel = kernel,
+                         .grid = {static_cast<int>(min(plan.tiles, arch.most_workgroups(threads)))},
+                         .threads = {threads},
+                         .shared_bytes = shared_bytes});
 }
 
 // There is no model to tell the candidates apart, so the first stands unless a tuning row objects.

@@ -83,7 +83,7 @@ WF_DEVICE void store_part(uint8_t* address, uint32_t word, int first, int end) {
     return;
   }
   WF_NO_UNROLL
-  for (int i = greater(first, 0); i < lesser(end, 4); ++i) {
+  for (int i = max(first, 0); i < min(end, 4); ++i) {
     isa::store_if(true, address + i, static_cast<uint8_t>(word >> (8 * i)));
   }
 }
@@ -94,7 +94,7 @@ WF_DEVICE void store_part(uint8_t* address, Words<4> vector, int first, int end)
     return;
   }
   WF_NO_UNROLL
-  for (int i = 0; i < lesser(end, 16); i += 4) {
+  for (int i = 0; i < min(end, 16); i += 4) {
     store_part(address + i, vector[0], first - i, end - i);
     vector = shift_bytes(vector, {}, 4);
   }

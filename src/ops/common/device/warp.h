@@ -16,7 +16,7 @@ WF_DEVICE T warp_sum(T value) {
 WF_DEVICE uint32_t warp_max(uint32_t value, int lanes = kWarpSize) {
   WF_UNROLL
   for (int mask = 1; mask < kWarpSize; mask *= 2) {
-    if (mask < lanes) value = greater(value, isa::shuffle_xor(value, mask));
+    if (mask < lanes) value = max(value, isa::shuffle_xor(value, mask));
   }
   return value;
 }
@@ -28,7 +28,7 @@ WF_DEVICE T warp_scan(T value, const Combine& combine) {
   const int lane = isa::opaque(isa::thread_x()) % kWarpSize;
   WF_UNROLL
   for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T before = isa::shuffle(value, greater(lane - distance, 0));
+    const T before = isa::shuffle(value, max(lane - distance, 0));
     if (lane >= distance) value = combine(before, value);
   }
   return value;
@@ -56,7 +56,7 @@ WF_DEVICE double workgroup_sum(double value, int scratch) {
 template <int Warps>
 WF_DEVICE uint32_t workgroup_max(uint32_t value, int scratch) {
   return across_warps<Warps>(warp_max(value), scratch,
-                             [](uint32_t a, uint32_t b) { return greater(a, b); });
+                             [](uint32_t a, uint32_t b) { return max(a, b); });
 }
 
 }  // namespace wavefit

@@ -15,8 +15,8 @@ struct Preshuffle {
   WF_DEVICE static void run(const Params& p) {
     stride_over(p.pieces(), [&](int64_t piece) {
       const auto [stacked_line, byte] = preshuffle::place_of_piece(piece, p.pitch());
-      const int64_t batch = p.batches == 1 ? 0 : stacked_line / preshuffle::padded_lines(p.lines);
-      const int64_t line = stacked_line - batch * preshuffle::padded_lines(p.lines);
+      const int64_t batch = p.batches == 1 ? 0 : stacked_line / preshuffle::padded_rows(p.lines);
+      const int64_t line = stacked_line - batch * preshuffle::padded_rows(p.lines);
       const int64_t left = line < p.lines ? p.depth * p.element_bytes - byte : 0;
       uint8_t* start =
           static_cast<uint8_t*>(p.plain.data) + p.plain.index(batch, line, 0) * p.element_bytes;
@@ -24,7 +24,7 @@ struct Preshuffle {
       if (p.inverse) {
         if (left > 0)
           store_anywhere(start + byte, isa::load<Words<4>>(shuffled),
-                         static_cast<int>(lesser(left, preshuffle::kPieceBytes)));
+                         static_cast<int>(min(left, preshuffle::kPieceBytes)));
       } else {
         isa::store(shuffled, left > 0 ? read_line_vector(start, p.plain.column_stride, p.depth,
                                                          p.element_bytes, byte)
@@ -43,7 +43,7 @@ struct ConvertToFnuz {
     const int64_t vectors =
         is_aligned(p.bytes, 16) && is_aligned(p.new_bytes, 16) ? p.count / 16 : 0;
     const int64_t odd_bytes = p.count - 16 * vectors;
-    stride_over(greater(greater(vectors, odd_bytes), p.scale_count), [&](int64_t i) {
+    stride_over(max(max(vectors, odd_bytes), p.scale_count), [&](int64_t i) {
       if (i < vectors)
         isa::store(p.new_bytes + 16 * i, converted(isa::load<Words<4>>(p.bytes + 16 * i)));
       if (i < odd_bytes) {

@@ -5,22 +5,22 @@ namespace wavefit {
 
 MatrixStack repack(Gpu& gpu, const Step& step, const OperandForm& form, const MatrixStack& operand,
                    int lines, int depth, void* workspace, const Submission& submission) {
-  const bool by_lines = form.by_lines();
-  const int runs = by_lines ? depth : lines;
+  const bool mn_major = form.mn_major();
+  const int runs = mn_major ? depth : lines;
   const int64_t stride = copy_stride(form, lines, depth);
   const MatrixStack to = {step.memory(workspace), form.batches > 1 ? runs * stride : 0, stride, 1};
   gpu.launch(
       step.launch,
-      RepackParams{by_lines ? operand.transposed() : operand, to, runs, by_lines ? lines : depth,
+      RepackParams{mn_major ? operand.transposed() : operand, to, runs, mn_major ? lines : depth,
                    copy_bytes(form, lines, depth) / 16, size_of(form.type)},
       submission);
-  return by_lines ? to.transposed() : to;
+  return mn_major ? to.transposed() : to;
 }
 
 void upload(Gpu& gpu, std::span<const std::byte> bytes, void* to, const Submission& submission) {
   UploadParams params = {static_cast<uint64_t*>(to), 0, {}};
   while (!bytes.empty()) {
-    const size_t size = lesser(bytes.size(), sizeof(params.words));
+    const size_t size = min(bytes.size(), sizeof(params.words));
     std::memcpy(params.words, bytes.data(), size);
     params.count = static_cast<int64_t>(size / sizeof(uint64_t));
     gpu.launch({"gemm_upload", {}, {kStridingThreads}}, params, submission);

@@ -6,20 +6,21 @@
 #include "core/matrix.h"
 #include "formats/bnb4.h"
 #include "formats/eight_bit.h"
+#include "ops/matmul/common/epilogue.h"
 
 namespace wavefit {
 
 // The axis that a grouped product's offsets divide.
-enum class Ragged : uint8_t { kNone, kRows, kColumns, kDepth };
+enum class Ragged : uint8_t { kNone, kM, kN, kK };
 
 constexpr Ragged transposed(Ragged axis) {
-  if (axis == Ragged::kRows) return Ragged::kColumns;
-  return axis == Ragged::kColumns ? Ragged::kRows : axis;
+  if (axis == Ragged::kM) return Ragged::kN;
+  return axis == Ragged::kN ? Ragged::kM : axis;
 }
 
 // Kernels index each axis in 32 bits, with room to round it up.
-inline constexpr int64_t kMaxProductExtent = (int64_t{1} << 31) - (1 << 16);
-inline constexpr int64_t kMaxProductOutputs = int64_t{1} << 35;
+inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
+inline constexpr int64_t kMaxOutputs = int64_t{1} << 35;
 inline constexpr int kMaxGroups = 4096;
 
 // For each batch, out[rows, columns] = left[rows, depth] x right[columns, depth]^T + bias, and
@@ -29,63 +30,62 @@ inline constexpr int kMaxGroups = 4096;
 // With a ragged axis, batch g covers only ends[g - 1] to ends[g] of that axis, and the stacks that
 // have the axis have a batch stride of 0. Rows or columns past the last end become zero, unless
 // `accumulate` is set.
-struct Product {
-  MatrixStack left;  // of a 4-bit weight: null data, and strides in the flattened weight
-  MatrixStack right;
+struct Matmul {
+  MatrixStack mma_a;  // of a 4-bit weight: null data, and strides in the flattened weight
+  MatrixStack mma_b;
   MatrixStack out;
   MatrixStack bias;     // [rows, columns] through strides of 0; null data if there is none
   const int32_t* ends;  // on the device
-  int rows;
-  int columns;
-  int depth;
+  int m;
+  int n;
+  int k;
   int batches;
   FloatType type;  // of left and right
   FloatType out_type;
   FloatType bias_type;
   Ragged ragged;
-  bool accumulate;
+  Epilogue epilogue;
 
   // The same work, with the operands swapped.
-  [[nodiscard]] Product transposed() const {
-    Product other = *this;
-    other.left = right;
-    other.right = left;
+  [[nodiscard]] Matmul transposed() const {
+    Matmul other = *this;
+    other.mma_a = mma_b;
+    other.mma_b = mma_a;
     other.out = out.transposed();
     other.bias = bias.transposed();
-    other.rows = columns;
-    other.columns = rows;
+    other.m = n;
+    other.n = m;
     other.ragged = wavefit::transposed(ragged);
     return other;
   }
 
   // Beside a 4-bit weight. A stride that is never used is the one that kernels like best.
   [[nodiscard]] Matrix activations() const {
-    return {right.data, columns > 1 ? right.row_stride : (int64_t{depth} + 7) / 8 * 8,
-            right.column_stride};
+    return {mma_b.data, n > 1 ? mma_b.row_stride : (int64_t{k} + 7) / 8 * 8, mma_b.column_stride};
   }
 
   [[nodiscard]] WF_HOST_DEVICE int ragged_length() const {
-    if (ragged == Ragged::kDepth) return depth;
-    return ragged == Ragged::kRows ? rows : columns;
+    if (ragged == Ragged::kK) return k;
+    return ragged == Ragged::kM ? m : n;
   }
 
   // Whether neighbours in a row of `out` lie closer than neighbours in a column.
   [[nodiscard]] WF_HOST_DEVICE bool out_is_row_major() const {
-    if (rows == 1 || columns == 1) return columns > 1;
+    if (m == 1 || n == 1) return n > 1;
     const auto step = [](int64_t stride) { return stride < 0 ? -stride : stride; };
     return step(out.column_stride) <= step(out.row_stride);
   }
 };
 
 // A 4-bit weight that is stored [batches, lines, depth], or else [batches, depth, lines].
-constexpr MatrixStack weight_stack(int64_t lines, int64_t depth, bool transpose) {
-  return {nullptr, lines * depth, transpose ? depth : 1, transpose ? 1 : lines};
+constexpr MatrixStack weight_stack(int64_t lines, int64_t k, bool transpose) {
+  return {nullptr, lines * k, transpose ? k : 1, transpose ? 1 : lines};
 }
 
 // How an 8-bit product's scales vary. A 16-bit one has none.
 enum class ScaleKind : uint8_t {
   kNone,
-  kLines,   // not along the depth, and both line shifts are 0
+  kPerRow,  // not along the depth, and both line shifts are 0
   kBlocks,  // with each kScaleBlock of the depth; the weight's line shift is 7 and the other's 0
 };
 
@@ -93,20 +93,20 @@ inline constexpr int kScaleBlockShift = 7;
 static_assert(1 << kScaleBlockShift == kScaleBlock);
 
 // The greatest depth at which no sum of int8 products can leave an int32.
-inline constexpr int kMaxInt8Depth = (1 << 17) - 1;
+inline constexpr int kMaxInt8K = (1 << 17) - 1;
 
 // What an operand's stored elements mean.
 struct Encoding {
-  MatrixStack scales;  // fp32 [lines >> line_shift, depth / kScaleBlock], with any strides
+  MatrixStack scales;  // fp32 [lines >> row_shift, depth / kScaleBlock], with any strides
   ElementType type;
-  uint8_t line_shift;
+  uint8_t row_shift;
 
   // In the order of formats/preshuffle.h, on 16 bytes. The operand's strides are then those of a
   // contiguous stack of the padded sizes.
   bool preshuffled;
 
   [[nodiscard]] WF_HOST_DEVICE const float* scale(int batch, int64_t line, int block) const {
-    return scales.at<const float>(batch, line >> line_shift, block);
+    return scales.at<const float>(batch, line >> row_shift, block);
   }
 };
 
@@ -114,24 +114,24 @@ struct Encoding {
 // family (e4m3 and e5m2 may mix), or else of one type. If they are 8-bit, `type` is unused, the
 // depth is neither 0 nor ragged, and both have scales.
 //
-// It extends Product from outside, because a list of products sends one of those for each entry.
-struct ScaledProduct : Product {
-  Encoding left_encoding = {};
-  Encoding right_encoding = {};
+// It extends Matmul from outside, because a list of products sends one of those for each entry.
+struct ScaledMatmul : Matmul {
+  Encoding a_encoding = {};
+  Encoding b_encoding = {};
   ScaleKind scale_kind = ScaleKind::kNone;
 
-  ScaledProduct() : Product() {}
+  ScaledMatmul() : Matmul() {}
 
   // NOLINTNEXTLINE(google-explicit-constructor): a plain product is one with no scales.
-  ScaledProduct(const Product& plain) : Product(plain) {
-    left_encoding.type = right_encoding.type = element_type(type);
+  ScaledMatmul(const Matmul& plain) : Matmul(plain) {
+    a_encoding.type = b_encoding.type = element_type(type);
   }
 
   // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
-  [[nodiscard]] ScaledProduct transposed() const {
-    ScaledProduct other = Product::transposed();
-    other.left_encoding = right_encoding;
-    other.right_encoding = left_encoding;
+  [[nodiscard]] ScaledMatmul transposed() const {
+    ScaledMatmul other = Matmul::transposed();
+    other.a_encoding = b_encoding;
+    other.b_encoding = a_encoding;
     other.scale_kind = scale_kind;
     return other;
   }

@@ -9,15 +9,15 @@
 namespace wavefit {
 
 struct GemmParams {
-  Product product;  // with a list, only its count of batches and what all entries share
+  Matmul matmul;  // with a list, only its count of batches and what all entries share
   GemmSchedule schedule;
-  float* partial_sums;  // [splits, split_tiles, a tile laid out like the output]
-  const Product* list;  // on the device, with one batch in each entry; or null
-  Weight4bit weight;    // the left operand, for the kernels that decode it
+  float* partials;     // [splits, split_tiles, a tile laid out like the output]
+  const Matmul* list;  // on the device, with one batch in each entry; or null
+  Weight4bit weight;   // the left operand, for the kernels that decode it
   Codebook codebook;
-  Encoding left_encoding;  // for the kernels of scaled products
-  Encoding right_encoding;
-  bool integer_parts;  // the partial sums are int32, and still to be scaled
+  Encoding a_encoding;  // for the kernels of scaled products
+  Encoding b_encoding;
+  bool integer_partials;  // the partial sums are int32, and still to be scaled
 };
 
 // Copies lines of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.

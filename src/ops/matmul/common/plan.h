@@ -10,7 +10,7 @@ namespace wavefit {
 // Left, right, rows and columns are as the main loop sees them. Steps may copy the left and the
 // right operand before it, and add the parts of a split K after it.
 struct GemmPlan : Plan {
-  bool swapped = false;  // the main loop gets Product::transposed()
+  bool swap_ab = false;  // the main loop gets Matmul::transposed()
   GemmSchedule schedule = {};
 };
 
@@ -25,13 +25,13 @@ inline bool portable_loop_takes(const GemmProblem& problem) {
 struct CallerTile {
   int m;
   int n;
-  int swapped;
+  int swap_ab;
 };
 
-CallerTile caller_tile(const GemmProblem& problem, bool swapped, int tile_rows, int tile_columns);
+CallerTile caller_tile(const GemmProblem& problem, bool swap_ab, int tile_m, int tile_n);
 
 // Whole tiles in one band, for the planner to adjust. Along a ragged axis the count is unused.
-GemmSchedule whole_tiles(const GemmProblem& problem, int tile_rows, int tile_columns);
+GemmSchedule whole_tiles(const GemmProblem& problem, int tile_m, int tile_n);
 
 // Splits the last `tiles` into at most `splits` parts, each a whole number of steps.
 void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, int step_depth);
@@ -45,6 +45,6 @@ int64_t copy_bytes(const OperandForm& form, int lines, int depth);
 void add_reduction(GemmPlan& plan);
 
 // `problem` is as the main loop sees it.
-void add_copies(GemmPlan& plan, const GemmProblem& problem, bool copies_left, bool copies_right);
+void add_copies(GemmPlan& plan, const GemmProblem& problem, bool copies_a, bool copies_b);
 
 }  // namespace wavefit

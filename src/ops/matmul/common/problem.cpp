@@ -15,129 +15,127 @@ constexpr int64_t kMaxBatchStride = int64_t{1} << 39;
 
 // A stride along an axis of one element never counts.
 OperandForm layout_of(const MatrixStack& operand, int lines, int element_bytes,
-                      const Product& product) {
+                      const Matmul& matmul) {
   const int vector = 16 / element_bytes;
-  if (product.depth == 0) return {};
-  const int depth = product.depth;
-  const int batches = operand.batch_stride == 0 ? 1 : product.batches;
-  const auto form = [&](Contiguous contiguous, int runs, int length, int64_t inner) {
-    const int64_t stride = runs > 1 ? leading_stride(operand, contiguous) : vector;
+  if (matmul.k == 0) return {};
+  const int depth = matmul.k;
+  const int batches = operand.batch_stride == 0 ? 1 : matmul.batches;
+  const auto form = [&](Major major, int runs, int length, int64_t inner) {
+    const int64_t stride = runs > 1 ? leading_stride(operand, major) : vector;
     const int64_t batch_stride = batches > 1 ? operand.batch_stride : 0;
     const bool usable = (inner == 1 || length == 1) && stride > 0 && stride < kMaxLeadingStride &&
                         batch_stride >= 0 && batch_stride < kMaxBatchStride;
     const bool aligned = is_aligned(operand.data, 16) && (stride | batch_stride) % vector == 0;
     const bool far = usable && !aligned &&
-                     batch_stride > (INT32_MAX - 1024 - int64_t{length}) / greater(batches - 1, 1);
-    return OperandForm{.contiguous = usable ? contiguous : Contiguous::kNeither,
+                     batch_stride > (INT32_MAX - 1024 - int64_t{length}) / max(batches - 1, 1);
+    return OperandForm{.major = usable ? major : Major::kNeither,
                        .aligned = usable && aligned,
                        .batches = batches,
                        .far_batches = far};
   };
-  const OperandForm by_depth = form(Contiguous::kDepth, lines, depth, operand.column_stride);
+  const OperandForm by_depth = form(Major::kK, lines, depth, operand.column_stride);
   if (element_bytes == 1) return by_depth;
-  const OperandForm by_lines = form(Contiguous::kLines, depth, lines, operand.row_stride);
-  if (by_depth.aligned || by_lines.contiguous == Contiguous::kNeither) return by_depth;
-  return by_lines.aligned || by_depth.contiguous == Contiguous::kNeither || lines > depth
-             ? by_lines
-             : by_depth;
+  const OperandForm mn_major = form(Major::kMN, depth, lines, operand.row_stride);
+  if (by_depth.aligned || mn_major.major == Major::kNeither) return by_depth;
+  return mn_major.aligned || by_depth.major == Major::kNeither || lines > depth ? mn_major
+                                                                                : by_depth;
 }
 
 OperandForm form_of(const MatrixStack& operand, const Encoding& encoding, int lines,
-                    const Product& product) {
+                    const Matmul& matmul) {
   OperandForm form = encoding.preshuffled
-                         ? OperandForm{.batches = product.batches, .preshuffled = true}
-                         : layout_of(operand, lines, size_of(encoding.type), product);
+                         ? OperandForm{.batches = matmul.batches, .preshuffled = true}
+                         : layout_of(operand, lines, size_of(encoding.type), matmul);
   form.type = encoding.type;
-  form.line_shift = encoding.line_shift;
+  form.row_shift = encoding.row_shift;
   return form;
 }
 
-OperandForm weight_form(const Product& product, const void* packed) {
-  const Contiguous contiguous =
-      product.left.column_stride == 1 ? Contiguous::kDepth : Contiguous::kLines;
-  const int64_t stored_row = leading_stride(product.left, contiguous);
-  const int length = contiguous == Contiguous::kDepth ? product.depth : product.rows;
-  return {contiguous,
+OperandForm weight_form(const Matmul& matmul, const void* packed) {
+  const Major major = matmul.mma_a.column_stride == 1 ? Major::kK : Major::kMN;
+  const int64_t stored_row = leading_stride(matmul.mma_a, major);
+  const int length = major == Major::kK ? matmul.k : matmul.m;
+  return {major,
           is_aligned(packed, kChunkBytes) && (stored_row | length) % kChunkElements == 0 &&
               stored_row < kMaxLeadingStride,
-          product.batches, element_type(product.type)};
+          matmul.batches, element_type(matmul.type)};
 }
 
 }  // namespace
 
 GemmProblem GemmProblem::transposed() const {
   GemmProblem other = *this;
-  std::swap(other.rows, other.columns);
-  std::swap(other.left, other.right);
+  std::swap(other.m, other.n);
+  std::swap(other.mma_a, other.mma_b);
   other.out_is_row_major = !out_is_row_major;
   other.ragged = wavefit::transposed(ragged);
   if (other.list) {
-    std::swap(other.list->row_divisor, other.list->column_divisor);
-    std::swap(other.list->rows, other.list->columns);
+    std::swap(other.list->m_divisor, other.list->n_divisor);
+    std::swap(other.list->m, other.list->n);
   }
   return other;
 }
 
-int GemmProblem::row_divisor() const {
-  if (ragged == Ragged::kRows) return 1;
-  return list ? list->row_divisor : rows;
+int GemmProblem::m_divisor() const {
+  if (ragged == Ragged::kM) return 1;
+  return list ? list->m_divisor : m;
 }
 
-int GemmProblem::column_divisor() const { return transposed().row_divisor(); }
+int GemmProblem::n_divisor() const { return transposed().m_divisor(); }
 
-int GemmProblem::depth_divisor() const {
-  if (ragged == Ragged::kDepth) return 1;
-  return list ? list->depth_divisor : depth;
+int GemmProblem::k_divisor() const {
+  if (ragged == Ragged::kK) return 1;
+  return list ? list->k_divisor : k;
 }
 
-int64_t GemmProblem::most_tiles(int tile_rows, int tile_columns) const {
-  const int64_t down = ceil_div(rows, tile_rows);
-  const int64_t across = ceil_div(columns, tile_columns);
-  if (ragged == Ragged::kRows) return lesser(down + batches, rows) * across;
-  if (ragged == Ragged::kColumns) return down * lesser(across + batches, columns);
-  if (!list) return down * across * batches;
+int64_t GemmProblem::most_tiles(int tile_m, int tile_n) const {
+  const int64_t tiles_m = ceil_div(m, tile_m);
+  const int64_t tiles_n = ceil_div(n, tile_n);
+  if (ragged == Ragged::kM) return min(tiles_m + batches, m) * tiles_n;
+  if (ragged == Ragged::kN) return tiles_m * min(tiles_n + batches, n);
+  if (!list) return tiles_m * tiles_n * batches;
   // The most that rounding up to whole tiles adds to an entry.
-  const int64_t more_rows = tile_rows - std::gcd(list->row_divisor, tile_rows);
-  const int64_t more_columns = tile_columns - std::gcd(list->column_divisor, tile_columns);
-  const int64_t padded = list->outputs + more_rows * list->columns + more_columns * list->rows +
+  const int64_t more_rows = tile_m - std::gcd(list->m_divisor, tile_m);
+  const int64_t more_columns = tile_n - std::gcd(list->n_divisor, tile_n);
+  const int64_t padded = list->outputs + more_rows * list->n + more_columns * list->m +
                          more_rows * more_columns * batches;
-  return lesser(padded / (int64_t{tile_rows} * tile_columns), down * across * batches);
+  return min(padded / (int64_t{tile_m} * tile_n), tiles_m * tiles_n * batches);
 }
 
-GemmProblem problem_of(const ScaledProduct& product, GemmWishes wishes, const Weight4bit* weight) {
+GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options, const Weight4bit* weight) {
   // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
   const bool four_bit = weight != nullptr && weight->count > 0;
   // Only FP8 sums that take no scales on the way have anything to gain.
-  wishes.fast_accum &=
-      product.scale_kind == ScaleKind::kLines && product.left_encoding.type != ElementType::kInt8;
-  GemmProblem problem = {
-      .rows = product.rows,
-      .columns = product.columns,
-      .depth = product.depth,
-      .batches = product.batches,
-      .type = product.type,
-      .left = four_bit ? weight_form(product, weight->packed)
-                       : form_of(product.left, product.left_encoding, product.rows, product),
-      .right = form_of(product.right, product.right_encoding, product.columns, product),
-      .out_is_row_major = product.out_is_row_major(),
-      .ragged = product.ragged,
-      .format = four_bit ? std::optional(weight->format()) : std::nullopt,
-      .wishes = wishes,
-      .list = {},
-      .scale_kind = product.scale_kind};
+  options.fast_accum &=
+      matmul.scale_kind == ScaleKind::kPerRow && matmul.a_encoding.type != ElementType::kInt8;
+  GemmProblem problem = {.m = matmul.m,
+                         .n = matmul.n,
+                         .k = matmul.k,
+                         .batches = matmul.batches,
+                         .type = matmul.type,
+                         .mma_a = four_bit
+                                      ? weight_form(matmul, weight->packed)
+                                      : form_of(matmul.mma_a, matmul.a_encoding, matmul.m, matmul),
+                         .mma_b = form_of(matmul.mma_b, matmul.b_encoding, matmul.n, matmul),
+                         .out_is_row_major = matmul.out_is_row_major(),
+                         .ragged = matmul.ragged,
+                         .format = four_bit ? std::optional(weight->format()) : std::nullopt,
+                         .options = options,
+                         .list = {},
+                         .scale_kind = matmul.scale_kind};
   // No loop takes ragged tokens that are contiguous beside a preshuffled weight, so they are
   // copied.
-  for (OperandForm* form : {&problem.left, &problem.right}) {
-    if (problem.is_preshuffled() && problem.is_grouped() && form->by_lines()) {
-      form->contiguous = Contiguous::kNeither;
+  for (OperandForm* form : {&problem.mma_a, &problem.mma_b}) {
+    if (problem.is_preshuffled() && problem.is_grouped() && form->mn_major()) {
+      form->major = Major::kNeither;
       form->aligned = false;
     }
   }
   return problem;
 }
 
-int64_t leading_stride(const MatrixStack& operand, Contiguous contiguous) {
-  return contiguous == Contiguous::kLines ? operand.column_stride : operand.row_stride;
+int64_t leading_stride(const MatrixStack& operand, Major major) {
+  return major == Major::kMN ? operand.column_stride : operand.row_stride;
 }
 
 }  // namespace wavefit

@@ -11,57 +11,57 @@ namespace wavefit {
 
 // The axis of an operand whose neighbours touch in memory. An 8-bit one is never kLines, so that
 // its copy goes along the depth.
-enum class Contiguous : uint8_t { kDepth, kLines, kNeither };
+enum class Major : uint8_t { kK, kMN, kNeither };
 
 struct OperandForm {
-  Contiguous contiguous = Contiguous::kDepth;
+  Major major = Major::kK;
   bool aligned = true;  // it starts on 16 bytes, and its other strides are multiples of that
   int batches = 1;      // that differ
   ElementType type = ElementType::kBf16;  // of a 4-bit weight, the one that it is decoded to
   bool preshuffled = false;               // and so aligned, and contiguous along the depth
   bool far_batches = false;  // it is not aligned, and its batches span 2^31 elements or nearly
-  uint8_t line_shift = 0;    // of its scales
+  uint8_t row_shift = 0;     // of its scales
 
-  [[nodiscard]] bool by_lines() const { return contiguous == Contiguous::kLines; }
+  [[nodiscard]] bool mn_major() const { return major == Major::kMN; }
   bool operator==(const OperandForm&) const = default;
 };
 
 // What the caller asks for, beyond the result.
-struct GemmWishes {
+struct GemmOptions {
   bool batch_invariant = false;  // the depth is never split, so no sum's order depends on the shape
   bool always_check = false;     // bounds checks even where the shape needs none
   bool fast_accum = false;       // FP8 sums may stay in the matrix units' own precision
 
-  bool operator==(const GemmWishes&) const = default;
+  bool operator==(const GemmOptions&) const = default;
 };
 
 // A list's entries, in brief. The problem's own sizes are then the largest along each axis, and its
 // batches are the count of entries.
 struct ListSizes {
-  int row_divisor = 0;  // the greatest that all entries have
-  int column_divisor = 0;
-  int depth_divisor = 0;
-  int64_t rows = 0;  // of all entries together
-  int64_t columns = 0;
+  int m_divisor = 0;  // the greatest that all entries have
+  int n_divisor = 0;
+  int k_divisor = 0;
+  int64_t m = 0;  // of all entries together
+  int64_t n = 0;
   int64_t outputs = 0;
 
   bool operator==(const ListSizes&) const = default;
 };
 
 struct GemmProblem {
-  int rows = 0;
-  int columns = 0;
-  int depth = 0;
+  int m = 0;
+  int n = 0;
+  int k = 0;
   int batches = 1;
   FloatType type = FloatType::kBf16;  // of 16-bit operands
-  OperandForm left;
-  OperandForm right;
+  OperandForm mma_a;
+  OperandForm mma_b;
   bool out_is_row_major = true;
   Ragged ragged = Ragged::kNone;
   // Of the left operand, if that has 4 bits. It is aligned if it starts on 16 bytes and its stored
   // rows are whole chunks.
   std::optional<WeightFormat> format;
-  GemmWishes wishes;
+  GemmOptions options;
   std::optional<ListSizes> list;
   ScaleKind scale_kind = ScaleKind::kNone;
 
@@ -71,18 +71,18 @@ struct GemmProblem {
 
   [[nodiscard]] bool is_4_bit() const { return format.has_value(); }
   [[nodiscard]] bool is_8_bit() const { return scale_kind != ScaleKind::kNone; }
-  [[nodiscard]] bool is_preshuffled() const { return left.preshuffled || right.preshuffled; }
+  [[nodiscard]] bool is_preshuffled() const { return mma_a.preshuffled || mma_b.preshuffled; }
 
   // Whether its tiles come from the group scheduler, which never splits the depth.
   [[nodiscard]] bool is_grouped() const { return ragged != Ragged::kNone || list.has_value(); }
 
   // What the size along an axis is a multiple of in every batch, as far as the host knows.
-  [[nodiscard]] int row_divisor() const;
-  [[nodiscard]] int column_divisor() const;
-  [[nodiscard]] int depth_divisor() const;
+  [[nodiscard]] int m_divisor() const;
+  [[nodiscard]] int n_divisor() const;
+  [[nodiscard]] int k_divisor() const;
 
   // No fewer than its tiles, whatever the offsets are, and with those past the last offset.
-  [[nodiscard]] int64_t most_tiles(int tile_rows, int tile_columns) const;
+  [[nodiscard]] int64_t most_tiles(int tile_m, int tile_n) const;
 };
 
 // The entry point of the C interface that a problem came through.
@@ -104,11 +104,11 @@ struct MatmulProblem : GemmProblem {
 };
 
 // `weight` is the left operand if that has 4 bits, and else null.
-GemmProblem problem_of(const ScaledProduct& product, GemmWishes wishes,
+GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options,
                        const Weight4bit* weight = nullptr);
 
 // The distance between an operand's contiguous runs, in elements.
-int64_t leading_stride(const MatrixStack& operand, Contiguous contiguous);
+int64_t leading_stride(const MatrixStack& operand, Major major);
 
 const char* tuning_op(const GemmProblem& problem);
 TuningKey tuning_key(const GemmProblem& problem, const Arch& arch);

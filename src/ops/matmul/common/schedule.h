@@ -8,25 +8,23 @@ namespace wavefit {
 // A worker, which is a workgroup or a cluster of them, takes one piece at a time. The first pieces
 // are whole tiles. Each later tile is split along the depth, and a second kernel adds its parts.
 struct GemmSchedule {
-  int tile_rows;
-  int tile_columns;
-  int down;  // tiles in one batch
-  int across;
-  int band;      // tile columns that are walked side by side, so that they share the cache
-  int chiplets;  // that workgroups are dealt to in turn, each with a cache of its own
+  int tile_m;
+  int tile_n;
+  int tiles_m;  // in one batch
+  int tiles_n;
+  int raster_group;  // tile columns that are walked side by side, so that they share the cache
+  int chiplets;      // that workgroups are dealt to in turn, each with a cache of its own
   int whole_tiles;
   int split_tiles;
   int splits;
-  int split_depth;
+  int k_per_split;
   int granule;                // a group's tiles share its ragged axis evenly, in multiples of this
   bool always_check = false;  // even whole tiles take the accesses of an edge
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int pieces() const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int work_tiles() const {
     return whole_tiles + split_tiles * splits;
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int tile_elements() const {
-    return tile_rows * tile_columns;
-  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int tile_elements() const { return tile_m * tile_n; }
 };
 
 struct TilePlace {
@@ -34,11 +32,11 @@ struct TilePlace {
   int across;
 };
 
-WF_HOST_DEVICE constexpr TilePlace place_in_bands(unsigned index, unsigned down, unsigned across,
-                                                  unsigned band) {
-  band = lesser(band, across);
-  const unsigned first = index / (band * down) * band;
-  const unsigned width = lesser(band, across - first);
+WF_HOST_DEVICE constexpr TilePlace rasterize(unsigned index, unsigned down, unsigned across,
+                                             unsigned raster_group) {
+  raster_group = min(raster_group, across);
+  const unsigned first = index / (raster_group * down) * raster_group;
+  const unsigned width = min(raster_group, across - first);
   index -= first * down;
   return {static_cast<int>(index / width), static_cast<int>(first + index % width)};
 }
@@ -48,13 +46,13 @@ WF_HOST_DEVICE constexpr TilePlace place_in_bands(unsigned index, unsigned down,
 WF_HOST_DEVICE constexpr int chiplet_order(unsigned index, unsigned count, unsigned chiplets) {
   constexpr unsigned kRun = 32;  // about the workgroups that a chiplet runs at once
   const unsigned first = index / (kRun * chiplets) * (kRun * chiplets);
-  const unsigned length = lesser(count - first, kRun * chiplets);
+  const unsigned length = min(count - first, kRun * chiplets);
   const unsigned chiplet = index % chiplets;
-  return static_cast<int>(first + chiplet * (length / chiplets) +
-                          lesser(chiplet, length % chiplets) + (index - first) / chiplets);
+  return static_cast<int>(first + chiplet * (length / chiplets) + min(chiplet, length % chiplets) +
+                          (index - first) / chiplets);
 }
 
 // Sums that a thread finishes together: neighbours in the output.
-inline constexpr int kRunLength = 4;
+inline constexpr int kFloat4Size = 4;
 
 }  // namespace wavefit

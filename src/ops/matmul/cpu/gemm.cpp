@@ -22,7 +22,7 @@ struct Span {
 
   // Part `index`, of parts that are `size` long.
   [[nodiscard]] Span part(int64_t index, int size) const {
-    return {begin + index * size, lesser(begin + (index + 1) * size, end)};
+    return {begin + index * size, min(begin + (index + 1) * size, end)};
   }
 };
 
@@ -36,8 +36,8 @@ using Sums = float[kTaskColumns][kMostTaskRows];
 
 // One thread's working memory, which is far too much for a stack.
 struct Scratch {
-  RunDecoder::Buffer held[kTaskColumns];
-  RunDecoder::Buffer streamed[LineReader::kMostLines];
+  Dequant::Buffer held[kTaskColumns];
+  Dequant::Buffer streamed[LineReader::kMostLines];
   Sums sums;  // of one step along the depth
   double totals[kTaskColumns][kMostTaskRows];
   double row_factors[kMostTaskRows];  // what that step's sums are multiplied by
@@ -57,10 +57,10 @@ Scratch* scratch_for_threads() {
 
 class Multiplier {
  public:
-  Multiplier(const ScaledProduct& product, const RunDecoder* decoder)
-      : product_(product),
-        left_(product.left, product.type, product.left_encoding, decoder),
-        right_(product.right, product.type, product.right_encoding, nullptr) {}
+  Multiplier(const ScaledMatmul& matmul, const Dequant* decoder)
+      : matmul_(matmul),
+        mma_a_(matmul.mma_a, matmul.type, matmul.a_encoding, decoder),
+        mma_b_(matmul.mma_b, matmul.type, matmul.b_encoding, nullptr) {}
 
   // Covers `batches` blocks like `first`.
   void run(const Block& first, int batches) const {
@@ -83,23 +83,23 @@ class Multiplier {
 
  private:
   [[nodiscard]] Span depth_of(int batch) const {
-    if (product_.ragged != Ragged::kDepth) return {0, product_.depth};
-    return {batch == 0 ? 0 : product_.ends[batch - 1], product_.ends[batch]};
+    if (matmul_.ragged != Ragged::kK) return {0, matmul_.k};
+    return {batch == 0 ? 0 : matmul_.ends[batch - 1], matmul_.ends[batch]};
   }
 
   // A float holds one step's sum of int8 products exactly, and a double holds the total.
   void run_task(const Block& task, Scratch& scratch) const {
     static_assert(LineReader::kMostDepth * 128 * 128 <= 1 << 24);
     const Span depth = depth_of(task.batch);
-    if (depth.length() == 0 && product_.accumulate && product_.bias.data == nullptr) return;
-    const bool by_blocks = product_.scale_kind == ScaleKind::kBlocks;
+    if (depth.length() == 0 && matmul_.epilogue.accumulate && matmul_.bias.data == nullptr) return;
+    const bool by_blocks = matmul_.scale_kind == ScaleKind::kBlocks;
     const int step = by_blocks ? kScaleBlock : LineReader::kMostDepth;
     Sums& sums = scratch.sums;
     clear(task, scratch.totals);
     std::ranges::fill(scratch.row_factors, 1.0);
     std::ranges::fill(scratch.column_factors, 1.0);
     for (int64_t k = depth.begin; k < depth.end; k += step) {
-      const auto length = static_cast<int>(lesser(depth.end - k, step));
+      const auto length = static_cast<int>(min(depth.end - k, step));
       if (make_sums(task, k, length, true, scratch) && !are_finite(task, sums))
         make_sums(task, k, length, false, scratch);  // in case it was the gain that overflowed
       if (by_blocks) take_scales(task, static_cast<int>(k / kScaleBlock), scratch);
@@ -107,16 +107,21 @@ class Multiplier {
         scratch.totals[c][r] += sums[c][r] * factor;
       });
     }
-    const bool by_lines = product_.scale_kind == ScaleKind::kLines;
-    if (by_lines) take_scales(task, 0, scratch);
+    const bool mn_major = matmul_.scale_kind == ScaleKind::kPerRow;
+    if (mn_major) take_scales(task, 0, scratch);
     visit_factors(task, scratch, [&](int r, int c, double factor) {
       sums[c][r] =
-          static_cast<float>(by_lines ? scratch.totals[c][r] * factor : scratch.totals[c][r]);
+          static_cast<float>(mn_major ? scratch.totals[c][r] * factor : scratch.totals[c][r]);
     });
     const auto add = [](float& sum, auto value) { sum += to_float(value); };
-    if (product_.bias.data != nullptr) visit(task, product_.bias, product_.bias_type, sums, add);
-    if (product_.accumulate) visit(task, product_.out, product_.out_type, sums, add);
-    visit(task, product_.out, product_.out_type, sums,
+    matmul_.epilogue.apply(
+        sums,
+        [&](Sums& values) {
+          if (matmul_.bias.data != nullptr)
+            visit(task, matmul_.bias, matmul_.bias_type, values, add);
+        },
+        [&](Sums& values) { visit(task, matmul_.out, matmul_.out_type, values, add); });
+    visit(task, matmul_.out, matmul_.out_type, sums,
           []<class T>(float sum, T& out) { out = round_to<T>(sum); });
   }
 
@@ -134,11 +139,10 @@ class Multiplier {
 
   void take_scales(const Block& task, int block, Scratch& scratch) const {
     for (int r = 0; r < task.rows.length(); ++r)
-      scratch.row_factors[r] =
-          *product_.left_encoding.scale(task.batch, task.rows.begin + r, block);
+      scratch.row_factors[r] = *matmul_.a_encoding.scale(task.batch, task.rows.begin + r, block);
     for (int c = 0; c < task.columns.length(); ++c) {
       scratch.column_factors[c] =
-          *product_.right_encoding.scale(task.batch, task.columns.begin + c, block);
+          *matmul_.b_encoding.scale(task.batch, task.columns.begin + c, block);
     }
   }
 
@@ -158,7 +162,7 @@ class Multiplier {
     bool amplified = false;
     const float* starts[LineReader::kMostLines];
     const auto read = [&](const LineReader& reader, const LineReader::Window& window,
-                          RunDecoder::Buffer* buffers, double* factors) {
+                          Dequant::Buffer* buffers, double* factors) {
       reader.read(window, buffers, starts);
       for (int i = 0; i < window.lines; ++i) {
         factors[i] = amplifies ? reader.amplify(buffers[i], depth) : 1.0;
@@ -166,12 +170,12 @@ class Multiplier {
       }
     };
     clear(task, sums);
-    read(right_, {task.batch, task.columns.begin, task.columns.length(), k, depth}, held,
+    read(mma_b_, {task.batch, task.columns.begin, task.columns.length(), k, depth}, held,
          column_factors);
-    const int strip = left_.runs_across() ? LineReader::kMostLines : kDotRows;
+    const int strip = mma_a_.runs_across() ? LineReader::kMostLines : kDotRows;
     for (int first = 0; first < task.rows.length(); first += strip) {
-      const int lines = lesser(task.rows.length() - first, strip);
-      read(left_, {task.batch, task.rows.begin + first, lines, k, depth}, streamed,
+      const int lines = min(task.rows.length() - first, strip);
+      read(mma_a_, {task.batch, task.rows.begin + first, lines, k, depth}, streamed,
            row_factors + first);
       for (int line = 0; line < lines; line += kDotRows) {
         DotOperands dot = {.weights = {},
@@ -181,7 +185,7 @@ class Multiplier {
                            .depth = round_up(depth, kDotMultiple),
                            .sums = &sums[0][first + line],
                            .sum_pitch = kMostTaskRows};
-        for (int r = 0; r < kDotRows; ++r) dot.weights[r] = starts[lesser(line + r, lines - 1)];
+        for (int r = 0; r < kDotRows; ++r) dot.weights[r] = starts[min(line + r, lines - 1)];
         inner_loops().dot(dot);
       }
     }
@@ -198,7 +202,7 @@ class Multiplier {
       const auto pair = [&](int r, int c) {
         visitor(sums[c][r], *stack.at<T>(task.batch, task.rows.begin + r, task.columns.begin + c));
       };
-      if (product_.out_is_row_major()) {
+      if (matmul_.out_is_row_major()) {
         for (int r = 0; r < rows; ++r) {
           for (int c = 0; c < columns; ++c) pair(r, c);
         }
@@ -210,39 +214,39 @@ class Multiplier {
     });
   }
 
-  const ScaledProduct& product_;
-  LineReader left_;
-  LineReader right_;
+  const ScaledMatmul& matmul_;
+  LineReader mma_a_;
+  LineReader mma_b_;
 };
 
 // Groups along the columns, and then zeros for what lies past the last.
-void multiply_groups(const ScaledProduct& product, const RunDecoder* decoder) {
-  const Span rows = {0, product.rows};
+void multiply_groups(const ScaledMatmul& matmul, const Dequant* decoder) {
+  const Span rows = {0, matmul.m};
   int begin = 0;
-  for (int group = 0; group < product.batches; begin = product.ends[group++])
-    Multiplier(product, decoder).run({group, rows, {begin, product.ends[group]}}, 1);
-  ScaledProduct tail = product;
+  for (int group = 0; group < matmul.batches; begin = matmul.ends[group++])
+    Multiplier(matmul, decoder).run({group, rows, {begin, matmul.ends[group]}}, 1);
+  ScaledMatmul tail = matmul;
   tail.scale_kind = ScaleKind::kNone;
-  tail.depth = 0;
+  tail.k = 0;
   tail.bias = {};
-  Multiplier(tail, decoder).run({0, rows, {begin, product.columns}}, 1);
+  Multiplier(tail, decoder).run({0, rows, {begin, matmul.n}}, 1);
 }
 
 }  // namespace
 
-void gemm(const ScaledProduct& product, const Weight4bit* weight) {
-  std::optional<RunDecoder> decoder;
+void gemm(const ScaledMatmul& matmul, const Weight4bit* weight) {
+  std::optional<Dequant> decoder;
   if (weight != nullptr) decoder.emplace(*weight);
   // The left operand should be the one with more lines.
-  const bool has_groups = product.ragged == Ragged::kRows || product.ragged == Ragged::kColumns;
-  const bool swap = weight == nullptr &&
-                    (has_groups ? product.ragged == Ragged::kRows : product.columns > product.rows);
-  const ScaledProduct seen = swap ? product.transposed() : product;
+  const bool has_groups = matmul.ragged == Ragged::kM || matmul.ragged == Ragged::kN;
+  const bool swap =
+      weight == nullptr && (has_groups ? matmul.ragged == Ragged::kM : matmul.n > matmul.m);
+  const ScaledMatmul seen = swap ? matmul.transposed() : matmul;
   if (has_groups) {
     multiply_groups(seen, decoder ? &*decoder : nullptr);
   } else {
     Multiplier(seen, decoder ? &*decoder : nullptr)
-        .run({0, {0, seen.rows}, {0, seen.columns}}, seen.batches);
+        .run({0, {0, seen.m}, {0, seen.n}}, seen.batches);
   }
 }
 

@@ -11,11 +11,11 @@ namespace wavefit::cpu {
 
 class LineReader {
  public:
-  static constexpr int kMostDepth = RunDecoder::kMaxRun;
+  static constexpr int kMostDepth = Dequant::kMaxRun;
   static constexpr int kMostLines = 64;
 
   // A buffer's padding also keeps lines out of each other's cache sets.
-  static constexpr int kPitch = sizeof(RunDecoder::Buffer) / sizeof(float);
+  static constexpr int kPitch = sizeof(Dequant::Buffer) / sizeof(float);
 
   // Some lines, and some of their depth.
   struct Window {
@@ -28,7 +28,7 @@ class LineReader {
 
   // `decoder` is null unless the operand is a 4-bit weight. Scales are left to the caller.
   LineReader(const MatrixStack& stack, FloatType type, const Encoding& encoding,
-             const RunDecoder* decoder)
+             const Dequant* decoder)
       : stack_(stack),
         type_(type),
         byte_values_(byte_values(encoding.type)),
@@ -43,7 +43,7 @@ class LineReader {
 
   // Leaves each line in a buffer of its own, followed by zeros up to a multiple of kDotMultiple.
   // `starts` get where: at the buffer's beginning, except for a 4-bit weight.
-  void read(const Window& window, RunDecoder::Buffer* buffers, const float** starts) const {
+  void read(const Window& window, Dequant::Buffer* buffers, const float** starts) const {
     const bool across = runs_across();
     if (across) read_across(window, buffers);
     for (int i = 0; i < window.lines; ++i) {
@@ -62,7 +62,7 @@ class LineReader {
 
   // Many processors multiply subnormals a hundred times more slowly. So a line that was read, and
   // has tiny values, grows by a power of two. Gives the factor that undoes it.
-  double amplify(RunDecoder::Buffer& line, int depth) const {
+  double amplify(Dequant::Buffer& line, int depth) const {
     constexpr float kGain = 0x1p48F;
     const bool may_be_tiny =
         decoder_ == nullptr && byte_values_ == nullptr && type_ != FloatType::kFp16;
@@ -81,8 +81,7 @@ class LineReader {
   }
 
  private:
-  const float* read_run(int64_t first, int64_t stride, int length,
-                        RunDecoder::Buffer& buffer) const {
+  const float* read_run(int64_t first, int64_t stride, int length, Dequant::Buffer& buffer) const {
     if (decoder_ != nullptr) return decoder_->decode(first, length, buffer);
     widen(static_cast<const uint8_t*>(stack_.data) + first * element_bytes_, stride, length,
           buffer.values);
@@ -123,14 +122,14 @@ class LineReader {
     });
   }
 
-  void read_across(const Window& window, RunDecoder::Buffer* buffers) const {
+  void read_across(const Window& window, Dequant::Buffer* buffers) const {
     constexpr int kAhead = 16;  // each run lies in another page, where no prefetcher follows
-    RunDecoder::Buffer scratch[kTurnedRuns];
+    Dequant::Buffer scratch[kTurnedRuns];
     for (int k = 0; k < window.depth; k += kTurnedRuns) {
       const float* runs[kTurnedRuns];
       for (int i = 0; i < kTurnedRuns; ++i) {
         const int64_t first =
-            stack_.index(window.batch, window.line, window.k + lesser(k + i, window.depth - 1));
+            stack_.index(window.batch, window.line, window.k + min(k + i, window.depth - 1));
         if (k + i + kAhead < window.depth)
           prefetch(first + kAhead * stack_.column_stride, window.lines);
         runs[i] = read_run(first, 1, window.lines, scratch[i]);
@@ -153,7 +152,7 @@ class LineReader {
   const float* byte_values_;  // null unless the elements are 8-bit
   int element_bytes_;
   bool preshuffled_;
-  const RunDecoder* decoder_;
+  const Dequant* decoder_;
   const InnerLoops& loops_ = inner_loops();
 };
 

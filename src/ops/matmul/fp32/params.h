@@ -15,14 +15,14 @@ struct Fp32Tile {
   static constexpr int kWeights = 4 * kThreads / 32;
   static constexpr int kTokens = kWeights + 4 * kSide * kDepth;
   static constexpr int kTables = kTokens + 4 * kSide * kDepth;
-  static constexpr int kSharedBytes = kTables + NibbleTables::kBytes;
+  static constexpr int kSharedBytes = kTables + CodeTables::kBytes;
 };
 
 struct Fp32GemmParams {
-  Product product;  // the weight is its left operand
+  Matmul matmul;  // the weight is its left operand
   Weight4bit weight;
   Codebook codebook;
-  MatrixStack addend;  // what is added if product.accumulate, of the result's type
+  MatrixStack addend;  // what is added if product.epilogue.accumulate, of the result's type
   uint32_t* maxima;    // [batches, parts]: the bits of each part's largest scale
   int parts;           // 0 if each workgroup reads the scales itself
 };

@@ -11,7 +11,7 @@ constexpr int kMostParts = 256;
 Launch launch_of(const char* kernel, int64_t across, int batches, const Arch& arch) {
   const int64_t most = arch.most_workgroups(Fp32Tile::kThreads) / batches;
   return {kernel,
-          {static_cast<int>(clamped(across, 1, most)), batches},
+          {static_cast<int>(clamp(across, 1, most)), batches},
           {Fp32Tile::kThreads},
           Fp32Tile::kSharedBytes};
 }
@@ -19,35 +19,33 @@ Launch launch_of(const char* kernel, int64_t across, int batches, const Arch& ar
 }  // namespace
 
 Plan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch) {
-  const bool follows_fp16 =
-      problem.is_4_bit() && problem.type == FloatType::kFp16 && problem.depth > 0;
-  if (!arch.is_gpu() || problem.rows == 0 || problem.columns == 0 || problem.batches == 0 ||
+  const bool follows_fp16 = problem.is_4_bit() && problem.type == FloatType::kFp16 && problem.k > 0;
+  if (!arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.batches == 0 ||
       (!follows_fp16 && problem.type != FloatType::kFp32))
     return {};
   const bool ragged = problem.ragged != Ragged::kNone;
   // A group may well have four times the mean.
   const int64_t tokens =
-      lesser(ceil_div(int64_t{problem.columns} * 4, ragged ? problem.batches : 4), problem.columns);
-  int64_t tiles = ceil_div(problem.rows, Fp32Tile::kSide) * ceil_div(tokens, Fp32Tile::kSide);
+      min(ceil_div(int64_t{problem.n} * 4, ragged ? problem.batches : 4), problem.n);
+  int64_t tiles = ceil_div(problem.m, Fp32Tile::kSide) * ceil_div(tokens, Fp32Tile::kSide);
   Plan plan;
   if (!follows_fp16) {
     plan.add(Role::kMain,
              launch_of("gemm_4bit_fp32", tiles, problem.batches + (ragged ? 1 : 0), arch));
     return plan;
   }
-  tiles = lesser(tiles, arch.compute_units / problem.batches);  // as it seldom has work to do
+  tiles = min(tiles, arch.compute_units / problem.batches);  // as it seldom has work to do
   plan.add(Role::kMain, launch_of("gemm_4bit_fp32", tiles, problem.batches, arch));
   const WeightFormat format = problem.format.value_or(WeightFormat());
-  const int64_t scales = int64_t{problem.rows} * problem.depth / format.group_size /
-                         (format.nested ? kNestedBlocks : 1);
+  const int64_t scales =
+      int64_t{problem.m} * problem.k / format.group_size / (format.nested ? kNestedBlocks : 1);
   if (scales > kMostScalesForAll) {
-    const int64_t parts = lesser(ceil_div(scales, kMostScalesForAll / 4), kMostParts);
+    const int64_t parts = min(ceil_div(scales, kMostScalesForAll / 4), kMostParts);
     const Launch launch = launch_of("gemm_largest_scales", parts, problem.batches, arch);
     plan.add(Role::kPrepareA, launch, round_up(4 * launch.grid.count(), kWorkspaceAlignment));
   }
   if (problem.accumulate) {
-    const int64_t outputs =
-        int64_t{problem.rows} * problem.columns * (ragged ? 1 : problem.batches);
+    const int64_t outputs = int64_t{problem.m} * problem.n * (ragged ? 1 : problem.batches);
     plan.add(Role::kPrepareOut, plan.main(), outputs * size_of(problem.out_type));
   }
   return plan;

@@ -23,7 +23,7 @@ struct TileSchedule {
   int token_tiles;
   int splits;  // parts of K, whose sums go through the workspace if there is more than one
   int group_rows;
-  int split_depth;
+  int k_per_split;
   int stages;  // steps that shared memory holds
 };
 
@@ -60,7 +60,7 @@ struct UntransposedTile {
   static constexpr int kThreads = 32 * kWarps;
   static constexpr int kColumns = 32;
   static constexpr int kTokens = 8;
-  static constexpr int kSharedBytes = NibbleTables::kBytes + 4 * kThreads * kTokens;
+  static constexpr int kSharedBytes = CodeTables::kBytes + 4 * kThreads * kTokens;
 };
 
 inline constexpr int kJoinThreads = 256;

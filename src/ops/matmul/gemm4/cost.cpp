@@ -44,7 +44,7 @@ double mma_step(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) 
   const bool gathers = !problem.vector_activations || problem.k % 8 != 0;
   const double copy =
       ceil_div(tokens, warps.row_warps) * (gathers ? kGatherPerToken : kCopyPerToken);
-  return greater(kMmaStep + multiply + copy, kMmaLeastStep);
+  return max(kMmaStep + multiply + copy, kMmaLeastStep);
 }
 
 double wgmma_step(const Gemm4Plan& plan) {
@@ -66,12 +66,12 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
                              const Arch& arch) {
   const TileSchedule& schedule = plan.schedule;
   const int slices = schedule.warps.slices;
-  const int tokens = static_cast<int>(lesser(problem.m, plan.tile_tokens));
+  const int tokens = static_cast<int>(min(problem.m, plan.tile_tokens));
   const bool wgmma = plan.uses_wgmma();
   const auto waves = static_cast<double>(ceil_div(plan.main().grid.count(), arch.compute_units));
 
   // A last step that only some slices take is a short one.
-  const double turns = static_cast<double>(schedule.split_depth) / step_depth / slices;
+  const double turns = static_cast<double>(schedule.k_per_split) / step_depth / slices;
   const double steps = (turns + std::ceil(turns)) / 2;
   const double workgroup =
       (wgmma ? kWgmmaStart : kMmaStart + kMmaStartPerWarp * schedule.warps.count()) +
@@ -81,9 +81,9 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
       kBytesPerWeight * problem.n * problem.k * plan.main().grid.y / arch.bytes_per_us;
   const double loss = (wgmma ? kWgmmaShortRunLoss : kMmaShortRunLoss) / slices;
   const double memory = read * (1 + loss) + kMemoryPerWave * waves;
-  const double partial_sums = static_cast<double>(problem.m) * problem.n * schedule.splits;
+  const double partials = static_cast<double>(problem.m) * problem.n * schedule.splits;
   return overlapped(waves * workgroup, memory) +
-         (plan.joins ? kJoin + kJoinPerSum * partial_sums : 0.0);
+         (plan.joins ? kJoin + kJoinPerSum * partials : 0.0);
 }
 
 }  // namespace wavefit

@@ -6,13 +6,13 @@ namespace wavefit {
 namespace {
 
 // Rows past the tensor's end are slow to copy, so a box holds no more tokens than there are.
-BoxedRows token_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands) {
+TmaShape token_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands) {
   return {operands.a.data, operands.m, 2 * int64_t{operands.k}, 2 * operands.a.row_stride,
-          static_cast<int>(lesser(operands.m, plan.tile_tokens))};
+          static_cast<int>(min(operands.m, plan.tile_tokens))};
 }
 
 // A row of the map holds a row of each of the first `phases`.
-BoxedRows weight_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands, int phases) {
+TmaShape weight_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands, int phases) {
   const int64_t k = operands.k;
   return {operands.weight.packed, ceil_div(operands.n - phases + 1, plan.phases),
           ceil_div(phases * k, 2), plan.phases * k / 2, plan.schedule.group_rows};
@@ -21,7 +21,7 @@ BoxedRows weight_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands, int
 void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled, void* workspace,
                   const Submission& submission) {
   const auto shifted = ShiftedTokens::of(tiled.k);
-  BoxedRows tokens = token_boxes(plan, tiled);
+  TmaShape tokens = token_boxes(plan, tiled);
   if (plan.has(Role::kPrepareB)) {
     const Step& shift = plan.step(Role::kPrepareB);
     void* copies = shift.memory(workspace);
@@ -45,21 +45,22 @@ void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled,
 }  // namespace
 
 void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
-                  const Product& product, const Weight4bit& weight, void* workspace,
+                  const Matmul& matmul, const Weight4bit& weight, void* workspace,
                   const Submission& submission) {
   if (!plan.has(Role::kMain)) return;
   const Gemm4Operands operands = {
-      .a = product.activations(),
+      .a = matmul.activations(),
       .weight = weight,
-      .bias = {product.bias.data, product.bias.row_stride, product.bias_type},
-      .out = {product.out.data, product.out.column_stride, product.out.row_stride},
+      .bias = {matmul.bias.data, matmul.bias.row_stride, matmul.bias_type},
+      .out = {matmul.out.data, matmul.out.column_stride, matmul.out.row_stride},
       .m = problem.m,
-      .n = product.batches * problem.n,
+      .n = matmul.batches * problem.n,
       .k = problem.k,
       .type = problem.type,
-      .transpose = problem.transpose};
-  const Gemm4Experts experts = {product.ends, problem.experts, problem.experts > 0 ? problem.n : 0,
-                                product.bias.batch_stride};
+      .transpose = problem.transpose,
+      .epilogue = matmul.epilogue};
+  const Gemm4Experts experts = {matmul.ends, problem.experts, problem.experts > 0 ? problem.n : 0,
+                                matmul.bias.batch_stride};
   const Gemm4Params params = {operands, codebook(weight.code), plan.phases,
                               problem.vector_activations};
   if (plan.method == Gemm4Method::kSimt || plan.method == Gemm4Method::kUntransposed) {

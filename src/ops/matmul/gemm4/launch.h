@@ -8,7 +8,7 @@ namespace wavefit {
 
 // `workspace` is aligned, and as large as the plan asks.
 void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
-                  const Product& product, const Weight4bit& weight, void* workspace,
+                  const Matmul& matmul, const Weight4bit& weight, void* workspace,
                   const Submission& submission);
 
 }  // namespace wavefit

@@ -34,7 +34,7 @@ class MmaSharedMap {
  public:
   // `tokens` may be fewer than the tile's.
   WF_HOST_DEVICE constexpr MmaSharedMap(MmaTile tile, WarpGrid warps, int tokens, int base = 0)
-      : first_stage_(base + DecodeTables::kBytes),
+      : first_stage_(base + PairTables::kBytes),
         warp_weight_bytes_(tile.rows * tile.depth / 2),
         slice_weight_bytes_(warps.row_warps * warp_weight_bytes_),
         slice_bytes_(slice_weight_bytes_ + tokens * tile.depth * 2),
@@ -51,7 +51,7 @@ class MmaSharedMap {
   }
 
   [[nodiscard]] constexpr int bytes(int stages) const {
-    return DecodeTables::kBytes + stages * stage_bytes_;
+    return PairTables::kBytes + stages * stage_bytes_;
   }
 
  private:

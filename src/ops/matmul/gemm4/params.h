@@ -4,6 +4,7 @@
 #include "arch/tensor_map.h"
 #include "core/matrix.h"
 #include "formats/bnb4.h"
+#include "ops/matmul/common/epilogue.h"
 #include "ops/matmul/gemm4/config.h"
 #include "ops/matmul/gemm4/row_phases.h"
 
@@ -20,6 +21,7 @@ struct Gemm4Operands {
   int k;
   FloatType type;  // of a and out
   bool transpose;
+  Epilogue epilogue;
 };
 
 struct Gemm4Params : Gemm4Operands {
@@ -38,7 +40,7 @@ struct Gemm4Experts {
 
 struct Gemm4TileParams : Gemm4Params {
   TileSchedule schedule;
-  float* partial_sums;  // [splits, m, n] or PhasedSums; null if no kernel joins them
+  float* partials;  // [splits, m, n] or PhasedSums; null if no kernel joins them
   Gemm4Experts experts;
 };
 

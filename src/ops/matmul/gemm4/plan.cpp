@@ -14,7 +14,7 @@ namespace {
 // Each of these is a rule and its reason in one: null means that the rule does not apply.
 
 const char* why_simt(const Gemm4Problem& problem, const Arch& arch) {
-  if (!arch.has_mma) return "this architecture has no tensor-core 4-bit kernel";
+  if (!arch.target.has_mma()) return "this architecture has no tensor-core 4-bit kernel";
   if (problem.type == FloatType::kFp32) return "tensor cores would round fp32 activations";
   if (!problem.aligned_weight) return "the packed bytes do not start on a 16-byte boundary";
   if (problem.k == 0) return "K is 0, so the result is the bias";
@@ -31,8 +31,8 @@ const char* why_ragged(const Gemm4Problem& problem) {
 
 // Kernels stride over the tokens that the grid has no room for.
 Extent grid_over_tokens(int across, int64_t m, int tile_tokens, int threads, const Arch& arch) {
-  const int64_t room = lesser(arch.most_workgroups(threads) / across, kMaxGridY);
-  return {across, static_cast<int>(lesser(ceil_div(m, tile_tokens), room))};
+  const int64_t room = min(arch.most_workgroups(threads) / across, kMaxGridY);
+  return {across, static_cast<int>(min(ceil_div(m, tile_tokens), room))};
 }
 
 // On RDNA3 and RDNA4, bitsandbytes found its kernel of this shape up to 3.5 times slower with such
@@ -69,7 +69,7 @@ Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
            {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens, tile.rows}),
             .grid = grid_over_tokens(across, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
             .threads = {SimtTile::kThreads},
-            .shared_bytes = NibbleTables::kBytes});
+            .shared_bytes = CodeTables::kBytes});
   return plan;
 }
 
@@ -96,7 +96,7 @@ bool streaming_repays(const Gemm4Problem& experts, const Arch& arch) {
   const int phases = phase_count(experts.n, experts.k, kWgmmaSpan);
   const int phase_rows = ceil_div(experts.n, phases);
   const int64_t fewest_workgroups =
-      lesser(experts.m, experts.experts) * phases * ceil_div(phase_rows, 16 * kWgmmaConsumerWarps);
+      min(experts.m, experts.experts) * phases * ceil_div(phase_rows, 16 * kWgmmaConsumerWarps);
   return fewest_workgroups <= arch.compute_units ||
          (experts.k % kChunkElements != 0 && phase_rows >= kLeastPhaseRows);
 }
@@ -139,13 +139,13 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
 }
 
 Gemm4Problem gemm4_problem(const MatmulProblem& whole) {
-  return {.m = whole.columns,
-          .n = whole.rows,
-          .k = whole.depth,
+  return {.m = whole.n,
+          .n = whole.m,
+          .k = whole.k,
           .block_size = whole.format.value_or(WeightFormat()).group_size,
           .type = whole.type,
           .transpose = whole.transpose,
-          .batch_invariant = whole.wishes.batch_invariant,
+          .batch_invariant = whole.options.batch_invariant,
           .extra_workgroup = whole.extra_workgroup,
           .aligned_weight = whole.aligned_weight,
           .vector_activations = whole.vector_activations,
@@ -153,11 +153,10 @@ Gemm4Problem gemm4_problem(const MatmulProblem& whole) {
 }
 
 bool takes_experts(const MatmulProblem& whole, const Arch& arch) {
-  if (!whole.is_4_bit() || whole.type == FloatType::kFp32 || whole.ragged != Ragged::kColumns ||
+  if (!whole.is_4_bit() || whole.type == FloatType::kFp32 || whole.ragged != Ragged::kN ||
       whole.accumulate || whole.out_type != whole.type || !whole.aligned_weight ||
-      whole.wishes.always_check || !whole.transpose || whole.columns == 0 ||
-      whole.depth > kMaxGemm4Extent || whole.batches > kMostStreamedExperts ||
-      int64_t{whole.batches} * whole.rows > kMaxGemm4Extent)
+      whole.options.always_check || !whole.transpose || whole.n == 0 || whole.k > kMaxGemm4Extent ||
+      whole.batches > kMostStreamedExperts || int64_t{whole.batches} * whole.m > kMaxGemm4Extent)
     return false;
   const Gemm4Problem problem = gemm4_problem(whole);
   return can_phase(problem, arch) && streaming_repays(problem, arch);
@@ -173,7 +172,7 @@ const char* why_main_loops(const MatmulProblem& whole, const Arch& arch) {
   constexpr int kMostForSimtBesidePanels = 16;
   constexpr int kDeepestPanel = 1 << 19;  // past this, 8 lines and 8 tokens overflow the workspace
   if (!arch.is_gpu() || problem.type == FloatType::kFp32 || problem.m == 0 || problem.n == 0 ||
-      problem.k == 0 || problem.m > kMaxProductExtent)
+      problem.k == 0 || problem.m > kMaxExtent)
     return nullptr;
   const bool on_tensor_cores = problem.transpose && why_simt(problem, arch) == nullptr;
   const int stored_row = problem.transpose ? problem.k : problem.n;
@@ -193,7 +192,7 @@ const char* why_main_loops(const MatmulProblem& whole, const Arch& arch) {
     if (on_tensor_cores && can_phase(problem, arch)) {
       // Each workgroup reads all the tokens, which takes a phase of some height to repay.
       const int phase_rows = problem.n / phase_count(problem.n, problem.k, kWgmmaSpan);
-      most = greater(2 * phase_rows, 32);
+      most = max(2 * phase_rows, 32);
     }
     return problem.m > most ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
   }

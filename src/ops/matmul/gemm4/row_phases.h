@@ -14,7 +14,7 @@
 namespace wavefit {
 
 constexpr int phase_count(int n, int k, int span) {
-  return k % span == 0 ? 1 : lesser(span / (k & -k), n);  // span is a power of two
+  return k % span == 0 ? 1 : min(span / (k & -k), n);  // span is a power of two
 }
 
 // Rows phase, phase + phases, phase + 2 * phases and so on, of a weight stored [n, k].
@@ -59,7 +59,7 @@ struct ShiftedTokens {
   int step;
   int pitch;
 
-  static constexpr ShiftedTokens of(int k) { return {lesser(k & -k, 8), round_up(k + 7, 64)}; }
+  static constexpr ShiftedTokens of(int k) { return {min(k & -k, 8), round_up(k + 7, 64)}; }
 
   [[nodiscard]] constexpr int copies() const { return 8 / step; }
   [[nodiscard]] constexpr int64_t copy_bytes(int64_t tokens) const { return 2 * tokens * pitch; }

@@ -55,13 +55,13 @@ int64_t likely_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
   const auto tokens = static_cast<double>(problem.m);
   const double busy = problem.experts * (1 - std::pow(1 - 1.0 / problem.experts, tokens));
   const double further = (tokens - busy) / (2 * tile_tokens) * tokens / (busy * tile_tokens);
-  return lesser(static_cast<int64_t>(std::ceil(busy + further)), problem.m);
+  return min(static_cast<int64_t>(std::ceil(busy + further)), problem.m);
 }
 
 // Whatever the offsets are, and with the tokens past the last.
 int most_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
   const int64_t padded = problem.m + int64_t{problem.experts + 1} * (tile_tokens - 1);
-  return static_cast<int>(lesser(padded / tile_tokens, problem.m));
+  return static_cast<int>(min(padded / tile_tokens, problem.m));
 }
 
 class Search {
@@ -116,8 +116,8 @@ class Search {
     const bool phased = candidate.method == Gemm4Method::kPhased;
     const int longest_lead = (phased ? kWgmmaSpan : kChunkElements) - (problem_.k & -problem_.k);
     const int depth = problem_.k + (phases > 1 ? longest_lead : 0);
-    const int split_depth = round_up(ceil_div(depth, splits), step_depth);
-    if ((splits - 1) * int64_t{split_depth} >= problem_.k) return std::nullopt;
+    const int k_per_split = round_up(ceil_div(depth, splits), step_depth);
+    if ((splits - 1) * int64_t{k_per_split} >= problem_.k) return std::nullopt;
 
     const bool has_experts = problem_.experts > 0;
     const int64_t token_tiles = has_experts ? likely_expert_tiles(problem_, candidate.tokens)
@@ -126,7 +126,7 @@ class Search {
     const int64_t rows = ceil_div(problem_.n, phases);
     const int64_t fewest = ceil_div(rows, most_rows);
     const int64_t filling = round_up(fewest * copies, arch_.compute_units) / copies;
-    const int64_t group_rows = ceil_div(rows, lesser(filling, ceil_div(rows, kLeastGroupRows)));
+    const int64_t group_rows = ceil_div(rows, min(filling, ceil_div(rows, kLeastGroupRows)));
     const int64_t workgroups = ceil_div(rows, group_rows) * copies;
     if (workgroups > std::numeric_limits<int>::max()) return std::nullopt;
 
@@ -139,7 +139,7 @@ class Search {
     plan.schedule.token_tiles = has_experts ? 1 : static_cast<int>(token_tiles);
     plan.schedule.splits = splits;
     plan.schedule.group_rows = static_cast<int>(group_rows);
-    plan.schedule.split_depth = split_depth;
+    plan.schedule.k_per_split = k_per_split;
     const auto down = static_cast<int>(has_experts ? token_tiles : 1);
     plan.add(Role::kMain, {kernel_, {static_cast<int>(workgroups / down), down}, {}});
     return plan;
@@ -155,9 +155,9 @@ class Search {
       if (row_warps != most_warps) continue;
       for (const int slices : kSliceCounts) {
         if (row_warps * slices > tile.max_warps) break;
-        const int steps = ceil_div(plan->schedule.split_depth, slices * tile.depth);
+        const int steps = ceil_div(plan->schedule.k_per_split, slices * tile.depth);
         plan->schedule.warps = {row_warps, slices};
-        plan->schedule.stages = lesser(steps, tile.stages);
+        plan->schedule.stages = min(steps, tile.stages);
         plan->main().threads = {32, row_warps, slices};
         const MmaSharedMap map(tile, plan->schedule.warps, tokens_held(*plan));
         consider(*plan, tile.depth, map.bytes(plan->schedule.stages));
@@ -181,7 +181,7 @@ class Search {
   }
 
   [[nodiscard]] int tokens_held(const Gemm4Plan& plan) const {
-    return static_cast<int>(lesser(problem_.m, plan.tile_tokens));
+    return static_cast<int>(min(problem_.m, plan.tile_tokens));
   }
 
   void consider(const Gemm4Plan& plan, int step_depth, int main_loop_bytes) {
@@ -189,7 +189,7 @@ class Search {
     if (order_ && order_->slices != slices) return;
     const int reserved = plan.uses_wgmma() ? WgmmaSharedMap::kBarrierBytes : 0;
     const SumMap sums(plan.schedule.group_rows, tokens_held(plan));
-    const int shared_bytes = greater(main_loop_bytes, reserved + sums.bytes(slices));
+    const int shared_bytes = max(main_loop_bytes, reserved + sums.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
     const double time = estimate_microseconds(problem_, plan, step_depth, arch_);
     if (!chooser_.prefers(plan.main().kernel,
@@ -255,8 +255,8 @@ Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool r
   // An early launch would put two workgroups on a compute unit that happens to be free, and leave
   // another idle. Asking for over half of the shared memory keeps a single wave one to a unit.
   Launch& main = plan.main();
-  if (arch.launches_early && main.grid.count() <= arch.compute_units) {
-    main.shared_bytes = greater(main.shared_bytes, arch.shared_bytes / 2 + 512);
+  if (arch.has_pdl && main.grid.count() <= arch.compute_units) {
+    main.shared_bytes = max(main.shared_bytes, arch.shared_bytes / 2 + 512);
   }
   if (problem.experts > 0) main.grid.y = most_expert_tiles(problem, plan.tile_tokens);
   add_gemm4_helpers(plan, problem);

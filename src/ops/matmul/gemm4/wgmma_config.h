@@ -45,7 +45,7 @@ class WgmmaSharedMap {
     return full_barrier(slice, stage) + 8;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int stage(int slice, int stage) const {
-    return base_ + kBarrierBytes + DecodeTables::kBytes + (slice * stages_ + stage) * stage_bytes_;
+    return base_ + kBarrierBytes + PairTables::kBytes + (slice * stages_ + stage) * stage_bytes_;
   }
 
   // Offsets in a stage, whose weights come first.

@@ -29,12 +29,12 @@ enum class LeftSource : uint8_t { kBoxes, kRealigned, kFourBit, kShifted };
 
 // What tells one compiled kernel from another.
 struct HopperVariant {
-  ElementType left;
-  ElementType right;
+  ElementType mma_a;
+  ElementType mma_b;
   LeftSource source;
   bool narrow;
-  bool left_by_lines = false;
-  bool right_by_lines = false;
+  bool a_mn_major = false;
+  bool b_mn_major = false;
   bool promotes = false;
 
   bool operator==(const HopperVariant&) const = default;
@@ -87,8 +87,8 @@ struct RowScaleSlot {
 
 // With the join in this one kind of kernel, ptxas would wait for each wgmma before the next.
 WF_HOST_DEVICE constexpr bool has_cluster_join(bool narrow, bool left_in_registers,
-                                               bool right_by_lines) {
-  return !(narrow && left_in_registers && right_by_lines);
+                                               bool b_mn_major) {
+  return !(narrow && left_in_registers && b_mn_major);
 }
 
 // Stored rows of 16-bit elements that lie this many apart start at the same place in a sector.
@@ -97,22 +97,22 @@ inline constexpr int kPhases = 16;
 // A slot of unaligned stored rows has a box for each phase. They run along the depth, or along the
 // lines.
 struct RealignedSlot {
-  bool by_lines;
+  bool mn_major;
   bool narrow;
 
   // Short boxes keep the copy engine waiting, but few kernels have room for longer ones.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int steps() const { return by_lines || narrow ? 1 : 2; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int steps() const { return mn_major || narrow ? 1 : 2; }
 
   // The elements by which a box starts early. Boxes all start in the same bank.
   [[nodiscard]] WF_HOST_DEVICE constexpr int head_start(int phase) const {
-    return by_lines ? phase % 8 / 2 * kPhases : 0;
+    return mn_major ? phase % 8 / 2 * kPhases : 0;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_rows() const {
-    return (by_lines ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
+    return (mn_major ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
   }
   // A row is whole sectors, which the copy engine moves fastest, and so one more than it needs.
   [[nodiscard]] WF_HOST_DEVICE constexpr int pitch() const {
-    const int length = by_lines ? HopperTile::kRows : steps() * HopperTile::kDepth;
+    const int length = mn_major ? HopperTile::kRows : steps() * HopperTile::kDepth;
     return 2 * (head_start(kPhases - 1) + length + kPhases);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_bytes() const { return box_rows() * pitch(); }
@@ -127,11 +127,11 @@ struct FourBitSlot {
 
 // The same for stored rows that start at any nibble, and so touch one more chunk. They run along
 // the depth, or along the lines.
-template <bool ByLines>
+template <bool MnMajor>
 struct ShiftedSlot {
   static constexpr int kDepth = FourBitSlot::kSteps * HopperTile::kDepth;
-  static constexpr int kRows = ByLines ? kDepth : HopperTile::kRows;
-  static constexpr int kChunks = (ByLines ? HopperTile::kRows : kDepth) / kChunkElements;
+  static constexpr int kRows = MnMajor ? kDepth : HopperTile::kRows;
+  static constexpr int kChunks = (MnMajor ? HopperTile::kRows : kDepth) / kChunkElements;
   static constexpr int kPitch = (kChunks + 1) * kChunkBytes;
   static constexpr int kScalePitch = 4 * kRows + 16;
   static constexpr int kScales = kRows * kPitch;
@@ -139,7 +139,7 @@ struct ShiftedSlot {
 
   // From kScales. The scales that one lane needs for 32 of the depth lie together.
   WF_HOST_DEVICE static constexpr int scale(unsigned row, int chunk) {
-    constexpr unsigned kOctets = ByLines ? 4 : 2;
+    constexpr unsigned kOctets = MnMajor ? 4 : 2;
     const unsigned place =
         row / (8 * kOctets) * 8 * kOctets + row % 8 * kOctets + row / 8 % kOctets;
     return chunk * kScalePitch + 4 * static_cast<int>(place);
@@ -174,8 +174,8 @@ struct HopperShape {
   bool narrow;
   BlockScales block_scales;
   int step_shift;  // log2 of a step's depth
-  RingShape left;
-  RingShape right;
+  RingShape mma_a;
+  RingShape mma_b;
   bool balances;        // groups' tiles are dealt by their cost, and not in turn
   bool streams_out;     // the output would only push the operands out of L2
   bool joins = false;   // a tile's parts are the workgroups of one cluster, which adds them itself
@@ -199,7 +199,7 @@ struct HopperShape {
 
   // In a slot of the left operand, which they end.
   [[nodiscard]] WF_HOST_DEVICE constexpr int scales_in_slot() const {
-    return left.slot_bytes - kBlockScaleBytes;
+    return mma_a.slot_bytes - kBlockScaleBytes;
   }
 
   // What one warp sends when a cluster joins a tile.
@@ -208,16 +208,18 @@ struct HopperShape {
   }
 
   // Tensor cores read past a short slot, so the rings are not last.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int right_ring() const { return kLeftRing + left.bytes(); }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int right_ring() const {
+    return kLeftRing + mma_a.bytes();
+  }
   [[nodiscard]] WF_HOST_DEVICE constexpr int staging() const {
-    return right_ring() + right.bytes();
+    return right_ring() + mma_b.bytes();
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
     return staging() + HopperTile::kConsumerWarps * kStagingBytes;
   }
   [[nodiscard]] constexpr bool decodes() const { return source >= LeftSource::kFourBit; }
   [[nodiscard]] constexpr int bytes() const {
-    return decodes() ? tables() + DecodeTables::kBytes : tables();
+    return decodes() ? tables() + PairTables::kBytes : tables();
   }
 };
 

@@ -67,33 +67,32 @@ class Estimate {
         per_unit_(ceil_div(workgroups_, arch.compute_units)),
         busiest_(shape_.joins ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
                               : per_unit_),
-        width_(lesser(schedule_.tile_columns, problem.columns)) {}
+        width_(min(schedule_.tile_n, problem.n)) {}
 
   [[nodiscard]] double total() const {
-    const int batches = problem_.left.batches;
-    const int used =
-        problem_.ragged == Ragged::kColumns ? lesser(batches, problem_.columns) : batches;
-    const double left = source_.element_bytes * narrowing() * problem_.rows * problem_.depth * used;
-    const double right =
-        2.0 * narrowing() * problem_.columns * problem_.depth * problem_.right.batches;
-    const double out = 2.0 * problem_.rows * problem_.columns *
-                       (problem_.ragged == Ragged::kColumns ? 1 : problem_.batches);
+    const int batches = problem_.mma_a.batches;
+    const int used = problem_.ragged == Ragged::kN ? min(batches, problem_.n) : batches;
+    const double mma_a = source_.element_bytes * narrowing() * problem_.m * problem_.k * used;
+    const double mma_b = 2.0 * narrowing() * problem_.n * problem_.k * problem_.mma_b.batches;
+    const double out =
+        2.0 * problem_.m * problem_.n * (problem_.ragged == Ragged::kN ? 1 : problem_.batches);
     const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
-    const double memory = problem_.is_grouped() ? (problem_.list ? 0.0 : moving(left + right + out))
-                                                : dense_memory(left, right, out);
+    const double memory = problem_.is_grouped()
+                              ? (problem_.list ? 0.0 : moving(mma_a + mma_b + out))
+                              : dense_memory(mma_a, mma_b, out);
     double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
                   kClusterStart * (shape_.cluster - 1) +
                   kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
     if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kEarlyStart;
     if (plan_.has(Role::kFinish)) {
-      time += kJoin + kJoinPerByte * 4 * lesser(schedule_.tile_rows, problem_.rows) * width_ *
+      time += kJoin + kJoinPerByte * 4 * min(schedule_.tile_m, problem_.m) * width_ *
                           schedule_.split_tiles * schedule_.splits;
     }
     if (shape_.joins)
       time += kClusterJoinPerColumn * width_ + kClusterJoinPerPart * schedule_.splits +
               (schedule_.splits > 4 ? kLargeCluster : 0.0);
-    if (plan_.has(Role::kPrepareA)) time += kCopy + moving(2 * left * batches / used);
-    if (plan_.has(Role::kPrepareB)) time += kCopy + moving(2 * right);
+    if (plan_.has(Role::kPrepareA)) time += kCopy + moving(2 * mma_a * batches / used);
+    if (plan_.has(Role::kPrepareB)) time += kCopy + moving(2 * mma_b);
     return time;
   }
 
@@ -102,23 +101,23 @@ class Estimate {
   [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
 
   [[nodiscard]] bool realigns_lines() const {
-    return shape_.source == LeftSource::kRealigned && problem_.left.by_lines();
+    return shape_.source == LeftSource::kRealigned && problem_.mma_a.mn_major();
   }
 
   [[nodiscard]] double moving(double bytes) const {
     return kMemoryFactor * bytes / arch_.bytes_per_us;
   }
 
-  [[nodiscard]] double dense_memory(double left, double right, double out) const {
-    const double again = (schedule_.across > 1 ? left : 0) + (schedule_.down > 1 ? right : 0);
-    double time = moving(source_.memory_factor * (left + right + out) + kSecondRead * again);
+  [[nodiscard]] double dense_memory(double mma_a, double mma_b, double out) const {
+    const double again = (schedule_.tiles_n > 1 ? mma_a : 0) + (schedule_.tiles_m > 1 ? mma_b : 0);
+    double time = moving(source_.memory_factor * (mma_a + mma_b + out) + kSecondRead * again);
     if (realigns_lines() && shape_.cluster == 1) time *= kUnpairedLinesFactor;
-    if (shape_.early_steps == 0 || left < right) return time;
+    if (shape_.early_steps == 0 || mma_a < mma_b) return time;
     return time * (2 * workgroups_ > 3 * arch_.compute_units ? kEarlyFetchWhenFull : kEarlyFetch);
   }
 
   [[nodiscard]] double tile(int columns, double depth) const {
-    const int rows = lesser(problem_.rows, HopperTile::kRows);
+    const int rows = min(problem_.m, HopperTile::kRows);
     double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
                       (rows > 64 ? 1.0 : 0.5);
     double least = source_.least_step;
@@ -139,30 +138,31 @@ class Estimate {
     if (shape_.narrow) least *= busiest_ > 1 ? source_.shared_factor : source_.narrow_factor;
     // Where lines are contiguous, a box takes its whole time however few of them there are.
     const int copied =
-        problem_.right.by_lines() ? round_up(columns, HopperTile::kBoxLines) : columns;
+        problem_.mma_b.mn_major() ? round_up(columns, HopperTile::kBoxLines) : columns;
     const double bytes = HopperTile::kDepth * (rows * source_.element_bytes * source_.fetch_factor +
                                                2.0 * copied / shape_.cluster);
-    const double fetch = kStepPerByte * bytes * sharing * lesser(workgroups_, arch_.compute_units) /
+    const double fetch = kStepPerByte * bytes * sharing * min(workgroups_, arch_.compute_units) /
                          arch_.compute_units;
     const bool holds_a_slot = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
     const int slots =
-        lesser(shape_.left.slots * left_slot_steps(problem_, shape_), shape_.right.slots);
+        min(shape_.mma_a.slots * left_slot_steps(problem_, shape_), shape_.mma_b.slots);
     const double latency = kCopyLatency / (slots - (holds_a_slot ? 1 : 0));
-    return kTile + greater(overlapped(overlapped(multiply, least), fetch), latency) *
+    return kTile + max(overlapped(overlapped(multiply, least), fetch), latency) *
                        std::ceil(depth * narrowing() / HopperTile::kDepth);
   }
 
   [[nodiscard]] double dense_loop() const {
-    const int edge = problem_.columns - (schedule_.across - 1) * schedule_.tile_columns;
+    const int edge = problem_.n - (schedule_.tiles_n - 1) * schedule_.tile_n;
     // The narrow tiles come last, unless a band mixes them with others.
-    const bool edge_is_last = problem_.batches == 1 && (schedule_.across - 1) % schedule_.band == 0;
+    const bool edge_is_last =
+        problem_.batches == 1 && (schedule_.tiles_n - 1) % schedule_.raster_group == 0;
     const auto last = [&](int tiles, double depth) {
-      return tile(edge_is_last && tiles <= schedule_.down ? edge : width_, depth);
+      return tile(edge_is_last && tiles <= schedule_.tiles_m ? edge : width_, depth);
     };
     const int rounds = schedule_.whole_tiles / workers_;
     const int left_over = schedule_.whole_tiles % workers_;
-    double time = rounds * tile(width_, problem_.depth) +
-                  (left_over > 0 ? last(left_over, problem_.depth) : 0.0);
+    double time =
+        rounds * tile(width_, problem_.k) + (left_over > 0 ? last(left_over, problem_.k) : 0.0);
     // A long product runs at the card's power limit, so idle units give about half their time back.
     if (rounds >= 4) {
       const double room = static_cast<double>(ceil_div(schedule_.whole_tiles, workers_)) *
@@ -170,29 +170,26 @@ class Estimate {
       time *= (1.0 + static_cast<double>(schedule_.whole_tiles) * shape_.cluster / room) / 2;
     }
     return time + ceil_div(schedule_.split_tiles * schedule_.splits, workers_) *
-                      last(schedule_.split_tiles, schedule_.split_depth);
+                      last(schedule_.split_tiles, schedule_.k_per_split);
   }
 
   // The host does not know the groups' sizes, so this takes a spread of them around the mean.
   [[nodiscard]] double grouped_loop() const {
     constexpr double kSpread[] = {0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.2, 4.0};
     const double groups = problem_.batches;
-    const double rows =
-        problem_.list ? static_cast<double>(problem_.list->rows) / groups : problem_.rows;
-    const double depth =
-        problem_.ragged == Ragged::kDepth ? problem_.depth / groups : problem_.depth;
+    const double rows = problem_.list ? static_cast<double>(problem_.list->m) / groups : problem_.m;
+    const double depth = problem_.ragged == Ragged::kK ? problem_.k / groups : problem_.k;
     double work = 0;
     double longest = 0;
     for (const double factor : kSpread) {
-      double columns =
-          problem_.list ? static_cast<double>(problem_.list->columns) / groups : problem_.columns;
-      if (problem_.ragged == Ragged::kColumns) columns = lesser(columns * factor / groups, columns);
-      const double across = std::ceil(columns / schedule_.tile_columns);
+      double columns = problem_.list ? static_cast<double>(problem_.list->n) / groups : problem_.n;
+      if (problem_.ragged == Ragged::kN) columns = min(columns * factor / groups, columns);
+      const double across = std::ceil(columns / schedule_.tile_n);
       longest = tile(static_cast<int>(std::ceil(columns / across)), depth);
-      work += longest * across * lesser(columns, 1.0) * std::ceil(rows / schedule_.tile_rows) *
-              groups / std::size(kSpread);
+      work += longest * across * min(columns, 1.0) * std::ceil(rows / schedule_.tile_m) * groups /
+              std::size(kSpread);
     }
-    return greater(work / workers_ + longest / 2, longest);
+    return max(work / workers_ + longest / 2, longest);
   }
 
   const GemmProblem& problem_;

@@ -10,7 +10,7 @@ namespace wavefit {
 // `problem` and the products are as the loop sees them. A list's maps go to `workspace`.
 void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                         const HopperShape& shape, const GemmParams& params,
-                        std::span<const Product> list, void* workspace,
+                        std::span<const Matmul> list, void* workspace,
                         const Submission& submission);
 
 }  // namespace wavefit

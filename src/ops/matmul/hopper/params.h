@@ -7,8 +7,8 @@
 namespace wavefit {
 
 struct OperandMaps {
-  TensorMap left;
-  TensorMap right;
+  TensorMap mma_a;
+  TensorMap mma_b;
 };
 
 struct HopperParams : GemmParams {

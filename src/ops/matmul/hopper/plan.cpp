@@ -24,35 +24,35 @@ struct Choice {
 
 BlockScales block_scales_of(const GemmProblem& problem, int width) {
   if (problem.scale_kind != ScaleKind::kBlocks) return BlockScales::kNone;
-  if (problem.left.line_shift != 0) return BlockScales::kByColumn;
+  if (problem.mma_a.row_shift != 0) return BlockScales::kByColumn;
   const bool within_blocks =
-      width >= problem.columns || std::has_single_bit(static_cast<unsigned>(width));
+      width >= problem.n || std::has_single_bit(static_cast<unsigned>(width));
   return within_blocks ? BlockScales::kByRow : BlockScales::kStraddling;
 }
 
 // The copy engine cannot start a box at any element of a contiguous axis, so that may not be
 // ragged.
 bool can_run(const GemmProblem& problem, LeftSource source) {
-  if (problem.ragged == Ragged::kRows) return false;
-  if (problem.right.preshuffled && !problem.is_8_bit()) return false;
+  if (problem.ragged == Ragged::kM) return false;
+  if (problem.mma_b.preshuffled && !problem.is_8_bit()) return false;
   if (problem.is_8_bit()) return source == LeftSource::kBoxes;
-  if (problem.ragged == Ragged::kColumns && problem.right.by_lines()) return false;
-  if (problem.ragged == Ragged::kDepth)
-    return source == LeftSource::kBoxes && problem.left.by_lines() && problem.right.by_lines();
+  if (problem.ragged == Ragged::kN && problem.mma_b.mn_major()) return false;
+  if (problem.ragged == Ragged::kK)
+    return source == LeftSource::kBoxes && problem.mma_a.mn_major() && problem.mma_b.mn_major();
   if (problem.is_4_bit())
-    return source == (problem.left.aligned ? LeftSource::kFourBit : LeftSource::kShifted) &&
-           !problem.right.by_lines();
+    return source == (problem.mma_a.aligned ? LeftSource::kFourBit : LeftSource::kShifted) &&
+           !problem.mma_b.mn_major();
   if (source == LeftSource::kRealigned)
-    return !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither &&
-           !problem.left.far_batches &&
-           (problem.left.by_lines() ? problem.depth : problem.rows) >= kPhases;
+    return !problem.mma_a.aligned && problem.mma_a.major != Major::kNeither &&
+           !problem.mma_a.far_batches &&
+           (problem.mma_a.mn_major() ? problem.k : problem.m) >= kPhases;
   return source == LeftSource::kBoxes;
 }
 
 // The copy engine checks bounds at no cost, so forcing checks means the other loop.
 bool is_for_hopper(const GemmProblem& problem, const Arch& arch) {
-  return arch.has_wgmma && problem.depth > 0 &&
-         !(problem.wishes.always_check && portable_loop_takes(problem));
+  return arch.has_wgmma && problem.k > 0 &&
+         !(problem.options.always_check && portable_loop_takes(problem));
 }
 
 constexpr Instance<HopperVariant> kInstances[] = {
@@ -66,9 +66,9 @@ constexpr Instance<HopperVariant> kInstances[] = {
 };
 
 const char* kernel_of(const GemmProblem& problem, LeftSource source, bool narrow) {
-  return kernel_for(kInstances,
-                    {problem.left.type, problem.right.type, source, narrow, problem.left.by_lines(),
-                     problem.right.by_lines(), promotes(problem)});
+  return kernel_for(
+      kInstances, {problem.mma_a.type, problem.mma_b.type, source, narrow, problem.mma_a.mn_major(),
+                   problem.mma_b.mn_major(), promotes(problem)});
 }
 
 RingShape ring_of_boxes(int lines, int box_lines) {
@@ -79,23 +79,23 @@ RingShape ring_of_boxes(int lines, int box_lines) {
 RingShape left_ring(const GemmProblem& problem, const Choice& choice) {
   const LeftSource source = choice.source;
   if (source == LeftSource::kRealigned)
-    return {3, kPhases * RealignedSlot{problem.left.by_lines(), choice.narrow}.box_bytes(), 0};
+    return {3, kPhases * RealignedSlot{problem.mma_a.mn_major(), choice.narrow}.box_bytes(), 0};
   if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
   if (source == LeftSource::kShifted)
-    return {2, problem.left.by_lines() ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes, 0};
+    return {2, problem.mma_a.mn_major() ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes,
+            0};
   const int lines =
-      problem.left.preshuffled ? HopperTile::kRows : lesser(problem.rows, HopperTile::kRows);
-  RingShape ring = ring_of_boxes(lines, problem.left.by_lines() ? HopperTile::kBoxLines : lines);
+      problem.mma_a.preshuffled ? HopperTile::kRows : min(problem.m, HopperTile::kRows);
+  RingShape ring = ring_of_boxes(lines, problem.mma_a.mn_major() ? HopperTile::kBoxLines : lines);
   if (problem.scale_kind == ScaleKind::kBlocks) ring.slot_bytes += HopperShape::kBlockScaleBytes;
   return ring;
 }
 
 RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
-  const int lines = lesser(problem.columns, choice.width);
-  if (problem.right.by_lines()) return ring_of_boxes(lines, HopperTile::kBoxLines);
-  if (problem.right.preshuffled) return ring_of_boxes(choice.width, choice.width);
-  if (problem.ragged == Ragged::kColumns)
-    return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
+  const int lines = min(problem.n, choice.width);
+  if (problem.mma_b.mn_major()) return ring_of_boxes(lines, HopperTile::kBoxLines);
+  if (problem.mma_b.preshuffled) return ring_of_boxes(choice.width, choice.width);
+  if (problem.ragged == Ragged::kN) return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
   return ring_of_boxes(lines, choice.cluster > 1 ? choice.width / choice.cluster : lines);
 }
 
@@ -112,18 +112,18 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
       .cluster = choice.cluster,
       .narrow = choice.narrow,
       .block_scales = block_scales_of(problem, choice.width),
-      .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.right.type)),
-      .left = left_ring(problem, choice),
-      .right = right_ring(problem, choice),
+      .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.mma_b.type)),
+      .mma_a = left_ring(problem, choice),
+      .mma_b = right_ring(problem, choice),
       .balances = false,
       .streams_out = problem.is_grouped()};
   if (!problem.is_grouped() && problem.batches == 1) {
-    shape.left.read_once = schedule.across == 1 && schedule.down > 1;
-    shape.right.read_once = schedule.down == 1 && schedule.across > 1;
+    shape.mma_a.read_once = schedule.tiles_n == 1 && schedule.tiles_m > 1;
+    shape.mma_b.read_once = schedule.tiles_m == 1 && schedule.tiles_n > 1;
   }
   // With so few tokens, nearly every group is one tile across.
-  if (problem.ragged == Ragged::kColumns && choice.narrow)
-    shape.left.read_once = problem.columns <= 8 * problem.batches;
+  if (problem.ragged == Ragged::kN && choice.narrow)
+    shape.mma_a.read_once = problem.n <= 8 * problem.batches;
   // Shifting a slot takes about as long as multiplying half of it.
   const int slot_steps =
       left_slot_steps(problem, shape) / (choice.source == LeftSource::kShifted ? 2 : 1);
@@ -133,9 +133,9 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
     if (fits) ++ring.slots;
     return fits;
   };
-  while (shape.left.slots * slot_steps < shape.right.slots
-             ? grow(shape.left) || grow(shape.right)
-             : grow(shape.right) || grow(shape.left)) {
+  while (shape.mma_a.slots * slot_steps < shape.mma_b.slots
+             ? grow(shape.mma_a) || grow(shape.mma_b)
+             : grow(shape.mma_b) || grow(shape.mma_a)) {
   }
   return shape;
 }
@@ -143,10 +143,9 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
 // As few workers as take no more rounds, so that all end together.
 int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int most) {
   if (problem.is_grouped())
-    return static_cast<int>(
-        lesser(problem.most_tiles(schedule.tile_rows, schedule.tile_columns), most));
+    return static_cast<int>(min(problem.most_tiles(schedule.tile_m, schedule.tile_n), most));
   if (schedule.whole_tiles > 0 && schedule.splits > 1) return most;
-  return ceil_div(schedule.pieces(), ceil_div(schedule.pieces(), most));
+  return ceil_div(schedule.work_tiles(), ceil_div(schedule.work_tiles(), most));
 }
 
 // Every part needs a workgroup of its own, and room in its rings.
@@ -154,14 +153,13 @@ bool can_join(const GemmProblem& problem, const HopperPlan& plan, int per_unit, 
   const GemmSchedule& schedule = plan.schedule;
   const HopperShape& shape = plan.shape;
   const int part_bytes = ceil_div(HopperTile::kConsumerWarps, schedule.splits) *
-                         (schedule.splits - 1) *
-                         HopperShape::joined_part_bytes(schedule.tile_columns);
+                         (schedule.splits - 1) * HopperShape::joined_part_bytes(schedule.tile_n);
   return has_cluster_join(shape.narrow, shape.source != LeftSource::kBoxes,
-                          problem.right.by_lines()) &&
+                          problem.mma_b.mn_major()) &&
          shape.cluster == 1 && schedule.whole_tiles == 0 &&
          schedule.splits <= HopperShape::kMostJoined &&
-         schedule.pieces() <= per_unit * units_for_clusters(schedule.splits, arch) &&
-         part_bytes <= shape.left.bytes() + shape.right.bytes();
+         schedule.work_tiles() <= per_unit * units_for_clusters(schedule.splits, arch) &&
+         part_bytes <= shape.mma_a.bytes() + shape.mma_b.bytes();
 }
 
 // Only a narrow kernel has room to start beside the one before it. More steps than memory can bring
@@ -169,9 +167,9 @@ bool can_join(const GemmProblem& problem, const HopperPlan& plan, int per_unit, 
 int early_steps_of(const GemmProblem& problem, const HopperPlan& plan) {
   const HopperShape& shape = plan.shape;
   const bool fetches = shape.narrow && shape.source == LeftSource::kBoxes &&
-                       !problem.left.by_lines() && !problem.is_grouped() &&
+                       !problem.mma_a.mn_major() && !problem.is_grouped() &&
                        !plan.has(Role::kFinish) && !plan.has(Role::kPrepareA) &&
-                       plan.schedule.pieces() * shape.cluster <= plan.main().grid.x;
+                       plan.schedule.work_tiles() * shape.cluster <= plan.main().grid.x;
   return fetches ? 2 : 0;
 }
 
@@ -181,8 +179,8 @@ class Search {
       : arch_(arch), chooser_(chooser), best_(best) {}
 
   // `problem` is as the loop would see it.
-  void consider(const GemmProblem& problem, bool swapped) {
-    const int widest = lesser(round_up(problem.columns, HopperTile::kWidthStep), HopperTile::kWide);
+  void consider(const GemmProblem& problem, bool swap_ab) {
+    const int widest = min(round_up(problem.n, HopperTile::kWidthStep), HopperTile::kWide);
     for (const LeftSource source :
          {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit, LeftSource::kShifted}) {
       if (!can_run(problem, source)) continue;
@@ -190,52 +188,52 @@ class Search {
       for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
         // One group is often many times the mean, and each further tile of it reads its weight
         // again.
-        if (problem.ragged == Ragged::kColumns && width < lesser(widest, 32)) break;
+        if (problem.ragged == Ragged::kN && width < min(widest, 32)) break;
         // A group's tiles fit themselves to it, so only the rings depend on the width.
-        if (problem.ragged == Ragged::kColumns && width != widest &&
+        if (problem.ragged == Ragged::kN && width != widest &&
             !std::has_single_bit(static_cast<unsigned>(width)))
           continue;
         const BlockScales scales = block_scales_of(problem, width);
         if (width > promoted_loops(problem, scales, false).widest()) continue;
-        for (int cluster = problem.rows > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
-          consider_splits(problem, swapped, {source, width, cluster, 1, false});
+        for (int cluster = problem.m > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
+          consider_splits(problem, swap_ab, {source, width, cluster, 1, false});
           if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling) continue;
           // That kernel scales sums where the wide one scales weights, so their last bits differ.
-          if (source == LeftSource::kFourBit && !problem.left.by_lines() &&
-              problem.wishes.batch_invariant)
+          if (source == LeftSource::kFourBit && !problem.mma_a.mn_major() &&
+              problem.options.batch_invariant)
             continue;
           for (const int per_unit : {1, 2})
-            consider_splits(problem, swapped, {source, width, cluster, per_unit, true});
+            consider_splits(problem, swap_ab, {source, width, cluster, per_unit, true});
         }
       }
     }
   }
 
  private:
-  void consider_splits(const GemmProblem& problem, bool swapped, const Choice& choice) {
+  void consider_splits(const GemmProblem& problem, bool swap_ab, const Choice& choice) {
     constexpr int kBandColumns = 2048;  // about as wide as a wave of tiles is then tall
-    constexpr int kLeastSplitDepth = FourBitSlot::kSteps * HopperTile::kDepth;
+    constexpr int kMinKPerSplit = FourBitSlot::kSteps * HopperTile::kDepth;
     const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
     const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kRows, choice.width);
-    if (tiles > kMaxProductExtent || workers == 0) return;
+    if (tiles > kMaxExtent || workers == 0) return;
     HopperPlan plan;
-    plan.swapped = swapped;
+    plan.swap_ab = swap_ab;
     plan.schedule = whole_tiles(problem, choice.cluster * HopperTile::kRows, choice.width);
-    plan.schedule.band = kBandColumns / choice.width;
+    plan.schedule.raster_group = kBandColumns / choice.width;
     plan.schedule.granule = HopperTile::kWidthStep;
     plan.shape = shape_for(problem, choice, plan.schedule, arch_);
     if (plan.shape.bytes() > room_for(plan.shape, arch_)) return;
     offer(problem, plan, workers);
 
     const auto last_wave = static_cast<int>(tiles % workers);
-    if (problem.is_grouped() || problem.wishes.batch_invariant || last_wave == 0) return;
-    const auto most_parts = static_cast<int>(
-        lesser(kMostPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
-    for (int splits = 2; splits <= lesser(problem.depth / kLeastSplitDepth, most_parts / last_wave);
+    if (problem.is_grouped() || problem.options.batch_invariant || last_wave == 0) return;
+    const auto most_parts =
+        static_cast<int>(min(kMostPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
+    for (int splits = 2; splits <= min(problem.k / kMinKPerSplit, most_parts / last_wave);
          ++splits) {
       HopperPlan split = plan;
-      split_last_tiles(split.schedule, last_wave, splits, problem.depth,
-                       problem.is_4_bit() ? kLeastSplitDepth : 1 << plan.shape.step_shift);
+      split_last_tiles(split.schedule, last_wave, splits, problem.k,
+                       problem.is_4_bit() ? kMinKPerSplit : 1 << plan.shape.step_shift);
       if (split.schedule.splits != splits) continue;
       offer(problem, split, workers);
       split.shape.joins = true;
@@ -256,22 +254,21 @@ class Search {
     if (per_unit == 1 && most_workers * shape.cluster > arch_.compute_units) return;
     plan.add(Role::kMain, launch);
     if (!shape.joins) add_reduction(plan);
-    add_copies(plan, problem, shape.source == LeftSource::kBoxes && !problem.left.aligned,
-               !problem.right.aligned);
+    add_copies(plan, problem, shape.source == LeftSource::kBoxes && !problem.mma_a.aligned,
+               !problem.mma_b.aligned);
     // One more map leaves room to align the rest.
     if (problem.list) plan.reserve(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
     shape.early_steps = early_steps_of(problem, plan);
     const double time = hopper_microseconds(problem, plan, arch_);
     // Tiles of one depth are alike enough, and dealing takes most of a microsecond for each group.
-    shape.balances = (problem.ragged == Ragged::kDepth || problem.list) && time > problem.batches &&
+    shape.balances = (problem.ragged == Ragged::kK || problem.list) && time > problem.batches &&
                      launch.grid.x <= HopperShape::kMostBalanced;
-    const CallerTile tile =
-        caller_tile(problem, plan.swapped, schedule.tile_rows, schedule.tile_columns);
+    const CallerTile tile = caller_tile(problem, plan.swap_ab, schedule.tile_m, schedule.tile_n);
     if (chooser_.prefers(launch.kernel,
                          {{"tile_m", tile.m},
                           {"tile_n", tile.n},
                           {"tile_k", 1 << shape.step_shift},
-                          {"swapped", tile.swapped},
+                          {"swapped", tile.swap_ab},
                           {"splits", schedule.splits},
                           {"per_unit", per_unit},
                           {"joined", shape.joins ? 1 : 0}},
@@ -290,14 +287,14 @@ class Search {
 
 // Where memory is the limit promoting is no slower, so `fast_accum` would only lose accuracy.
 bool promotes(const GemmProblem& problem) {
-  const bool few_lines = lesser(problem.rows, problem.columns) <= HopperTile::kNarrow &&
-                         !problem.wishes.batch_invariant;
+  const bool few_lines =
+      min(problem.m, problem.n) <= HopperTile::kNarrow && !problem.options.batch_invariant;
   return problem.scale_kind == ScaleKind::kBlocks ||
-         (is_ocp_fp8(problem.left.type) && (!problem.wishes.fast_accum || few_lines));
+         (is_ocp_fp8(problem.mma_a.type) && (!problem.options.fast_accum || few_lines));
 }
 
 PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow) {
-  return {scales, narrow, problem.left.type == ElementType::kInt8};
+  return {scales, narrow, problem.mma_a.type == ElementType::kInt8};
 }
 
 std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
@@ -321,12 +318,12 @@ int units_for_clusters(int size, const Arch& arch) {
 
 int left_slot_steps(const GemmProblem& problem, const HopperShape& shape) {
   if (shape.source == LeftSource::kRealigned)
-    return RealignedSlot{problem.left.by_lines(), shape.narrow}.steps();
+    return RealignedSlot{problem.mma_a.mn_major(), shape.narrow}.steps();
   return shape.decodes() ? FourBitSlot::kSteps : 1;
 }
 
 bool shifts_weight(const GemmProblem& problem, const Arch& arch) {
-  const int stored_row = problem.left.by_lines() ? problem.rows : problem.depth;
+  const int stored_row = problem.mma_a.mn_major() ? problem.m : problem.k;
   return is_for_hopper(problem, arch) && can_run(problem, LeftSource::kShifted) &&
          stored_row < kMostShiftedRow;
 }
@@ -338,10 +335,10 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
                           {"cluster", shape.cluster},
                           {"per_unit", ceil_div(plan.main().grid.x, arch.compute_units)},
                           {"joined", shape.joins ? 1 : 0},
-                          {"stages", shape.right.slots},
-                          {"left_stages", shape.left.slots}});
+                          {"stages", shape.mma_b.slots},
+                          {"left_stages", shape.mma_a.slots}});
   text.reasons.push_back(concat("wgmma with tiles of ", HopperTile::kRows, " x ",
-                                plan.schedule.tile_columns,
+                                plan.schedule.tile_n,
                                 shape.cluster > 1 ? ", in pairs that share one operand," : "",
                                 " has the least estimated time"));
   if (shape.source == LeftSource::kRealigned)

@@ -35,18 +35,18 @@ struct Spot {
 
 // A fragment is the lines that one matrix instruction takes, over one slice of the depth.
 struct FragmentShape {
-  Family family;
+  Target target;
   int lines = 16;
   int k_width = 8;  // on AMD, the neighbours in depth that a lane holds
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const { return is_cdna(family) ? 64 : 32; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const { return target.wave_size; }
 
   // Of one lane. On RDNA3 the two halves of the wave hold the same.
   [[nodiscard]] WF_HOST_DEVICE constexpr int elements() const {
-    return family == Family::kRdna3 ? 16 : 8;
+    return target.repeats_operands() ? 16 : 8;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int lanes_per_line() const {
-    return family == Family::kRdna3 ? 1 : lanes() / lines;
+    return target.repeats_operands() ? 1 : lanes() / lines;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int depth() const { return elements() * lanes_per_line(); }
 
@@ -68,7 +68,7 @@ struct OperandTile {
   int waves;    // that share the lines
   int threads;  // of the workgroup
   int stages;
-  bool by_lines;  // lines are neighbours in memory, so each run has one depth
+  bool mn_major;  // lines are neighbours in memory, so each run has one depth
   bool is_right;
   Feed feed;
   SharedPolicy policy;
@@ -84,25 +84,25 @@ struct OperandTile {
   [[nodiscard]] WF_HOST_DEVICE constexpr int vectors() const { return layout().slots() / threads; }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr SharedTile layout() const {
-    const SharedTile plain = {by_lines ? depth : lines, (by_lines ? lines : depth) / kVectorLength};
-    const bool pads = fragment.family == Family::kCdna4 && feed == Feed::kCopied &&
+    const SharedTile plain = {mn_major ? depth : lines, (mn_major ? lines : depth) / kVectorLength};
+    const bool pads = fragment.target.copies_by_wave && feed == Feed::kCopied &&
                       plain.bytes() >= kLeastPaddedBytes && policy != SharedPolicy::kSwizzled;
     return pads ? padded(plain) : swizzled(plain);
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr Spot spot_of(VectorPlace place) const {
     const int element = place.vector * kVectorLength;
-    return by_lines ? Spot{element, place.run} : Spot{place.run, element};
+    return mn_major ? Spot{element, place.run} : Spot{place.run, element};
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int offset(Spot spot) const {
-    return by_lines ? layout().offset(spot.depth, spot.line * kElementBytes)
+    return mn_major ? layout().offset(spot.depth, spot.line * kElementBytes)
                     : layout().offset(spot.line, spot.depth * kElementBytes);
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr Reader reader() const {
-    if (fragment.family == Family::kNvidia) return Reader::kMatrices;
-    if (!by_lines) return Reader::kAlongDepth;
-    return fragment.family == Family::kCdna4 ? Reader::kTransposing : Reader::kAcrossFragments;
+    if (fragment.target.has_mma()) return Reader::kMatrices;
+    if (!mn_major) return Reader::kAlongDepth;
+    return fragment.target.has_transposing_read ? Reader::kTransposing : Reader::kAcrossFragments;
   }
 
   // Of one wave.
@@ -130,8 +130,8 @@ struct OperandTile {
     if (reader() == Reader::kMatrices) {
       // The four matrices come in the order of mma.sync's registers.
       const unsigned matrix = is_right ? exchange_bits(lane / 8, 0, 1) : lane / 8;
-      index = matrix % 2 * 8 + (by_lines ? 0 : lane % 8);
-      deep = matrix / 2 * 8 + (by_lines ? lane % 8 : 0);
+      index = matrix % 2 * 8 + (mn_major ? 0 : lane % 8);
+      deep = matrix / 2 * 8 + (mn_major ? lane % 8 : 0);
     } else if (reader() == Reader::kTransposing) {
       index = index / 16 * 16 + lane % 4 * 4;
       deep += lane % 16 / 4;
@@ -151,12 +151,12 @@ struct OperandTile {
   [[nodiscard]] WF_HOST_DEVICE constexpr SharedTile padded(SharedTile tile) const {
     const bool small = fragment.lines == 16;
     const bool wide = fragment.k_width == 8;
-    tile.padding = by_lines ? fragment.lines * kElementBytes : read_bytes() * (small ? 2 : 1);
+    tile.padding = mn_major ? fragment.lines * kElementBytes : read_bytes() * (small ? 2 : 1);
     tile.reordered = policy != SharedPolicy::kPaddedAlone;
-    if (by_lines && small && wide) {  // a phase has runs 0 to 3 and 8 to 11
+    if (mn_major && small && wide) {  // a phase has runs 0 to 3 and 8 to 11
       tile.exchanged_bit = 2;
       tile.exchanged_with = 3;
-    } else if (!by_lines && !small && wide) {  // runs 16 apart must start on the same bank
+    } else if (!mn_major && !small && wide) {  // runs 16 apart must start on the same bank
       tile.exchanged_bit = 4;
       tile.exchanged_with = 6;
     }

@@ -23,10 +23,10 @@ constexpr Instance<TypedVariant> kInstances[] = {
 // A copy keeps its contiguous axis, or gets the depth as that.
 
 // No copy can stand in for a list's operands or a 4-bit weight. Checked kernels gather those.
-bool copies_left(const GemmProblem& problem, LeftOperand left) {
-  return !problem.left.aligned && !problem.list && left == LeftOperand::kAligned;
+bool copies_a(const GemmProblem& problem, LeftOperand mma_a) {
+  return !problem.mma_a.aligned && !problem.list && mma_a == LeftOperand::kAligned;
 }
-bool copies_right(const GemmProblem& problem) { return !problem.right.aligned && !problem.list; }
+bool copies_b(const GemmProblem& problem) { return !problem.mma_b.aligned && !problem.list; }
 
 // The axes, as the loop sees them, that are not known to be whole tiles.
 struct Edges {
@@ -36,67 +36,65 @@ struct Edges {
 };
 
 Edges edges_of(const GemmProblem& problem, const PortableShape& shape) {
-  return {problem.row_divisor() % kPortableRows != 0, problem.column_divisor() % shape.columns != 0,
-          problem.depth_divisor() % shape.depth != 0};
+  return {problem.m_divisor() % kPortableRows != 0, problem.n_divisor() % shape.columns != 0,
+          problem.k_divisor() % shape.depth != 0};
 }
 
 bool gathers(const GemmProblem& problem) {
-  return (!problem.left.aligned && (problem.list || problem.is_4_bit())) ||
-         (!problem.right.aligned && problem.list);
+  return (!problem.mma_a.aligned && (problem.list || problem.is_4_bit())) ||
+         (!problem.mma_b.aligned && problem.list);
 }
 
 bool takes(const GemmProblem& problem, const PortableShape& shape) {
   const PortableVariant& variant = shape.variant;
   const Edges edges = edges_of(problem, shape);
-  const bool needs_checks =
-      edges.rows || edges.columns || edges.depth || problem.wishes.always_check || gathers(problem);
-  const bool could_realign =
-      !problem.left.aligned && problem.left.contiguous != Contiguous::kNeither;
+  const bool needs_checks = edges.rows || edges.columns || edges.depth ||
+                            problem.options.always_check || gathers(problem);
+  const bool could_realign = !problem.mma_a.aligned && problem.mma_a.major != Major::kNeither;
   // A ragged axis goes where short tiles skip arithmetic, unless the other one is narrow.
-  if (problem.ragged == Ragged::kRows && !variant.skips_rows() && !problem.is_4_bit() &&
-      problem.columns > kNarrowColumns)
+  if (problem.ragged == Ragged::kM && !variant.skips_rows() && !problem.is_4_bit() &&
+      problem.n > kNarrowColumns)
     return false;
-  return variant.left_by_lines == problem.left.by_lines() &&
-         variant.right_by_lines == problem.right.by_lines() &&
-         (variant.left == LeftOperand::kFourBit) == problem.is_4_bit() &&
-         (variant.left != LeftOperand::kUnaligned || could_realign) &&
+  return variant.a_mn_major == problem.mma_a.mn_major() &&
+         variant.b_mn_major == problem.mma_b.mn_major() &&
+         (variant.mma_a == LeftOperand::kFourBit) == problem.is_4_bit() &&
+         (variant.mma_a != LeftOperand::kUnaligned || could_realign) &&
          (variant.checked || !needs_checks);
 }
 
 struct Choice {
   const char* kernel{};
   PortableVariant variant{};
-  bool swapped = false;
+  bool swap_ab = false;
   PortableEstimate estimate = {.us = std::numeric_limits<double>::infinity()};
 };
 
 // Of equal estimates the first wins: the operands as they are, and the kernel without checks.
 Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   Choice best;
-  for (const bool swapped : {false, true}) {
-    if (swapped && problem.is_4_bit()) break;
-    const GemmProblem seen = swapped ? problem.transposed() : problem;
+  for (const bool swap_ab : {false, true}) {
+    if (swap_ab && problem.is_4_bit()) break;
+    const GemmProblem seen = swap_ab ? problem.transposed() : problem;
     for (const auto& [kernel, typed] : kInstances) {
       const PortableVariant& variant = typed.form;
       if (typed.type != problem.type) continue;
-      const PortableShape shape = portable_shape(arch.family, variant);
+      const PortableShape shape = portable_shape(arch.target, variant);
       if (!takes(seen, shape) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
         continue;
       double copies_us = 0;
-      if (copies_left(seen, variant.left))
-        copies_us += copy_us(copy_bytes(seen.left, seen.rows, seen.depth), arch);
-      if (copies_right(seen))
-        copies_us += copy_us(copy_bytes(seen.right, seen.columns, seen.depth), arch);
-      const CallerTile tile = caller_tile(problem, swapped, kPortableRows, shape.columns);
+      if (copies_a(seen, variant.mma_a))
+        copies_us += copy_us(copy_bytes(seen.mma_a, seen.m, seen.k), arch);
+      if (copies_b(seen)) copies_us += copy_us(copy_bytes(seen.mma_b, seen.n, seen.k), arch);
+      const CallerTile tile = caller_tile(problem, swap_ab, kPortableRows, shape.columns);
       for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
         if (chooser.prefers(kernel,
                             {{"tile_m", tile.m},
                              {"tile_n", tile.n},
                              {"tile_k", shape.depth},
-                             {"swapped", tile.swapped},
+                             {"swapped", tile.swap_ab},
                              {"splits", estimate.splits}},
                             estimate.us + copies_us))
-          best = {kernel, variant, swapped, estimate};
+          best = {kernel, variant, swap_ab, estimate};
       }
     }
   }
@@ -105,10 +103,10 @@ Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   return best;
 }
 
-std::string checks_reason(const GemmProblem& problem, const PortableShape& shape, bool swapped) {
+std::string checks_reason(const GemmProblem& problem, const PortableShape& shape, bool swap_ab) {
   if (!shape.variant.checked)
     return "every dimension is a whole number of tiles, so the kernel has no bounds checks";
-  if (problem.wishes.always_check) return "bounds checks are forced on in every tile";
+  if (problem.options.always_check) return "bounds checks are forced on in every tile";
   std::string text;
   const auto add = [&](bool has_edge, const char* axis, Ragged ragged, int size, int tile) {
     if (!has_edge) return;
@@ -121,9 +119,9 @@ std::string checks_reason(const GemmProblem& problem, const PortableShape& shape
     }
   };
   const Edges edges = edges_of(problem, shape);
-  add(edges.rows, swapped ? "N" : "M", Ragged::kRows, problem.rows, kPortableRows);
-  add(edges.columns, swapped ? "M" : "N", Ragged::kColumns, problem.columns, shape.columns);
-  add(edges.depth, "K", Ragged::kDepth, problem.depth, shape.depth);
+  add(edges.rows, swap_ab ? "N" : "M", Ragged::kM, problem.m, kPortableRows);
+  add(edges.columns, swap_ab ? "M" : "N", Ragged::kN, problem.n, shape.columns);
+  add(edges.depth, "K", Ragged::kK, problem.k, shape.depth);
   if (text.empty())
     return "only a kernel with bounds checks takes such operands, but its whole tiles skip them";
   return text + ", so the kernel has bounds checks, which only edge tiles take";
@@ -145,7 +143,7 @@ std::string layout_reason(const char* operand, const OperandTile& tile) {
 PortableShape portable_shape_of(std::string_view kernel, const Arch& arch) {
   for (const auto& instance : kInstances) {
     if (instance.kernel == kernel && arch.is_gpu())
-      return portable_shape(arch.family, instance.variant.form);
+      return portable_shape(arch.target, instance.variant.form);
   }
   refuse("kernel is '", kernel, "' on ", arch.name,
          ", but must be one of the portable GEMM's, such as gemm on sm_80 or gfx950 gets");
@@ -156,16 +154,16 @@ GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const Por
   GemmPlan plan;
   GemmSchedule& schedule = plan.schedule = whole_tiles(problem, tile.rows, tile.columns);
   // The tiles that share a cache at any time should cover a square of the output.
-  schedule.band = (arch.chiplets > 1 ? 1024 : 2048) / tile.columns;
+  schedule.raster_group = (arch.chiplets > 1 ? 1024 : 2048) / tile.columns;
   schedule.chiplets = arch.chiplets;
-  schedule.always_check = problem.wishes.always_check;
-  split_last_tiles(schedule, estimate.split_tiles, estimate.splits, problem.depth, tile.depth);
+  schedule.always_check = problem.options.always_check;
+  split_last_tiles(schedule, estimate.split_tiles, estimate.splits, problem.k, tile.depth);
 
   // Workgroups stride over the pieces. Those of a grouped product stay, and walk the groups once.
   const int64_t workgroups =
       problem.is_grouped()
-          ? lesser(problem.most_tiles(tile.rows, tile.columns), arch.compute_units * tile.resident)
-          : lesser<int64_t>(schedule.pieces(), arch.most_workgroups(tile.threads));
+          ? min(problem.most_tiles(tile.rows, tile.columns), arch.compute_units * tile.resident)
+          : min<int64_t>(schedule.work_tiles(), arch.most_workgroups(tile.threads));
   plan.add(Role::kMain,
            {kernel, {static_cast<int>(workgroups)}, {tile.threads}, tile.shared_bytes});
   add_reduction(plan);
@@ -174,34 +172,34 @@ GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const Por
 
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   const Choice choice = choose(problem, arch, chooser);
-  const GemmProblem seen = choice.swapped ? problem.transposed() : problem;
-  const PortableShape shape = portable_shape(arch.family, choice.variant);
+  const GemmProblem seen = choice.swap_ab ? problem.transposed() : problem;
+  const PortableShape shape = portable_shape(arch.target, choice.variant);
   GemmPlan plan =
       portable_plan(choice.kernel, seen, portable_tile(shape, arch), choice.estimate, arch);
-  plan.swapped = choice.swapped;
-  add_copies(plan, seen, copies_left(seen, shape.variant.left), copies_right(seen));
+  plan.swap_ab = choice.swap_ab;
+  add_copies(plan, seen, copies_a(seen, shape.variant.mma_a), copies_b(seen));
   return plan;
 }
 
 void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                            const Arch& arch) {
   const PortableShape shape = portable_shape_of(text.kernel, arch);
-  const bool swapped = plan.swapped != problem.is_4_bit();
-  const char* left = swapped ? "b" : "a";
-  const char* right = swapped ? "a" : "b";
+  const bool swap_ab = plan.swap_ab != problem.is_4_bit();
+  const char* mma_a = swap_ab ? "b" : "a";
+  const char* mma_b = swap_ab ? "a" : "b";
   text.parameters.insert(
       text.parameters.end(),
       {{"tile_k", shape.depth},
        {"stages", shape.stages},
        {"checked", shape.variant.checked ? 1 : 0},
-       {"padding_a", (swapped ? shape.right() : shape.left()).layout().padding},
-       {"padding_b", (swapped ? shape.left() : shape.right()).layout().padding}});
+       {"padding_a", (swap_ab ? shape.mma_b() : shape.mma_a()).layout().padding},
+       {"padding_b", (swap_ab ? shape.mma_a() : shape.mma_b()).layout().padding}});
   text.reasons.push_back(concat(
-      "tiles of ", kPortableRows, " lines of ", left, " by ", shape.columns, " of ", right,
+      "tiles of ", kPortableRows, " lines of ", mma_a, " by ", shape.columns, " of ", mma_b,
       plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
-  text.reasons.push_back(checks_reason(problem, shape, swapped));
-  if (shape.variant.left == LeftOperand::kUnaligned) {
-    text.reasons.push_back(concat(left,
+  text.reasons.push_back(checks_reason(problem, shape, swap_ab));
+  if (shape.variant.mma_a == LeftOperand::kUnaligned) {
+    text.reasons.push_back(concat(mma_a,
                                   " is not aligned to 16 bytes and a copy would cost more "
                                   "than the product, so the kernel realigns it"));
   } else if (gathers(problem)) {
@@ -211,9 +209,9 @@ void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const 
   }
   if (problem.is_4_bit())
     text.reasons.emplace_back("the weight is decoded on its way into shared memory");
-  if (arch.family == Family::kCdna4) {
-    text.reasons.push_back(layout_reason(left, shape.left()));
-    text.reasons.push_back(layout_reason(right, shape.right()));
+  if (arch.target.copies_by_wave && shape.mma_b().feed == Feed::kCopied) {
+    text.reasons.push_back(layout_reason(mma_a, shape.mma_a()));
+    text.reasons.push_back(layout_reason(mma_b, shape.mma_b()));
   }
   if (arch.chiplets > 1) {
     text.reasons.push_back(concat("workgroups are renumbered, so that each of the ", arch.chiplets,

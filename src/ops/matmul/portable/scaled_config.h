@@ -1,4 +1,4 @@
-// The tiles of the scaled main loop on each family, the order of its step, and its shared memory.
+// The tiles of the scaled main loop on each target, the order of its step, and its shared memory.
 //
 // The weight is the left operand, so its lines are a tile's rows. The columns are called tokens.
 #pragma once
@@ -11,7 +11,7 @@
 
 namespace wavefit {
 
-// What tells one compiled kernel from another, on any family.
+// What tells one compiled kernel from another, on any target.
 struct ScaledVariant {
   static constexpr int kUsualPreload = -1;
 
@@ -26,7 +26,7 @@ struct ScaledShape {
   static constexpr int kPieceBytes = preshuffle::kPieceBytes;
 
   ScaledVariant variant;
-  Family family;
+  Target target;
   int waves;       // each has rows of its own, and all of the tokens
   int wave_rows;   // of one wave
   int step_bytes;  // of one line
@@ -36,7 +36,7 @@ struct ScaledShape {
   int dsrd_preload = 0;
   int dvmem_preload = 0;
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const { return is_cdna(family) ? 64 : 32; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const { return target.wave_size; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int threads() const { return waves * lanes(); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int rows() const { return waves * wave_rows; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int element_bytes() const { return size_of(variant.type); }
@@ -45,7 +45,7 @@ struct ScaledShape {
 
   // FP8 becomes fp16 where no instruction takes it, and each piece then fills two vectors.
   [[nodiscard]] WF_HOST_DEVICE constexpr bool widens() const {
-    return is_fp8(variant.type) && (family == Family::kNvidia || family == Family::kRdna3);
+    return is_fp8(variant.type) && target.k_fp8 == 0;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int planes() const { return widens() ? 2 : 1; }
 
@@ -53,27 +53,27 @@ struct ScaledShape {
   // operands come that way, so their depths are in the same order.
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int access_lines() const {
-    return family == Family::kNvidia ? 8 : 16;
+    return target.has_mma() ? 8 : 16;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int access_pieces() const {
-    return family == Family::kRdna3 ? 1 : lanes() / access_lines();
+    return target.repeats_operands() ? 1 : lanes() / access_lines();
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int line_of(unsigned lane) const {
-    return static_cast<int>(family == Family::kNvidia ? lane / 4 : lane % 16);
+    return static_cast<int>(target.has_mma() ? lane / 4 : lane % 16);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int piece_of(unsigned lane) const {
-    return static_cast<int>(family == Family::kNvidia ? lane % 4 : lane / 16 % access_pieces());
+    return static_cast<int>(target.has_mma() ? lane % 4 : lane / 16 % access_pieces());
   }
 
   // The row that a line of an instruction gets. On RDNA3 this makes a lane's sums neighbours.
   [[nodiscard]] WF_HOST_DEVICE constexpr int row_for(int line) const {
-    return family == Family::kRdna3 ? line % 2 * 8 + line / 2 : line;
+    return target.repeats_operands() ? line % 2 * 8 + line / 2 : line;
   }
 
   // A slice is the least depth that fills whole accesses and whole instructions.
   [[nodiscard]] WF_HOST_DEVICE constexpr int slice_accesses() const {
-    if (family == Family::kCdna4) return is_fp8(variant.type) ? 2 : 1;
-    return family == Family::kRdna3 ? element_bytes() : 1;
+    const int bytes = matrix_k(target, variant.type) * element_bytes();
+    return max(bytes / (access_pieces() * kPieceBytes), 1);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int slices() const {
     return pieces() / (access_pieces() * slice_accesses());
@@ -99,8 +99,8 @@ struct ScaledShape {
   // The padding keeps each phase of a read off its own banks.
   [[nodiscard]] WF_HOST_DEVICE constexpr int token_pitch() const {
     const int bytes = planes() * step_bytes;
-    if (family == Family::kNvidia) return bytes | 64;
-    return bytes + (is_cdna(family) ? 32 : 16);
+    if (target.has_mma()) return bytes | 64;
+    return bytes + lanes() / 2;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int block_scales() const {
     return variant.tokens * token_pitch();
@@ -109,11 +109,11 @@ struct ScaledShape {
     return block_scales() + (variant.has_blocks ? 4 * threads() : 0);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int staged_tokens() const {
-    return lesser(variant.tokens, 32);
+    return min(variant.tokens, 32);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int staged_pitch() const { return 4 * rows() + 16; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int parked_tile() const {
-    return greater(2 * buffer_bytes(), staged_tokens() * staged_pitch());
+    return max(2 * buffer_bytes(), staged_tokens() * staged_pitch());
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int row_scales() const {
     return parked_tile() + kParkedTileBytes;
@@ -128,25 +128,25 @@ struct ScaledShape {
 
   // The workgroups that a compute unit's registers hold.
   [[nodiscard]] WF_HOST_DEVICE constexpr int least_resident() const {
-    return is_rdna(family) || waves == 4 ? 2 : 1;
+    return target.has_few_registers || waves == 4 ? 2 : 1;
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr bool is_built() const {
-    if (variant.preload != ScaledVariant::kUsualPreload) return family == Family::kCdna4;
+    if (variant.preload != ScaledVariant::kUsualPreload) return target.has_preload_table;
     // The tallest tile lacks the registers or the shared memory for widened operands.
     return variant.tokens <= 64 || !widens();
   }
 };
 
 // Steps are as deep as the registers allow, since a step is all that a workgroup has in flight.
-WF_HOST_DEVICE constexpr ScaledShape scaled_shape(Family family, ScaledVariant variant) {
+WF_HOST_DEVICE constexpr ScaledShape scaled_shape(const Target& target, ScaledVariant variant) {
   const int tokens = variant.tokens;
   ScaledShape shape = {.variant = variant,
-                       .family = family,
+                       .target = target,
                        .waves = tokens > 64 ? 8 : 4,
                        .wave_rows = 32,
                        .step_bytes = 128};
-  if (family == Family::kCdna4) {
+  if (target.has_preload_table) {
     // These are tiles that have published preloads.
     if (tokens < 32)
       shape.step_bytes = 256 * shape.element_bytes();
@@ -156,16 +156,16 @@ WF_HOST_DEVICE constexpr ScaledShape scaled_shape(Family family, ScaledVariant v
         variant.preload == ScaledVariant::kUsualPreload ? 4 : variant.preload;
     return shape;
   }
-  if (family == Family::kCdna3 && tokens < 64) shape.step_bytes = 256;
+  if (target.unit == MatrixUnit::kMfma && tokens < 64) shape.step_bytes = 256;
   // With block scales a wave holds its rows of a whole block, and two more fragments of sums.
-  if (is_rdna(family) || (family == Family::kNvidia && variant.has_blocks)) {
+  if (target.has_few_registers || (target.has_mma() && variant.has_blocks)) {
     shape.waves = tokens < 32 ? 4 : 8;
     shape.wave_rows = 16;
-  } else if (family == Family::kNvidia && tokens > 64) {
+  } else if (target.has_mma() && tokens > 64) {
     shape.step_bytes = 64;
   }
   // gfx942's taller tiles send for the tokens first, and for the weight among their arithmetic.
-  const bool spreads = family == Family::kCdna3 && tokens >= 64;
+  const bool spreads = target.unit == MatrixUnit::kMfma && tokens >= 64;
   shape.dsrd_preload = 2;
   shape.dvmem_preload = spreads ? shape.token_loads() : shape.loads();
   return shape;

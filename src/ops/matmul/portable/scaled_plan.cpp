@@ -34,17 +34,17 @@ MatrixType matrix_type(ElementType type) {
 }
 
 bool takes(const GemmProblem& problem, const ScaledVariant& variant) {
-  return type_of_a(variant.type) == matrix_type(problem.left.type) &&
-         type_of_b(variant.type) == matrix_type(problem.right.type) &&
+  return type_of_a(variant.type) == matrix_type(problem.mma_a.type) &&
+         type_of_b(variant.type) == matrix_type(problem.mma_b.type) &&
          variant.has_blocks == (problem.scale_kind == ScaleKind::kBlocks);
 }
 
 // The loop reads both operands along the depth.
 GemmProblem as_the_loop_sees(const GemmProblem& problem) {
   GemmProblem seen = problem.transposed();
-  if (seen.right.by_lines()) {
-    seen.right.contiguous = Contiguous::kNeither;
-    seen.right.aligned = false;
+  if (seen.mma_b.mn_major()) {
+    seen.mma_b.major = Major::kNeither;
+    seen.mma_b.aligned = false;
   }
   return seen;
 }
@@ -56,7 +56,7 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
   const GemmProblem seen = as_the_loop_sees(problem);
   GemmPlan plan;
   for (const auto& [kernel, variant] : kInstances) {
-    const ScaledShape shape = scaled_shape(arch.family, variant);
+    const ScaledShape shape = scaled_shape(arch.target, variant);
     if (!takes(seen, variant) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
       continue;
     for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
@@ -73,8 +73,8 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
   }
   if (!plan.has(Role::kMain))
     fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
-  plan.swapped = true;
-  add_copies(plan, seen, !seen.left.aligned, !seen.right.aligned);
+  plan.swap_ab = true;
+  add_copies(plan, seen, !seen.mma_a.aligned, !seen.mma_b.aligned);
   return plan;
 }
 
@@ -84,7 +84,7 @@ void require_built_preloads(const TuningRow& row, const Arch& arch) {
   if (std::ranges::none_of(settings, is_preload)) return;
   std::set<std::string> built;
   for (const auto& [kernel, variant] : kInstances) {
-    const ScaledShape shape = scaled_shape(arch.family, variant);
+    const ScaledShape shape = scaled_shape(arch.target, variant);
     const auto has_type = [&](int type) {
       const auto element = static_cast<ElementType>(type);
       return row.key.dtype == name_of(element) && matrix_type(element) == type_of_b(variant.type);
@@ -112,7 +112,7 @@ void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const Ge
                          const Arch& arch) {
   const auto& instance =
       *std::ranges::find(kInstances, text.kernel, &Instance<ScaledVariant>::kernel);
-  const ScaledShape shape = scaled_shape(arch.family, instance.variant);
+  const ScaledShape shape = scaled_shape(arch.target, instance.variant);
   text.parameters.insert(text.parameters.end(), {{"tile_k", shape.depth()},
                                                  {"dsrd_preload", shape.dsrd_preload},
                                                  {"dvmem_preload", shape.dvmem_preload}});
@@ -120,7 +120,7 @@ void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const Ge
       "tiles of ", shape.variant.tokens, " rows of a by ", shape.rows(), " of the weight",
       plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
   text.reasons.push_back(
-      concat("the ", problem.left.preshuffled ? "preshuffled" : "plain",
+      concat("the ", problem.mma_a.preshuffled ? "preshuffled" : "plain",
              " weight goes straight into registers, and a through shared memory"));
   if (shape.widens())
     text.reasons.emplace_back("no FP8 instruction is built for this target, so both become fp16");

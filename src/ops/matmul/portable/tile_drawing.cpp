@@ -13,14 +13,14 @@ constexpr int kMostLines = 16;
 template <class T>
 std::string cell(const T& value, size_t width) {
   const std::string text = concat(value);
-  return std::string(width - lesser(text.size(), width - 1), ' ') + text;
+  return std::string(width - min(text.size(), width - 1), ' ') + text;
 }
 
 std::string draw_chunks(const SharedTile& layout, int banks) {
   constexpr int kSlots = SharedTile::kChunkSlots;
   std::string text = concat("  padded: each direct copy fills 1024 bytes, and ", layout.padding,
                             " bytes follow it\n    byte  bank  rows\n");
-  for (int first = 0; first < lesser(layout.slots(), kMostLines * kSlots); first += kSlots) {
+  for (int first = 0; first < min(layout.slots(), kMostLines * kSlots); first += kSlots) {
     const int offset = layout.slot_offset(first);
     text += cell(offset, 8) + cell(offset / 4 % banks, 6) + " ";
     for (int slot = first; slot < first + kSlots; slot += layout.vectors)
@@ -72,10 +72,10 @@ std::string draw_banks(const OperandTile& tile, const Phases& phases) {
 
 std::string draw_tile(const char* operand, const OperandTile& tile) {
   const SharedTile layout = tile.layout();
-  const Phases phases = read_phases(tile.fragment.family, tile.read_bytes());
+  const Phases phases = read_phases(tile.fragment.target, tile.read_bytes());
   return concat(
       operand, ": ", layout.runs, " rows of ", 16 * layout.vectors, " bytes, ",
-      tile.by_lines ? "transposed" : "K-contiguous", ", in ", tile.buffers(), " buffers of ",
+      tile.mn_major ? "transposed" : "K-contiguous", ", in ", tile.buffers(), " buffers of ",
       layout.bytes(), " bytes\n",
       layout.padding > 0 ? draw_chunks(layout, phases.banks) : draw_swizzle(layout, phases.banks),
       draw_banks(tile, phases));

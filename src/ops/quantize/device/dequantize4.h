@@ -1,9 +1,8 @@
 // Expands a 4-bit weight to a contiguous tensor.
 #pragma once
 
+#include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
-#include "ops/common/device/nibbles.h"
-#include "ops/common/device/scales.h"
 #include "ops/common/tiles.h"
 #include "ops/quantize/params.h"
 
@@ -19,7 +18,7 @@ class Dequantize4 {
 
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
-    const NibbleTable table(p.codebook, base);
+    const CodeTable table(p.codebook, base);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
     const int64_t tile = int64_t{isa::workgroup_x()} * kTileElements;
@@ -38,9 +37,9 @@ class Dequantize4 {
   using Packed = std::conditional_t<kElements == 8, uint32_t, uint16_t>;
 
   template <bool Wide>
-  WF_DEVICE static void expand(const Params& p, int64_t tile, const NibbleTable& table, int base) {
+  WF_DEVICE static void expand(const Params& p, int64_t tile, const CodeTable& table, int base) {
     const int length =
-        Wide ? kTileElements : static_cast<int>(lesser(p.weight.count - tile, kTileElements));
+        Wide ? kTileElements : static_cast<int>(min(p.weight.count - tile, kTileElements));
     const auto first = [](int vector) {
       return (vector * kMaxThreads + isa::thread_x()) * kElements;
     };
@@ -51,21 +50,21 @@ class Dequantize4 {
       packed[v] =
           Wide ? isa::load<Packed>(source) : gather_word(source, (length - first(v) + 1) / 2);
     }
-    StoredScale stored[kVectors];
-    load_scales(stored, p.weight, [&](int v) {
+    GroupScales::Stored stored[kVectors];
+    GroupScales::load(stored, p.weight, [&](int v) {
       return static_cast<uint32_t>(tile >> kChunkShift) +
-             (lesser(first(v), length - 1) >> kChunkShift);
+             (min(first(v), length - 1) >> kChunkShift);
     });
-    const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
+    const Dequant dequant(table, p.weight, base);
     isa::barrier();
     float scales[kVectors];
-    decode(scales, stored);
+    dequant.scales(scales, stored);
 
     WF_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       float values[kElements];
       WF_UNROLL
-      for (int i = 0; i < kElements; ++i) values[i] = table.decode(packed[v], i) * scales[v];
+      for (int i = 0; i < kElements; ++i) values[i] = dequant.value(packed[v], i, scales[v]);
       T* target = static_cast<T*>(p.dense) + tile + first(v);
       if constexpr (Wide) {
         isa::store(target, round_vector<T>(values));

@@ -39,7 +39,7 @@ struct NestScales {
     const int scratch = code + 4 * kNestedCodeSize;
     sum = workgroup_sum<NestScalesTile::kWarps>(sum, scratch);
     finite = workgroup_sum<NestScalesTile::kWarps>(finite, scratch + 8 * NestScalesTile::kWarps);
-    const auto mean = static_cast<float>(sum / greater(finite, 1.0));
+    const auto mean = static_cast<float>(sum / max(finite, 1.0));
     const bool has_nan = finite < static_cast<double>(blocks);
     if (isa::workgroup_x() == 0) {
       const bool is_nan = has_nan && thread == kNanNestedCode;
@@ -59,7 +59,7 @@ struct NestScales {
 
   // A lane has every 32nd scale of its group. This many blocks are left from its first.
   WF_DEVICE static int blocks_left(const Params& p, int64_t group) {
-    return static_cast<int>(clamped(p.weight.blocks() - first_block(group), 0, kNestedBlocks));
+    return static_cast<int>(clamp(p.weight.blocks() - first_block(group), 0, kNestedBlocks));
   }
 
   WF_DEVICE static int64_t first_block(int64_t group) {
@@ -84,7 +84,7 @@ struct NestScales {
     WF_UNROLL
     for (int i = 0; i < kLaneScales; ++i) {
       centred[i] = i * kWarpSize < left && is_finite(exact[i]) ? exact[i] - mean : 0.0F;
-      largest = greater(largest, magnitude_bits(centred[i]));
+      largest = max(largest, magnitude_bits(centred[i]));
     }
     const auto absmax = bit_cast<float>(warp_max(largest));
     if (isa::thread_x() % kWarpSize == 0) isa::store(p.weight.nested_absmax + group, absmax);

@@ -86,7 +86,7 @@ class Quantize4 {
     Elements elements = {};
     if (first >= p.weight.count) return elements;
     const T* source = static_cast<const T*>(p.dense) + first;
-    const int length = static_cast<int>(lesser(p.weight.count - first, kElements));
+    const int length = static_cast<int>(min(p.weight.count - first, kElements));
     if (length == kElements && is_aligned(p.dense, 16)) return isa::load<Elements>(source);
     WF_UNROLL
     for (int i = 0; i < kElements; i += kVectorElements<T>) {
@@ -99,7 +99,7 @@ class Quantize4 {
                                       int scratch) {
     uint32_t largest = 0;
     WF_UNROLL
-    for (const float value : values) largest = greater(largest, magnitude_bits(value));
+    for (const float value : values) largest = max(largest, magnitude_bits(value));
     largest = warp_max(largest, block_threads);
     if (block_threads > kWarpSize) {
       const int lane = isa::thread_x() % kWarpSize;

@@ -77,7 +77,7 @@ class Quantize8 {
     uint32_t amax = 0;
     WF_UNROLL
     for (int i = 0; i < kHeld * kPiece; ++i)
-      amax = greater(amax, magnitude_bits(element(pieces[i / kPiece], i % kPiece)));
+      amax = max(amax, magnitude_bits(element(pieces[i / kPiece], i % kPiece)));
     const float scale = scale_for(bit_cast<float>(team_max(p, amax)), p.format);
     if (leads(p, index)) isa::store(p.scales + index, scale);
     WF_NO_UNROLL
@@ -93,11 +93,11 @@ class Quantize8 {
     uint32_t amax = 0;
     if (p.pass == Quantize8Pass::kRound) {
       for (int i = isa::thread_x(); i < p.grid.count; i += kMaxThreads)
-        amax = greater(amax, isa::load<uint32_t>(p.maxima + i));
+        amax = max(amax, isa::load<uint32_t>(p.maxima + i));
     } else {
       for_each_piece(p, region, [&](int64_t /*offset*/, int /*length*/, float (&values)[kPiece]) {
         WF_UNROLL
-        for (const float value : values) amax = greater(amax, magnitude_bits(value));
+        for (const float value : values) amax = max(amax, magnitude_bits(value));
       });
     }
     return team_max(p, amax);
@@ -119,7 +119,7 @@ class Quantize8 {
       for (int64_t column = member % across * kPiece; column < region.columns;
            column += across * kPiece) {
         const int64_t offset = region.offset + row * p.grid.columns + column;
-        const int length = static_cast<int>(lesser(region.columns - column, kPiece));
+        const int length = static_cast<int>(min(region.columns - column, kPiece));
         const uint8_t* source = p.in.begin + offset * int{sizeof(T)};
         float values[kPiece];
         if (length == kPiece && is_aligned(source, 16)) {

@@ -18,7 +18,7 @@ struct ReadMemory {
     uint32_t digest = 0;
     WF_UNROLL
     for (int i = 0; i < StreamTile::kVectors; ++i) {
-      const int64_t index = lesser(first + i * kMaxThreads, p.vectors - 1);
+      const int64_t index = min(first + i * kMaxThreads, p.vectors - 1);
       const auto vector = isa::load<Words<4>>(static_cast<const Words<4>*>(p.data) + index);
       digest ^= vector[0] ^ vector[1] ^ vector[2] ^ vector[3];
     }

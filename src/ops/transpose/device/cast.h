@@ -38,7 +38,7 @@ struct CastTranspose {
       WF_UNROLL
       for (int i = 0; i < 16; ++i) {
         const float value = element_of<T>(loaded[i / kVectorElements<T>], i % kVectorElements<T>);
-        if (i < measured) amax = greater(amax, magnitude_bits(value));
+        if (i < measured) amax = max(amax, magnitude_bits(value));
         values[i] = value * scale;
       }
       return round_to_8bit(values, p.format);
@@ -56,10 +56,10 @@ struct CastTranspose {
       const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(p.plain) % kHaloBytes);
       const int64_t first = (int64_t{p.first_tile} + isa::workgroup_x()) * p.share - lead;
       WF_NO_UNROLL
-      for (int64_t piece = first + 16 * isa::thread_x(); piece < lesser(first + p.share, p.count);
+      for (int64_t piece = first + 16 * isa::thread_x(); piece < min(first + p.share, p.count);
            piece += 16 * kMaxThreads) {
-        const int64_t offset = greater(piece, 0);
-        const auto wanted = static_cast<int>(lesser(piece + 16, p.count) - offset);
+        const int64_t offset = max(piece, 0);
+        const auto wanted = static_cast<int>(min(piece + 16, p.count) - offset);
         Loaded loaded;
         load<true>(loaded, offset, wanted);
         const Words<4> vector = round(loaded, wanted);

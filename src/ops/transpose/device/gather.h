@@ -22,8 +22,8 @@ class GatherTranspose {
   WF_DEVICE static void run(const Params& p) { GatherTranspose(p).move(); }
 
  private:
-  static constexpr int kWordBytes = greater(Bits / 8, 4);
-  static constexpr int kWordElements = greater(32 / Bits, 1);
+  static constexpr int kWordBytes = max(Bits / 8, 4);
+  static constexpr int kWordElements = max(32 / Bits, 1);
   using Word = Words<kWordBytes / 4>;
 
   // Where a run starts, on its own side and in shared memory. Edge tiles lack some runs.
@@ -39,7 +39,7 @@ class GatherTranspose {
     for (int i = 0; i < 2; ++i) {
       const int64_t left =
           tile_.edge_sizes[i] - int64_t{place_.edge_tiles[i]} * tile_.edge_extents[i];
-      edge_lengths_[i] = static_cast<uint32_t>(lesser(left, tile_.edge_extents[i]));
+      edge_lengths_[i] = static_cast<uint32_t>(min(left, tile_.edge_extents[i]));
     }
   }
 
@@ -97,7 +97,7 @@ class GatherTranspose {
       const int byte = 16 * tile_.in.accesses.take(index);
       const Run run = locate(tile_.in.runs, index);
       loaded[i].template load<true>(p_.in + place_.in_offset + run.offset + byte,
-                                    run.present != 0 ? lesser(bytes - byte, 16) : 0, p_.readable);
+                                    run.present != 0 ? min(bytes - byte, 16) : 0, p_.readable);
     }
     WF_UNROLL
     for (int i = 0; i < GatherTile::kVectors; ++i) {
@@ -136,7 +136,7 @@ class GatherTranspose {
       WF_UNROLL
       for (int i = 0; i < kWordElements; ++i) {
         int position = (Bits == 16 ? byte >> 1 : byte * (8 / Bits)) + (i ^ flip);
-        if constexpr (SticksOut) position = clamped(position, 0, bytes * 8 / Bits - 1);
+        if constexpr (SticksOut) position = clamp(position, 0, bytes * 8 / Bits - 1);
         const unsigned element = element_of<HasInner>(run, position);
         uint32_t piece = isa::load_shared<Piece>(address(element));
         if constexpr (Bits == 4) piece = piece >> (element % 2 ^ flip) * 4 & 15;

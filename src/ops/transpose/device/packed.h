@@ -41,7 +41,7 @@ class PackedTileMover {
         halo_bytes_(Tile.ragged ? p.matrix.halo_bytes : 0),
         halo_rows_(halo_bytes_ * 8 / Tile.bits),
         first_row_(int64_t{place_.edge_tiles[0]} * (Tile.rows() - halo_rows_) - halo_rows_),
-        rows_(static_cast<int>(lesser(p.matrix.rows - first_row_, Tile.rows()))),
+        rows_(static_cast<int>(min(p.matrix.rows - first_row_, Tile.rows()))),
         columns_left_(p.matrix.columns - int64_t{place_.edge_tiles[1]} * Tile.columns()),
         group_(static_cast<unsigned>(isa::thread_x()) / kGroupThreads),
         lane_(static_cast<unsigned>(isa::thread_x()) % kGroupThreads),
@@ -82,7 +82,7 @@ class PackedTileMover {
   }
 
   [[nodiscard]] WF_DEVICE int columns() const {
-    return static_cast<int>(lesser(columns_left_, Tile.columns()));
+    return static_cast<int>(min(columns_left_, Tile.columns()));
   }
 
   // Swapping the rows, and the columns, of each pair turns one nibble order into the other.
@@ -101,8 +101,7 @@ class PackedTileMover {
     };
     const auto wanted = [&](int row) {
       if (!Checked) return 16;
-      return row < rows_ && first_row_ + row >= 0 ? lesser(columns() * Tile.bits / 8 - byte, 16)
-                                                  : 0;
+      return row < rows_ && first_row_ + row >= 0 ? min(columns() * Tile.bits / 8 - byte, 16) : 0;
     };
     typename Source::Loaded loaded[kLoadTurns][kWordRows];
     WF_UNROLL
@@ -161,7 +160,7 @@ class PackedTileMover {
         if (!present || static_cast<int>(to.byte) >= Tile.out_panels * kPanelBytes - halo_bytes_)
           continue;
         const int lead = static_cast<int>(reinterpret_cast<uintptr_t>(target - to.byte)) &
-                         greater(halo_bytes_ - 1, 0);
+                         max(halo_bytes_ - 1, 0);
         const int byte = to.byte + halo_bytes_ - lead;
         const Words<4> vector =
             shift_bytes(staged(byte & ~15), staged((byte + 15) & ~15), byte % 16);

@@ -1,8 +1,8 @@
 // Expands some runs of a 4-bit weight, which may start at any nibble, to aligned 16-bit ones.
 #pragma once
 
+#include "ops/common/device/dequant.h"
 #include "ops/common/tiles.h"
-#include "ops/matmul/common/device/decode_vector.h"
 #include "ops/matmul/common/device/epilogue.h"
 
 namespace wavefit {
@@ -16,10 +16,10 @@ struct GemmDecodePanel {
 
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
-    const NibbleTable table(p.codebook, base);
+    const CodeTable table(p.codebook, base);
     isa::let_next_kernel_start();
     isa::wait_for_earlier_kernels();
-    const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
+    const Dequant dequant(table, p.weight, base);
     isa::barrier();
     const auto run_vectors = ceil_div<unsigned>(p.length, kElements);
     const int batch = isa::workgroup_y();
@@ -29,18 +29,18 @@ struct GemmDecodePanel {
       const unsigned run = vector / run_vectors;
       const int start = static_cast<int>(vector - run * run_vectors) * kElements;
       isa::store(p.to.at<uint16_t>(batch, run, start),
-                 expand(p, table, decode, p.first + p.from.index(batch, run, start),
-                        lesser(p.length - start, kElements)));
+                 expand(p, dequant, p.first + p.from.index(batch, run, start),
+                        min(p.length - start, kElements)));
     }
   }
 
  private:
-  static constexpr int kElements = kDecodedVector;
+  static constexpr int kElements = Dequant::kVector;
 
-  WF_DEVICE static Words<4> expand(const Params& p, const NibbleTable& table,
-                                   const ScaleDecoder& decode, int64_t first, int count) {
+  WF_DEVICE static Words<4> expand(const Params& p, const Dequant& dequant, int64_t first,
+                                   int count) {
     float values[kElements];
-    decode_vector(values, p.weight, table, decode, first, count);
+    dequant.vector(values, p.weight, first, count);
     Words<4> pairs;
     WF_UNROLL
     for (int i = 0; i < kElements; i += 2)

@@ -10,28 +10,28 @@ namespace wavefit {
 WF_DEVICE GemmTile dense_tile(const GemmParams& p, int piece) {
   const GemmSchedule& schedule = p.schedule;
   GemmTile tile = {};
-  tile.depth_end = p.product.depth;
-  tile.part = GemmTile::kWhole;
+  tile.k_end = p.matmul.k;
+  tile.partial = GemmTile::kWhole;
   tile.biased = true;
   auto index = static_cast<unsigned>(piece);
   if (piece >= schedule.whole_tiles) {
-    tile.part = piece - schedule.whole_tiles;
-    const unsigned split = static_cast<unsigned>(tile.part) / schedule.split_tiles;
+    tile.partial = piece - schedule.whole_tiles;
+    const unsigned split = static_cast<unsigned>(tile.partial) / schedule.split_tiles;
     index -= split * schedule.split_tiles;
-    tile.depth_begin = static_cast<int>(split) * schedule.split_depth;
-    tile.depth_end =
-        tile.depth_begin + lesser(schedule.split_depth, p.product.depth - tile.depth_begin);
+    tile.k_begin = static_cast<int>(split) * schedule.k_per_split;
+    tile.k_end = tile.k_begin + min(schedule.k_per_split, p.matmul.k - tile.k_begin);
   }
-  const unsigned batch_tiles = schedule.down * schedule.across;
+  const unsigned batch_tiles = schedule.tiles_m * schedule.tiles_n;
   if (index >= batch_tiles) {
     tile.batch = static_cast<int>(index / batch_tiles);
     index %= batch_tiles;
   }
-  const TilePlace place = place_in_bands(index, schedule.down, schedule.across, schedule.band);
-  tile.row = place.down * schedule.tile_rows;
-  tile.column = place.across * schedule.tile_columns;
-  tile.rows = lesser(schedule.tile_rows, p.product.rows - tile.row);
-  tile.columns = lesser(schedule.tile_columns, p.product.columns - tile.column);
+  const TilePlace place =
+      rasterize(index, schedule.tiles_m, schedule.tiles_n, schedule.raster_group);
+  tile.row = place.down * schedule.tile_m;
+  tile.column = place.across * schedule.tile_n;
+  tile.rows = min(schedule.tile_m, p.matmul.m - tile.row);
+  tile.columns = min(schedule.tile_n, p.matmul.n - tile.column);
   return tile;
 }
 

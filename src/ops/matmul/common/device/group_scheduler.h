@@ -12,18 +12,18 @@ struct Group {
   int first_tile;
   int down;
   int across;
-  int tile_rows;
-  int tile_columns;
+  int tile_m;
+  int tile_n;
 
   [[nodiscard]] WF_DEVICE int end_tile() const { return first_tile + down * across; }
 
-  [[nodiscard]] WF_DEVICE GemmTile tile(int index, int band) const {
-    const TilePlace place = place_in_bands(index - first_tile, down, across, band);
+  [[nodiscard]] WF_DEVICE GemmTile tile(int index, int raster_group) const {
+    const TilePlace place = rasterize(index - first_tile, down, across, raster_group);
     GemmTile tile = whole;
-    tile.row += place.down * tile_rows;
-    tile.column += place.across * tile_columns;
-    tile.rows = lesser(tile_rows, whole.rows - place.down * tile_rows);
-    tile.columns = lesser(tile_columns, whole.columns - place.across * tile_columns);
+    tile.row += place.down * tile_m;
+    tile.column += place.across * tile_n;
+    tile.rows = min(tile_m, whole.rows - place.down * tile_m);
+    tile.columns = min(tile_n, whole.columns - place.across * tile_n);
     return tile;
   }
 };
@@ -41,7 +41,7 @@ class GroupScheduler {
   // Finds the group that has tile `index`, if there is one. Indices may not fall.
   WF_DEVICE bool find(const GemmParams& p, int index, Group& group) {
     while (index >= tiles_so_far_) {
-      if (groups_so_far_ > p.product.batches) return false;
+      if (groups_so_far_ > p.matmul.batches) return false;
       read_groups(p);
     }
     const int lane = warp_sum(own_end_tile_ <= index ? 1 : 0);
@@ -51,13 +51,13 @@ class GroupScheduler {
         KeepsCuts ? Cut{isa::shuffle(own_cut_.down, lane), isa::shuffle(own_cut_.across, lane),
                         isa::shuffle(own_cut_.share, lane)}
                   : cut_of(p, whole);
-    const Ragged ragged = p.product.ragged;
+    const Ragged ragged = p.matmul.ragged;
     group = {.whole = whole,
              .first_tile = isa::shuffle(own_end_tile_, lane) - cut.down * cut.across,
              .down = cut.down,
              .across = cut.across,
-             .tile_rows = ragged == Ragged::kRows ? cut.share : p.schedule.tile_rows,
-             .tile_columns = ragged == Ragged::kColumns ? cut.share : p.schedule.tile_columns};
+             .tile_m = ragged == Ragged::kM ? cut.share : p.schedule.tile_m,
+             .tile_n = ragged == Ragged::kN ? cut.share : p.schedule.tile_n};
     return true;
   }
 
@@ -72,19 +72,18 @@ class GroupScheduler {
   WF_DEVICE static int lane() { return isa::opaque(isa::thread_x()) % kWarpSize; }
 
   WF_DEVICE void read_groups(const GemmParams& p) {
-    const Product& product = p.product;
+    const Matmul& matmul = p.matmul;
     const int index = groups_so_far_ + lane();
-    if (product.ragged != Ragged::kNone) {
-      const int length = product.ragged_length();
+    if (matmul.ragged != Ragged::kNone) {
+      const int length = matmul.ragged_length();
       const int before = isa::shuffle(own_end_, kWarpSize - 1);
-      const int given = index < product.batches ? isa::load<int32_t>(product.ends + index) : length;
-      own_end_ =
-          warp_scan(clamped(given, before, length), [](int a, int b) { return greater(a, b); });
-      const int neighbours = isa::shuffle(own_end_, greater(lane() - 1, 0));
+      const int given = index < matmul.batches ? isa::load<int32_t>(matmul.ends + index) : length;
+      own_end_ = warp_scan(clamp(given, before, length), [](int a, int b) { return max(a, b); });
+      const int neighbours = isa::shuffle(own_end_, max(lane() - 1, 0));
       own_begin_ = lane() == 0 ? before : neighbours;
     }
     own_cut_ = {};
-    if (index < product.batches || has_zero_tail(product))
+    if (index < matmul.batches || has_zero_tail(matmul))
       own_cut_ = cut_of(p, extent_of(p, index, own_begin_, own_end_));
     own_end_tile_ = tiles_so_far_ +
                     warp_scan(own_cut_.down * own_cut_.across, [](int a, int b) { return a + b; });
@@ -92,38 +91,38 @@ class GroupScheduler {
     groups_so_far_ += kWarpSize;
   }
 
-  WF_DEVICE static bool has_zero_tail(const Product& product) {
-    return !product.accumulate &&
-           (product.ragged == Ragged::kRows || product.ragged == Ragged::kColumns);
+  WF_DEVICE static bool has_zero_tail(const Matmul& matmul) {
+    return !matmul.epilogue.accumulate &&
+           (matmul.ragged == Ragged::kM || matmul.ragged == Ragged::kN);
   }
 
   WF_DEVICE static GemmTile extent_of(const GemmParams& p, int index, int begin, int end) {
-    const Product product = product_of(p, index);
-    const bool tail = index >= p.product.batches;
-    const auto first = [&](Ragged axis) { return p.product.ragged == axis ? begin : 0; };
-    const auto last = [&](Ragged axis, int size) { return p.product.ragged == axis ? end : size; };
+    const Matmul matmul = matmul_of(p, index);
+    const bool tail = index >= p.matmul.batches;
+    const auto first = [&](Ragged axis) { return p.matmul.ragged == axis ? begin : 0; };
+    const auto last = [&](Ragged axis, int size) { return p.matmul.ragged == axis ? end : size; };
     return {.batch = tail ? 0 : index,
-            .row = first(Ragged::kRows),
-            .column = first(Ragged::kColumns),
-            .rows = last(Ragged::kRows, product.rows) - first(Ragged::kRows),
-            .columns = last(Ragged::kColumns, product.columns) - first(Ragged::kColumns),
-            .depth_begin = first(Ragged::kDepth),
-            .depth_end = tail ? 0 : last(Ragged::kDepth, product.depth),
-            .part = GemmTile::kWhole,
+            .row = first(Ragged::kM),
+            .column = first(Ragged::kN),
+            .rows = last(Ragged::kM, matmul.m) - first(Ragged::kM),
+            .columns = last(Ragged::kN, matmul.n) - first(Ragged::kN),
+            .k_begin = first(Ragged::kK),
+            .k_end = tail ? 0 : last(Ragged::kK, matmul.k),
+            .partial = GemmTile::kWhole,
             .biased = !tail};
   }
 
   WF_DEVICE static Cut cut_of(const GemmParams& p, const GemmTile& whole) {
-    const Product& product = p.product;
-    if (product.ragged == Ragged::kDepth && whole.depth_begin == whole.depth_end &&
-        product.accumulate && product.bias.data == nullptr) {
+    const Matmul& matmul = p.matmul;
+    if (matmul.ragged == Ragged::kK && whole.k_begin == whole.k_end && matmul.epilogue.accumulate &&
+        matmul.bias.data == nullptr) {
       return {};
     }
-    const auto down = ceil_div<unsigned>(whole.rows, p.schedule.tile_rows);
-    const auto across = ceil_div<unsigned>(whole.columns, p.schedule.tile_columns);
-    const bool by_rows = product.ragged == Ragged::kRows;
-    const auto share = ceil_div<unsigned>(by_rows ? whole.rows : whole.columns,
-                                          greater(by_rows ? down : across, 1));
+    const auto down = ceil_div<unsigned>(whole.rows, p.schedule.tile_m);
+    const auto across = ceil_div<unsigned>(whole.columns, p.schedule.tile_n);
+    const bool by_rows = matmul.ragged == Ragged::kM;
+    const auto share =
+        ceil_div<unsigned>(by_rows ? whole.rows : whole.columns, max(by_rows ? down : across, 1));
     return {static_cast<int>(down), static_cast<int>(across),
             static_cast<int>(round_up(share, p.schedule.granule))};
   }

@@ -8,10 +8,10 @@
 namespace wavefit {
 
 // A whole wave asks.
-WF_DEVICE bool has_bad_offsets(const Product& product) {
-  if (product.ragged == Ragged::kNone) return false;
-  const int length = product.ragged_length();
-  const int last = product.batches - 1;
+WF_DEVICE bool has_bad_offsets(const Matmul& matmul) {
+  if (matmul.ragged == Ragged::kNone) return false;
+  const int length = matmul.ragged_length();
+  const int last = matmul.batches - 1;
   const int lane = isa::opaque(isa::thread_x()) % kWarpSize;
   int bad = 0;
   WF_NO_UNROLL
@@ -19,9 +19,9 @@ WF_DEVICE bool has_bad_offsets(const Product& product) {
     // Four at a time and with no branch, so that 128 groups wait for memory only once.
     WF_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const int group = lesser(first + i * kWarpSize + lane, last);
-      const auto end = isa::load<int32_t>(product.ends + group);
-      const auto before = isa::load<int32_t>(product.ends + greater(group - 1, 0));
+      const int group = min(first + i * kWarpSize + lane, last);
+      const auto end = isa::load<int32_t>(matmul.ends + group);
+      const auto before = isa::load<int32_t>(matmul.ends + max(group - 1, 0));
       bad |= end < before ? 1 : 0;
       bad |= static_cast<unsigned>(end) > static_cast<unsigned>(length) ? 1 : 0;
     }
@@ -48,11 +48,10 @@ WF_DEVICE void fill_with_nan(const MatrixStack& out, FloatType type, int batch, 
 }
 
 // Each workgroup calls this with `threads` threads.
-WF_DEVICE void fill_with_nan(const Product& product, int thread, int threads) {
+WF_DEVICE void fill_with_nan(const Matmul& matmul, int thread, int threads) {
   WF_NO_UNROLL
-  for (int batch = 0; batch < (product.ragged == Ragged::kDepth ? product.batches : 1); ++batch) {
-    fill_with_nan(product.out, product.out_type, batch, product.rows, product.columns, thread,
-                  threads);
+  for (int batch = 0; batch < (matmul.ragged == Ragged::kK ? matmul.batches : 1); ++batch) {
+    fill_with_nan(matmul.out, matmul.out_type, batch, matmul.m, matmul.n, thread, threads);
   }
 }
 

@@ -7,7 +7,7 @@
 namespace wavefit {
 
 // The grid has a thread for each run of a tile along x, and the split tiles along y.
-struct GemmJoin {
+struct SplitKReduce {
   using Params = GemmParams;
   static constexpr int kMaxThreads = kStridingThreads;
   static constexpr int kMinResident = 4;
@@ -16,52 +16,52 @@ struct GemmJoin {
     isa::let_next_kernel_start();
     const GemmSchedule& schedule = p.schedule;
     GemmTile tile = dense_tile(p, schedule.whole_tiles + isa::workgroup_y());
-    const int first = (isa::workgroup_x() * kMaxThreads + isa::thread_x()) * kRunLength;
-    const float* part = p.partial_sums + int64_t{tile.part} * schedule.tile_elements() + first;
+    const int first = (isa::workgroup_x() * kMaxThreads + isa::thread_x()) * kFloat4Size;
+    const float* part = p.partials + int64_t{tile.partial} * schedule.tile_elements() + first;
     const int64_t part_stride = int64_t{schedule.split_tiles} * schedule.tile_elements();
-    tile.part = GemmTile::kWhole;
-    const TileTarget target = target_of(p, p.product, tile);
-    const unsigned pitch = target.row_major ? schedule.tile_columns : schedule.tile_rows;
-    const epilogue::RunPlaces place = {static_cast<int>(first / pitch),
-                                       static_cast<int>(first % pitch), 0};
+    tile.partial = GemmTile::kWhole;
+    const OutputTile output = output_of(p, p.matmul, tile);
+    const unsigned pitch = output.row_major ? schedule.tile_n : schedule.tile_m;
+    const epilogue::VectorCoords place = {static_cast<int>(first / pitch),
+                                          static_cast<int>(first % pitch), 0};
     isa::wait_for_earlier_kernels();
-    if (place.line >= target.lines || place.element >= target.length) return;
+    if (place.outer >= output.outer || place.inner >= output.inner) return;
 
     constexpr int kBatch = 8;
-    Run total[1] = {};
+    Float4 total[1] = {};
     WF_NO_UNROLL
     for (int split = 0; split < schedule.splits; split += kBatch) {
-      Run parts[kBatch] = {};
+      Float4 parts[kBatch] = {};
       WF_UNROLL
       for (int i = 0; i < kBatch; ++i, part += part_stride) {
-        if (split + i < schedule.splits) parts[i] = isa::load<Run>(part);
+        if (split + i < schedule.splits) parts[i] = isa::load<Float4>(part);
       }
       WF_UNROLL
-      for (const Run& sums : parts) {
+      for (const Float4& sums : parts) {
         WF_UNROLL
-        for (int i = 0; i < kRunLength; ++i) {
+        for (int i = 0; i < kFloat4Size; ++i) {
           total[0][i] =
-              p.integer_parts
+              p.integer_partials
                   ? bit_cast<float>(bit_cast<uint32_t>(total[0][i]) + bit_cast<uint32_t>(sums[i]))
                   : total[0][i] + sums[i];
         }
       }
     }
-    if (p.integer_parts) scale(p, tile, target, place, total[0]);
-    finish_runs<true>(total, target, place);
+    if (p.integer_partials) scale(p, tile, output, place, total[0]);
+    finish_vectors<true>(total, output, place);
   }
 
  private:
-  WF_DEVICE static void scale(const Params& p, const GemmTile& tile, const TileTarget& target,
-                              const epilogue::RunPlaces& place, Run& sums) {
+  WF_DEVICE static void scale(const Params& p, const GemmTile& tile, const OutputTile& output,
+                              const epilogue::VectorCoords& place, Float4& sums) {
     WF_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      const int element = lesser(place.element + i, target.length - 1);
-      const int row = tile.row + (target.row_major ? place.line : element);
-      const int column = tile.column + (target.row_major ? element : place.line);
-      sums[i] = scaled_sum(static_cast<float>(bit_cast<int32_t>(sums[i])),
-                           isa::load<float>(p.left_encoding.scale(tile.batch, row, 0)),
-                           isa::load<float>(p.right_encoding.scale(tile.batch, column, 0)));
+    for (int i = 0; i < kFloat4Size; ++i) {
+      const int element = min(place.inner + i, output.inner - 1);
+      const int row = tile.row + (output.row_major ? place.outer : element);
+      const int column = tile.column + (output.row_major ? element : place.outer);
+      sums[i] = Epilogue::scale(static_cast<float>(bit_cast<int32_t>(sums[i])),
+                                isa::load<float>(p.a_encoding.scale(tile.batch, row, 0)),
+                                isa::load<float>(p.b_encoding.scale(tile.batch, column, 0)));
     }
   }
 };

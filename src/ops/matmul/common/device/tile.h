@@ -15,29 +15,29 @@ struct GemmTile {
   int column;
   int rows;  // that exist: fewer than the schedule's at an edge
   int columns;
-  int depth_begin;
-  int depth_end;
-  int part;     // its place among the partial sums, or kWhole
+  int k_begin;
+  int k_end;
+  int partial;  // its place among the partial sums, or kWhole
   bool biased;  // false past the last group, where the result is zero
 };
 
 // Whether its tiles come from the dense scheduler, and not the group scheduler.
 WF_DEVICE bool is_dense(const GemmParams& p) {
-  return p.product.ragged == Ragged::kNone && p.list == nullptr;
+  return p.matmul.ragged == Ragged::kNone && p.list == nullptr;
 }
 
 // The product that a batch belongs to. A wave that asks for just one says so with `Uniform`.
 template <bool Uniform = false>
-WF_DEVICE Product product_of(const GemmParams& p, int batch) {
-  if (p.list == nullptr) return p.product;
+WF_DEVICE Matmul matmul_of(const GemmParams& p, int batch) {
+  if (p.list == nullptr) return p.matmul;
   struct {
-    uint64_t words[sizeof(Product) / 8];
+    uint64_t words[sizeof(Matmul) / 8];
   } entry;
   const auto* source = reinterpret_cast<const uint64_t*>(p.list + batch);
   WF_UNROLL
   for (uint64_t& word : entry.words)
     word = Uniform ? isa::load_uniform<uint64_t>(source++) : isa::load<uint64_t>(source++);
-  return bit_cast<Product>(entry);
+  return bit_cast<Matmul>(entry);
 }
 
 }  // namespace wavefit

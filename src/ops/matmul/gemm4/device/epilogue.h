@@ -47,7 +47,7 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
       const int row = run * kWarpSize + place.lane;
       if (row >= tile.rows) continue;
       const int column =
-          tile.phase.row(tile.first_row + row) - greater(tile.expert, 0) * p.experts.rows;
+          tile.phase.row(tile.first_row + row) - max(tile.expert, 0) * p.experts.rows;
       const int count = tile.tokens - first;
       const float bias = split ? 0.0F : load_bias(biases, column);
       float totals[Batch] = {};
@@ -60,7 +60,7 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
       }
       const int64_t token = tile.first_token + first;
       if (split) {
-        float* target = p.partial_sums + (tile.split * p.m + token) * p.n + column;
+        float* target = p.partials + (tile.split * p.m + token) * p.n + column;
         WF_UNROLL
         for (int i = 0; i < Batch; ++i, target += p.n) {
           isa::store_if(i < count, target, totals[i]);
@@ -69,7 +69,7 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
         T* target = p.out.at<T>(token, column);
         WF_UNROLL
         for (int i = 0; i < Batch; ++i, target += p.out.row_stride) {
-          isa::store_if(i < count, target, round_to<T>(totals[i] + bias));
+          isa::store_if(i < count, target, round_to<T>(p.epilogue.apply(totals[i], bias)));
         }
       }
     }
@@ -100,10 +100,9 @@ WF_DEVICE void store_phased_sums(const Gemm4TileParams& p, const Gemm4Tile& tile
             totals[i] += isa::load_shared<float>(map.at(slice, token + i, row));
         }
       }
-      isa::store(
-          p.partial_sums + layout.index(tile.split, static_cast<int>(tile.first_token) + token,
-                                        tile.phase.row(tile.first_row + row)),
-          totals);
+      isa::store(p.partials + layout.index(tile.split, static_cast<int>(tile.first_token) + token,
+                                           tile.phase.row(tile.first_row + row)),
+                 totals);
     }
   }
 }

@@ -18,7 +18,7 @@ WF_DEVICE int scan_before(int value, int scratch, const Combine& combine) {
   const int earlier =
       isa::shuffle(warp_scan(lane < warp ? isa::load_shared<int>(scratch + 4 * lane) : 0, combine),
                    kWarpSize - 1);
-  const int neighbour = isa::shuffle(own, greater(lane - 1, 0));
+  const int neighbour = isa::shuffle(own, max(lane - 1, 0));
   return lane == 0 ? earlier : combine(earlier, neighbour);
 }
 
@@ -33,9 +33,9 @@ WF_DEVICE void move_to_expert(Gemm4Tile& tile, const Gemm4TileParams& p, int scr
   const int own = isa::thread_x();
   const auto length = static_cast<int>(p.m);
   const int given = own < experts.count ? isa::load<int32_t>(experts.ends + own) : length;
-  const int bounded = clamped(given, 0, length);
-  const int begin = scan_before(bounded, scratch, [](int a, int b) { return greater(a, b); });
-  const int size = greater(bounded - begin, 0);
+  const int bounded = clamp(given, 0, length);
+  const int begin = scan_before(bounded, scratch, [](int a, int b) { return max(a, b); });
+  const int size = max(bounded - begin, 0);
   // The same scan counts the bad offsets, in bits that no count of tiles reaches.
   constexpr int kOneBad = 1 << 20;
   const int before =
@@ -58,10 +58,10 @@ WF_DEVICE void move_to_expert(Gemm4Tile& tile, const Gemm4TileParams& p, int scr
   const int first_row = exists ? found[0] * experts.rows : 0;
   tile.expert = exists ? found[0] : Gemm4Tile::kNoExpert;
   tile.first_token = found[1];
-  tile.tokens = lesser(found[2], Tokens);
+  tile.tokens = min(found[2], Tokens);
   tile.first_row += tile.phase.rows_before(first_row);
-  tile.rows = lesser(tile.phase.rows_before(first_row + experts.rows) - tile.first_row,
-                     tile.tokens > 0 ? p.schedule.group_rows : 0);
+  tile.rows = min(tile.phase.rows_before(first_row + experts.rows) - tile.first_row,
+                  tile.tokens > 0 ? p.schedule.group_rows : 0);
   if (!exists) tile.k_begin = tile.k_end;
 }
 

@@ -29,12 +29,12 @@ struct Gemm4JoinSplits {
       WF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i >= p.schedule.splits) continue;
-        parts[i] = isa::load<float>(p.partial_sums + ((first + i) * p.m + token) * p.n + column);
+        parts[i] = isa::load<float>(p.partials + ((first + i) * p.m + token) * p.n + column);
       }
       WF_UNROLL
       for (const float part : parts) total += part;
     }
-    isa::store(p.out.at<T>(token, column), round_to<T>(total + bias));
+    isa::store(p.out.at<T>(token, column), round_to<T>(p.epilogue.apply(total, bias)));
   }
 };
 

@@ -8,7 +8,7 @@
 // to 16 bits.
 #pragma once
 
-#include "ops/common/device/pair_table.h"
+#include "ops/common/device/dequant.h"
 #include "ops/matmul/gemm4/device/epilogue.h"
 #include "ops/matmul/gemm4/device/mma_streams.h"
 
@@ -52,13 +52,13 @@ class Gemm4Mma {
       }
       isa::commit_copies();
     };
-    StoredScale stored[Weights::kOctets];
+    GroupScales::Stored stored[Weights::kOctets];
     weights.load_scales(stored, k);
     WF_NO_UNROLL
     for (int stage = 0; stage < Tile.stages - 1; ++stage) {
       start_copies(stage * map.stage_bytes(), k + stage * step_depth);
     }
-    const ScaleDecoder decode(p.weight, base + DecodeTables::kNestedCode, isa::thread_index());
+    const GroupScales decode(p.weight, base + PairTables::kScaleTable, isa::thread_index());
     isa::barrier();
 
     Sums sums = {};
@@ -138,7 +138,7 @@ class Gemm4Mma {
       }
       WF_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
-        const unsigned token = lesser(8 * t + lane / 4, tokens - 1);
+        const unsigned token = min(8 * t + lane / 4, tokens - 1);
         Vector<float, 4> unscaled[kRowTiles] = {};
         WF_UNROLL
         for (int c = 0; c < kSpanChunks; ++c) {

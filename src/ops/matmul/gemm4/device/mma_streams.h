@@ -1,8 +1,8 @@
 // Brings weights, scales and activations to the warps of the portable tensor-core 4-bit GEMM.
 #pragma once
 
+#include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
-#include "ops/common/device/scales.h"
 #include "ops/common/device/unaligned.h"
 #include "ops/matmul/gemm4/device/tile.h"
 #include "ops/matmul/gemm4/mma_config.h"
@@ -40,9 +40,9 @@ class MmaWeightStream {
     }
   }
 
-  WF_DEVICE void load_scales(StoredScale (&scales)[kOctets], int k) const {
+  WF_DEVICE void load_scales(GroupScales::Stored (&scales)[kOctets], int k) const {
     const uint32_t column = tile_.chunk_in_row(k + lane_ % 4 * Tile.span());
-    wavefit::load_scales(scales, weight_, [&](int octet) {
+    GroupScales::load(scales, weight_, [&](int octet) {
       return tile_.first_chunk(first_row_ + 8 * octet + lane_ / 4) + column;
     });
   }

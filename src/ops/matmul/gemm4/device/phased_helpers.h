@@ -54,7 +54,7 @@ struct Gemm4JoinPhases {
     float totals[PhasedSums::kTokens] = {};
     WF_UNROLL_BY(2)
     for (int split = 0; split < p.schedule.splits; ++split) {
-      const float* sums = p.partial_sums + layout.index(split, first_token, column);
+      const float* sums = p.partials + layout.index(split, first_token, column);
       WF_UNROLL
       for (int first = 0; first < PhasedSums::kTokens; first += 4) {
         const auto four = isa::load<Vector<float, 4>>(sums + first);
@@ -65,7 +65,7 @@ struct Gemm4JoinPhases {
     T* target = p.out.at<T>(first_token, column);
     WF_UNROLL
     for (int i = 0; i < PhasedSums::kTokens; ++i, target += p.out.row_stride)
-      isa::store_if(first_token + i < p.m, target, round_to<T>(totals[i] + bias));
+      isa::store_if(first_token + i < p.m, target, round_to<T>(p.epilogue.apply(totals[i], bias)));
   }
 };
 

@@ -5,9 +5,8 @@
 // bytes of activations, which are reused for all the warp's rows.
 #pragma once
 
+#include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
-#include "ops/common/device/nibbles.h"
-#include "ops/common/device/scales.h"
 #include "ops/common/device/warp.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/gemm4/params.h"
@@ -25,10 +24,10 @@ class Gemm4Simt {
 
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
-    const NibbleTable table = make_table(p.codebook, base);
+    const CodeTable table = make_table(p.codebook, base);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
-    const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
+    const Dequant dequant(table, p.weight, base);
     isa::barrier();
 
     const int lane = isa::thread_x() % kWarpSize;
@@ -39,7 +38,7 @@ class Gemm4Simt {
     uint32_t first_chunks[Tile.rows];  // rows past the last repeat it
     WF_UNROLL
     for (int r = 0; r < Tile.rows; ++r) {
-      first_chunks[r] = phase.first_chunk(lesser(first_row + r, phase.rows() - 1));
+      first_chunks[r] = phase.first_chunk(min(first_row + r, phase.rows() - 1));
     }
     const bool aligned = p.vector_activations && phase.lead() % kVectorElements<T> == 0 &&
                          is_aligned(p.weight.packed, kPiece / 2);
@@ -50,7 +49,7 @@ class Gemm4Simt {
       Sums sums = {};
       WF_NO_UNROLL
       for (int k = lane * kPiece; k < phase.lead() + p.k; k += kWarpSize * kPiece) {
-        multiply(sums, p, {first_chunks, token, k, k - phase.lead()}, aligned, table, decode);
+        multiply(sums, p, {first_chunks, token, k, k - phase.lead()}, aligned, dequant);
       }
       store(sums, p, phase, first_row, token, lane);
     }
@@ -74,23 +73,23 @@ class Gemm4Simt {
   }
 
   WF_DEVICE static const T* activations_of(const Params& p, const Piece& piece, int token) {
-    return p.a.at<T>(lesser(piece.first_token + token, p.m - 1), 0);
+    return p.a.at<T>(min(piece.first_token + token, p.m - 1), 0);
   }
 
   WF_DEVICE static bool uses_dot2() { return sizeof(T) == 2 && isa::has_dot2(); }
 
-  WF_DEVICE static NibbleTable make_table(const Codebook& codebook, int address) {
+  WF_DEVICE static CodeTable make_table(const Codebook& codebook, int address) {
     if constexpr (sizeof(T) == 2) {
-      if (uses_dot2()) return NibbleTable::rounded<T>(codebook, address);
+      if (uses_dot2()) return CodeTable::rounded<T>(codebook, address);
     }
-    return NibbleTable(codebook, address);
+    return CodeTable(codebook, address);
   }
 
   // Adds the products of one vector of activations for each token, with each row's weights from
   // element `first` of its word.
   WF_DEVICE static void add_vector(Sums& sums, const Words<4> (&activations)[Tile.tokens],
                                    const uint32_t (&words)[Tile.rows], int first,
-                                   const NibbleTable& table) {
+                                   const CodeTable& table) {
     WF_UNROLL
     for (int i = 0; i < kVectorElements<T>; ++i) {
       WF_UNROLL
@@ -118,7 +117,7 @@ class Gemm4Simt {
   }
 
   WF_DEVICE static void add_aligned(Sums& sums, const Params& p, const Piece& piece,
-                                    const NibbleTable& table) {
+                                    const CodeTable& table) {
     Words<kPieceWords> packed[Tile.rows];
     WF_UNROLL
     for (int r = 0; r < Tile.rows; ++r)
@@ -139,7 +138,7 @@ class Gemm4Simt {
 
   // The same sums in the same order, from narrow loads that stay within the operands.
   WF_DEVICE static void add_gathered(Sums& sums, const Params& p, const Piece& piece,
-                                     const NibbleTable& table) {
+                                     const CodeTable& table) {
     WF_NO_UNROLL
     for (int first = 0; first < kPiece; first += kVectorElements<T>) {
       const int column = piece.column + first;
@@ -158,18 +157,19 @@ class Gemm4Simt {
   }
 
   WF_DEVICE static void multiply(Sums& sums, const Params& p, const Piece& piece, bool aligned,
-                                 const NibbleTable& table, const ScaleDecoder& decode) {
-    StoredScale stored[Tile.rows];
-    load_scales(stored, p.weight,
-                [&](int r) { return piece.first_chunks[r] + (piece.position >> kChunkShift); });
+                                 const Dequant& dequant) {
+    GroupScales::Stored stored[Tile.rows];
+    GroupScales::load(stored, p.weight, [&](int r) {
+      return piece.first_chunks[r] + (piece.position >> kChunkShift);
+    });
     Sums unscaled = {};
     if (aligned && piece.column >= 0 && piece.column + kPiece <= p.k) {
-      add_aligned(unscaled, p, piece, table);
+      add_aligned(unscaled, p, piece, dequant.codes);
     } else {
-      add_gathered(unscaled, p, piece, table);
+      add_gathered(unscaled, p, piece, dequant.codes);
     }
     float scales[Tile.rows];
-    decode(scales, stored);
+    dequant.scales(scales, stored);
     WF_UNROLL
     for (int r = 0; r < Tile.rows; ++r) {
       WF_UNROLL
@@ -190,7 +190,8 @@ class Gemm4Simt {
     const int64_t token = first_token + lane / Tile.rows;
     if (lane >= Tile.rows * Tile.tokens || row >= phase.rows() || token >= p.m) return;
     const int column = phase.row(row);
-    isa::store(p.out.at<T>(token, column), round_to<T>(own + load_bias(p.bias, column)));
+    isa::store(p.out.at<T>(token, column),
+               round_to<T>(p.epilogue.apply(own, load_bias(p.bias, column))));
   }
 };
 

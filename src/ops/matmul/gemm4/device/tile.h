@@ -1,7 +1,7 @@
 // Finds a workgroup's share of a tensor-core 4-bit GEMM.
 #pragma once
 
-#include "isa/isa.h"
+#include "ops/common/device/dequant.h"
 #include "ops/matmul/gemm4/params.h"
 #include "ops/matmul/gemm4/row_phases.h"
 
@@ -23,12 +23,12 @@ struct Gemm4Tile {
 
   // Rows past the last repeat it, and their sums are dropped.
   [[nodiscard]] WF_DEVICE uint32_t first_chunk(int row) const {
-    return phase.first_chunk(first_row + lesser(row, rows - 1));
+    return phase.first_chunk(first_row + min(row, rows - 1));
   }
 
   // Positions past the end repeat the last chunk, and meet zero activations.
   [[nodiscard]] WF_DEVICE uint32_t chunk_in_row(int position) const {
-    return lesser(position, k_end - 1) >> kChunkShift;
+    return min(position, k_end - 1) >> kChunkShift;
   }
 };
 
@@ -63,29 +63,15 @@ WF_DEVICE Gemm4Tile find_tile(const Gemm4TileParams& p, int tile_tokens, int spa
   const int split = take(schedule.splits);
   const RowPhase phase(p.n, p.k, span, phases, take(phases));
   const int first_row = static_cast<int>(index) * schedule.group_rows;
-  const int k_begin = split * schedule.split_depth;
+  const int k_begin = split * schedule.k_per_split;
   return {.phase = phase,
           .first_row = first_row,
-          .rows = lesser(phase.rows() - first_row, schedule.group_rows),
+          .rows = min(phase.rows() - first_row, schedule.group_rows),
           .first_token = first_token,
-          .tokens = static_cast<int>(lesser(p.m - first_token, tile_tokens)),
+          .tokens = static_cast<int>(min(p.m - first_token, tile_tokens)),
           .split = split,
           .k_begin = k_begin,
-          .k_end = k_begin + lesser(schedule.split_depth, phase.lead() + p.k - k_begin)};
-}
-
-// Asks L2 for the scales of chunks `first` to `last`.
-WF_DEVICE void prefetch_scales_of(const Weight4bit& weight, uint32_t first, uint32_t last,
-                                  int thread, int threads) {
-  const int shift = weight.block_shift - kChunkShift;
-  const int scale_bytes = weight.nested() ? 1 : 4;
-  const int line_blocks = weight.nested() ? 128 : 32;
-  WF_NO_UNROLL
-  for (uint32_t block = (first >> shift & -line_blocks) + thread * line_blocks;
-       block <= last >> shift; block += threads * line_blocks) {
-    isa::prefetch_line(static_cast<const char*>(weight.absmax) + uint64_t{block} * scale_bytes);
-    if (weight.nested()) isa::prefetch_line(weight.nested_absmax + (block >> kNestedShift));
-  }
+          .k_end = k_begin + min(schedule.k_per_split, phase.lead() + p.k - k_begin)};
 }
 
 // Asks L2 for all the scales of a tile. The main loop reads them only one step ahead, which would
@@ -96,17 +82,14 @@ WF_DEVICE void prefetch_scales(const Weight4bit& weight, const Gemm4Tile& tile, 
   if constexpr (Phased) {
     WF_NO_UNROLL
     for (int row = thread; row < tile.rows; row += threads) {
-      prefetch_scales_of(weight, tile.first_chunk(row) + tile.chunk_in_row(tile.k_begin),
-                         tile.first_chunk(row) + tile.chunk_in_row(tile.k_end), 0, 1);
+      GroupScales::prefetch(weight, tile.first_chunk(row) + tile.chunk_in_row(tile.k_begin),
+                            tile.first_chunk(row) + tile.chunk_in_row(tile.k_end), 0, 1);
     }
   } else {
-    prefetch_scales_of(weight, tile.phase.first_chunk(tile.first_row),
-                       tile.phase.first_chunk(tile.first_row + tile.rows) - 1, thread, threads);
+    GroupScales::prefetch(weight, tile.phase.first_chunk(tile.first_row),
+                          tile.phase.first_chunk(tile.first_row + tile.rows) - 1, thread, threads);
   }
-  if (weight.nested() && thread < kNestedCodeSize / 32) {
-    isa::prefetch_line(weight.nested_code + 32 * thread);
-    isa::prefetch_line(weight.nested_offset);
-  }
+  GroupScales::prefetch_table(weight, thread);
 }
 
 }  // namespace wavefit

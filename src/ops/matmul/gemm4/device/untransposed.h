@@ -3,9 +3,8 @@
 // It reads a nibble at a time, so it takes any shape and alignment but is far from memory speed.
 #pragma once
 
+#include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
-#include "ops/common/device/nibbles.h"
-#include "ops/common/device/scales.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/gemm4/params.h"
 
@@ -22,14 +21,14 @@ struct Gemm4Untransposed {
 
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
-    const NibbleTable table(p.codebook, base);
+    const CodeTable table(p.codebook, base);
     isa::wait_for_earlier_kernels();
-    const ScaleDecoder decode(p.weight, base + NibbleTables::kNestedCode, isa::thread_x());
+    const Dequant dequant(table, p.weight, base);
     const int lane = isa::thread_x() % kWarpSize;
     const int warp = isa::thread_x() / kWarpSize;
     const int column = isa::workgroup_x() * Tile::kColumns + lane;
     const auto shared_sum = [&](int from_warp, int token) {
-      return base + NibbleTables::kBytes +
+      return base + CodeTables::kBytes +
              4 * (token * Tile::kThreads + from_warp * kWarpSize + lane);
     };
 
@@ -38,11 +37,13 @@ struct Gemm4Untransposed {
       isa::barrier();
       float sums[Tile::kTokens] = {};
       for (int k = warp; k < p.k && column < p.n; k += Tile::kWarps) {
-        const float weight = load_weight(p.weight, int64_t{k} * p.n + column, table, decode);
+        const int64_t index = int64_t{k} * p.n + column;
+        const float scale = dequant.scale_of(p.weight, index);
+        const auto byte = isa::load<uint8_t>(p.weight.packed + index / 2);
+        const float weight = dequant.value(byte, static_cast<int>(index % 2), scale);
         WF_UNROLL
         for (int t = 0; t < Tile::kTokens; ++t) {
-          sums[t] =
-              isa::fma(weight, load_element(p.a.at<T>(lesser(first + t, p.m - 1), k)), sums[t]);
+          sums[t] = isa::fma(weight, load_element(p.a.at<T>(min(first + t, p.m - 1), k)), sums[t]);
         }
       }
       WF_UNROLL
@@ -53,18 +54,9 @@ struct Gemm4Untransposed {
       WF_UNROLL
       for (int from = 0; from < Tile::kWarps; ++from)
         total += isa::load_shared<float>(shared_sum(from, warp));
-      isa::store(p.out.at<T>(first + warp, column), round_to<T>(total + load_bias(p.bias, column)));
+      isa::store(p.out.at<T>(first + warp, column),
+                 round_to<T>(p.epilogue.apply(total, load_bias(p.bias, column))));
     }
-  }
-
-  WF_DEVICE static float load_weight(const Weight4bit& weight, int64_t index,
-                                     const NibbleTable& table, const ScaleDecoder& decode) {
-    StoredScale stored[1];
-    float scale[1];
-    load_scales(stored, weight, [&](int) { return static_cast<uint32_t>(index >> kChunkShift); });
-    decode(scale, stored);
-    const auto byte = isa::load<uint8_t>(weight.packed + index / 2);
-    return table.decode(byte, static_cast<int>(index % 2)) * scale[0];
   }
 };
 

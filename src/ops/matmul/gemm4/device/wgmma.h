@@ -10,8 +10,8 @@
 #pragma once
 
 #include "isa/hopper.h"
-#include "ops/common/device/pair_table.h"
-#include "ops/common/device/scales.h"
+#include "ops/common/device/dequant.h"
+#include "ops/common/device/pipeline_state.h"
 #include "ops/matmul/gemm4/device/epilogue.h"
 #include "ops/matmul/gemm4/device/expert_tile.h"
 #include "ops/matmul/gemm4/device/wgmma_boxes.h"
@@ -49,18 +49,6 @@ class Gemm4Wgmma {
   static constexpr int kConsumerTeam = 0;
   using Sums = Vector<float, 4>[kTokenTiles];
 
-  // A place in a ring of stages, and the parity of the barrier phase that fills it.
-  struct Cursor {
-    int stage = 0;
-    int parity = 0;
-
-    WF_DEVICE void advance(int stages) {
-      if (++stage < stages) return;
-      stage = 0;
-      parity ^= 1;
-    }
-  };
-
   WF_DEVICE static WarpPlace place_of(const Params& p, int consumer_warp) {
     return {.lane = static_cast<unsigned>(isa::thread_x()) % kWarpSize,
             .row_warp = consumer_warp & (p.schedule.warps.row_warps - 1),
@@ -76,13 +64,13 @@ class Gemm4Wgmma {
                                      const WgmmaSharedMap& map, int slice, int stage, int k) {
     const int barrier = map.full_barrier(slice, stage);
     const int address = map.stage(slice, stage);
-    const int box_tokens = static_cast<int>(lesser(p.m, Tokens));
+    const int box_tokens = static_cast<int>(min(p.m, Tokens));
     isa::arrive_expecting(barrier,
                           (p.schedule.group_rows + kWgmmaSpans * box_tokens) * kBoxRowBytes);
-    isa::copy_box(address, boxes.weight_map, boxes.weights(k), barrier);
+    isa::tma_load(address, boxes.weight_map, boxes.weights(k), barrier);
     WF_UNROLL
     for (int span = 0; span < kWgmmaSpans; ++span) {
-      isa::copy_box(address + map.activations(span), p.activation_map,
+      isa::tma_load(address + map.activations(span), p.activation_map,
                     boxes.activations(k + span * kWgmmaSpan), barrier);
     }
   }
@@ -101,7 +89,7 @@ class Gemm4Wgmma {
       WF_NO_UNROLL
       for (int step = 0; step < (Phased ? stages : 1); ++step) {
         const int k = first_k + step * step_depth;
-        if (k < tile.k_end) isa::prefetch_box(boxes.weight_map, boxes.weights(k));
+        if (k < tile.k_end) isa::tma_prefetch(boxes.weight_map, boxes.weights(k));
       }
       isa::prefetch_map(boxes.weight_map);
       isa::prefetch_map(p.activation_map);
@@ -118,16 +106,16 @@ class Gemm4Wgmma {
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
 
-    StoredScale stored[8];
+    GroupScales::Stored stored[8];
     const auto load = [&](int k) {
       const uint32_t column = tile.chunk_in_row(k + place.lane / 8 * kWgmmaSpan);
-      load_scales(stored, p.weight, [&](int octet) {
+      GroupScales::load(stored, p.weight, [&](int octet) {
         return tile.first_chunk(16 * place.row_warp + 8 * octet + place.lane % 8) + column;
       });
     };
     if (copies && first_k < tile.k_end) start_copies(p, boxes, map, place.slice, 0, first_k);
     load(first_k);
-    const ScaleDecoder decode(p.weight, base + DecodeTables::kNestedCode, thread);
+    const GroupScales decode(p.weight, base + PairTables::kScaleTable, thread);
     isa::barrier();
     if (!has_rows(tile, place)) return;
     // The later stages start only now, or the first scales would queue behind them.
@@ -138,24 +126,24 @@ class Gemm4Wgmma {
       }
     }
 
-    Cursor cursor;
+    PipelineState state;
     WF_NO_UNROLL
-    for (int k = first_k; k < tile.k_end; k += step_depth, cursor.advance(stages)) {
+    for (int k = first_k; k < tile.k_end; k += step_depth, state.advance(stages)) {
       if (k >= first_k + stages * step_depth) {
-        isa::wait_for_phase(map.empty_barrier(place.slice, cursor.stage), cursor.parity ^ 1);
-        if (copies) start_copies(p, boxes, map, place.slice, cursor.stage, k);
+        isa::wait_for_phase(map.empty_barrier(place.slice, state.stage), state.parity ^ 1);
+        if (copies) start_copies(p, boxes, map, place.slice, state.stage, k);
       }
       float scales[8];
       decode(scales, stored);
       load(k + step_depth);
-      const int target = map.stage(place.slice, cursor.stage) + map.scales() + 8 * place.lane;
+      const int target = map.stage(place.slice, state.stage) + map.scales() + 8 * place.lane;
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
         if (16 * (place.row_warp + i) >= tile.rows) break;
         isa::store_shared(target + (place.row_warp + i) * WgmmaSharedMap::kWarpScaleBytes,
                           Vector<float, 2>{{scales[2 * i], scales[2 * i + 1]}});
       }
-      isa::arrive(map.full_barrier(place.slice, cursor.stage));
+      isa::arrive(map.full_barrier(place.slice, state.stage));
     }
   }
 
@@ -170,14 +158,14 @@ class Gemm4Wgmma {
     Sums unscaled = {};
     if (has_rows(tile, place)) {
       const int step_depth = p.schedule.warps.slices * kWgmmaDepth;
-      Cursor cursor;
+      PipelineState state;
       WF_NO_UNROLL
       for (int k = tile.k_begin + place.slice * kWgmmaDepth; k < tile.k_end;
-           k += step_depth, cursor.advance(p.schedule.stages)) {
-        isa::wait_for_phase(map.full_barrier(place.slice, cursor.stage), cursor.parity);
-        multiply(sums, unscaled, table, map, place, map.stage(place.slice, cursor.stage),
+           k += step_depth, state.advance(p.schedule.stages)) {
+        isa::wait_for_phase(map.full_barrier(place.slice, state.stage), state.parity);
+        multiply(sums, unscaled, table, map, place, map.stage(place.slice, state.stage),
                  16 * place.row_warp < tile.rows, tile.k_end - k);
-        isa::arrive(map.empty_barrier(place.slice, cursor.stage));
+        isa::arrive(map.empty_barrier(place.slice, state.stage));
       }
     }
 
@@ -185,10 +173,10 @@ class Gemm4Wgmma {
     isa::team_barrier(kConsumerTeam, kWgmmaConsumerWarps * kWarpSize);
     share_sums(sums, tile, place, sum_map, 16 * place.row_warp);
     isa::team_barrier(kConsumerTeam, kWgmmaConsumerWarps * kWarpSize);
-    if (Phased && p.partial_sums != nullptr) {
+    if (Phased && p.partials != nullptr) {
       store_phased_sums(p, tile, place, sum_map);
     } else {
-      store_sums<T, lesser(Tokens / 2, 16)>(p, tile, place, sum_map);
+      store_sums<T, min(Tokens / 2, 16)>(p, tile, place, sum_map);
     }
   }
 

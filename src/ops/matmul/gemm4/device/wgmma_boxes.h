@@ -21,18 +21,18 @@ class Gemm4Boxes {
         activations_{-2 * (tile.phase.lead() / 8 * 8), static_cast<int>(tile.first_token),
                      tile.phase.lead() % 8 / p.shift_step} {}
 
-  [[nodiscard]] WF_DEVICE isa::BoxCorner weights(int k) const {
+  [[nodiscard]] WF_DEVICE isa::TmaCoords weights(int k) const {
     return {weights_.element + k / 2, weights_.row};
   }
-  [[nodiscard]] WF_DEVICE isa::BoxCorner activations(int k) const {
+  [[nodiscard]] WF_DEVICE isa::TmaCoords activations(int k) const {
     return {activations_.element + 2 * k, activations_.row, activations_.batch};
   }
 
   const TensorMap& weight_map;
 
  private:
-  isa::BoxCorner weights_;
-  isa::BoxCorner activations_;
+  isa::TmaCoords weights_;
+  isa::TmaCoords activations_;
 };
 
 }  // namespace wavefit

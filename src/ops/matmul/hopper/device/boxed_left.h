@@ -5,26 +5,26 @@
 
 namespace wavefit {
 
-template <class T, bool ByLines, bool Narrow>
+template <class T, bool MnMajor, bool Narrow>
 class BoxedLeft {
  public:
   static constexpr int kFeederWarps = 1;
   static constexpr int kSlotSteps = 1;
   static constexpr bool kHasMap = true;
   using Params = HopperParams;
-  using Slice = isa::SharedSlice<ByLines>;
+  using Slice = isa::SharedOperand<MnMajor>;
 
   WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1; }
 
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& foreseen,
                              int /*thread*/) {
-    BoxFeeder<Side::kLeft, ByLines>::run(p, base, foreseen);
+    BoxFeeder<Side::kLeft, MnMajor>::run(p, base, foreseen);
   }
 
   WF_DEVICE BoxedLeft(const HopperParams& p, int /*base*/, int warp)
-      : slices_(p.left_encoding.preshuffled, HopperTile::kRows, warp / 4 * 64) {}
+      : slices_(p.a_encoding.preshuffled, HopperTile::kRows, warp / 4 * 64) {}
 
-  [[nodiscard]] WF_DEVICE const SliceMap<ByLines>& slices() const { return slices_; }
+  [[nodiscard]] WF_DEVICE const SliceMap<MnMajor>& slices() const { return slices_; }
 
   WF_DEVICE void start(const HopperParams& /*p*/, const GemmTile& /*tile*/) {}
 
@@ -34,7 +34,7 @@ class BoxedLeft {
   }
 
  private:
-  SliceMap<ByLines> slices_;
+  SliceMap<MnMajor> slices_;
 };
 
 }  // namespace wavefit

@@ -11,7 +11,7 @@ namespace wavefit {
 //
 // Gives whether this warp now holds its rows' whole sums. If not, it has nothing more to do.
 template <int MostWidth, class Sum>
-WF_DEVICE bool join_in_cluster(isa::WideSums<MostWidth, Sum>& sums, int splits, int rows,
+WF_DEVICE bool join_in_cluster(isa::WideAccumulators<MostWidth, Sum>& sums, int splits, int rows,
                                int columns, int base, int warp) {
   constexpr int kFourBytes = 16 * kWarpSize;  // four sums of each lane
   const int rank = isa::rank_in_cluster();

@@ -19,7 +19,7 @@ class Dealer {
     int least = kNone;
     WF_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
-      if (i * kWarpSize + lane < workers) least = lesser(least, loads_[i]);
+      if (i * kWarpSize + lane < workers) least = min(least, loads_[i]);
     }
     least = isa::least_in_warp(least);
     int own = kNone;
@@ -34,7 +34,7 @@ class Dealer {
         loads_[i] += cost;
         if (i * kWarpSize + lane == worker) own = tile;
       }
-      index = lesser(index + isa::count_bits(all_ready), end);
+      index = min(index + isa::count_bits(all_ready), end);
     }
     return isa::least_in_warp(own);
   }

@@ -2,8 +2,7 @@
 // while the tensor cores work on the slices before.
 #pragma once
 
-#include "ops/common/device/pair_table.h"
-#include "ops/common/device/scales.h"
+#include "ops/common/device/dequant.h"
 #include "ops/matmul/hopper/device/jobs.h"
 
 namespace wavefit {
@@ -11,9 +10,9 @@ namespace wavefit {
 inline constexpr int kFourBitFeeders = 2;
 
 // All the feeders make this together.
-WF_DEVICE ScaleDecoder feeders_decoder(const HopperParams& p, int base, int thread) {
+WF_DEVICE GroupScales feeders_decoder(const HopperParams& p, int base, int thread) {
   isa::wait_for_earlier_kernels();
-  const ScaleDecoder decode(p.weight, base + p.shape.tables() + DecodeTables::kNestedCode, thread);
+  const GroupScales decode(p.weight, base + p.shape.tables() + PairTables::kScaleTable, thread);
   isa::team_barrier(1, kFourBitFeeders * kWarpSize);
   return decode;
 }
@@ -31,28 +30,28 @@ WF_DEVICE PairTable consumers_table(const HopperParams& p, int base, int warp) {
 // Gives pairs of codes in the order of two slices. The four lanes of a stored row all read its
 // words, and each takes one byte of every word. `octet_bytes` lie between rows that are eight
 // apart.
-template <bool ByLines>
+template <bool MnMajor>
 WF_DEVICE void look_up_half_step(uint32_t (&codes)[8], int address, int octet_bytes, uint32_t byte,
                                  uint32_t column) {
-  constexpr int kWords = ByLines ? 2 : 4;
+  constexpr int kWords = MnMajor ? 2 : 4;
   WF_UNROLL
   for (int octet = 0; octet < 8 / kWords; ++octet) {
     const auto words = isa::load_shared<Words<kWords>>(address + octet * octet_bytes);
     WF_UNROLL
     for (int i = 0; i < kWords; ++i)
-      codes[ByLines ? 2 * octet + i : 2 * i + octet] = PairTable::look_up(words[i], byte, column);
+      codes[MnMajor ? 2 * octet + i : 2 * i + octet] = PairTable::look_up(words[i], byte, column);
   }
 }
 
-// Stored rows run along the depth, or along the lines if `ByLines`. A box holds 128 bytes of 128
+// Stored rows run along the depth, or along the lines if `MnMajor`. A box holds 128 bytes of 128
 // such rows, or 64 bytes of 256. Two warps decode its scales, and the first also starts its copy.
-template <class T, bool ByLines, bool Narrow>
+template <class T, bool MnMajor, bool Narrow>
 class FourBitLeft {
  public:
   static constexpr int kFeederWarps = kFourBitFeeders;
   static constexpr int kSlotSteps = FourBitSlot::kSteps;
   static constexpr bool kHasMap = true;
-  static constexpr bool kHasRowScales = Narrow && !ByLines;
+  static constexpr bool kHasRowScales = Narrow && !MnMajor;
   using Params = HopperParams;
   using Slice = Words<4>;
 
@@ -60,7 +59,7 @@ class FourBitLeft {
 
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& /*foreseen*/,
                              int thread) {
-    const ScaleDecoder decode = feeders_decoder(p, base, thread);
+    const GroupScales decode = feeders_decoder(p, base, thread);
     Ring ring = left_ring(p.shape, base);
     for_each_job(base, {}, [&](const GemmTile& tile) { feed_tile(p, tile, decode, ring, thread); });
   }
@@ -69,7 +68,7 @@ class FourBitLeft {
       : odd_scales_(chunks_pair_up(p) ? 0 : kScalePartBytes) {
     const PairTable table = consumers_table<T>(p, base, warp);
     const unsigned row = lane() / 4;
-    if constexpr (ByLines) {
+    if constexpr (MnMajor) {
       packed_ = row * kBoxRowBytes / 2 + (8 * warp ^ row / 2 * kChunkBytes);
       scales_ = scale_offset(row, chunks_pair_up(p) ? warp / 4 * 2 : warp / 2);
     } else {
@@ -93,8 +92,8 @@ class FourBitLeft {
     for (int i = 0; i < 4 * Count; ++i) {
       const Part& part = parts[i / 8];
       const uint32_t pair =
-          isa::scale_pair<T>(part.codes[i % 8], part.scales[ByLines ? i % 8 / 2 : i % 2]);
-      slices[i / 4][i % 4] = ByLines ? isa::transpose_matrix(pair) : pair;
+          isa::scale_pair<T>(part.codes[i % 8], part.scales[MnMajor ? i % 8 / 2 : i % 2]);
+      slices[i / 4][i % 4] = MnMajor ? isa::transpose_matrix(pair) : pair;
     }
   }
 
@@ -110,13 +109,13 @@ class FourBitLeft {
   // Half a step: pairs of codes in the order of two slices, and the scales of their stored rows.
   struct Part {
     uint32_t codes[8];
-    Words<ByLines ? 4 : 2> scales;
+    Words<MnMajor ? 4 : 2> scales;
   };
 
   [[nodiscard]] WF_DEVICE Part look_up(int slot, int step, int odd) const {
     const int index = 2 * step + odd;
     Part part;
-    if constexpr (ByLines) {
+    if constexpr (MnMajor) {
       part.scales = isa::load_shared<Words<4>>(slot + scales_ + index * kScalePartBytes);
       look_up_half_step<true>(part.codes, slot + packed_ + index * 16 * kBoxRowBytes,
                               4 * kBoxRowBytes, selector_, column_);
@@ -130,15 +129,15 @@ class FourBitLeft {
   }
 
   static constexpr int kSlotDepth = kSlotSteps * HopperTile::kDepth;
-  static constexpr int kRowChunks = (ByLines ? HopperTile::kRows : kSlotDepth) / kChunkElements;
+  static constexpr int kRowChunks = (MnMajor ? HopperTile::kRows : kSlotDepth) / kChunkElements;
   static constexpr int kBoxRows = FourBitSlot::kPackedBytes / kChunkBytes / kRowChunks;
-  static constexpr int kScalePartBytes = ByLines ? 512 : 64;
+  static constexpr int kScalePartBytes = MnMajor ? 512 : 64;
 
   WF_DEVICE static unsigned lane() { return static_cast<unsigned>(isa::thread_x()) % kWarpSize; }
 
   WF_DEVICE static uint32_t row_chunks(const HopperParams& p) {
     return static_cast<uint32_t>(
-        (ByLines ? p.product.left.column_stride : p.product.left.row_stride) >> kChunkShift);
+        (MnMajor ? p.matmul.mma_a.column_stride : p.matmul.mma_a.row_stride) >> kChunkShift);
   }
 
   // Whether each odd chunk of a row has the scale of the one before it.
@@ -148,8 +147,8 @@ class FourBitLeft {
 
   // The scales that one lane needs for 32 of the depth lie together.
   WF_DEVICE static int scale_offset(unsigned row, unsigned chunk) {
-    return FourBitSlot::kPackedBytes + chunk * (ByLines ? 128 : kScalePartBytes) +
-           (ByLines ? row / 32 * kScalePartBytes + row % 8 * 16 + row / 8 % 4 * 4
+    return FourBitSlot::kPackedBytes + chunk * (MnMajor ? 128 : kScalePartBytes) +
+           (MnMajor ? row / 32 * kScalePartBytes + row % 8 * 16 + row / 8 % 4 * 4
                     : row / 16 * 512 + row % 8 * 8 + row / 8 % 2 * 4);
   }
 
@@ -157,38 +156,38 @@ class FourBitLeft {
                                    const Ring& ring) {
     isa::arrive_expecting(ring.full(), tile.rows > 0 ? FourBitSlot::kPackedBytes : 0);
     if (tile.rows == 0) return;
-    const int batch = p.product.left.batch_stride != 0 ? tile.batch : 0;
-    isa::copy_box(ring.slot(), p.maps.left,
-                  {(ByLines ? tile.row : k) / 2, ByLines ? k : tile.row, batch}, ring.full(),
-                  isa::cache_policy(p.shape.left.read_once));
+    const int batch = p.matmul.mma_a.batch_stride != 0 ? tile.batch : 0;
+    isa::tma_load(ring.slot(), p.maps.mma_a,
+                  {(MnMajor ? tile.row : k) / 2, MnMajor ? k : tile.row, batch}, ring.full(),
+                  isa::cache_policy(p.shape.mma_a.read_once));
   }
 
   // A thread takes an even chunk of eight rows, and then the odd one if that differs. What lies
   // past the depth gets a scale of zero, because zero bytes do not stand for zeros.
   WF_DEVICE static void feed_tile(const HopperParams& p, const GemmTile& tile,
-                                  const ScaleDecoder& decode, Ring& ring, unsigned thread) {
+                                  const GroupScales& decode, Ring& ring, unsigned thread) {
     constexpr int kRowThreads = kRowChunks / 2;
     constexpr int kRowStep = kFeederWarps * kWarpSize / kRowThreads;
     constexpr int kCount = kBoxRows / kRowStep;
     const int first_row = static_cast<int>(thread / kRowThreads);
     const int even_chunk = static_cast<int>(2 * (thread % kRowThreads));
     const int passes = chunks_pair_up(p) ? 1 : 2;
-    auto corner = static_cast<uint32_t>(
-        p.product.left.index(tile.batch, tile.row, tile.depth_begin) >> kChunkShift);
+    auto corner = static_cast<uint32_t>(p.matmul.mma_a.index(tile.batch, tile.row, tile.k_begin) >>
+                                        kChunkShift);
     WF_NO_UNROLL
-    for (int k = tile.depth_begin; k < tile.depth_end; k += kSlotDepth, ring.advance()) {
+    for (int k = tile.k_begin; k < tile.k_end; k += kSlotDepth, ring.advance()) {
       WF_NO_UNROLL
       for (int pass = 0; pass < passes; ++pass) {
         const int chunk = even_chunk + pass;
         const bool exists =
-            tile.rows > 0 && chunk * kChunkElements < (ByLines ? tile.rows : tile.depth_end - k);
-        const int rows = exists ? (ByLines ? tile.depth_end - k : tile.rows) - first_row : 0;
+            tile.rows > 0 && chunk * kChunkElements < (MnMajor ? tile.rows : tile.k_end - k);
+        const int rows = exists ? (MnMajor ? tile.k_end - k : tile.rows) - first_row : 0;
         const uint32_t first = corner + first_row * row_chunks(p) + chunk;
         const uint32_t row_step =
             isa::opaque(kRowStep * row_chunks(p));  // or its multiples are kept
-        StoredScale stored[kCount];
-        load_scales(stored, p.weight,
-                    [&](int i) { return i * kRowStep < rows ? first + i * row_step : 0; });
+        GroupScales::Stored stored[kCount];
+        GroupScales::load(stored, p.weight,
+                          [&](int i) { return i * kRowStep < rows ? first + i * row_step : 0; });
         if (pass == 0) {
           ring.wait_until_empty();
           if (thread == 0) start_copy(p, tile, k, ring);
@@ -208,7 +207,7 @@ class FourBitLeft {
           isa::store_shared(target + scale_offset(i * kRowStep, 0), scales[i]);
       }
       release(ring.full());
-      corner += ByLines ? kBoxRows * row_chunks(p) : kRowChunks;
+      corner += MnMajor ? kBoxRows * row_chunks(p) : kRowChunks;
     }
   }
 

@@ -21,17 +21,17 @@ enum class StorePath : uint8_t {
 };
 
 WF_DEVICE StorePath path_for(const HopperShape& shape, const GemmTile& tile,
-                             const TileTarget& target) {
-  if (tile.part != GemmTile::kWhole) return StorePath::kPartial;
-  const bool full_bias = target.bias.data != nullptr && target.bias.line_stride != 0 &&
-                         target.bias.element_stride != 0;
-  if (target.out.type == FloatType::kFp32 || target.accumulate || full_bias)
+                             const OutputTile& output) {
+  if (tile.partial != GemmTile::kWhole) return StorePath::kPartial;
+  const bool full_bias =
+      output.bias.data != nullptr && output.bias.outer_stride != 0 && output.bias.inner_stride != 0;
+  if (output.out.type == FloatType::kFp32 || !output.epilogue.adds_only_bias() || full_bias)
     return StorePath::kExact;
-  if (target.length % 8 == 0 && target.out.has_vectors(16))
+  if (output.inner % 8 == 0 && output.out.has_vectors(16))
     return shape.streams_out ? StorePath::kStreamedVectors : StorePath::kRoundedVectors;
   // Columns take all the consumers to shift, and a join leaves only some of them.
   const bool shifts =
-      !shape.narrow && target.out.element_stride == 2 && (target.row_major || !shape.joins);
+      !shape.narrow && output.out.inner_stride == 2 && (output.row_major || !shape.joins);
   return shifts ? StorePath::kShiftedVectors : StorePath::kRoundedElements;
 }
 
@@ -39,7 +39,7 @@ WF_DEVICE StorePath path_for(const HopperShape& shape, const GemmTile& tile,
 struct Job {
   GemmTile tile;
   StorePath path;
-  TileTarget target;
+  OutputTile output;
 
   [[nodiscard]] WF_DEVICE static const Job& at(int address) {
     return isa::shared_object<Job>(address);
@@ -48,7 +48,7 @@ struct Job {
 static_assert(sizeof(Job) <= HopperShape::kQueueSlotBytes);
 
 WF_DEVICE int steps_of(const HopperShape& shape, const GemmTile& tile) {
-  return (tile.depth_end - tile.depth_begin + (1 << shape.step_shift) - 1) >> shape.step_shift;
+  return (tile.k_end - tile.k_begin + (1 << shape.step_shift) - 1) >> shape.step_shift;
 }
 
 WF_DEVICE int cluster_rank(const HopperShape& shape) {
@@ -68,7 +68,7 @@ WF_DEVICE int worker_index(const HopperParams& p) {
 WF_DEVICE GemmTile own_share(const HopperShape& shape, GemmTile tile) {
   const int skipped = cluster_rank(shape) * HopperTile::kRows;
   tile.row += skipped;
-  tile.rows = clamped(tile.rows - skipped, 0, HopperTile::kRows);
+  tile.rows = clamp(tile.rows - skipped, 0, HopperTile::kRows);
   return tile;
 }
 
@@ -102,18 +102,18 @@ class JobWriter {
     const int workers = isa::grid_x() >> (p.shape.cluster - 1);
     if (is_dense(p)) {
       WF_NO_UNROLL
-      for (int piece = worker; piece < p.schedule.pieces(); piece += workers) {
+      for (int piece = worker; piece < p.schedule.work_tiles(); piece += workers) {
         GemmTile tile = dense_tile(p, piece);
-        if (p.shape.joins) tile.part = GemmTile::kWhole;  // as it is by the time that it is stored
+        if (p.shape.joins)
+          tile.partial = GemmTile::kWhole;  // as it is by the time that it is stored
         write(p, queue, tile);
       }
     } else {
       const int group = isa::thread_x() % kWarpSize * kWarpSize;
-      if (p.list == nullptr && group < p.product.batches)
-        isa::prefetch_line(p.product.ends + group);
+      if (p.list == nullptr && group < p.matmul.batches) isa::prefetch_line(p.matmul.ends + group);
       isa::wait_for_earlier_kernels();
-      if (has_bad_offsets(p.product)) {
-        fill_with_nan(isa::opaque_reference(p.product), isa::fresh_lane(), kWarpSize);
+      if (has_bad_offsets(p.matmul)) {
+        fill_with_nan(isa::opaque_reference(p.matmul), isa::fresh_lane(), kWarpSize);
       } else {
         write_groups(p, queue, worker, workers);
       }
@@ -142,14 +142,14 @@ class JobWriter {
         index += stride;
         stride = 2 * workers - stride;
       }
-      if (own != Dealer::kNone) write(p, queue, group.tile(own, p.schedule.band));
+      if (own != Dealer::kNone) write(p, queue, group.tile(own, p.schedule.raster_group));
     }
   }
 
   // A step costs more than its columns, and a column's stores cost about six steps of it.
   WF_DEVICE static int cost_of(const HopperShape& shape, const Group& group) {
-    const int steps = lesser(steps_of(shape, group.whole), 1 << 16);
-    const int width = lesser(group.tile_columns, group.whole.columns);
+    const int steps = min(steps_of(shape, group.whole), 1 << 16);
+    const int width = min(group.tile_n, group.whole.columns);
     return steps * (width + 100) + 6 * width;
   }
 
@@ -158,13 +158,13 @@ class JobWriter {
     if (isa::elected()) {
       Job& job = isa::shared_object<Job>(queue.slot());
       job.tile = own_share(p.shape, tile);
-      // Not product_of, whose copy would take more registers than this warp has.
-      const TileTarget target =
-          (p.list == nullptr ? target_of(p, p.product, tile)
-                             : target_of(p, p.list[tile.batch], tile))
+      // Not matmul_of, whose copy would take more registers than this warp has.
+      const OutputTile output =
+          (p.list == nullptr ? output_of(p, p.matmul, tile)
+                             : output_of(p, p.list[tile.batch], tile))
               .rows(cluster_rank(p.shape) * HopperTile::kRows, HopperTile::kRows);
-      job.target = target;
-      job.path = path_for(p.shape, tile, target);
+      job.output = output;
+      job.path = path_for(p.shape, tile, output);
       isa::arrive(queue.full());
     }
     isa::warp_barrier();

@@ -12,7 +12,8 @@ class LineScales {
  public:
   WF_DEVICE void load(const HopperParams& /*p*/, const GemmTile& /*tile*/, int /*steps*/,
                       int /*first_row*/, int /*scratch*/) {}
-  WF_DEVICE isa::WideSums<MostWidth>& operator()(isa::WideSums<MostWidth>& sums) const {
+  WF_DEVICE isa::WideAccumulators<MostWidth>& operator()(
+      isa::WideAccumulators<MostWidth>& sums) const {
     return sums;
   }
 };
@@ -24,21 +25,21 @@ class LineScales<T, MostWidth> {
   WF_DEVICE void load(const HopperParams& p, const GemmTile& tile, int steps, int first_row,
                       int scratch) {
     applies_ = steps > 0 && p.shape.block_scales == BlockScales::kNone &&
-               (T::kLeft != ElementType::kInt8 || tile.part == GemmTile::kWhole);
+               (T::kLeft != ElementType::kInt8 || tile.partial == GemmTile::kWhole);
     scratch_ = scratch;
     if (!applies_) return;
     const int lane = isa::fresh_lane();
     WF_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + 8 * half + lane / 4;
-      rows_[half] = isa::load_if<float>(row < tile.rows,
-                                        p.left_encoding.scale(tile.batch, tile.row + row, 0));
+      rows_[half] =
+          isa::load_if<float>(row < tile.rows, p.a_encoding.scale(tile.batch, tile.row + row, 0));
     }
-    const float* source = p.right_encoding.scale(tile.batch, tile.column + lane, 0);
+    const float* source = p.b_encoding.scale(tile.batch, tile.column + lane, 0);
     float columns[MostWidth / kWarpSize];
     WF_UNROLL
     for (int i = 0; i < MostWidth / kWarpSize;
-         ++i, source += kWarpSize * p.right_encoding.scales.row_stride)
+         ++i, source += kWarpSize * p.b_encoding.scales.row_stride)
       columns[i] = isa::load_if<float>(lane + i * kWarpSize < tile.columns, source);
     WF_UNROLL
     for (int i = 0; i < MostWidth / kWarpSize; ++i)
@@ -48,8 +49,9 @@ class LineScales<T, MostWidth> {
 
   // Sums that it does not apply to keep their bits.
   template <class Sum>
-  WF_DEVICE isa::WideSums<MostWidth> operator()(const isa::WideSums<MostWidth, Sum>& sums) const {
-    isa::WideSums<MostWidth> scaled;
+  WF_DEVICE isa::WideAccumulators<MostWidth> operator()(
+      const isa::WideAccumulators<MostWidth, Sum>& sums) const {
+    isa::WideAccumulators<MostWidth> scaled;
     WF_UNROLL
     for (int i = 0; i < MostWidth / 2; ++i) scaled.values[i] = bit_cast<float>(sums.values[i]);
     if (!applies_) return scaled;
@@ -60,7 +62,7 @@ class LineScales<T, MostWidth> {
       WF_UNROLL
       for (int j = 0; j < 4; ++j)
         scaled.values[i + j] =
-            scaled_sum(static_cast<float>(sums.values[i + j]), rows_[j / 2], pair[j % 2]);
+            Epilogue::scale(static_cast<float>(sums.values[i + j]), rows_[j / 2], pair[j % 2]);
     }
     isa::warp_barrier();
     return scaled;

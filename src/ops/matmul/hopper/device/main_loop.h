@@ -17,10 +17,10 @@
 
 namespace wavefit {
 
-template <class T, int MostWidth, template <class, bool, bool> class Source, bool LeftByLines,
-          bool RightByLines>
+template <class T, int MostWidth, template <class, bool, bool> class Source, bool AMnMajor,
+          bool BMnMajor>
 class HopperGemm {
-  using Left = Source<T, LeftByLines, MostWidth == HopperTile::kNarrow>;
+  using Left = Source<T, AMnMajor, MostWidth == HopperTile::kNarrow>;
 
  public:
   using Params = typename Left::Params;
@@ -34,8 +34,8 @@ class HopperGemm {
     if (warp == 1) right_ring(p.shape, base).init(1, kConsumers * p.shape.cluster);
     if (warp == 2) job_queue(base).init(1, kConsumers + 1 + Left::kFeederWarps);
     if (warp == 3 && p.list == nullptr && isa::elected()) {
-      if (Left::kHasMap) isa::prefetch_map(p.maps.left);
-      if (p.shape.right.box_lines != RingShape::kFitted) isa::prefetch_map(p.maps.right);
+      if (Left::kHasMap) isa::prefetch_map(p.maps.mma_a);
+      if (p.shape.mma_b.box_lines != RingShape::kFitted) isa::prefetch_map(p.maps.mma_b);
     }
     const GemmTile foreseen = warp > kConsumers ? foreseen_tile(p) : GemmTile{};
     if (p.shape.cluster > 1) {
@@ -53,7 +53,7 @@ class HopperGemm {
       if (warp == kConsumers) {
         JobWriter::run(p, base);
       } else if (warp == kConsumers + 1) {
-        BoxFeeder<Side::kRight, RightByLines, isa::EightBitTypes<T>>::run(p, base, foreseen);
+        BoxFeeder<Side::kRight, BMnMajor, isa::EightBitTypes<T>>::run(p, base, foreseen);
       } else if (warp < kConsumers + 2 + Left::kFeederWarps) {
         Left::feed(p, base, foreseen, isa::thread_x() - (kConsumers + 2) * kWarpSize);
       }
@@ -66,27 +66,27 @@ class HopperGemm {
   static constexpr bool kPromotes = requires { requires T::kPromotes; };
   static constexpr bool kSumsIntegers =
       !kPromotes && requires { requires T::kLeft == ElementType::kInt8; };
-  using Sums = isa::WideSums<MostWidth, std::conditional_t<kSumsIntegers, int32_t, float>>;
+  using Sums = isa::WideAccumulators<MostWidth, std::conditional_t<kSumsIntegers, int32_t, float>>;
   static constexpr int kStepSlices = HopperTile::kDepth / 16;
 
   // Slices in registers are read half a step at a time, while the other half is multiplied. For a
   // narrow tile, each warp is quicker on its own with mma.sync.
   static constexpr bool kInRegisters = std::is_same_v<typename Left::Slice, Words<4>>;
   static constexpr int kSlices = kInRegisters ? kStepSlices / 2 : kStepSlices;
-  static constexpr bool kByWarps = kInRegisters && !kWide && !RightByLines;
+  static constexpr bool kByWarps = kInRegisters && !kWide && !BMnMajor;
   static constexpr bool kOutruns = !kPromotes && !kByWarps;  // the loop ends before its last sums
   static constexpr int kPromptChunks = !kWide || kPromotes ? MostWidth / 64 : kInRegisters ? 2 : 0;
-  static constexpr bool kJoins = has_cluster_join(!kWide, kInRegisters, RightByLines);
+  static constexpr bool kJoins = has_cluster_join(!kWide, kInRegisters, BMnMajor);
   static constexpr bool kStagesFirst = !kWide || kPromotes;
 
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     Left source(p, base, warp);
-    const SliceMap<RightByLines> slices(isa::EightBitTypes<T> && p.right_encoding.preshuffled,
-                                        p.shape.right.box_lines, 0);
+    const SliceMap<BMnMajor> slices(isa::EightBitTypes<T> && p.b_encoding.preshuffled,
+                                    p.shape.mma_b.box_lines, 0);
     const int lane = isa::pinned(isa::fresh_lane());
     const int first_sharer = isa::uniform(p.shape.joins ? isa::rank_in_cluster() : 0);
-    Ring left = left_ring(p.shape, base);
-    Ring right = right_ring(p.shape, base);
+    Ring mma_a = left_ring(p.shape, base);
+    Ring mma_b = right_ring(p.shape, base);
     WarpStores<MostWidth, kPromptChunks> stores(base + p.shape.staging(), warp);
     Sums sums = {};
     isa::wait_for_earlier_kernels();
@@ -96,7 +96,7 @@ class HopperGemm {
       const GemmTile& tile = Job::at(queue.slot()).tile;
       const int columns = isa::uniform(tile.columns);
       const int steps = columns > 0 ? isa::uniform(steps_of(p.shape, tile)) : 0;
-      const int sixteens =
+      const int num_n16_tiles =
           isa::uniform(tile.rows) > warp / 4 * 64 ? ceil_div<unsigned>(columns, 16) : 0;
       source.start(p, tile);
       LineScales<T, MostWidth> scale;
@@ -110,16 +110,16 @@ class HopperGemm {
       };
       if constexpr (kStagesFirst) stage();
       if constexpr (kPromotes) {
-        Promotion<T, MostWidth, Left>(p.shape, source, slices, left, right, held)
-            .add(sums, sixteens, steps);
+        Promotion<T, MostWidth, Left>(p.shape, source, slices, mma_a, mma_b, held)
+            .add(sums, num_n16_tiles, steps);
       } else if constexpr (kByWarps) {
-        WarpProduct<T, Left>::add(sums, sixteens > 0 ? columns : 0, source, left, right, held,
+        WarpProduct<T, Left>::add(sums, num_n16_tiles > 0 ? columns : 0, source, mma_a, mma_b, held,
                                   steps);
       } else {
         WF_NO_UNROLL
         for (int step = 0; step < steps || stores.pending(); step += Left::kSlotSteps) {
           if (step < steps)
-            multiply(sums, sixteens, source, slices, left, right, held, step, steps);
+            multiply(sums, num_n16_tiles, source, slices, mma_a, mma_b, held, step, steps);
           if (stores.pending()) stores.store_next_chunk();
         }
       }
@@ -127,7 +127,7 @@ class HopperGemm {
       if constexpr (kOutruns) isa::wgmma_wait(sums);
       if (columns == 0) return;
       if constexpr (requires { source.put_in_order(sums, 0, 0); }) {
-        if (sixteens > 0) source.put_in_order(sums, columns, stores.scratch());
+        if (num_n16_tiles > 0) source.put_in_order(sums, columns, stores.scratch());
       }
       if (kJoins && p.shape.joins &&
           !join_in_cluster(sums, p.schedule.splits, isa::uniform(tile.rows), columns, base, warp))
@@ -145,10 +145,10 @@ class HopperGemm {
   }
 
   // Takes the steps of one slot of the left operand. Its last instructions may still be running.
-  WF_DEVICE static void multiply(Sums& sums, int sixteens, Left& source,
-                                 const SliceMap<RightByLines>& slices, Ring& left, Ring& right,
+  WF_DEVICE static void multiply(Sums& sums, int num_n16_tiles, Left& source,
+                                 const SliceMap<BMnMajor>& slices, Ring& mma_a, Ring& mma_b,
                                  Held& held, int first_step, int steps) {
-    left.wait_until_full();
+    mma_a.wait_until_full();
     // Unrolled, every step's slices would get registers of their own.
     WF_NO_UNROLL
     for (int step = 0; step < Left::kSlotSteps; ++step) {
@@ -156,33 +156,33 @@ class HopperGemm {
       WF_UNROLL
       for (int first = 0; first < kStepSlices; first += kSlices) {
         typename Left::Slice a[kSlices];
-        isa::SharedSlice<RightByLines> b[kSlices];
-        source.read(a, left.slot(), step, first);
-        slices.read(b, right.slot(), first);
-        if (first == 0) right.wait_until_full();
-        isa::wgmma_group<T>(sums, sixteens, a, b, first > 0 || step > 0 || first_step > 0);
+        isa::SharedOperand<BMnMajor> b[kSlices];
+        source.read(a, mma_a.slot(), step, first);
+        slices.read(b, mma_b.slot(), first);
+        if (first == 0) mma_b.wait_until_full();
+        isa::wgmma_group<T>(sums, num_n16_tiles, a, b, first > 0 || step > 0 || first_step > 0);
         isa::wgmma_wait<1>();
         if (first == 0 && (step > 0 || first_step > 0)) held.release(step == 0);
       }
-      held.right = right.empty();
-      right.advance();
+      held.mma_b = mma_b.empty();
+      mma_b.advance();
     }
-    held.left = left.empty();
-    left.advance();
+    held.mma_a = mma_a.empty();
+    mma_a.advance();
   }
 };
 
 template <template <class, bool, bool> class Source>
 struct HopperKernel {
   template <HopperVariant V>
-  using For = HopperGemm<std::conditional_t<V.left == ElementType::kBf16, Bf16, Fp16>,
-                         V.narrow ? HopperTile::kNarrow : HopperTile::kWide, Source,
-                         V.left_by_lines, V.right_by_lines>;
+  using For = HopperGemm<std::conditional_t<V.mma_a == ElementType::kBf16, Bf16, Fp16>,
+                         V.narrow ? HopperTile::kNarrow : HopperTile::kWide, Source, V.a_mn_major,
+                         V.b_mn_major>;
 };
 
 template <HopperVariant V>
 using Hopper8BitKernel =
-    HopperGemm<EightBit<V.left, V.right, V.promotes>,
+    HopperGemm<EightBit<V.mma_a, V.mma_b, V.promotes>,
                V.narrow ? HopperTile::kNarrow : HopperTile::kWide, ScaledLeft, false, false>;
 
 }  // namespace wavefit

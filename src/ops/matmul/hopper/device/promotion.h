@@ -13,23 +13,28 @@ namespace wavefit {
 template <class T, int MostWidth, class Left>
 class Promotion {
  public:
-  using Totals = isa::WideSums<MostWidth>;
+  using Totals = isa::WideAccumulators<MostWidth>;
 
   WF_DEVICE Promotion(const HopperShape& shape, const Left& source, const SliceMap<false>& slices,
-                      Ring& left, Ring& right, Held& held)
-      : shape_(shape), source_(source), slices_(slices), left_(left), right_(right), held_(held) {}
+                      Ring& mma_a, Ring& mma_b, Held& held)
+      : shape_(shape),
+        source_(source),
+        slices_(slices),
+        mma_a_(mma_a),
+        mma_b_(mma_b),
+        held_(held) {}
 
-  WF_DEVICE void add(Totals& totals, int sixteens, int steps) {
+  WF_DEVICE void add(Totals& totals, int num_n16_tiles, int steps) {
     using enum BlockScales;
-    if (sixteens == 0) return skip(steps);
+    if (num_n16_tiles == 0) return skip(steps);
     if (!kIntegers && shape_.block_scales == kNone) {
-      add_as<kNone>(totals, sixteens, steps);
+      add_as<kNone>(totals, num_n16_tiles, steps);
     } else if (shape_.block_scales == kByColumn) {
-      add_as<kByColumn>(totals, sixteens, steps);
+      add_as<kByColumn>(totals, num_n16_tiles, steps);
     } else if (!kWide || shape_.block_scales == kByRow) {
-      add_as<kByRow>(totals, sixteens, steps);
+      add_as<kByRow>(totals, num_n16_tiles, steps);
     } else if constexpr (kWide) {
-      add_as<kStraddling>(totals, sixteens, steps);
+      add_as<kStraddling>(totals, num_n16_tiles, steps);
     }
   }
 
@@ -38,21 +43,22 @@ class Promotion {
   static constexpr bool kIntegers = T::kLeft == ElementType::kInt8;  // only with block scales
 
   // A wide tile has registers for the step's sums of half its columns.
-  static constexpr int kMostAtOnce = lesser(MostWidth, 128);
-  using Sums = isa::WideSums<kMostAtOnce, typename T::Sum>;
+  static constexpr int kMostAtOnce = min(MostWidth, 128);
+  using Sums = isa::WideAccumulators<kMostAtOnce, typename T::Sum>;
 
   struct Step {
-    SliceMap<false> left;
-    SliceMap<false> right;
+    SliceMap<false> mma_a;
+    SliceMap<false> mma_b;
     int scales;
   };
 
   template <BlockScales Scales, int Least = 1>
-  WF_DEVICE void add_as(Totals& totals, int sixteens, int steps) {
+  WF_DEVICE void add_as(Totals& totals, int num_n16_tiles, int steps) {
     constexpr PromotedLoops kLoops = {Scales, !kWide, kIntegers};
     constexpr int kWidth = kLoops.width_for(Least);
     if constexpr (kWidth < kLoops.widest()) {
-      if (16 * sixteens > kWidth) return add_as<Scales, kWidth + 1>(totals, sixteens, steps);
+      if (16 * num_n16_tiles > kWidth)
+        return add_as<Scales, kWidth + 1>(totals, num_n16_tiles, steps);
     }
     add_steps<Scales, kWidth>(totals, steps);
   }
@@ -73,12 +79,12 @@ class Promotion {
       for (bool ready = true; ready;) {
         const Step step = now;
         typename Left::Slice a[4];
-        step.left.read(a, 0, 0);
+        step.mma_a.read(a, 0, 0);
         WF_UNROLL
         for (int first = 0; first < Width; first += kAtOnce) {
           const bool last = first + kAtOnce == Width;
-          isa::SharedSlice<false> b[4];
-          step.right.read(b, 0, 0, first);
+          isa::SharedOperand<false> b[4];
+          step.mma_b.read(b, 0, 0, first);
           isa::wgmma_afresh<T, kAtOnce>(sums, a, b);
           // Or the wait for the scales would come between two wgmma.
           if (Scales != BlockScales::kNone) isa::warp_barrier();
@@ -99,23 +105,23 @@ class Promotion {
   }
 
   [[nodiscard]] WF_DEVICE Step step_at_hand() const {
-    return {source_.slices().in_slot(left_.slot()), slices_.in_slot(right_.slot()),
-            left_.slot() + shape_.scales_in_slot()};
+    return {source_.slices().in_slot(mma_a_.slot()), slices_.in_slot(mma_b_.slot()),
+            mma_a_.slot() + shape_.scales_in_slot()};
   }
 
   WF_DEVICE void wait_for_step() const {
-    left_.wait_until_full();
-    right_.wait_until_full();
+    mma_a_.wait_until_full();
+    mma_b_.wait_until_full();
   }
 
   // Gives whether the next step has come. Asked while the tensor cores work, that costs no time.
   WF_DEVICE bool move_on() {
-    held_.left = left_.empty();
-    held_.right = right_.empty();
-    left_.advance();
-    right_.advance();
-    const bool has_left = left_.is_full();
-    return right_.is_full() && has_left;
+    held_.mma_a = mma_a_.empty();
+    held_.mma_b = mma_b_.empty();
+    mma_a_.advance();
+    mma_b_.advance();
+    const bool has_left = mma_a_.is_full();
+    return mma_b_.is_full() && has_left;
   }
 
   WF_DEVICE void release_after_reads() const {
@@ -136,8 +142,8 @@ class Promotion {
   const HopperShape& shape_;
   const Left& source_;
   const SliceMap<false>& slices_;
-  Ring& left_;
-  Ring& right_;
+  Ring& mma_a_;
+  Ring& mma_b_;
   Held& held_;
 };
 

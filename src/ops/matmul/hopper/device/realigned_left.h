@@ -8,12 +8,12 @@
 
 namespace wavefit {
 
-// Stored rows run along the depth, or along the lines if `ByLines`.
-template <class T, bool ByLines, bool Narrow>
+// Stored rows run along the depth, or along the lines if `MnMajor`.
+template <class T, bool MnMajor, bool Narrow>
 class RealignedLeft {
  public:
   static constexpr int kFeederWarps = 2;
-  static constexpr int kSlotSteps = RealignedSlot{ByLines, Narrow}.steps();
+  static constexpr int kSlotSteps = RealignedSlot{MnMajor, Narrow}.steps();
   static constexpr bool kHasMap = false;
   using Params = RealignedParams;
   using Slice = Words<4>;
@@ -26,23 +26,23 @@ class RealignedLeft {
     Ring ring = left_ring(p.shape, base);
     // A wide kernel's feeders have no registers to spare for the foreseen tile.
     for_each_job(base, Narrow ? foreseen : GemmTile{}, [&](const GemmTile& tile) {
-      const auto batch_start = static_cast<int>(tile.batch * p.product.left.batch_stride);
+      const auto batch_start = static_cast<int>(tile.batch * p.matmul.mma_a.batch_stride);
       int starts[kBoxesPerFeeder];
       WF_UNROLL
       for (int i = 0; i < kBoxesPerFeeder; ++i)
         starts[i] = ((batch_start + lead_of(p, 0, first + i)) & -kPhases) - head_start(first + i);
-      const uint64_t policy = isa::cache_policy(p.shape.left.read_once);
+      const uint64_t policy = isa::cache_policy(p.shape.mma_a.read_once);
       const bool copies = isa::elected();
       WF_NO_UNROLL
-      for (int k = tile.depth_begin; k < tile.depth_end;
+      for (int k = tile.k_begin; k < tile.k_end;
            k += kSlotSteps * HopperTile::kDepth, ring.advance()) {
-        const int element = ByLines ? tile.row : k;
-        const auto row = static_cast<int>(static_cast<unsigned>(ByLines ? k : tile.row) / kPhases);
+        const int element = MnMajor ? tile.row : k;
+        const auto row = static_cast<int>(static_cast<unsigned>(MnMajor ? k : tile.row) / kPhases);
         ring.wait_until_empty();
         if (copies && tile.rows > 0) {
           WF_UNROLL
           for (int i = 0; i < kBoxesPerFeeder; ++i)
-            isa::copy_box(ring.slot() + (first + i) * kBoxBytes, p.phase_maps[first + i],
+            isa::tma_load(ring.slot() + (first + i) * kBoxBytes, p.phase_maps[first + i],
                           {starts[i] + element, row}, ring.full(), policy);
         }
         if (copies)
@@ -62,16 +62,16 @@ class RealignedLeft {
     const unsigned lane = isa::fresh_lane();
     WF_UNROLL
     for (int i = 0; i < kOffsets; ++i) {
-      const int half = ByLines ? i / 2 : static_cast<int>(lane / 4 % 2);
-      const int phase = 8 * half + 2 * static_cast<int>(ByLines ? lane % 4 : warp_ % 4U) + i % 2;
+      const int half = MnMajor ? i / 2 : static_cast<int>(lane / 4 % 2);
+      const int phase = 8 * half + 2 * static_cast<int>(MnMajor ? lane % 4 : warp_ % 4U) + i % 2;
       const int lead = lead_of(p, tile.batch, phase);
       const int element =
-          ByLines ? head_start(phase) + lead + 16 * warp_ + lane / 4 : lead / 2 * 2 + lane % 4 * 2;
-      const int row = ByLines ? 0 : warp_ / 4 * 4 + static_cast<int>(lane / 8);
+          MnMajor ? head_start(phase) + lead + 16 * warp_ + lane / 4 : lead / 2 * 2 + lane % 4 * 2;
+      const int row = MnMajor ? 0 : warp_ / 4 * 4 + static_cast<int>(lane / 8);
       offsets_[i] = isa::pinned(phase * kBoxBytes + row * kPitch + 2 * element);
-      if constexpr (!ByLines) odd_[i] = isa::uniform(lead % 2) != 0;
+      if constexpr (!MnMajor) odd_[i] = isa::uniform(lead % 2) != 0;
     }
-    depth_left_ = isa::uniform(tile.depth_end - tile.depth_begin);
+    depth_left_ = isa::uniform(tile.k_end - tile.k_begin);
   }
 
   WF_DEVICE void read(Slice (&slices)[2], int slot, int step, int first_slice) {
@@ -79,7 +79,7 @@ class RealignedLeft {
     for (int i = 0; i < 8; ++i) {
       const int octet = 2 * first_slice + i / 2;
       uint32_t& pair = slices[i / 4][i % 4];
-      if constexpr (ByLines) {
+      if constexpr (MnMajor) {
         const int address = slot + octet / 2 * kPitch + i % 2 * 16;
         const int* offsets = offsets_ + i / 2 % 2 * 2;
         pair = isa::permute_bytes(isa::load_shared<uint16_t>(address + offsets[0]),
@@ -91,7 +91,7 @@ class RealignedLeft {
           pair = isa::funnel_shift(pair, isa::load_shared<uint32_t>(address + 4), 16);
       }
     }
-    if constexpr (!ByLines) {
+    if constexpr (!MnMajor) {
       if (depth_left_ < 32) clear_past_depth(slices);
       depth_left_ -= 32;
     }
@@ -100,8 +100,9 @@ class RealignedLeft {
   // The warpgroup's sums change places, so that each warp has 16 neighbouring rows. `scratch` is
   // this warp's 1 KB, and the other warps' lie kStagingBytes apart.
   template <int MostWidth>
-    requires(!ByLines)
-  WF_DEVICE void put_in_order(isa::WideSums<MostWidth>& sums, int columns, int scratch) const {
+    requires(!MnMajor)
+  WF_DEVICE void put_in_order(isa::WideAccumulators<MostWidth>& sums, int columns,
+                              int scratch) const {
     const int lane = isa::fresh_lane();
     const int own = warp_ % 4;
     const int to = scratch + (lane / 8 - own) * HopperShape::kStagingBytes +
@@ -130,29 +131,29 @@ class RealignedLeft {
 
  private:
   static constexpr int kBoxesPerFeeder = kPhases / kFeederWarps;
-  static constexpr int kOffsets = ByLines ? 4 : 2;
-  static constexpr int kPitch = RealignedSlot{ByLines, Narrow}.pitch();
-  static constexpr int kBoxBytes = RealignedSlot{ByLines, Narrow}.box_bytes();
+  static constexpr int kOffsets = MnMajor ? 4 : 2;
+  static constexpr int kPitch = RealignedSlot{MnMajor, Narrow}.pitch();
+  static constexpr int kBoxBytes = RealignedSlot{MnMajor, Narrow}.box_bytes();
 
   WF_DEVICE static int head_start(int phase) {
-    return RealignedSlot{ByLines, Narrow}.head_start(phase);
+    return RealignedSlot{MnMajor, Narrow}.head_start(phase);
   }
 
   // How many elements into a sector the stored rows of this phase start.
   WF_DEVICE static int lead_of(const HopperParams& p, int batch, int phase) {
-    const MatrixStack& left = p.product.left;
-    const int64_t stride = ByLines ? left.column_stride : left.row_stride;
-    return static_cast<int>(
-        (reinterpret_cast<uintptr_t>(left.data) / 2 + batch * left.batch_stride + phase * stride) %
-        kPhases);
+    const MatrixStack& mma_a = p.matmul.mma_a;
+    const int64_t stride = MnMajor ? mma_a.column_stride : mma_a.row_stride;
+    return static_cast<int>((reinterpret_cast<uintptr_t>(mma_a.data) / 2 +
+                             batch * mma_a.batch_stride + phase * stride) %
+                            kPhases);
   }
 
   // A map's rows run on through all batches, so what follows the depth need not be zero.
   WF_DEVICE void clear_past_depth(Slice (&slices)[2]) const {
-    const int left = depth_left_ - isa::fresh_lane() % 4 * 2;
+    const int mma_a = depth_left_ - isa::fresh_lane() % 4 * 2;
     WF_UNROLL
     for (int i = 0; i < 8; ++i)
-      slices[i / 4][i % 4] &= left > i / 2 * 8 + 1 ? ~0U : left > i / 2 * 8 ? 0xFFFFU : 0U;
+      slices[i / 4][i % 4] &= mma_a > i / 2 * 8 + 1 ? ~0U : mma_a > i / 2 * 8 ? 0xFFFFU : 0U;
   }
 
   int warp_;

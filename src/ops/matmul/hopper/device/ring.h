@@ -2,6 +2,7 @@
 #pragma once
 
 #include "isa/hopper.h"
+#include "ops/common/device/pipeline_state.h"
 #include "ops/matmul/hopper/config.h"
 
 namespace wavefit {
@@ -21,19 +22,17 @@ class Ring {
     isa::publish_to_async_units();
   }
 
-  [[nodiscard]] WF_DEVICE int slot() const { return data_ + slot_ * slot_bytes_; }
-  [[nodiscard]] WF_DEVICE int full() const { return barriers_ + 16 * slot_; }
+  [[nodiscard]] WF_DEVICE int slot() const { return data_ + state_.stage * slot_bytes_; }
+  [[nodiscard]] WF_DEVICE int full() const { return barriers_ + 16 * state_.stage; }
   [[nodiscard]] WF_DEVICE int empty() const { return full() + 8; }
 
-  [[nodiscard]] WF_DEVICE bool is_full() const { return isa::phase_has_ended(full(), parity_); }
-  WF_DEVICE void wait_until_full() const { isa::wait_for_phase(full(), parity_); }
-  WF_DEVICE void wait_until_empty() const { isa::wait_for_phase(empty(), parity_ ^ 1); }
-
-  WF_DEVICE void advance() {
-    if (++slot_ < slots_) return;
-    slot_ = 0;
-    parity_ ^= 1;
+  [[nodiscard]] WF_DEVICE bool is_full() const {
+    return isa::phase_has_ended(full(), state_.parity);
   }
+  WF_DEVICE void wait_until_full() const { isa::wait_for_phase(full(), state_.parity); }
+  WF_DEVICE void wait_until_empty() const { isa::wait_for_phase(empty(), state_.parity ^ 1); }
+
+  WF_DEVICE void advance() { state_.advance(slots_); }
 
   // Another workgroup's consumers signal into this one's memory, so it must outlast them.
   WF_DEVICE void wait_until_all_empty() {
@@ -46,18 +45,17 @@ class Ring {
   int data_;
   int slots_;
   int slot_bytes_;
-  int slot_ = 0;
-  int parity_ = 0;
+  PipelineState state_;
 };
 
 WF_DEVICE Ring left_ring(const HopperShape& shape, int base) {
-  return {base + HopperShape::kLeftBarriers, base + HopperShape::kLeftRing, shape.left.slots,
-          shape.left.slot_bytes};
+  return {base + HopperShape::kLeftBarriers, base + HopperShape::kLeftRing, shape.mma_a.slots,
+          shape.mma_a.slot_bytes};
 }
 
 WF_DEVICE Ring right_ring(const HopperShape& shape, int base) {
-  return {base + HopperShape::kRightBarriers, base + shape.right_ring(), shape.right.slots,
-          shape.right.slot_bytes};
+  return {base + HopperShape::kRightBarriers, base + shape.right_ring(), shape.mma_b.slots,
+          shape.mma_b.slot_bytes};
 }
 
 // Says, for a whole warp, that it has finished with a slot.
@@ -68,16 +66,16 @@ WF_DEVICE void release(int empty_barrier) {
 
 // The barriers of the slots that the tensor cores may still be reading.
 struct Held {
-  int left = 0;
-  int right = 0;
+  int mma_a = 0;
+  int mma_b = 0;
   int lane;
   int first_sharer;  // the ranks in the cluster of those that fill the right ring
   unsigned sharers;
 
   // Lane r signals to workgroup r.
   WF_DEVICE void release(bool left_too) const {
-    if (left_too && lane == 0) isa::arrive(left);
-    if (static_cast<unsigned>(lane - first_sharer) < sharers) isa::arrive_at(lane, right);
+    if (left_too && lane == 0) isa::arrive(mma_a);
+    if (static_cast<unsigned>(lane - first_sharer) < sharers) isa::arrive_at(lane, mma_b);
   }
 };
 

@@ -13,10 +13,10 @@ struct RowScaleFeeder {
 
   WF_DEVICE static void feed(const HopperParams& p, const GemmTile& tile, Ring& ring) {
     const int lane = isa::pinned(isa::fresh_lane());
-    const int block = tile.depth_begin >> kScaleBlockShift;
+    const int block = tile.k_begin >> kScaleBlockShift;
     const int column = lane * HopperTile::kWidthStep;
-    const float* of_row = p.left_encoding.scale(tile.batch, tile.row + lane, block);
-    const float* of_column = p.right_encoding.scale(tile.batch, tile.column + column, block);
+    const float* of_row = p.a_encoding.scale(tile.batch, tile.row + lane, block);
+    const float* of_column = p.b_encoding.scale(tile.batch, tile.column + column, block);
     const int own = p.shape.scales_in_slot() + RowScaleSlot::row(lane);
     WF_NO_UNROLL
     for (int step = steps_of(p.shape, tile); step > 0; --step, ring.advance()) {
@@ -24,14 +24,14 @@ struct RowScaleFeeder {
       WF_UNROLL
       for (int row = 0; row < HopperTile::kRows; row += kWarpSize) {
         isa::copy_word_if(lane + row < tile.rows, ring.slot() + own + RowScaleSlot::row(row),
-                          of_row + row * p.left_encoding.scales.row_stride);
+                          of_row + row * p.a_encoding.scales.row_stride);
       }
       isa::copy_word_if(column < tile.columns,
                         ring.slot() + p.shape.scales_in_slot() + RowScaleSlot::column(column),
                         of_column);
       isa::arrive_after_copies(ring.full());
-      of_row += p.left_encoding.scales.column_stride;
-      of_column += p.right_encoding.scales.column_stride;
+      of_row += p.a_encoding.scales.column_stride;
+      of_column += p.b_encoding.scales.column_stride;
     }
   }
 };
@@ -46,18 +46,18 @@ class ColumnScaleFeeder {
   // stored.
   WF_DEVICE static void feed(const HopperParams& p, const GemmTile& tile, Ring& ring) {
     const int lane = isa::pinned(isa::fresh_lane());
-    const int block = tile.depth_begin >> kScaleBlockShift;
-    const float* left = p.left_encoding.scale(tile.batch, tile.row, block);
-    const float* right = p.right_encoding.scale(tile.batch, tile.column + lane, block);
+    const int block = tile.k_begin >> kScaleBlockShift;
+    const float* mma_a = p.a_encoding.scale(tile.batch, tile.row, block);
+    const float* mma_b = p.b_encoding.scale(tile.batch, tile.column + lane, block);
     const int steps = steps_of(p.shape, tile);
     const auto load = [&](Step(&batch)[kSteps], int first) {
       WF_UNROLL
       for (int i = 0; i < kSteps; ++i) {
         if (first + i >= steps) break;
-        if (tile.rows > 0) batch[i].of_rows = isa::load<float>(left);
-        batch[i].load_columns(p, right, tile.columns - lane);
-        left += p.left_encoding.scales.column_stride;
-        right += p.right_encoding.scales.column_stride;
+        if (tile.rows > 0) batch[i].of_rows = isa::load<float>(mma_a);
+        batch[i].load_columns(p, mma_b, tile.columns - lane);
+        mma_a += p.a_encoding.scales.column_stride;
+        mma_b += p.b_encoding.scales.column_stride;
       }
     };
     const auto store = [&](const Step(&batch)[kSteps], int first) {
@@ -93,7 +93,7 @@ class ColumnScaleFeeder {
 
     WF_DEVICE void load_columns(const HopperParams& p, const float* source, int columns) {
       WF_UNROLL
-      for (int i = 0; i < kPerLane; ++i, source += kWarpSize * p.right_encoding.scales.row_stride) {
+      for (int i = 0; i < kPerLane; ++i, source += kWarpSize * p.b_encoding.scales.row_stride) {
         if (i * kWarpSize < columns) of_columns[i] = isa::load<float>(source);
       }
     }

@@ -11,11 +11,11 @@ struct EightBit : isa::BytePair<Left, Right> {
   static constexpr bool kPromotes = Promotes;
 };
 
-template <class T, bool ByLines, bool Narrow>
-class ScaledLeft : public BoxedLeft<T, ByLines, Narrow> {
+template <class T, bool MnMajor, bool Narrow>
+class ScaledLeft : public BoxedLeft<T, MnMajor, Narrow> {
  public:
   static constexpr int kFeederWarps = T::kPromotes ? 2 : 1;
-  using BoxedLeft<T, ByLines, Narrow>::BoxedLeft;
+  using BoxedLeft<T, MnMajor, Narrow>::BoxedLeft;
 
   WF_DEVICE static int arrivals(const HopperParams& p) {
     if (p.shape.block_scales == BlockScales::kNone) return 1;
@@ -26,7 +26,7 @@ class ScaledLeft : public BoxedLeft<T, ByLines, Narrow> {
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& foreseen,
                              int thread) {
     if (!T::kPromotes || isa::uniform(thread / kWarpSize) == 0)
-      return BoxedLeft<T, ByLines, Narrow>::feed(p, base, foreseen, thread);
+      return BoxedLeft<T, MnMajor, Narrow>::feed(p, base, foreseen, thread);
     Ring ring = left_ring(p.shape, base);
     for_each_job(base, foreseen, [&](const GemmTile& tile) {
       if (p.shape.block_scales == BlockScales::kByColumn) {

@@ -2,33 +2,33 @@
 // they are, and are then shifted in place so that each row starts its first one.
 #pragma once
 
-#include "ops/common/device/nibbles.h"
+#include "ops/common/device/dequant.h"
 #include "ops/matmul/hopper/device/jobs.h"
 #include "ops/matmul/hopper/device/shifted_scales.h"
 
 namespace wavefit {
 
 // One of two warps, which each take half of the stored rows.
-template <class T, bool ByLines>
+template <class T, bool MnMajor>
 class ShiftedFeeder {
  public:
-  using Slot = ShiftedSlot<ByLines>;
+  using Slot = ShiftedSlot<MnMajor>;
 
-  WF_DEVICE static void feed(const HopperParams& p, const GemmTile& tile,
-                             const ScaleDecoder& decode, Ring& ring, int warp) {
-    const uint32_t stride = stored_row_stride(p, ByLines);
-    int64_t first = p.product.left.index(tile.batch, tile.row, tile.depth_begin);
+  WF_DEVICE static void feed(const HopperParams& p, const GemmTile& tile, const GroupScales& decode,
+                             Ring& ring, int warp) {
+    const uint32_t stride = stored_row_stride(p, MnMajor);
+    int64_t first = p.matmul.mma_a.index(tile.batch, tile.row, tile.k_begin);
     WF_NO_UNROLL
-    for (int k = tile.depth_begin; k < tile.depth_end; k += Slot::kDepth, ring.advance()) {
-      const int depth = lesser(tile.depth_end - k, Slot::kDepth);
+    for (int k = tile.k_begin; k < tile.k_end; k += Slot::kDepth, ring.advance()) {
+      const int depth = min(tile.k_end - k, Slot::kDepth);
       if (tile.rows > 0) {
-        fill(p, decode, {first, ByLines ? depth : tile.rows, ByLines ? tile.rows : depth}, ring,
+        fill(p, decode, {first, MnMajor ? depth : tile.rows, MnMajor ? tile.rows : depth}, ring,
              warp * kRows);
       } else {
         ring.wait_until_empty();
       }
       release(ring.full());
-      first += ByLines ? int64_t{Slot::kDepth} * stride : Slot::kDepth;
+      first += MnMajor ? int64_t{Slot::kDepth} * stride : Slot::kDepth;
     }
   }
 
@@ -38,12 +38,12 @@ class ShiftedFeeder {
   static constexpr int kRowsAtOnce = kWarpSize / (kChunks + 1);
 
   // One warp's instructions set the pace of the whole loop, so each wait for memory has other work.
-  WF_DEVICE static void fill(const HopperParams& p, const ScaleDecoder& decode,
+  WF_DEVICE static void fill(const HopperParams& p, const GroupScales& decode,
                              const ShiftedPatch& patch, const Ring& ring, int first_row) {
-    const uint32_t stride = stored_row_stride(p, ByLines);
+    const uint32_t stride = stored_row_stride(p, MnMajor);
     const uint64_t nibble = 2 * reinterpret_cast<uintptr_t>(p.weight.packed) + patch.first +
                             uint64_t{stride} * first_row;
-    ShiftedScales<T, ByLines> scales;
+    ShiftedScales<T, MnMajor> scales;
     WF_NO_UNROLL
     for (int pass = 0; pass <= scales.last_pass(p); ++pass) {
       scales.load(p, patch, first_row + isa::fresh_lane(), pass);
@@ -57,7 +57,7 @@ class ShiftedFeeder {
     isa::wait_for_copies<0>();
     isa::warp_barrier();
     WF_NO_UNROLL
-    for (int row = isa::fresh_lane(); row < lesser(patch.rows - first_row, kRows); row += kWarpSize)
+    for (int row = isa::fresh_lane(); row < min(patch.rows - first_row, kRows); row += kWarpSize)
       shift_row(static_cast<uint32_t>(nibble) + row * stride,
                 ring.slot() + (first_row + row) * Slot::kPitch);
   }
@@ -67,8 +67,8 @@ class ShiftedFeeder {
   WF_DEVICE static void start_copies(const HopperParams& p, uint64_t nibble, int packed) {
     const auto* source = reinterpret_cast<const uint8_t*>(nibble / kChunkElements * kChunkBytes);
     const int64_t bytes_left = p.weight.packed + p.weight.bytes() - source;
-    const auto whole = static_cast<uint32_t>(clamped(bytes_left / kChunkBytes, 0, INT32_MAX));
-    const uint32_t stride = stored_row_stride(p, ByLines);
+    const auto whole = static_cast<uint32_t>(clamp(bytes_left / kChunkBytes, 0, INT32_MAX));
+    const uint32_t stride = stored_row_stride(p, MnMajor);
     const uint32_t lead = nibble % kChunkElements;
     const unsigned lane = isa::fresh_lane();
     const auto copy = [&](uint32_t vector, int address) {

@@ -7,7 +7,7 @@
 
 namespace wavefit {
 
-template <class T, bool ByLines, bool Narrow>
+template <class T, bool MnMajor, bool Narrow>
 class ShiftedLeft {
  public:
   static constexpr int kFeederWarps = kFourBitFeeders;
@@ -20,7 +20,7 @@ class ShiftedLeft {
 
   WF_DEVICE static void feed(const HopperParams& p, int base, const GemmTile& /*foreseen*/,
                              int thread) {
-    const ScaleDecoder decode = feeders_decoder(p, base, thread);
+    const GroupScales decode = feeders_decoder(p, base, thread);
     const int warp = isa::uniform(thread / kWarpSize);
     Ring ring = left_ring(p.shape, base);
     for_each_job(base, {},
@@ -30,9 +30,9 @@ class ShiftedLeft {
   WF_DEVICE ShiftedLeft(const HopperParams& p, int base, int warp)
       : column_(isa::pinned(consumers_table<T>(p, base, warp).column())) {
     const unsigned lane = isa::fresh_lane();
-    const unsigned row = lane / 4 + (ByLines ? 0 : 16 * warp);
-    packed_ = isa::pinned(static_cast<int>(row * Slot::kPitch + (ByLines ? 8 * warp : 0)));
-    scales_ = isa::pinned(Slot::kScales + Slot::scale(row, ByLines ? warp / 2 : 0));
+    const unsigned row = lane / 4 + (MnMajor ? 0 : 16 * warp);
+    packed_ = isa::pinned(static_cast<int>(row * Slot::kPitch + (MnMajor ? 8 * warp : 0)));
+    scales_ = isa::pinned(Slot::kScales + Slot::scale(row, MnMajor ? warp / 2 : 0));
     byte_ = isa::pinned(PairTable::selector(3 - lane % 4));
   }
 
@@ -41,13 +41,13 @@ class ShiftedLeft {
     const unsigned lane = isa::fresh_lane();
     const unsigned warp = isa::thread_x() / kWarpSize;
     const auto first =
-        static_cast<uint32_t>(p.product.left.index(tile.batch, tile.row, tile.depth_begin));
+        static_cast<uint32_t>(p.matmul.mma_a.index(tile.batch, tile.row, tile.k_begin));
     WF_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const unsigned row = lane / 4 + (ByLines ? i / 2 * 8 : 16 * warp + i % 2 * 8);
-      const unsigned place = lane % 4 * 2 + (ByLines ? warp % 2 * 16 + i % 2 * 8 : i / 2 * 8);
+      const unsigned row = lane / 4 + (MnMajor ? i / 2 * 8 : 16 * warp + i % 2 * 8);
+      const unsigned place = lane % 4 * 2 + (MnMajor ? warp % 2 * 16 + i % 2 * 8 : i / 2 * 8);
       const unsigned element =
-          (first + row * stored_row_stride(p, ByLines)) % kChunkElements + place;
+          (first + row * stored_row_stride(p, MnMajor)) % kChunkElements + place;
       const uint32_t choice = (element < kChunkElements ? 0x10 : 0x32) |
                               (element + 1 < kChunkElements ? 0x1000 : 0x3200);
       choices_[i / 2] = i % 2 == 0 ? choice : isa::pinned(choices_[i / 2] | choice << 16);
@@ -56,29 +56,29 @@ class ShiftedLeft {
 
   WF_DEVICE void read(Slice (&slices)[2], int slot, int step, int first_slice) const {
     const int index = 2 * step + first_slice / 2;
-    using Scales = Words<ByLines ? 4 : 2>;
-    const int address = slot + scales_ + Slot::scale(ByLines ? 32 * index : 0, ByLines ? 0 : index);
+    using Scales = Words<MnMajor ? 4 : 2>;
+    const int address = slot + scales_ + Slot::scale(MnMajor ? 32 * index : 0, MnMajor ? 0 : index);
     const auto before = isa::load_shared<Scales>(address);
     const auto after = isa::load_shared<Scales>(address + Slot::kScalePitch);
     uint32_t codes[8];
-    look_up_half_step<ByLines>(codes,
-                               slot + packed_ + index * (ByLines ? 32 * Slot::kPitch : kChunkBytes),
+    look_up_half_step<MnMajor>(codes,
+                               slot + packed_ + index * (MnMajor ? 32 * Slot::kPitch : kChunkBytes),
                                8 * Slot::kPitch, byte_, column_);
     WF_UNROLL
     for (int i = 0; i < 8; ++i) {
-      const int row = ByLines ? i / 2 : i % 2;
+      const int row = MnMajor ? i / 2 : i % 2;
       const uint32_t mosts = isa::permute_bytes(before[row], after[row], 0x5410);
       const uint32_t rests = isa::permute_bytes(before[row], after[row], 0x7632);
       const uint32_t choice = choices_[i / 2] >> i % 2 * 16;
       const uint32_t pair = isa::scale_pair<T>(codes[i], isa::pick_bytes(mosts, choice),
                                                isa::pick_bytes(rests, choice));
-      slices[i / 4][i % 4] = ByLines ? isa::transpose_matrix(pair) : pair;
+      slices[i / 4][i % 4] = MnMajor ? isa::transpose_matrix(pair) : pair;
     }
   }
 
  private:
-  using Feeder = ShiftedFeeder<T, ByLines>;
-  using Slot = ShiftedSlot<ByLines>;
+  using Feeder = ShiftedFeeder<T, MnMajor>;
+  using Slot = ShiftedSlot<MnMajor>;
 
   uint32_t column_;
   uint32_t byte_;

@@ -13,7 +13,7 @@ namespace wavefit {
 template <int MostWidth, int Prompt>
 class WarpStores {
  public:
-  using Sums = isa::WideSums<MostWidth>;
+  using Sums = isa::WideAccumulators<MostWidth>;
 
   WF_DEVICE WarpStores(int staging, int warp)
       : staging_(staging + warp * HopperShape::kStagingBytes), first_row_(16 * warp) {}
@@ -27,20 +27,20 @@ class WarpStores {
   WF_DEVICE void stage_bias(int job) {
     lane_ = isa::fresh_lane();
     const Job& whole = Job::at(job);
-    if (whole.target.bias.data == nullptr || whole.path == StorePath::kExact) return;
-    const TileTarget target = whole.target.rows(first_row_, 16);
-    const bool along_lines = target.bias.line_stride != 0;
-    const int64_t stride = along_lines ? target.bias.line_stride : target.bias.element_stride;
-    const int count = along_lines ? target.lines : target.length;
+    if (whole.output.bias.data == nullptr || whole.path == StorePath::kExact) return;
+    const OutputTile output = whole.output.rows(first_row_, 16);
+    const bool along_lines = output.bias.outer_stride != 0;
+    const int64_t stride = along_lines ? output.bias.outer_stride : output.bias.inner_stride;
+    const int count = along_lines ? output.outer : output.inner;
     constexpr int kPerLane = MostWidth / kWarpSize;
-    const char* source = target.bias.data + lane_ * stride;
+    const char* source = output.bias.data + lane_ * stride;
     float values[kPerLane];
     WF_UNROLL
     for (int i = 0; i < kPerLane; ++i, source += kWarpSize * stride) {
-      const bool inside = lane_ + i * kWarpSize < count && target.lines > 0 && target.length > 0;
-      values[i] = target.bias.type == FloatType::kFp32
+      const bool inside = lane_ + i * kWarpSize < count && output.outer > 0 && output.inner > 0;
+      values[i] = output.bias.type == FloatType::kFp32
                       ? isa::load_if<float>(inside, source)
-                      : epilogue::widen(isa::load_if<uint16_t>(inside, source), target.bias.type);
+                      : epilogue::widen(isa::load_if<uint16_t>(inside, source), output.bias.type);
     }
     WF_UNROLL
     for (int i = 0; i < kPerLane; ++i)
@@ -51,9 +51,9 @@ class WarpStores {
   // Takes over a job's finished sums. Its place in the queue is given up when they are stored.
   WF_DEVICE void take(Sums& sums, int job, int queue_barrier) {
     const Job& taken = Job::at(job);
-    const TileTarget& target = taken.target;
+    const OutputTile& output = taken.output;
     if (taken.path == StorePath::kPartial || taken.path == StorePath::kExact) {
-      if (target.row_major) {
+      if (output.row_major) {
         store_unrounded<true>(sums, job);
       } else {
         store_unrounded<false>(sums, job);
@@ -64,9 +64,9 @@ class WarpStores {
       for (uint32_t& pair : pairs_) pair = 0;
       return;
     }
-    if (target.bias.data != nullptr)
-      add_bias(sums, (target.bias.line_stride != 0) == target.row_major);
-    if (target.out.type == FloatType::kBf16) {
+    if (output.bias.data != nullptr)
+      add_bias(sums, (output.bias.outer_stride != 0) == output.row_major);
+    if (output.out.type == FloatType::kBf16) {
       round<Bf16>(sums);
     } else {
       round<Fp16>(sums);
@@ -76,7 +76,7 @@ class WarpStores {
     column_ = 0;
     if (MostWidth == HopperTile::kWide && taken.path == StorePath::kShiftedVectors) {
       // Opaque, or the main loop would keep all that follows from them.
-      store_unaligned(pairs_, target, isa::opaque(first_row_), isa::opaque(staging_));
+      store_unaligned(pairs_, output, isa::opaque(first_row_), isa::opaque(staging_));
       release(queue_barrier_);
       job_ = kNoJob;
       isa::clear(sums);  // which lends their registers to those stores
@@ -93,7 +93,7 @@ class WarpStores {
   WF_DEVICE void store_next_chunk() {
     lane_ = isa::fresh_lane();
     const Job& job = Job::at(job_);
-    if (job.target.row_major) {
+    if (job.output.row_major) {
       store_rounded<true, First, End>(job);
     } else {
       store_rounded<false, First, End>(job);
@@ -185,15 +185,15 @@ class WarpStores {
   // Stores what is at one place in `Count` lines of the staged chunk.
   template <bool RowMajor, class Piece, int Count>
   WF_DEVICE void copy_out(const Job& job, int line, int element, int line_step) const {
-    const TileTarget& target = job.target;
+    const OutputTile& output = job.output;
     const bool streams = job.path == StorePath::kStreamedVectors;
     constexpr int kLineBytes = RowMajor ? 2 * kChunkColumns : 32;
     const int own = line * kLineBytes + 2 * element;
     line += RowMajor ? first_row_ : column_;
     element += RowMajor ? column_ : first_row_;
-    const int lines_left = element < target.length ? target.lines - line : 0;
-    const int64_t step = line_step * target.out.line_stride;
-    char* address = target.out.at(line, element);
+    const int lines_left = element < output.inner ? output.outer - line : 0;
+    const int64_t step = line_step * output.out.outer_stride;
+    char* address = output.out.at(line, element);
     constexpr int kBatch = sizeof(Piece) == 16 ? 2 : 8;
     WF_UNROLL
     for (int first = 0; first < Count; first += kBatch) {
@@ -229,8 +229,8 @@ class WarpStores {
     const int row = first_row_ + lane_ / 4;
     const int column = lane_ % 4 * 2;
     const int columns = job.tile.columns;
-    const auto pitch = static_cast<int>(job.target.out.line_stride / 4);
-    float* first = reinterpret_cast<float*>(job.target.out.data) +
+    const auto pitch = static_cast<int>(job.output.out.outer_stride / 4);
+    float* first = reinterpret_cast<float*>(job.output.out.data) +
                    (RowMajor ? row * pitch + column : column * pitch + row);
     float* second = first + (RowMajor ? 8 * pitch : pitch);
     WF_UNROLL
@@ -254,7 +254,7 @@ class WarpStores {
   WF_DEVICE void store_exactly(const Sums& sums, int job) {
     constexpr int kColumns = kChunkColumns / 2;
     constexpr int kSums = kColumns / 2;
-    constexpr int kLineLanes = (RowMajor ? kColumns : 16) / kRunLength;
+    constexpr int kLineLanes = (RowMajor ? kColumns : 16) / kFloat4Size;
     const int columns = Job::at(job).tile.columns;
     WF_NO_UNROLL
     for (int column = 0; column < columns; column += kColumns) {
@@ -268,15 +268,15 @@ class WarpStores {
       WF_NO_UNROLL
       for (int first = 0; first < 4; first += kRuns) {
         lane_ = isa::fresh_lane();
-        Run runs[kRuns];
+        Float4 runs[kRuns];
         WF_UNROLL
         for (int i = 0; i < kRuns; ++i)
-          runs[i] = isa::load_shared<Run>(exact_at(16 * lane_) + 512 * (first + i));
+          runs[i] = isa::load_shared<Float4>(exact_at(16 * lane_) + 512 * (first + i));
         // Read afresh, or the addresses that the compiler works out ahead would not fit.
-        finish_runs<true>(
-            runs, Job::at(job).target,
+        finish_vectors<true>(
+            runs, Job::at(job).output,
             {(RowMajor ? first_row_ : column) + (first * kWarpSize + lane_) / kLineLanes,
-             (RowMajor ? column : first_row_) + lane_ % kLineLanes * kRunLength,
+             (RowMajor ? column : first_row_) + lane_ % kLineLanes * kFloat4Size,
              kWarpSize / kLineLanes});
       }
       isa::warp_barrier();

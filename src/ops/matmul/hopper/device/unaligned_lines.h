@@ -21,11 +21,11 @@ class UnalignedLines {
     return line * 2 * kStaged + (2 * (element & (kStaged - 1)) ^ line % 8U * 16);
   }
 
-  WF_DEVICE UnalignedLines(const TileTarget& target, int first_line, int staged)
-      : data_(target.out.data + first_line * target.out.line_stride),
-        line_stride_(target.out.line_stride),
-        lines_(target.lines - first_line),
-        length_(target.length),
+  WF_DEVICE UnalignedLines(const OutputTile& output, int first_line, int staged)
+      : data_(output.out.data + first_line * output.out.outer_stride),
+        line_stride_(output.out.outer_stride),
+        lines_(output.outer - first_line),
+        length_(output.inner),
         staged_(staged),
         lane_(isa::fresh_lane()),
         first_lead_(static_cast<unsigned>(reinterpret_cast<uintptr_t>(data_)) / 2) {}
@@ -89,7 +89,7 @@ class UnalignedLines {
     return (first | (length_ - count - first)) >> 31;
   }
   [[nodiscard]] WF_DEVICE bool has(int line) const {
-    return static_cast<unsigned>(line) < static_cast<unsigned>(greater(lines_, 0));
+    return static_cast<unsigned>(line) < static_cast<unsigned>(max(lines_, 0));
   }
 
   // How far into a window the line starts.

@@ -8,19 +8,19 @@
 namespace wavefit {
 
 template <int Pairs>
-WF_DEVICE void store_unaligned_rows(const uint32_t (&pairs)[Pairs], const TileTarget& target,
+WF_DEVICE void store_unaligned_rows(const uint32_t (&pairs)[Pairs], const OutputTile& output,
                                     int first_row, int staging) {
   using Lines = UnalignedLines<true>;
   const int lane = isa::fresh_lane();
-  const int length = target.length;
+  const int length = output.inner;
   WF_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const Lines lines(target, first_row + half * Lines::kLines, staging);
+    const Lines lines(output, first_row + half * Lines::kLines, staging);
     WF_UNROLL
     for (int column = 0; column <= 4 * Pairs; column += Lines::kWindow) {
       isa::warp_barrier();
       WF_UNROLL
-      for (int first = column; first < lesser(column + Lines::kWindow, 4 * Pairs); first += 32) {
+      for (int first = column; first < min(column + Lines::kWindow, 4 * Pairs); first += 32) {
         if (column >= length) break;
         const uint32_t* own = pairs + first / 4 + half;
         isa::store_matrices<false>(staging + Lines::place(lane % 8, first + lane / 8 * 8),
@@ -37,7 +37,7 @@ WF_DEVICE void store_unaligned_rows(const uint32_t (&pairs)[Pairs], const TileTa
 
 // Each warp takes 8 of every 64 columns, with the rows of all the consumers.
 template <int Pairs>
-WF_DEVICE void store_unaligned_columns(const uint32_t (&pairs)[Pairs], const TileTarget& target,
+WF_DEVICE void store_unaligned_columns(const uint32_t (&pairs)[Pairs], const OutputTile& output,
                                        unsigned first_row, int staging) {
   using Lines = UnalignedLines<false>;
   constexpr int kTeam = 2;  // the left operand's source has the barriers before it
@@ -46,8 +46,8 @@ WF_DEVICE void store_unaligned_columns(const uint32_t (&pairs)[Pairs], const Til
   const int warp = static_cast<int>(first_row / 16);
   const int own = staging - warp * HopperShape::kStagingBytes +
                   Lines::place(lane / 16 * 8 + lane % 8, 16 * warp + lane / 8 % 2 * 8);
-  Lines lines(target, warp * Lines::kLines, staging);
-  const int columns = target.lines;
+  Lines lines(output, warp * Lines::kLines, staging);
+  const int columns = output.outer;
   WF_NO_UNROLL
   for (int column = 0; column < columns; column += Lines::kWindow, lines.advance()) {
     isa::team_barrier(kTeam, kThreads);
@@ -71,12 +71,12 @@ WF_DEVICE void store_unaligned_columns(const uint32_t (&pairs)[Pairs], const Til
 
 // `staging` is this warp's. It may use it for anything else afterwards.
 template <int Pairs>
-WF_DEVICE void store_unaligned(const uint32_t (&pairs)[Pairs], const TileTarget& target,
+WF_DEVICE void store_unaligned(const uint32_t (&pairs)[Pairs], const OutputTile& output,
                                int first_row, int staging) {
-  if (target.row_major) {
-    store_unaligned_rows(pairs, target, first_row, staging);
+  if (output.row_major) {
+    store_unaligned_rows(pairs, output, first_row, staging);
   } else {
-    store_unaligned_columns(pairs, target, first_row, staging);
+    store_unaligned_columns(pairs, output, first_row, staging);
   }
 }
 

@@ -10,16 +10,16 @@ namespace wavefit {
 template <class T, class Left>
 class WarpProduct {
  public:
-  using Sums = isa::WideSums<HopperTile::kNarrow>;
+  using Sums = isa::WideAccumulators<HopperTile::kNarrow>;
 
-  WF_DEVICE static void add(Sums& sums, int columns, Left& source, Ring& left, Ring& right,
+  WF_DEVICE static void add(Sums& sums, int columns, Left& source, Ring& mma_a, Ring& mma_b,
                             Held& held, int steps) {
     const int row = held.lane % 8;
     const int own = isa::pinned(row * kBoxRowBytes + (held.lane / 8 ^ row) * 16);
     WF_NO_UNROLL
-    for (int first_step = 0; first_step < steps; first_step += Left::kSlotSteps, left.advance()) {
-      left.wait_until_full();
-      held.left = left.empty();
+    for (int first_step = 0; first_step < steps; first_step += Left::kSlotSteps, mma_a.advance()) {
+      mma_a.wait_until_full();
+      held.mma_a = mma_a.empty();
       WF_UNROLL
       for (int step = 0; step < Left::kSlotSteps; ++step) {
         if (first_step + step >= steps) break;
@@ -27,24 +27,24 @@ class WarpProduct {
         WF_UNROLL
         for (int i = 0; i < 2; ++i) {
           if constexpr (kScalesSums) {
-            halves[i].scales = source.read_unscaled(halves[i].slices, left.slot(), step, i);
+            halves[i].scales = source.read_unscaled(halves[i].slices, mma_a.slot(), step, i);
           } else {
-            source.read(halves[i].slices, left.slot(), step, 2 * i);
+            source.read(halves[i].slices, mma_a.slot(), step, 2 * i);
           }
         }
-        right.wait_until_full();
+        mma_b.wait_until_full();
         WF_UNROLL
         for (int column = 0; column < HopperTile::kNarrow; column += 8) {
           if (column > 0 && column >= columns) break;
           WF_UNROLL
           for (int i = 0; i < 2; ++i)
             add_half(sums.values + column / 2, halves[i],
-                     right.slot() + column * kBoxRowBytes + (own ^ 64 * i));
+                     mma_b.slot() + column * kBoxRowBytes + (own ^ 64 * i));
         }
-        held.right = right.empty();
+        held.mma_b = mma_b.empty();
         isa::warp_barrier();
         held.release(step == Left::kSlotSteps - 1 || first_step + step == steps - 1);
-        right.advance();
+        mma_b.advance();
       }
     }
   }
@@ -60,12 +60,12 @@ class WarpProduct {
 
   // For eight columns, of which this lane names one's 16 bytes at `address`.
   WF_DEVICE static void add_half(float* sums, const Half& half, int address) {
-    const Words<4> right = isa::load_matrices(address);
+    const Words<4> mma_b = isa::load_matrices(address);
     Vector<float, 4> four = {};
     if constexpr (!kScalesSums) four = {{sums[0], sums[1], sums[2], sums[3]}};
     WF_UNROLL
     for (int i = 0; i < 2; ++i)
-      isa::mma_16x8x16<T>(four, half.slices[i], right[2 * i], right[2 * i + 1]);
+      isa::mma_16x8x16<T>(four, half.slices[i], mma_b[2 * i], mma_b[2 * i + 1]);
     WF_UNROLL
     for (int i = 0; i < 4; ++i)
       sums[i] = kScalesSums ? isa::fma(four[i], half.scales[i / 2], sums[i]) : four[i];

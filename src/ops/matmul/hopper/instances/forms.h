@@ -14,7 +14,7 @@
   WF_HOPPER_TYPES(X, name##_wide_##letters, Loader, LeftSource::source, false, __VA_ARGS__) \
   WF_HOPPER_TYPES(X, name##_narrow_##letters, Loader, LeftSource::source, true, __VA_ARGS__)
 
-#define WF_HOPPER_FORMS(X, name, Loader, source, right, right_by_lines)      \
-  WF_HOPPER_WIDTHS(X, name, d##right, Loader, source, false, right_by_lines) \
-  WF_HOPPER_WIDTHS(X, name, l##right, Loader, source, true, right_by_lines)
+#define WF_HOPPER_FORMS(X, name, Loader, source, mma_b, b_mn_major)      \
+  WF_HOPPER_WIDTHS(X, name, d##mma_b, Loader, source, false, b_mn_major) \
+  WF_HOPPER_WIDTHS(X, name, l##mma_b, Loader, source, true, b_mn_major)
 // clang-format on

@@ -66,19 +66,19 @@ class DenseSource {
     }
   }
 
-  WF_DEVICE void advance() { next_ += uint64_t{O.by_lines ? stride_ : kElementBytes} * O.depth; }
+  WF_DEVICE void advance() { next_ += uint64_t{O.mn_major ? stride_ : kElementBytes} * O.depth; }
 
   // The slow way to a vector, for any strides. Of its elements, those from `begin` to `end` exist.
   [[nodiscard]] WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin,
                                           int end) const {
-    const int64_t stride = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
+    const int64_t stride = O.mn_major ? view.stack.row_stride : view.stack.column_stride;
     const auto* first = static_cast<const uint16_t*>(view.stack.data) + view.index(spot);
     return gather_vector(first + begin * stride, stride, -begin, end - begin);
   }
 
  private:
   static constexpr int kElementBytes = OperandTile::kElementBytes;
-  static constexpr bool kByWave = O.feed == Feed::kCopied && is_cdna(O.fragment.family);
+  static constexpr bool kByWave = O.feed == Feed::kCopied && O.fragment.target.copies_by_wave;
 
   [[nodiscard]] WF_DEVICE int address(int piece, int buffer) const {
     constexpr SharedTile kLayout = O.layout();

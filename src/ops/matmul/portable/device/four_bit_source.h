@@ -1,9 +1,8 @@
 // Decodes a 4-bit weight's steps into shared memory, to the bits that dequantize_4bit gives.
 #pragma once
 
+#include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
-#include "ops/common/device/nibbles.h"
-#include "ops/common/device/scales.h"
 #include "ops/common/device/unaligned.h"
 #include "ops/matmul/portable/device/fragments.h"
 #include "ops/matmul/portable/device/region.h"
@@ -12,28 +11,14 @@ namespace wavefit::portable {
 
 // The whole workgroup makes these, once.
 struct FourBitTables {
-  WF_DEVICE FourBitTables(const GemmParams& p, int nibble_table, int nested_code)
-      : weight(p.weight),
-        codes(p.codebook, nibble_table),
-        scales(p.weight, nested_code, isa::thread_x()) {
-    weight.packed = isa::opaque(weight.packed);
-    weight.absmax = isa::opaque(weight.absmax);
-    weight.nested_absmax = isa::opaque(weight.nested_absmax);
+  WF_DEVICE FourBitTables(const GemmParams& p, int tables)
+      : dequant(CodeTable(p.codebook, tables), p.weight, tables),
+        weight(held_in_registers(p.weight)) {
     isa::barrier();
   }
 
-  [[nodiscard]] WF_DEVICE float scale_of(int64_t element) const {
-    StoredScale stored[1];
-    load_scales(stored, weight,
-                [element](int) { return static_cast<uint32_t>(element >> kChunkShift); });
-    float value[1];
-    scales(value, stored);
-    return value[0];
-  }
-
+  Dequant dequant;
   Weight4bit weight;
-  NibbleTable codes;
-  ScaleDecoder scales;
 };
 
 // dense_source.h says what a source does. A thread loads spans of up to a chunk of one run, which
@@ -41,7 +26,7 @@ struct FourBitTables {
 // first piece loads all spans, and each piece decodes one vector.
 template <class T, OperandTile O>
 class FourBitSource {
-  static constexpr int kVectors = lesser(O.vectors(), kChunkElements / OperandTile::kVectorLength);
+  static constexpr int kVectors = min(O.vectors(), kChunkElements / OperandTile::kVectorLength);
 
  public:
   static constexpr int kPieces = O.vectors();
@@ -72,7 +57,7 @@ class FourBitSource {
     for (int span = 0; span < kSpans; ++span) {
       const Spot further = spot_of(span * O.threads);
       const uint32_t chunk =
-          chunk_ + (O.by_lines ? further.depth * stride_ + further.line / kChunkElements
+          chunk_ + (O.mn_major ? further.depth * stride_ + further.line / kChunkElements
                                : further.line * stride_ + further.depth / kChunkElements);
       const uint8_t* source = packed_ + uint64_t{chunk} * kChunkBytes;
       inside_[span] = !Checked || mask_.takes(step * O.depth, further);
@@ -80,14 +65,14 @@ class FourBitSource {
                               : isa::load<Words<kVectors>>(source);
       chunks[span] = inside_[span] ? chunk : 0;
     }
-    load_scales(loaded_scales_, tables_.weight, [&](int span) { return chunks[span]; });
+    GroupScales::load(loaded_scales_, tables_.weight, [&](int span) { return chunks[span]; });
   }
 
   WF_DEVICE void deposit(int piece, int buffer) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
     if (piece == 0) {
-      tables_.scales(scales_, loaded_scales_);
+      tables_.dequant.scales(scales_, loaded_scales_);
       WF_UNROLL
       for (int span = 0; span < kSpans; ++span) {
         words_[span] = loaded_[span];
@@ -99,24 +84,24 @@ class FourBitSource {
     float values[OperandTile::kVectorLength];
     WF_UNROLL
     for (int i = 0; i < OperandTile::kVectorLength; ++i)
-      values[i] = tables_.codes.decode(words_[span][vector], i) * scales_[span];
+      values[i] = tables_.dequant.value(words_[span][vector], i, scales_[span]);
     const int distance = kTile.offset(spot_of(span * O.threads)) ^ 16 * vector;
     isa::store_shared(buffer + kLayout.combine(offset_, distance), round_vector<T>(values));
   }
 
-  WF_DEVICE void advance() { chunk_ += O.by_lines ? stride_ * O.depth : O.depth / kChunkElements; }
+  WF_DEVICE void advance() { chunk_ += O.mn_major ? stride_ * O.depth : O.depth / kChunkElements; }
 
   [[nodiscard]] WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin,
                                           int end) const {
-    const int64_t stride = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
+    const int64_t stride = O.mn_major ? view.stack.row_stride : view.stack.column_stride;
     Words<4> vector = {};
     WF_NO_UNROLL
     for (int i = 0; i < OperandTile::kVectorLength; ++i) {
       const bool inside = i >= begin && i < end;
       const int64_t index = inside ? view.index(spot) + i * stride : 0;
       const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.weight.packed + index / 2);
-      const float scale = tables_.scale_of(index);
-      const float value = tables_.codes.decode(index % 2 == 0 ? byte >> 4 : byte, 1) * scale;
+      const float scale = tables_.dequant.scale_of(tables_.weight, index);
+      const float value = tables_.dequant.value(index % 2 == 0 ? byte >> 4 : byte, 1, scale);
       vector = shift_bytes(vector, {{isa::round_pair<T>(inside ? value : 0.0F, 0.0F)}}, 2);
     }
     return vector;
@@ -128,7 +113,7 @@ class FourBitSource {
   WF_DEVICE static Spot spot_of(unsigned index) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
-    return kTile.spot_of(kLayout.place_down_runs(index * kVectors, lesser(kLayout.vectors, 8)));
+    return kTile.spot_of(kLayout.place_down_runs(index * kVectors, min(kLayout.vectors, 8)));
   }
 
   const FourBitTables& tables_;
@@ -140,7 +125,7 @@ class FourBitSource {
 
   // The step that is on its way, and the one that is being decoded.
   Words<kVectors> loaded_[kSpans] = {};
-  StoredScale loaded_scales_[kSpans] = {};
+  GroupScales::Stored loaded_scales_[kSpans] = {};
   bool inside_[kSpans] = {};
   Words<kVectors> words_[kSpans] = {};
   float scales_[kSpans] = {};

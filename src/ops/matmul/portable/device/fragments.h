@@ -55,7 +55,7 @@ class Fragments {
 
   WF_DEVICE static Words<kReadWords> read_part(int address) {
     if constexpr (O.reader() == Reader::kMatrices) {
-      return O.by_lines ? isa::load_matrices_transposed(address) : isa::load_matrices(address);
+      return O.mn_major ? isa::load_matrices_transposed(address) : isa::load_matrices(address);
     } else if constexpr (O.reader() == Reader::kTransposing) {
       return isa::load_shared_transposed(address);
     } else if constexpr (kReadWords == 2) {
@@ -70,7 +70,7 @@ class Fragments {
 
 template <PortableShape S>
 struct WaveSums {
-  FragmentSums<S.fragment> at[S.left().fragments()][S.right().fragments()];
+  FragmentSums<S.fragment> at[S.mma_a().fragments()][S.mma_b().fragments()];
 };
 
 // A thread's place in its workgroup.

@@ -19,13 +19,12 @@ class Gemm {
     if constexpr (S.is_built()) {
       using Loop = MainLoop<T, S>;
       constexpr int kParkedTile = S.parked_tile();
-      constexpr int kNibbleTable = S.nibble_table();
-      constexpr int kNestedCode = S.nested_code();
+      constexpr int kTables = S.tables();
       const Params& p = isa::reread(params);
       const int shared = isa::shared_base();
       isa::wait_for_earlier_kernels();
       isa::let_next_kernel_start();
-      const typename Loop::Tables tables(p, shared + kNibbleTable, shared + kNestedCode);
+      const typename Loop::Tables tables(p, shared + kTables);
       GroupScheduler<> groups;
       WF_NO_UNROLL
       for (unsigned piece = first_piece(p, kMaxThreads);; piece += isa::grid_x()) {
@@ -43,7 +42,7 @@ class Gemm {
 
 template <TypedVariant V>
 struct Instances {
-  template <Family F>
+  template <Target F>
   using On = Gemm<Storage<V.type>, portable_shape(F, V.form)>;
 };
 

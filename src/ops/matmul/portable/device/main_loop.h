@@ -7,7 +7,7 @@
 namespace wavefit::portable {
 
 struct NoTables {
-  WF_DEVICE NoTables(const GemmParams& /*p*/, int /*nibble_table*/, int /*nested_code*/) {}
+  WF_DEVICE NoTables(const GemmParams& /*p*/, int /*tables*/) {}
 };
 
 // A step waits for its operands and passes the one barrier, which also shows that all waves have
@@ -18,14 +18,14 @@ struct NoTables {
 // plain fetches, with none, and with checked ones for each size of a short tile.
 template <class T, PortableShape S>
 class MainLoop {
-  static constexpr bool kFourBit = S.variant.left == LeftOperand::kFourBit;
+  static constexpr bool kFourBit = S.variant.mma_a == LeftOperand::kFourBit;
 
  public:
   using Tables = std::conditional_t<kFourBit, FourBitTables, NoTables>;
 
   WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, ParkedTile parked,
                      const Tables& tables, int shared)
-      : MainLoop(p, views_of(product_of<true>(p, tile.batch), tile), parked, tables, shared) {}
+      : MainLoop(p, views_of(matmul_of<true>(p, tile.batch), tile), parked, tables, shared) {}
 
   WF_DEVICE void run(WaveSums<S>& sums) {
     const bool at_edge = plain_steps_ < steps_;
@@ -50,15 +50,15 @@ class MainLoop {
   enum class Fetch : uint8_t { kPlain, kChecked, kNone };
 
   static constexpr auto kType = std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16;
-  static constexpr OperandTile kLeft = S.left();
-  static constexpr OperandTile kRight = S.right();
+  static constexpr OperandTile kLeft = S.mma_a();
+  static constexpr OperandTile kRight = S.mma_b();
   static constexpr int kRows = kLeft.fragments();  // of one wave
   static constexpr int kColumns = kRight.fragments();
   static constexpr bool kChecked = S.variant.checked;
   static constexpr int kAhead = S.stages - 1;
   static constexpr int kSlices = kLeft.slices();
   // RDNA lacks the registers, and hides its reads behind other waves.
-  static constexpr bool kReadsAhead = kSlices % 2 == 0 && !is_rdna(S.fragment.family);
+  static constexpr bool kReadsAhead = kSlices % 2 == 0 && !S.fragment.target.has_few_registers;
   static constexpr int kRightRing = kLeft.bytes();
   static_assert(S.stages >= 3);
 
@@ -67,18 +67,18 @@ class MainLoop {
   using Right = Pipeline<DenseSource<kRight>, kRight>;
 
   struct Slice {
-    Fragments<kLeft> left;
-    Fragments<kRight> right;
+    Fragments<kLeft> mma_a;
+    Fragments<kRight> mma_b;
   };
 
   struct Views {
-    OperandView left;
-    OperandView right;
+    OperandView mma_a;
+    OperandView mma_b;
   };
 
-  WF_DEVICE static Views views_of(const Product& product, const GemmTile& tile) {
-    return {view_of<kLeft>(product, tile, depth_of(tile)),
-            view_of<kRight>(product, tile, depth_of(tile))};
+  WF_DEVICE static Views views_of(const Matmul& matmul, const GemmTile& tile) {
+    return {view_of<kLeft>(matmul, tile, depth_of(tile)),
+            view_of<kRight>(matmul, tile, depth_of(tile))};
   }
 
   WF_DEVICE MainLoop(const GemmParams& p, const Views& views, ParkedTile parked,
@@ -87,30 +87,29 @@ class MainLoop {
         tables_(tables),
         parked_(parked),
         seat_(take_seat<S>()),
-        rows_(views.left.lines),
-        columns_(views.right.lines),
-        steps_(ceil_div<unsigned>(views.left.depth.end, S.depth)),
+        rows_(views.mma_a.lines),
+        columns_(views.mma_b.lines),
+        steps_(ceil_div<unsigned>(views.mma_a.depth.end, S.depth)),
         plain_steps_(steps_),
-        left_(views.left, seat_, tables, shared),
-        right_(views.right, seat_, tables, shared + kRightRing) {
+        mma_a_(views.mma_a, seat_, tables, shared),
+        mma_b_(views.mma_b, seat_, tables, shared + kRightRing) {
     if constexpr (kChecked) {
-      const DepthRange& depth = views.left.depth;
-      const Region<kLeft> left = Left::region_of(views.left, tables);
-      const Region<kRight> right = Right::region_of(views.right, tables);
+      const DepthRange& depth = views.mma_a.depth;
+      const Region<kLeft> mma_a = Left::region_of(views.mma_a, tables);
+      const Region<kRight> mma_b = Right::region_of(views.mma_b, tables);
       plain_steps_ = isa::wave_uniform(
-          p.schedule.always_check ? 0 : lesser(left.whole_steps(), right.whole_steps()));
-      starts_with_gaps_ = left.starts_with_gaps(depth) || right.starts_with_gaps(depth);
+          p.schedule.always_check ? 0 : min(mma_a.whole_steps(), mma_b.whole_steps()));
+      starts_with_gaps_ = mma_a.starts_with_gaps(depth) || mma_b.starts_with_gaps(depth);
       first_late_gap_ =
-          isa::wave_uniform(lesser(left.first_late_gap(depth), right.first_late_gap(depth)));
+          isa::wave_uniform(min(mma_a.first_late_gap(depth), mma_b.first_late_gap(depth)));
     }
   }
 
   WF_DEVICE static DepthRange depth_of(const GemmTile& tile) {
-    constexpr bool kStartsAnywhere = !kChecked || (kLeft.by_lines && kRight.by_lines);
-    const int length = tile.depth_end - tile.depth_begin;
-    const int lead =
-        kStartsAnywhere || length == 0 ? 0 : tile.depth_begin % OperandTile::kVectorLength;
-    return {tile.depth_begin - lead, lead, lead + length};
+    constexpr bool kStartsAnywhere = !kChecked || (kLeft.mn_major && kRight.mn_major);
+    const int length = tile.k_end - tile.k_begin;
+    const int lead = kStartsAnywhere || length == 0 ? 0 : tile.k_begin % OperandTile::kVectorLength;
+    return {tile.k_begin - lead, lead, lead + length};
   }
 
   // Checked fetches go on past the last step, as zeros, so every wait has the same count.
@@ -118,7 +117,7 @@ class MainLoop {
     WF_NO_UNROLL
     while (step_ < steps_) {
       if ((step_ == 0 && starts_with_gaps_) || step_ >= first_late_gap_) fill_gaps();
-      take_short_steps(sums, clamped(first_late_gap_, step_ + 1, steps_));
+      take_short_steps(sums, clamp(first_late_gap_, step_ + 1, steps_));
     }
     wait_for_all_but<0>();
   }
@@ -155,42 +154,42 @@ class MainLoop {
       isa::barrier();
       WF_UNROLL
       for (int slice = 0; slice < kSlices; ++slice) {
-        left_.template read<Rows>(slices_[slice % 2].left, slice);
-        right_.template read<Columns>(slices_[slice % 2].right, slice);
+        mma_a_.template read<Rows>(slices_[slice % 2].mma_a, slice);
+        mma_b_.template read<Columns>(slices_[slice % 2].mma_b, slice);
         feed<F>(slice, step_ + kAhead, true);
         // The very first product is of zeros, and passes while the first reads are on their way.
         multiply<Rows, Columns>(sums, slices_[kReadsAhead ? 1 - slice % 2 : slice % 2]);
-        if constexpr (is_rdna(S.fragment.family)) isa::keep_order();
+        if constexpr (S.fragment.target.has_few_registers) isa::keep_order();
       }
       end_fetching_step();
-      left_.end_reading_step();
-      right_.end_reading_step();
+      mma_a_.end_reading_step();
+      mma_b_.end_reading_step();
     }
   }
 
   template <Fetch F>
   WF_DEVICE void feed(int slice, int step, bool deposits) {
     if (deposits) {
-      left_.deposit(slice);
-      right_.deposit(slice);
+      mma_a_.deposit(slice);
+      mma_b_.deposit(slice);
     }
     if constexpr (F != Fetch::kNone) {
-      left_.template fetch<F == Fetch::kChecked>(slice, step);
-      right_.template fetch<F == Fetch::kChecked>(slice, step);
+      mma_a_.template fetch<F == Fetch::kChecked>(slice, step);
+      mma_b_.template fetch<F == Fetch::kChecked>(slice, step);
     }
   }
 
   WF_DEVICE void end_fetching_step() {
-    left_.end_fetching_step();
-    right_.end_fetching_step();
-    if constexpr (S.fragment.family == Family::kNvidia) isa::commit_copies();
+    mma_a_.end_fetching_step();
+    mma_b_.end_fetching_step();
+    if constexpr (S.fragment.target.has_mma()) isa::commit_copies();
   }
 
   // NVIDIA counts groups of copies, and AMD counts instructions.
   template <int Steps>
   WF_DEVICE static void wait_for_all_but() {
     constexpr int kCopies = Left::kCopies + Right::kCopies;
-    if constexpr (S.fragment.family == Family::kNvidia) {
+    if constexpr (S.fragment.target.has_mma()) {
       isa::wait_for_copies<Steps>();
     } else if constexpr (kCopies > 0) {
       isa::wait_for_wave_copies<Steps * kCopies>();
@@ -201,15 +200,15 @@ class MainLoop {
   WF_DEVICE void fill_gaps() {
     wait_for_all_but<kAhead - 1>();
     isa::barrier();
-    fill_gaps<kLeft>(left_);
-    fill_gaps<kRight>(right_);
+    fill_gaps<kLeft>(mma_a_);
+    fill_gaps<kRight>(mma_b_);
   }
 
   template <OperandTile O, class Operand>
   WF_DEVICE void fill_gaps(const Operand& operand) const {
     const GemmTile tile = parked_.get();
-    const Product product = product_of(isa::reread(p_), isa::opaque(tile.batch));
-    const OperandView view = view_of<O>(product, tile, depth_of(tile));
+    const Matmul matmul = matmul_of(isa::reread(p_), isa::opaque(tile.batch));
+    const OperandView view = view_of<O>(matmul, tile, depth_of(tile));
     const Region<O> region = Operand::region_of(view, tables_);
     if ((step_ == 0 && region.starts_with_gaps(view.depth)) ||
         step_ >= region.first_late_gap(view.depth))
@@ -222,7 +221,7 @@ class MainLoop {
     for (int column = 0; column < Columns; ++column) {
       WF_UNROLL
       for (int row = 0; row < Rows; ++row)
-        sums.at[row][column].template add_product<kType>(slice.left[row], slice.right[column]);
+        sums.at[row][column].template add_product<kType>(slice.mma_a[row], slice.mma_b[column]);
     }
   }
 
@@ -237,8 +236,8 @@ class MainLoop {
   int first_late_gap_ = 0;
   bool starts_with_gaps_ = false;
   int step_ = 0;
-  Left left_;
-  Right right_;
+  Left mma_a_;
+  Right mma_b_;
   Slice slices_[2];
 };
 

@@ -12,8 +12,7 @@ class ParkedTile {
   WF_DEVICE ParkedTile(const GemmTile& tile, int address) : address_(address) {
     if (isa::opaque(isa::thread_x()) != 0) return;
     isa::store_shared(address, Four{{tile.batch, tile.row, tile.column, tile.rows}});
-    isa::store_shared(address + 16,
-                      Four{{tile.columns, tile.depth_begin, tile.depth_end, tile.part}});
+    isa::store_shared(address + 16, Four{{tile.columns, tile.k_begin, tile.k_end, tile.partial}});
     isa::store_shared(address + 32, tile.biased ? 1 : 0);
   }
 
@@ -35,9 +34,9 @@ class ParkedTile {
 // The same tile, known to be the same in all of a wave.
 WF_DEVICE GemmTile uniform(const GemmTile& tile) {
   const auto same = [](int field) { return isa::wave_uniform(field); };
-  return {same(tile.batch),     same(tile.row),     same(tile.column),
-          same(tile.rows),      same(tile.columns), same(tile.depth_begin),
-          same(tile.depth_end), same(tile.part),    same(tile.biased ? 1 : 0) != 0};
+  return {same(tile.batch), same(tile.row),     same(tile.column),
+          same(tile.rows),  same(tile.columns), same(tile.k_begin),
+          same(tile.k_end), same(tile.partial), same(tile.biased ? 1 : 0) != 0};
 }
 
 }  // namespace wavefit::portable

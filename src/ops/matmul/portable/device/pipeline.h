@@ -63,17 +63,17 @@ class Pipeline {
     // Gaps at the ends of all runs go to different threads, so that they wait for memory together.
     // Padding lets only pairs of vectors from different runs fill the banks.
     constexpr int kSharers = kLayout.padding > 0 ? 2 : 1;
-    const bool down_runs = !O.by_lines && mask.depths > 0;
+    const bool down_runs = !O.mn_major && mask.depths > 0;
     WF_NO_UNROLL
     for (int i = thread; i < kLayout.slots(); i += O.threads) {
       const Spot spot =
           kTile.spot_of(down_runs ? kLayout.place_down_runs(i, kSharers) : kLayout.place_in(i));
       const int depth = step * O.depth + spot.depth;
       const bool needed = spot.line < view.lines && depth < view.depth.end &&
-                          (!O.by_lines || depth >= view.depth.begin);
+                          (!O.mn_major || depth >= view.depth.begin);
       if (!needed || mask.takes(step * O.depth, spot)) continue;
-      const int begin = O.by_lines ? 0 : greater(view.depth.begin - depth, 0);
-      const int end = O.by_lines ? view.lines - spot.line : view.depth.end - depth;
+      const int begin = O.mn_major ? 0 : max(view.depth.begin - depth, 0);
+      const int end = O.mn_major ? view.lines - spot.line : view.depth.end - depth;
       isa::store_shared(ring_ + read_ + kTile.offset(spot),
                         source_.gather(view, {spot.line, depth}, begin, end));
     }

@@ -29,13 +29,11 @@ struct OperandView {
 };
 
 template <OperandTile O>
-WF_DEVICE OperandView view_of(const Product& product, const GemmTile& tile,
-                              const DepthRange& depth) {
+WF_DEVICE OperandView view_of(const Matmul& matmul, const GemmTile& tile, const DepthRange& depth) {
   if constexpr (O.is_right) {
-    return {product.right,   tile.batch,    tile.column, tile.columns,
-            product.columns, product.depth, depth};
+    return {matmul.mma_b, tile.batch, tile.column, tile.columns, matmul.n, matmul.k, depth};
   } else {
-    return {product.left, tile.batch, tile.row, tile.rows, product.rows, product.depth, depth};
+    return {matmul.mma_a, tile.batch, tile.row, tile.rows, matmul.m, matmul.k, depth};
   }
 }
 
@@ -60,7 +58,7 @@ class Region {
       O.feed == Feed::kDecoded ? kChunkElements : OperandTile::kVectorLength;
 
   WF_DEVICE static int64_t run_stride(const OperandView& view) {
-    return O.by_lines ? view.stack.column_stride : view.stack.row_stride;
+    return O.mn_major ? view.stack.column_stride : view.stack.row_stride;
   }
 
   // `aligned` says whether the tile's first element lies where a wide access may start.
@@ -71,19 +69,19 @@ class Region {
     const int left_in_operand = view.all_depth - depth.origin;
     const bool at_start = kReach > 0 && depth.origin == 0;
     int end = depth.end;
-    if constexpr (O.by_lines) {
+    if constexpr (O.mn_major) {
       // What overhangs a run is inside the operand, except beside its first and last runs.
       const bool before = at_start && view.first_line < kReach;
       const bool after = view.first_line + round_up(lines_, kUnit) + kReach > view.all_lines;
-      begin_ = greater(depth.begin, before ? 1 : 0);
-      if (after) end = lesser(end, left_in_operand - 1);
+      begin_ = max(depth.begin, before ? 1 : 0);
+      if (after) end = min(end, left_in_operand - 1);
     } else {
       begin_ = depth.begin > 0 || at_start ? kUnit : 0;
-      end = lesser(end, left_in_operand - kReach) & -kUnit;
+      end = min(end, left_in_operand - kReach) & -kUnit;
     }
     const int64_t stride = run_stride(view);
-    const int64_t inner = O.by_lines ? view.stack.row_stride : view.stack.column_stride;
-    const bool one_run = (O.by_lines ? view.all_depth : view.all_lines) == 1;
+    const int64_t inner = O.mn_major ? view.stack.row_stride : view.stack.column_stride;
+    const bool one_run = (O.mn_major ? view.all_depth : view.all_lines) == 1;
     const bool steps_well = stride >= kUnit + kReach && stride < int64_t{1} << 30 &&
                             (kReach > 0 || stride % kUnit == 0);
     end_ = aligned && inner == 1 && (one_run || steps_well) ? end : 0;
@@ -91,7 +89,7 @@ class Region {
 
   [[nodiscard]] WF_DEVICE FetchMask mask_from(Spot first) const {
     return {lines_ - first.line, first.depth - begin_,
-            static_cast<unsigned>(greater(end_ - begin_, 0))};
+            static_cast<unsigned>(max(end_ - begin_, 0))};
   }
 
   // The steps, from the first, that need no checks.
@@ -105,7 +103,7 @@ class Region {
     return begin_ > depth.begin;
   }
   [[nodiscard]] WF_DEVICE int first_late_gap(const DepthRange& depth) const {
-    return end_ < depth.end ? greater(end_, 0) / O.depth : depth.end;
+    return end_ < depth.end ? max(end_, 0) / O.depth : depth.end;
   }
 
  private:

@@ -11,9 +11,9 @@ namespace wavefit::portable {
 template <PortableShape S>
 WF_DEVICE void stage_sums(const WaveSums<S>& sums, const Seat& seat, int first, int shared) {
   using Sums = FragmentSums<S.fragment>;
-  constexpr OperandTile kLeft = S.left();
-  constexpr OperandTile kRight = S.right();
-  constexpr SharedTile kLayout = staged_sums(S.fragment.family);
+  constexpr OperandTile kLeft = S.mma_a();
+  constexpr OperandTile kRight = S.mma_b();
+  constexpr SharedTile kLayout = staged_sums(S.fragment.target);
   // Fragments whose columns alternate are written together.
   constexpr int kTogether = kRight.reader() == Reader::kAcrossFragments ? kRight.fragments() : 1;
   constexpr int kWidth = kTogether * Sums::kNeighbours;
@@ -43,41 +43,41 @@ WF_DEVICE void stage_sums(const WaveSums<S>& sums, const Seat& seat, int first, 
 
 // Finishes 4 x 4 block `index` of a pass. Each 16 threads take blocks that are neighbours in the
 // output, and the next 16 are eight blocks further, which keeps them off each other's banks.
-template <Family F, bool MayCheck>
-WF_DEVICE void finish_block(const TileTarget& target, bool checks, unsigned index, int first,
+template <Target F, bool MayCheck>
+WF_DEVICE void finish_block(const OutputTile& output, bool checks, unsigned index, int first,
                             int shared) {
   constexpr SharedTile kLayout = staged_sums(F);
-  const int along = index % 16 * kRunLength;
-  const int beside = exchange_bits(index / 16 % 16, 0, 3) * kRunLength;
-  const int row = index / 256 * 64 + (target.row_major ? beside : along);
-  const int column = target.row_major ? along : beside;
-  const epilogue::RunPlaces places = {target.row_major ? row : first + column,
-                                      target.row_major ? first + column : row, 1};
-  if (places.line >= target.lines || places.element >= target.length) return;
-  Run rows[kRunLength];
+  const int along = index % 16 * kFloat4Size;
+  const int beside = exchange_bits(index / 16 % 16, 0, 3) * kFloat4Size;
+  const int row = index / 256 * 64 + (output.row_major ? beside : along);
+  const int column = output.row_major ? along : beside;
+  const epilogue::VectorCoords places = {output.row_major ? row : first + column,
+                                         output.row_major ? first + column : row, 1};
+  if (places.outer >= output.outer || places.inner >= output.inner) return;
+  Float4 rows[kFloat4Size];
   WF_UNROLL
-  for (int i = 0; i < kRunLength; ++i) {
-    rows[i] = isa::load_shared<Run>(
+  for (int i = 0; i < kFloat4Size; ++i) {
+    rows[i] = isa::load_shared<Float4>(
         shared + kLayout.combine(kLayout.offset(row, 4 * column), kLayout.offset(i, 0)));
   }
-  Run runs[kRunLength];
+  Float4 runs[kFloat4Size];
   WF_UNROLL
-  for (int i = 0; i < kRunLength * kRunLength; ++i) {
-    const float straight = rows[i / kRunLength][i % kRunLength];
-    const float turned = rows[i % kRunLength][i / kRunLength];
-    runs[i / kRunLength][i % kRunLength] = target.row_major ? straight : turned;
+  for (int i = 0; i < kFloat4Size * kFloat4Size; ++i) {
+    const float straight = rows[i / kFloat4Size][i % kFloat4Size];
+    const float turned = rows[i % kFloat4Size][i / kFloat4Size];
+    runs[i / kFloat4Size][i % kFloat4Size] = output.row_major ? straight : turned;
   }
   if (MayCheck && checks) {
     // A run at a time keeps the checks' registers few.
     WF_NO_UNROLL
-    for (int i = 0; i < kRunLength; ++i) {
-      Run run[1] = {runs[0]};
-      finish_runs<true>(run, target, {places.line + i, places.element, 0});
+    for (int i = 0; i < kFloat4Size; ++i) {
+      Float4 run[1] = {runs[0]};
+      finish_vectors<true>(run, output, {places.outer + i, places.inner, 0});
       WF_UNROLL
-      for (int j = 1; j < kRunLength; ++j) runs[j - 1] = runs[j];
+      for (int j = 1; j < kFloat4Size; ++j) runs[j - 1] = runs[j];
     }
   } else {
-    finish_runs<false>(runs, target, places);
+    finish_vectors<false>(runs, output, places);
   }
 }
 
@@ -85,10 +85,10 @@ WF_DEVICE void finish_block(const TileTarget& target, bool checks, unsigned inde
 template <PortableShape S>
 WF_DEVICE void store_tile(const WaveSums<S>& sums, const GemmParams& p, const GemmTile& tile,
                           int shared) {
-  constexpr int kBlocks = kPortableRows * kPassColumns / (kRunLength * kRunLength);
+  constexpr int kBlocks = kPortableRows * kPassColumns / (kFloat4Size * kFloat4Size);
   constexpr int kThreads = S.threads();
   const Seat seat = take_seat<S>();
-  const TileTarget target = target_of(p, product_of<true>(p, tile.batch), tile);
+  const OutputTile output = output_of(p, matmul_of<true>(p, tile.batch), tile);
   const bool checks =
       p.schedule.always_check || tile.rows < kPortableRows || tile.columns < S.columns;
   WF_NO_UNROLL
@@ -97,7 +97,7 @@ WF_DEVICE void store_tile(const WaveSums<S>& sums, const GemmParams& p, const Ge
     isa::barrier();
     WF_NO_UNROLL
     for (int block = seat.thread; block < kBlocks; block += kThreads)
-      finish_block<S.fragment.family, S.variant.checked>(target, checks, block, first, shared);
+      finish_block<S.fragment.target, S.variant.checked>(output, checks, block, first, shared);
     isa::barrier();
   }
 }

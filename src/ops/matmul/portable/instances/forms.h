@@ -8,13 +8,13 @@
 #include "ops/matmul/portable/scaled_config.h"
 
 // clang-format off
-#define WF_PORTABLE(X, name, size, left, left_by_lines, right_by_lines, checked) \
+#define WF_PORTABLE(X, name, size, mma_a, a_mn_major, b_mn_major, checked) \
   WF_FOR_16_BIT(X, gemm_##name, PortableGemm, TypedVariant,                      \
-                PortableVariant{TileSize::size, LeftOperand::left, left_by_lines, right_by_lines, checked})
+                PortableVariant{TileSize::size, LeftOperand::mma_a, a_mn_major, b_mn_major, checked})
 
-#define WF_PORTABLE_ALIGNED(X, name, size, left_by_lines, right_by_lines)    \
-  WF_PORTABLE(X, name, size, kAligned, left_by_lines, right_by_lines, false) \
-  WF_PORTABLE(X, name##_checked, size, kAligned, left_by_lines, right_by_lines, true)
+#define WF_PORTABLE_ALIGNED(X, name, size, a_mn_major, b_mn_major)    \
+  WF_PORTABLE(X, name, size, kAligned, a_mn_major, b_mn_major, false) \
+  WF_PORTABLE(X, name##_checked, size, kAligned, a_mn_major, b_mn_major, true)
 
 #define WF_SCALED(X, name, tokens, type, has_blocks, preload) \
   X(name, ScaledGemm, ScaledVariant{tokens, MatrixType::type, has_blocks, preload})

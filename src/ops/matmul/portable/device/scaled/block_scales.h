@@ -15,17 +15,17 @@ class BlockScales {
 
   // It loads those of the step that begins at `depth`, which may lack a block.
   WF_DEVICE BlockScales(const GemmParams& p, const GemmTile& tile, const Seat& seat, int depth)
-      : weight_step_(kBlocks * p.left_encoding.scales.column_stride),
-        token_step_(kBlocks * p.right_encoding.scales.column_stride),
+      : weight_step_(kBlocks * p.a_encoding.scales.column_stride),
+        token_step_(kBlocks * p.b_encoding.scales.column_stride),
         written_(kStart + 4 * seat.thread),
         read_(kStart + 4 * (seat.first_row / kScaleBlock * kBlocks * kTokens +
                             Sums::column_of(seat.lane, 0))) {
-    const int token = lesser(seat.thread % kTokens, tile.columns - 1);
-    const int row = lesser(seat.thread / (kBlocks * kTokens) * kScaleBlock, tile.rows - 1);
+    const int token = min(seat.thread % kTokens, tile.columns - 1);
+    const int row = min(seat.thread / (kBlocks * kTokens) * kScaleBlock, tile.rows - 1);
     const int block = depth / kScaleBlock + seat.thread / kTokens % kBlocks;
-    weight_ = p.left_encoding.scale(tile.batch, tile.row + row, block);
-    token_ = p.right_encoding.scale(tile.batch, tile.column + token, block);
-    const bool exists = block * kScaleBlock < tile.depth_end;
+    weight_ = p.a_encoding.scale(tile.batch, tile.row + row, block);
+    token_ = p.b_encoding.scale(tile.batch, tile.column + token, block);
+    const bool exists = block * kScaleBlock < tile.k_end;
     of_weight_ = isa::load<float>(exists ? weight_ : isa::zeros());
     of_token_ = isa::load<float>(exists ? token_ : isa::zeros());
   }
@@ -45,7 +45,7 @@ class BlockScales {
   // A block's sums for one fragment of tokens, and the scales of the lane's own tokens.
   struct Part {
     using Sums = ProductSums<S>;
-    static constexpr int kGroups = S.family == Family::kNvidia ? 2 : 1;
+    static constexpr int kGroups = S.target.has_mma() ? 2 : 1;
     using Neighbours = Vector<float, Sums::kNeighbours>;
 
     template <class Totals>

@@ -14,21 +14,20 @@ class Finisher {
   // for all tokens.
   WF_DEVICE static void prepare(const GemmParams& p, const GemmTile& tile, int thread, int shared) {
     if (thread >= kRows) return;
-    const Product& product = p.product;
-    const int row = tile.row + lesser(thread, tile.rows - 1);
+    const Matmul& matmul = p.matmul;
+    const int row = tile.row + min(thread, tile.rows - 1);
     if constexpr (kScalesLines) {
       // Past the last group the result is zero, whatever the scales are.
-      const int token = tile.column + lesser(thread, tile.columns - 1);
-      const auto of_row =
-          isa::load_if<float>(tile.biased, p.left_encoding.scale(tile.batch, row, 0));
+      const int token = tile.column + min(thread, tile.columns - 1);
+      const auto of_row = isa::load_if<float>(tile.biased, p.a_encoding.scale(tile.batch, row, 0));
       const auto of_token =
-          isa::load_if<float>(tile.biased, p.right_encoding.scale(tile.batch, token, 0));
+          isa::load_if<float>(tile.biased, p.b_encoding.scale(tile.batch, token, 0));
       isa::store_shared(shared + kRowScales + 4 * thread, of_row);
       if (thread < kTokens) isa::store_shared(shared + kTokenScales + 4 * thread, of_token);
     }
     float bias = 0;
-    if (product.bias.data != nullptr && tile.biased && tile.part == GemmTile::kWhole) {
-      const TileLines lines = lines_of(product.bias, product.bias_type, tile, true);
+    if (matmul.bias.data != nullptr && tile.biased && tile.partial == GemmTile::kWhole) {
+      const TileView lines = tile_view(matmul.bias, matmul.bias_type, tile, true);
       bias = load_bias({lines.at(row - tile.row, 0), 0, lines.type}, 0);
     }
     isa::store_shared(shared + kRowBias + 4 * thread, bias);
@@ -38,15 +37,15 @@ class Finisher {
   WF_DEVICE static void finish(const WaveSums<S>& sums, const GemmParams& p, const GemmTile& tile,
                                int shared) {
     const Seat seat = take_seat<S>();
-    TileTarget target = target_of(p, p.product, tile);
-    target.bias.data = nullptr;
+    OutputTile output = output_of(p, p.matmul, tile);
+    output.bias.data = nullptr;
     WF_NO_UNROLL
     for (int first = 0; first < tile.columns; first += kStaged) {
       stage(sums, seat, first, shared);
       isa::barrier();
       WF_NO_UNROLL
-      for (int run = seat.thread; run < kRows * kStaged / kRunLength; run += kThreads)
-        finish_run(target, tile.part != GemmTile::kWhole, run, first, shared);
+      for (int run = seat.thread; run < kRows * kStaged / kFloat4Size; run += kThreads)
+        finish_run(output, tile.partial != GemmTile::kWhole, run, first, shared);
       isa::barrier();
     }
   }
@@ -69,7 +68,7 @@ class Finisher {
   WF_DEVICE static void stage(const WaveSums<S>& sums, const Seat& seat, int first, int shared) {
     constexpr ScaledShape kShape = S;
     constexpr int kLines = ScaledShape::kFragmentLines;
-    constexpr int kWidth = S.family == Family::kNvidia ? 1 : kRunLength;  // neighbouring rows
+    constexpr int kWidth = S.target.has_mma() ? 1 : kFloat4Size;  // neighbouring rows
     const auto offset = [&](int lane, int i) {
       return Sums::column_of(lane, i) * kPitch + 4 * kShape.row_for(Sums::row_of(lane, i));
     };
@@ -92,45 +91,46 @@ class Finisher {
   }
 
   // Four floats that are neighbours if `together`, or else `stride` bytes apart.
-  WF_DEVICE static Run read_run(int address, bool together, int stride) {
-    if (together) return isa::load_shared<Run>(address);
-    Run run;
+  WF_DEVICE static Float4 read_run(int address, bool together, int stride) {
+    if (together) return isa::load_shared<Float4>(address);
+    Float4 run;
     WF_UNROLL
-    for (int i = 0; i < kRunLength; ++i) run[i] = isa::load_shared<float>(address + i * stride);
+    for (int i = 0; i < kFloat4Size; ++i) run[i] = isa::load_shared<float>(address + i * stride);
     return run;
   }
 
   // A run goes down the rows, unless the caller's output is transposed.
-  WF_DEVICE static void finish_run(const TileTarget& target, bool is_part, unsigned index,
+  WF_DEVICE static void finish_run(const OutputTile& output, bool is_part, unsigned index,
                                    int first, int shared) {
-    const bool down = !target.row_major;
-    const unsigned start = index * kRunLength;
+    const bool down = !output.row_major;
+    const unsigned start = index * kFloat4Size;
     const int row = static_cast<int>(down ? start % kRows : start / kStaged);
     // The tokens that one wave reads are eight apart, which keeps them off each other's banks.
     const int staged =
         static_cast<int>(down ? exchange_bits(start / kRows, 0, 3) : start % kStaged);
     const int token = first + staged;
-    const epilogue::RunPlaces place = {down ? token : row, down ? row : token, 0};
-    if (place.line >= target.lines || place.element >= target.length) return;
-    Run run[1] = {read_run(shared + staged * kPitch + 4 * row, down, kPitch)};
+    const epilogue::VectorCoords place = {down ? token : row, down ? row : token, 0};
+    if (place.outer >= output.outer || place.inner >= output.inner) return;
+    Float4 run[1] = {read_run(shared + staged * kPitch + 4 * row, down, kPitch)};
     // The parts of an integer sum stay exact until they are joined.
     if (!kIntegers || !is_part) {
       if constexpr (kScalesLines) {
         constexpr float kFactor = widening_factor(S);
-        const Run of_rows = read_run(shared + kRowScales + 4 * row, down, 0);
-        const Run of_tokens = read_run(shared + kTokenScales + 4 * token, !down, 0);
+        const Float4 of_rows = read_run(shared + kRowScales + 4 * row, down, 0);
+        const Float4 of_tokens = read_run(shared + kTokenScales + 4 * token, !down, 0);
         WF_UNROLL
-        for (int i = 0; i < kRunLength; ++i) {
+        for (int i = 0; i < kFloat4Size; ++i) {
           float& sum = run[0][i];
-          sum = scaled_sum(kIntegers ? static_cast<float>(bit_cast<int32_t>(sum)) : sum * kFactor,
-                           of_rows[i], of_tokens[i]);
+          sum = Epilogue::scale(
+              kIntegers ? static_cast<float>(bit_cast<int32_t>(sum)) : sum * kFactor, of_rows[i],
+              of_tokens[i]);
         }
       }
-      const Run bias = read_run(shared + kRowBias + 4 * row, down, 0);
+      const Float4 bias = read_run(shared + kRowBias + 4 * row, down, 0);
       WF_UNROLL
-      for (int i = 0; i < kRunLength; ++i) run[0][i] += bias[i];
+      for (int i = 0; i < kFloat4Size; ++i) run[0][i] += bias[i];
     }
-    finish_runs<true>(run, target, place);
+    finish_vectors<true>(run, output, place);
   }
 };
 

@@ -81,7 +81,7 @@ struct Fragment {
 
 template <ScaledShape S>
 using ProductSums =
-    portable::FragmentSums<FragmentShape{S.family},
+    portable::FragmentSums<FragmentShape{S.target},
                            std::conditional_t<S.variant.type == MatrixType::kInt8, int32_t, float>>;
 
 template <ScaledShape S>
@@ -89,7 +89,7 @@ WF_DEVICE void add_product(ProductSums<S>& sums, const Fragment<S>& weight,
                            const Fragment<S>& tokens) {
   constexpr MatrixType kType = S.widens() ? MatrixType::kFp16 : S.variant.type;
   constexpr int kVectors = Fragment<S>::kVectors;
-  if constexpr (S.family == Family::kNvidia) {
+  if constexpr (S.target.has_mma()) {
     WF_UNROLL
     for (int v = 0; v < kVectors; v += 2) {
       const Words<4>* w = weight.vectors + v;
@@ -113,7 +113,7 @@ struct WaveSums {
   static constexpr int kAcross = S.variant.tokens / ScaledShape::kFragmentLines;
 
   using Sums = std::conditional_t<S.variant.has_blocks,
-                                  portable::FragmentSums<FragmentShape{S.family}>, ProductSums<S>>;
+                                  portable::FragmentSums<FragmentShape{S.target}>, ProductSums<S>>;
 
   Sums at[kAcross][kDown];
 };

@@ -40,7 +40,7 @@ struct Gemm {
 
 template <ScaledVariant V>
 struct Instances {
-  template <Family F>
+  template <Target F>
   using On = Gemm<scaled_shape(F, V)>;
 };
 

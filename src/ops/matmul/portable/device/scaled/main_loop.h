@@ -23,27 +23,27 @@ class MainLoop {
   // It sends for the first operands. A tile with no depth takes one step of zeros.
   WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, const Seat& seat, int shared)
       : steps_(isa::opaque_uniform(steps_of(tile))),
-        token_loader_(p.product.right, false, tile.batch, last_step_of(tile), seat.thread % kPieces,
+        token_loader_(p.matmul.mma_b, false, tile.batch, last_step_of(tile), seat.thread % kPieces,
                       [&](int i) {
                         return tile.column +
-                               lesser(seat.thread / kPieces + i * kTokensApart, tile.columns - 1);
+                               min(seat.thread / kPieces + i * kTokensApart, tile.columns - 1);
                       }),
-        weight_loader_(p.product.left, p.left_encoding.preshuffled, tile.batch, last_step_of(tile),
+        weight_loader_(p.matmul.mma_a, p.a_encoding.preshuffled, tile.batch, last_step_of(tile),
                        shape().piece_of(seat.lane),
                        [&](int i) {
                          const int row = seat.first_row + i * kAccessLines +
                                          shape().row_for(shape().line_of(seat.lane));
-                         return tile.row + lesser(row, tile.rows - 1);
+                         return tile.row + min(row, tile.rows - 1);
                        }),
         scales_(p, tile, seat, last_step_of(tile)),
         shared_(shared),
         written_(seat.thread / kPieces * kPitch + seat.thread % kPieces * kPieceBytes),
         read_(shape().line_of(seat.lane) * kPitch + shape().piece_of(seat.lane) * kPieceBytes) {
-    const int bytes = kElementBytes * (tile.depth_end - last_step_of(tile));
+    const int bytes = kElementBytes * (tile.k_end - last_step_of(tile));
     token_loader_.template load_short<true>(tokens_, bytes);
     // A preshuffled weight is padded with zeros, and a 16-bit one is always preshuffled.
     weight_loader_.template load_short<kElementBytes == 1>(
-        weights_[0], p.left_encoding.preshuffled ? round_up(bytes, kPieceBytes) : bytes);
+        weights_[0], p.a_encoding.preshuffled ? round_up(bytes, kPieceBytes) : bytes);
   }
 
   // When it returns, no wave uses the buffers.
@@ -86,10 +86,10 @@ class MainLoop {
   // and the writes end it.
   static constexpr int kProductReads = S.fragment_reads();
   static constexpr int kReads = kProducts * kProductReads;
-  static constexpr int kEarlyReads = lesser(kProductReads + S.dsrd_preload, kReads);
+  static constexpr int kEarlyReads = min(kProductReads + S.dsrd_preload, kReads);
   static constexpr int kTokenLoads = S.token_loads();
   static constexpr int kLoads = S.loads();
-  static constexpr int kEarlyLoads = lesser(S.dvmem_preload, kLoads);
+  static constexpr int kEarlyLoads = min(S.dvmem_preload, kLoads);
   static constexpr int kProductLoads = ceil_div(kLoads - kEarlyLoads, kProducts / 2);
   static constexpr int kProductWrites = ceil_div(kTokenLoads, kProducts / 2);
   static_assert(kProducts >= 2 && kTokenLoads * kTokensApart == S.variant.tokens);
@@ -102,10 +102,10 @@ class MainLoop {
   using Layout = Fragment<S>;
 
   WF_DEVICE static int steps_of(const GemmTile& tile) {
-    return greater<int>(ceil_div<unsigned>(tile.depth_end - tile.depth_begin, kDepth), 1);
+    return max<int>(ceil_div<unsigned>(tile.k_end - tile.k_begin, kDepth), 1);
   }
   WF_DEVICE static int last_step_of(const GemmTile& tile) {
-    return tile.depth_begin + (steps_of(tile) - 1) * kDepth;
+    return tile.k_begin + (steps_of(tile) - 1) * kDepth;
   }
 
   WF_DEVICE static int fragment_of(int product) { return product / kStretch % kAcross; }

@@ -30,7 +30,7 @@ class PieceLoader {
     WF_UNROLL
     for (int i = 0; i < Lines; ++i) {
       const unsigned line = line_of(i);
-      const unsigned in_cell = preshuffled ? line % preshuffle::kCellLines : 0;
+      const unsigned in_cell = preshuffled ? line % preshuffle::kCellRows : 0;
       lines_[i] =
           start + ElementBytes * operand.index(0, line - in_cell, 0) + kPieceBytes * in_cell;
     }

@@ -7,7 +7,7 @@
 namespace wavefit {
 
 // The sizes of one call, in the caller's terms.
-struct ProductSizes {
+struct MatmulSizes {
   int64_t m;
   int64_t n;
   int64_t k;
@@ -17,16 +17,16 @@ struct ProductSizes {
 
 void check_gemm4_sizes(int64_t m, int64_t n, int64_t k);
 void check_group_count(int64_t groups);
-void check_product_sizes(const ProductSizes& sizes);
+void check_matmul_sizes(const MatmulSizes& sizes);
 
 // The outputs of one batch, or of all groups along M or N, as they count towards the limit.
-int64_t padded_outputs(const ProductSizes& sizes);
+int64_t padded_outputs(const MatmulSizes& sizes);
 
 // The last axis of `a` must match the rows of `b`, or its one axis.
-void require_depth(Shape a, Shape b, const char* b_name);
+void require_k(Shape a, Shape b, const char* b_name);
 
 // A product of these sizes, which must be within the limits, with no operands yet.
-Product sized_product(const ProductSizes& sizes, FloatType type);
+Matmul sized_matmul(const MatmulSizes& sizes, FloatType type);
 
 // Refuses all but bf16 and fp16.
 FloatType operand_type(int32_t dtype, const char* name);
@@ -48,10 +48,17 @@ MatrixStack as_rows(const CheckedTensor& tensor);
 void require_broadcast(const CheckedTensor& bias, Shape shape);
 
 template <class Options>
-GemmWishes wishes_of(const Options& options) {
-  GemmWishes wishes = {options.batch_invariant != 0, options.always_check != 0};
-  if constexpr (requires { options.fast_accum; }) wishes.fast_accum = options.fast_accum != 0;
-  return wishes;
+GemmOptions gemm_options(const Options& given) {
+  GemmOptions options = {given.batch_invariant != 0, given.always_check != 0};
+  if constexpr (requires { given.fast_accum; }) options.fast_accum = given.fast_accum != 0;
+  return options;
+}
+
+template <class Options>
+Epilogue epilogue_of(const Options& options) {
+  Epilogue epilogue = {};
+  if constexpr (requires { options.accumulate; }) epilogue.accumulate = options.accumulate != 0;
+  return epilogue;
 }
 
 // What wavefit_plan_create is asked for "gemm", "gemm4", "grouped" or "scaled".

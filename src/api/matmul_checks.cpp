@@ -1,4 +1,4 @@
-#include "api/products.h"
+#include "api/matmul_checks.h"
 
 #include <string_view>
 
@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kLeastTile = 8;
 
 void check_extent(const char* name, int64_t extent) {
-  if (extent < 0 || extent > kMaxProductExtent)
+  if (extent < 0 || extent > kMaxExtent)
     refuse(name, " is ", extent, ", but must be from 0 to 2^31 - 2^16");
 }
 
@@ -25,16 +25,16 @@ MatrixStack contiguous_stack(int64_t rows, int64_t columns, bool row_major) {
 }
 
 Ragged ragged_axis(int32_t axis) {
-  constexpr Ragged kAxes[] = {Ragged::kNone, Ragged::kRows, Ragged::kColumns, Ragged::kDepth};
+  constexpr Ragged kAxes[] = {Ragged::kNone, Ragged::kM, Ragged::kN, Ragged::kK};
   if (axis < 0 || axis >= std::ssize(kAxes))
     refuse("ragged is ", axis, ", but must be a wavefit_ragged_axis");
   return kAxes[axis];
 }
 
 // With no memory, and so as if aligned.
-Weight4bit described_weight(const wavefit_problem& problem, const ProductSizes& sizes) {
-  if (sizes.ragged != Ragged::kRows && sizes.ragged != Ragged::kNone)
-    refuse("ragged is ", sizes.ragged == Ragged::kDepth ? "K" : "N",
+Weight4bit described_weight(const wavefit_problem& problem, const MatmulSizes& sizes) {
+  if (sizes.ragged != Ragged::kM && sizes.ragged != Ragged::kNone)
+    refuse("ragged is ", sizes.ragged == Ragged::kK ? "K" : "N",
            ", but with 4-bit experts it must be M or none");
   const int64_t stored[] = {sizes.batches, sizes.n, sizes.k};
   Weight4bit weight = {};
@@ -43,20 +43,20 @@ Weight4bit described_weight(const wavefit_problem& problem, const ProductSizes& 
   return weight;
 }
 
-void describe_encodings(ScaledProduct& product, const wavefit_problem& problem) {
-  if (product.ragged != Ragged::kRows && product.ragged != Ragged::kNone)
-    refuse("ragged is ", product.ragged == Ragged::kDepth ? "K" : "N",
+void describe_encodings(ScaledMatmul& matmul, const wavefit_problem& problem) {
+  if (matmul.ragged != Ragged::kM && matmul.ragged != Ragged::kNone)
+    refuse("ragged is ", matmul.ragged == Ragged::kK ? "K" : "N",
            ", but with 8-bit or preshuffled experts it must be M or none");
   const ElementType type = checked_element_type(problem.dtype, "dtype");
-  product.left_encoding.type = product.right_encoding.type = type;
-  product.right_encoding.preshuffled = problem.preshuffled != 0;
+  matmul.a_encoding.type = matmul.b_encoding.type = type;
+  matmul.b_encoding.preshuffled = problem.preshuffled != 0;
   if (size_of(type) == 1) {
     const bool by_blocks =
         problem.scaling != 0 && checked_scaling(problem.scaling) >= Scaling::kBlock1x128;
-    product.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kLines;
-    product.right_encoding.line_shift = by_blocks ? kScaleBlockShift : 0;
+    matmul.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kPerRow;
+    matmul.b_encoding.row_shift = by_blocks ? kScaleBlockShift : 0;
   }
-  settle_depth(product);
+  settle_depth(matmul);
 }
 
 }  // namespace
@@ -65,41 +65,41 @@ void check_group_count(int64_t groups) {
   if (groups > kMaxGroups) refuse("there are ", groups, " groups, but the limit is ", kMaxGroups);
 }
 
-void check_product_sizes(const ProductSizes& sizes) {
+void check_matmul_sizes(const MatmulSizes& sizes) {
   check_extent("M", sizes.m);
   check_extent("N", sizes.n);
   check_extent("K", sizes.k);
   check_extent("the count of batches", sizes.batches);
-  const bool one_result = sizes.ragged == Ragged::kRows || sizes.ragged == Ragged::kColumns;
+  const bool one_result = sizes.ragged == Ragged::kM || sizes.ragged == Ragged::kN;
   const int64_t batches = one_result ? 1 : sizes.batches;
-  if (batches > 0 && padded_outputs(sizes) > kMaxProductOutputs / batches) {
+  if (batches > 0 && padded_outputs(sizes) > kMaxOutputs / batches) {
     refuse("the result is ", batches, " x ", sizes.m, " x ", sizes.n,
            ", but the limit is 2^35 elements, with each M and N rounded up to ", kLeastTile);
   }
 }
 
-int64_t padded_outputs(const ProductSizes& sizes) {
+int64_t padded_outputs(const MatmulSizes& sizes) {
   const auto padded = [&](int64_t extent, Ragged axis) {
     return round_up(extent, kLeastTile) + (sizes.ragged == axis ? kLeastTile * sizes.batches : 0);
   };
-  return padded(sizes.m, Ragged::kRows) * padded(sizes.n, Ragged::kColumns);
+  return padded(sizes.m, Ragged::kM) * padded(sizes.n, Ragged::kN);
 }
 
-void require_depth(Shape a, Shape b, const char* b_name) {
-  if (b.sizes.last(lesser(b.sizes.size(), 2))[0] == a.sizes.back()) return;
+void require_k(Shape a, Shape b, const char* b_name) {
+  if (b.sizes.last(min(b.sizes.size(), 2))[0] == a.sizes.back()) return;
   refuse(b_name, " has shape ", b, ", but must have K = ", a.sizes.back(),
          " rows, since a has shape ", a);
 }
 
-Product sized_product(const ProductSizes& sizes, FloatType type) {
-  Product product = {};
-  product.rows = static_cast<int>(sizes.m);
-  product.columns = static_cast<int>(sizes.n);
-  product.depth = static_cast<int>(sizes.k);
-  product.batches = static_cast<int>(sizes.batches);
-  product.ragged = sizes.ragged;
-  product.type = product.out_type = type;
-  return product;
+Matmul sized_matmul(const MatmulSizes& sizes, FloatType type) {
+  Matmul matmul = {};
+  matmul.m = static_cast<int>(sizes.m);
+  matmul.n = static_cast<int>(sizes.n);
+  matmul.k = static_cast<int>(sizes.k);
+  matmul.batches = static_cast<int>(sizes.batches);
+  matmul.ragged = sizes.ragged;
+  matmul.type = matmul.out_type = type;
+  return matmul;
 }
 
 FloatType operand_type(int32_t dtype, const char* name) {
@@ -145,29 +145,28 @@ MatmulProblem described_problem(const wavefit_problem& problem) {
   const std::string_view layout = problem.layout == nullptr || gemm4 ? "nt" : problem.layout;
   if (layout.size() != 2 || layout.find_first_not_of("nt") != std::string_view::npos)
     refuse("layout is '", layout, "', but must be nn, nt, tn or tt");
-  const ProductSizes sizes = {problem.sizes[0], problem.sizes[1], problem.sizes[2],
-                              problem.batches == 0 || gemm4 ? 1 : problem.batches,
-                              grouped ? ragged_axis(problem.ragged) : Ragged::kNone};
+  const MatmulSizes sizes = {problem.sizes[0], problem.sizes[1], problem.sizes[2],
+                             problem.batches == 0 || gemm4 ? 1 : problem.batches,
+                             grouped ? ragged_axis(problem.ragged) : Ragged::kNone};
   if (grouped) check_group_count(sizes.batches);
-  gemm4 ? check_gemm4_sizes(sizes.m, sizes.n, sizes.k) : check_product_sizes(sizes);
+  gemm4 ? check_gemm4_sizes(sizes.m, sizes.n, sizes.k) : check_matmul_sizes(sizes);
 
   const auto type_of = takes_scales ? widened_type : four_bit ? float_type : operand_type;
-  Matmul matmul = {sized_product(sizes, type_of(problem.dtype, "dtype")), {}};
-  ScaledProduct& product = matmul.product;
-  product.left = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
-  product.right = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
-  product.out = contiguous_stack(sizes.m, sizes.n, true);
-  if (sizes.ragged == Ragged::kRows || sizes.ragged == Ragged::kDepth || gemm4)
-    product.left.batch_stride = 0;
-  if (sizes.ragged == Ragged::kColumns || sizes.ragged == Ragged::kDepth)
-    product.right.batch_stride = 0;
+  MatmulOperands operands = {sized_matmul(sizes, type_of(problem.dtype, "dtype")), {}};
+  ScaledMatmul& matmul = operands.matmul;
+  matmul.mma_a = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
+  matmul.mma_b = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
+  matmul.out = contiguous_stack(sizes.m, sizes.n, true);
+  if (sizes.ragged == Ragged::kM || sizes.ragged == Ragged::kK || gemm4)
+    matmul.mma_a.batch_stride = 0;
+  if (sizes.ragged == Ragged::kN || sizes.ragged == Ragged::kK) matmul.mma_b.batch_stride = 0;
   if (takes_scales && (problem.preshuffled != 0 || element_bytes(problem.dtype, "dtype") == 1))
-    describe_encodings(product, problem);
-  if (four_bit) matmul.take_weight(described_weight(problem, sizes), problem.untransposed == 0);
+    describe_encodings(matmul, problem);
+  if (four_bit) operands.take_weight(described_weight(problem, sizes), problem.untransposed == 0);
 
   const MatmulOp op = gemm4 ? MatmulOp::kGemm4 : grouped ? MatmulOp::kGrouped : MatmulOp::kGemm;
-  MatmulProblem described =
-      matmul.problem(op, gemm4 ? GemmWishes{problem.batch_invariant != 0} : wishes_of(problem));
+  MatmulProblem described = operands.problem(
+      op, gemm4 ? GemmOptions{problem.batch_invariant != 0} : gemm_options(problem));
   described.extra_workgroup = problem.extra_workgroup;
   if (described.format) described.format->nested = problem.nested != 0;
   return described;
