@@ -14,9 +14,8 @@ constexpr int kKiB = 1024;
 // AMD's dispatch packet counts threads in 32 bits.
 constexpr int64_t kAmdThreads = (int64_t{1} << 32) - 1;
 
-// Only sm_90's bandwidth is measured. The others are about 90% of the card's data sheet.
-// Arithmetic rates are the data sheets', but estimates where mma.sync falls short of those: sm_90
-// and sm_100.
+// Only sm_90's bandwidth is measured. The others are about 90% of the data sheet's. MMA rates are
+// the data sheets', but estimates on sm_90 and sm_100, where mma.sync falls short of those.
 // clang-format off
 constexpr Arch kArchs[] = {
     {.name = "cpu", .target = {}},
@@ -34,17 +33,17 @@ constexpr Arch kArchs[] = {
      .bytes_per_us = 1.6e6, .unit_flops_per_us = 1.2e6, .has_pdl = true},
     {.name = "gfx942", .target = kCdna3, .compute_units = 304, .shared_bytes = 64 * kKiB,
      .bytes_per_us = 4.8e6, .unit_flops_per_us = 4.3e6, .chiplets = 8,
-     .most_threads = kAmdThreads, .resonates = true},
+     .max_threads = kAmdThreads, .resonates = true},
     {.name = "gfx950", .target = kCdna4, .compute_units = 256, .shared_bytes = 160 * kKiB,
      .bytes_per_us = 7.2e6, .unit_flops_per_us = 9.8e6, .chiplets = 8,
-     .most_threads = kAmdThreads, .resonates = true},
+     .max_threads = kAmdThreads, .resonates = true},
     // RDNA's units are pairs of compute units, as HIP counts them.
     {.name = "gfx1100", .target = kRdna3, .compute_units = 48, .shared_bytes = 64 * kKiB,
      .bytes_per_us = 0.86e6, .unit_flops_per_us = 2.6e6,
-     .shared_multiple = 2, .most_threads = kAmdThreads, .resonates = true},
+     .shared_multiple = 2, .max_threads = kAmdThreads, .resonates = true},
     {.name = "gfx1201", .target = kRdna4, .compute_units = 32, .shared_bytes = 64 * kKiB,
      .bytes_per_us = 0.58e6, .unit_flops_per_us = 6.1e6,
-     .shared_multiple = 2, .most_threads = kAmdThreads, .resonates = true},
+     .shared_multiple = 2, .max_threads = kAmdThreads, .resonates = true},
 };
 // clang-format on
 

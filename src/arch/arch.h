@@ -1,4 +1,4 @@
-// An architecture is a row of facts. Planners ask for the fact, never for the name.
+// What planners know of an architecture. They test a property, never the name.
 #pragma once
 
 #include <string_view>
@@ -12,14 +12,14 @@ struct Arch {
   const char* name = "";
   Target target;
   int compute_units = 1;         // of its best-known card; a real device gives its own
-  int shared_bytes = 0;          // the most for one workgroup
+  int shared_bytes = 0;          // the limit for one workgroup
   double bytes_per_us = 0;       // of a plain read from memory
   double unit_flops_per_us = 0;  // of one unit's mma.sync, MFMA or WMMA on 16-bit types
   int chiplets = 1;              // that take workgroups in turn, each with its own L2
   int shared_multiple = 1;       // a unit has this many times `shared_bytes`
-  int64_t most_threads = 0;      // in one launch, if that has a limit of its own
-  bool has_wgmma = false;        // and the tensor copy engine
-  bool has_pdl = false;          // a kernel may start while the one before it ends
+  int64_t max_threads = 0;       // in one launch, if that has a limit of its own
+  bool has_wgmma = false;        // and TMA
+  bool has_pdl = false;          // programmatic dependent launch
   bool resonates = false;        // large grids that are a multiple of 256 may run slowly
 
   [[nodiscard]] wavefit_device_type device_type() const {
@@ -27,23 +27,22 @@ struct Arch {
     return target.has_mma() ? WAVEFIT_CUDA : WAVEFIT_HIP;
   }
   [[nodiscard]] int64_t most_workgroups(int threads) const {
-    return most_threads > 0 ? most_threads / threads : (int64_t{1} << 31) - 1;
+    return max_threads > 0 ? max_threads / threads : (int64_t{1} << 31) - 1;
   }
   [[nodiscard]] bool is_gpu() const { return target.unit != MatrixUnit::kNone; }
   bool operator==(const Arch&) const = default;
 };
 
-// `source` says, in a refusal, where the name came from.
+// `source` says, in an error, where the name came from.
 const Arch& find_arch(std::string_view name, std::string_view source);
 
-// The row for a CUDA compute capability, or the nearest that asks no more of it.
+// The row for a CUDA compute capability, or the nearest below it.
 const Arch& cuda_arch(int major, int minor);
 
 // The row that WAVEFIT_ARCH names, or null.
 const Arch* arch_from_environment();
 
-// The facts to plan with on a real device: its own row, or the one that WAVEFIT_ARCH puts in its
-// place, with the device's own counts.
+// The row to plan with on a real device: its own or WAVEFIT_ARCH's, with the device's counts.
 Arch arch_for_device(const Arch& native, int compute_units, int shared_bytes);
 
 }  // namespace wavefit

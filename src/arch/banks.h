@@ -28,7 +28,7 @@ struct Phases {
 // For a read of `bytes` by each lane.
 Phases read_phases(const Target& target, int bytes);
 
-// The cycles beyond one for each phase.
+// The extra cycles, beyond one for each phase.
 int conflicts_under(Phases phases, int wave_size, int bytes, const WaveAddresses& addresses);
 
 }  // namespace wavefit

@@ -1,7 +1,7 @@
 // AMD's matrix instructions, and where their operands lie in a wave's registers.
 //
-// Each computes D[m, m] += A[m, k] x B[k, m]. Element e of lane l is A[l % m][depth_of(l, e)],
-// B[depth_of(l, e)][l % m] and D[row_of(l, e)][l % m].
+// Each computes D[m, m] += A[m, k] x B[k, m]. Element e of lane l is A[l % m][k_of(l, e)],
+// B[k_of(l, e)][l % m] and D[row_of(l, e)][l % m].
 #pragma once
 
 #include <cstdint>
@@ -58,9 +58,9 @@ struct MatrixInstruction {
   [[nodiscard]] WF_HOST_DEVICE constexpr int words() const {
     return elements() * element_bytes() / 4;
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int sums() const { return m * m / lanes(); }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int accumulators() const { return m * m / lanes(); }
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int depth_of(int lane, int element) const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int k_of(int lane, int element) const {
     if (unit == MatrixUnit::kRdna3Wmma) return element;
     if (unit == MatrixUnit::kRdna4Wmma && element_bytes() == 2)
       return element / 4 * 8 + lane / 16 * 4 + element % 4;
@@ -68,10 +68,10 @@ struct MatrixInstruction {
     return lane / m * elements() + element;
   }
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int row_of(int lane, int sum) const {
-    if (unit == MatrixUnit::kRdna3Wmma) return 2 * sum + lane / 16;
-    if (unit == MatrixUnit::kRdna4Wmma) return lane / 16 * 8 + sum;
-    return sum / 4 * 8 + lane / m * 4 + sum % 4;
+  [[nodiscard]] WF_HOST_DEVICE constexpr int row_of(int lane, int i) const {
+    if (unit == MatrixUnit::kRdna3Wmma) return 2 * i + lane / 16;
+    if (unit == MatrixUnit::kRdna4Wmma) return lane / 16 * 8 + i;
+    return i / 4 * 8 + lane / m * 4 + i % 4;
   }
 };
 
@@ -102,7 +102,7 @@ struct MatrixInstruction {
   X(v_mfma_i32_32x32x32_i8, kMfma, kInt8, 32, 32, mfma_i32_32x32x32_i8, int)
 
 // One more of gfx950's, which takes the operands' formats as arguments.
-#define WF_CDNA4_DEEP_INSTRUCTIONS(X)                                                       \
+#define WF_CDNA4_F8F6F4_INSTRUCTIONS(X)                                                     \
   X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kFp8, 16, 128)                                      \
   X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kFp8Bf8, 16, 128)                                   \
   X(v_mfma_f32_16x16x128_f8f6f4, kMfma, kBf8Fp8, 16, 128)                                   \

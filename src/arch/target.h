@@ -1,4 +1,4 @@
-// What device code is compiled for. Kernels ask for a trait, never for the name of a row.
+// What device code is compiled for. Kernels test a trait, never the target's name.
 #pragma once
 
 #include <cstdint>
@@ -28,13 +28,13 @@ struct Target {
   int async_copy_bytes = 0;
   bool copies_by_wave = false;  // to one address for the wave, and waits count instructions
 
-  int least_shared_kib = 64;  // that a workgroup may take, on any chip that runs this code
+  int min_shared_kib = 64;  // that a workgroup may take, on any chip that runs this code
   int banks = 32;
   LaneOrder read_order = LaneOrder::kConsecutive;
   bool has_transposing_read = false;  // ds_read_b64_tr_b16
 
   bool has_few_registers = false;  // for each lane, so other waves must hide a wave's reads
-  bool has_preload_table = false;  // tuned counts of early loads, in the scaled main loop
+  bool has_preload_table = false;  // tuned preload counts, for the scaled main loop
 
   constexpr bool operator==(const Target&) const = default;
 
@@ -48,7 +48,7 @@ struct Target {
 };
 
 inline constexpr Target kAmpere = {
-    .unit = MatrixUnit::kMma, .async_copy_bytes = 16, .least_shared_kib = 99};
+    .unit = MatrixUnit::kMma, .async_copy_bytes = 16, .min_shared_kib = 99};
 
 inline constexpr Target kCdna3 = {.unit = MatrixUnit::kMfma,
                                   .wave_size = 64,
@@ -65,7 +65,7 @@ inline constexpr Target kCdna4 = {.unit = MatrixUnit::kMfma,
                                   .k_fp8 = 128,
                                   .async_copy_bytes = 16,
                                   .copies_by_wave = true,
-                                  .least_shared_kib = 160,
+                                  .min_shared_kib = 160,
                                   .banks = 64,
                                   .read_order = LaneOrder::kQuadsOf16,
                                   .has_transposing_read = true,

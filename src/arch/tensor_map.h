@@ -1,4 +1,4 @@
-// A view of batches of rows for Hopper's tensor copy engine (TMA).
+// A TMA descriptor: a view of batches of rows.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@ struct alignas(64) TensorMap {
   uint64_t words[16];
 };
 
-// A box is some rows of this many bytes. In shared memory its 16-byte pieces are swizzled.
+// A box is some rows of this many bytes. In shared memory its 16-byte vectors are swizzled.
 inline constexpr int kBoxRowBytes = 128;
 
 // A box starts on a multiple of this, where the swizzle repeats.

@@ -265,13 +265,13 @@ WF_DEVICE float to_float(Fp16 value) { return bit_cast<_Float16>(value); }
 template <class T>
 WF_DEVICE uint32_t round_pair(float low, float high) {
   using Element = std::conditional_t<std::is_same_v<T, Bf16>, __bf16, _Float16>;
-  // Or a product and its rounding could be fused, and round once where the format rounds twice.
+  // Otherwise a multiply and its rounding could fuse, and round once where the format rounds twice.
   asm("" : "+v"(low), "+v"(high));
   return bit_cast<uint32_t>(
       detail::Native<Element, 4>{static_cast<Element>(low), static_cast<Element>(high)});
 }
 
-// CDNA's flushes subnormal numbers, and gfx942 has none for bf16.
+// CDNA's dot2 flushes subnormal numbers, and gfx942 has none for bf16.
 WF_DEVICE constexpr bool has_dot2() { return detail::kTarget.has_dot2; }
 
 template <class T>
@@ -293,11 +293,11 @@ inline constexpr bool kConvertsToFp8 = false;
 template <bool E4m3>
 WF_DEVICE uint32_t round_pair_to_fp8(float low, float high);
 
-// sums += a x b, by the whole wave, in the layout of arch/matrix_fragments.h.
+// acc += a x b, by the whole wave, in the layout of arch/matrix_fragments.h.
 template <MatrixInstruction I>
-WF_DEVICE void multiply_matrices(MatrixAccumulators<I>& sums, const Words<I.words()>& a,
+WF_DEVICE void multiply_matrices(MatrixAccumulators<I>& acc, const Words<I.words()>& a,
                                  const Words<I.words()>& b) {
-  auto c = bit_cast<detail::Native<MatrixAccumulator<I>, sizeof(sums)>>(sums);
+  auto c = bit_cast<detail::Native<MatrixAccumulator<I>, sizeof(acc)>>(acc);
 #define WF_CASE(mnemonic, its_unit, its_type, m, k, builtin, Element)              \
   if constexpr (I == WF_MATRIX_INSTRUCTION(its_unit, its_type, m, k)) {            \
     const auto x = bit_cast<detail::Native<Element, sizeof(a)>>(a);                \
@@ -336,7 +336,7 @@ WF_DEVICE void multiply_matrices(MatrixAccumulators<I>& sums, const Words<I.word
     static_assert(I.m == 0, "this target lacks the instruction");
   }
 #undef WF_CASE
-  sums = bit_cast<MatrixAccumulators<I>>(c);
+  acc = bit_cast<MatrixAccumulators<I>>(c);
 }
 
 // What only other targets have is declared, so that a discarded branch may name it.
@@ -352,9 +352,9 @@ __attribute__((device)) void commit_copies();
 template <int Pending>
 __attribute__((device)) void wait_for_copies();
 template <class T>
-__attribute__((device)) void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0,
+__attribute__((device)) void mma_16x8x16(Vector<float, 4>& acc, const Words<4>& a, uint32_t b0,
                                          uint32_t b1);
-__attribute__((device)) void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0,
+__attribute__((device)) void mma_16x8x32(Vector<int32_t, 4>& acc, const Words<4>& a, uint32_t b0,
                                          uint32_t b1);
 
 }  // namespace wavefit::isa

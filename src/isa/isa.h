@@ -34,7 +34,7 @@ template <MatrixInstruction I>
 using MatrixAccumulator = std::conditional_t<I.type == MatrixType::kInt8, int32_t, float>;
 
 template <MatrixInstruction I>
-using MatrixAccumulators = Vector<MatrixAccumulator<I>, I.sums()>;
+using MatrixAccumulators = Vector<MatrixAccumulator<I>, I.accumulators()>;
 
 }  // namespace wavefit
 

@@ -27,7 +27,7 @@ WF_DEVICE const Params& reread(const Params& params) {
   return params;
 }
 
-// The same value, but nothing that follows from it is worked out early and kept in a register.
+// The same value, hidden from the optimizer, so nothing derived from it is hoisted into a register.
 // On AMD it also takes a vector register, of which there are more.
 template <class T>
 WF_DEVICE T opaque(T value) {
@@ -63,10 +63,10 @@ WF_DEVICE void team_barrier(int team, int threads) {
 
 WF_DEVICE void warp_barrier() { __syncwarp(); }
 
-// Asks the compiler to move no instruction across this point, where it can be asked.
+// A scheduling barrier, where the compiler has one.
 WF_DEVICE void keep_order() {}
 
-// Every kernel calls this before it touches global memory: on sm_90 it may have started early.
+// The PDL wait. Every kernel calls it before it touches global memory.
 WF_DEVICE void wait_for_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -79,7 +79,7 @@ WF_DEVICE void let_next_kernel_start() {
 #endif
 }
 
-// Global memory. Loads avoid the read-only path, which the compiler may move above the wait.
+// Global memory. Loads avoid the read-only path, which the compiler may move above the PDL wait.
 
 // Sixteen zero bytes, for a load that must not branch but has nothing to read.
 WF_DEVICE const void* zeros() {
@@ -107,7 +107,7 @@ WF_DEVICE T load_uniform(const void* address) {
 
 WF_DEVICE void atomic_max(uint32_t* address, uint32_t value) { atomicMax(address, value); }
 
-// Asks L2 for the line that holds `address`. Allowed before the wait.
+// Prefetches the cache line of `address` into L2. Allowed before the PDL wait.
 WF_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
@@ -117,7 +117,7 @@ WF_DEVICE void prefetch_line(const void* address) {
 WF_DEVICE int shared_base() {
   extern __shared__ __align__(1024) char shared_memory[];
   auto address = static_cast<int>(__cvta_generic_to_shared(shared_memory));
-  asm volatile("" : "+r"(address));  // or it is worked out again, slowly, at every use
+  asm volatile("" : "+r"(address));  // or it is recomputed, slowly, at every use
   return address;
 }
 
@@ -260,14 +260,14 @@ WF_DEVICE uint32_t round_pair_to_fp8(float low, float high) {
   return pair;
 }
 
-// sum[16, 8] += a[16, 16] x b[16, 8], in the fragment layout of mma.sync.m16n8k16.
+// acc[16, 8] += a[16, 16] x b[16, 8], in the fragment layout of mma.sync.m16n8k16.
 template <class T>
-WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+WF_DEVICE void mma_16x8x16(Vector<float, 4>& acc, const Words<4>& a, uint32_t b0, uint32_t b1) {
 #define WF_MMA(type)                                                    \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])          \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])          \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, Bf16>) {
     WF_MMA("bf16");
@@ -277,11 +277,11 @@ WF_DEVICE void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0
 #undef WF_MMA
 }
 
-// The same for int8, with four elements in each register and so twice the depth.
-WF_DEVICE void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1) {
+// The same for int8, with four elements in each register and so twice the K.
+WF_DEVICE void mma_16x8x32(Vector<int32_t, 4>& acc, const Words<4>& a, uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "+r"(acc[0]), "+r"(acc[1]), "+r"(acc[2]), "+r"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 

@@ -57,7 +57,7 @@ inline void barrier(WF_SITE) { sim::barrier(sim::kWholeWorkgroup, thread_count()
 inline void team_barrier(int team, int threads, WF_SITE) { sim::barrier(team, threads, site); }
 inline void warp_barrier(WF_SITE) { sim::barrier(sim::kOwnWarp, kWarpSize, site); }
 inline void keep_order() {}
-inline void wait_for_earlier_kernels() { sim::end_early_start(); }
+inline void wait_for_earlier_kernels() { sim::pdl_wait(); }
 inline void let_next_kernel_start() {}
 
 // Global memory.
@@ -230,22 +230,22 @@ template <bool E4m3>
 uint32_t round_pair_to_fp8(float low, float high);
 
 template <class T>
-void mma_16x8x16(Vector<float, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1, WF_SITE) {
+void mma_16x8x16(Vector<float, 4>& acc, const Words<4>& a, uint32_t b0, uint32_t b1, WF_SITE) {
   const uint32_t b[] = {b0, b1};
   sim::mma_sync(std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16,
-                {sum.items, a.items, b}, site);
+                {acc.items, a.items, b}, site);
 }
 
-inline void mma_16x8x32(Vector<int32_t, 4>& sum, const Words<4>& a, uint32_t b0, uint32_t b1,
+inline void mma_16x8x32(Vector<int32_t, 4>& acc, const Words<4>& a, uint32_t b0, uint32_t b1,
                         WF_SITE) {
   const uint32_t b[] = {b0, b1};
-  sim::mma_sync(MatrixType::kInt8, {sum.items, a.items, b}, site);
+  sim::mma_sync(MatrixType::kInt8, {acc.items, a.items, b}, site);
 }
 
 template <MatrixInstruction I>
-void multiply_matrices(MatrixAccumulators<I>& sums, const Words<I.words()>& a,
+void multiply_matrices(MatrixAccumulators<I>& acc, const Words<I.words()>& a,
                        const Words<I.words()>& b, WF_SITE) {
-  sim::multiply_matrices(I, {sums.items, a.items, b.items}, site);
+  sim::multiply_matrices(I, {acc.items, a.items, b.items}, site);
 }
 
 }  // namespace wavefit::isa

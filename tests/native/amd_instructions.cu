@@ -6,7 +6,7 @@
 namespace wavefit {
 namespace {
 
-// Each lane has 32 bytes for A, then 32 for B, and writes its sums to 64.
+// Each lane has 32 bytes for A, then 32 for B, and 64 for its accumulators.
 template <MatrixInstruction I>
 struct MatrixProbe {
   using Params = ProbeParams;
@@ -17,9 +17,9 @@ struct MatrixProbe {
     const int offset = 64 * isa::thread_x();
     const auto a = isa::load<Words<I.words()>>(p.in + offset);
     const auto b = isa::load<Words<I.words()>>(p.in + offset + 32);
-    MatrixAccumulators<I> sums = {};
-    isa::multiply_matrices<I>(sums, a, b);
-    isa::store(p.out + offset, sums);
+    MatrixAccumulators<I> acc = {};
+    isa::multiply_matrices<I>(acc, a, b);
+    isa::store(p.out + offset, acc);
   }
 };
 
@@ -62,7 +62,7 @@ WF_DEFINE_KERNEL(copy_4, CopyProbe<4>)
 #endif
 #if !defined(__HIP__) || defined(__gfx950__)
 WF_CDNA4_MATRIX_INSTRUCTIONS(WF_PROBE)
-WF_CDNA4_DEEP_INSTRUCTIONS(WF_PROBE_BY_TYPE)
+WF_CDNA4_F8F6F4_INSTRUCTIONS(WF_PROBE_BY_TYPE)
 WF_DEFINE_KERNEL(copy_16, CopyProbe<16>)
 #endif
 #if !defined(__HIP__) || defined(__GFX11__)

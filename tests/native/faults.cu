@@ -6,9 +6,9 @@
 namespace wavefit {
 namespace {
 
-// The faults strike in workgroup 1 of a launch of 128 threads.
+// The faults occur in workgroup 1 of a launch of 128 threads.
 template <void (*Body)(const ProbeParams&, int, bool)>
-struct Planted {
+struct Injected {
   using Params = ProbeParams;
 
   static void run(const Params& p) {
@@ -80,7 +80,7 @@ void split_barrier(const ProbeParams& /*p*/, int lane, bool wrong) {
   if (!wrong || lane >= 64) isa::barrier();  // split_barrier
 }
 
-struct EarlyStart {
+struct NoPdlWait {
   using Params = ProbeParams;
 
   static void run(const Params& p) {
@@ -91,18 +91,18 @@ struct EarlyStart {
 
 }  // namespace
 
-#define WF_PLANT(name) WF_DEFINE_KERNEL(name, Planted<name>)
-WF_PLANT(global_read)
-WF_PLANT(global_write)
-WF_PLANT(global_alignment)
-WF_PLANT(shared_bounds)
-WF_PLANT(shared_alignment)
-WF_PLANT(unwritten)
-WF_PLANT(read_after_write)
-WF_PLANT(write_after_read)
-WF_PLANT(early_read)
-WF_PLANT(skipped_barrier)
-WF_PLANT(split_barrier)
-WF_DEFINE_KERNEL(early_start, EarlyStart)
+#define WF_INJECT(name) WF_DEFINE_KERNEL(name, Injected<name>)
+WF_INJECT(global_read)
+WF_INJECT(global_write)
+WF_INJECT(global_alignment)
+WF_INJECT(shared_bounds)
+WF_INJECT(shared_alignment)
+WF_INJECT(unwritten)
+WF_INJECT(read_after_write)
+WF_INJECT(write_after_read)
+WF_INJECT(early_read)
+WF_INJECT(skipped_barrier)
+WF_INJECT(split_barrier)
+WF_DEFINE_KERNEL(early_start, NoPdlWait)
 
 }  // namespace wavefit

@@ -8,9 +8,9 @@ namespace {
 
 WF_HOST_DEVICE constexpr PortableShape shape_of(int mfma, int k_width, bool transposed,
                                                 SharedPolicy policy) {
-  PortableShape shape = portable_shape(
-      kCdna4, {TileSize::kWide, LeftOperand::kAligned, transposed, transposed, false});
-  shape.fragment.lines = mfma;
+  PortableShape shape =
+      portable_shape(kCdna4, {TileSize::kWide, OperandA::kAligned, transposed, transposed, false});
+  shape.fragment.rows = mfma;
   shape.fragment.k_width = k_width;
   shape.policy = policy;
   return shape;
@@ -20,31 +20,31 @@ WF_HOST_DEVICE constexpr PortableShape shape_of(int mfma, int k_width, bool tran
 template <PortableShape S>
 using OneTile = portable::Gemm<Bf16, S>;
 #else
-// The input is the left operand and then the right, the argument their depth, and the output fp32.
-// With no depth, the output is the bytes of shared memory that the kernel needs.
+// The input is mma_a and then mma_b, the argument is K, and the output is fp32. With K = 0, the
+// output is the bytes of shared memory that the kernel needs.
 template <PortableShape S>
 struct OneTile {
   using Params = ProbeParams;
 
   static void run(const Params& p) {
-    const int depth = p.argument;
-    if (depth == 0) {
+    const int k = p.argument;
+    if (k == 0) {
       isa::wait_for_earlier_kernels();
       return isa::store(p.out, S.shared_bytes());
     }
-    const auto operand = [&](int first_line, int lines) {
-      void* data = const_cast<uint8_t*>(p.in) + 2 * first_line * depth;
-      return S.variant.a_mn_major ? MatrixStack{data, 0, 1, lines} : MatrixStack{data, 0, depth, 1};
+    const auto operand = [&](int first_row, int rows) {
+      void* data = const_cast<uint8_t*>(p.in) + 2 * first_row * k;
+      return S.variant.a_mn_major ? MatrixStack{data, 0, 1, rows} : MatrixStack{data, 0, k, 1};
     };
     GemmParams params = {};
     Matmul& matmul = params.matmul;
-    matmul.mma_a = operand(0, kPortableRows);
-    matmul.mma_b = operand(kPortableRows, S.columns);
-    matmul.out = {p.out, 0, S.columns, 1};
+    matmul.mma_a = operand(0, kPortableTileM);
+    matmul.mma_b = operand(kPortableTileM, S.tile_n);
+    matmul.out = {p.out, 0, S.tile_n, 1};
     matmul.out_type = FloatType::kFp32;
-    matmul.m = params.schedule.tile_m = kPortableRows;
-    matmul.n = params.schedule.tile_n = S.columns;
-    matmul.k = depth;
+    matmul.m = params.schedule.tile_m = kPortableTileM;
+    matmul.n = params.schedule.tile_n = S.tile_n;
+    matmul.k = k;
     GemmSchedule& schedule = params.schedule;
     schedule.tiles_m = schedule.tiles_n = schedule.raster_group = schedule.chiplets =
         schedule.whole_tiles = 1;

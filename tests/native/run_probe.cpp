@@ -6,8 +6,8 @@
 
 using namespace wavefit;
 
-// `launch` holds the workgroups, threads, shared bytes and argument. Gives a line "name=value" for
-// each total, or the fault.
+// `launch` holds the workgroups, threads, shared bytes and argument. Returns a line "name=value"
+// for each counter, or the fault.
 extern "C" WAVEFIT_API const char* run_probe(const char* target, const char* kernel,
                                              const int* launch, wavefit_buffer in,
                                              wavefit_buffer out) {

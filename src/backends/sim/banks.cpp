@@ -27,7 +27,7 @@ int bank_conflicts(const Arch& arch, Op op, int bytes, const WaveAddresses& addr
       (partners_agree(addresses, 1) || partners_agree(addresses, 2)))
     return under({2 * lanes});
   const int conflicts = under(read_phases(arch.target, bytes));
-  // Sources disagree on gfx950's narrow reads, so a layout has to pass under both accounts.
+  // Sources disagree on gfx950's narrow reads, so a layout has to pass under both models.
   return arch.target.banks == 64 && bytes < 8 ? max(conflicts, under({32})) : conflicts;
 }
 

@@ -23,7 +23,7 @@ void check_global(Workgroup& group, const void* pointer, int bytes, int alignmen
     return Fault(
         concat(kind, ": it ", writes ? "writes " : "reads ", bytes, " bytes at ", pointer, why));
   };
-  if (group.lane().started_early)
+  if (group.lane().before_pdl_wait)
     throw fault("missing wait", " before it has waited for earlier kernels");
   if (!within(group.memory.written, address, bytes) &&
       (writes || !within(group.memory.read, address, bytes))) {
@@ -47,7 +47,7 @@ void access_global(const void* address, int bytes, Op op, Site site) {
 void start_copy(Workgroup& group, int address, const void* source, int bytes, int alignment) {
   Lane& lane = group.lane();
   if (source != kZeros) check_global(group, source, bytes, alignment, false);
-  // It is written in pieces as wide as its alignment.
+  // Each write is as wide as the alignment.
   for (int done = 0; done < bytes; done += alignment) {
     group.shared.start_copy(lane.position.index, address + done,
                             static_cast<const uint8_t*>(source) + done, alignment, lane.site);
@@ -60,7 +60,7 @@ void require_support(bool supported, const char* instruction) {
 }
 
 int require_same(Workgroup& group, int lanes, int value) {
-  for (const void* other : group.meet(lanes, &value)) {
+  for (const void* other : group.rendezvous(lanes, &value)) {
     if (*static_cast<const int*>(other) != value)
       throw Fault("divergence: lanes disagree on a value that must be uniform");
   }
@@ -84,7 +84,7 @@ void read_and_exchange(uint32_t* words, int address, Op op, int lanes, Site site
   const int index = group.at(site).position.index;
   group.shared.read(index, own.data, address, sizeof(own.data), site);
   group.trace.record(index, op, sizeof(own.data), site, address);
-  const auto rows = group.meet(lanes, &own);
+  const auto rows = group.rendezvous(lanes, &own);
   for (int lane = 0; lane < std::ssize(rows); ++lane) {
     uint16_t received[Elements];
     for (int element = 0; element < Elements; ++element) {
@@ -101,7 +101,7 @@ const Position& position() { return Workgroup::current().lane().position; }
 const Arch& arch() { return Workgroup::current().arch; }
 void count(Op op, Site site) { Workgroup::current().trace.record(position().index, op, 0, site); }
 void count_bounds_check() { ++Workgroup::current().report.guarded_accesses; }
-void end_early_start() { Workgroup::current().lane().started_early = false; }
+void pdl_wait() { Workgroup::current().lane().before_pdl_wait = false; }
 
 void barrier(int team, int threads, Site site) {
   Workgroup& group = Workgroup::current();
@@ -202,7 +202,7 @@ void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
   if (lane < 0 || lane >= 32)
     throw Fault(concat("out of bounds: it reads lane ", lane, " of a warp"));
   for (int done = 0; done < bytes; done += 4) group.trace.record(index, Op::kShuffle, 0, site);
-  const auto requests = group.meet(32, &own);
+  const auto requests = group.rendezvous(32, &own);
   for (const void* entry : requests) {
     const auto& request = *static_cast<const Request*>(entry);
     std::memcpy(request.result, static_cast<const Request*>(requests[request.lane])->value, bytes);

@@ -60,7 +60,7 @@ const Position& position();
 const Arch& arch();
 void count(Op op, Site site);
 void count_bounds_check();
-void end_early_start();
+void pdl_wait();
 
 inline constexpr int kWholeWorkgroup = -1;
 inline constexpr int kOwnWarp = -2;
@@ -88,12 +88,12 @@ int require_uniform(int value, int lanes, Site site);
 
 // One lane's registers.
 struct Fragments {
-  void* sums;
+  void* acc;
   const uint32_t* a;
   const uint32_t* b;
 };
 
-// Of 16 x 8 sums, over 32 bytes of depth.
+// One MMA of 16 x 8, over 32 bytes of K.
 void mma_sync(MatrixType type, Fragments fragments, Site site);
 void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site site);
 

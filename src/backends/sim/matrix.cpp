@@ -29,15 +29,15 @@ double element_at(const uint32_t* words, int index, MatrixType type, const Targe
   }
 }
 
-void add_product(void* sums, int index, const Operand& a, int row, const Operand& b, int column,
-                 int depth, MatrixType type) {
-  double total = 0;
-  for (int k = 0; k < depth; ++k) total += a[row][k] * b[column][k];
+void accumulate(void* acc, int index, const Operand& a, int row, const Operand& b, int column,
+                int mma_k, MatrixType type) {
+  double dot = 0;
+  for (int k = 0; k < mma_k; ++k) dot += a[row][k] * b[column][k];
   if (type == MatrixType::kInt8) {
-    static_cast<uint32_t*>(sums)[index] += static_cast<int32_t>(total);
+    static_cast<uint32_t*>(acc)[index] += static_cast<int32_t>(dot);
   } else {
-    float& sum = static_cast<float*>(sums)[index];
-    sum = static_cast<float>(sum + total);
+    float& sum = static_cast<float*>(acc)[index];
+    sum = static_cast<float>(sum + dot);
   }
 }
 
@@ -52,22 +52,22 @@ void mma_sync(MatrixType type, Fragments fragments, Site site) {
   const int index = group.at(site).position.index;
   if (!group.arch.target.has_mma()) throw Fault("unsupported: this target has no mma.sync");
   group.trace.record(index, Op::kMatrix, static_cast<int>(type), site);
-  const auto lanes = group.meet(32, &fragments);
+  const auto lanes = group.rendezvous(32, &fragments);
   const int packed = 4 / size_of(type);  // elements in a register
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
     const auto& own = *static_cast<const Fragments*>(lanes[lane]);
-    const auto depth = [&](int half, int e) { return (4 * half + lane % 4) * packed + e % packed; };
+    const auto k_of = [&](int half, int e) { return (4 * half + lane % 4) * packed + e % packed; };
     for (int e = 0; e < 4 * packed; ++e)
-      operand_a[lane / 4 + e / packed % 2 * 8][depth(e / packed / 2, e)] =
+      operand_a[lane / 4 + e / packed % 2 * 8][k_of(e / packed / 2, e)] =
           element_at(own.a, e, type, kAmpere);
     for (int e = 0; e < 2 * packed; ++e)
-      operand_b[lane / 4][depth(e / packed, e)] = element_at(own.b, e, type, kAmpere);
+      operand_b[lane / 4][k_of(e / packed, e)] = element_at(own.b, e, type, kAmpere);
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
-    void* sums = static_cast<const Fragments*>(lanes[lane])->sums;
+    void* acc = static_cast<const Fragments*>(lanes[lane])->acc;
     for (int e = 0; e < 4; ++e)
-      add_product(sums, e, operand_a, lane / 4 + e / 2 * 8, operand_b, lane % 4 * 2 + e % 2,
-                  8 * packed, type);
+      accumulate(acc, e, operand_a, lane / 4 + e / 2 * 8, operand_b, lane % 4 * 2 + e % 2,
+                 8 * packed, type);
   }
 }
 
@@ -78,7 +78,7 @@ void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site 
   const int detail = matrix_detail(target, instruction);
   if (detail < 0) throw Fault("unsupported: this target lacks the matrix instruction");
   group.trace.record(index, Op::kMatrix, detail, site);
-  const auto lanes = group.meet(instruction.lanes(), &fragments);
+  const auto lanes = group.rendezvous(instruction.lanes(), &fragments);
   const auto of = [&](int lane) { return *static_cast<const Fragments*>(lanes[lane]); };
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
     const size_t bytes = sizeof(uint32_t) * instruction.words();
@@ -88,7 +88,7 @@ void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site 
       throw Fault("divergence: the two halves of the wave must hold the same A and B");
     }
     for (int e = 0; e < instruction.elements(); ++e) {
-      const int k = instruction.depth_of(lane, e);
+      const int k = instruction.k_of(lane, e);
       operand_a[lane % instruction.m][k] =
           element_at(of(lane).a, e, type_of_a(instruction.type), target);
       operand_b[lane % instruction.m][k] =
@@ -96,9 +96,9 @@ void multiply_matrices(MatrixInstruction instruction, Fragments fragments, Site 
     }
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
-    for (int e = 0; e < instruction.sums(); ++e) {
-      add_product(of(lane).sums, e, operand_a, instruction.row_of(lane, e), operand_b,
-                  lane % instruction.m, instruction.k, instruction.type);
+    for (int e = 0; e < instruction.accumulators(); ++e) {
+      accumulate(of(lane).acc, e, operand_a, instruction.row_of(lane, e), operand_b,
+                 lane % instruction.m, instruction.k, instruction.type);
     }
   }
 }

@@ -17,7 +17,7 @@ struct NamedMatrix {
 #define WF_NAMED(name, unit, type, m, k, ...) {#name, WF_MATRIX_INSTRUCTION(unit, type, m, k)},
 constexpr NamedMatrix kCdna3Mfmas[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
 constexpr NamedMatrix kCdna4Mfmas[] = {WF_CDNA3_MATRIX_INSTRUCTIONS(
-    WF_NAMED) WF_CDNA4_MATRIX_INSTRUCTIONS(WF_NAMED) WF_CDNA4_DEEP_INSTRUCTIONS(WF_NAMED)};
+    WF_NAMED) WF_CDNA4_MATRIX_INSTRUCTIONS(WF_NAMED) WF_CDNA4_F8F6F4_INSTRUCTIONS(WF_NAMED)};
 constexpr NamedMatrix kRdna3Wmmas[] = {WF_RDNA3_MATRIX_INSTRUCTIONS(WF_NAMED)};
 constexpr NamedMatrix kRdna4Wmmas[] = {WF_RDNA4_MATRIX_INSTRUCTIONS(WF_NAMED)};
 #undef WF_NAMED

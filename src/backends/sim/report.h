@@ -1,4 +1,4 @@
-// The totals of a simulation. docs/simulator.md defines each.
+// The counters of a simulation. docs/dev/simulator.md defines each.
 #pragma once
 
 #include <cstdint>

@@ -10,8 +10,8 @@ namespace wavefit::sim {
 
 std::string describe(Site site) {
   const std::string_view path = site.file_name();
-  const size_t kernels = path.rfind("kernels/");
-  return concat(path.substr(kernels == std::string_view::npos ? path.rfind('/') + 1 : kernels), ":",
+  const size_t ops = path.rfind("src/ops/");
+  return concat(path.substr(ops == std::string_view::npos ? path.rfind('/') + 1 : ops), ":",
                 site.line());
 }
 
@@ -73,7 +73,7 @@ void SharedMemory::read(int lane, void* value, int address, int bytes, Site site
                          ", which nothing wrote before, or not ahead of a barrier"));
     }
     check_write_is_over(byte, lane, "reads", address + i);
-    // The second place prefers a reader from another warp than the first's.
+    // The second entry prefers a reader from another warp than the first's.
     auto& [first, second] = byte.reads;
     if (precedes(first, lane)) {
       first = access;

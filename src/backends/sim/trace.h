@@ -1,7 +1,7 @@
-// Joins the operations of single lanes into the instructions of their waves.
+// Merges the operations of single lanes into the instructions of their waves.
 //
 // Lanes run one at a time. The n-th time that each lane of a wave reaches a source line counts as
-// one instruction. That is exact unless lanes of a wave skip different turns of a loop.
+// one instruction. That is exact unless lanes of a wave skip different iterations of a loop.
 #pragma once
 
 #include <unordered_map>
@@ -19,10 +19,10 @@ class Trace {
   // `address` is in shared memory, for an operation that can conflict.
   void record(int lane, Op op, int detail, Site site, int address = kInactive);
 
-  // For where all lanes meet: counts what is recorded, and starts afresh.
-  void settle();
+  // Counts what is recorded, and clears it. Call it where all lanes have converged.
+  void flush();
 
-  // Adds the instructions of all that was settled to the report.
+  // Adds all flushed instructions to the report.
   void finish();
 
  private:
@@ -37,7 +37,7 @@ class Trace {
     size_t operator()(const Key& key) const { return std::hash<uint64_t>()(key.rest); }
   };
 
-  struct Source {
+  struct Record {
     Op op;
     int detail;
     std::vector<int> visits;                           // of each lane
@@ -49,7 +49,7 @@ class Trace {
   const Arch& arch_;
   int threads_;
   Report& report_;
-  std::unordered_map<Key, Source, KeyHash> sources_;
+  std::unordered_map<Key, Record, KeyHash> records_;
 };
 
 }  // namespace wavefit::sim

@@ -16,7 +16,7 @@ thread_local Workgroup* running_workgroup = nullptr;
 const Registration* latest_registration = nullptr;
 
 // Every workgroup's fibers reuse the same stacks.
-struct LentStack {
+struct ReusedStack {
   char* bottom;
 
   [[nodiscard]] boost::context::stack_context allocate() const {
@@ -41,12 +41,12 @@ Registration::Entry Registration::find(const char* name) {
 }
 
 Workgroup::Workgroup(const Arch& target, const KernelRun& run, const Submission& submission,
-                     Report& totals)
+                     Report& counters)
     : arch(target),
       memory(submission),
-      report(totals),
+      report(counters),
       shared(run.shared_bytes),
-      trace(target, static_cast<int>(run.threads.count()), totals),
+      trace(target, static_cast<int>(run.threads.count()), counters),
       run_(run),
       entry_(Registration::find(run.name)),
       stacks_(new char[run.threads.count() * kStackBytes]),
@@ -83,7 +83,7 @@ void Workgroup::run_one(Extent workgroup) {
     if (failure_) std::rethrow_exception(failure_);
   }
   check_nobody_waits();
-  trace.settle();
+  trace.flush();
   ++report.workgroups;
   if (stored) {
     report.idle_lanes += std::ranges::count(lanes_, false, &Lane::touched_memory);
@@ -100,10 +100,10 @@ void Workgroup::start(Lane& lane, Extent workgroup, int index) {
       workgroup,
       run_.grid,
       index};
-  lane.started_early = true;
+  lane.before_pdl_wait = true;
   lane.touched_memory = false;
   lane.copies.clear();
-  lane.fiber = {std::allocator_arg, LentStack{stacks_.get() + index * kStackBytes},
+  lane.fiber = {std::allocator_arg, ReusedStack{stacks_.get() + index * kStackBytes},
                 [this](boost::context::fiber&& scheduler) {
                   scheduler_ = &scheduler;
                   try {
@@ -121,59 +121,59 @@ Lane& Workgroup::at(Site site) {
   return *running_;
 }
 
-// Gives true to the last lane, which still finds the others in `waiting`.
-bool Workgroup::arrive(Meeting& meeting, int expected) {
+// True for the last lane, which still finds the others in `waiting`.
+bool Workgroup::arrive(Rendezvous& point, int expected) {
   const Site site = running_->site;
-  if (meeting.waiting.empty()) {
-    meeting.site = site;
-    meeting.expected = expected;
-  } else if (meeting.site.line() != site.line() ||
-             std::strcmp(meeting.site.file_name(), site.file_name()) != 0) {
-    throw Fault(concat("divergence: it never reaches ", describe(meeting.site), ", where lane ",
-                       meeting.waiting[0]->position.index, " waits for it"));
+  if (point.waiting.empty()) {
+    point.site = site;
+    point.expected = expected;
+  } else if (point.site.line() != site.line() ||
+             std::strcmp(point.site.file_name(), site.file_name()) != 0) {
+    throw Fault(concat("divergence: it never reaches ", describe(point.site), ", where lane ",
+                       point.waiting[0]->position.index, " waits for it"));
   }
-  if (std::ssize(meeting.waiting) + 1 == expected) {
-    ready_.insert(ready_.begin(), meeting.waiting.begin(), meeting.waiting.end());
+  if (std::ssize(point.waiting) + 1 == expected) {
+    ready_.insert(ready_.begin(), point.waiting.begin(), point.waiting.end());
     return true;
   }
-  meeting.waiting.push_back(running_);
+  point.waiting.push_back(running_);
   boost::context::fiber* scheduler = scheduler_;  // each fiber has its own handle to it
   *scheduler = std::move(*scheduler).resume();
   scheduler_ = scheduler;
   return false;
 }
 
-std::span<void* const> Workgroup::meet(int lanes, void* brought) {
+std::span<void* const> Workgroup::rendezvous(int lanes, void* value) {
   const int index = running_->position.index;
-  Meeting& meeting = lanes == 32 ? warps_[index / 32] : waves_[index / 64];
-  meeting.brought.resize(lanes);
-  meeting.brought[index % lanes] = brought;
-  if (!arrive(meeting, lanes)) return {};
-  meeting.waiting.clear();
-  return meeting.brought;
+  Rendezvous& point = lanes == 32 ? warps_[index / 32] : waves_[index / 64];
+  point.values.resize(lanes);
+  point.values[index % lanes] = value;
+  if (!arrive(point, lanes)) return {};
+  point.waiting.clear();
+  return point.values;
 }
 
 void Workgroup::barrier(int team, int threads) {
   const int warp = running_->position.index / 32;
   if (team >= std::ssize(teams_) - 1)
     throw Fault(concat("out of bounds: there is no barrier for team ", team));
-  Meeting& meeting = team == kOwnWarp ? warps_[warp] : teams_[team + 1];
-  if (!arrive(meeting, threads)) return;
+  Rendezvous& point = team == kOwnWarp ? warps_[warp] : teams_[team + 1];
+  if (!arrive(point, threads)) return;
   uint32_t warps = 1U << warp;
-  for (const Lane* other : meeting.waiting) warps |= 1U << other->position.index / 32;
-  meeting.waiting.clear();
+  for (const Lane* other : point.waiting) warps |= 1U << other->position.index / 32;
+  point.waiting.clear();
   shared.order(warps);
-  if (team == kWholeWorkgroup) trace.settle();
+  if (team == kWholeWorkgroup) trace.flush();
 }
 
 void Workgroup::check_nobody_waits() {
-  for (const std::span<Meeting> meetings :
-       {std::span(warps_), std::span(waves_), std::span<Meeting>(teams_)}) {
-    for (const Meeting& meeting : meetings) {
-      if (meeting.waiting.empty()) continue;
-      running_ = meeting.waiting[0];
-      throw Fault(concat("divergence: ", meeting.expected - std::ssize(meeting.waiting), " of the ",
-                         meeting.expected, " lanes that it waits for never reach this line"));
+  for (const std::span<Rendezvous> points :
+       {std::span(warps_), std::span(waves_), std::span<Rendezvous>(teams_)}) {
+    for (const Rendezvous& point : points) {
+      if (point.waiting.empty()) continue;
+      running_ = point.waiting[0];
+      throw Fault(concat("divergence: ", point.expected - std::ssize(point.waiting), " of the ",
+                         point.expected, " lanes that it waits for never reach this line"));
     }
   }
 }

@@ -22,17 +22,17 @@ struct Lane {
   Position position;
   boost::context::fiber fiber;
   Site site;  // of its latest operation
-  bool started_early = true;
+  bool before_pdl_wait = true;
   bool touched_memory = false;
   std::deque<Copy> copies;  // in flight
   int committed_groups = 0;
 };
 
-// Lanes that wait for each other. The last to arrive acts for all, on what each brought.
-struct Meeting {
+// Lanes that wait for each other. The last to arrive acts for all, on their values.
+struct Rendezvous {
   Site site;
   std::vector<Lane*> waiting;
-  std::vector<void*> brought;
+  std::vector<void*> values;
   int expected = 0;
 };
 
@@ -46,9 +46,10 @@ struct KernelRun {
 
 class Workgroup {
  public:
-  Workgroup(const Arch& target, const KernelRun& run, const Submission& submission, Report& totals);
+  Workgroup(const Arch& target, const KernelRun& run, const Submission& submission,
+            Report& counters);
 
-  // Refuses with the kernel, workgroup, lane and source line of the first fault.
+  // Throws with the kernel, workgroup, lane and source line of the first fault.
   void run_all();
 
   // That of the lane that is running.
@@ -58,9 +59,9 @@ class Workgroup {
   Lane& at(Site site);
   [[nodiscard]] Lane& lane() const { return *running_; }
 
-  // Among the running lane's `lanes` neighbours, a warp or a wave. Gives what each of them brought
-  // to the last that arrives, and nothing to the rest, who go on only after that one has acted.
-  std::span<void* const> meet(int lanes, void* brought);
+  // Waits for all `lanes` of the running lane's warp or wave. The last to arrive gets every lane's
+  // value. The rest get nothing, and resume only after it has acted.
+  std::span<void* const> rendezvous(int lanes, void* value);
   void barrier(int team, int threads);
 
   const Arch& arch;
@@ -73,15 +74,15 @@ class Workgroup {
  private:
   void run_one(Extent workgroup);
   void start(Lane& lane, Extent workgroup, int index);
-  bool arrive(Meeting& meeting, int expected);
+  bool arrive(Rendezvous& point, int expected);
   void check_nobody_waits();
 
   const KernelRun& run_;
   Registration::Entry entry_;
   std::unique_ptr<char[]> stacks_;
-  std::vector<Meeting> warps_;
-  std::vector<Meeting> waves_;
-  std::array<Meeting, 16> teams_;  // the whole workgroup's is the first
+  std::vector<Rendezvous> warps_;
+  std::vector<Rendezvous> waves_;
+  std::array<Rendezvous, 16> teams_;  // the whole workgroup's is the first
   std::deque<Lane*> ready_;
   Lane* running_ = nullptr;
   boost::context::fiber* scheduler_ = nullptr;

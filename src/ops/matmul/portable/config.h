@@ -1,4 +1,4 @@
-// The tiles of the portable main loop on each target, and the map of its shared memory.
+// The portable main loop's tile shapes on each target, and its shared memory map.
 #pragma once
 
 #include "core/floats.h"
@@ -8,21 +8,21 @@
 namespace wavefit {
 
 enum class TileSize : uint8_t { kWide, kSquare, kNarrow };
-enum class LeftOperand : uint8_t { kAligned, kUnaligned, kFourBit };
+enum class OperandA : uint8_t { kAligned, kUnaligned, kFourBit };
 
 // What tells one compiled kernel from another, on any target.
 struct PortableVariant {
   TileSize size;
-  LeftOperand mma_a;
+  OperandA mma_a;
   bool a_mn_major;
   bool b_mn_major;
-  bool checked;  // it takes edges, and operands of any form
+  bool checked;  // it has bounds checks, and takes operands of any form
 
   constexpr bool operator==(const PortableVariant&) const = default;
 
-  // Short tiles skip columns. They skip rows too where no swap can make those the columns.
+  // Edge tiles skip the MMAs past N. They skip those past M too where swap_ab cannot make that N.
   [[nodiscard]] WF_HOST_DEVICE constexpr bool skips_rows() const {
-    return !a_mn_major && b_mn_major && mma_a == LeftOperand::kAligned;
+    return !a_mn_major && b_mn_major && mma_a == OperandA::kAligned;
   }
 };
 
@@ -31,59 +31,58 @@ struct TypedVariant {
   PortableVariant form;
 };
 
-// A tile has this many lines of the left operand. Those of the right are its columns.
-inline constexpr int kPortableRows = 128;
-inline constexpr int kNarrowColumns = 32;
+// M counts the rows of mma_a, and N those of mma_b.
+inline constexpr int kPortableTileM = 128;
+inline constexpr int kNarrowTileN = 32;
 
-// The epilogue passes sums through shared memory, all rows and this many columns at a time. The
+// The epilogue stages accumulators in shared memory, all of M and this much of N in each pass. The
 // swizzle suits each target's fragments, and reads of 4 x 4 blocks along either axis.
+inline constexpr int kEpilogueTileN = 64;
 
-inline constexpr int kPassColumns = 64;
-
-WF_HOST_DEVICE constexpr SharedTile staged_sums(const Target& target) {
-  return {.runs = kPortableRows,
-          .vectors = kPassColumns / 4,
-          .flips = target.unit == MatrixUnit::kRdna4Wmma ? 0x465C64U : 0x265C64U};
+WF_HOST_DEVICE constexpr SharedTile epilogue_layout(const Target& target) {
+  return {.rows = kPortableTileM,
+          .vectors = kEpilogueTileN / 4,
+          .swizzle = target.unit == MatrixUnit::kRdna4Wmma ? 0x465C64U : 0x265C64U};
 }
 
-inline constexpr int kParkedTileBytes = 48;
+inline constexpr int kSavedTileBytes = 48;
 
 struct PortableShape {
   PortableVariant variant;
   FragmentShape fragment;
-  int columns;
-  int depth;  // of one step
-  int waves_down;
-  int waves_across;
-  int stages;  // steps that are on their way or in use, at least 3
+  int tile_n;
+  int block_k;
+  int waves_m;
+  int waves_n;
+  int stages;  // K blocks in flight or in use, at least 3
   SharedPolicy policy = SharedPolicy::kBySize;
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int threads() const {
-    return waves_down * waves_across * fragment.lanes();
+    return waves_m * waves_n * fragment.lanes();
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr OperandTile mma_a() const {
-    Feed feed = aligned_feed();
-    if (variant.mma_a == LeftOperand::kUnaligned) feed = Feed::kRealigned;
-    if (variant.mma_a == LeftOperand::kFourBit) feed = Feed::kDecoded;
-    return {fragment, kPortableRows,      depth, waves_down, threads(),
-            stages,   variant.a_mn_major, false, feed,       policy};
+    LoadPath path = aligned_path();
+    if (variant.mma_a == OperandA::kUnaligned) path = LoadPath::kRealigned;
+    if (variant.mma_a == OperandA::kFourBit) path = LoadPath::kDequant;
+    return {fragment, kPortableTileM,     block_k, waves_m, threads(),
+            stages,   variant.a_mn_major, false,   path,    policy};
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr OperandTile mma_b() const {
-    return {fragment,           columns, depth,          waves_across, threads(), stages,
-            variant.b_mn_major, true,    aligned_feed(), policy};
+    return {fragment,           tile_n, block_k,        waves_n, threads(), stages,
+            variant.b_mn_major, true,   aligned_path(), policy};
   }
 
-  // The left buffers come first, then the right, the tile's description and a 4-bit weight's two
-  // tables. The epilogue reuses the buffers.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int parked_tile() const {
-    return max(mma_a().bytes() + mma_b().bytes(), staged_sums(fragment.target).bytes());
+  // Shared memory has A's stages, B's stages, the saved tile and a 4-bit weight's two tables, in
+  // that order. The epilogue reuses the stages.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int saved_tile() const {
+    return max(mma_a().bytes() + mma_b().bytes(), epilogue_layout(fragment.target).bytes());
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
-    return parked_tile() + kParkedTileBytes;
+    return saved_tile() + kSavedTileBytes;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int shared_bytes() const {
-    return tables() + (variant.mma_a == LeftOperand::kFourBit ? CodeTables::kBytes : 0);
+    return tables() + (variant.mma_a == OperandA::kFourBit ? CodeTables::kBytes : 0);
   }
 
   // RDNA has too few registers for the wide tile.
@@ -93,8 +92,8 @@ struct PortableShape {
 
  private:
   // gfx942's direct copies move only 4 bytes a lane, and RDNA has none.
-  [[nodiscard]] WF_HOST_DEVICE constexpr Feed aligned_feed() const {
-    return fragment.target.async_copy_bytes == 16 ? Feed::kCopied : Feed::kLoaded;
+  [[nodiscard]] WF_HOST_DEVICE constexpr LoadPath aligned_path() const {
+    return fragment.target.async_copy_bytes == 16 ? LoadPath::kAsync : LoadPath::kRegisters;
   }
 };
 
@@ -103,18 +102,18 @@ WF_HOST_DEVICE constexpr PortableShape portable_shape(const Target& target,
   if (variant.size == TileSize::kNarrow) {
     return {.variant = variant,
             .fragment = {target},
-            .columns = kNarrowColumns,
-            .depth = 64,
-            .waves_down = 4,
-            .waves_across = target.has_few_registers ? 2 : 1,
-            .stages = target.has_mma() && variant.mma_a == LeftOperand::kAligned ? 4 : 3};
+            .tile_n = kNarrowTileN,
+            .block_k = 64,
+            .waves_m = 4,
+            .waves_n = target.has_few_registers ? 2 : 1,
+            .stages = target.has_mma() && variant.mma_a == OperandA::kAligned ? 4 : 3};
   }
   return {.variant = variant,
           .fragment = {target},
-          .columns = variant.size == TileSize::kWide ? 256 : 128,
-          .depth = target.least_shared_kib <= 64 ? 32 : 64,
-          .waves_down = 2,
-          .waves_across = 4,
+          .tile_n = variant.size == TileSize::kWide ? 256 : 128,
+          .block_k = target.min_shared_kib <= 64 ? 32 : 64,
+          .waves_m = 2,
+          .waves_n = 4,
           .stages = 3};
 }
 

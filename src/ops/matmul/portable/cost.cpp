@@ -5,24 +5,23 @@
 namespace wavefit {
 namespace {
 
-constexpr double kHelperUs = 3.0;  // to start a kernel before or after the main loop
-constexpr double kTileUs = 1.5;    // to fill the pipeline and store the sums
-constexpr int kMostSplits = 64;
+constexpr double kLaunchUs = 3.0;  // to start a kernel before or after the main loop
+constexpr double kTileUs = 1.5;    // to fill the pipeline and run the epilogue
+constexpr int kMaxSplits = 64;
 constexpr int kMinKPerSplit = 256;
 
-// A unit can draw this many times its share of the memory's rate, and from the cache more.
+// A compute unit can draw this many times its share of the bandwidth, from memory and from cache.
 constexpr double kMemoryShare = 1.5;
 constexpr double kCacheShare = 2.0;
 
-// Of the matrix units' rate. Smaller tiles wait more for shared memory.
+// The share of the peak MMA rate. Smaller tiles wait more for shared memory.
 double efficiency(const PortableShape& shape) {
   const TileSize size = shape.variant.size;
   const double of_tile = size == TileSize::kWide ? 0.9 : (size == TileSize::kSquare ? 0.75 : 0.5);
-  return shape.variant.mma_a == LeftOperand::kUnaligned ? 0.8 * of_tile : of_tile;
+  return shape.variant.mma_a == OperandA::kUnaligned ? 0.8 * of_tile : of_tile;
 }
 
-// Of the matrix units' rate on 16-bit types. With few tokens a step is mostly its loads and
-// barrier.
+// The share of the peak 16-bit rate. With few tokens, loads and the barrier dominate a K block.
 double efficiency(const ScaledShape& shape) {
   const double of_tile = shape.variant.tokens / (shape.variant.tokens + 32.0);
   if (shape.widens()) return 0.8 * of_tile;
@@ -32,32 +31,32 @@ double efficiency(const ScaledShape& shape) {
 // The time of two things that mostly hide each other.
 double overlapped(double one, double other) { return max(one, other) + 0.1 * min(one, other); }
 
-// Of a tile's arithmetic, on average over an axis. A last tile that is half empty takes two thirds.
-double multiplied_share(double length, int tile, bool skips, bool varies) {
+// The average share of a tile's MMAs that run, along an axis. A half-empty last tile costs 2/3.
+double mma_share(double length, int tile, bool skips, bool varies) {
   if (!skips) return 1.0;
   if (length <= tile / 2.0) return 0.67;
   return varies ? 1.0 - 0.2 / (length / tile + 0.5) : 1.0;
 }
 
 // One batch or group, as if all were alike.
-struct Typical {
-  double rows;
-  double columns;
-  double depth;
+struct Average {
+  double m;
+  double n;
+  double k;
   double tiles;  // of all together
   double batches;
 };
 
-Typical typical(const GemmProblem& problem, const PortableTile& tile) {
+Average average(const GemmProblem& problem, const PortableTile& tile) {
   const int batches = problem.batches;
-  Typical one = {1.0 * problem.m, 1.0 * problem.n, 1.0 * problem.k, 0, 1.0 * batches};
+  Average one = {1.0 * problem.m, 1.0 * problem.n, 1.0 * problem.k, 0, 1.0 * batches};
   if (problem.list) {
-    one.rows = 1.0 * problem.list->m / batches;
-    one.columns = 1.0 * problem.list->n / batches;
+    one.m = 1.0 * problem.list->m / batches;
+    one.n = 1.0 * problem.list->n / batches;
   } else if (problem.ragged == Ragged::kK) {
-    one.depth /= batches;
+    one.k /= batches;
   } else if (problem.ragged != Ragged::kNone) {
-    double& length = problem.ragged == Ragged::kM ? one.rows : one.columns;
+    double& length = problem.ragged == Ragged::kM ? one.m : one.n;
     one.batches = min(one.batches, length);
     length /= one.batches;
   }
@@ -65,8 +64,8 @@ Typical typical(const GemmProblem& problem, const PortableTile& tile) {
   const auto tiles_along = [](double length, int size, bool varies) {
     return varies ? max(length / size + 0.5, 1.0) : ceil_div(static_cast<int>(length), size);
   };
-  one.tiles = one.batches * tiles_along(one.rows, tile.rows, problem.m_divisor() != problem.m) *
-              tiles_along(one.columns, tile.columns, problem.n_divisor() != problem.n);
+  one.tiles = one.batches * tiles_along(one.m, tile.m, problem.m_divisor() != problem.m) *
+              tiles_along(one.n, tile.n, problem.n_divisor() != problem.n);
   return one;
 }
 
@@ -77,20 +76,19 @@ int resident_workgroups(int shared_bytes, int in_registers, const Arch& arch) {
 // `arithmetic_us` is that of one tile, which takes `slowdown` times what its rates say.
 std::vector<PortableEstimate> each_split(const GemmProblem& problem, const PortableTile& tile,
                                          double arithmetic_us, double slowdown, const Arch& arch) {
-  const Typical one = typical(problem, tile);
+  const Average one = average(problem, tile);
   const double units = arch.compute_units;
-  const double right_bytes = size_of(problem.mma_b.type);
-  const double left_bytes = problem.is_4_bit() ? 0.5 : right_bytes;
-  const double bytes =
-      one.depth * (left_bytes * one.rows * (problem.mma_a.batches > 1 ? one.batches : 1.0) +
-                   right_bytes * one.columns * (problem.mma_b.batches > 1 ? one.batches : 1.0));
+  const double b_bytes = size_of(problem.mma_b.type);
+  const double a_bytes = problem.is_4_bit() ? 0.5 : b_bytes;
+  const double bytes = one.k * (a_bytes * one.m * (problem.mma_a.batches > 1 ? one.batches : 1.0) +
+                                b_bytes * one.n * (problem.mma_b.batches > 1 ? one.batches : 1.0));
 
-  // A short tile loads only what it has.
-  const auto rows = min<double>(one.rows, tile.rows);
-  const auto columns = min<double>(one.columns, tile.columns);
-  const double loads_us = max(one.depth * (left_bytes * rows + right_bytes * columns) / kCacheShare,
-                              bytes / one.tiles / kMemoryShare) *
-                          units / arch.bytes_per_us;
+  // An edge tile loads only what it has.
+  const auto m = min<double>(one.m, tile.m);
+  const auto n = min<double>(one.n, tile.n);
+  const double loads_us =
+      max(one.k * (a_bytes * m + b_bytes * n) / kCacheShare, bytes / one.tiles / kMemoryShare) *
+      units / arch.bytes_per_us;
   const double tile_us = overlapped(arithmetic_us, loads_us) * slowdown;
   const double fixed_us = kTileUs / tile.resident;
 
@@ -101,21 +99,21 @@ std::vector<PortableEstimate> each_split(const GemmProblem& problem, const Porta
     const int last_waves = ceil_div(last_tiles * splits, arch.compute_units);
     const double loop_us =
         full_waves * (tile_us + fixed_us) + last_waves * (tile_us / splits + fixed_us);
-    const double join_us =
-        splits > 1 ? kHelperUs + 8 * rows * columns * last_tiles * splits / arch.bytes_per_us : 0.0;
+    const double reduce_us =
+        splits > 1 ? kLaunchUs + 8 * m * n * last_tiles * splits / arch.bytes_per_us : 0.0;
 
-    return PortableEstimate{overlapped(loop_us, bytes / arch.bytes_per_us) + join_us,
+    return PortableEstimate{overlapped(loop_us, bytes / arch.bytes_per_us) + reduce_us,
                             splits > 1 ? last_tiles : 0, splits};
   };
   std::vector<PortableEstimate> all = {estimate(1)};
   if (problem.is_grouped() || problem.options.batch_invariant || last_tiles == 0) return all;
-  const int most_splits =
-      min(min(kMostSplits, problem.k / kMinKPerSplit), 3 * arch.compute_units / last_tiles);
-  for (int splits = 2; splits <= most_splits; ++splits) {
-    if (4.0 * tile.rows * tile.columns * last_tiles * splits > kMostPartialBytes) break;
-    // Parts are whole steps, so some counts cannot be had.
-    const int steps = ceil_div(problem.k, tile.depth);
-    if (ceil_div(steps, ceil_div(steps, splits)) == splits) all.push_back(estimate(splits));
+  const int max_splits =
+      min(min(kMaxSplits, problem.k / kMinKPerSplit), 3 * arch.compute_units / last_tiles);
+  for (int splits = 2; splits <= max_splits; ++splits) {
+    if (4.0 * tile.m * tile.n * last_tiles * splits > kMostPartialBytes) break;
+    // Each split has whole K blocks, so some counts are impossible.
+    const int k_blocks = ceil_div(problem.k, tile.k);
+    if (ceil_div(k_blocks, ceil_div(k_blocks, splits)) == splits) all.push_back(estimate(splits));
   }
   return all;
 }
@@ -123,51 +121,48 @@ std::vector<PortableEstimate> each_split(const GemmProblem& problem, const Porta
 }  // namespace
 
 double copy_us(int64_t bytes, const Arch& arch) {
-  return kHelperUs + 2.0 * bytes / arch.bytes_per_us;
+  return kLaunchUs + 2.0 * bytes / arch.bytes_per_us;
 }
 
 PortableTile portable_tile(const PortableShape& shape, const Arch& arch) {
   const bool has_registers =
       shape.variant.size == TileSize::kNarrow || arch.target.has_few_registers;
   return {
-      kPortableRows,        shape.columns,
-      shape.depth,          shape.threads(),
+      kPortableTileM,       shape.tile_n,
+      shape.block_k,        shape.threads(),
       shape.shared_bytes(), resident_workgroups(shape.shared_bytes(), has_registers ? 2 : 1, arch)};
 }
 
 PortableTile portable_tile(const ScaledShape& shape, const Arch& arch) {
-  return {shape.rows(),
-          shape.variant.tokens,
-          shape.depth(),
-          shape.threads(),
-          shape.shared_bytes(),
-          resident_workgroups(shape.shared_bytes(), shape.least_resident(), arch)};
+  return {
+      shape.rows(),         shape.variant.tokens,
+      shape.block_k(),      shape.threads(),
+      shape.shared_bytes(), resident_workgroups(shape.shared_bytes(), shape.min_resident(), arch)};
 }
 
 std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                                                 const PortableShape& shape, const Arch& arch) {
   const PortableTile tile = portable_tile(shape, arch);
-  const Typical one = typical(problem, tile);
-  // Decoding a weight costs as much as 96 more columns.
+  const Average one = average(problem, tile);
+  // Dequantizing a weight costs as much as 96 more of N.
   const double multiplied =
-      multiplied_share(one.rows, kPortableRows, shape.variant.skips_rows(),
-                       problem.m_divisor() != problem.m) *
-      kPortableRows *
-      (multiplied_share(one.columns, shape.columns, true, problem.n_divisor() != problem.n) *
-           shape.columns +
+      mma_share(one.m, kPortableTileM, shape.variant.skips_rows(),
+                problem.m_divisor() != problem.m) *
+      kPortableTileM *
+      (mma_share(one.n, shape.tile_n, true, problem.n_divisor() != problem.n) * shape.tile_n +
        (problem.is_4_bit() ? 96 : 0));
   const double arithmetic_us =
-      one.depth * 2 * multiplied / (efficiency(shape) * arch.unit_flops_per_us);
-  // An axis that the narrow side would hold keeps too few bytes in flight on a longer one.
-  const bool oversized = one.columns <= kNarrowColumns ? shape.variant.size != TileSize::kNarrow
-                                                       : one.rows <= kNarrowColumns;
+      one.k * 2 * multiplied / (efficiency(shape) * arch.unit_flops_per_us);
+  // An axis that fits the narrow tile's N keeps too few bytes in flight on a longer side.
+  const bool oversized =
+      one.n <= kNarrowTileN ? shape.variant.size != TileSize::kNarrow : one.m <= kNarrowTileN;
   return each_split(problem, tile, arithmetic_us, oversized ? 2 : 1, arch);
 }
 
 std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                                                 const ScaledShape& shape, const Arch& arch) {
   const PortableTile tile = portable_tile(shape, arch);
-  const double flops = 2.0 * tile.rows * tile.columns * round_up<int64_t>(problem.k, tile.depth);
+  const double flops = 2.0 * tile.m * tile.n * round_up<int64_t>(problem.k, tile.k);
   return each_split(problem, tile, flops / (efficiency(shape) * arch.unit_flops_per_us), 1, arch);
 }
 

@@ -19,9 +19,9 @@ struct PortableEstimate {
 
 // What a schedule needs to know of a kernel.
 struct PortableTile {
-  int rows;
-  int columns;
-  int depth;  // of one step
+  int m;
+  int n;
+  int k;  // of one K block
   int threads;
   int shared_bytes;
   int resident;  // the workgroups that one compute unit runs at once
@@ -30,13 +30,13 @@ struct PortableTile {
 PortableTile portable_tile(const PortableShape& shape, const Arch& arch);
 PortableTile portable_tile(const ScaledShape& shape, const Arch& arch);
 
-// One for each way to split the depth.
+// One for each split-K count.
 std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                                                 const PortableShape& shape, const Arch& arch);
 std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                                                 const ScaledShape& shape, const Arch& arch);
 
-// Of an operand into the workspace.
+// The time to copy an operand into the workspace.
 double copy_us(int64_t bytes, const Arch& arch);
 
 }  // namespace wavefit

@@ -20,24 +20,22 @@ constexpr Instance<TypedVariant> kInstances[] = {
     // clang-format on
 };
 
-// A copy keeps its contiguous axis, or gets the depth as that.
-
-// No copy can stand in for a list's operands or a 4-bit weight. Checked kernels gather those.
-bool copies_a(const GemmProblem& problem, LeftOperand mma_a) {
-  return !problem.mma_a.aligned && !problem.list && mma_a == LeftOperand::kAligned;
+// A list's operands and a 4-bit weight cannot be repacked, so checked kernels gather them.
+bool copies_a(const GemmProblem& problem, OperandA mma_a) {
+  return !problem.mma_a.aligned && !problem.list && mma_a == OperandA::kAligned;
 }
 bool copies_b(const GemmProblem& problem) { return !problem.mma_b.aligned && !problem.list; }
 
-// The axes, as the loop sees them, that are not known to be whole tiles.
+// The axes, after swap_ab, that are not known to be whole tiles.
 struct Edges {
-  bool rows;
-  bool columns;
-  bool depth;
+  bool m;
+  bool n;
+  bool k;
 };
 
 Edges edges_of(const GemmProblem& problem, const PortableShape& shape) {
-  return {problem.m_divisor() % kPortableRows != 0, problem.n_divisor() % shape.columns != 0,
-          problem.k_divisor() % shape.depth != 0};
+  return {problem.m_divisor() % kPortableTileM != 0, problem.n_divisor() % shape.tile_n != 0,
+          problem.k_divisor() % shape.block_k != 0};
 }
 
 bool gathers(const GemmProblem& problem) {
@@ -48,17 +46,17 @@ bool gathers(const GemmProblem& problem) {
 bool takes(const GemmProblem& problem, const PortableShape& shape) {
   const PortableVariant& variant = shape.variant;
   const Edges edges = edges_of(problem, shape);
-  const bool needs_checks = edges.rows || edges.columns || edges.depth ||
-                            problem.options.always_check || gathers(problem);
+  const bool needs_checks =
+      edges.m || edges.n || edges.k || problem.options.always_check || gathers(problem);
   const bool could_realign = !problem.mma_a.aligned && problem.mma_a.major != Major::kNeither;
-  // A ragged axis goes where short tiles skip arithmetic, unless the other one is narrow.
+  // Put a ragged axis where edge tiles skip MMAs, unless the other axis is narrow.
   if (problem.ragged == Ragged::kM && !variant.skips_rows() && !problem.is_4_bit() &&
-      problem.n > kNarrowColumns)
+      problem.n > kNarrowTileN)
     return false;
   return variant.a_mn_major == problem.mma_a.mn_major() &&
          variant.b_mn_major == problem.mma_b.mn_major() &&
-         (variant.mma_a == LeftOperand::kFourBit) == problem.is_4_bit() &&
-         (variant.mma_a != LeftOperand::kUnaligned || could_realign) &&
+         (variant.mma_a == OperandA::kFourBit) == problem.is_4_bit() &&
+         (variant.mma_a != OperandA::kUnaligned || could_realign) &&
          (variant.checked || !needs_checks);
 }
 
@@ -74,23 +72,24 @@ Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   Choice best;
   for (const bool swap_ab : {false, true}) {
     if (swap_ab && problem.is_4_bit()) break;
-    const GemmProblem seen = swap_ab ? problem.transposed() : problem;
+    const GemmProblem oriented = swap_ab ? problem.transposed() : problem;
     for (const auto& [kernel, typed] : kInstances) {
       const PortableVariant& variant = typed.form;
       if (typed.type != problem.type) continue;
       const PortableShape shape = portable_shape(arch.target, variant);
-      if (!takes(seen, shape) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+      if (!takes(oriented, shape) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
         continue;
       double copies_us = 0;
-      if (copies_a(seen, variant.mma_a))
-        copies_us += copy_us(copy_bytes(seen.mma_a, seen.m, seen.k), arch);
-      if (copies_b(seen)) copies_us += copy_us(copy_bytes(seen.mma_b, seen.n, seen.k), arch);
-      const CallerTile tile = caller_tile(problem, swap_ab, kPortableRows, shape.columns);
-      for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
+      if (copies_a(oriented, variant.mma_a))
+        copies_us += copy_us(copy_bytes(oriented.mma_a, oriented.m, oriented.k), arch);
+      if (copies_b(oriented))
+        copies_us += copy_us(copy_bytes(oriented.mma_b, oriented.n, oriented.k), arch);
+      const CallerTile tile = caller_tile(problem, swap_ab, kPortableTileM, shape.tile_n);
+      for (const PortableEstimate& estimate : estimate_portable(oriented, shape, arch)) {
         if (chooser.prefers(kernel,
                             {{"tile_m", tile.m},
                              {"tile_n", tile.n},
-                             {"tile_k", shape.depth},
+                             {"tile_k", shape.block_k},
                              {"swapped", tile.swap_ab},
                              {"splits", estimate.splits}},
                             estimate.us + copies_us))
@@ -119,9 +118,9 @@ std::string checks_reason(const GemmProblem& problem, const PortableShape& shape
     }
   };
   const Edges edges = edges_of(problem, shape);
-  add(edges.rows, swap_ab ? "N" : "M", Ragged::kM, problem.m, kPortableRows);
-  add(edges.columns, swap_ab ? "M" : "N", Ragged::kN, problem.n, shape.columns);
-  add(edges.depth, "K", Ragged::kK, problem.k, shape.depth);
+  add(edges.m, swap_ab ? "N" : "M", Ragged::kM, problem.m, kPortableTileM);
+  add(edges.n, swap_ab ? "M" : "N", Ragged::kN, problem.n, shape.tile_n);
+  add(edges.k, "K", Ragged::kK, problem.k, shape.block_k);
   if (text.empty())
     return "only a kernel with bounds checks takes such operands, but its whole tiles skip them";
   return text + ", so the kernel has bounds checks, which only edge tiles take";
@@ -134,7 +133,8 @@ std::string layout_reason(const char* operand, const OperandTile& tile) {
     return concat(start, "is copied straight into LDS, with its rows reordered and ",
                   layout.padding, " bytes of padding after each 1024");
   }
-  return start + (tile.feed == Feed::kCopied ? "is too small to pad" : "goes through registers") +
+  return start +
+         (tile.path == LoadPath::kAsync ? "is too small to pad" : "goes through registers") +
          ", so it takes the XOR swizzle";
 }
 
@@ -152,17 +152,17 @@ PortableShape portable_shape_of(std::string_view kernel, const Arch& arch) {
 GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const PortableTile& tile,
                        const PortableEstimate& estimate, const Arch& arch) {
   GemmPlan plan;
-  GemmSchedule& schedule = plan.schedule = whole_tiles(problem, tile.rows, tile.columns);
+  GemmSchedule& schedule = plan.schedule = whole_tiles(problem, tile.m, tile.n);
   // The tiles that share a cache at any time should cover a square of the output.
-  schedule.raster_group = (arch.chiplets > 1 ? 1024 : 2048) / tile.columns;
+  schedule.raster_group = (arch.chiplets > 1 ? 1024 : 2048) / tile.n;
   schedule.chiplets = arch.chiplets;
   schedule.always_check = problem.options.always_check;
-  split_last_tiles(schedule, estimate.split_tiles, estimate.splits, problem.k, tile.depth);
+  split_last_tiles(schedule, estimate.split_tiles, estimate.splits, problem.k, tile.k);
 
-  // Workgroups stride over the pieces. Those of a grouped product stay, and walk the groups once.
+  // Workgroups stride over the work tiles. A grouped GEMM's persist, and walk the groups once.
   const int64_t workgroups =
       problem.is_grouped()
-          ? min(problem.most_tiles(tile.rows, tile.columns), arch.compute_units * tile.resident)
+          ? min(problem.most_tiles(tile.m, tile.n), arch.compute_units * tile.resident)
           : min<int64_t>(schedule.work_tiles(), arch.most_workgroups(tile.threads));
   plan.add(Role::kMain,
            {kernel, {static_cast<int>(workgroups)}, {tile.threads}, tile.shared_bytes});
@@ -172,12 +172,12 @@ GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const Por
 
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   const Choice choice = choose(problem, arch, chooser);
-  const GemmProblem seen = choice.swap_ab ? problem.transposed() : problem;
+  const GemmProblem oriented = choice.swap_ab ? problem.transposed() : problem;
   const PortableShape shape = portable_shape(arch.target, choice.variant);
   GemmPlan plan =
-      portable_plan(choice.kernel, seen, portable_tile(shape, arch), choice.estimate, arch);
+      portable_plan(choice.kernel, oriented, portable_tile(shape, arch), choice.estimate, arch);
   plan.swap_ab = choice.swap_ab;
-  add_copies(plan, seen, copies_a(seen, shape.variant.mma_a), copies_b(seen));
+  add_copies(plan, oriented, copies_a(oriented, shape.variant.mma_a), copies_b(oriented));
   return plan;
 }
 
@@ -189,27 +189,27 @@ void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const 
   const char* mma_b = swap_ab ? "a" : "b";
   text.parameters.insert(
       text.parameters.end(),
-      {{"tile_k", shape.depth},
+      {{"tile_k", shape.block_k},
        {"stages", shape.stages},
        {"checked", shape.variant.checked ? 1 : 0},
        {"padding_a", (swap_ab ? shape.mma_b() : shape.mma_a()).layout().padding},
        {"padding_b", (swap_ab ? shape.mma_a() : shape.mma_b()).layout().padding}});
   text.reasons.push_back(concat(
-      "tiles of ", kPortableRows, " lines of ", mma_a, " by ", shape.columns, " of ", mma_b,
+      "tiles of ", kPortableTileM, " rows of ", mma_a, " by ", shape.tile_n, " of ", mma_b,
       plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
   text.reasons.push_back(checks_reason(problem, shape, swap_ab));
-  if (shape.variant.mma_a == LeftOperand::kUnaligned) {
+  if (shape.variant.mma_a == OperandA::kUnaligned) {
     text.reasons.push_back(concat(mma_a,
                                   " is not aligned to 16 bytes and a copy would cost more "
-                                  "than the product, so the kernel realigns it"));
+                                  "than the GEMM, so the kernel realigns it"));
   } else if (gathers(problem)) {
     text.reasons.emplace_back(
         "an operand is not aligned and cannot be copied, so it is gathered "
         "an element at a time");
   }
   if (problem.is_4_bit())
-    text.reasons.emplace_back("the weight is decoded on its way into shared memory");
-  if (arch.target.copies_by_wave && shape.mma_b().feed == Feed::kCopied) {
+    text.reasons.emplace_back("the weight is dequantized on its way into shared memory");
+  if (arch.target.copies_by_wave && shape.mma_b().path == LoadPath::kAsync) {
     text.reasons.push_back(layout_reason(mma_a, shape.mma_a()));
     text.reasons.push_back(layout_reason(mma_b, shape.mma_b()));
   }

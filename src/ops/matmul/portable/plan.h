@@ -7,7 +7,7 @@
 
 namespace wavefit {
 
-// The schedule and the launch of this loop or the scaled one. `problem` is as the loop sees it.
+// The schedule and launch of this loop or the scaled one. `problem` is after swap_ab.
 GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const PortableTile& tile,
                        const PortableEstimate& estimate, const Arch& arch);
 
@@ -17,7 +17,7 @@ GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Choose
 // Refuses a kernel that is not one of this loop's.
 PortableShape portable_shape_of(std::string_view kernel, const Arch& arch);
 
-// Adds what is particular to this loop. `problem` is as the loop sees it.
+// Adds this loop's parameters and reasons. `problem` is after swap_ab.
 void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                            const Arch& arch);
 

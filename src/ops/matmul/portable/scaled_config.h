@@ -1,6 +1,6 @@
-// The tiles of the scaled main loop on each target, the order of its step, and its shared memory.
+// The scaled main loop's tile shapes on each target, its instruction order and its shared memory.
 //
-// The weight is the left operand, so its lines are a tile's rows. The columns are called tokens.
+// It always has swap_ab: a tile's rows are the weight's (mma_a), and its columns are tokens.
 #pragma once
 
 #include "arch/matrix_fragments.h"
@@ -22,17 +22,17 @@ struct ScaledVariant {
 };
 
 struct ScaledShape {
-  static constexpr int kFragmentLines = 16;
-  static constexpr int kPieceBytes = preshuffle::kPieceBytes;
+  static constexpr int kFragmentRows = 16;
+  static constexpr int kVectorBytes = preshuffle::kPieceBytes;
 
   ScaledVariant variant;
   Target target;
-  int waves;       // each has rows of its own, and all of the tokens
-  int wave_rows;   // of one wave
-  int step_bytes;  // of one line
+  int waves;          // each has rows of its own, and all of the tokens
+  int wave_rows;      // of one wave
+  int k_block_bytes;  // of one row
 
-  // Before a step's first matrix instruction come this many reads of shared memory, beyond that
-  // instruction's own, and this many loads of the next step. A step may have fewer.
+  // Before a K block's first MMA come up to this many shared memory reads, beyond that MMA's own,
+  // and up to this many global loads of the next K block.
   int dsrd_preload = 0;
   int dvmem_preload = 0;
 
@@ -40,83 +40,87 @@ struct ScaledShape {
   [[nodiscard]] WF_HOST_DEVICE constexpr int threads() const { return waves * lanes(); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int rows() const { return waves * wave_rows; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int element_bytes() const { return size_of(variant.type); }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int depth() const { return step_bytes / element_bytes(); }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int pieces() const { return step_bytes / kPieceBytes; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int block_k() const {
+    return k_block_bytes / element_bytes();
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int vectors() const {
+    return k_block_bytes / kVectorBytes;
+  }
 
-  // FP8 becomes fp16 where no instruction takes it, and each piece then fills two vectors.
+  // FP8 becomes fp16 where no MMA takes it. Each vector then becomes two, one in each plane.
   [[nodiscard]] WF_HOST_DEVICE constexpr bool widens() const {
     return is_fp8(variant.type) && target.k_fp8 == 0;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int planes() const { return widens() ? 2 : 1; }
 
-  // A wave's access gives each lane a piece, and covers these lines and these pieces of each. Both
-  // operands come that way, so their depths are in the same order.
+  // A wave's access gives each lane a vector, and covers this many rows and vectors of each row.
+  // Both operands are read that way, so they have K in the same order.
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int access_lines() const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int access_rows() const {
     return target.has_mma() ? 8 : 16;
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int access_pieces() const {
-    return target.repeats_operands() ? 1 : lanes() / access_lines();
+  [[nodiscard]] WF_HOST_DEVICE constexpr int access_vectors() const {
+    return target.repeats_operands() ? 1 : lanes() / access_rows();
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int line_of(unsigned lane) const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int row_of(unsigned lane) const {
     return static_cast<int>(target.has_mma() ? lane / 4 : lane % 16);
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int piece_of(unsigned lane) const {
-    return static_cast<int>(target.has_mma() ? lane % 4 : lane / 16 % access_pieces());
+  [[nodiscard]] WF_HOST_DEVICE constexpr int vector_of(unsigned lane) const {
+    return static_cast<int>(target.has_mma() ? lane % 4 : lane / 16 % access_vectors());
   }
 
-  // The row that a line of an instruction gets. On RDNA3 this makes a lane's sums neighbours.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int row_for(int line) const {
-    return target.repeats_operands() ? line % 2 * 8 + line / 2 : line;
+  // The weight's row for a row of an MMA. On RDNA3 this makes a lane's accumulators adjacent.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int weight_row(int row) const {
+    return target.repeats_operands() ? row % 2 * 8 + row / 2 : row;
   }
 
-  // A slice is the least depth that fills whole accesses and whole instructions.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int slice_accesses() const {
+  // A K step is the least K that fills whole accesses and whole MMAs.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int k_step_accesses() const {
     const int bytes = matrix_k(target, variant.type) * element_bytes();
-    return max(bytes / (access_pieces() * kPieceBytes), 1);
+    return max(bytes / (access_vectors() * kVectorBytes), 1);
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int slices() const {
-    return pieces() / (access_pieces() * slice_accesses());
+  [[nodiscard]] WF_HOST_DEVICE constexpr int k_steps() const {
+    return vectors() / (access_vectors() * k_step_accesses());
   }
 
-  // Of one thread in one step.
+  // Of one thread in one K block.
   [[nodiscard]] WF_HOST_DEVICE constexpr int token_loads() const {
-    return variant.tokens * pieces() / threads();
+    return variant.tokens * vectors() / threads();
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int loads() const {
-    return token_loads() + wave_rows / access_lines() * (pieces() / access_pieces());
+    return token_loads() + wave_rows / access_rows() * (vectors() / access_vectors());
   }
 
-  // Of a fragment of tokens, over one slice.
+  // Of a fragment of tokens, over one K step.
   [[nodiscard]] WF_HOST_DEVICE constexpr int fragment_reads() const {
-    return kFragmentLines / access_lines() * slice_accesses() * planes();
+    return kFragmentRows / access_rows() * k_step_accesses() * planes();
   }
 
-  // Shared memory has two buffers. Each has a step's tokens, a plane after a plane, and then with
-  // block scales a float for each thread. The epilogue stages its sums over them. After that come
-  // the tile's description, and its rows' scales, its rows' bias and its tokens' scales.
+  // Shared memory has two stages, which the epilogue reuses. Each has a K block's tokens, plane by
+  // plane, and with block scales a float for each thread. Then come the saved tile, the rows'
+  // scales, the rows' bias and the tokens' scales.
 
-  // The padding keeps each phase of a read off its own banks.
+  // The padding avoids bank conflicts.
   [[nodiscard]] WF_HOST_DEVICE constexpr int token_pitch() const {
-    const int bytes = planes() * step_bytes;
+    const int bytes = planes() * k_block_bytes;
     if (target.has_mma()) return bytes | 64;
     return bytes + lanes() / 2;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int block_scales() const {
     return variant.tokens * token_pitch();
   }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int buffer_bytes() const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int stage_bytes() const {
     return block_scales() + (variant.has_blocks ? 4 * threads() : 0);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int staged_tokens() const {
     return min(variant.tokens, 32);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int staged_pitch() const { return 4 * rows() + 16; }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int parked_tile() const {
-    return max(2 * buffer_bytes(), staged_tokens() * staged_pitch());
+  [[nodiscard]] WF_HOST_DEVICE constexpr int saved_tile() const {
+    return max(2 * stage_bytes(), staged_tokens() * staged_pitch());
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int row_scales() const {
-    return parked_tile() + kParkedTileBytes;
+    return saved_tile() + kSavedTileBytes;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int row_bias() const { return row_scales() + 4 * rows(); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int token_scales() const {
@@ -127,44 +131,45 @@ struct ScaledShape {
   }
 
   // The workgroups that a compute unit's registers hold.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int least_resident() const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int min_resident() const {
     return target.has_few_registers || waves == 4 ? 2 : 1;
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr bool is_built() const {
     if (variant.preload != ScaledVariant::kUsualPreload) return target.has_preload_table;
-    // The tallest tile lacks the registers or the shared memory for widened operands.
+    // The largest tile lacks the registers or the shared memory for widened operands.
     return variant.tokens <= 64 || !widens();
   }
 };
 
-// Steps are as deep as the registers allow, since a step is all that a workgroup has in flight.
+// K blocks are as large as the registers allow, since a workgroup has only one in flight.
 WF_HOST_DEVICE constexpr ScaledShape scaled_shape(const Target& target, ScaledVariant variant) {
   const int tokens = variant.tokens;
   ScaledShape shape = {.variant = variant,
                        .target = target,
                        .waves = tokens > 64 ? 8 : 4,
                        .wave_rows = 32,
-                       .step_bytes = 128};
+                       .k_block_bytes = 128};
   if (target.has_preload_table) {
     // These are tiles that have published preloads.
     if (tokens < 32)
-      shape.step_bytes = 256 * shape.element_bytes();
+      shape.k_block_bytes = 256 * shape.element_bytes();
     else
-      shape.step_bytes = tokens > 64 ? 128 * shape.element_bytes() : 256;
+      shape.k_block_bytes = tokens > 64 ? 128 * shape.element_bytes() : 256;
     shape.dsrd_preload = shape.dvmem_preload =
         variant.preload == ScaledVariant::kUsualPreload ? 4 : variant.preload;
     return shape;
   }
-  if (target.unit == MatrixUnit::kMfma && tokens < 64) shape.step_bytes = 256;
-  // With block scales a wave holds its rows of a whole block, and two more fragments of sums.
+  if (target.unit == MatrixUnit::kMfma && tokens < 64) shape.k_block_bytes = 256;
+  // With block scales a wave holds a whole scale block of its rows, and two more accumulator
+  // fragments.
   if (target.has_few_registers || (target.has_mma() && variant.has_blocks)) {
     shape.waves = tokens < 32 ? 4 : 8;
     shape.wave_rows = 16;
   } else if (target.has_mma() && tokens > 64) {
-    shape.step_bytes = 64;
+    shape.k_block_bytes = 64;
   }
-  // gfx942's taller tiles send for the tokens first, and for the weight among their arithmetic.
+  // gfx942's larger tiles load the tokens first, and the weight among their MMAs.
   const bool spreads = target.unit == MatrixUnit::kMfma && tokens >= 64;
   shape.dsrd_preload = 2;
   shape.dvmem_preload = spreads ? shape.token_loads() : shape.loads();

@@ -39,42 +39,42 @@ bool takes(const GemmProblem& problem, const ScaledVariant& variant) {
          variant.has_blocks == (problem.scale_kind == ScaleKind::kBlocks);
 }
 
-// The loop reads both operands along the depth.
-GemmProblem as_the_loop_sees(const GemmProblem& problem) {
-  GemmProblem seen = problem.transposed();
-  if (seen.mma_b.mn_major()) {
-    seen.mma_b.major = Major::kNeither;
-    seen.mma_b.aligned = false;
+// The loop takes the weight as mma_a, and only K-major operands.
+GemmProblem orient(const GemmProblem& problem) {
+  GemmProblem oriented = problem.transposed();
+  if (oriented.mma_b.mn_major()) {
+    oriented.mma_b.major = Major::kNeither;
+    oriented.mma_b.aligned = false;
   }
-  return seen;
+  return oriented;
 }
 
 }  // namespace
 
 // Of equal estimates the first wins, which has the usual preloads.
 GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
-  const GemmProblem seen = as_the_loop_sees(problem);
+  const GemmProblem oriented = orient(problem);
   GemmPlan plan;
   for (const auto& [kernel, variant] : kInstances) {
     const ScaledShape shape = scaled_shape(arch.target, variant);
-    if (!takes(seen, variant) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+    if (!takes(oriented, variant) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
       continue;
-    for (const PortableEstimate& estimate : estimate_portable(seen, shape, arch)) {
+    for (const PortableEstimate& estimate : estimate_portable(oriented, shape, arch)) {
       if (chooser.prefers(kernel,
                           {{"tile_m", variant.tokens},
                            {"tile_n", shape.rows()},
-                           {"tile_k", shape.depth()},
+                           {"tile_k", shape.block_k()},
                            {"splits", estimate.splits},
                            {"dsrd_preload", shape.dsrd_preload},
                            {"dvmem_preload", shape.dvmem_preload}},
                           estimate.us))
-        plan = portable_plan(kernel, seen, portable_tile(shape, arch), estimate, arch);
+        plan = portable_plan(kernel, oriented, portable_tile(shape, arch), estimate, arch);
     }
   }
   if (!plan.has(Role::kMain))
     fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
   plan.swap_ab = true;
-  add_copies(plan, seen, !seen.mma_a.aligned, !seen.mma_b.aligned);
+  add_copies(plan, oriented, !oriented.mma_a.aligned, !oriented.mma_b.aligned);
   return plan;
 }
 
@@ -93,7 +93,7 @@ void require_built_preloads(const TuningRow& row, const Arch& arch) {
     if (!shape.is_built() || arch.has_wgmma ||
         !(row.key.dtype.empty() || std::ranges::any_of(types, has_type)) ||
         !(row.tile.empty() ||
-          row.tile == std::vector<int64_t>{variant.tokens, shape.rows(), shape.depth()}))
+          row.tile == std::vector<int64_t>{variant.tokens, shape.rows(), shape.block_k()}))
       continue;
     const auto agrees = [&](const Setting& own) {
       return !is_preload(own) ||
@@ -113,7 +113,7 @@ void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const Ge
   const auto& instance =
       *std::ranges::find(kInstances, text.kernel, &Instance<ScaledVariant>::kernel);
   const ScaledShape shape = scaled_shape(arch.target, instance.variant);
-  text.parameters.insert(text.parameters.end(), {{"tile_k", shape.depth()},
+  text.parameters.insert(text.parameters.end(), {{"tile_k", shape.block_k()},
                                                  {"dsrd_preload", shape.dsrd_preload},
                                                  {"dvmem_preload", shape.dvmem_preload}});
   text.reasons.push_back(concat(
@@ -125,7 +125,7 @@ void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const Ge
   if (shape.widens())
     text.reasons.emplace_back("no FP8 instruction is built for this target, so both become fp16");
   if (shape.variant.has_blocks)
-    text.reasons.emplace_back("the sums of each 128 of K are scaled and added to fp32 totals");
+    text.reasons.emplace_back("each 128 of K is scaled and added to fp32 accumulators");
 }
 
 }  // namespace wavefit

@@ -5,10 +5,10 @@
 
 namespace wavefit {
 
-// Takes any such problem that has an output. Its right operand is the weight.
+// Takes any such problem that has an output. Its mma_b is the weight.
 GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 
-// Adds what is particular to this loop. `problem` is as the loop sees it.
+// Adds this loop's parameters and reasons. `problem` is after swap_ab.
 void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                          const Arch& arch);
 

@@ -8,7 +8,7 @@
 namespace wavefit {
 namespace {
 
-constexpr int kMostLines = 16;
+constexpr int kMaxRows = 16;
 
 template <class T>
 std::string cell(const T& value, size_t width) {
@@ -20,25 +20,25 @@ std::string draw_chunks(const SharedTile& layout, int banks) {
   constexpr int kSlots = SharedTile::kChunkSlots;
   std::string text = concat("  padded: each direct copy fills 1024 bytes, and ", layout.padding,
                             " bytes follow it\n    byte  bank  rows\n");
-  for (int first = 0; first < min(layout.slots(), kMostLines * kSlots); first += kSlots) {
+  for (int first = 0; first < min(layout.slots(), kMaxRows * kSlots); first += kSlots) {
     const int offset = layout.slot_offset(first);
     text += cell(offset, 8) + cell(offset / 4 % banks, 6) + " ";
     for (int slot = first; slot < first + kSlots; slot += layout.vectors)
-      text += cell(layout.place_in(slot).run, 4);
+      text += cell(layout.slot_coords(slot).row, 4);
     text += "\n";
   }
-  return layout.slots() > kMostLines * kSlots ? text + "     ...\n" : text;
+  return layout.slots() > kMaxRows * kSlots ? text + "     ...\n" : text;
 }
 
 std::string draw_swizzle(const SharedTile& layout, int banks) {
   std::string text =
       "  swizzled: each row has its 16-byte vectors in an order of its own\n"
       "    byte  bank  row  vectors\n";
-  for (int run = 0; run < kMostLines; ++run) {
-    const int offset = layout.slot_offset(run * layout.vectors);
-    text += cell(offset, 8) + cell(offset / 4 % banks, 6) + cell(run, 5) + " ";
+  for (int row = 0; row < kMaxRows; ++row) {
+    const int offset = layout.slot_offset(row * layout.vectors);
+    text += cell(offset, 8) + cell(offset / 4 % banks, 6) + cell(row, 5) + " ";
     for (int slot = 0; slot < layout.vectors; ++slot)
-      text += cell(layout.place_in(run * layout.vectors + slot).vector, 3);
+      text += cell(layout.slot_coords(row * layout.vectors + slot).vector, 3);
     text += "\n";
   }
   return text + "     ...\n";
@@ -74,8 +74,8 @@ std::string draw_tile(const char* operand, const OperandTile& tile) {
   const SharedTile layout = tile.layout();
   const Phases phases = read_phases(tile.fragment.target, tile.read_bytes());
   return concat(
-      operand, ": ", layout.runs, " rows of ", 16 * layout.vectors, " bytes, ",
-      tile.mn_major ? "transposed" : "K-contiguous", ", in ", tile.buffers(), " buffers of ",
+      operand, ": ", layout.rows, " rows of ", 16 * layout.vectors, " bytes, ",
+      tile.mn_major ? "MN-major" : "K-major", ", in ", tile.smem_stages(), " stages of ",
       layout.bytes(), " bytes\n",
       layout.padding > 0 ? draw_chunks(layout, phases.banks) : draw_swizzle(layout, phases.banks),
       draw_banks(tile, phases));

@@ -1,12 +1,12 @@
-// A wave's operands and sums in registers, and the instructions that read and multiply them.
+// A wave's fragments and accumulators, and the reads from shared memory.
 #pragma once
 
 #include "ops/matmul/portable/config.h"
-#include "ops/matmul/portable/device/fragment_sums.h"
+#include "ops/matmul/portable/device/accumulators.h"
 
 namespace wavefit::portable {
 
-// A wave's fragments of one operand, over one slice.
+// A wave's fragments of one operand, over one K step.
 template <OperandTile O>
 class Fragments {
  public:
@@ -17,15 +17,15 @@ class Fragments {
 
   // The first `Count` of them. `first` is the offset of the lane's first_read().
   template <int Count>
-  WF_DEVICE void read(int buffer, int first, int slice) {
+  WF_DEVICE void read(int stage, int first, int k_step) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
     const auto address = [&](int which, int element) {
-      const Spot spot = {kTile.line_of(0, which, 0),
-                         slice * kTile.fragment.depth() + kTile.fragment.depth_of(0, element)};
-      return buffer + kLayout.combine(first, kTile.offset(spot));
+      const MatrixCoords coords = {kTile.row_of(0, which, 0),
+                                   k_step * kTile.fragment.k() + kTile.fragment.k_of(0, element)};
+      return stage + kLayout.combine(first, kTile.offset(coords));
     };
-    if constexpr (O.reader() == Reader::kAcrossFragments) {
+    if constexpr (O.read_path() == ReadPath::kPermuting) {
       static_assert(Count == kCount);
       WF_UNROLL
       for (int word = 0; word < kWords; ++word) {
@@ -42,9 +42,9 @@ class Fragments {
       for (int which = 0; which < Count; ++which) {
         WF_UNROLL
         for (int word = 0; word < kWords; word += kReadWords) {
-          const Words<kReadWords> part = read_part(address(which, 2 * word));
+          const Words<kReadWords> words = read_words(address(which, 2 * word));
           WF_UNROLL
-          for (int i = 0; i < kReadWords; ++i) words_[which][word + i] = part[i];
+          for (int i = 0; i < kReadWords; ++i) words_[which][word + i] = words[i];
         }
       }
     }
@@ -53,10 +53,10 @@ class Fragments {
  private:
   static constexpr int kReadWords = O.read_bytes() / 4;
 
-  WF_DEVICE static Words<kReadWords> read_part(int address) {
-    if constexpr (O.reader() == Reader::kMatrices) {
+  WF_DEVICE static Words<kReadWords> read_words(int address) {
+    if constexpr (O.read_path() == ReadPath::kLdmatrix) {
       return O.mn_major ? isa::load_matrices_transposed(address) : isa::load_matrices(address);
-    } else if constexpr (O.reader() == Reader::kTransposing) {
+    } else if constexpr (O.read_path() == ReadPath::kTransposing) {
       return isa::load_shared_transposed(address);
     } else if constexpr (kReadWords == 2) {
       return isa::load_shared_alone<Words<2>>(address);
@@ -69,28 +69,26 @@ class Fragments {
 };
 
 template <PortableShape S>
-struct WaveSums {
-  FragmentSums<S.fragment> at[S.mma_a().fragments()][S.mma_b().fragments()];
+struct WaveAccumulators {
+  FragmentAccumulators<S.fragment> at[S.mma_a().fragments()][S.mma_b().fragments()];
 };
 
-// A thread's place in its workgroup.
-struct Seat {
-  int thread;
+struct ThreadCoords {
+  int index;
   int lane;
   int wave;
-  int down;  // of its wave among the others
-  int across;
+  int wave_m;
+  int wave_n;
 };
 
 template <PortableShape S>
-WF_DEVICE Seat take_seat() {
+WF_DEVICE ThreadCoords thread_coords() {
   constexpr unsigned kLanes = S.fragment.lanes();
   constexpr unsigned kThreads = S.threads();
   const unsigned thread = static_cast<unsigned>(isa::opaque(isa::thread_x())) % kThreads;
   const unsigned wave = isa::wave_uniform(static_cast<int>(thread / kLanes));
   return {static_cast<int>(thread), static_cast<int>(thread % kLanes), static_cast<int>(wave),
-          static_cast<int>(wave / S.waves_across % S.waves_down),
-          static_cast<int>(wave % S.waves_across)};
+          static_cast<int>(wave / S.waves_n % S.waves_m), static_cast<int>(wave % S.waves_n)};
 }
 
 }  // namespace wavefit::portable

@@ -1,9 +1,9 @@
 // The GEMM kernel that sm_80 and AMD's GPUs share: a scheduler, the main loop and the epilogue.
 #pragma once
 
+#include "ops/matmul/portable/device/epilogue.h"
 #include "ops/matmul/portable/device/find_tile.h"
 #include "ops/matmul/portable/device/main_loop.h"
-#include "ops/matmul/portable/device/store_tile.h"
 
 namespace wavefit {
 namespace portable {
@@ -18,7 +18,7 @@ class Gemm {
   WF_DEVICE static void run(const Params& params) {
     if constexpr (S.is_built()) {
       using Loop = MainLoop<T, S>;
-      constexpr int kParkedTile = S.parked_tile();
+      constexpr int kSavedTile = S.saved_tile();
       constexpr int kTables = S.tables();
       const Params& p = isa::reread(params);
       const int shared = isa::shared_base();
@@ -27,14 +27,14 @@ class Gemm {
       const typename Loop::Tables tables(p, shared + kTables);
       GroupScheduler<> groups;
       WF_NO_UNROLL
-      for (unsigned piece = first_piece(p, kMaxThreads);; piece += isa::grid_x()) {
+      for (unsigned work_tile = first_work_tile(p, kMaxThreads);; work_tile += isa::grid_x()) {
         GemmTile tile = {};
-        if (!find_tile(isa::reread(p), groups, piece, tile)) break;
-        WaveSums<S> sums;
-        const ParkedTile parked(tile, shared + kParkedTile);
-        Loop(isa::reread(p), tile, parked, tables, shared).run(sums);
+        if (!find_tile(isa::reread(p), groups, work_tile, tile)) break;
+        WaveAccumulators<S> acc;
+        const SavedTile saved(tile, shared + kSavedTile);
+        Loop(isa::reread(p), tile, saved, tables, shared).run(acc);
         isa::barrier();
-        store_tile<S>(sums, isa::reread(p), uniform(parked.get()), shared);
+        store_tile<S>(acc, isa::reread(p), uniform(saved.get()), shared);
       }
     }
   }

@@ -1,8 +1,8 @@
-// Multiplies one tile's operands, a step of the depth at a time.
+// Multiplies one tile's operands, a K block at a time.
 #pragma once
 
-#include "ops/matmul/portable/device/parked_tile.h"
 #include "ops/matmul/portable/device/pipeline.h"
+#include "ops/matmul/portable/device/saved_tile.h"
 
 namespace wavefit::portable {
 
@@ -10,65 +10,65 @@ struct NoTables {
   WF_DEVICE NoTables(const GemmParams& /*p*/, int /*tables*/) {}
 };
 
-// A step waits for its operands and passes the one barrier, which also shows that all waves have
-// left the step before. Then for each slice it reads fragments, sends for a share of a later step,
-// and multiplies the fragments of the slice before, whose reads have had time to arrive.
+// A K block waits for its operands and passes one barrier, which also shows that all waves have
+// left the block before. Each K step then reads fragments, loads a share of a later block, and
+// multiplies the previous step's fragments, whose reads have had time to arrive.
 //
-// Branches inside a step would double its time, so each kind of step is a loop of its own: with
-// plain fetches, with none, and with checked ones for each size of a short tile.
+// Branches inside a K block would double its time, so there are separate loops: with unchecked
+// loads, with none, and with checked loads for each size of edge tile.
 template <class T, PortableShape S>
 class MainLoop {
-  static constexpr bool kFourBit = S.variant.mma_a == LeftOperand::kFourBit;
+  static constexpr bool kFourBit = S.variant.mma_a == OperandA::kFourBit;
 
  public:
   using Tables = std::conditional_t<kFourBit, FourBitTables, NoTables>;
 
-  WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, ParkedTile parked,
+  WF_DEVICE MainLoop(const GemmParams& p, const GemmTile& tile, SavedTile saved,
                      const Tables& tables, int shared)
-      : MainLoop(p, views_of(matmul_of<true>(p, tile.batch), tile), parked, tables, shared) {}
+      : MainLoop(p, views_of(matmul_of<true>(p, tile.batch), tile), saved, tables, shared) {}
 
-  WF_DEVICE void run(WaveSums<S>& sums) {
-    const bool at_edge = plain_steps_ < steps_;
+  WF_DEVICE void run(WaveAccumulators<S>& acc) {
+    const bool at_edge = full_blocks_ < k_blocks_;
     WF_NO_UNROLL
-    for (int step = 0; step < kAhead; ++step) {
+    for (int k_block = 0; k_block < kPrefetch; ++k_block) {
       if (kChecked && at_edge) {
-        feed<kChecked ? Fetch::kChecked : Fetch::kPlain>(kAllSlices, step, step > 0);
-      } else if (step < steps_) {
-        feed<Fetch::kPlain>(kAllSlices, step, step > 0);
+        load<kChecked ? Load::kChecked : Load::kUnchecked>(kAllKSteps, k_block, k_block > 0);
+      } else if (k_block < k_blocks_) {
+        load<Load::kUnchecked>(kAllKSteps, k_block, k_block > 0);
       } else {
-        feed<Fetch::kNone>(kAllSlices, step, step > 0);
+        load<Load::kNone>(kAllKSteps, k_block, k_block > 0);
       }
-      end_fetching_step();
+      advance_write();
     }
-    take_steps<Fetch::kPlain>(sums, plain_steps_ - kAhead);
-    take_steps<Fetch::kNone>(sums, at_edge ? 0 : steps_);
-    if constexpr (kChecked) finish_edge_tile(sums);
-    if constexpr (kReadsAhead) multiply<kRows, kColumns>(sums, slices_[1]);
+    run_blocks<Load::kUnchecked>(acc, full_blocks_ - kPrefetch);
+    run_blocks<Load::kNone>(acc, at_edge ? 0 : k_blocks_);
+    if constexpr (kChecked) finish_edge_tile(acc);
+    if constexpr (kReadsAhead) multiply<kFragmentsM, kFragmentsN>(acc, k_steps_[1]);
   }
 
  private:
-  enum class Fetch : uint8_t { kPlain, kChecked, kNone };
+  enum class Load : uint8_t { kUnchecked, kChecked, kNone };
 
   static constexpr auto kType = std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16;
-  static constexpr OperandTile kLeft = S.mma_a();
-  static constexpr OperandTile kRight = S.mma_b();
-  static constexpr int kRows = kLeft.fragments();  // of one wave
-  static constexpr int kColumns = kRight.fragments();
+  static constexpr OperandTile kTileA = S.mma_a();
+  static constexpr OperandTile kTileB = S.mma_b();
+  static constexpr int kFragmentsM = kTileA.fragments();  // of one wave
+  static constexpr int kFragmentsN = kTileB.fragments();
   static constexpr bool kChecked = S.variant.checked;
-  static constexpr int kAhead = S.stages - 1;
-  static constexpr int kSlices = kLeft.slices();
+  static constexpr int kPrefetch = S.stages - 1;
+  static constexpr int kKSteps = kTileA.k_steps();
   // RDNA lacks the registers, and hides its reads behind other waves.
-  static constexpr bool kReadsAhead = kSlices % 2 == 0 && !S.fragment.target.has_few_registers;
-  static constexpr int kRightRing = kLeft.bytes();
+  static constexpr bool kReadsAhead = kKSteps % 2 == 0 && !S.fragment.target.has_few_registers;
+  static constexpr int kOffsetB = kTileA.bytes();
   static_assert(S.stages >= 3);
 
-  using Left =
-      Pipeline<std::conditional_t<kFourBit, FourBitSource<T, kLeft>, DenseSource<kLeft>>, kLeft>;
-  using Right = Pipeline<DenseSource<kRight>, kRight>;
+  using PipelineA =
+      Pipeline<std::conditional_t<kFourBit, FourBitLoader<T, kTileA>, DenseLoader<kTileA>>, kTileA>;
+  using PipelineB = Pipeline<DenseLoader<kTileB>, kTileB>;
 
-  struct Slice {
-    Fragments<kLeft> mma_a;
-    Fragments<kRight> mma_b;
+  struct KStep {
+    Fragments<kTileA> mma_a;
+    Fragments<kTileB> mma_b;
   };
 
   struct Views {
@@ -77,168 +77,168 @@ class MainLoop {
   };
 
   WF_DEVICE static Views views_of(const Matmul& matmul, const GemmTile& tile) {
-    return {view_of<kLeft>(matmul, tile, depth_of(tile)),
-            view_of<kRight>(matmul, tile, depth_of(tile))};
+    return {view_of<kTileA>(matmul, tile, k_range(tile)),
+            view_of<kTileB>(matmul, tile, k_range(tile))};
   }
 
-  WF_DEVICE MainLoop(const GemmParams& p, const Views& views, ParkedTile parked,
-                     const Tables& tables, int shared)
+  WF_DEVICE MainLoop(const GemmParams& p, const Views& views, SavedTile saved, const Tables& tables,
+                     int shared)
       : p_(p),
         tables_(tables),
-        parked_(parked),
-        seat_(take_seat<S>()),
-        rows_(views.mma_a.lines),
-        columns_(views.mma_b.lines),
-        steps_(ceil_div<unsigned>(views.mma_a.depth.end, S.depth)),
-        plain_steps_(steps_),
-        mma_a_(views.mma_a, seat_, tables, shared),
-        mma_b_(views.mma_b, seat_, tables, shared + kRightRing) {
+        saved_(saved),
+        thread_(thread_coords<S>()),
+        rows_(views.mma_a.rows),
+        columns_(views.mma_b.rows),
+        k_blocks_(ceil_div<unsigned>(views.mma_a.k.end, S.block_k)),
+        full_blocks_(k_blocks_),
+        a_(views.mma_a, thread_, tables, shared),
+        b_(views.mma_b, thread_, tables, shared + kOffsetB) {
     if constexpr (kChecked) {
-      const DepthRange& depth = views.mma_a.depth;
-      const Region<kLeft> mma_a = Left::region_of(views.mma_a, tables);
-      const Region<kRight> mma_b = Right::region_of(views.mma_b, tables);
-      plain_steps_ = isa::wave_uniform(
-          p.schedule.always_check ? 0 : min(mma_a.whole_steps(), mma_b.whole_steps()));
-      starts_with_gaps_ = mma_a.starts_with_gaps(depth) || mma_b.starts_with_gaps(depth);
-      first_late_gap_ =
-          isa::wave_uniform(min(mma_a.first_late_gap(depth), mma_b.first_late_gap(depth)));
+      const KRange& k = views.mma_a.k;
+      const Region<kTileA> mma_a = PipelineA::region_of(views.mma_a, tables);
+      const Region<kTileB> mma_b = PipelineB::region_of(views.mma_b, tables);
+      full_blocks_ = isa::wave_uniform(
+          p.schedule.always_check ? 0 : min(mma_a.full_blocks(), mma_b.full_blocks()));
+      has_head_residue_ = mma_a.has_head_residue(k) || mma_b.has_head_residue(k);
+      first_tail_residue_ =
+          isa::wave_uniform(min(mma_a.first_tail_residue(k), mma_b.first_tail_residue(k)));
     }
   }
 
-  WF_DEVICE static DepthRange depth_of(const GemmTile& tile) {
-    constexpr bool kStartsAnywhere = !kChecked || (kLeft.mn_major && kRight.mn_major);
+  WF_DEVICE static KRange k_range(const GemmTile& tile) {
+    constexpr bool kStartsAnywhere = !kChecked || (kTileA.mn_major && kTileB.mn_major);
     const int length = tile.k_end - tile.k_begin;
     const int lead = kStartsAnywhere || length == 0 ? 0 : tile.k_begin % OperandTile::kVectorLength;
     return {tile.k_begin - lead, lead, lead + length};
   }
 
-  // Checked fetches go on past the last step, as zeros, so every wait has the same count.
-  WF_DEVICE void finish_edge_tile(WaveSums<S>& sums) {
+  // Checked loads go on past the last K block, as zeros, so every wait has the same count.
+  WF_DEVICE void finish_edge_tile(WaveAccumulators<S>& acc) {
     WF_NO_UNROLL
-    while (step_ < steps_) {
-      if ((step_ == 0 && starts_with_gaps_) || step_ >= first_late_gap_) fill_gaps();
-      take_short_steps(sums, clamp(first_late_gap_, step_ + 1, steps_));
+    while (k_block_ < k_blocks_) {
+      if ((k_block_ == 0 && has_head_residue_) || k_block_ >= first_tail_residue_) gather_residue();
+      run_edge_blocks(acc, clamp(first_tail_residue_, k_block_ + 1, k_blocks_));
     }
     wait_for_all_but<0>();
   }
 
-  // Leaves out fragments that the tile lacks. The first loop that fits takes all the steps. As
-  // alternatives, the loops would each get registers of their own for the sums.
-  WF_DEVICE void take_short_steps(WaveSums<S>& sums, int end) {
-    [[maybe_unused]] constexpr OperandTile kDown = kLeft;
-    [[maybe_unused]] constexpr OperandTile kAcross = kRight;
+  // Skips fragments past the tile's edge. The first loop that fits runs all the K blocks. In an
+  // if-else chain, each loop would get its own accumulator registers.
+  WF_DEVICE void run_edge_blocks(WaveAccumulators<S>& acc, int end) {
+    [[maybe_unused]] constexpr OperandTile kA = kTileA;
+    [[maybe_unused]] constexpr OperandTile kB = kTileB;
     [[maybe_unused]] const int rows = isa::opaque_uniform(rows_);
     [[maybe_unused]] const int columns = isa::opaque_uniform(columns_);
-    if constexpr (kLeft.skips_by_wave() || kRight.skips_by_wave()) {
+    if constexpr (kTileA.skips_by_wave() || kTileB.skips_by_wave()) {
       const bool idle =
-          kDown.line_of(seat_.down, 0, 0) >= rows || kAcross.line_of(seat_.across, 0, 0) >= columns;
-      take_steps<Fetch::kChecked, 0, 0>(sums, idle ? end : 0);
+          kA.row_of(thread_.wave_m, 0, 0) >= rows || kB.row_of(thread_.wave_n, 0, 0) >= columns;
+      run_blocks<Load::kChecked, 0, 0>(acc, idle ? end : 0);
     }
-    if constexpr (kColumns >= 4 && !kRight.skips_by_wave())
-      take_steps<Fetch::kChecked, kRows, kColumns / 4>(sums,
-                                                       4 * columns <= kAcross.lines ? end : 0);
-    if constexpr (kColumns >= 2 && !kRight.skips_by_wave())
-      take_steps<Fetch::kChecked, kRows, kColumns / 2>(sums,
-                                                       2 * columns <= kAcross.lines ? end : 0);
+    if constexpr (kFragmentsN >= 4 && !kTileB.skips_by_wave())
+      run_blocks<Load::kChecked, kFragmentsM, kFragmentsN / 4>(acc,
+                                                               4 * columns <= kB.rows ? end : 0);
+    if constexpr (kFragmentsN >= 2 && !kTileB.skips_by_wave())
+      run_blocks<Load::kChecked, kFragmentsM, kFragmentsN / 2>(acc,
+                                                               2 * columns <= kB.rows ? end : 0);
     if constexpr (S.variant.skips_rows())
-      take_steps<Fetch::kChecked, kRows / 2, kColumns>(sums, 2 * rows <= kDown.lines ? end : 0);
-    take_steps<Fetch::kChecked>(sums, end);
+      run_blocks<Load::kChecked, kFragmentsM / 2, kFragmentsN>(acc, 2 * rows <= kA.rows ? end : 0);
+    run_blocks<Load::kChecked>(acc, end);
   }
 
-  template <Fetch F, int Rows = kRows, int Columns = kColumns>
-  WF_DEVICE void take_steps(WaveSums<S>& sums, int end) {
+  template <Load F, int Rows = kFragmentsM, int Columns = kFragmentsN>
+  WF_DEVICE void run_blocks(WaveAccumulators<S>& acc, int end) {
     end = isa::opaque_uniform(end);
     WF_NO_UNROLL
-    for (; step_ < end; ++step_) {
-      wait_for_all_but<F == Fetch::kNone ? 0 : kAhead - 1>();
+    for (; k_block_ < end; ++k_block_) {
+      wait_for_all_but<F == Load::kNone ? 0 : kPrefetch - 1>();
       isa::barrier();
       WF_UNROLL
-      for (int slice = 0; slice < kSlices; ++slice) {
-        mma_a_.template read<Rows>(slices_[slice % 2].mma_a, slice);
-        mma_b_.template read<Columns>(slices_[slice % 2].mma_b, slice);
-        feed<F>(slice, step_ + kAhead, true);
-        // The very first product is of zeros, and passes while the first reads are on their way.
-        multiply<Rows, Columns>(sums, slices_[kReadsAhead ? 1 - slice % 2 : slice % 2]);
+      for (int k_step = 0; k_step < kKSteps; ++k_step) {
+        a_.template read<Rows>(k_steps_[k_step % 2].mma_a, k_step);
+        b_.template read<Columns>(k_steps_[k_step % 2].mma_b, k_step);
+        load<F>(k_step, k_block_ + kPrefetch, true);
+        // The very first MMAs are on zeros, and run while the first reads are in flight.
+        multiply<Rows, Columns>(acc, k_steps_[kReadsAhead ? 1 - k_step % 2 : k_step % 2]);
         if constexpr (S.fragment.target.has_few_registers) isa::keep_order();
       }
-      end_fetching_step();
-      mma_a_.end_reading_step();
-      mma_b_.end_reading_step();
+      advance_write();
+      a_.advance_read();
+      b_.advance_read();
     }
   }
 
-  template <Fetch F>
-  WF_DEVICE void feed(int slice, int step, bool deposits) {
-    if (deposits) {
-      mma_a_.deposit(slice);
-      mma_b_.deposit(slice);
+  template <Load F>
+  WF_DEVICE void load(int k_step, int k_block, bool stores) {
+    if (stores) {
+      a_.store(k_step);
+      b_.store(k_step);
     }
-    if constexpr (F != Fetch::kNone) {
-      mma_a_.template fetch<F == Fetch::kChecked>(slice, step);
-      mma_b_.template fetch<F == Fetch::kChecked>(slice, step);
+    if constexpr (F != Load::kNone) {
+      a_.template load<F == Load::kChecked>(k_step, k_block);
+      b_.template load<F == Load::kChecked>(k_step, k_block);
     }
   }
 
-  WF_DEVICE void end_fetching_step() {
-    mma_a_.end_fetching_step();
-    mma_b_.end_fetching_step();
+  WF_DEVICE void advance_write() {
+    a_.advance_write();
+    b_.advance_write();
     if constexpr (S.fragment.target.has_mma()) isa::commit_copies();
   }
 
   // NVIDIA counts groups of copies, and AMD counts instructions.
-  template <int Steps>
+  template <int Pending>
   WF_DEVICE static void wait_for_all_but() {
-    constexpr int kCopies = Left::kCopies + Right::kCopies;
+    constexpr int kCopies = PipelineA::kCopies + PipelineB::kCopies;
     if constexpr (S.fragment.target.has_mma()) {
-      isa::wait_for_copies<Steps>();
+      isa::wait_for_copies<Pending>();
     } else if constexpr (kCopies > 0) {
-      isa::wait_for_wave_copies<Steps * kCopies>();
+      isa::wait_for_wave_copies<Pending * kCopies>();
     }
   }
 
-  // Of the next step, whose own barrier then follows.
-  WF_DEVICE void fill_gaps() {
-    wait_for_all_but<kAhead - 1>();
+  // For the next K block, whose own barrier follows.
+  WF_DEVICE void gather_residue() {
+    wait_for_all_but<kPrefetch - 1>();
     isa::barrier();
-    fill_gaps<kLeft>(mma_a_);
-    fill_gaps<kRight>(mma_b_);
+    gather_residue<kTileA>(a_);
+    gather_residue<kTileB>(b_);
   }
 
   template <OperandTile O, class Operand>
-  WF_DEVICE void fill_gaps(const Operand& operand) const {
-    const GemmTile tile = parked_.get();
+  WF_DEVICE void gather_residue(const Operand& operand) const {
+    const GemmTile tile = saved_.get();
     const Matmul matmul = matmul_of(isa::reread(p_), isa::opaque(tile.batch));
-    const OperandView view = view_of<O>(matmul, tile, depth_of(tile));
+    const OperandView view = view_of<O>(matmul, tile, k_range(tile));
     const Region<O> region = Operand::region_of(view, tables_);
-    if ((step_ == 0 && region.starts_with_gaps(view.depth)) ||
-        step_ >= region.first_late_gap(view.depth))
-      operand.fill_gaps(view, region, step_, isa::opaque(isa::thread_x()));
+    if ((k_block_ == 0 && region.has_head_residue(view.k)) ||
+        k_block_ >= region.first_tail_residue(view.k))
+      operand.gather_residue(view, region, k_block_, isa::opaque(isa::thread_x()));
   }
 
   template <int Rows, int Columns>
-  WF_DEVICE static void multiply(WaveSums<S>& sums, const Slice& slice) {
+  WF_DEVICE static void multiply(WaveAccumulators<S>& acc, const KStep& k_step) {
     WF_UNROLL
     for (int column = 0; column < Columns; ++column) {
       WF_UNROLL
       for (int row = 0; row < Rows; ++row)
-        sums.at[row][column].template add_product<kType>(slice.mma_a[row], slice.mma_b[column]);
+        acc.at[row][column].template mma<kType>(k_step.mma_a[row], k_step.mma_b[column]);
     }
   }
 
   const GemmParams& p_;
   const Tables& tables_;
-  ParkedTile parked_;
-  Seat seat_;
+  SavedTile saved_;
+  ThreadCoords thread_;
   int rows_;
   int columns_;
-  int steps_;
-  int plain_steps_;  // from the first, that need no checks
-  int first_late_gap_ = 0;
-  bool starts_with_gaps_ = false;
-  int step_ = 0;
-  Left mma_a_;
-  Right mma_b_;
-  Slice slices_[2];
+  int k_blocks_;
+  int full_blocks_;  // the leading ones, which need no checks
+  int first_tail_residue_ = 0;
+  bool has_head_residue_ = false;
+  int k_block_ = 0;
+  PipelineA a_;
+  PipelineB b_;
+  KStep k_steps_[2];
 };
 
 }  // namespace wavefit::portable

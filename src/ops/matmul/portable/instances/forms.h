@@ -1,7 +1,6 @@
-// The forms of the kernels. In a portable one's name, the two letters are the contiguous axes of
-// the left and right operands: d for the depth, l for the lines. A planner gets "ld" by swapping
-// the operands of "dl". A scaled one's name has the tile's tokens and the operands' type, or the
-// weight's and then the tokens'. On gfx942 the FP8 types are the fnuz ones.
+// In a portable kernel's name, the two letters are the layouts of mma_a and mma_b: d for K-major, l
+// for MN-major. swap_ab gives "ld" from "dl". A scaled kernel's name has the tile's tokens and the
+// operands' type, or the weight's and then the tokens'. On gfx942 the FP8 types are the fnuz ones.
 #pragma once
 
 #include "ops/common/instances.h"
@@ -9,8 +8,8 @@
 
 // clang-format off
 #define WF_PORTABLE(X, name, size, mma_a, a_mn_major, b_mn_major, checked) \
-  WF_FOR_16_BIT(X, gemm_##name, PortableGemm, TypedVariant,                      \
-                PortableVariant{TileSize::size, LeftOperand::mma_a, a_mn_major, b_mn_major, checked})
+  WF_FOR_16_BIT(X, gemm_##name, PortableGemm, TypedVariant,                \
+                PortableVariant{TileSize::size, OperandA::mma_a, a_mn_major, b_mn_major, checked})
 
 #define WF_PORTABLE_ALIGNED(X, name, size, a_mn_major, b_mn_major)    \
   WF_PORTABLE(X, name, size, kAligned, a_mn_major, b_mn_major, false) \

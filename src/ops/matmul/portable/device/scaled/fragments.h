@@ -1,20 +1,19 @@
-// A wave's operands and sums in registers.
+// A wave's fragments and accumulators.
 #pragma once
 
-#include "ops/matmul/portable/device/fragment_sums.h"
+#include "ops/matmul/portable/device/accumulators.h"
 #include "ops/matmul/portable/scaled_config.h"
 
 namespace wavefit::scaled {
 
-// A thread's place in its workgroup.
-struct Seat {
-  int thread;
+struct ThreadCoords {
+  int index;
   int lane;
   int first_row;  // of its wave
 };
 
 template <ScaledShape S>
-WF_DEVICE Seat take_seat() {
+WF_DEVICE ThreadCoords thread_coords() {
   constexpr unsigned kLanes = S.lanes();
   constexpr unsigned kThreads = S.threads();
   const unsigned thread = static_cast<unsigned>(isa::opaque(isa::thread_x())) % kThreads;
@@ -22,8 +21,8 @@ WF_DEVICE Seat take_seat() {
           static_cast<int>(thread / kLanes) * S.wave_rows};
 }
 
-// Four FP8 elements as fp16. An e5m2 is the high byte of one. An e4m3 keeps its exponent's bits, so
-// it is worth 2^-8 of what it was.
+// Four FP8 elements as fp16. An e5m2 is an fp16's high byte. An e4m3 keeps its exponent's bits,
+// which scales it by 2^-8.
 template <MatrixType Type>
 WF_DEVICE Words<2> widen(uint32_t bytes) {
   uint32_t high = bytes;
@@ -39,19 +38,19 @@ WF_DEVICE Words<2> widen(uint32_t bytes) {
   return {{isa::permute_bytes(low, high, 0x5140), isa::permute_bytes(low, high, 0x7362)}};
 }
 
-// One of the vectors that a piece of one operand's type becomes.
+// One of the two vectors that widening makes of `vector`, or else `vector` itself.
 template <ScaledShape S, MatrixType Type>
-WF_DEVICE Words<4> plane_of(const Words<4>& piece, int plane) {
+WF_DEVICE Words<4> plane_of(const Words<4>& vector, int plane) {
   if constexpr (S.widens()) {
-    const Words<2> first = widen<Type>(piece[2 * plane]);
-    const Words<2> second = widen<Type>(piece[2 * plane + 1]);
+    const Words<2> first = widen<Type>(vector[2 * plane]);
+    const Words<2> second = widen<Type>(vector[2 * plane + 1]);
     return {{first[0], first[1], second[0], second[1]}};
   } else {
-    return piece;
+    return vector;
   }
 }
 
-// What makes up for the widening of both operands.
+// Undoes the scaling from widening both operands.
 WF_HOST_DEVICE constexpr float widening_factor(const ScaledShape& shape) {
   const auto of = [&](MatrixType type) {
     return shape.widens() && type == MatrixType::kFp8 ? 256.0F : 1.0F;
@@ -59,34 +58,34 @@ WF_HOST_DEVICE constexpr float widening_factor(const ScaledShape& shape) {
   return of(type_of_a(shape.variant.type)) * of(type_of_b(shape.variant.type));
 }
 
-// Sixteen lines over one slice. Vector i has the lines of access i % kHalves, the plane that
-// plane_in() gives, and the depth of access_in().
+// Sixteen rows over one K step. Vector i has the rows of access i % kHalves, the plane of
+// plane_in(), and the K of access_in().
 template <ScaledShape S>
 struct Fragment {
-  static constexpr int kHalves = ScaledShape::kFragmentLines / S.access_lines();
+  static constexpr int kHalves = ScaledShape::kFragmentRows / S.access_rows();
   static constexpr int kPlanes = S.planes();
   static constexpr int kVectors = S.fragment_reads();
-  static constexpr int kSlices = S.slices();
-  static constexpr int kAccesses = S.slice_accesses();
+  static constexpr int kKSteps = S.k_steps();
+  static constexpr int kAccesses = S.k_step_accesses();
 
   WF_DEVICE static int plane_in(int vector) { return vector / kHalves % kPlanes; }
 
-  // Among those of a step. Slices count from its end.
-  WF_DEVICE static int access_in(int slice, int vector) {
-    return (kSlices - 1 - slice) * kAccesses + vector / (kHalves * kPlanes);
+  // Among a K block's accesses. K steps count from its end.
+  WF_DEVICE static int access_in(int k_step, int vector) {
+    return (kKSteps - 1 - k_step) * kAccesses + vector / (kHalves * kPlanes);
   }
 
   Words<4> vectors[kVectors];
 };
 
 template <ScaledShape S>
-using ProductSums =
-    portable::FragmentSums<FragmentShape{S.target},
-                           std::conditional_t<S.variant.type == MatrixType::kInt8, int32_t, float>>;
+using MmaAccumulators = portable::FragmentAccumulators<
+    FragmentShape{S.target},
+    std::conditional_t<S.variant.type == MatrixType::kInt8, int32_t, float>>;
 
 template <ScaledShape S>
-WF_DEVICE void add_product(ProductSums<S>& sums, const Fragment<S>& weight,
-                           const Fragment<S>& tokens) {
+WF_DEVICE void fragment_mma(MmaAccumulators<S>& acc, const Fragment<S>& weight,
+                            const Fragment<S>& tokens) {
   constexpr MatrixType kType = S.widens() ? MatrixType::kFp16 : S.variant.type;
   constexpr int kVectors = Fragment<S>::kVectors;
   if constexpr (S.target.has_mma()) {
@@ -96,26 +95,27 @@ WF_DEVICE void add_product(ProductSums<S>& sums, const Fragment<S>& weight,
       const Words<4>* t = tokens.vectors + v;
       WF_UNROLL
       for (int i = 0; i < 4; i += 2) {
-        sums.template add_product<kType>(Words<4>{{w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}},
-                                         Words<4>{{t[0][i], t[0][i + 1], t[1][i], t[1][i + 1]}});
+        acc.template mma<kType>(Words<4>{{w[0][i], w[1][i], w[0][i + 1], w[1][i + 1]}},
+                                Words<4>{{t[0][i], t[0][i + 1], t[1][i], t[1][i + 1]}});
       }
     }
   } else {
     using All = Words<4 * kVectors>;
-    sums.template add_product<kType>(bit_cast<All>(weight), bit_cast<All>(tokens));
+    acc.template mma<kType>(bit_cast<All>(weight), bit_cast<All>(tokens));
   }
 }
 
-// Block scales turn integer sums into floats as they go.
+// With block scales, these are floats even for int8.
 template <ScaledShape S>
-struct WaveSums {
-  static constexpr int kDown = S.wave_rows / ScaledShape::kFragmentLines;
-  static constexpr int kAcross = S.variant.tokens / ScaledShape::kFragmentLines;
+struct WaveAccumulators {
+  static constexpr int kFragmentsM = S.wave_rows / ScaledShape::kFragmentRows;
+  static constexpr int kFragmentsN = S.variant.tokens / ScaledShape::kFragmentRows;
 
-  using Sums = std::conditional_t<S.variant.has_blocks,
-                                  portable::FragmentSums<FragmentShape{S.target}>, ProductSums<S>>;
+  using Acc = std::conditional_t<S.variant.has_blocks,
+                                 portable::FragmentAccumulators<FragmentShape{S.target}>,
+                                 MmaAccumulators<S>>;
 
-  Sums at[kAcross][kDown];
+  Acc at[kFragmentsN][kFragmentsM];
 };
 
 }  // namespace wavefit::scaled

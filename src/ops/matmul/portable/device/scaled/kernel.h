@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/matmul/portable/device/find_tile.h"
-#include "ops/matmul/portable/device/scaled/finisher.h"
+#include "ops/matmul/portable/device/scaled/epilogue.h"
 #include "ops/matmul/portable/device/scaled/main_loop.h"
 
 namespace wavefit {
@@ -12,27 +12,28 @@ template <ScaledShape S>
 struct Gemm {
   using Params = GemmParams;
   static constexpr int kMaxThreads = S.threads();
-  static constexpr int kMinResident = S.least_resident();
+  static constexpr int kMinResident = S.min_resident();
 
   WF_DEVICE static void run(const Params& params) {
     if constexpr (S.is_built()) {
-      constexpr int kParkedTile = S.parked_tile();
+      constexpr int kSavedTile = S.saved_tile();
       const Params& p = isa::reread(params);
       const int shared = isa::shared_base();
       isa::wait_for_earlier_kernels();
       isa::let_next_kernel_start();
       GroupScheduler<> groups;
       WF_NO_UNROLL
-      for (unsigned piece = portable::first_piece(p, kMaxThreads);; piece += isa::grid_x()) {
+      for (unsigned work_tile = portable::first_work_tile(p, kMaxThreads);;
+           work_tile += isa::grid_x()) {
         GemmTile tile = {};
-        if (!portable::find_tile(isa::reread(p), groups, piece, tile)) break;
-        const portable::ParkedTile parked(tile, shared + kParkedTile);
-        const Seat seat = take_seat<S>();
-        MainLoop<S> loop(isa::reread(p), tile, seat, shared);
-        Finisher<S>::prepare(isa::reread(p), tile, seat.thread, shared);
-        WaveSums<S> sums;
-        loop.run(sums);
-        Finisher<S>::finish(sums, isa::reread(p), portable::uniform(parked.get()), shared);
+        if (!portable::find_tile(isa::reread(p), groups, work_tile, tile)) break;
+        const portable::SavedTile saved(tile, shared + kSavedTile);
+        const ThreadCoords thread = thread_coords<S>();
+        MainLoop<S> loop(isa::reread(p), tile, thread, shared);
+        TileEpilogue<S>::prepare(isa::reread(p), tile, thread.index, shared);
+        WaveAccumulators<S> acc;
+        loop.run(acc);
+        TileEpilogue<S>::finish(acc, isa::reread(p), portable::uniform(saved.get()), shared);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Decodes a 4-bit weight's steps into shared memory, to the bits that dequantize_4bit gives.
+// Dequantizes a 4-bit weight's K blocks into shared memory, to the bits that dequantize_4bit gives.
 #pragma once
 
 #include "ops/common/device/dequant.h"
@@ -9,7 +9,7 @@
 
 namespace wavefit::portable {
 
-// The whole workgroup makes these, once.
+// The whole workgroup builds these, once.
 struct FourBitTables {
   WF_DEVICE FourBitTables(const GemmParams& p, int tables)
       : dequant(CodeTable(p.codebook, tables), p.weight, tables),
@@ -21,22 +21,22 @@ struct FourBitTables {
   Weight4bit weight;
 };
 
-// dense_source.h says what a source does. A thread loads spans of up to a chunk of one run, which
-// have one scale each. A few neighbouring threads share a run, and the next take the next run. The
-// first piece loads all spans, and each piece decodes one vector.
+// A loader as in dense_loader.h. A thread loads spans: contiguous codes, at most a chunk, with one
+// scale. A few adjacent threads share a row of the SharedTile, and the next take the next row.
+// Vector 0 loads all spans, and each store() dequantizes one vector.
 template <class T, OperandTile O>
-class FourBitSource {
-  static constexpr int kVectors = min(O.vectors(), kChunkElements / OperandTile::kVectorLength);
+class FourBitLoader {
+  static constexpr int kSpanVectors = min(O.vectors(), kChunkElements / OperandTile::kVectorLength);
 
  public:
-  static constexpr int kPieces = O.vectors();
+  static constexpr int kVectors = O.vectors();
 
-  WF_DEVICE FourBitSource(const OperandView& view, const Region<O>& region, const Seat& seat,
-                          const FourBitTables& tables)
+  WF_DEVICE FourBitLoader(const OperandView& view, const Region<O>& region,
+                          const ThreadCoords& thread, const FourBitTables& tables)
       : tables_(tables),
-        stride_(isa::opaque(static_cast<int>(Region<O>::run_stride(view) / kChunkElements))) {
+        stride_(isa::opaque(static_cast<int>(Region<O>::leading_dim(view) / kChunkElements))) {
     constexpr OperandTile kTile = O;
-    const Spot first = spot_of(seat.thread);
+    const MatrixCoords first = coords_of(thread.index);
     mask_ = region.mask_from(first);
     const int64_t index = view.index(first);
     chunk_ = static_cast<uint32_t>(index >> kChunkShift);
@@ -50,28 +50,28 @@ class FourBitSource {
   }
 
   template <bool Checked>
-  WF_DEVICE void fetch(int piece, int /*buffer*/, int step) {
-    if (piece > 0) return;
+  WF_DEVICE void load(int vector, int /*stage*/, int k_block) {
+    if (vector > 0) return;
     uint32_t chunks[kSpans];
     WF_UNROLL
     for (int span = 0; span < kSpans; ++span) {
-      const Spot further = spot_of(span * O.threads);
+      const MatrixCoords distance = coords_of(span * O.threads);
       const uint32_t chunk =
-          chunk_ + (O.mn_major ? further.depth * stride_ + further.line / kChunkElements
-                               : further.line * stride_ + further.depth / kChunkElements);
+          chunk_ + (O.mn_major ? distance.k * stride_ + distance.row / kChunkElements
+                               : distance.row * stride_ + distance.k / kChunkElements);
       const uint8_t* source = packed_ + uint64_t{chunk} * kChunkBytes;
-      inside_[span] = !Checked || mask_.takes(step * O.depth, further);
-      loaded_[span] = Checked ? isa::load_if<Words<kVectors>>(inside_[span], source)
-                              : isa::load<Words<kVectors>>(source);
+      inside_[span] = !Checked || mask_.contains(k_block * O.block_k, distance);
+      loaded_[span] = Checked ? isa::load_if<Words<kSpanVectors>>(inside_[span], source)
+                              : isa::load<Words<kSpanVectors>>(source);
       chunks[span] = inside_[span] ? chunk : 0;
     }
     GroupScales::load(loaded_scales_, tables_.weight, [&](int span) { return chunks[span]; });
   }
 
-  WF_DEVICE void deposit(int piece, int buffer) {
+  WF_DEVICE void store(int vector, int stage) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
-    if (piece == 0) {
+    if (vector == 0) {
       tables_.dequant.scales(scales_, loaded_scales_);
       WF_UNROLL
       for (int span = 0; span < kSpans; ++span) {
@@ -79,26 +79,28 @@ class FourBitSource {
         if (!inside_[span]) scales_[span] = 0.0F;
       }
     }
-    const int span = piece / kVectors;
-    const int vector = piece % kVectors;
+    const int span = vector / kSpanVectors;
+    const int word = vector % kSpanVectors;
     float values[OperandTile::kVectorLength];
     WF_UNROLL
     for (int i = 0; i < OperandTile::kVectorLength; ++i)
-      values[i] = tables_.dequant.value(words_[span][vector], i, scales_[span]);
-    const int distance = kTile.offset(spot_of(span * O.threads)) ^ 16 * vector;
-    isa::store_shared(buffer + kLayout.combine(offset_, distance), round_vector<T>(values));
+      values[i] = tables_.dequant.value(words_[span][word], i, scales_[span]);
+    const int distance = kTile.offset(coords_of(span * O.threads)) ^ 16 * word;
+    isa::store_shared(stage + kLayout.combine(offset_, distance), round_vector<T>(values));
   }
 
-  WF_DEVICE void advance() { chunk_ += O.mn_major ? stride_ * O.depth : O.depth / kChunkElements; }
+  WF_DEVICE void advance() {
+    chunk_ += O.mn_major ? stride_ * O.block_k : O.block_k / kChunkElements;
+  }
 
-  [[nodiscard]] WF_DEVICE Words<4> gather(const OperandView& view, Spot spot, int begin,
+  [[nodiscard]] WF_DEVICE Words<4> gather(const OperandView& view, MatrixCoords coords, int begin,
                                           int end) const {
     const int64_t stride = O.mn_major ? view.stack.row_stride : view.stack.column_stride;
     Words<4> vector = {};
     WF_NO_UNROLL
     for (int i = 0; i < OperandTile::kVectorLength; ++i) {
       const bool inside = i >= begin && i < end;
-      const int64_t index = inside ? view.index(spot) + i * stride : 0;
+      const int64_t index = inside ? view.index(coords) + i * stride : 0;
       const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.weight.packed + index / 2);
       const float scale = tables_.dequant.scale_of(tables_.weight, index);
       const float value = tables_.dequant.value(index % 2 == 0 ? byte >> 4 : byte, 1, scale);
@@ -108,26 +110,26 @@ class FourBitSource {
   }
 
  private:
-  static constexpr int kSpans = kPieces / kVectors;
+  static constexpr int kSpans = kVectors / kSpanVectors;
 
-  WF_DEVICE static Spot spot_of(unsigned index) {
+  WF_DEVICE static MatrixCoords coords_of(unsigned index) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
-    return kTile.spot_of(kLayout.place_down_runs(index * kVectors, min(kLayout.vectors, 8)));
+    return kTile.coords_of(kLayout.coords_down_rows(index * kSpanVectors, min(kLayout.vectors, 8)));
   }
 
   const FourBitTables& tables_;
   const uint8_t* packed_;
   uint32_t chunk_;
   uint32_t stride_;  // in chunks
-  FetchMask mask_;
+  LoadMask mask_;
   int offset_;
 
-  // The step that is on its way, and the one that is being decoded.
-  Words<kVectors> loaded_[kSpans] = {};
+  // The K block in flight, and the one being dequantized.
+  Words<kSpanVectors> loaded_[kSpans] = {};
   GroupScales::Stored loaded_scales_[kSpans] = {};
   bool inside_[kSpans] = {};
-  Words<kVectors> words_[kSpans] = {};
+  Words<kSpanVectors> words_[kSpans] = {};
   float scales_[kSpans] = {};
 };
 

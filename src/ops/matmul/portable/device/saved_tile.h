@@ -1,4 +1,4 @@
-// Keeps a tile's description in shared memory while its main loop needs every register.
+// Keeps a GemmTile in shared memory while the main loop needs every register.
 #pragma once
 
 #include "ops/matmul/common/device/tile.h"
@@ -6,32 +6,32 @@
 
 namespace wavefit::portable {
 
-class ParkedTile {
+class SavedTile {
  public:
   // The whole workgroup calls this, and passes a barrier before it calls get().
-  WF_DEVICE ParkedTile(const GemmTile& tile, int address) : address_(address) {
+  WF_DEVICE SavedTile(const GemmTile& tile, int address) : address_(address) {
     if (isa::opaque(isa::thread_x()) != 0) return;
-    isa::store_shared(address, Four{{tile.batch, tile.row, tile.column, tile.rows}});
-    isa::store_shared(address + 16, Four{{tile.columns, tile.k_begin, tile.k_end, tile.partial}});
+    isa::store_shared(address, Int4{{tile.batch, tile.row, tile.column, tile.rows}});
+    isa::store_shared(address + 16, Int4{{tile.columns, tile.k_begin, tile.k_end, tile.partial}});
     isa::store_shared(address + 32, tile.biased ? 1 : 0);
   }
 
   [[nodiscard]] WF_DEVICE GemmTile get() const {
-    const auto first = isa::load_shared<Four>(address_);
-    const auto second = isa::load_shared<Four>(address_ + 16);
+    const auto first = isa::load_shared<Int4>(address_);
+    const auto second = isa::load_shared<Int4>(address_ + 16);
     const bool biased = isa::load_shared<int>(address_ + 32) != 0;
     return {first[0],  first[1],  first[2],  first[3], second[0],
             second[1], second[2], second[3], biased};
   }
 
  private:
-  using Four = Vector<int, 4>;
-  static_assert(sizeof(GemmTile) == 36 && sizeof(GemmTile) <= kParkedTileBytes);
+  using Int4 = Vector<int, 4>;
+  static_assert(sizeof(GemmTile) == 36 && sizeof(GemmTile) <= kSavedTileBytes);
 
   int address_;
 };
 
-// The same tile, known to be the same in all of a wave.
+// Tells the compiler that the tile is uniform across the wave.
 WF_DEVICE GemmTile uniform(const GemmTile& tile) {
   const auto same = [](int field) { return isa::wave_uniform(field); };
   return {same(tile.batch), same(tile.row),     same(tile.column),
