@@ -1,4 +1,4 @@
-// The wrappers that only sm_90a has: transaction barriers, tensor copies and warpgroup MMA.
+// The instructions that only sm_90a has: transaction barriers, TMA and wgmma.
 #pragma once
 
 #include "arch/tensor_map.h"
@@ -12,7 +12,7 @@ WF_DEVICE void init_barrier(int barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// Makes this thread's shared-memory writes visible to the copy engine and the tensor cores.
+// Makes this thread's shared-memory writes visible to TMA and wgmma.
 WF_DEVICE void publish_to_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -38,7 +38,7 @@ WF_DEVICE void wait_for_phase(int barrier, int parity) {
       : "memory");
 }
 
-// The same question, without the wait.
+// Tests without waiting.
 WF_DEVICE bool phase_has_ended(int barrier, int parity) {
   int ended;
   asm volatile(
@@ -85,8 +85,7 @@ WF_DEVICE void arrive_after_copies(int barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-// Every thread of the cluster that has not ended passes this, after which all may use the barriers
-// that any has made.
+// Synchronises the cluster's running threads, and publishes the barriers that they initialised.
 WF_DEVICE void cluster_barrier() {
   asm volatile(
       "fence.mbarrier_init.release.cluster;\n"
@@ -98,14 +97,14 @@ WF_DEVICE void cluster_barrier() {
 WF_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
 WF_DEVICE int cluster_index() { return static_cast<int>(__clusterIdx().x); }
 
-// Where the cluster reaches this address of workgroup `rank`.
+// Maps a shared-memory address to workgroup `rank` of the cluster.
 WF_DEVICE int address_in(int rank, int address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
 
 // Stores to another workgroup, and counts the bytes at its barrier when they land.
-WF_DEVICE void send(int address, const Vector<int32_t, 4>& four, int barrier) {
+WF_DEVICE void store_async(int address, const Vector<int32_t, 4>& four, int barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(address),
@@ -113,8 +112,8 @@ WF_DEVICE void send(int address, const Vector<int32_t, 4>& four, int barrier) {
       : "memory");
 }
 
-// Cast to integers, accumulators would be copied after every wgmma, which must then be waited for.
-WF_DEVICE void send(int address, const Vector<float, 4>& four, int barrier) {
+// A float overload, because casting accumulators to integers would serialise wgmma.
+WF_DEVICE void store_async(int address, const Vector<float, 4>& four, int barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(address),
@@ -171,7 +170,7 @@ WF_DEVICE bool elected() {
 WF_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 WF_DEVICE bool all_agree(bool vote) { return __all_sync(~0U, vote) != 0; }
 WF_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
-WF_DEVICE int least_in_warp(int value) { return __reduce_min_sync(~0U, value); }
+WF_DEVICE int min_in_warp(int value) { return __reduce_min_sync(~0U, value); }
 
 // A whole warpgroup gives up registers, or waits for those that others give up.
 template <int Registers>
@@ -238,12 +237,12 @@ WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t split_scale) {
 
 // The same with a scale for each value of the pair.
 template <class T>
-WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t mosts, uint32_t rests) {
+WF_DEVICE uint32_t scale_pair(uint32_t pair, uint32_t highs, uint32_t lows) {
   uint32_t scaled;
 #define WF_SCALE(type)                                                                             \
   asm("{\n.reg .b32 small;\nmul.rn." type " small, %1, %3;\nfma.rn." type " %0, %1, %2, small;\n}" \
       : "=r"(scaled)                                                                               \
-      : "r"(pair), "r"(mosts), "r"(rests))
+      : "r"(pair), "r"(highs), "r"(lows))
   if constexpr (std::is_same_v<T, Bf16>) {
     WF_SCALE("bf16x2");
   } else {
@@ -288,29 +287,29 @@ struct TmaCoords {
 };
 
 // Starts a copy of a box. What lies outside the tensor is zero.
-WF_DEVICE void tma_load(int address, const TensorMap& map, TmaCoords corner, int barrier,
+WF_DEVICE void tma_load(int address, const TensorMap& map, TmaCoords coords, int barrier,
                         uint64_t policy = cache_policy(false)) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(address),
-      "l"(&map), "r"(corner.element), "r"(corner.row), "r"(corner.batch), "r"(barrier), "l"(policy)
+      "l"(&map), "r"(coords.element), "r"(coords.row), "r"(coords.batch), "r"(barrier), "l"(policy)
       : "memory");
 }
 
 // The same, to the same address and barrier in both workgroups of a cluster.
-WF_DEVICE void tma_load_multicast(int address, const TensorMap& map, TmaCoords corner, int barrier,
+WF_DEVICE void tma_load_multicast(int address, const TensorMap& map, TmaCoords coords, int barrier,
                                   uint64_t policy) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(address),
-      "l"(&map), "r"(corner.element), "r"(corner.row), "r"(corner.batch), "r"(barrier),
+      "l"(&map), "r"(coords.element), "r"(coords.row), "r"(coords.batch), "r"(barrier),
       "h"(uint16_t{3}), "l"(policy)
       : "memory");
 }
 
-WF_DEVICE void tma_prefetch(const TensorMap& map, TmaCoords corner) {
+WF_DEVICE void tma_prefetch(const TensorMap& map, TmaCoords coords) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-               "r"(corner.element), "r"(corner.row), "r"(corner.batch));
+               "r"(coords.element), "r"(coords.row), "r"(coords.batch));
 }
 
 // Drops any stale copy of a map that an earlier kernel wrote to global memory.
@@ -326,18 +325,18 @@ WF_DEVICE void prefetch_map(const TensorMap& map) {
 WF_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 WF_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-// Waits for every committed wgmma, and keeps the compiler from reading `sums` sooner.
+// Waits for every committed wgmma, and keeps the compiler from reading `acc` sooner.
 template <int Tiles>
-WF_DEVICE void wgmma_wait(Vector<float, 4> (&sums)[Tiles]) {
+WF_DEVICE void wgmma_wait(Vector<float, 4> (&acc)[Tiles]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   WF_UNROLL
-  for (auto& sum : sums) {
-    asm volatile("" : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3]));
+  for (auto& tile : acc) {
+    asm volatile("" : "+f"(tile[0]), "+f"(tile[1]), "+f"(tile[2]), "+f"(tile[3]));
   }
 }
 
-// Describes to wgmma what starts `offset` bytes into a box at `address`. Where the box's rows run
-// along the operand's lines, further boxes of 64 rows follow it.
+// The wgmma descriptor of what starts `offset` bytes into a box at `address`. In an MN-major
+// operand, further boxes of 64 rows follow it.
 WF_DEVICE uint64_t box_descriptor(int address, int offset = 0) {
   constexpr uint32_t kBoxStride = 64 * kBoxRowBytes / 16 << 16;
   constexpr uint64_t kEightRowStride = uint64_t{kBoxAlignment / 16} << 32;
@@ -346,27 +345,27 @@ WF_DEVICE uint64_t box_descriptor(int address, int offset = 0) {
          ((static_cast<uint32_t>(address) & 0x3FFFFU) / 16 + (kBoxStride + offset / 16));
 }
 
-// A descriptor that was made for an offset, now at `address` and `sixteens` of bytes further on.
-WF_DEVICE uint64_t moved_descriptor(uint64_t descriptor, int address, int num_n16_tiles) {
+// Moves a descriptor on by `address` bytes and `offset16` units of 16 bytes.
+WF_DEVICE uint64_t moved_descriptor(uint64_t descriptor, int address, int offset16) {
   return (descriptor & ~uint64_t{~0U}) |
          (static_cast<uint32_t>(descriptor) + (static_cast<uint32_t>(address) & 0x3FFFFU) / 16 +
-          num_n16_tiles);
+          offset16);
 }
 
-// Describes an unswizzled operand: blocks of 8 lines by 16 bytes, which follow each other along the
-// lines, and lie `depth_stride` bytes apart along the depth.
-WF_DEVICE uint64_t block_descriptor(int address, int depth_stride) {
+// Describes an unswizzled operand: blocks of 8 rows by 16 bytes, which are adjacent along M or N,
+// and `k_stride` bytes apart along K.
+WF_DEVICE uint64_t block_descriptor(int address, int k_stride) {
   constexpr uint64_t kBlockStride = uint64_t{128 / 16} << 32;
-  return kBlockStride | depth_stride / 16 << 16 | (static_cast<uint32_t>(address) & 0x3FFFFU) / 16;
+  return kBlockStride | k_stride / 16 << 16 | (static_cast<uint32_t>(address) & 0x3FFFFU) / 16;
 }
 
-// Starts sums[64, 8 * Tiles] = a[64, 16] x b[16, 8 * Tiles] (+ sums, if `accumulate`). Each warp
-// holds 16 rows of `a` and of `sums`, in the layout of mma_16x8x16.
+// Starts acc[64, 8 * Tiles] = a[64, 16] x b[16, 8 * Tiles] (+ acc, if `accumulate`). Each warp
+// holds 16 rows of `a` and of `acc`, in the layout of mma_16x8x16.
 template <class T, int Tiles>
-WF_DEVICE void wgmma(Vector<float, 4> (&sums)[Tiles], const Words<4>& a, uint64_t b,
+WF_DEVICE void wgmma(Vector<float, 4> (&acc)[Tiles], const Words<4>& a, uint64_t b,
                      bool accumulate) {
   // clang-format off
-#define WF_TILES_1(t) "+f"(sums[t][0]), "+f"(sums[t][1]), "+f"(sums[t][2]), "+f"(sums[t][3])
+#define WF_TILES_1(t) "+f"(acc[t][0]), "+f"(acc[t][1]), "+f"(acc[t][2]), "+f"(acc[t][3])
 #define WF_TILES_2(t) WF_TILES_1(t), WF_TILES_1((t) + 1)
 #define WF_TILES_4(t) WF_TILES_2(t), WF_TILES_2((t) + 2)
 #define WF_TILES_6(t) WF_TILES_4(t), WF_TILES_2((t) + 4)

@@ -3,11 +3,11 @@
 # wavefit_module(NAME FOLDER LIST HEADERS... [NEEDS feature]) compiles the macro WF_KERNELS_<NAME>
 # of FOLDER/LIST, whose classes are in FOLDER/device/HEADERS. cmake/Modules.cmake has the features.
 
-wavefit_module(hopper_dense matmul/hopper instances/dense.h main_loop.h boxed_left.h NEEDS wgmma)
-wavefit_module(hopper_realigned matmul/hopper instances/realigned.h main_loop.h realigned_left.h NEEDS wgmma)
-wavefit_module(hopper_4bit matmul/hopper instances/4bit.h main_loop.h four_bit_left.h NEEDS wgmma)
-wavefit_module(hopper_shifted matmul/hopper instances/shifted.h main_loop.h shifted_left.h NEEDS wgmma)
-wavefit_module(hopper_8bit matmul/hopper instances/8bit.h main_loop.h NEEDS wgmma)
+wavefit_module(hopper_dense matmul/hopper instances/dense.h kernel.h NEEDS wgmma)
+wavefit_module(hopper_realigned matmul/hopper instances/realigned.h kernel.h loader_realigned.h NEEDS wgmma)
+wavefit_module(hopper_4bit matmul/hopper instances/4bit.h kernel.h loader_4bit.h NEEDS wgmma)
+wavefit_module(hopper_shifted matmul/hopper instances/shifted.h kernel.h loader_shifted.h NEEDS wgmma)
+wavefit_module(hopper_8bit matmul/hopper instances/8bit.h kernel.h loader_scaled.h NEEDS wgmma)
 
 wavefit_module(gemm_portable_wide matmul/portable instances/wide.h kernel.h NEEDS wide_tiles)
 wavefit_module(gemm_portable_square matmul/portable instances/square.h kernel.h)
@@ -18,8 +18,8 @@ wavefit_module(gemm_scaled_rare matmul/portable instances/scaled_rare.h scaled/k
 wavefit_module(gemm_scaled_preloads matmul/portable instances/scaled_preloads.h scaled/kernel.h NEEDS preloads)
 
 wavefit_module(gemm4_wgmma matmul/gemm4 instances/wgmma.h wgmma.h NEEDS wgmma)
-wavefit_module(gemm4_phased matmul/gemm4 instances/phased.h wgmma.h phased_helpers.h NEEDS wgmma)
-wavefit_module(gemm4_mma matmul/gemm4 instances/mma.h mma.h join_splits.h NEEDS nvidia)
+wavefit_module(gemm4_phased matmul/gemm4 instances/unaligned.h wgmma.h unaligned_helpers.h NEEDS wgmma)
+wavefit_module(gemm4_mma matmul/gemm4 instances/mma.h mma.h reduce.h NEEDS nvidia)
 wavefit_module(gemm4_simt matmul/gemm4 instances/simt.h simt.h untransposed.h)
 wavefit_module(gemm4_simt_tall matmul/gemm4 instances/simt.h simt.h NEEDS nvidia)
 

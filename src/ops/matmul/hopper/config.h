@@ -1,4 +1,4 @@
-// The shape of the Hopper main loop, and its map of shared memory.
+// The Hopper kernel's tile sizes, pipeline stages and shared-memory map.
 #pragma once
 
 #include "arch/tensor_map.h"
@@ -8,30 +8,29 @@
 
 namespace wavefit {
 
-// A workgroup's tile is kRows of the left operand by a width of the right one. The width is chosen
-// at run time, tile by tile.
+// A tile is kBlockM rows of mma_a by `width` rows of mma_b, which are its columns. The width is
+// chosen at run time, tile by tile.
 struct HopperTile {
-  static constexpr int kRows = 128;
+  static constexpr int kBlockM = 128;
   static constexpr int kWide = 256;
-  static constexpr int kNarrow =
-      64;  // a kernel for no more has room for two workgroups on a compute unit
+  static constexpr int kNarrow = 64;  // leaves room for two workgroups on a compute unit
   static constexpr int kWidthStep = 16;
-  static constexpr int kDepth = kBoxRowBytes / 2;  // of one step of 16-bit elements
-  static constexpr int kConsumerWarps = kRows / 16;
+  static constexpr int kBlockK = kBoxRowBytes / 2;  // in 16-bit elements
+  static constexpr int kConsumerWarps = kBlockM / 16;
   static constexpr int kThreads = 32 * (kConsumerWarps + 4);
 
-  // Where lines are contiguous, a box has this many of them.
-  static constexpr int kBoxLines = kBoxRowBytes / 2;
+  // Rows in one TMA box of an MN-major operand.
+  static constexpr int kMnBoxRows = kBoxRowBytes / 2;
 };
 
-// How the left operand reaches the tensor cores.
-enum class LeftSource : uint8_t { kBoxes, kRealigned, kFourBit, kShifted };
+// How mma_a reaches the tensor cores.
+enum class LoaderKind : uint8_t { kTma, kRealigned, kFourBit, kShifted };
 
 // What tells one compiled kernel from another.
 struct HopperVariant {
   ElementType mma_a;
   ElementType mma_b;
-  LeftSource source;
+  LoaderKind loader;
   bool narrow;
   bool a_mn_major = false;
   bool b_mn_major = false;
@@ -40,9 +39,8 @@ struct HopperVariant {
   bool operator==(const HopperVariant&) const = default;
 };
 
-// The product of a step's two block scales varies with the activations' lines. These are the tile's
-// columns or its rows. In the second case each half of a tile lies in one block of the weight, or
-// may straddle two.
+// The activations' block scales vary along the tile's columns or its rows. In the second case each
+// half of a tile lies in one block of the weight, or may straddle two.
 enum class BlockScales : uint8_t { kNone, kByColumn, kByRow, kStraddling };
 
 // The widths for which a promoting kernel has a loop.
@@ -51,14 +49,14 @@ struct PromotedLoops {
   bool narrow;
   bool integers;
 
-  // A straddling tile that is any wider has no registers for all its products of scales.
+  // A wider straddling tile has too few registers for its scales.
   [[nodiscard]] WF_HOST_DEVICE constexpr int widest() const {
     if (narrow) return HopperTile::kNarrow;
     if (scales != BlockScales::kStraddling) return HopperTile::kWide;
     return integers ? 192 : 224;
   }
 
-  // A width with no loop takes the next one up, whose further sums are never stored.
+  // A width with no loop takes the next one up. The extra columns are never stored.
   [[nodiscard]] WF_HOST_DEVICE constexpr int width_for(int columns) const {
     // In the order of BlockScales.
     constexpr int kWide[][7] = {
@@ -71,9 +69,9 @@ struct PromotedLoops {
   }
 };
 
-// A step's scales that vary by row: a float for each row, with a consumer lane's two side by side,
-// and then one for each 16 columns.
-struct RowScaleSlot {
+// A K block's scales, where they vary by row: a float for each row, with a consumer lane's two side
+// by side, then one for each 16 columns.
+struct RowScaleStage {
   WF_HOST_DEVICE static constexpr int row(unsigned row) {
     return static_cast<int>(row / 16 * 64 + row % 8 * 8 + row / 8 % 2 * 4);
   }
@@ -81,63 +79,61 @@ struct RowScaleSlot {
     return static_cast<int>(thread / 4 * 8);
   }
   WF_HOST_DEVICE static constexpr int column(unsigned column) {
-    return static_cast<int>(4 * (HopperTile::kRows + column / HopperTile::kWidthStep));
+    return static_cast<int>(4 * (HopperTile::kBlockM + column / HopperTile::kWidthStep));
   }
 };
 
-// With the join in this one kind of kernel, ptxas would wait for each wgmma before the next.
-WF_HOST_DEVICE constexpr bool has_cluster_join(bool narrow, bool left_in_registers,
-                                               bool b_mn_major) {
-  return !(narrow && left_in_registers && b_mn_major);
+// With the cluster reduction in this one kind of kernel, ptxas would serialise wgmma.
+WF_HOST_DEVICE constexpr bool has_cluster_reduce(bool narrow, bool a_in_registers,
+                                                 bool b_mn_major) {
+  return !(narrow && a_in_registers && b_mn_major);
 }
 
-// Stored rows of 16-bit elements that lie this many apart start at the same place in a sector.
-inline constexpr int kPhases = 16;
+// Stored 16-bit rows this far apart have the same offset in a sector: one alignment class.
+inline constexpr int kAlignClasses = 16;
 
-// A slot of unaligned stored rows has a box for each phase. They run along the depth, or along the
-// lines.
-struct RealignedSlot {
+// A stage of an unaligned mma_a has one TMA box for each alignment class.
+struct RealignedStage {
   bool mn_major;
   bool narrow;
 
-  // Short boxes keep the copy engine waiting, but few kernels have room for longer ones.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int steps() const { return mn_major || narrow ? 1 : 2; }
+  // TMA is slow with short boxes, but few kernels have room for longer ones.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int k_blocks() const { return mn_major || narrow ? 1 : 2; }
 
-  // The elements by which a box starts early. Boxes all start in the same bank.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int head_start(int phase) const {
-    return mn_major ? phase % 8 / 2 * kPhases : 0;
+  // Boxes all start in the same bank, so each starts this many elements early.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int front_pad(int align_class) const {
+    return mn_major ? align_class % 8 / 2 * kAlignClasses : 0;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_rows() const {
-    return (mn_major ? HopperTile::kDepth : HopperTile::kRows) / kPhases;
+    return (mn_major ? HopperTile::kBlockK : HopperTile::kBlockM) / kAlignClasses;
   }
-  // A row is whole sectors, which the copy engine moves fastest, and so one more than it needs.
+  // TMA is fastest with whole sectors, so a row has one spare sector.
   [[nodiscard]] WF_HOST_DEVICE constexpr int pitch() const {
-    const int length = mn_major ? HopperTile::kRows : steps() * HopperTile::kDepth;
-    return 2 * (head_start(kPhases - 1) + length + kPhases);
+    const int length = mn_major ? HopperTile::kBlockM : k_blocks() * HopperTile::kBlockK;
+    return 2 * (front_pad(kAlignClasses - 1) + length + kAlignClasses);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_bytes() const { return box_rows() * pitch(); }
 };
 
-// A slot of a 4-bit weight is its packed bytes for several steps, then a scale for each chunk.
-struct FourBitSlot {
-  static constexpr int kSteps = 4;
-  static constexpr int kPackedBytes = HopperTile::kRows * kSteps * HopperTile::kDepth / 2;
+// A stage of a 4-bit weight: packed codes for several K blocks, then a scale for each chunk.
+struct FourBitStage {
+  static constexpr int kKBlocks = 4;
+  static constexpr int kPackedBytes = HopperTile::kBlockM * kKBlocks * HopperTile::kBlockK / 2;
   static constexpr int kBytes = kPackedBytes + kPackedBytes / 4;
 };
 
-// The same for stored rows that start at any nibble, and so touch one more chunk. They run along
-// the depth, or along the lines.
+// The same for stored rows that start at any nibble, and so touch one more chunk.
 template <bool MnMajor>
-struct ShiftedSlot {
-  static constexpr int kDepth = FourBitSlot::kSteps * HopperTile::kDepth;
-  static constexpr int kRows = MnMajor ? kDepth : HopperTile::kRows;
-  static constexpr int kChunks = (MnMajor ? HopperTile::kRows : kDepth) / kChunkElements;
+struct ShiftedStage {
+  static constexpr int kStageK = FourBitStage::kKBlocks * HopperTile::kBlockK;
+  static constexpr int kRows = MnMajor ? kStageK : HopperTile::kBlockM;
+  static constexpr int kChunks = (MnMajor ? HopperTile::kBlockM : kStageK) / kChunkElements;
   static constexpr int kPitch = (kChunks + 1) * kChunkBytes;
   static constexpr int kScalePitch = 4 * kRows + 16;
   static constexpr int kScales = kRows * kPitch;
   static constexpr int kBytes = round_up(kScales + (kChunks + 1) * kScalePitch, kBoxAlignment);
 
-  // From kScales. The scales that one lane needs for 32 of the depth lie together.
+  // Offset from kScales. The scales that a lane needs for 32 of K lie together.
   WF_HOST_DEVICE static constexpr int scale(unsigned row, int chunk) {
     constexpr unsigned kOctets = MnMajor ? 4 : 2;
     const unsigned place =
@@ -146,78 +142,73 @@ struct ShiftedSlot {
   }
 };
 
-// Such a slot's nibbles are counted in 32 bits.
-inline constexpr int kMostShiftedRow = 1 << 23;
+// Such a stage's nibbles are counted in 32 bits.
+inline constexpr int kMaxShiftedRow = 1 << 23;
 
-// A warp stages its rounded sums as the output has them. This keeps both ways round free of
-// conflicts, and repeats every 1024 bytes.
+// The swizzle of the epilogue's staging buffer. It avoids bank conflicts for both output layouts,
+// and repeats every 1024 bytes.
 WF_HOST_DEVICE constexpr int staged_chunk_offset(int offset) {
   return offset ^ (offset >> 3 & 0x70);
 }
 
-// Slots that a producer fills and the consumers empty, in turn.
-struct RingShape {
-  static constexpr int kMostSlots = 32;
-  static constexpr int kFitted = 0;  // each width of tile has a map of its own, with boxes to suit
+struct PipelineShape {
+  static constexpr int kMaxStages = 32;
+  static constexpr int kPerWidth = 0;  // each tile width has its own tensor map
 
-  int slots;
-  int slot_bytes;
-  int box_lines;           // or kFitted
+  int stages;
+  int stage_bytes;
+  int box_rows;            // or kPerWidth
   bool read_once = false;  // so L2 should keep other things instead
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int bytes() const { return slots * slot_bytes; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int bytes() const { return stages * stage_bytes; }
 };
 
 struct HopperShape {
-  LeftSource source;
-  int cluster;  // workgroups side by side along the rows, which share the right operand's copies
+  LoaderKind loader;
+  int cluster;  // workgroups along M, which multicast mma_b to each other
   bool narrow;
   BlockScales block_scales;
-  int step_shift;  // log2 of a step's depth
-  RingShape mma_a;
-  RingShape mma_b;
-  bool balances;        // groups' tiles are dealt by their cost, and not in turn
-  bool streams_out;     // the output would only push the operands out of L2
-  bool joins = false;   // a tile's parts are the workgroups of one cluster, which adds them itself
-  int early_steps = 0;  // of the left operand, fetched into L2 while the kernel before still runs
+  int k_shift;  // log2 of a K block's elements
+  PipelineShape mma_a;
+  PipelineShape mma_b;
+  bool balances;                // grouped tiles are assigned by cost, not in turn
+  bool streaming_stores;        // the output would only push the operands out of L2
+  bool cluster_reduce = false;  // a cluster holds a tile's splits, and reduces them
+  int pdl_k_blocks = 0;         // of mma_a, prefetched into L2 under PDL
 
-  static constexpr int kMostBalanced = 160;  // workers
-  static constexpr int kMostJoined = 8;      // the largest cluster that every card takes
-  static constexpr int kQueueSlots = 8;
-  static constexpr int kQueueSlotBytes = 192;
+  static constexpr int kMaxBalanced = 160;     // workers
+  static constexpr int kMaxClusterSplits = 8;  // the largest cluster that every card takes
+  static constexpr int kQueueStages = 8;
+  static constexpr int kQueueStageBytes = 192;
   static constexpr int kBlockScaleBytes = 4 * HopperTile::kWide;
   static constexpr int kStagingBytes = 2048;  // for each consumer warp
 
-  // Offsets. Nothing else may ever use a barrier's bytes: see WgmmaSharedMap.
-  static constexpr int kLeftBarriers = 0;
-  static constexpr int kRightBarriers = 16 * RingShape::kMostSlots;
-  static constexpr int kQueueBarriers = 2 * kRightBarriers;
-  static constexpr int kQueue = kQueueBarriers + 16 * kQueueSlots;
-  static constexpr int kJoinBarriers = kQueue + kQueueSlots * kQueueSlotBytes;
-  static constexpr int kLeftRing = 3 * kBoxAlignment;
-  static_assert(kJoinBarriers + 8 * HopperTile::kConsumerWarps <= kLeftRing);
+  // Offsets in shared memory. A barrier's bytes are never reused: see WgmmaSharedMap.
+  static constexpr int kBarriersA = 0;
+  static constexpr int kBarriersB = 16 * PipelineShape::kMaxStages;
+  static constexpr int kQueueBarriers = 2 * kBarriersB;
+  static constexpr int kQueue = kQueueBarriers + 16 * kQueueStages;
+  static constexpr int kReduceBarriers = kQueue + kQueueStages * kQueueStageBytes;
+  static constexpr int kSmemA = 3 * kBoxAlignment;
+  static_assert(kReduceBarriers + 8 * HopperTile::kConsumerWarps <= kSmemA);
 
-  // In a slot of the left operand, which they end.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int scales_in_slot() const {
-    return mma_a.slot_bytes - kBlockScaleBytes;
+  // Block scales end each stage of mma_a.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int scales_in_stage() const {
+    return mma_a.stage_bytes - kBlockScaleBytes;
   }
 
-  // What one warp sends when a cluster joins a tile.
-  WF_HOST_DEVICE static constexpr int joined_part_bytes(int columns) {
+  // What one warp sends in a cluster reduction.
+  WF_HOST_DEVICE static constexpr int warp_partial_bytes(int columns) {
     return 4 * 16 * round_up<unsigned>(columns, HopperTile::kWidthStep);
   }
 
-  // Tensor cores read past a short slot, so the rings are not last.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int right_ring() const {
-    return kLeftRing + mma_a.bytes();
-  }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int staging() const {
-    return right_ring() + mma_b.bytes();
-  }
+  // Tensor cores read past a short stage, so the stages are not last.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int smem_b() const { return kSmemA + mma_a.bytes(); }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int staging() const { return smem_b() + mma_b.bytes(); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
     return staging() + HopperTile::kConsumerWarps * kStagingBytes;
   }
-  [[nodiscard]] constexpr bool decodes() const { return source >= LeftSource::kFourBit; }
+  [[nodiscard]] constexpr bool decodes() const { return loader >= LoaderKind::kFourBit; }
   [[nodiscard]] constexpr int bytes() const {
     return decodes() ? tables() + PairTables::kBytes : tables();
   }

@@ -5,49 +5,47 @@
 
 #include <cmath>
 
-#include "ops/matmul/hopper/plan.h"
-
 namespace wavefit {
 namespace {
 
-struct SourceCosts {
-  double least_step;
-  double narrow_factor;  // on that, alone on a unit
+struct LoaderCosts {
+  double min_block;
+  double narrow_factor;  // on min_block, alone on a unit
   double shared_factor;  // with two workgroups on a unit
-  double step_per_column;
+  double block_per_column;
   double element_bytes;
   double fetch_factor;  // on its requests to L2
   double memory_factor;
 };
 
-// In the order of LeftSource.
-constexpr SourceCosts kSources[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
+// In the order of LoaderKind. Times are for one K block.
+constexpr LoaderCosts kLoaders[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
                                     {0.58, 1.0, 1.75, 0.0028, 2.0, 2.2, 1.13},
                                     {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
                                     {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0}};
-constexpr double kWarpStepPerColumn = 0.0046;
-constexpr double kRealignedLinesFactor = 1.25;  // on a wide tile's least step
-constexpr double kUnpairedLinesFactor = 1.1;    // in memory, since neighbours' boxes overlap
-constexpr double kPromotedStepPerColumn = 0.00273;
-constexpr double kLeastPromotedStep = 0.267;
+constexpr double kMmaSyncPerColumn = 0.0046;
+constexpr double kRealignedMnFactor = 1.25;  // on a wide tile's min_block
+constexpr double kUnpairedMnFactor = 1.1;    // in memory, since neighbours' boxes overlap
+constexpr double kPromotedPerColumn = 0.00273;
+constexpr double kMinPromotedBlock = 0.267;
 constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06, 1.11};  // in the order of BlockScales
-constexpr double kStepPerByte = 10.6e-6;                          // from L2, with every unit asking
+constexpr double kFetchPerByte = 10.6e-6;                         // from L2, with every unit asking
 constexpr double kCopyLatency = 1.28;
 constexpr double kTile = 1.22;
 constexpr double kStart = 2.0;
-constexpr double kEarlyStart = 1.4;  // saved where the next kernel has room beside this one
+constexpr double kPdlOverlap = 1.4;  // saved where the next kernel has room beside this one
 constexpr double kClusterStart = 0.3;
 constexpr double kStorePerColumn = 0.004;
 constexpr double kColumnMajorFactor = 1.5;
-constexpr double kJoin = 1.33;
-constexpr double kJoinPerByte = 0.49e-6;
-constexpr double kClusterJoinPerColumn = 0.0129;
-constexpr double kClusterJoinPerPart = 0.132;
+constexpr double kReduce = 1.33;
+constexpr double kReducePerByte = 0.49e-6;
+constexpr double kClusterReducePerColumn = 0.0129;
+constexpr double kClusterReducePerSplit = 0.132;
 constexpr double kLargeCluster = 0.7;  // of more than four
 constexpr double kMemoryFactor = 1.15;
-constexpr double kSecondRead = 0.25;   // of an operand that several workers read, from memory
-constexpr double kEarlyFetch = 0.972;  // on the time in memory
-constexpr double kEarlyFetchWhenFull = 0.916;  // with most units running two workgroups
+constexpr double kSecondRead = 0.25;    // of an operand that several workers read, from memory
+constexpr double kPdlPrefetch = 0.972;  // on the time in memory
+constexpr double kPdlPrefetchWhenFull = 0.916;  // with most units running two workgroups
 constexpr double kCopy = 2.0;
 
 // Two limits overlap, but not wholly.
@@ -61,18 +59,19 @@ class Estimate {
         schedule_(plan.schedule),
         shape_(plan.shape),
         arch_(arch),
-        source_(kSources[static_cast<int>(shape_.source)]),
+        loader_(kLoaders[static_cast<int>(shape_.loader)]),
         workgroups_(plan.main().grid.x),
         workers_(workgroups_ / shape_.cluster),
         per_unit_(ceil_div(workgroups_, arch.compute_units)),
-        busiest_(shape_.joins ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
-                              : per_unit_),
+        busiest_(shape_.cluster_reduce
+                     ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
+                     : per_unit_),
         width_(min(schedule_.tile_n, problem.n)) {}
 
   [[nodiscard]] double total() const {
     const int batches = problem_.mma_a.batches;
     const int used = problem_.ragged == Ragged::kN ? min(batches, problem_.n) : batches;
-    const double mma_a = source_.element_bytes * narrowing() * problem_.m * problem_.k * used;
+    const double mma_a = loader_.element_bytes * narrowing() * problem_.m * problem_.k * used;
     const double mma_b = 2.0 * narrowing() * problem_.n * problem_.k * problem_.mma_b.batches;
     const double out =
         2.0 * problem_.m * problem_.n * (problem_.ragged == Ragged::kN ? 1 : problem_.batches);
@@ -83,13 +82,13 @@ class Estimate {
     double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
                   kClusterStart * (shape_.cluster - 1) +
                   kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
-    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kEarlyStart;
+    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kPdlOverlap;
     if (plan_.has(Role::kFinish)) {
-      time += kJoin + kJoinPerByte * 4 * min(schedule_.tile_m, problem_.m) * width_ *
-                          schedule_.split_tiles * schedule_.splits;
+      time += kReduce + kReducePerByte * 4 * min(schedule_.tile_m, problem_.m) * width_ *
+                            schedule_.split_tiles * schedule_.splits;
     }
-    if (shape_.joins)
-      time += kClusterJoinPerColumn * width_ + kClusterJoinPerPart * schedule_.splits +
+    if (shape_.cluster_reduce)
+      time += kClusterReducePerColumn * width_ + kClusterReducePerSplit * schedule_.splits +
               (schedule_.splits > 4 ? kLargeCluster : 0.0);
     if (plan_.has(Role::kPrepareA)) time += kCopy + moving(2 * mma_a * batches / used);
     if (plan_.has(Role::kPrepareB)) time += kCopy + moving(2 * mma_b);
@@ -97,11 +96,11 @@ class Estimate {
   }
 
  private:
-  // A step of 8-bit operands is twice as deep, for the same bytes and time.
+  // An 8-bit K block has twice the elements, for the same bytes and time.
   [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
 
-  [[nodiscard]] bool realigns_lines() const {
-    return shape_.source == LeftSource::kRealigned && problem_.mma_a.mn_major();
+  [[nodiscard]] bool realigns_mn_major() const {
+    return shape_.loader == LoaderKind::kRealigned && problem_.mma_a.mn_major();
   }
 
   [[nodiscard]] double moving(double bytes) const {
@@ -110,60 +109,60 @@ class Estimate {
 
   [[nodiscard]] double dense_memory(double mma_a, double mma_b, double out) const {
     const double again = (schedule_.tiles_n > 1 ? mma_a : 0) + (schedule_.tiles_m > 1 ? mma_b : 0);
-    double time = moving(source_.memory_factor * (mma_a + mma_b + out) + kSecondRead * again);
-    if (realigns_lines() && shape_.cluster == 1) time *= kUnpairedLinesFactor;
-    if (shape_.early_steps == 0 || mma_a < mma_b) return time;
-    return time * (2 * workgroups_ > 3 * arch_.compute_units ? kEarlyFetchWhenFull : kEarlyFetch);
+    double time = moving(loader_.memory_factor * (mma_a + mma_b + out) + kSecondRead * again);
+    if (realigns_mn_major() && shape_.cluster == 1) time *= kUnpairedMnFactor;
+    if (shape_.pdl_k_blocks == 0 || mma_a < mma_b) return time;
+    return time * (2 * workgroups_ > 3 * arch_.compute_units ? kPdlPrefetchWhenFull : kPdlPrefetch);
   }
 
-  [[nodiscard]] double tile(int columns, double depth) const {
-    const int rows = min(problem_.m, HopperTile::kRows);
-    double multiply = source_.step_per_column * round_up(columns, HopperTile::kWidthStep) *
+  [[nodiscard]] double tile(int columns, double k) const {
+    const int rows = min(problem_.m, HopperTile::kBlockM);
+    double multiply = loader_.block_per_column * round_up(columns, HopperTile::kWidthStep) *
                       (rows > 64 ? 1.0 : 0.5);
-    double least = source_.least_step;
-    if (shape_.narrow && shape_.source != LeftSource::kBoxes)
-      multiply = kWarpStepPerColumn * round_up(columns, 8);
+    double least = loader_.min_block;
+    if (shape_.narrow && shape_.loader != LoaderKind::kTma)
+      multiply = kMmaSyncPerColumn * round_up(columns, 8);
     if (promotes(problem_)) {
       const double factor = kBlockScaleFactors[static_cast<int>(shape_.block_scales)];
-      multiply = factor * kPromotedStepPerColumn *
+      multiply = factor * kPromotedPerColumn *
                  promoted_loops(problem_, shape_.block_scales, shape_.narrow).width_for(columns);
-      least = factor * kLeastPromotedStep;
+      least = factor * kMinPromotedBlock;
     }
-    if (realigns_lines() && !shape_.narrow) least *= kRealignedLinesFactor;
-    // Two workgroups of a narrow kernel may land on one unit, unless the kernel before it is
-    // ending.
-    const bool crowds = shape_.narrow && shape_.early_steps == 0 && !problem_.is_grouped();
+    if (realigns_mn_major() && !shape_.narrow) least *= kRealignedMnFactor;
+    // Two workgroups of a narrow kernel may land on one unit, unless it starts under PDL.
+    const bool crowds = shape_.narrow && shape_.pdl_k_blocks == 0 && !problem_.is_grouped();
     const int sharing = crowds ? 2 : busiest_;
     multiply *= sharing;
-    if (shape_.narrow) least *= busiest_ > 1 ? source_.shared_factor : source_.narrow_factor;
-    // Where lines are contiguous, a box takes its whole time however few of them there are.
+    if (shape_.narrow) least *= busiest_ > 1 ? loader_.shared_factor : loader_.narrow_factor;
+    // An MN-major box takes its whole time however few of its rows exist.
     const int copied =
-        problem_.mma_b.mn_major() ? round_up(columns, HopperTile::kBoxLines) : columns;
-    const double bytes = HopperTile::kDepth * (rows * source_.element_bytes * source_.fetch_factor +
-                                               2.0 * copied / shape_.cluster);
-    const double fetch = kStepPerByte * bytes * sharing * min(workgroups_, arch_.compute_units) /
+        problem_.mma_b.mn_major() ? round_up(columns, HopperTile::kMnBoxRows) : columns;
+    const double bytes =
+        HopperTile::kBlockK *
+        (rows * loader_.element_bytes * loader_.fetch_factor + 2.0 * copied / shape_.cluster);
+    const double fetch = kFetchPerByte * bytes * sharing * min(workgroups_, arch_.compute_units) /
                          arch_.compute_units;
-    const bool holds_a_slot = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
-    const int slots =
-        min(shape_.mma_a.slots * left_slot_steps(problem_, shape_), shape_.mma_b.slots);
-    const double latency = kCopyLatency / (slots - (holds_a_slot ? 1 : 0));
+    const bool holds_a_stage = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
+    const int stages =
+        min(shape_.mma_a.stages * a_stage_k_blocks(problem_, shape_), shape_.mma_b.stages);
+    const double latency = kCopyLatency / (stages - (holds_a_stage ? 1 : 0));
     return kTile + max(overlapped(overlapped(multiply, least), fetch), latency) *
-                       std::ceil(depth * narrowing() / HopperTile::kDepth);
+                       std::ceil(k * narrowing() / HopperTile::kBlockK);
   }
 
   [[nodiscard]] double dense_loop() const {
     const int edge = problem_.n - (schedule_.tiles_n - 1) * schedule_.tile_n;
-    // The narrow tiles come last, unless a band mixes them with others.
+    // The narrow tiles come last, unless a raster group mixes them with others.
     const bool edge_is_last =
         problem_.batches == 1 && (schedule_.tiles_n - 1) % schedule_.raster_group == 0;
-    const auto last = [&](int tiles, double depth) {
-      return tile(edge_is_last && tiles <= schedule_.tiles_m ? edge : width_, depth);
+    const auto last = [&](int tiles, double k) {
+      return tile(edge_is_last && tiles <= schedule_.tiles_m ? edge : width_, k);
     };
     const int rounds = schedule_.whole_tiles / workers_;
     const int left_over = schedule_.whole_tiles % workers_;
     double time =
         rounds * tile(width_, problem_.k) + (left_over > 0 ? last(left_over, problem_.k) : 0.0);
-    // A long product runs at the card's power limit, so idle units give about half their time back.
+    // A long GEMM runs at the card's power limit, so idle units give about half their time back.
     if (rounds >= 4) {
       const double room = static_cast<double>(ceil_div(schedule_.whole_tiles, workers_)) *
                           arch_.compute_units * per_unit_;
@@ -178,14 +177,14 @@ class Estimate {
     constexpr double kSpread[] = {0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.2, 4.0};
     const double groups = problem_.batches;
     const double rows = problem_.list ? static_cast<double>(problem_.list->m) / groups : problem_.m;
-    const double depth = problem_.ragged == Ragged::kK ? problem_.k / groups : problem_.k;
+    const double k = problem_.ragged == Ragged::kK ? problem_.k / groups : problem_.k;
     double work = 0;
     double longest = 0;
     for (const double factor : kSpread) {
       double columns = problem_.list ? static_cast<double>(problem_.list->n) / groups : problem_.n;
       if (problem_.ragged == Ragged::kN) columns = min(columns * factor / groups, columns);
       const double across = std::ceil(columns / schedule_.tile_n);
-      longest = tile(static_cast<int>(std::ceil(columns / across)), depth);
+      longest = tile(static_cast<int>(std::ceil(columns / across)), k);
       work += longest * across * min(columns, 1.0) * std::ceil(rows / schedule_.tile_m) * groups /
               std::size(kSpread);
     }
@@ -197,7 +196,7 @@ class Estimate {
   const GemmSchedule& schedule_;
   const HopperShape& shape_;
   const Arch& arch_;
-  const SourceCosts& source_;
+  const LoaderCosts& loader_;
   int workgroups_;
   int workers_;
   int per_unit_;

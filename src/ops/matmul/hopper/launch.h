@@ -1,4 +1,4 @@
-// Launches the Hopper main loop, with the tensor maps that it reads its operands through.
+// Builds the Hopper kernel's tensor maps, and launches it.
 #pragma once
 
 #include "backends/gpu.h"
@@ -7,7 +7,7 @@
 
 namespace wavefit {
 
-// `problem` and the products are as the loop sees them. A list's maps go to `workspace`.
+// `problem` and the matmuls are after swap_ab. A list's maps go to `workspace`.
 void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                         const HopperShape& shape, const GemmParams& params,
                         std::span<const Matmul> list, void* workspace,

@@ -1,4 +1,4 @@
-// What the host passes to the Hopper main loop.
+// The Hopper kernel's arguments.
 #pragma once
 
 #include "ops/matmul/common/params.h"
@@ -16,11 +16,11 @@ struct HopperParams : GemmParams {
   float scale_factor;              // undoes the stretch that a 4-bit codebook was given
   const OperandMaps* listed_maps;  // on the device, for each entry of a list
   OperandMaps maps;
-  TensorMap fitted_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of the right operand
+  TensorMap width_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of mma_b
 };
 
 struct RealignedParams : HopperParams {
-  TensorMap phase_maps[kPhases];  // of the left operand
+  TensorMap class_maps[kAlignClasses];  // of mma_a, one for each alignment class
 };
 
 }  // namespace wavefit

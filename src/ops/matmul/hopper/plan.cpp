@@ -15,7 +15,7 @@ namespace wavefit {
 namespace {
 
 struct Choice {
-  LeftSource source;
+  LoaderKind loader;
   int width;
   int cluster;
   int per_unit;  // workgroups on a compute unit
@@ -30,26 +30,25 @@ BlockScales block_scales_of(const GemmProblem& problem, int width) {
   return within_blocks ? BlockScales::kByRow : BlockScales::kStraddling;
 }
 
-// The copy engine cannot start a box at any element of a contiguous axis, so that may not be
-// ragged.
-bool can_run(const GemmProblem& problem, LeftSource source) {
+// TMA cannot start a box at any element of a contiguous axis, so that axis may not be ragged.
+bool can_run(const GemmProblem& problem, LoaderKind loader) {
   if (problem.ragged == Ragged::kM) return false;
   if (problem.mma_b.preshuffled && !problem.is_8_bit()) return false;
-  if (problem.is_8_bit()) return source == LeftSource::kBoxes;
+  if (problem.is_8_bit()) return loader == LoaderKind::kTma;
   if (problem.ragged == Ragged::kN && problem.mma_b.mn_major()) return false;
   if (problem.ragged == Ragged::kK)
-    return source == LeftSource::kBoxes && problem.mma_a.mn_major() && problem.mma_b.mn_major();
+    return loader == LoaderKind::kTma && problem.mma_a.mn_major() && problem.mma_b.mn_major();
   if (problem.is_4_bit())
-    return source == (problem.mma_a.aligned ? LeftSource::kFourBit : LeftSource::kShifted) &&
+    return loader == (problem.mma_a.aligned ? LoaderKind::kFourBit : LoaderKind::kShifted) &&
            !problem.mma_b.mn_major();
-  if (source == LeftSource::kRealigned)
+  if (loader == LoaderKind::kRealigned)
     return !problem.mma_a.aligned && problem.mma_a.major != Major::kNeither &&
            !problem.mma_a.far_batches &&
-           (problem.mma_a.mn_major() ? problem.k : problem.m) >= kPhases;
-  return source == LeftSource::kBoxes;
+           (problem.mma_a.mn_major() ? problem.k : problem.m) >= kAlignClasses;
+  return loader == LoaderKind::kTma;
 }
 
-// The copy engine checks bounds at no cost, so forcing checks means the other loop.
+// TMA checks bounds at no cost, so forcing checks means the portable loop.
 bool is_for_hopper(const GemmProblem& problem, const Arch& arch) {
   return arch.has_wgmma && problem.k > 0 &&
          !(problem.options.always_check && portable_loop_takes(problem));
@@ -65,38 +64,42 @@ constexpr Instance<HopperVariant> kInstances[] = {
     // clang-format on
 };
 
-const char* kernel_of(const GemmProblem& problem, LeftSource source, bool narrow) {
+const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow) {
   return kernel_for(
-      kInstances, {problem.mma_a.type, problem.mma_b.type, source, narrow, problem.mma_a.mn_major(),
+      kInstances, {problem.mma_a.type, problem.mma_b.type, loader, narrow, problem.mma_a.mn_major(),
                    problem.mma_b.mn_major(), promotes(problem)});
 }
 
-RingShape ring_of_boxes(int lines, int box_lines) {
-  return {2, round_up(round_up(lines, box_lines) * kBoxRowBytes, kBoxAlignment), box_lines};
+PipelineShape tma_pipeline(int rows, int box_rows) {
+  return {2, round_up(round_up(rows, box_rows) * kBoxRowBytes, kBoxAlignment), box_rows};
 }
 
-// Rows past a tensor's end are slow to copy, so a box holds no more lines than there are.
-RingShape left_ring(const GemmProblem& problem, const Choice& choice) {
-  const LeftSource source = choice.source;
-  if (source == LeftSource::kRealigned)
-    return {3, kPhases * RealignedSlot{problem.mma_a.mn_major(), choice.narrow}.box_bytes(), 0};
-  if (source == LeftSource::kFourBit) return {2, FourBitSlot::kBytes, 0};
-  if (source == LeftSource::kShifted)
-    return {2, problem.mma_a.mn_major() ? ShiftedSlot<true>::kBytes : ShiftedSlot<false>::kBytes,
+// Rows past a tensor's end are slow to copy, so a box has no more rows than the tensor.
+PipelineShape a_pipeline(const GemmProblem& problem, const Choice& choice) {
+  const LoaderKind loader = choice.loader;
+  if (loader == LoaderKind::kRealigned)
+    return {3, kAlignClasses * RealignedStage{problem.mma_a.mn_major(), choice.narrow}.box_bytes(),
             0};
-  const int lines =
-      problem.mma_a.preshuffled ? HopperTile::kRows : min(problem.m, HopperTile::kRows);
-  RingShape ring = ring_of_boxes(lines, problem.mma_a.mn_major() ? HopperTile::kBoxLines : lines);
-  if (problem.scale_kind == ScaleKind::kBlocks) ring.slot_bytes += HopperShape::kBlockScaleBytes;
-  return ring;
+  if (loader == LoaderKind::kFourBit) return {2, FourBitStage::kBytes, 0};
+  if (loader == LoaderKind::kShifted)
+    return {2, problem.mma_a.mn_major() ? ShiftedStage<true>::kBytes : ShiftedStage<false>::kBytes,
+            0};
+  const int rows =
+      problem.mma_a.preshuffled ? HopperTile::kBlockM : min(problem.m, HopperTile::kBlockM);
+  PipelineShape pipeline =
+      tma_pipeline(rows, problem.mma_a.mn_major() ? HopperTile::kMnBoxRows : rows);
+  if (problem.scale_kind == ScaleKind::kBlocks)
+    pipeline.stage_bytes += HopperShape::kBlockScaleBytes;
+  return pipeline;
 }
 
-RingShape right_ring(const GemmProblem& problem, const Choice& choice) {
-  const int lines = min(problem.n, choice.width);
-  if (problem.mma_b.mn_major()) return ring_of_boxes(lines, HopperTile::kBoxLines);
-  if (problem.mma_b.preshuffled) return ring_of_boxes(choice.width, choice.width);
-  if (problem.ragged == Ragged::kN) return {2, choice.width * kBoxRowBytes, RingShape::kFitted};
-  return ring_of_boxes(lines, choice.cluster > 1 ? choice.width / choice.cluster : lines);
+PipelineShape b_pipeline(const GemmProblem& problem, const Choice& choice) {
+  const int rows = min(problem.n, choice.width);
+  if (problem.mma_b.mn_major()) return tma_pipeline(rows, HopperTile::kMnBoxRows);
+  if (problem.mma_b.preshuffled) return tma_pipeline(choice.width, choice.width);
+  if (problem.ragged == Ragged::kN)
+    return {2, choice.width * kBoxRowBytes, PipelineShape::kPerWidth};
+  return tma_pipeline(rows, choice.cluster > 1 ? choice.width / choice.cluster : rows);
 }
 
 // The driver keeps 1 KB for each workgroup.
@@ -104,19 +107,19 @@ int room_for(const HopperShape& shape, const Arch& arch) {
   return shape.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
 }
 
-// Each slot in turn goes to the ring that holds fewer steps, for as long as one fits.
+// Adds stages while they fit, each to the pipeline that holds fewer K blocks.
 HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
                       const GemmSchedule& schedule, const Arch& arch) {
   HopperShape shape = {
-      .source = choice.source,
+      .loader = choice.loader,
       .cluster = choice.cluster,
       .narrow = choice.narrow,
       .block_scales = block_scales_of(problem, choice.width),
-      .step_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.mma_b.type)),
-      .mma_a = left_ring(problem, choice),
-      .mma_b = right_ring(problem, choice),
+      .k_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.mma_b.type)),
+      .mma_a = a_pipeline(problem, choice),
+      .mma_b = b_pipeline(problem, choice),
       .balances = false,
-      .streams_out = problem.is_grouped()};
+      .streaming_stores = problem.is_grouped()};
   if (!problem.is_grouped() && problem.batches == 1) {
     shape.mma_a.read_once = schedule.tiles_n == 1 && schedule.tiles_m > 1;
     shape.mma_b.read_once = schedule.tiles_m == 1 && schedule.tiles_n > 1;
@@ -124,49 +127,52 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
   // With so few tokens, nearly every group is one tile across.
   if (problem.ragged == Ragged::kN && choice.narrow)
     shape.mma_a.read_once = problem.n <= 8 * problem.batches;
-  // Shifting a slot takes about as long as multiplying half of it.
-  const int slot_steps =
-      left_slot_steps(problem, shape) / (choice.source == LeftSource::kShifted ? 2 : 1);
+  // Shifting a stage takes about as long as multiplying half of it.
+  const int stage_k_blocks =
+      a_stage_k_blocks(problem, shape) / (choice.loader == LoaderKind::kShifted ? 2 : 1);
   const int room = room_for(shape, arch);
-  const auto grow = [&](RingShape& ring) {
-    const bool fits = ring.slots < RingShape::kMostSlots && shape.bytes() + ring.slot_bytes <= room;
-    if (fits) ++ring.slots;
+  const auto grow = [&](PipelineShape& pipeline) {
+    const bool fits =
+        pipeline.stages < PipelineShape::kMaxStages && shape.bytes() + pipeline.stage_bytes <= room;
+    if (fits) ++pipeline.stages;
     return fits;
   };
-  while (shape.mma_a.slots * slot_steps < shape.mma_b.slots
+  while (shape.mma_a.stages * stage_k_blocks < shape.mma_b.stages
              ? grow(shape.mma_a) || grow(shape.mma_b)
              : grow(shape.mma_b) || grow(shape.mma_a)) {
   }
   return shape;
 }
 
-// As few workers as take no more rounds, so that all end together.
-int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int most) {
+// The fewest workers that need no more waves, so that all end together.
+int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int max_workers) {
   if (problem.is_grouped())
-    return static_cast<int>(min(problem.most_tiles(schedule.tile_m, schedule.tile_n), most));
-  if (schedule.whole_tiles > 0 && schedule.splits > 1) return most;
-  return ceil_div(schedule.work_tiles(), ceil_div(schedule.work_tiles(), most));
+    return static_cast<int>(min(problem.most_tiles(schedule.tile_m, schedule.tile_n), max_workers));
+  if (schedule.whole_tiles > 0 && schedule.splits > 1) return max_workers;
+  return ceil_div(schedule.work_tiles(), ceil_div(schedule.work_tiles(), max_workers));
 }
 
-// Every part needs a workgroup of its own, and room in its rings.
-bool can_join(const GemmProblem& problem, const HopperPlan& plan, int per_unit, const Arch& arch) {
+// Each split needs its own workgroup, and the partials must fit in the stages.
+bool can_cluster_reduce(const GemmProblem& problem, const HopperPlan& plan, int per_unit,
+                        const Arch& arch) {
   const GemmSchedule& schedule = plan.schedule;
   const HopperShape& shape = plan.shape;
-  const int part_bytes = ceil_div(HopperTile::kConsumerWarps, schedule.splits) *
-                         (schedule.splits - 1) * HopperShape::joined_part_bytes(schedule.tile_n);
-  return has_cluster_join(shape.narrow, shape.source != LeftSource::kBoxes,
-                          problem.mma_b.mn_major()) &&
+  const int partial_bytes = ceil_div(HopperTile::kConsumerWarps, schedule.splits) *
+                            (schedule.splits - 1) *
+                            HopperShape::warp_partial_bytes(schedule.tile_n);
+  return has_cluster_reduce(shape.narrow, shape.loader != LoaderKind::kTma,
+                            problem.mma_b.mn_major()) &&
          shape.cluster == 1 && schedule.whole_tiles == 0 &&
-         schedule.splits <= HopperShape::kMostJoined &&
+         schedule.splits <= HopperShape::kMaxClusterSplits &&
          schedule.work_tiles() <= per_unit * units_for_clusters(schedule.splits, arch) &&
-         part_bytes <= shape.mma_a.bytes() + shape.mma_b.bytes();
+         partial_bytes <= shape.mma_a.bytes() + shape.mma_b.bytes();
 }
 
-// Only a narrow kernel has room to start beside the one before it. More steps than memory can bring
-// between the two would only hold up the earlier one.
-int early_steps_of(const GemmProblem& problem, const HopperPlan& plan) {
+// Only a narrow kernel has room to start beside the previous one. Prefetching more than memory can
+// bring in the gap would only slow that kernel.
+int pdl_k_blocks_of(const GemmProblem& problem, const HopperPlan& plan) {
   const HopperShape& shape = plan.shape;
-  const bool fetches = shape.narrow && shape.source == LeftSource::kBoxes &&
+  const bool fetches = shape.narrow && shape.loader == LoaderKind::kTma &&
                        !problem.mma_a.mn_major() && !problem.is_grouped() &&
                        !plan.has(Role::kFinish) && !plan.has(Role::kPrepareA) &&
                        plan.schedule.work_tiles() * shape.cluster <= plan.main().grid.x;
@@ -178,32 +184,32 @@ class Search {
   Search(const Arch& arch, Chooser& chooser, HopperPlan& best)
       : arch_(arch), chooser_(chooser), best_(best) {}
 
-  // `problem` is as the loop would see it.
+  // `problem` is after swap_ab.
   void consider(const GemmProblem& problem, bool swap_ab) {
     const int widest = min(round_up(problem.n, HopperTile::kWidthStep), HopperTile::kWide);
-    for (const LeftSource source :
-         {LeftSource::kBoxes, LeftSource::kRealigned, LeftSource::kFourBit, LeftSource::kShifted}) {
-      if (!can_run(problem, source)) continue;
-      kernels_ = {kernel_of(problem, source, false), kernel_of(problem, source, true)};
+    for (const LoaderKind loader :
+         {LoaderKind::kTma, LoaderKind::kRealigned, LoaderKind::kFourBit, LoaderKind::kShifted}) {
+      if (!can_run(problem, loader)) continue;
+      kernels_ = {kernel_of(problem, loader, false), kernel_of(problem, loader, true)};
       for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
         // One group is often many times the mean, and each further tile of it reads its weight
         // again.
         if (problem.ragged == Ragged::kN && width < min(widest, 32)) break;
-        // A group's tiles fit themselves to it, so only the rings depend on the width.
+        // A group's tiles adapt to its size, so only the stages depend on the width.
         if (problem.ragged == Ragged::kN && width != widest &&
             !std::has_single_bit(static_cast<unsigned>(width)))
           continue;
         const BlockScales scales = block_scales_of(problem, width);
         if (width > promoted_loops(problem, scales, false).widest()) continue;
-        for (int cluster = problem.m > HopperTile::kRows ? 2 : 1; cluster > 0; --cluster) {
-          consider_splits(problem, swap_ab, {source, width, cluster, 1, false});
+        for (int cluster = problem.m > HopperTile::kBlockM ? 2 : 1; cluster > 0; --cluster) {
+          consider_splits(problem, swap_ab, {loader, width, cluster, 1, false});
           if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling) continue;
-          // That kernel scales sums where the wide one scales weights, so their last bits differ.
-          if (source == LeftSource::kFourBit && !problem.mma_a.mn_major() &&
+          // The narrow kernel scales accumulators, not weights, so its last bits differ.
+          if (loader == LoaderKind::kFourBit && !problem.mma_a.mn_major() &&
               problem.options.batch_invariant)
             continue;
           for (const int per_unit : {1, 2})
-            consider_splits(problem, swap_ab, {source, width, cluster, per_unit, true});
+            consider_splits(problem, swap_ab, {loader, width, cluster, per_unit, true});
         }
       }
     }
@@ -211,15 +217,15 @@ class Search {
 
  private:
   void consider_splits(const GemmProblem& problem, bool swap_ab, const Choice& choice) {
-    constexpr int kBandColumns = 2048;  // about as wide as a wave of tiles is then tall
-    constexpr int kMinKPerSplit = FourBitSlot::kSteps * HopperTile::kDepth;
+    constexpr int kRasterColumns = 2048;  // about as wide as a wave of tiles is then tall
+    constexpr int kMinKPerSplit = FourBitStage::kKBlocks * HopperTile::kBlockK;
     const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
-    const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kRows, choice.width);
+    const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kBlockM, choice.width);
     if (tiles > kMaxExtent || workers == 0) return;
     HopperPlan plan;
     plan.swap_ab = swap_ab;
-    plan.schedule = whole_tiles(problem, choice.cluster * HopperTile::kRows, choice.width);
-    plan.schedule.raster_group = kBandColumns / choice.width;
+    plan.schedule = whole_tiles(problem, choice.cluster * HopperTile::kBlockM, choice.width);
+    plan.schedule.raster_group = kRasterColumns / choice.width;
     plan.schedule.granule = HopperTile::kWidthStep;
     plan.shape = shape_for(problem, choice, plan.schedule, arch_);
     if (plan.shape.bytes() > room_for(plan.shape, arch_)) return;
@@ -227,51 +233,52 @@ class Search {
 
     const auto last_wave = static_cast<int>(tiles % workers);
     if (problem.is_grouped() || problem.options.batch_invariant || last_wave == 0) return;
-    const auto most_parts =
+    const auto max_partials =
         static_cast<int>(min(kMostPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
-    for (int splits = 2; splits <= min(problem.k / kMinKPerSplit, most_parts / last_wave);
+    for (int splits = 2; splits <= min(problem.k / kMinKPerSplit, max_partials / last_wave);
          ++splits) {
       HopperPlan split = plan;
       split_last_tiles(split.schedule, last_wave, splits, problem.k,
-                       problem.is_4_bit() ? kMinKPerSplit : 1 << plan.shape.step_shift);
+                       problem.is_4_bit() ? kMinKPerSplit : 1 << plan.shape.k_shift);
       if (split.schedule.splits != splits) continue;
       offer(problem, split, workers);
-      split.shape.joins = true;
-      if (can_join(problem, split, choice.per_unit, arch_)) offer(problem, split, workers);
+      split.shape.cluster_reduce = true;
+      if (can_cluster_reduce(problem, split, choice.per_unit, arch_))
+        offer(problem, split, workers);
     }
   }
 
-  void offer(const GemmProblem& problem, HopperPlan plan, int most_workers) {
+  void offer(const GemmProblem& problem, HopperPlan plan, int max_workers) {
     HopperShape& shape = plan.shape;
     const GemmSchedule& schedule = plan.schedule;
     const Launch launch = {kernels_[shape.narrow ? 1 : 0],
-                           {workers_for(problem, schedule, most_workers) * shape.cluster},
+                           {workers_for(problem, schedule, max_workers) * shape.cluster},
                            {HopperTile::kThreads},
                            shape.bytes(),
-                           shape.joins ? schedule.splits : shape.cluster};
+                           shape.cluster_reduce ? schedule.splits : shape.cluster};
     // A second workgroup on each unit that the problem has no work for would repeat a candidate.
     const int per_unit = ceil_div(launch.grid.x, arch_.compute_units);
-    if (per_unit == 1 && most_workers * shape.cluster > arch_.compute_units) return;
+    if (per_unit == 1 && max_workers * shape.cluster > arch_.compute_units) return;
     plan.add(Role::kMain, launch);
-    if (!shape.joins) add_reduction(plan);
-    add_copies(plan, problem, shape.source == LeftSource::kBoxes && !problem.mma_a.aligned,
+    if (!shape.cluster_reduce) add_reduction(plan);
+    add_copies(plan, problem, shape.loader == LoaderKind::kTma && !problem.mma_a.aligned,
                !problem.mma_b.aligned);
     // One more map leaves room to align the rest.
     if (problem.list) plan.reserve(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
-    shape.early_steps = early_steps_of(problem, plan);
+    shape.pdl_k_blocks = pdl_k_blocks_of(problem, plan);
     const double time = hopper_microseconds(problem, plan, arch_);
-    // Tiles of one depth are alike enough, and dealing takes most of a microsecond for each group.
+    // Tiles of equal K cost about the same, and balancing takes nearly a microsecond a group.
     shape.balances = (problem.ragged == Ragged::kK || problem.list) && time > problem.batches &&
-                     launch.grid.x <= HopperShape::kMostBalanced;
+                     launch.grid.x <= HopperShape::kMaxBalanced;
     const CallerTile tile = caller_tile(problem, plan.swap_ab, schedule.tile_m, schedule.tile_n);
     if (chooser_.prefers(launch.kernel,
                          {{"tile_m", tile.m},
                           {"tile_n", tile.n},
-                          {"tile_k", 1 << shape.step_shift},
+                          {"tile_k", 1 << shape.k_shift},
                           {"swapped", tile.swap_ab},
                           {"splits", schedule.splits},
                           {"per_unit", per_unit},
-                          {"joined", shape.joins ? 1 : 0}},
+                          {"joined", shape.cluster_reduce ? 1 : 0}},
                          time)) {
       best_ = plan;
     }
@@ -280,17 +287,17 @@ class Search {
   const Arch& arch_;
   Chooser& chooser_;
   HopperPlan& best_;
-  std::array<const char*, 2> kernels_{};  // the present source's wide and narrow one
+  std::array<const char*, 2> kernels_{};  // the current loader's wide and narrow kernels
 };
 
 }  // namespace
 
 // Where memory is the limit promoting is no slower, so `fast_accum` would only lose accuracy.
 bool promotes(const GemmProblem& problem) {
-  const bool few_lines =
+  const bool few_rows =
       min(problem.m, problem.n) <= HopperTile::kNarrow && !problem.options.batch_invariant;
   return problem.scale_kind == ScaleKind::kBlocks ||
-         (is_ocp_fp8(problem.mma_a.type) && (!problem.options.fast_accum || few_lines));
+         (is_ocp_fp8(problem.mma_a.type) && (!problem.options.fast_accum || few_rows));
 }
 
 PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow) {
@@ -309,58 +316,59 @@ std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arc
   return plan.has(Role::kMain) ? std::optional(plan) : std::nullopt;
 }
 
-// A cluster stays inside one of the card's groups of 16 or 18 units, some of which are smaller.
+// A cluster stays inside one GPC. Those have 16 or 18 compute units, and some have fewer.
 int units_for_clusters(int size, const Arch& arch) {
   constexpr int kOf132[] = {132, 132, 132, 114, 120, 96, 96, 96, 96};
-  static_assert(std::size(kOf132) == HopperShape::kMostJoined + 1);
+  static_assert(std::size(kOf132) == HopperShape::kMaxClusterSplits + 1);
   return arch.compute_units * kOf132[size] / 132;
 }
 
-int left_slot_steps(const GemmProblem& problem, const HopperShape& shape) {
-  if (shape.source == LeftSource::kRealigned)
-    return RealignedSlot{problem.mma_a.mn_major(), shape.narrow}.steps();
-  return shape.decodes() ? FourBitSlot::kSteps : 1;
+int a_stage_k_blocks(const GemmProblem& problem, const HopperShape& shape) {
+  if (shape.loader == LoaderKind::kRealigned)
+    return RealignedStage{problem.mma_a.mn_major(), shape.narrow}.k_blocks();
+  return shape.decodes() ? FourBitStage::kKBlocks : 1;
 }
 
 bool shifts_weight(const GemmProblem& problem, const Arch& arch) {
   const int stored_row = problem.mma_a.mn_major() ? problem.m : problem.k;
-  return is_for_hopper(problem, arch) && can_run(problem, LeftSource::kShifted) &&
-         stored_row < kMostShiftedRow;
+  return is_for_hopper(problem, arch) && can_run(problem, LoaderKind::kShifted) &&
+         stored_row < kMaxShiftedRow;
 }
 
 void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                          const HopperShape& shape, const Arch& arch) {
   text.parameters.insert(text.parameters.end(),
-                         {{"tile_k", 1 << shape.step_shift},
+                         {{"tile_k", 1 << shape.k_shift},
                           {"cluster", shape.cluster},
                           {"per_unit", ceil_div(plan.main().grid.x, arch.compute_units)},
-                          {"joined", shape.joins ? 1 : 0},
-                          {"stages", shape.mma_b.slots},
-                          {"left_stages", shape.mma_a.slots}});
-  text.reasons.push_back(concat("wgmma with tiles of ", HopperTile::kRows, " x ",
-                                plan.schedule.tile_n,
-                                shape.cluster > 1 ? ", in pairs that share one operand," : "",
-                                " has the least estimated time"));
-  if (shape.source == LeftSource::kRealigned)
+                          {"joined", shape.cluster_reduce ? 1 : 0},
+                          {"stages", shape.mma_b.stages},
+                          {"left_stages", shape.mma_a.stages}});
+  text.reasons.push_back(
+      concat("wgmma with tiles of ", HopperTile::kBlockM, " x ", plan.schedule.tile_n,
+             shape.cluster > 1 ? ", in clusters of two that multicast one operand," : "",
+             " has the least estimated time"));
+  if (shape.loader == LoaderKind::kRealigned)
     text.reasons.emplace_back(
         "an operand's rows are not aligned to 16 bytes, and shifting them in the kernel is quicker "
         "than a copy");
   if (shape.decodes())
     text.reasons.emplace_back("the 4-bit weight is decoded into registers inside the main loop");
-  if (shape.source == LeftSource::kShifted)
+  if (shape.loader == LoaderKind::kShifted)
     text.reasons.emplace_back(
         "the weight's stored rows do not all start on 16 bytes, so they are shifted in shared "
         "memory");
-  if (shape.early_steps > 0)
-    text.reasons.emplace_back("its first steps are fetched into L2 while the kernel before ends");
+  if (shape.pdl_k_blocks > 0)
+    text.reasons.emplace_back(
+        "PDL prefetches its first K blocks into L2 while the previous kernel ends");
   if (problem.is_preshuffled())
-    text.reasons.emplace_back("the copy engine reads the preshuffled weight as it is");
+    text.reasons.emplace_back("TMA reads the preshuffled weight as it is");
   if (promotes(problem))
-    text.reasons.emplace_back("the sums of each 128 of K are added to fp32 totals");
+    text.reasons.emplace_back("each 128 of K is promoted to fp32 accumulators");
   if (!problem.is_grouped()) return;
   text.parameters.push_back({"balanced", shape.balances ? 1 : 0});
   text.reasons.emplace_back(
-      "the copy engine checks bounds at no cost, and a short tile takes a narrower instruction");
+      "TMA checks bounds at no cost, and a short tile takes a narrower instruction");
   if (shape.balances)
     text.reasons.emplace_back(
         "tiles differ in cost, so each goes to a compute unit with the least work so far");

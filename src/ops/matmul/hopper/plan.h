@@ -1,4 +1,4 @@
-// Plans the Hopper main loop.
+// Plans the Hopper kernel.
 #pragma once
 
 #include <optional>
@@ -11,7 +11,7 @@ struct HopperPlan : GemmPlan {
   HopperShape shape = {};
 };
 
-// Whether the sums of each step are added to separate totals.
+// Whether each K block is promoted: accumulated apart, then added in fp32.
 bool promotes(const GemmProblem& problem);
 PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow);
 
@@ -21,13 +21,13 @@ std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arc
 // How many compute units clusters of this size can fill.
 int units_for_clusters(int size, const Arch& arch);
 
-// How many steps one slot of the left operand holds.
-int left_slot_steps(const GemmProblem& problem, const HopperShape& shape);
+// K blocks in one stage of mma_a.
+int a_stage_k_blocks(const GemmProblem& problem, const HopperShape& shape);
 
-// Whether this loop takes the problem's 4-bit weight though its stored rows are not aligned.
+// Whether this kernel takes the problem's 4-bit weight though its stored rows are unaligned.
 bool shifts_weight(const GemmProblem& problem, const Arch& arch);
 
-// Adds what is particular to this loop. `problem` is as the loop sees it.
+// Adds what is particular to this kernel. `problem` is after swap_ab.
 void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                          const HopperShape& shape, const Arch& arch);
 

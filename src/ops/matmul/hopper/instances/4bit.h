@@ -4,5 +4,5 @@
 
 // clang-format off
 #define WF_KERNELS_hopper_4bit(X) \
-  WF_HOPPER_FORMS(X, gemm_hopper_4bit, FourBitLeft, kFourBit, d, false)
+  WF_HOPPER_FORMS(X, gemm_hopper_4bit, FourBitLoaderA, kFourBit, d, false)
 // clang-format on

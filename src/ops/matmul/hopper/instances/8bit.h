@@ -1,4 +1,4 @@
-// These are named by the left and the right operand's type.
+// These are named by the types of mma_a and mma_b.
 #pragma once
 
 #include "ops/common/instances.h"
@@ -7,7 +7,7 @@
 // clang-format off
 #define WF_HOPPER_8BIT(X, name, a, b, narrow, promotes) \
   X(name, Hopper8BitKernel,                             \
-    HopperVariant{ElementType::a, ElementType::b, LeftSource::kBoxes, narrow, false, false, promotes})
+    HopperVariant{ElementType::a, ElementType::b, LoaderKind::kTma, narrow, false, false, promotes})
 
 #define WF_HOPPER_8BIT_TYPES(X, name, narrow, promotes)                   \
   WF_HOPPER_8BIT(X, name##_e4m3_e4m3, kE4m3fn, kE4m3fn, narrow, promotes) \

@@ -3,7 +3,7 @@
 #include "ops/matmul/hopper/instances/forms.h"
 
 // clang-format off
-#define WF_KERNELS_hopper_dense(X)                             \
-  WF_HOPPER_FORMS(X, gemm_hopper, BoxedLeft, kBoxes, d, false) \
-  WF_HOPPER_FORMS(X, gemm_hopper, BoxedLeft, kBoxes, l, true)
+#define WF_KERNELS_hopper_dense(X)                            \
+  WF_HOPPER_FORMS(X, gemm_hopper, TmaLoaderA, kTma, d, false) \
+  WF_HOPPER_FORMS(X, gemm_hopper, TmaLoaderA, kTma, l, true)
 // clang-format on

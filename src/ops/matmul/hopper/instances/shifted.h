@@ -4,5 +4,5 @@
 
 // clang-format off
 #define WF_KERNELS_hopper_shifted(X) \
-  WF_HOPPER_FORMS(X, gemm_hopper_shifted, ShiftedLeft, kShifted, d, false)
+  WF_HOPPER_FORMS(X, gemm_hopper_shifted, ShiftedLoaderA, kShifted, d, false)
 // clang-format on

@@ -1,4 +1,4 @@
-// Deals tiles of unequal cost to whichever workers have had the least.
+// Assigns grouped tiles of unequal cost to the least loaded workers.
 #pragma once
 
 #include "isa/hopper.h"
@@ -6,22 +6,22 @@
 
 namespace wavefit {
 
-// Every worker plays out the whole deal for itself, so they need no counter in memory to agree,
-// and nothing has to be cleared before a launch. A warp keeps the loads, a few in each lane.
-class Dealer {
+// Every worker computes the whole assignment, so they agree with no counter in memory to clear
+// before a launch. Each lane of the warp keeps a few workers' loads.
+class LoadBalancer {
  public:
   static constexpr int kNone = INT32_MAX;
 
   // Gives one tile each, from `index` up to `end`, to the workers that are about the least loaded.
   // Moves `index` on, and returns the tile that `worker` got.
-  WF_DEVICE int deal(int& index, int end, int cost, int worker, int workers) {
+  WF_DEVICE int assign(int& index, int end, int cost, int worker, int workers) {
     const int lane = isa::thread_x() % kWarpSize;
     int least = kNone;
     WF_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
       if (i * kWarpSize + lane < workers) least = min(least, loads_[i]);
     }
-    least = isa::least_in_warp(least);
+    least = isa::min_in_warp(least);
     int own = kNone;
     WF_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
@@ -36,11 +36,11 @@ class Dealer {
       }
       index = min(index + isa::count_bits(all_ready), end);
     }
-    return isa::least_in_warp(own);
+    return isa::min_in_warp(own);
   }
 
  private:
-  static constexpr int kPerLane = HopperShape::kMostBalanced / kWarpSize;
+  static constexpr int kPerLane = HopperShape::kMaxBalanced / kWarpSize;
 
   int loads_[kPerLane] = {};
 };

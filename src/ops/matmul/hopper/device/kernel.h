@@ -1,0 +1,306 @@
+// The Hopper GEMM kernel: persistent and warp-specialised. With pipeline.h it is the whole dense
+// TMA path. A and B are wgmma's operands, which are the caller's exchanged under swap_ab.
+//
+//   warps 0-7    consumers: two warpgroups, which each multiply and store 64 rows of the tile
+//   warp 8       the tile scheduler, which writes work tiles to a queue
+//   warp 9       the producer of B, by TMA
+//   warps 10-11  the producers of A: TmaLoaderA, or one of loader_*.h
+#pragma once
+
+#include "ops/matmul/common/device/dense_scheduler.h"
+#include "ops/matmul/common/device/group_scheduler.h"
+#include "ops/matmul/hopper/device/cluster_reduce.h"
+#include "ops/matmul/hopper/device/epilogue.h"
+#include "ops/matmul/hopper/device/load_balancer.h"
+#include "ops/matmul/hopper/device/mma_sync_loop.h"
+#include "ops/matmul/hopper/device/per_row_scales.h"
+#include "ops/matmul/hopper/device/pipeline.h"
+#include "ops/matmul/hopper/device/promotion.h"
+
+namespace wavefit {
+
+// ---- The tile scheduler ----
+
+WF_DEVICE int worker_index(const HopperParams& p) {
+  if (p.shape.cluster_reduce)
+    return isa::rank_in_cluster() * p.schedule.split_tiles + isa::cluster_index();
+  return isa::workgroup_x() >> (p.shape.cluster - 1);
+}
+
+WF_DEVICE GemmTile own_share(const HopperShape& shape, GemmTile tile) {
+  const int skipped = cluster_rank(shape) * HopperTile::kBlockM;
+  tile.row += skipped;
+  tile.rows = clamp(tile.rows - skipped, 0, HopperTile::kBlockM);
+  return tile;
+}
+
+// The first work tile, or one with no columns if that depends on device memory. Producers compute
+// it during barrier set-up, and so start a microsecond sooner.
+WF_DEVICE GemmTile first_tile_of(const HopperParams& p) {
+  return is_dense(p) ? own_share(p.shape, dense_tile(p, worker_index(p))) : GemmTile{};
+}
+
+class TileScheduler {
+ public:
+  WF_DEVICE static void run(const HopperParams& p, int base) {
+    Pipeline queue = work_queue(base);
+    const int worker = worker_index(p);
+    const int workers = isa::grid_x() >> (p.shape.cluster - 1);
+    if (is_dense(p)) {
+      WF_NO_UNROLL
+      for (int index = worker; index < p.schedule.work_tiles(); index += workers) {
+        GemmTile tile = dense_tile(p, index);
+        if (p.shape.cluster_reduce) tile.partial = GemmTile::kWhole;  // reduced before it is stored
+        write(p, queue, tile);
+      }
+    } else {
+      const int group = isa::thread_x() % kWarpSize * kWarpSize;
+      if (p.list == nullptr && group < p.matmul.batches) isa::prefetch_line(p.matmul.ends + group);
+      isa::wait_for_earlier_kernels();
+      if (has_bad_offsets(p.matmul)) {
+        fill_with_nan(isa::opaque_reference(p.matmul), isa::fresh_lane(), kWarpSize);
+      } else {
+        write_groups(p, queue, worker, workers);
+      }
+    }
+    queue.wait_until_empty();
+    if (isa::elected()) {
+      isa::shared_object<WorkTile>(queue.stage()).tile.columns = 0;
+      isa::arrive(queue.full());
+    }
+  }
+
+ private:
+  WF_DEVICE static void write_groups(const HopperParams& p, Pipeline& queue, int worker,
+                                     int workers) {
+    GroupScheduler<true> groups;
+    Group group;
+    LoadBalancer balancer;
+    int index = p.shape.balances ? 0 : worker;
+    int stride = 2 * (workers - worker) - 1;
+    WF_NO_UNROLL
+    while (groups.find(p, index, group)) {
+      int own = index;
+      if (p.shape.balances) {
+        own = balancer.assign(index, group.end_tile(), cost_of(p.shape, group), worker, workers);
+      } else {
+        // Back and forth, so that no worker keeps getting the same part of each round.
+        index += stride;
+        stride = 2 * workers - stride;
+      }
+      if (own != LoadBalancer::kNone) write(p, queue, group.tile(own, p.schedule.raster_group));
+    }
+  }
+
+  // A K block has a fixed cost beside its columns. Storing a column costs about six K blocks of it.
+  WF_DEVICE static int cost_of(const HopperShape& shape, const Group& group) {
+    const int k_blocks = min(k_blocks_of(shape, group.whole), 1 << 16);
+    const int width = min(group.tile_n, group.whole.columns);
+    return k_blocks * (width + 100) + 6 * width;
+  }
+
+  WF_DEVICE static void write(const HopperParams& p, Pipeline& queue, const GemmTile& tile) {
+    queue.wait_until_empty();
+    if (isa::elected()) {
+      WorkTile& work = isa::shared_object<WorkTile>(queue.stage());
+      work.tile = own_share(p.shape, tile);
+      // Not matmul_of, whose copy would take more registers than this warp has.
+      const OutputTile output =
+          (p.list == nullptr ? output_of(p, p.matmul, tile)
+                             : output_of(p, p.list[tile.batch], tile))
+              .rows(cluster_rank(p.shape) * HopperTile::kBlockM, HopperTile::kBlockM);
+      work.output = output;
+      work.path = path_for(p.shape, tile, output);
+      isa::arrive(queue.full());
+    }
+    isa::warp_barrier();
+    queue.advance();
+  }
+};
+
+// ---- The kernel ----
+
+template <class T, int MaxWidth, template <class, bool, bool> class Loader, bool AMnMajor,
+          bool BMnMajor>
+class HopperGemm {
+  using LoaderA = Loader<T, AMnMajor, MaxWidth == HopperTile::kNarrow>;
+
+  static_assert(MaxWidth == HopperTile::kNarrow || MaxWidth == HopperTile::kWide);
+  static_assert(!isa::EightBitTypes<T> || !(AMnMajor || BMnMajor), "8-bit wgmma is K-major");
+  static_assert(LoaderA::kProducerWarps <= 2, "one warpgroup schedules and loads A and B");
+
+ public:
+  using Params = typename LoaderA::Params;
+  static constexpr int kMaxThreads = HopperTile::kThreads;
+  static constexpr int kMinResident = MaxWidth == HopperTile::kNarrow ? 2 : 1;
+
+  WF_DEVICE static void run(const Params& p) {
+    // 1. Shared memory, at the offsets in HopperShape:
+    //    barriers | work queue | stages of A | stages of B | epilogue staging | 4-bit tables
+    const int base = isa::shared_base();
+    const int warp = isa::uniform(isa::thread_x() / kWarpSize);
+
+    // 2. Set up the barriers, and prefetch the tensor maps.
+    if (warp == 0) a_pipeline(p.shape, base).init(LoaderA::arrivals(p), kConsumers);
+    if (warp == 1) b_pipeline(p.shape, base).init(1, kConsumers * p.shape.cluster);
+    if (warp == 2) work_queue(base).init(1, kConsumers + 1 + LoaderA::kProducerWarps);
+    if (warp == 3 && p.list == nullptr && isa::elected()) {
+      if (LoaderA::kHasMap) isa::prefetch_map(p.maps.mma_a);
+      if (p.shape.mma_b.box_rows != PipelineShape::kPerWidth) isa::prefetch_map(p.maps.mma_b);
+    }
+    const GemmTile first_tile = warp > kConsumers ? first_tile_of(p) : GemmTile{};
+    if (p.shape.cluster > 1) {
+      isa::cluster_barrier();
+    } else {
+      isa::barrier();
+    }
+    if (p.shape.pdl_k_blocks == 0) isa::let_next_kernel_start();
+
+    // 3. Specialise the warps. The producer warpgroup gives its registers to the consumers.
+    if (warp < kConsumers) {
+      isa::grow_registers<kWide ? 224 : 88>();
+      consume(p, base, warp);
+    } else {
+      isa::shrink_registers<kWide ? 56 : 64>();
+      if (warp == kConsumers) {
+        TileScheduler::run(p, base);
+      } else if (warp == kConsumers + 1) {
+        TmaProducer<MmaOperand::kB, BMnMajor, isa::EightBitTypes<T>>::run(p, base, first_tile);
+      } else if (warp < kConsumers + 2 + LoaderA::kProducerWarps) {
+        LoaderA::produce(p, base, first_tile, isa::thread_x() - (kConsumers + 2) * kWarpSize);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kConsumers = HopperTile::kConsumerWarps;
+  static constexpr bool kWide = MaxWidth == HopperTile::kWide;
+  static constexpr bool kPromotes = requires { requires T::kPromotes; };
+  static constexpr bool kIntegerAcc =
+      !kPromotes && requires { requires T::kTypeA == ElementType::kInt8; };
+  using Accumulators =
+      isa::WideAccumulators<MaxWidth, std::conditional_t<kIntegerAcc, int32_t, float>>;
+  static constexpr int kKSteps = HopperTile::kBlockK / 16;
+
+  // Fragments in registers are read half a K block at a time, while the other half is multiplied.
+  static constexpr bool kInRegisters = std::is_same_v<typename LoaderA::Fragment, Words<4>>;
+  static constexpr int kGroupKSteps = kInRegisters ? kKSteps / 2 : kKSteps;
+  static constexpr bool kUsesMmaSync = kInRegisters && !kWide && !BMnMajor;
+  static constexpr bool kWgmmaInFlight = !kPromotes && !kUsesMmaSync;  // when the main loop ends
+  static constexpr int kEagerChunks = !kWide || kPromotes ? MaxWidth / 64 : kInRegisters ? 2 : 0;
+  static constexpr bool kHasClusterReduce = has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
+  static constexpr bool kPreloadsEpilogue = !kWide || kPromotes;
+
+  WF_DEVICE static void consume(const Params& p, int base, int warp) {
+    LoaderA loader(p, base, warp);
+    const SmemDesc<BMnMajor> b_desc(isa::EightBitTypes<T> && p.b_encoding.preshuffled,
+                                    p.shape.mma_b.box_rows, 0);
+    const int lane = isa::pinned(isa::fresh_lane());
+    const int first_rank = isa::uniform(p.shape.cluster_reduce ? isa::rank_in_cluster() : 0);
+    Pipeline mma_a = a_pipeline(p.shape, base);
+    Pipeline mma_b = b_pipeline(p.shape, base);
+    WarpEpilogue<MaxWidth, kEagerChunks> epilogue(base + p.shape.staging(), warp);
+    Accumulators acc = {};
+    isa::wait_for_earlier_kernels();
+    WF_NO_UNROLL
+    for (Pipeline queue = work_queue(base);; queue.advance()) {
+      // 4. Take the next work tile.
+      queue.wait_until_full();
+      const GemmTile& tile = WorkTile::at(queue.stage()).tile;
+      const int columns = isa::uniform(tile.columns);
+      const int k_blocks = columns > 0 ? isa::uniform(k_blocks_of(p.shape, tile)) : 0;
+      const int num_n16_tiles =
+          isa::uniform(tile.rows) > warp / 4 * 64 ? ceil_div<unsigned>(columns, 16) : 0;
+      loader.start(p, tile);
+      PerRowScales<T, MaxWidth> scale;
+      HeldStages held = {.lane = lane,
+                         .first_rank = first_rank,
+                         .cluster_size = static_cast<unsigned>(p.shape.cluster)};
+      // The epilogue's bias and scales are loaded while the warp would wait anyway.
+      const auto preload_epilogue = [&] {
+        if (columns > 0) epilogue.stage_bias(queue.stage());
+        scale.load(p, tile, k_blocks, 16 * warp, epilogue.scratch());
+      };
+      if constexpr (kPreloadsEpilogue) preload_epilogue();
+
+      // 5. The main loop. The last form is the usual one: wgmma, with the previous tile's stores
+      //    between its K blocks.
+      if constexpr (kPromotes) {
+        Promotion<T, MaxWidth, LoaderA>(p.shape, loader, b_desc, mma_a, mma_b, held)
+            .add(acc, num_n16_tiles, k_blocks);
+      } else if constexpr (kUsesMmaSync) {
+        MmaSyncLoop<T, LoaderA>::add(acc, num_n16_tiles > 0 ? columns : 0, loader, mma_a, mma_b,
+                                     held, k_blocks);
+      } else {
+        WF_NO_UNROLL
+        for (int k_block = 0; k_block < k_blocks || epilogue.pending();
+             k_block += LoaderA::kStageKBlocks) {
+          if (k_block < k_blocks)
+            mma_stage(acc, num_n16_tiles, loader, b_desc, mma_a, mma_b, held, k_block, k_blocks);
+          if (epilogue.pending()) epilogue.store_next_chunk();
+        }
+      }
+      if constexpr (!kPreloadsEpilogue) preload_epilogue();
+      if constexpr (kWgmmaInFlight) isa::wgmma_wait(acc);
+      if (columns == 0) return;
+
+      // 6. Put the rows in order, and reduce split-K partials within the cluster.
+      if constexpr (requires { loader.reorder_rows(acc, 0, 0); }) {
+        if (num_n16_tiles > 0) loader.reorder_rows(acc, columns, epilogue.scratch());
+      }
+      if (kHasClusterReduce && p.shape.cluster_reduce &&
+          !reduce_in_cluster(acc, p.schedule.splits, isa::uniform(tile.rows), columns, base, warp))
+        return;
+      if (k_blocks == 0) {
+        isa::clear(acc);
+      } else if (kWgmmaInFlight) {
+        held.release(true);
+      }
+
+      // 7. The epilogue.
+      auto&& values = scale(acc);
+      epilogue.take(values, queue.stage(), queue.empty());
+      // Promotion adds to zeros. Elsewhere this only frees the registers until the next tile.
+      if (kEagerChunks > 0 || isa::EightBitTypes<T>) isa::clear(acc);
+    }
+  }
+
+  // Multiplies the K blocks of one stage of mma_a. Its last wgmma may still be running on return.
+  WF_DEVICE static void mma_stage(Accumulators& acc, int num_n16_tiles, LoaderA& loader,
+                                  const SmemDesc<BMnMajor>& b_desc, Pipeline& mma_a,
+                                  Pipeline& mma_b, HeldStages& held, int first_block,
+                                  int k_blocks) {
+    mma_a.wait_until_full();
+    // Unrolled, each K block's fragments would get registers of their own.
+    WF_NO_UNROLL
+    for (int k_block = 0; k_block < LoaderA::kStageKBlocks; ++k_block) {
+      if (k_block > 0 && first_block + k_block >= k_blocks) break;
+      WF_UNROLL
+      for (int k_step = 0; k_step < kKSteps; k_step += kGroupKSteps) {
+        typename LoaderA::Fragment a[kGroupKSteps];
+        isa::SharedOperand<BMnMajor> b[kGroupKSteps];
+        loader.read(a, mma_a.stage(), k_block, k_step);
+        b_desc.read(b, mma_b.stage(), k_step);
+        if (k_step == 0) mma_b.wait_until_full();
+        isa::wgmma_group<T>(acc, num_n16_tiles, a, b, k_step > 0 || k_block > 0 || first_block > 0);
+        isa::wgmma_wait<1>();
+        // The previous K block's wgmma has now finished with its stages.
+        if (k_step == 0 && (k_block > 0 || first_block > 0)) held.release(k_block == 0);
+      }
+      held.mma_b = mma_b.empty();
+      mma_b.advance();
+    }
+    held.mma_a = mma_a.empty();
+    mma_a.advance();
+  }
+};
+
+template <template <class, bool, bool> class Loader>
+struct HopperKernel {
+  template <HopperVariant V>
+  using For = HopperGemm<std::conditional_t<V.mma_a == ElementType::kBf16, Bf16, Fp16>,
+                         V.narrow ? HopperTile::kNarrow : HopperTile::kWide, Loader, V.a_mn_major,
+                         V.b_mn_major>;
+};
+
+}  // namespace wavefit
