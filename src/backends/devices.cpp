@@ -11,7 +11,7 @@ namespace {
 
 thread_local std::weak_ptr<Gpu> cpu_stand_in;
 
-// Null if there is none. That is remembered, since throwing a refusal is slow and may take a lock.
+// Null if there is none. That is remembered, since throwing an Error is slow and may take a lock.
 template <wavefit_device_type Type>
 Gpu* first_gpu() {
   static std::atomic<bool> absent = false;

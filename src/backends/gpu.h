@@ -13,7 +13,7 @@
 
 namespace wavefit {
 
-// Batches of rows of bytes, and how many of them one tensor copy moves.
+// Batches of rows of bytes, and how many of them one TMA copy moves.
 struct TmaShape {
   const void* data;
   int64_t rows;
@@ -52,7 +52,7 @@ class Gpu {
 
   // Only where arch().has_wgmma.
   virtual TensorMap map_tensor(const TmaShape& /*tensor*/) {
-    fail(WAVEFIT_INTERNAL_ERROR, name(), " has no tensor copy engine");
+    fail(WAVEFIT_INTERNAL_ERROR, name(), " has no TMA");
   }
 
   // Every kernel takes one struct, which is copied before this returns.

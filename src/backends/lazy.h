@@ -12,7 +12,7 @@
 
 namespace wavefit {
 
-// What `Open` gave the first time, or the same refusal. It takes no lock, which a forked child
+// What `Open` gave the first time, or the same Error. It takes no lock, which a forked child
 // might find held, so threads that race may each call `Open`.
 template <auto Open>
 const auto& opened_driver() {

@@ -1,4 +1,4 @@
-// The stored 4-bit format, which is bitsandbytes'. docs/four-bit.md describes it in full.
+// The stored 4-bit format, which is bitsandbytes'. docs/formats.md describes it in full.
 //
 // The tensor is flattened. Element i is a nibble of byte i / 2, the high one when i is even, and
 // stands for values[nibble] * scale[i / block_size].

@@ -1,6 +1,6 @@
-// The preshuffled layout: cells of 16 lines by 16 bytes, which follow each other along the depth.
-// Four cells are one operand of a 64-lane matrix instruction, with lane l's 16 bytes at 16 * l.
-// Lines are padded to whole cells and the depth to two of them, with zeros.
+// The preshuffled layout: cells of 16 rows by 16 bytes, which follow each other along K. Four cells
+// are one operand of a 64-lane MMA, with lane l's 16 bytes at 16 * l. Rows are padded to whole
+// cells and K to two of them, with zeros.
 #pragma once
 
 #include "core/arithmetic.h"
@@ -8,33 +8,33 @@
 namespace wavefit::preshuffle {
 
 inline constexpr int kCellRows = 16;
-inline constexpr int kPieceBytes = 16;  // of one line, in one cell
+inline constexpr int kPieceBytes = 16;  // of one row, in one cell
 inline constexpr int kCellBytes = kCellRows * kPieceBytes;
-inline constexpr int kDepthMultipleBytes = 32;
+inline constexpr int kPitchAlignment = 32;
 
-WF_HOST_DEVICE constexpr int64_t padded_rows(int64_t lines) { return round_up(lines, kCellRows); }
+WF_HOST_DEVICE constexpr int64_t padded_rows(int64_t rows) { return round_up(rows, kCellRows); }
 
-// The bytes of a padded line.
-WF_HOST_DEVICE constexpr int64_t pitch(int64_t depth, int element_bytes) {
-  return round_up(depth * element_bytes, kDepthMultipleBytes);
+// The bytes of a padded row.
+WF_HOST_DEVICE constexpr int64_t pitch(int64_t k, int element_bytes) {
+  return round_up(k * element_bytes, kPitchAlignment);
 }
 
-// Where a byte of a line lies in its matrix.
-WF_HOST_DEVICE constexpr int64_t offset(int64_t line, int64_t byte, int64_t pitch) {
-  return line / kCellRows * kCellRows * pitch + byte / kPieceBytes * kCellBytes +
-         line % kCellRows * kPieceBytes + byte % kPieceBytes;
+// Where a byte of a row lies in its matrix.
+WF_HOST_DEVICE constexpr int64_t offset(int64_t row, int64_t byte, int64_t pitch) {
+  return row / kCellRows * kCellRows * pitch + byte / kPieceBytes * kCellBytes +
+         row % kCellRows * kPieceBytes + byte % kPieceBytes;
 }
 
-struct Place {
-  int64_t line;
+struct Coords {
+  int64_t row;
   int64_t byte;
 };
 
-// The inverse, for the start of a piece. Lines count on through a stack of padded matrices.
-WF_HOST_DEVICE constexpr Place place_of_piece(int64_t piece, int64_t pitch) {
-  const int64_t strip_pieces = kCellRows * pitch / kPieceBytes;
-  const int64_t strip = piece / strip_pieces;
-  const int64_t within = piece - strip * strip_pieces;
+// The inverse, for the start of a 16-byte vector. Rows count on through a stack of padded matrices.
+WF_HOST_DEVICE constexpr Coords coords_of_vector(int64_t vector, int64_t pitch) {
+  const int64_t strip_vectors = kCellRows * pitch / kPieceBytes;
+  const int64_t strip = vector / strip_vectors;
+  const int64_t within = vector - strip * strip_vectors;
   return {strip * kCellRows + within % kCellRows, within / kCellRows * kPieceBytes};
 }
 

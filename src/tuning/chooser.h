@@ -25,7 +25,7 @@ class Chooser {
   //
   // The kernel and the settings must tell it from every other. A setting has the name that the
   // plan's parameters give it, and rows for a tile need tile_m, tile_n and tile_k. Any candidate
-  // may be selected, so each must keep the caller's wishes and the limits on the workspace.
+  // may be selected, so each must respect the caller's options and the limits on the workspace.
   bool prefers(const char* kernel, std::initializer_list<wavefit_parameter> settings,
                double microseconds) {
     const size_t index = count_++;

@@ -1,5 +1,5 @@
 // A planner's search takes longer than a launch, and a model repeats a few shapes, so each thread
-// remembers its latest plans.
+// caches its latest plans.
 #pragma once
 
 #include <vector>

@@ -16,8 +16,8 @@ namespace wavefit {
 namespace {
 
 constexpr int kFormatVersion = 1;
-constexpr size_t kMostFileBytes = size_t{16} << 20;
-constexpr size_t kMostCellBytes = 512;
+constexpr size_t kMaxFileBytes = size_t{16} << 20;
+constexpr size_t kMaxCellBytes = 512;
 
 constexpr const char* kOps[] = {"gemm", "grouped", "scaled", "gemm4", "transpose"};
 constexpr const char* kDtypes[] = {"bf16",     "fp16",   "e4m3fn", "e5m2",  "e4m3fnuz",
@@ -118,8 +118,8 @@ class RowReader {
     const auto found = columns_.find(column);
     if (found == columns_.end() || found->second >= row_.cells.size()) return "";
     const std::string& cell = row_.cells[found->second];
-    if (cell.size() > kMostCellBytes)
-      refuse(column, " has ", cell.size(), " bytes, but the limit is ", kMostCellBytes);
+    if (cell.size() > kMaxCellBytes)
+      refuse(column, " has ", cell.size(), " bytes, but the limit is ", kMaxCellBytes);
     return cell;
   }
 
@@ -176,11 +176,11 @@ void add_rows(TuningTable& table, std::string_view text, std::string_view file) 
       table.rows.push_back(RowReader(columns, sheet[0].cells.size(), sheet[i]).read());
       table.rows.back().place = place();
     } catch (const Error& error) {
-      if (++broken <= kMostWarnings) table.warnings.push_back(concat(place(), ": ", error.what()));
+      if (++broken <= kMaxWarnings) table.warnings.push_back(concat(place(), ": ", error.what()));
     }
   }
-  if (broken > kMostWarnings)
-    table.warnings.push_back(concat(file, ": ", broken - kMostWarnings, " more rows are broken"));
+  if (broken > kMaxWarnings)
+    table.warnings.push_back(concat(file, ": ", broken - kMaxWarnings, " more rows are broken"));
 }
 
 }  // namespace
@@ -189,10 +189,10 @@ TuningTable read_table_file(const std::string& path) {
   std::ifstream file(path, std::ios::binary);
   std::string text;
   char part[4096];
-  while (text.size() <= kMostFileBytes && file.read(part, sizeof(part)).gcount() > 0)
+  while (text.size() <= kMaxFileBytes && file.read(part, sizeof(part)).gcount() > 0)
     text.append(part, file.gcount());
   TuningTable table;
-  if (text.size() > kMostFileBytes) {
+  if (text.size() > kMaxFileBytes) {
     table.warnings.push_back(concat(path, ": the limit for a table is 16 MiB"));
   } else if (!file.eof()) {
     table.warnings.push_back(concat(path, ": this is not a file that can be read"));

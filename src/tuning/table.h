@@ -44,7 +44,7 @@ struct TuningRow {
   std::string place;  // its file and line
 };
 
-inline constexpr int kMostWarnings = 20;  // about rows, which a bad file has without end
+inline constexpr int kMaxWarnings = 20;  // about rows, which a bad file has without end
 
 struct TuningTable {
   std::vector<TuningRow> rows;

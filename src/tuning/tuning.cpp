@@ -105,7 +105,7 @@ void warn_once(const TuningRow& row) {
   static std::mutex mutex;
   static std::set<const TuningRow*> warned;
   const std::scoped_lock lock(mutex);
-  if (warned.size() < kMostWarnings && warned.insert(&row).second)
+  if (warned.size() < kMaxWarnings && warned.insert(&row).second)
     warn(concat(row.place, ": ", no_candidate(row.selection)));
 }
 

@@ -22,7 +22,7 @@ struct Trial {
 // Gives the one that was selected before.
 Trial* select_trial(Trial* trial);
 
-// What a remembered plan depends on beside its problem: 0, or the serial of this thread's trial.
+// What a cached plan depends on beside its problem: 0, or the serial of this thread's trial.
 uint64_t trial_serial();
 
 // Whether there is a trial, or any row for `op` on `arch`. Most searches can skip the rest.

@@ -21,28 +21,28 @@ void widen(const void* elements, FloatType type, int count, float* out) {
   });
 }
 
-void turn(const float* const* runs, int length, float* out, int pitch) {
+void interleave(const float* const* runs, int length, float* out, int pitch) {
   for (int i = 0; i < length; ++i, out += pitch) {
-    for (int run = 0; run < kTurnedRuns; ++run) out[run] = runs[run][i];
+    for (int run = 0; run < kInterleavedRuns; ++run) out[run] = runs[run][i];
   }
 }
 
 void dot(const DotOperands& operands) {
   const float* activations = operands.activations;
-  float* sums = operands.sums;
+  float* acc = operands.acc;
   for (int token = 0; token < operands.tokens; ++token) {
     for (int row = 0; row < kDotRows; ++row) {
-      float parts[kDotMultiple] = {};
-      for (int k = 0; k < operands.depth; k += kDotMultiple) {
+      float lanes[kDotMultiple] = {};
+      for (int k = 0; k < operands.length; k += kDotMultiple) {
         for (int i = 0; i < kDotMultiple; ++i)
-          parts[i] += operands.weights[row][k + i] * activations[k + i];
+          lanes[i] += operands.weights[row][k + i] * activations[k + i];
       }
-      float total = 0.0F;
-      for (const float part : parts) total += part;
-      sums[row] += total;
+      float sum = 0.0F;
+      for (const float lane : lanes) sum += lane;
+      acc[row] += sum;
     }
     activations += operands.activation_pitch;
-    sums += operands.sum_pitch;
+    acc += operands.acc_pitch;
   }
 }
 
@@ -54,12 +54,12 @@ bool has_tiny(const float* values, int count) {
 
 const InnerLoops& choose_loops() {
 #ifdef WF_HAVE_HIGHWAY
-  static constexpr InnerLoops kPlain = {"no SIMD", decode, widen, turn, dot, has_tiny};
+  static constexpr InnerLoops kPlain = {"no SIMD", decode, widen, interleave, dot, has_tiny};
   const char* most = std::getenv("WAVEFIT_SIMD");
   if (const InnerLoops* simd = simd_loops(most == nullptr ? "" : most)) return *simd;
 #else
   static constexpr InnerLoops kPlain = {
-      "no SIMD (built without Highway)", decode, widen, turn, dot, has_tiny};
+      "no SIMD (built without Highway)", decode, widen, interleave, dot, has_tiny};
 #endif
   return kPlain;
 }

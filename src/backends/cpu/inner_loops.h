@@ -1,5 +1,4 @@
-// The loops in which the CPU's products spend their time, in the best form that this processor can
-// run.
+// The CPU GEMM's inner loops, in the best form that this processor can run.
 #pragma once
 
 #include <cstdint>
@@ -11,20 +10,20 @@ namespace wavefit::cpu {
 
 inline constexpr int kDotRows = 4;
 inline constexpr int kDotMultiple = 16;  // floats in the widest vector
-inline constexpr int kTurnedRuns = 4;
+inline constexpr int kInterleavedRuns = 4;
 
 // The product of two floats that are no smaller is not subnormal.
 inline constexpr float kTiny = 0x1p-63F;
 
-// Rows of floats, all `depth` long, which is a multiple of kDotMultiple.
+// Rows of `length` floats, which is a multiple of kDotMultiple.
 struct DotOperands {
   const float* weights[kDotRows];
   const float* activations;
   int activation_pitch;
   int tokens;
-  int depth;
-  float* sums;  // token t and row r add to sums[t * sum_pitch + r]
-  int sum_pitch;
+  int length;
+  float* acc;  // token t and row r add to acc[t * acc_pitch + r]
+  int acc_pitch;
 };
 
 // Byte b of each value of a codebook, for table lookups a byte at a time.
@@ -43,10 +42,10 @@ struct InnerLoops {
   // Widens 16-bit elements, of which there are a multiple of kDotMultiple.
   void (*widen)(const void* elements, FloatType type, int count, float* out);
 
-  // Puts element i of each of kTurnedRuns runs side by side, at out + i * pitch.
-  void (*turn)(const float* const* runs, int length, float* out, int pitch);
+  // Puts element i of each of kInterleavedRuns runs side by side, at out + i * pitch.
+  void (*interleave)(const float* const* runs, int length, float* out, int pitch);
 
-  // A token's sums do not depend on the other tokens, or on how many there are.
+  // A token's results do not depend on the other tokens, or on how many there are.
   void (*dot)(const DotOperands& operands);
 
   // Whether any of a multiple of kDotMultiple floats is below kTiny, but not zero.

@@ -91,7 +91,7 @@ void widen(const void* elements, FloatType type, int count, float* out) {
   }
 }
 
-void turn(const float* const* runs, int length, float* out, int pitch) {
+void interleave(const float* const* runs, int length, float* out, int pitch) {
   const hn::Full128<float> four;
   const ptrdiff_t step = pitch;
   int i = 0;
@@ -107,37 +107,37 @@ void turn(const float* const* runs, int length, float* out, int pitch) {
     hn::StoreU(hn::InterleaveUpper(four, high_even, high_odd), four, out + 3 * step);
   }
   for (; i < length; ++i, out += step) {
-    for (int index = 0; index < kTurnedRuns; ++index) out[index] = runs[index][i];
+    for (int index = 0; index < kInterleavedRuns; ++index) out[index] = runs[index][i];
   }
 }
 
 template <int Tokens>
 void dot_tokens(const DotOperands& operands, ptrdiff_t first_token) {
   const hn::CappedTag<float, kDotMultiple> floats;
-  hn::Vec<decltype(floats)> sums[Tokens][kDotRows];
-  for (auto& token : sums) {
+  hn::Vec<decltype(floats)> acc[Tokens][kDotRows];
+  for (auto& token : acc) {
     for (auto& sum : token) sum = hn::Zero(floats);
   }
   const float* activations = operands.activations + first_token * operands.activation_pitch;
   const ptrdiff_t pitch = operands.activation_pitch;
-  for (size_t k = 0; k < static_cast<size_t>(operands.depth); k += hn::Lanes(floats)) {
+  for (size_t k = 0; k < static_cast<size_t>(operands.length); k += hn::Lanes(floats)) {
     for (int row = 0; row < kDotRows; ++row) {
       const auto weights = hn::LoadU(floats, operands.weights[row] + k);
       for (int t = 0; t < Tokens; ++t) {
-        sums[t][row] =
-            hn::MulAdd(weights, hn::LoadU(floats, activations + t * pitch + k), sums[t][row]);
+        acc[t][row] =
+            hn::MulAdd(weights, hn::LoadU(floats, activations + t * pitch + k), acc[t][row]);
       }
     }
   }
   for (int t = 0; t < Tokens; ++t) {
     for (int row = 0; row < kDotRows; ++row) {
-      operands.sums[(first_token + t) * operands.sum_pitch + row] +=
-          hn::GetLane(hn::SumOfLanes(floats, sums[t][row]));
+      operands.acc[(first_token + t) * operands.acc_pitch + row] +=
+          hn::GetLane(hn::SumOfLanes(floats, acc[t][row]));
     }
   }
 }
 
-// Three tokens by four rows is as many sums as AVX2 has registers for.
+// Three tokens by four rows is as many accumulators as AVX2 has registers for.
 void dot(const DotOperands& operands) {
   int token = 0;
   for (; token + 3 <= operands.tokens; token += 3) dot_tokens<3>(operands, token);
@@ -170,10 +170,10 @@ const InnerLoops* simd_loops(const char* most) {
   const std::string_view limit = most;
   if (limit == "none") return nullptr;
 #if HWY_ARCH_X86 && (HWY_TARGETS & HWY_AVX2) && (HWY_TARGETS & HWY_AVX3)
-  static constexpr InnerLoops kAvx512 = {"AVX-512",    N_AVX3::decode, N_AVX3::widen,
-                                         N_AVX3::turn, N_AVX3::dot,    N_AVX3::has_tiny};
-  static constexpr InnerLoops kAvx2 = {"AVX2",       N_AVX2::decode, N_AVX2::widen,
-                                       N_AVX2::turn, N_AVX2::dot,    N_AVX2::has_tiny};
+  static constexpr InnerLoops kAvx512 = {"AVX-512",          N_AVX3::decode, N_AVX3::widen,
+                                         N_AVX3::interleave, N_AVX3::dot,    N_AVX3::has_tiny};
+  static constexpr InnerLoops kAvx2 = {
+      "AVX2", N_AVX2::decode, N_AVX2::widen, N_AVX2::interleave, N_AVX2::dot, N_AVX2::has_tiny};
   if (limit != "avx2" && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw")) {
     return &kAvx512;
@@ -186,7 +186,7 @@ const InnerLoops* simd_loops(const char* most) {
   static constexpr InnerLoops kNeon = {"NEON",
                                        HWY_STATIC_DISPATCH(decode),
                                        HWY_STATIC_DISPATCH(widen),
-                                       HWY_STATIC_DISPATCH(turn),
+                                       HWY_STATIC_DISPATCH(interleave),
                                        HWY_STATIC_DISPATCH(dot),
                                        HWY_STATIC_DISPATCH(has_tiny)};
   return &kNeon;

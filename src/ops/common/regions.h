@@ -15,7 +15,7 @@ struct Region {
 
 struct RegionGrid {
   static constexpr int kThreads = 256;
-  static constexpr int kPiece = 16;  // elements that a thread takes at a time
+  static constexpr int kVector = 16;  // elements that a thread takes at a time
 
   int64_t rows;  // of one matrix
   int64_t columns;
@@ -30,10 +30,10 @@ struct RegionGrid {
   [[nodiscard]] WF_HOST_DEVICE int teams() const { return kThreads / team_threads; }
 
   [[nodiscard]] WF_HOST_DEVICE Region region(int64_t index) const {
-    const int64_t band = across == 1 ? index : index / across;
-    const int64_t matrix = region_rows == 1 ? 0 : band / down;
-    const int64_t row = (band - matrix * down) * region_rows;
-    const int64_t column = (index - band * across) * region_columns;
+    const int64_t region_row = across == 1 ? index : index / across;
+    const int64_t matrix = region_rows == 1 ? 0 : region_row / down;
+    const int64_t row = (region_row - matrix * down) * region_rows;
+    const int64_t column = (index - region_row * across) * region_columns;
     return {(matrix * rows + row) * columns + column,
             region_rows == 1 ? 1 : static_cast<int>(min(rows - row, region_rows)),
             min(columns - column, region_columns)};

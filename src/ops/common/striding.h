@@ -5,10 +5,10 @@
 
 namespace wavefit {
 
-// For a kernel whose threads take `items` in turn.
+// For a grid-stride loop over `items`.
 inline Launch striding_launch(const char* kernel, int64_t items) {
-  constexpr int64_t kMostWorkgroups = 1 << 20;
-  const int64_t workgroups = clamp(ceil_div(items, kStridingThreads), 1, kMostWorkgroups);
+  constexpr int64_t kMaxWorkgroups = 1 << 20;
+  const int64_t workgroups = clamp(ceil_div(items, kStridingThreads), 1, kMaxWorkgroups);
   return {kernel, {static_cast<int>(workgroups)}, {kStridingThreads}};
 }
 

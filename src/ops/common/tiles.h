@@ -20,14 +20,14 @@ struct PairTables {
   static constexpr int kBytes = kScaleTable + 4 * kNestedCodeSize;
 };
 
-// The kernels that only stream give each thread this many 16-byte vectors.
+// Elementwise kernels give each thread this many 16-byte vectors.
 struct StreamTile {
   static constexpr int kThreads = 256;
   static constexpr int kVectors = 4;
   static constexpr int kBytes = 16 * kThreads * kVectors;
 };
 
-// Of a kernel whose threads take items in turn.
+// Of a grid-stride kernel.
 inline constexpr int kStridingThreads = 256;
 
 }  // namespace wavefit

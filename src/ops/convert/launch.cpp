@@ -11,24 +11,24 @@ namespace {
 using preshuffle::kCellRows;
 using preshuffle::kPieceBytes;
 
-// Moves one line, to or from the matrix that starts at `matrix`.
-void shuffle_line(const ShuffleOperands& operands, int64_t batch, int64_t line, uint8_t* matrix) {
+// Moves one row, to or from the matrix that starts at `matrix`.
+void shuffle_row(const ShuffleOperands& operands, int64_t batch, int64_t row, uint8_t* matrix) {
   const int size = operands.element_bytes;
   const int64_t step = operands.plain.column_stride * size;
-  const int64_t length = line < operands.lines ? operands.depth * size : 0;
+  const int64_t length = row < operands.lines ? operands.depth * size : 0;
   for (int64_t byte = 0; byte < operands.pitch(); byte += kPieceBytes) {
-    uint8_t* piece = matrix + preshuffle::offset(line, byte, operands.pitch());
+    uint8_t* vector = matrix + preshuffle::offset(row, byte, operands.pitch());
     const int64_t bytes = clamp(length - byte, 0, kPieceBytes);
-    if (!operands.inverse && bytes < kPieceBytes) std::memset(piece, 0, kPieceBytes);
+    if (!operands.inverse && bytes < kPieceBytes) std::memset(vector, 0, kPieceBytes);
     if (bytes == 0) continue;
     uint8_t* plain = static_cast<uint8_t*>(operands.plain.data) +
-                     operands.plain.index(batch, line, byte / size) * size;
+                     operands.plain.index(batch, row, byte / size) * size;
     if (operands.inverse) {
-      std::memcpy(plain, piece, bytes);
+      std::memcpy(plain, vector, bytes);
     } else if (step == size) {
-      std::memcpy(piece, plain, bytes);
+      std::memcpy(vector, plain, bytes);
     } else {
-      for (int i = 0; i < bytes; ++i) piece[i] = plain[i / size * step + i % size];
+      for (int i = 0; i < bytes; ++i) vector[i] = plain[i / size * step + i % size];
     }
   }
 }
@@ -37,13 +37,14 @@ void shuffle_line(const ShuffleOperands& operands, int64_t batch, int64_t line, 
 
 void shuffle(Gpu* gpu, const ShuffleOperands& operands, const Submission& submission) {
   if (gpu != nullptr)
-    return gpu->launch(striding_launch("gemm_preshuffle", operands.pieces()), operands, submission);
+    return gpu->launch(striding_launch("gemm_preshuffle", operands.vectors()), operands,
+                       submission);
   const int64_t strips = ceil_div(operands.lines, kCellRows);
   cpu::run_tasks(operands.batches * strips, [&](int64_t task) {
     const int64_t batch = task / strips;
     uint8_t* matrix = operands.shuffled + batch * strips * kCellRows * operands.pitch();
     for (int i = 0; i < kCellRows; ++i)
-      shuffle_line(operands, batch, task % strips * kCellRows + i, matrix);
+      shuffle_row(operands, batch, task % strips * kCellRows + i, matrix);
   });
 }
 

@@ -18,7 +18,7 @@ struct ShuffleOperands {
   [[nodiscard]] WF_HOST_DEVICE int64_t pitch() const {
     return preshuffle::pitch(depth, element_bytes);
   }
-  [[nodiscard]] WF_HOST_DEVICE int64_t pieces() const {
+  [[nodiscard]] WF_HOST_DEVICE int64_t vectors() const {
     return batches * preshuffle::padded_rows(lines) * pitch() / preshuffle::kPieceBytes;
   }
 };

@@ -11,7 +11,7 @@ namespace wavefit {
 namespace {
 
 // Whether an entry agrees with a launch in all that a kernel is chosen for.
-bool can_join(const ListLaunch& launch, const Matmul& entry, const GemmProblem& problem) {
+bool matches(const ListLaunch& launch, const Matmul& entry, const GemmProblem& problem) {
   const GemmProblem& shared = launch.problem;
   const Matmul& first = launch.entries.front();
   return problem.mma_a == shared.mma_a && problem.mma_b == shared.mma_b &&
@@ -47,7 +47,7 @@ ListPlan plan_gemm_list(std::span<const Matmul> entries, GemmOptions options, co
     // An operand that is not aligned may need a copy, which a table has no place for.
     const bool can_share = arch.is_gpu() && problem.mma_a.aligned && problem.mma_b.aligned;
     const auto home = std::ranges::find_if(
-        shared, [&](const ListLaunch& launch) { return can_join(launch, entry, problem); });
+        shared, [&](const ListLaunch& launch) { return matches(launch, entry, problem); });
     if (home != shared.end()) {
       home->entries.push_back(entry);
     } else {

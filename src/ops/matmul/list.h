@@ -1,4 +1,4 @@
-// Plans a list of products: those whose operands have the same forms share one launch.
+// Plans a list of GEMMs: those whose operands have the same forms share one launch.
 #pragma once
 
 #include <span>
@@ -9,7 +9,7 @@
 
 namespace wavefit {
 
-// One run of a main loop. Unless its problem is a list, it has one entry, and is a plain product.
+// One launch of a main loop. Unless its problem is a list, it has one entry, and is a plain GEMM.
 struct ListLaunch {
   std::vector<Matmul> entries;
   GemmProblem problem;

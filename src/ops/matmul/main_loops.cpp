@@ -56,7 +56,7 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
         concat(schedule.whole_tiles > 0 ? "the last wave's " : "the ", schedule.split_tiles,
                " tiles would leave much of the card idle, so their K is split ", schedule.splits,
                " ways and ", plan.has(Role::kFinish) ? "a second kernel" : "a cluster",
-               " adds the parts in order"));
+               " reduces the partials in order"));
   }
   for (const bool mma_a : {true, false}) {
     if (!plan.has(mma_a ? Role::kPrepareA : Role::kPrepareB)) continue;
@@ -66,7 +66,7 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
   }
   if (problem.options.batch_invariant)
     text.reasons.emplace_back(
-        "batch_invariant keeps K in one piece, so that M cannot change a sum's order");
+        "batch_invariant rules out split-K, so that M cannot change the accumulation order");
   return text;
 }
 

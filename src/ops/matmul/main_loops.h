@@ -1,5 +1,5 @@
 // Chooses among the main loops, and launches one with the steps around it. They take dense, batched
-// and grouped products of 16-bit or 8-bit operands, or of a 4-bit weight.
+// and grouped GEMMs of 16-bit or 8-bit operands, or of a 4-bit weight.
 #pragma once
 
 #include <optional>
@@ -17,7 +17,7 @@ struct LoopPlan : GemmPlan {
 LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch);
 Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch);
 
-// `weight` is the left operand if the problem is a 4-bit one, and else null.
+// `weight` is mma_a if the problem is a 4-bit one, and else null.
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
                       const ScaledMatmul& matmul, const Weight4bit* weight, void* workspace,
                       const Submission& submission);

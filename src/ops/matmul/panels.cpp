@@ -9,19 +9,19 @@
 namespace wavefit {
 namespace {
 
-constexpr int64_t kRoomBytes = kPanelWorkspaceBytes - 4096;  // less what aligning the parts takes
-constexpr int kLineElements = 64;                            // runs start on cache lines
+constexpr int64_t kRoomBytes = kPanelWorkspaceBytes - 4096;  // less the padding for alignment
+constexpr int kCacheLine = 64;                               // in elements
 
-// The fewest equal shares of `length` that are each at most `most`, and whole tiles if they can be.
-int even_share(int length, int64_t most) {
-  if (length <= most) return length;
-  const int64_t granule = most >= 256 ? 256 : 8;
-  const auto shares = ceil_div<int64_t>(length, max(most / granule, 1) * granule);
+// The size of the fewest equal shares of `length` up to `limit`, in whole tiles if they can be.
+int even_share(int length, int64_t limit) {
+  if (length <= limit) return length;
+  const int64_t granule = limit >= 256 ? 256 : 8;
+  const auto shares = ceil_div<int64_t>(length, max(limit / granule, 1) * granule);
   return static_cast<int>(min(round_up(ceil_div<int64_t>(length, shares), granule), length));
 }
 
-int64_t line_bytes(const GemmProblem& problem) {
-  return 2 * round_up<int64_t>(problem.k, kLineElements);
+int64_t row_bytes(const GemmProblem& problem) {
+  return 2 * round_up<int64_t>(problem.k, kCacheLine);
 }
 
 bool loop_decodes(const GemmProblem& problem, const Arch& arch) {
@@ -32,59 +32,58 @@ bool is_one_matmul(const GemmProblem& problem) {
   return problem.batches == 1 && !problem.is_grouped();
 }
 
-// Their copy leaves half the room to a panel, if there is one, whichever axis it pads.
+// Their copy leaves half the room to a panel, if there is one, whichever axis the copy pads.
 int tokens_at_a_time(const GemmProblem& problem, bool has_panel) {
   if (problem.mma_b.aligned || !is_one_matmul(problem)) return problem.n;
-  const int64_t most = kRoomBytes / (has_panel ? 2 : 1) / line_bytes(problem);
-  return even_share(problem.n,
-                    problem.mma_b.mn_major() ? most / kLineElements * kLineElements : most);
+  const int64_t limit = kRoomBytes / (has_panel ? 2 : 1) / row_bytes(problem);
+  return even_share(problem.n, problem.mma_b.mn_major() ? limit / kCacheLine * kCacheLine : limit);
 }
 
-// Some of a panel's lines times some tokens.
-struct PanelPiece {
+// A panel times some of the tokens.
+struct SubGemm {
   GemmProblem problem;
   LoopPlan plan;
 };
 
-PanelPiece plan_piece(const GemmProblem& whole, const PanelPlan& panels, int lines, int tokens,
+SubGemm plan_sub_gemm(const GemmProblem& whole, const PanelPlan& panels, int rows, int tokens,
                       const Arch& arch) {
   GemmProblem problem = whole;
-  problem.m = lines;
+  problem.m = rows;
   problem.n = tokens;
   if (panels.panel_bytes > 0) problem.format.reset();
   problem.mma_a.aligned |= !problem.is_4_bit();
-  if (lines == 1 || tokens == 1) problem.out_is_row_major = tokens > 1;
+  if (rows == 1 || tokens == 1) problem.out_is_row_major = tokens > 1;
   const LoopPlan plan = plan_main_loop(problem, arch);
   if (!plan.has(Role::kFinish) || panels.panel_bytes + plan.workspace_bytes() <= kRoomBytes)
     return {problem, plan};
-  problem.options.batch_invariant = true;  // which leaves no partial sums
+  problem.options.batch_invariant = true;  // which rules out split-K
   return {problem, plan_main_loop(problem, arch)};
 }
 
 Launch plan_panel_decode(int64_t vectors, int batches) {
-  constexpr int64_t kMostWorkgroups = 2048;  // the kernel strides over the rest
-  const int64_t across = min(ceil_div(vectors, 2 * kStridingThreads), kMostWorkgroups);
+  constexpr int64_t kMaxWorkgroups = 2048;  // the kernel strides over the rest
+  const int64_t grid_x = min(ceil_div(vectors, 2 * kStridingThreads), kMaxWorkgroups);
   return {.kernel = "gemm_decode_panel",
-          .grid = {static_cast<int>(across), batches},
+          .grid = {static_cast<int>(grid_x), batches},
           .threads = {kStridingThreads},
           .shared_bytes = CodeTables::kBytes};
 }
 
 // Gives the panel, as an operand.
 MatrixStack decode_panel(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
-                         const MatrixStack& stored, const Weight4bit& weight, int64_t first_line,
-                         int lines, void* workspace, const Submission& submission) {
+                         const MatrixStack& stored, const Weight4bit& weight, int64_t first_row,
+                         int rows, void* workspace, const Submission& submission) {
   const bool mn_major = problem.mma_a.mn_major();
   const DecodePanelParams params = {
       .weight = weight,
       .codebook = codebook(weight.code),
-      .first = stored.index(0, first_line, 0),
+      .first = stored.index(0, first_row, 0),
       .from = mn_major ? stored.transposed() : stored,
       .to = {workspace, plan.panel_bytes / 2 / problem.batches, plan.pitch, 1},
-      .runs = mn_major ? problem.k : lines,
-      .length = mn_major ? lines : problem.k,
+      .rows = mn_major ? problem.k : rows,
+      .length = mn_major ? rows : problem.k,
       .type = problem.type};
-  const int64_t vectors = int64_t{params.runs} * ceil_div(params.length, 8);
+  const int64_t vectors = int64_t{params.rows} * ceil_div(params.length, 8);
   gpu.launch(plan_panel_decode(vectors, problem.batches), params, submission);
   return mn_major ? params.to.transposed() : params.to;
 }
@@ -98,49 +97,49 @@ bool needs_panels(const GemmProblem& problem, const Arch& arch) {
 
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
   PanelPlan plan;
-  plan.lines = problem.m;
+  plan.rows = problem.m;
   plan.tokens = tokens_at_a_time(problem, !loop_decodes(problem, arch));
   if (!loop_decodes(problem, arch)) {
     const int64_t copy =
         problem.mma_b.aligned ? 0 : copy_bytes(problem.mma_b, plan.tokens, problem.k);
     const int64_t room = kRoomBytes - min(copy, kRoomBytes / 2);
     const bool mn_major = problem.mma_a.mn_major();
-    plan.lines = even_share(problem.m, room / (line_bytes(problem) * problem.batches) / 8 * 8);
-    plan.pitch = mn_major ? round_up(plan.lines, 8) : line_bytes(problem) / 2;
-    plan.panel_bytes = 2 * plan.pitch * (mn_major ? problem.k : plan.lines) * problem.batches;
+    plan.rows = even_share(problem.m, room / (row_bytes(problem) * problem.batches) / 8 * 8);
+    plan.pitch = mn_major ? round_up(plan.rows, 8) : row_bytes(problem) / 2;
+    plan.panel_bytes = 2 * plan.pitch * (mn_major ? problem.k : plan.rows) * problem.batches;
   }
 
-  int64_t most_bytes = 0;
-  for (const int lines : {plan.lines, problem.m % plan.lines}) {
+  int64_t max_bytes = 0;
+  for (const int rows : {plan.rows, problem.m % plan.rows}) {
     for (const int tokens : {plan.tokens, problem.n % plan.tokens}) {
-      const LoopPlan piece = plan_piece(problem, plan, lines, tokens, arch).plan;
-      most_bytes = max(most_bytes, piece.workspace_bytes());
-      if (!plan.has(Role::kMain)) plan.add(Role::kMain, piece.main());
+      const LoopPlan sub = plan_sub_gemm(problem, plan, rows, tokens, arch).plan;
+      max_bytes = max(max_bytes, sub.workspace_bytes());
+      if (!plan.has(Role::kMain)) plan.add(Role::kMain, sub.main());
     }
   }
-  plan.reserve(plan.panel_bytes + most_bytes);
+  plan.reserve(plan.panel_bytes + max_bytes);
   return plan;
 }
 
 Explanation explain_panels(const GemmProblem& problem, const Arch& arch) {
   const PanelPlan plan = plan_panels(problem, arch);
-  const GemmProblem piece = plan_piece(problem, plan, plan.lines, plan.tokens, arch).problem;
-  Explanation text = explain_main_loop(piece, arch);
+  const GemmProblem sub = plan_sub_gemm(problem, plan, plan.rows, plan.tokens, arch).problem;
+  Explanation text = explain_main_loop(sub, arch);
   text.main = plan.main();
   text.workspace_bytes = plan.workspace_bytes();
   text.parameters.push_back({"panel_m", plan.tokens});
-  if (!piece.is_4_bit()) {
-    // The piece knows nothing of the weight, and took its lines for the caller's M.
+  if (!sub.is_4_bit()) {
+    // The sub-GEMM knows nothing of the weight, and took its rows for the caller's M.
     for (wavefit_parameter& parameter : text.parameters) {
       const std::string_view name = parameter.name;
       if (name == "tile_m") parameter.name = "tile_n";
       if (name == "tile_n") parameter.name = "tile_m";
       if (name == "swapped") parameter.value ^= 1;
     }
-    text.parameters.push_back({"panel_n", plan.lines});
-    text.reasons = {concat(
-        "the weight's stored rows do not all start on 16 bytes, so it is decoded into ",
-        "the workspace ", plan.lines, " of N at a time, and multiplied as a 16-bit operand")};
+    text.parameters.push_back({"panel_n", plan.rows});
+    text.reasons = {
+        concat("the weight's stored rows do not all start on 16 bytes, so it is decoded into ",
+               "the workspace ", plan.rows, " of N at a time, and multiplied as a 16-bit operand")};
   }
   if (plan.tokens < problem.n) {
     text.reasons.push_back(concat("a is not aligned to 16 bytes, so it goes ", plan.tokens,
@@ -154,21 +153,21 @@ void launch_panels(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
                    const Submission& submission) {
   const bool in_loop = plan.panel_bytes == 0;
   void* rest = static_cast<char*>(workspace) + plan.panel_bytes;
-  for (int64_t line = 0; line < matmul.m; line += plan.lines) {
-    const auto lines = static_cast<int>(min(matmul.m - line, plan.lines));
+  for (int64_t row = 0; row < matmul.m; row += plan.rows) {
+    const auto rows = static_cast<int>(min(matmul.m - row, plan.rows));
     const MatrixStack mma_a = in_loop ? matmul.mma_a
-                                      : decode_panel(gpu, problem, plan, matmul.mma_a, weight, line,
-                                                     lines, workspace, submission);
+                                      : decode_panel(gpu, problem, plan, matmul.mma_a, weight, row,
+                                                     rows, workspace, submission);
     for (int64_t token = 0; token < matmul.n; token += plan.tokens) {
-      Matmul part = matmul;
-      part.m = lines;
-      part.n = static_cast<int>(min(matmul.n - token, plan.tokens));
-      part.mma_a = mma_a;
-      part.mma_b.advance(part.mma_b.index(0, token, 0), part.type);
-      part.out.advance(part.out.index(0, line, token), part.out_type);
-      part.bias.advance(part.bias.index(0, line, token), part.bias_type);
-      const PanelPiece piece = plan_piece(problem, plan, part.m, part.n, gpu.arch());
-      launch_main_loop(gpu, piece.problem, piece.plan, part, in_loop ? &weight : nullptr, rest,
+      Matmul tile = matmul;
+      tile.m = rows;
+      tile.n = static_cast<int>(min(matmul.n - token, plan.tokens));
+      tile.mma_a = mma_a;
+      tile.mma_b.advance(tile.mma_b.index(0, token, 0), tile.type);
+      tile.out.advance(tile.out.index(0, row, token), tile.out_type);
+      tile.bias.advance(tile.bias.index(0, row, token), tile.bias_type);
+      const SubGemm sub = plan_sub_gemm(problem, plan, tile.m, tile.n, gpu.arch());
+      launch_main_loop(gpu, sub.problem, sub.plan, tile, in_loop ? &weight : nullptr, rest,
                        submission);
     }
   }

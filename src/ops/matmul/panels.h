@@ -1,22 +1,22 @@
-// Plans a 4-bit product in pieces, to bound its workspace. Where no main loop can read the weight,
-// panels of its lines are decoded, and each is multiplied as a 16-bit operand. Where the tokens
-// need a copy, they go some at a time.
+// Divides a 4-bit GEMM to bound its workspace. Where no main loop can read the weight, panels of
+// its rows are decoded, and each is multiplied as a 16-bit operand. Where the tokens need a copy,
+// they go some at a time.
 #pragma once
 
 #include "ops/matmul/main_loops.h"
 
 namespace wavefit {
 
-// Passed only by experts so many and so deep that a panel of 8 lines does not fit, and by a grouped
-// product's copy of its activations.
+// Exceeded only where a panel of 8 rows of every expert does not fit, and by a grouped GEMM's copy
+// of its activations.
 inline constexpr int64_t kPanelWorkspaceBytes = 32'000'000;
 
-// A panel has all of the depth and all batches, and starts the workspace. The launch is that of the
-// first piece's main loop.
+// A panel has all of K and all batches, and starts the workspace. The main step is that of the
+// first sub-GEMM.
 struct PanelPlan : Plan {
-  int lines = 0;
-  int tokens = 0;           // of the right operand at a time, so that a copy of them fits too
-  int64_t pitch = 0;        // between the panel's contiguous runs, in elements
+  int rows = 0;
+  int tokens = 0;           // rows of mma_b at a time, so that a copy of them fits too
+  int64_t pitch = 0;        // the panel's leading stride, in elements
   int64_t panel_bytes = 0;  // 0 if the main loop decodes the weight
 };
 

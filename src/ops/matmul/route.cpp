@@ -67,7 +67,7 @@ Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch) {
     text.reasons = {"the matrix units would round fp32 inputs, so plain multiply-adds take them"};
   } else if (plan.fp32.has(Role::kMain)) {
     text.reasons.emplace_back(
-        "a last kernel repeats the product in fp32 if the weight's values do not fit fp16");
+        "a last kernel repeats the GEMM in fp32 if the weight's values do not fit fp16");
   }
   text.workspace_bytes = plan.workspace_bytes;
   if (problem.op == MatmulOp::kGemm4)

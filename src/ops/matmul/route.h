@@ -1,5 +1,5 @@
-// The one place that chooses how a product runs: on the small-M kernels, on a main loop, or on a
-// main loop in panels.
+// The one place that chooses how a GEMM runs: on the small-M kernels, on a main loop, or on a main
+// loop in panels.
 #pragma once
 
 #include <variant>
@@ -11,10 +11,10 @@ namespace wavefit {
 // The operands of one call.
 struct MatmulOperands {
   ScaledMatmul matmul;
-  std::optional<Weight4bit> weight;  // the left operand, if that has 4 bits
-  bool transpose = true;             // which is stored [N, K]
+  std::optional<Weight4bit> weight;  // mma_a, if that has 4 bits
+  bool transpose = true;             // the weight is stored [N, K]
 
-  // Puts a weight in the place of `b`, and swaps the operands, as kernels take it on the left.
+  // Puts a weight in the place of B, and swaps the operands, as kernels take it as mma_a.
   void take_weight(const Weight4bit& stored, bool transposed);
 
   [[nodiscard]] MatmulProblem problem(MatmulOp op, GemmOptions options) const;

@@ -11,7 +11,7 @@ constexpr Instance<FloatType> kDequantize4[] = {WF_DEQUANTIZE4(WF_INSTANCE)};
 
 constexpr int kResidentWorkgroups = 4;
 
-// Half as many leave room for the kernel that nests the scales to start early.
+// Half as many leave room for PDL to start the kernel that nests the scales.
 constexpr int kResidentBeforeNesting = 2;
 
 // One wave of workgroups, with equal shares of the items as nearly as may be.

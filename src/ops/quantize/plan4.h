@@ -13,7 +13,7 @@ struct Codec4Problem {
   bool nested;
 };
 
-// A nested weight's workspace holds a double for each workgroup, then a float for each block.
+// A nested weight's workspace holds a ScaleSum for each workgroup, then a float for each block.
 Plan plan_quantize4(const Codec4Problem& problem, const Arch& arch);
 Plan plan_dequantize4(const Codec4Problem& problem, const Arch& arch);
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr Instance<FloatType> kInstances[] = {WF_QUANTIZE8(WF_INSTANCE)};
 constexpr int kSharesPerUnit = 4;
-constexpr int kMostWarpPieces = 64;  // a longer row gets a whole workgroup
+constexpr int kMaxWarpVectors = 64;  // a longer row gets a whole workgroup
 
 RegionGrid regions_of(Quantize8Problem problem, const Arch& arch) {
   RegionGrid grid{};
@@ -21,7 +21,7 @@ RegionGrid regions_of(Quantize8Problem problem, const Arch& arch) {
     problem = {1, 1, problem.matrices * problem.rows * problem.columns, problem.type,
                problem.scaling};
     const int64_t share = ceil_div(max(problem.columns, 1), kSharesPerUnit * arch.compute_units);
-    grid.region_columns = round_up(share, RegionGrid::kThreads * RegionGrid::kPiece);
+    grid.region_columns = round_up(share, RegionGrid::kThreads * RegionGrid::kVector);
   }
   grid.rows = problem.rows;
   grid.columns = problem.columns;
@@ -33,10 +33,10 @@ RegionGrid regions_of(Quantize8Problem problem, const Arch& arch) {
       problem.columns == 0 ? (blocks ? 0 : 1) : ceil_div(problem.columns, grid.region_columns);
   grid.count = problem.matrices * grid.down * grid.across;
 
-  const int64_t pieces = ceil_div(grid.region_columns, RegionGrid::kPiece);
-  grid.row_threads = pieces > kMostWarpPieces
+  const int64_t vectors = ceil_div(grid.region_columns, RegionGrid::kVector);
+  grid.row_threads = vectors > kMaxWarpVectors
                          ? RegionGrid::kThreads
-                         : static_cast<int>(std::bit_ceil(static_cast<uint64_t>(min(pieces, 32))));
+                         : static_cast<int>(std::bit_ceil(static_cast<uint64_t>(min(vectors, 32))));
   grid.team_threads = grid.region_rows > 1 ? RegionGrid::kThreads : grid.row_threads;
   return grid;
 }

@@ -32,7 +32,7 @@ struct Permutation {
 };
 
 // Takes sizes and input strides in the output's order, outermost first. Drops axes of size 1,
-// joins neighbours that stay together, and folds an innermost axis that stays in place into the
+// merges neighbours that stay together, and folds an innermost axis that stays in place into the
 // widest element that alignment allows.
 Permutation simplify(std::span<const int64_t> sizes, std::span<const int64_t> in_strides, int bits,
                      int in_alignment, int out_alignment);

@@ -194,7 +194,7 @@ Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Ar
   return text;
 }
 
-// The shape is the input's, once its axes are joined and folded.
+// The shape is the input's, once its axes are merged and folded.
 TuningKey tuning_key(const Permutation& problem, const Arch& arch) {
   TuningKey key = {
       arch.name, arch.compute_units, tuning_op(problem), concat("bits", problem.bits), {}, {}};

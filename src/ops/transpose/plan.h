@@ -1,4 +1,4 @@
-// Plans the transpose, and the cast that rides on it.
+// Plans the transpose, and the FP8 cast that is fused with it.
 #pragma once
 
 #include "ops/transpose/params.h"
@@ -30,7 +30,7 @@ struct CastTransposeProblem {
   int64_t rows;
   int64_t columns;
   FloatType type;
-  int plain_alignment;  // the lesser of the input's and the untransposed output's
+  int plain_alignment;  // the smaller of the input's and the untransposed output's
   int transposed_alignment;
   int plain_lead = 0;  // the untransposed output's address, modulo kHaloBytes
 };

@@ -1,4 +1,4 @@
-// What the kernels share whose threads each copy a vector at a time.
+// For grid-stride kernels whose threads each copy a vector at a time.
 #pragma once
 
 #include "ops/common/device/elements.h"
@@ -7,10 +7,10 @@
 
 namespace wavefit {
 
-// The whole of a kernel whose threads take the indices up to `count` in turn.
+// A whole kernel: a grid-stride loop over the indices below `count`.
 template <class Visit>
 WF_DEVICE void stride_over(int64_t count, const Visit& visit) {
-  // The other way round, the next kernel would crowd the units that the earlier one leaves first.
+  // In the other order, PDL would crowd the next kernel onto the units that become free first.
   isa::wait_for_earlier_kernels();
   isa::let_next_kernel_start();
   const int64_t step = int64_t{isa::grid_x()} * kStridingThreads;
@@ -21,25 +21,25 @@ WF_DEVICE void stride_over(int64_t count, const Visit& visit) {
   }
 }
 
-// Sixteen bytes from `byte` onwards, of a line of `length` elements of one or two bytes. What lies
+// Sixteen bytes from `byte` onwards, of a row of `length` elements of one or two bytes. What lies
 // past its end is zero.
-WF_DEVICE Words<4> read_line_vector(const uint8_t* line, int64_t stride, int64_t length,
-                                    int element_bytes, int64_t byte) {
-  // Aligned vectors reach beyond the elements wanted, so a line's two ends go the slow way.
+WF_DEVICE Words<4> read_row_vector(const uint8_t* row, int64_t stride, int64_t length,
+                                   int element_bytes, int64_t byte) {
+  // Aligned vectors reach beyond the elements wanted, so a row's two ends go the slow way.
   if (stride == 1 && byte > 0 && byte + 32 <= length * element_bytes) {
     Window<1, true> window;
-    window.load<false>(line + byte, 16, {});
+    window.load<false>(row + byte, 16, {});
     return window[0];
   }
   if (element_bytes == 2)
-    return gather_vector(reinterpret_cast<const uint16_t*>(line), stride, byte / 2, length);
+    return gather_vector(reinterpret_cast<const uint16_t*>(row), stride, byte / 2, length);
   Words<4> vector = {};
   WF_NO_UNROLL
   for (int64_t i = byte; i < byte + 16; i += 4) {
     uint32_t word = 0;
     WF_UNROLL
     for (int j = 0; j < 4; ++j)
-      word |= uint32_t{isa::load_if<uint8_t>(i + j < length, line + (i + j) * stride)} << 8 * j;
+      word |= uint32_t{isa::load_if<uint8_t>(i + j < length, row + (i + j) * stride)} << 8 * j;
     vector = {{vector[1], vector[2], vector[3], word}};
   }
   return vector;

@@ -6,28 +6,28 @@
 
 namespace wavefit {
 
-// Neighbouring threads take neighbouring pieces of the preshuffled side, in either direction.
+// Neighbouring threads take neighbouring vectors of the preshuffled side, in either direction.
 struct Preshuffle {
   using Params = ShuffleOperands;
   static constexpr int kMaxThreads = kStridingThreads;
   static constexpr int kMinResident = 4;
 
   WF_DEVICE static void run(const Params& p) {
-    stride_over(p.pieces(), [&](int64_t piece) {
-      const auto [stacked_line, byte] = preshuffle::place_of_piece(piece, p.pitch());
-      const int64_t batch = p.batches == 1 ? 0 : stacked_line / preshuffle::padded_rows(p.lines);
-      const int64_t line = stacked_line - batch * preshuffle::padded_rows(p.lines);
-      const int64_t left = line < p.lines ? p.depth * p.element_bytes - byte : 0;
+    stride_over(p.vectors(), [&](int64_t vector) {
+      const auto [stacked_row, byte] = preshuffle::coords_of_vector(vector, p.pitch());
+      const int64_t batch = p.batches == 1 ? 0 : stacked_row / preshuffle::padded_rows(p.lines);
+      const int64_t row = stacked_row - batch * preshuffle::padded_rows(p.lines);
+      const int64_t rest = row < p.lines ? p.depth * p.element_bytes - byte : 0;
       uint8_t* start =
-          static_cast<uint8_t*>(p.plain.data) + p.plain.index(batch, line, 0) * p.element_bytes;
-      uint8_t* shuffled = p.shuffled + piece * preshuffle::kPieceBytes;
+          static_cast<uint8_t*>(p.plain.data) + p.plain.index(batch, row, 0) * p.element_bytes;
+      uint8_t* shuffled = p.shuffled + vector * preshuffle::kPieceBytes;
       if (p.inverse) {
-        if (left > 0)
+        if (rest > 0)
           store_anywhere(start + byte, isa::load<Words<4>>(shuffled),
-                         static_cast<int>(min(left, preshuffle::kPieceBytes)));
+                         static_cast<int>(min(rest, preshuffle::kPieceBytes)));
       } else {
-        isa::store(shuffled, left > 0 ? read_line_vector(start, p.plain.column_stride, p.depth,
-                                                         p.element_bytes, byte)
+        isa::store(shuffled, rest > 0 ? read_row_vector(start, p.plain.column_stride, p.depth,
+                                                        p.element_bytes, byte)
                                       : Words<4>{});
       }
     });

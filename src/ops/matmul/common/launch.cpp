@@ -4,16 +4,15 @@
 namespace wavefit {
 
 MatrixStack repack(Gpu& gpu, const Step& step, const OperandForm& form, const MatrixStack& operand,
-                   int lines, int depth, void* workspace, const Submission& submission) {
+                   int rows, int k, void* workspace, const Submission& submission) {
   const bool mn_major = form.mn_major();
-  const int runs = mn_major ? depth : lines;
-  const int64_t stride = copy_stride(form, lines, depth);
-  const MatrixStack to = {step.memory(workspace), form.batches > 1 ? runs * stride : 0, stride, 1};
-  gpu.launch(
-      step.launch,
-      RepackParams{mn_major ? operand.transposed() : operand, to, runs, mn_major ? lines : depth,
-                   copy_bytes(form, lines, depth) / 16, size_of(form.type)},
-      submission);
+  const int outer = mn_major ? k : rows;
+  const int64_t stride = copy_stride(form, rows, k);
+  const MatrixStack to = {step.memory(workspace), form.batches > 1 ? outer * stride : 0, stride, 1};
+  gpu.launch(step.launch,
+             RepackParams{mn_major ? operand.transposed() : operand, to, outer, mn_major ? rows : k,
+                          copy_bytes(form, rows, k) / 16, size_of(form.type)},
+             submission);
   return mn_major ? to.transposed() : to;
 }
 

@@ -1,4 +1,4 @@
-// A checked matrix product, as the API hands it to a back end and a back end to its kernels.
+// A checked GEMM, as the API hands it to a back end and a back end to its kernels.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 
 namespace wavefit {
 
-// The axis that a grouped product's offsets divide.
+// The axis that a grouped GEMM's offsets divide.
 enum class Ragged : uint8_t { kNone, kM, kN, kK };
 
 constexpr Ragged transposed(Ragged axis) {
@@ -23,24 +23,23 @@ inline constexpr int64_t kMaxExtent = (int64_t{1} << 31) - (1 << 16);
 inline constexpr int64_t kMaxOutputs = int64_t{1} << 35;
 inline constexpr int kMaxGroups = 4096;
 
-// For each batch, out[rows, columns] = left[rows, depth] x right[columns, depth]^T + bias, and
-// what `out` held if `accumulate`. The two operands look alike, so a planner may swap them. A row
-// of either is called a line.
+// For each batch, out[m, n] = mma_a[m, k] x mma_b[n, k]^T + bias, plus what `out` held if the
+// epilogue accumulates. The two operands look alike, so a planner may swap them.
 //
 // With a ragged axis, batch g covers only ends[g - 1] to ends[g] of that axis, and the stacks that
-// have the axis have a batch stride of 0. Rows or columns past the last end become zero, unless
-// `accumulate` is set.
+// have the axis have a batch stride of 0. Rows or columns past the last end become zero, unless the
+// epilogue accumulates.
 struct Matmul {
   MatrixStack mma_a;  // of a 4-bit weight: null data, and strides in the flattened weight
   MatrixStack mma_b;
   MatrixStack out;
-  MatrixStack bias;     // [rows, columns] through strides of 0; null data if there is none
+  MatrixStack bias;     // [m, n] through strides of 0; null data if there is none
   const int32_t* ends;  // on the device
   int m;
   int n;
   int k;
   int batches;
-  FloatType type;  // of left and right
+  FloatType type;  // of mma_a and mma_b
   FloatType out_type;
   FloatType bias_type;
   Ragged ragged;
@@ -59,7 +58,7 @@ struct Matmul {
     return other;
   }
 
-  // Beside a 4-bit weight. A stride that is never used is the one that kernels like best.
+  // mma_b, when mma_a is a 4-bit weight. A single row gets an aligned stride, as any would do.
   [[nodiscard]] Matrix activations() const {
     return {mma_b.data, n > 1 ? mma_b.row_stride : (int64_t{k} + 7) / 8 * 8, mma_b.column_stride};
   }
@@ -77,27 +76,27 @@ struct Matmul {
   }
 };
 
-// A 4-bit weight that is stored [batches, lines, depth], or else [batches, depth, lines].
-constexpr MatrixStack weight_stack(int64_t lines, int64_t k, bool transpose) {
-  return {nullptr, lines * k, transpose ? k : 1, transpose ? 1 : lines};
+// A 4-bit weight that is stored [batches, rows, k] if `transpose`, else [batches, k, rows].
+constexpr MatrixStack weight_stack(int64_t rows, int64_t k, bool transpose) {
+  return {nullptr, rows * k, transpose ? k : 1, transpose ? 1 : rows};
 }
 
-// How an 8-bit product's scales vary. A 16-bit one has none.
+// How an 8-bit GEMM's scales vary. A 16-bit one has none.
 enum class ScaleKind : uint8_t {
   kNone,
-  kPerRow,  // not along the depth, and both line shifts are 0
-  kBlocks,  // with each kScaleBlock of the depth; the weight's line shift is 7 and the other's 0
+  kPerRow,  // constant along K, and both row shifts are 0
+  kBlocks,  // with each kScaleBlock of K; the weight's row shift is 7 and the other's 0
 };
 
 inline constexpr int kScaleBlockShift = 7;
 static_assert(1 << kScaleBlockShift == kScaleBlock);
 
-// The greatest depth at which no sum of int8 products can leave an int32.
+// The greatest K at which int8 products cannot overflow an int32 accumulator.
 inline constexpr int kMaxInt8K = (1 << 17) - 1;
 
 // What an operand's stored elements mean.
 struct Encoding {
-  MatrixStack scales;  // fp32 [lines >> row_shift, depth / kScaleBlock], with any strides
+  MatrixStack scales;  // fp32 [rows >> row_shift, k / kScaleBlock], with any strides
   ElementType type;
   uint8_t row_shift;
 
@@ -105,16 +104,16 @@ struct Encoding {
   // contiguous stack of the padded sizes.
   bool preshuffled;
 
-  [[nodiscard]] WF_HOST_DEVICE const float* scale(int batch, int64_t line, int block) const {
-    return scales.at<const float>(batch, line >> row_shift, block);
+  [[nodiscard]] WF_HOST_DEVICE const float* scale(int batch, int64_t row, int block) const {
+    return scales.at<const float>(batch, row >> row_shift, block);
   }
 };
 
 // Each product of two elements is multiplied by both their scales. The operands are both FP8 of one
-// family (e4m3 and e5m2 may mix), or else of one type. If they are 8-bit, `type` is unused, the
-// depth is neither 0 nor ragged, and both have scales.
+// family (e4m3 and e5m2 may mix), or else of one type. If they are 8-bit, `type` is unused, K is
+// neither 0 nor ragged, and both have scales.
 //
-// It extends Matmul from outside, because a list of products sends one of those for each entry.
+// The scales are not in Matmul, because a list uploads a Matmul for each entry.
 struct ScaledMatmul : Matmul {
   Encoding a_encoding = {};
   Encoding b_encoding = {};
@@ -122,7 +121,7 @@ struct ScaledMatmul : Matmul {
 
   ScaledMatmul() : Matmul() {}
 
-  // NOLINTNEXTLINE(google-explicit-constructor): a plain product is one with no scales.
+  // NOLINTNEXTLINE(google-explicit-constructor): a plain GEMM is one with no scales.
   ScaledMatmul(const Matmul& plain) : Matmul(plain) {
     a_encoding.type = b_encoding.type = element_type(type);
   }

@@ -13,18 +13,18 @@ struct GemmParams {
   GemmSchedule schedule;
   float* partials;     // [splits, split_tiles, a tile laid out like the output]
   const Matmul* list;  // on the device, with one batch in each entry; or null
-  Weight4bit weight;   // the left operand, for the kernels that decode it
+  Weight4bit weight;   // mma_a, for the kernels that decode it
   Codebook codebook;
-  Encoding a_encoding;  // for the kernels of scaled products
+  Encoding a_encoding;  // for the scaled kernels
   Encoding b_encoding;
-  bool integer_partials;  // the partial sums are int32, and still to be scaled
+  bool integer_partials;  // the partials are int32, and still to be scaled
 };
 
-// Copies lines of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.
+// Copies rows of 8-bit or 16-bit elements to where each is contiguous and starts on 16 bytes.
 struct RepackParams {
   MatrixStack from;
   MatrixStack to;
-  int lines;
+  int rows;
   int length;
   int64_t vectors;  // in all of `to`
   int element_bytes;
@@ -32,22 +32,22 @@ struct RepackParams {
 
 // Bytes that reach the device as a kernel's argument, which a captured graph keeps a copy of.
 struct UploadParams {
-  static constexpr int kMostWords =
-      478;  // a launch takes 4 KB, of which AMD's runtime needs 256 bytes
+  // A launch takes 4 KB of arguments, of which AMD's runtime needs 256 bytes.
+  static constexpr int kMaxWords = 478;
 
   uint64_t* to;
   int64_t count;
-  uint64_t words[kMostWords];
+  uint64_t words[kMaxWords];
 };
 
-// In both stacks, a row is a contiguous run.
+// In both stacks, a row is contiguous.
 struct DecodePanelParams {
   Weight4bit weight;
   Codebook codebook;
   int64_t first;     // element of the flattened weight
   MatrixStack from;  // only its strides
   MatrixStack to;
-  int runs;
+  int rows;
   int length;
   FloatType type;
 };

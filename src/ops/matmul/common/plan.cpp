@@ -4,7 +4,7 @@
 
 namespace wavefit {
 CallerTile caller_tile(const GemmProblem& problem, bool swap_ab, int tile_m, int tile_n) {
-  // A 4-bit weight is the caller's right operand, though it comes as the left.
+  // A 4-bit weight is the caller's B, though it comes as mma_a.
   if (swap_ab != problem.is_4_bit()) return {tile_n, tile_m, 1};
   return {tile_m, tile_n, 0};
 }
@@ -26,36 +26,36 @@ GemmSchedule whole_tiles(const GemmProblem& problem, int tile_m, int tile_n) {
           .granule = problem.ragged == Ragged::kM ? tile_m : tile_n};
 }
 
-void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, int step_depth) {
-  if (splits == 1 || depth <= step_depth) return;
-  schedule.k_per_split = ceil_div(ceil_div(depth, step_depth), splits) * step_depth;
-  schedule.splits = (depth - 1) / schedule.k_per_split + 1;
+void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int k, int block_k) {
+  if (splits == 1 || k <= block_k) return;
+  schedule.k_per_split = ceil_div(ceil_div(k, block_k), splits) * block_k;
+  schedule.splits = (k - 1) / schedule.k_per_split + 1;
   schedule.split_tiles = tiles;
   schedule.whole_tiles -= tiles;
 }
 
-// Longer runs start on sectors or cache lines, which are quicker to read and cost little room.
-int64_t copy_stride(const OperandForm& form, int lines, int depth) {
-  const int64_t bytes = int64_t{form.mn_major() ? lines : depth} * size_of(form.type);
+// Longer rows start on sectors or cache lines, which are quicker to read and cost little room.
+int64_t copy_stride(const OperandForm& form, int rows, int k) {
+  const int64_t bytes = int64_t{form.mn_major() ? rows : k} * size_of(form.type);
   return round_up(bytes, bytes < 256 ? 16 : bytes < 2048 ? 32 : 128) / size_of(form.type);
 }
 
-int64_t copy_bytes(const OperandForm& form, int lines, int depth) {
-  return size_of(form.type) * copy_stride(form, lines, depth) * (form.mn_major() ? depth : lines) *
+int64_t copy_bytes(const OperandForm& form, int rows, int k) {
+  return size_of(form.type) * copy_stride(form, rows, k) * (form.mn_major() ? k : rows) *
          form.batches;
 }
 
 void add_reduction(GemmPlan& plan) {
   const GemmSchedule& schedule = plan.schedule;
   if (schedule.split_tiles == 0) return;
-  const int tiles_n = ceil_div(schedule.tile_elements(), kFloat4Size * kStridingThreads);
-  plan.add(Role::kFinish, {"gemm_join", {tiles_n, schedule.split_tiles}, {kStridingThreads}},
+  const int grid_x = ceil_div(schedule.tile_elements(), kFloat4Size * kStridingThreads);
+  plan.add(Role::kFinish, {"gemm_join", {grid_x, schedule.split_tiles}, {kStridingThreads}},
            int64_t{4} * schedule.tile_elements() * schedule.split_tiles * schedule.splits);
 }
 
 void add_copies(GemmPlan& plan, const GemmProblem& problem, bool copies_a, bool copies_b) {
-  const auto add = [&](Role role, const OperandForm& form, int lines) {
-    const int64_t bytes = copy_bytes(form, lines, problem.k);
+  const auto add = [&](Role role, const OperandForm& form, int rows) {
+    const int64_t bytes = copy_bytes(form, rows, problem.k);
     plan.add(role, striding_launch("gemm_repack", bytes / 16), bytes);
   };
   if (copies_a && problem.k > 0) add(Role::kPrepareA, problem.mma_a, problem.m);

@@ -7,8 +7,8 @@
 
 namespace wavefit {
 
-// Left, right, rows and columns are as the main loop sees them. Steps may copy the left and the
-// right operand before it, and add the parts of a split K after it.
+// A, B, M and N are as the main loop sees them. Steps may copy mma_a and mma_b before it, and do a
+// split-K reduction after it.
 struct GemmPlan : Plan {
   bool swap_ab = false;  // the main loop gets Matmul::transposed()
   GemmSchedule schedule = {};
@@ -30,16 +30,16 @@ struct CallerTile {
 
 CallerTile caller_tile(const GemmProblem& problem, bool swap_ab, int tile_m, int tile_n);
 
-// Whole tiles in one band, for the planner to adjust. Along a ragged axis the count is unused.
+// Whole tiles in one raster group, for the planner to adjust. A ragged axis's count is unused.
 GemmSchedule whole_tiles(const GemmProblem& problem, int tile_m, int tile_n);
 
-// Splits the last `tiles` into at most `splits` parts, each a whole number of steps.
-void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int depth, int step_depth);
+// Splits K of the last `tiles` at most `splits` ways, into whole K blocks.
+void split_last_tiles(GemmSchedule& schedule, int tiles, int splits, int k, int block_k);
 
-// An operand's copy keeps its contiguous axis, or gets the depth as that. These give the distance
-// between its runs, in elements, and its size.
-int64_t copy_stride(const OperandForm& form, int lines, int depth);
-int64_t copy_bytes(const OperandForm& form, int lines, int depth);
+// The copy of an MN-major operand is MN-major, and any other is K-major. These give its leading
+// stride, in elements, and its size.
+int64_t copy_stride(const OperandForm& form, int rows, int k);
+int64_t copy_bytes(const OperandForm& form, int rows, int k);
 
 // Adds the step that reduces a split K through the workspace, if the schedule has one.
 void add_reduction(GemmPlan& plan);

@@ -9,19 +9,19 @@
 namespace wavefit {
 namespace {
 
-// Main loops hold a stride's bytes in 32 bits, and the copy engine a batch stride's in 40.
+// Main loops hold a stride's bytes in 32 bits, and TMA a batch stride's in 40.
 constexpr int64_t kMaxLeadingStride = int64_t{1} << 30;
 constexpr int64_t kMaxBatchStride = int64_t{1} << 39;
 
 // A stride along an axis of one element never counts.
-OperandForm layout_of(const MatrixStack& operand, int lines, int element_bytes,
+OperandForm layout_of(const MatrixStack& operand, int rows, int element_bytes,
                       const Matmul& matmul) {
   const int vector = 16 / element_bytes;
   if (matmul.k == 0) return {};
-  const int depth = matmul.k;
+  const int k = matmul.k;
   const int batches = operand.batch_stride == 0 ? 1 : matmul.batches;
-  const auto form = [&](Major major, int runs, int length, int64_t inner) {
-    const int64_t stride = runs > 1 ? leading_stride(operand, major) : vector;
+  const auto form = [&](Major major, int outer, int length, int64_t inner) {
+    const int64_t stride = outer > 1 ? leading_stride(operand, major) : vector;
     const int64_t batch_stride = batches > 1 ? operand.batch_stride : 0;
     const bool usable = (inner == 1 || length == 1) && stride > 0 && stride < kMaxLeadingStride &&
                         batch_stride >= 0 && batch_stride < kMaxBatchStride;
@@ -33,19 +33,18 @@ OperandForm layout_of(const MatrixStack& operand, int lines, int element_bytes,
                        .batches = batches,
                        .far_batches = far};
   };
-  const OperandForm by_depth = form(Major::kK, lines, depth, operand.column_stride);
-  if (element_bytes == 1) return by_depth;
-  const OperandForm mn_major = form(Major::kMN, depth, lines, operand.row_stride);
-  if (by_depth.aligned || mn_major.major == Major::kNeither) return by_depth;
-  return mn_major.aligned || by_depth.major == Major::kNeither || lines > depth ? mn_major
-                                                                                : by_depth;
+  const OperandForm k_major = form(Major::kK, rows, k, operand.column_stride);
+  if (element_bytes == 1) return k_major;
+  const OperandForm mn_major = form(Major::kMN, k, rows, operand.row_stride);
+  if (k_major.aligned || mn_major.major == Major::kNeither) return k_major;
+  return mn_major.aligned || k_major.major == Major::kNeither || rows > k ? mn_major : k_major;
 }
 
-OperandForm form_of(const MatrixStack& operand, const Encoding& encoding, int lines,
+OperandForm form_of(const MatrixStack& operand, const Encoding& encoding, int rows,
                     const Matmul& matmul) {
   OperandForm form = encoding.preshuffled
                          ? OperandForm{.batches = matmul.batches, .preshuffled = true}
-                         : layout_of(operand, lines, size_of(encoding.type), matmul);
+                         : layout_of(operand, rows, size_of(encoding.type), matmul);
   form.type = encoding.type;
   form.row_shift = encoding.row_shift;
   return form;
@@ -105,7 +104,7 @@ int64_t GemmProblem::most_tiles(int tile_m, int tile_n) const {
 GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options, const Weight4bit* weight) {
   // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
   const bool four_bit = weight != nullptr && weight->count > 0;
-  // Only FP8 sums that take no scales on the way have anything to gain.
+  // Only FP8 with per-row scales gains from it, as those are applied after the main loop.
   options.fast_accum &=
       matmul.scale_kind == ScaleKind::kPerRow && matmul.a_encoding.type != ElementType::kInt8;
   GemmProblem problem = {.m = matmul.m,
@@ -123,8 +122,7 @@ GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options, const We
                          .options = options,
                          .list = {},
                          .scale_kind = matmul.scale_kind};
-  // No loop takes ragged tokens that are contiguous beside a preshuffled weight, so they are
-  // copied.
+  // No grouped loop takes MN-major tokens with a preshuffled weight, so they are copied.
   for (OperandForm* form : {&problem.mma_a, &problem.mma_b}) {
     if (problem.is_preshuffled() && problem.is_grouped() && form->mn_major()) {
       form->major = Major::kNeither;

@@ -1,4 +1,4 @@
-// What a planner needs to know of a product: all but its addresses.
+// What a planner needs to know of a GEMM: all but its addresses.
 #pragma once
 
 #include <optional>
@@ -9,16 +9,15 @@
 
 namespace wavefit {
 
-// The axis of an operand whose neighbours touch in memory. An 8-bit one is never kLines, so that
-// its copy goes along the depth.
+// An operand's contiguous axis. An 8-bit one is never kMN, so that its copy is K-major.
 enum class Major : uint8_t { kK, kMN, kNeither };
 
 struct OperandForm {
   Major major = Major::kK;
   bool aligned = true;  // it starts on 16 bytes, and its other strides are multiples of that
-  int batches = 1;      // that differ
+  int batches = 1;      // 1 if all batches share it
   ElementType type = ElementType::kBf16;  // of a 4-bit weight, the one that it is decoded to
-  bool preshuffled = false;               // and so aligned, and contiguous along the depth
+  bool preshuffled = false;               // and so aligned and K-major
   bool far_batches = false;  // it is not aligned, and its batches span 2^31 elements or nearly
   uint8_t row_shift = 0;     // of its scales
 
@@ -28,9 +27,9 @@ struct OperandForm {
 
 // What the caller asks for, beyond the result.
 struct GemmOptions {
-  bool batch_invariant = false;  // the depth is never split, so no sum's order depends on the shape
+  bool batch_invariant = false;  // no split-K, so the accumulation order is the same for any M
   bool always_check = false;     // bounds checks even where the shape needs none
-  bool fast_accum = false;       // FP8 sums may stay in the matrix units' own precision
+  bool fast_accum = false;       // FP8 may accumulate in the matrix units' own precision
 
   bool operator==(const GemmOptions&) const = default;
 };
@@ -58,8 +57,8 @@ struct GemmProblem {
   OperandForm mma_b;
   bool out_is_row_major = true;
   Ragged ragged = Ragged::kNone;
-  // Of the left operand, if that has 4 bits. It is aligned if it starts on 16 bytes and its stored
-  // rows are whole chunks.
+  // Of mma_a, if that has 4 bits. It is aligned if it starts on 16 bytes and its stored rows are
+  // whole chunks.
   std::optional<WeightFormat> format;
   GemmOptions options;
   std::optional<ListSizes> list;
@@ -73,7 +72,7 @@ struct GemmProblem {
   [[nodiscard]] bool is_8_bit() const { return scale_kind != ScaleKind::kNone; }
   [[nodiscard]] bool is_preshuffled() const { return mma_a.preshuffled || mma_b.preshuffled; }
 
-  // Whether its tiles come from the group scheduler, which never splits the depth.
+  // Whether its tiles come from the group scheduler, which has no split-K.
   [[nodiscard]] bool is_grouped() const { return ragged != Ragged::kNone || list.has_value(); }
 
   // What the size along an axis is a multiple of in every batch, as far as the host knows.
@@ -81,14 +80,14 @@ struct GemmProblem {
   [[nodiscard]] int n_divisor() const;
   [[nodiscard]] int k_divisor() const;
 
-  // No fewer than its tiles, whatever the offsets are, and with those past the last offset.
+  // An upper bound for any offsets. It includes the tiles past the last offset.
   [[nodiscard]] int64_t most_tiles(int tile_m, int tile_n) const;
 };
 
 // The entry point of the C interface that a problem came through.
 enum class MatmulOp : uint8_t { kGemm, kGemm4, kGrouped, kScaled };
 
-// Beyond what the main loops need, this has what the router and the other kernels do.
+// Adds what the router and the other kernels need to what the main loops do.
 struct MatmulProblem : GemmProblem {
   MatmulOp op = MatmulOp::kGemm;
   FloatType out_type = FloatType::kBf16;
@@ -103,11 +102,11 @@ struct MatmulProblem : GemmProblem {
   bool operator==(const MatmulProblem&) const = default;
 };
 
-// `weight` is the left operand if that has 4 bits, and else null.
+// `weight` is mma_a if that has 4 bits, and else null.
 GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options,
                        const Weight4bit* weight = nullptr);
 
-// The distance between an operand's contiguous runs, in elements.
+// The leading dimension, in elements.
 int64_t leading_stride(const MatrixStack& operand, Major major);
 
 const char* tuning_op(const GemmProblem& problem);

@@ -6,11 +6,11 @@ namespace {
 void describe_operands(Detail& detail, const GemmProblem& given) {
   const OperandForm& a = given.mma_a;
   const OperandForm& b = given.mma_b;
-  const bool a_by_lines = a.mn_major();
-  const bool b_by_lines = b.mn_major();
-  detail.add_if(a_by_lines || (b_by_lines && !given.is_4_bit()), a_by_lines ? "t" : "n",
-                b_by_lines && !given.is_4_bit() ? "n" : "t");
-  detail.add_if(b_by_lines && given.is_4_bit(), "untransposed");
+  const bool a_mn_major = a.mn_major();
+  const bool b_mn_major = b.mn_major();
+  detail.add_if(a_mn_major || (b_mn_major && !given.is_4_bit()), a_mn_major ? "t" : "n",
+                b_mn_major && !given.is_4_bit() ? "n" : "t");
+  detail.add_if(b_mn_major && given.is_4_bit(), "untransposed");
   detail.add_if(!a.aligned || !b.aligned, "unaligned=", a.aligned ? "" : "a", b.aligned ? "" : "b");
   detail.add_if(a.major == Major::kNeither || b.major == Major::kNeither, "strided");
   detail.add_if(!given.out_is_row_major && given.n > 1, "out=t");
@@ -28,7 +28,7 @@ const char* tuning_op(const GemmProblem& problem) {
 }
 
 TuningKey tuning_key(const GemmProblem& problem, const Arch& arch) {
-  // A 4-bit weight is the caller's right operand, though it comes as the left.
+  // A 4-bit weight is the caller's B, though it comes as mma_a.
   const GemmProblem given = problem.is_4_bit() ? problem.transposed() : problem;
   TuningKey key = {arch.name, arch.compute_units, tuning_op(problem), name_of(given.mma_a.type), {},
                    {}};

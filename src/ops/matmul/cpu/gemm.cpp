@@ -1,18 +1,18 @@
-// Each task widens a few of the right operand's lines, and streams the left
-// operand's past them. Every sum is made in the same order, whatever the task's place or size.
+// Each task converts a few rows of mma_b to fp32, and passes the rows of mma_a over them. The
+// accumulation order is the same whatever the task's position or size.
 #include <memory>
 #include <optional>
 #include <span>
 
 #include "backends/cpu/threads.h"
 #include "ops/matmul/cpu/gemm.h"
-#include "ops/matmul/cpu/line_reader.h"
+#include "ops/matmul/cpu/operand_loader.h"
 
 namespace wavefit::cpu {
 namespace {
 
 constexpr int kTaskColumns = 48;
-constexpr int kMostTaskRows = 2 * LineReader::kMostLines;
+constexpr int kMaxTaskRows = 2 * OperandLoader::kMaxRows;
 
 struct Span {
   int64_t begin;
@@ -20,8 +20,8 @@ struct Span {
 
   [[nodiscard]] int length() const { return static_cast<int>(end - begin); }
 
-  // Part `index`, of parts that are `size` long.
-  [[nodiscard]] Span part(int64_t index, int size) const {
+  // Tile `index`, of tiles that are `size` long.
+  [[nodiscard]] Span tile(int64_t index, int size) const {
     return {begin + index * size, min(begin + (index + 1) * size, end)};
   }
 };
@@ -32,19 +32,19 @@ struct Block {
   Span columns;
 };
 
-using Sums = float[kTaskColumns][kMostTaskRows];
+using Accumulators = float[kTaskColumns][kMaxTaskRows];
 
 // One thread's working memory, which is far too much for a stack.
 struct Scratch {
-  Dequant::Buffer held[kTaskColumns];
-  Dequant::Buffer streamed[LineReader::kMostLines];
-  Sums sums;  // of one step along the depth
-  double totals[kTaskColumns][kMostTaskRows];
-  double row_factors[kMostTaskRows];  // what that step's sums are multiplied by
+  Dequant::Buffer b_rows[kTaskColumns];
+  Dequant::Buffer a_rows[OperandLoader::kMaxRows];
+  Accumulators acc;  // of one K block
+  double wide_acc[kTaskColumns][kMaxTaskRows];
+  double row_factors[kMaxTaskRows];  // what acc is multiplied by
   double column_factors[kTaskColumns];
 };
 
-// The calling thread keeps it, since new pages would cost a small product more than its work.
+// The calling thread keeps it, since new pages would cost a small GEMM more than its work.
 Scratch* scratch_for_threads() {
   thread_local std::unique_ptr<Scratch[]> memory;
   thread_local int count = 0;
@@ -55,9 +55,9 @@ Scratch* scratch_for_threads() {
   return memory.get();
 }
 
-class Multiplier {
+class Gemm {
  public:
-  Multiplier(const ScaledMatmul& matmul, const Dequant* decoder)
+  Gemm(const ScaledMatmul& matmul, const Dequant* decoder)
       : matmul_(matmul),
         mma_a_(matmul.mma_a, matmul.type, matmul.a_encoding, decoder),
         mma_b_(matmul.mma_b, matmul.type, matmul.b_encoding, nullptr) {}
@@ -65,74 +65,75 @@ class Multiplier {
   // Covers `batches` blocks like `first`.
   void run(const Block& first, int batches) const {
     const int64_t rows = first.rows.length();
-    const auto across = ceil_div<int64_t>(first.columns.length(), kTaskColumns);
+    const auto tiles_n = ceil_div<int64_t>(first.columns.length(), kTaskColumns);
     if (rows == 0) return;
     // Every thread gets the same number of tasks.
-    int64_t down = ceil_div(rows, kMostTaskRows);
-    if (batches == 1) down = round_up(down, thread_count());
-    const auto task_rows = static_cast<int>(round_up(ceil_div(rows, down), kDotRows));
-    down = ceil_div(rows, task_rows);
+    int64_t tiles_m = ceil_div(rows, kMaxTaskRows);
+    if (batches == 1) tiles_m = round_up(tiles_m, thread_count());
+    const auto task_rows = static_cast<int>(round_up(ceil_div(rows, tiles_m), kDotRows));
+    tiles_m = ceil_div(rows, task_rows);
     Scratch* const scratch = scratch_for_threads();
-    run_tasks_by_thread(batches * across * down, [&](int64_t index, int thread) {
-      run_task({first.batch + static_cast<int>(index / (across * down)),
-                first.rows.part(index % down, task_rows),
-                first.columns.part(index / down % across, kTaskColumns)},
+    run_tasks_by_thread(batches * tiles_n * tiles_m, [&](int64_t index, int thread) {
+      run_task({first.batch + static_cast<int>(index / (tiles_n * tiles_m)),
+                first.rows.tile(index % tiles_m, task_rows),
+                first.columns.tile(index / tiles_m % tiles_n, kTaskColumns)},
                scratch[thread]);
     });
   }
 
  private:
-  [[nodiscard]] Span depth_of(int batch) const {
+  [[nodiscard]] Span k_range_of(int batch) const {
     if (matmul_.ragged != Ragged::kK) return {0, matmul_.k};
     return {batch == 0 ? 0 : matmul_.ends[batch - 1], matmul_.ends[batch]};
   }
 
-  // A float holds one step's sum of int8 products exactly, and a double holds the total.
+  // A float holds one K block's sum of int8 products exactly, and a double holds that of all K.
   void run_task(const Block& task, Scratch& scratch) const {
-    static_assert(LineReader::kMostDepth * 128 * 128 <= 1 << 24);
-    const Span depth = depth_of(task.batch);
-    if (depth.length() == 0 && matmul_.epilogue.accumulate && matmul_.bias.data == nullptr) return;
+    static_assert(OperandLoader::kMaxK * 128 * 128 <= 1 << 24);
+    const Span k_range = k_range_of(task.batch);
+    if (k_range.length() == 0 && matmul_.epilogue.accumulate && matmul_.bias.data == nullptr)
+      return;
     const bool by_blocks = matmul_.scale_kind == ScaleKind::kBlocks;
-    const int step = by_blocks ? kScaleBlock : LineReader::kMostDepth;
-    Sums& sums = scratch.sums;
-    clear(task, scratch.totals);
+    const int block_k = by_blocks ? kScaleBlock : OperandLoader::kMaxK;
+    Accumulators& acc = scratch.acc;
+    clear(task, scratch.wide_acc);
     std::ranges::fill(scratch.row_factors, 1.0);
     std::ranges::fill(scratch.column_factors, 1.0);
-    for (int64_t k = depth.begin; k < depth.end; k += step) {
-      const auto length = static_cast<int>(min(depth.end - k, step));
-      if (make_sums(task, k, length, true, scratch) && !are_finite(task, sums))
-        make_sums(task, k, length, false, scratch);  // in case it was the gain that overflowed
+    for (int64_t k = k_range.begin; k < k_range.end; k += block_k) {
+      const auto length = static_cast<int>(min(k_range.end - k, block_k));
+      if (multiply_block(task, k, length, true, scratch) && !are_finite(task, acc))
+        multiply_block(task, k, length, false, scratch);  // in case it was the gain that overflowed
       if (by_blocks) take_scales(task, static_cast<int>(k / kScaleBlock), scratch);
       visit_factors(task, scratch, [&](int r, int c, double factor) {
-        scratch.totals[c][r] += sums[c][r] * factor;
+        scratch.wide_acc[c][r] += acc[c][r] * factor;
       });
     }
-    const bool mn_major = matmul_.scale_kind == ScaleKind::kPerRow;
-    if (mn_major) take_scales(task, 0, scratch);
+    const bool per_row = matmul_.scale_kind == ScaleKind::kPerRow;
+    if (per_row) take_scales(task, 0, scratch);
     visit_factors(task, scratch, [&](int r, int c, double factor) {
-      sums[c][r] =
-          static_cast<float>(mn_major ? scratch.totals[c][r] * factor : scratch.totals[c][r]);
+      acc[c][r] =
+          static_cast<float>(per_row ? scratch.wide_acc[c][r] * factor : scratch.wide_acc[c][r]);
     });
     const auto add = [](float& sum, auto value) { sum += to_float(value); };
     matmul_.epilogue.apply(
-        sums,
-        [&](Sums& values) {
+        acc,
+        [&](Accumulators& values) {
           if (matmul_.bias.data != nullptr)
             visit(task, matmul_.bias, matmul_.bias_type, values, add);
         },
-        [&](Sums& values) { visit(task, matmul_.out, matmul_.out_type, values, add); });
-    visit(task, matmul_.out, matmul_.out_type, sums,
+        [&](Accumulators& values) { visit(task, matmul_.out, matmul_.out_type, values, add); });
+    visit(task, matmul_.out, matmul_.out_type, acc,
           []<class T>(float sum, T& out) { out = round_to<T>(sum); });
   }
 
   template <class T>
-  static void clear(const Block& task, T (&sums)[kTaskColumns][kMostTaskRows]) {
+  static void clear(const Block& task, T (&acc)[kTaskColumns][kMaxTaskRows]) {
     for (int c = 0; c < task.columns.length(); ++c)
-      std::fill_n(sums[c], round_up(task.rows.length(), kDotRows), T{0});
+      std::fill_n(acc[c], round_up(task.rows.length(), kDotRows), T{0});
   }
 
-  static bool are_finite(const Block& task, const Sums& sums) {
-    return std::ranges::all_of(std::span(sums, task.columns.length()), [&](const auto& column) {
+  static bool are_finite(const Block& task, const Accumulators& acc) {
+    return std::ranges::all_of(std::span(acc, task.columns.length()), [&](const auto& column) {
       return std::all_of(column, column + task.rows.length(), is_finite);
     });
   }
@@ -146,7 +147,7 @@ class Multiplier {
     }
   }
 
-  // Gives each of a task's places the exact product of its two factors.
+  // Gives each of a task's outputs the exact product of its two factors.
   template <class Visitor>
   static void visit_factors(const Block& task, const Scratch& scratch, const Visitor& visitor) {
     const int rows = task.rows.length();
@@ -156,51 +157,52 @@ class Multiplier {
     }
   }
 
-  // One step's sums and their factors. Gives whether any line was amplified.
-  bool make_sums(const Block& task, int64_t k, int depth, bool amplifies, Scratch& scratch) const {
-    auto& [held, streamed, sums, totals, row_factors, column_factors] = scratch;
+  // Fills acc and the factors for one K block. Gives whether any row was amplified.
+  bool multiply_block(const Block& task, int64_t k, int length, bool amplifies,
+                      Scratch& scratch) const {
+    auto& [b_rows, a_rows, acc, wide_acc, row_factors, column_factors] = scratch;
     bool amplified = false;
-    const float* starts[LineReader::kMostLines];
-    const auto read = [&](const LineReader& reader, const LineReader::Window& window,
+    const float* starts[OperandLoader::kMaxRows];
+    const auto read = [&](const OperandLoader& loader, const OperandLoader::Window& window,
                           Dequant::Buffer* buffers, double* factors) {
-      reader.read(window, buffers, starts);
-      for (int i = 0; i < window.lines; ++i) {
-        factors[i] = amplifies ? reader.amplify(buffers[i], depth) : 1.0;
+      loader.read(window, buffers, starts);
+      for (int i = 0; i < window.rows; ++i) {
+        factors[i] = amplifies ? loader.amplify(buffers[i], length) : 1.0;
         amplified |= factors[i] != 1.0;
       }
     };
-    clear(task, sums);
-    read(mma_b_, {task.batch, task.columns.begin, task.columns.length(), k, depth}, held,
+    clear(task, acc);
+    read(mma_b_, {task.batch, task.columns.begin, task.columns.length(), k, length}, b_rows,
          column_factors);
-    const int strip = mma_a_.runs_across() ? LineReader::kMostLines : kDotRows;
+    const int strip = mma_a_.is_mn_major() ? OperandLoader::kMaxRows : kDotRows;
     for (int first = 0; first < task.rows.length(); first += strip) {
-      const int lines = min(task.rows.length() - first, strip);
-      read(mma_a_, {task.batch, task.rows.begin + first, lines, k, depth}, streamed,
+      const int rows = min(task.rows.length() - first, strip);
+      read(mma_a_, {task.batch, task.rows.begin + first, rows, k, length}, a_rows,
            row_factors + first);
-      for (int line = 0; line < lines; line += kDotRows) {
+      for (int row = 0; row < rows; row += kDotRows) {
         DotOperands dot = {.weights = {},
-                           .activations = held[0].values,
-                           .activation_pitch = LineReader::kPitch,
+                           .activations = b_rows[0].values,
+                           .activation_pitch = OperandLoader::kPitch,
                            .tokens = task.columns.length(),
-                           .depth = round_up(depth, kDotMultiple),
-                           .sums = &sums[0][first + line],
-                           .sum_pitch = kMostTaskRows};
-        for (int r = 0; r < kDotRows; ++r) dot.weights[r] = starts[min(line + r, lines - 1)];
+                           .length = round_up(length, kDotMultiple),
+                           .acc = &acc[0][first + row],
+                           .acc_pitch = kMaxTaskRows};
+        for (int r = 0; r < kDotRows; ++r) dot.weights[r] = starts[min(row + r, rows - 1)];
         inner_loops().dot(dot);
       }
     }
     return amplified;
   }
 
-  // Pairs each sum with its element of `stack`, in the order of the output's memory.
+  // Pairs each accumulator with its element of `stack`, in the order of the output's memory.
   template <class Visitor>
-  void visit(const Block& task, const MatrixStack& stack, FloatType type, Sums& sums,
+  void visit(const Block& task, const MatrixStack& stack, FloatType type, Accumulators& acc,
              const Visitor& visitor) const {
     const int rows = task.rows.length();
     const int columns = task.columns.length();
     with_type(type, [&]<class T>(T) {
       const auto pair = [&](int r, int c) {
-        visitor(sums[c][r], *stack.at<T>(task.batch, task.rows.begin + r, task.columns.begin + c));
+        visitor(acc[c][r], *stack.at<T>(task.batch, task.rows.begin + r, task.columns.begin + c));
       };
       if (matmul_.out_is_row_major()) {
         for (int r = 0; r < rows; ++r) {
@@ -215,8 +217,8 @@ class Multiplier {
   }
 
   const ScaledMatmul& matmul_;
-  LineReader mma_a_;
-  LineReader mma_b_;
+  OperandLoader mma_a_;
+  OperandLoader mma_b_;
 };
 
 // Groups along the columns, and then zeros for what lies past the last.
@@ -224,29 +226,28 @@ void multiply_groups(const ScaledMatmul& matmul, const Dequant* decoder) {
   const Span rows = {0, matmul.m};
   int begin = 0;
   for (int group = 0; group < matmul.batches; begin = matmul.ends[group++])
-    Multiplier(matmul, decoder).run({group, rows, {begin, matmul.ends[group]}}, 1);
+    Gemm(matmul, decoder).run({group, rows, {begin, matmul.ends[group]}}, 1);
   ScaledMatmul tail = matmul;
   tail.scale_kind = ScaleKind::kNone;
   tail.k = 0;
   tail.bias = {};
-  Multiplier(tail, decoder).run({0, rows, {begin, matmul.n}}, 1);
+  Gemm(tail, decoder).run({0, rows, {begin, matmul.n}}, 1);
 }
 
 }  // namespace
 
 void gemm(const ScaledMatmul& matmul, const Weight4bit* weight) {
-  std::optional<Dequant> decoder;
-  if (weight != nullptr) decoder.emplace(*weight);
-  // The left operand should be the one with more lines.
+  std::optional<Dequant> dequant;
+  const Dequant* decoder = weight == nullptr ? nullptr : &dequant.emplace(*weight);
+  // mma_a should be the one with more rows.
   const bool has_groups = matmul.ragged == Ragged::kM || matmul.ragged == Ragged::kN;
   const bool swap =
       weight == nullptr && (has_groups ? matmul.ragged == Ragged::kM : matmul.n > matmul.m);
   const ScaledMatmul seen = swap ? matmul.transposed() : matmul;
   if (has_groups) {
-    multiply_groups(seen, decoder ? &*decoder : nullptr);
+    multiply_groups(seen, decoder);
   } else {
-    Multiplier(seen, decoder ? &*decoder : nullptr)
-        .run({0, {0, seen.m}, {0, seen.n}}, seen.batches);
+    Gemm(seen, decoder).run({0, {0, seen.m}, {0, seen.n}}, seen.batches);
   }
 }
 

@@ -9,7 +9,7 @@ Fp32GemmParams prepare_fp32_gemm(Gpu& gpu, const Plan& plan, const Matmul& matmu
   for (const Step& step : plan.steps()) {
     if (step.role == Role::kPrepareA) {
       params.maxima = static_cast<uint32_t*>(step.memory(workspace));
-      params.parts = step.launch.grid.x;
+      params.splits = step.launch.grid.x;
       gpu.launch(step.launch, params, submission);
     } else if (step.role == Role::kPrepareOut) {
       const int64_t batch_stride =

@@ -6,25 +6,24 @@
 
 namespace wavefit {
 
-// The fp32 GEMM's tile is square. These are its places in shared memory, after a word for each
-// warp.
+// The fp32 GEMM's square tile, and its offsets in shared memory, after a word for each warp.
 struct Fp32Tile {
   static constexpr int kThreads = 256;
   static constexpr int kSide = 64;
-  static constexpr int kDepth = 32;
+  static constexpr int kBlockK = 32;
   static constexpr int kWeights = 4 * kThreads / 32;
-  static constexpr int kTokens = kWeights + 4 * kSide * kDepth;
-  static constexpr int kTables = kTokens + 4 * kSide * kDepth;
+  static constexpr int kTokens = kWeights + 4 * kSide * kBlockK;
+  static constexpr int kTables = kTokens + 4 * kSide * kBlockK;
   static constexpr int kSharedBytes = kTables + CodeTables::kBytes;
 };
 
 struct Fp32GemmParams {
-  Matmul matmul;  // the weight is its left operand
+  Matmul matmul;  // the weight is mma_a
   Weight4bit weight;
   Codebook codebook;
-  MatrixStack addend;  // what is added if product.epilogue.accumulate, of the result's type
-  uint32_t* maxima;    // [batches, parts]: the bits of each part's largest scale
-  int parts;           // 0 if each workgroup reads the scales itself
+  MatrixStack addend;  // what an accumulating epilogue adds, of the result's type
+  uint32_t* maxima;    // [batches, splits]: the bits of each split's largest scale
+  int splits;          // 0 if each workgroup reads the scales itself
 };
 
 }  // namespace wavefit

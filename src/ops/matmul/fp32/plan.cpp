@@ -5,13 +5,13 @@
 namespace wavefit {
 namespace {
 
-constexpr int64_t kMostScalesForAll = 8192;  // that every workgroup reads for itself
-constexpr int kMostParts = 256;
+constexpr int64_t kMaxScalesForAll = 8192;  // that every workgroup reads for itself
+constexpr int kMaxSplits = 256;
 
-Launch launch_of(const char* kernel, int64_t across, int batches, const Arch& arch) {
-  const int64_t most = arch.most_workgroups(Fp32Tile::kThreads) / batches;
+Launch launch_of(const char* kernel, int64_t grid_x, int batches, const Arch& arch) {
+  const int64_t limit = arch.most_workgroups(Fp32Tile::kThreads) / batches;
   return {kernel,
-          {static_cast<int>(clamp(across, 1, most)), batches},
+          {static_cast<int>(clamp(grid_x, 1, limit)), batches},
           {Fp32Tile::kThreads},
           Fp32Tile::kSharedBytes};
 }
@@ -39,9 +39,9 @@ Plan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch) {
   const WeightFormat format = problem.format.value_or(WeightFormat());
   const int64_t scales =
       int64_t{problem.m} * problem.k / format.group_size / (format.nested ? kNestedBlocks : 1);
-  if (scales > kMostScalesForAll) {
-    const int64_t parts = min(ceil_div(scales, kMostScalesForAll / 4), kMostParts);
-    const Launch launch = launch_of("gemm_largest_scales", parts, problem.batches, arch);
+  if (scales > kMaxScalesForAll) {
+    const int64_t splits = min(ceil_div(scales, kMaxScalesForAll / 4), kMaxSplits);
+    const Launch launch = launch_of("gemm_largest_scales", splits, problem.batches, arch);
     plan.add(Role::kPrepareA, launch, round_up(4 * launch.grid.count(), kWorkspaceAlignment));
   }
   if (problem.accumulate) {

@@ -10,8 +10,8 @@
 
 namespace wavefit {
 
-// Its steps may find the scales' maxima and put the result aside before the main loop, and the main
-// one follows that. There are none if the problem has no use for it.
+// Before the main loop, steps may find the scales' maxima and save the old output. The kMain step
+// follows the main loop. There are no steps if the problem has no use for this kernel.
 Plan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch);
 
 }  // namespace wavefit

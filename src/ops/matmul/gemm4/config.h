@@ -11,27 +11,27 @@ namespace wavefit {
 // How a workgroup's warps divide its work.
 struct WarpGrid {
   int row_warps;  // warps side by side along N, which share activations
-  int slices;     // warps that take turns along K, whose sums are added at the end
+  int slices;     // sliced-K: warps that alternate K blocks, and are reduced at the end
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int count() const { return row_warps * slices; }
 };
 
-// How a problem is dealt to workgroups. The workgroup index runs over token tiles first, so that
-// neighbours share weights in L2, then over splits, phases and groups of rows.
+// How a problem is divided among workgroups. The workgroup index runs over token tiles first, so
+// that neighbours share weights in L2, then over splits, alignment classes and row tiles.
 struct TileSchedule {
   WarpGrid warps;
   int token_tiles;
-  int splits;  // parts of K, whose sums go through the workspace if there is more than one
-  int group_rows;
+  int splits;     // of split-K, whose partials go through the workspace
+  int tile_rows;  // of the weight
   int k_per_split;
-  int stages;  // steps that shared memory holds
+  int stages;  // of the pipeline
 };
 
-// When the main loop is over, the warps' sums overwrite shared memory.
-class SumMap {
+// After the main loop, the warps' accumulators overwrite shared memory.
+class AccumulatorMap {
  public:
   // Four more floats put the tokens of one store instruction in different banks.
-  WF_HOST_DEVICE constexpr SumMap(int rows, int tokens, int base = 0)
+  WF_HOST_DEVICE constexpr AccumulatorMap(int rows, int tokens, int base = 0)
       : base_(base), pitch_(4 * (round_up(rows, 32) + 4)), tokens_(tokens) {}
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int at(int slice, int token, int row) const {
@@ -54,7 +54,7 @@ struct SimtTile {
   int tokens;
 };
 
-// In the product with an untransposed weight, a lane owns a column and the warps share out K.
+// With an untransposed weight, a lane owns a column and the warps divide K.
 struct UntransposedTile {
   static constexpr int kWarps = 8;
   static constexpr int kThreads = 32 * kWarps;
@@ -63,9 +63,9 @@ struct UntransposedTile {
   static constexpr int kSharedBytes = CodeTables::kBytes + 4 * kThreads * kTokens;
 };
 
-inline constexpr int kJoinThreads = 256;
+inline constexpr int kReduceThreads = 256;
 
-enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma, kPhased };
+enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma, kUnaligned };
 
 // What tells one compiled kernel from another.
 struct Gemm4Variant {

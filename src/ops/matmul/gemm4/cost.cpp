@@ -13,46 +13,46 @@ namespace {
 
 constexpr double kMmaStart = 0.72;
 constexpr double kMmaStartPerWarp = 0.2;
-constexpr double kMmaStep = 0.039;
-constexpr double kMmaWarpStep = 0.31;  // the warps of one of the four schedulers take turns
-constexpr double kMmaWarpStepPerToken = 0.023;
-constexpr double kMmaLeastStep = 0.67;  // a trip to memory
+constexpr double kMmaBlock = 0.039;
+constexpr double kMmaWarpBlock = 0.31;  // the warps of one of the four schedulers take turns
+constexpr double kMmaWarpBlockPerToken = 0.023;
+constexpr double kMmaMinBlock = 0.67;  // a trip to memory
 constexpr double kCopyPerToken = 0.023;
-constexpr double kRaggedStepShare = 0.6;  // half the depth, with as many scales
+constexpr double kRaggedBlockShare = 0.6;  // half the K block, with as many scales
 constexpr double kGatherPerToken = 0.2;
 
 constexpr double kWgmmaStart = 2.2;
-constexpr double kWgmmaStep = 0.37;
-constexpr double kWgmmaStepPerWarp = 0.032;
-constexpr double kWgmmaStepPerWarpgroupToken = 0.0058;
+constexpr double kWgmmaBlock = 0.37;
+constexpr double kWgmmaBlockPerWarp = 0.032;
+constexpr double kWgmmaBlockPerWarpgroupToken = 0.0058;
 
-constexpr double kPerSharedSum = 0.17e-3;
-constexpr double kJoin = 1.6;
-constexpr double kJoinPerSum = 1.2e-6;
+constexpr double kPerAccumulator = 0.17e-3;
+constexpr double kReduceStart = 1.6;
+constexpr double kReducePerPartial = 1.2e-6;
 
 constexpr double kMemoryPerWave = 1.5;
 constexpr double kBytesPerWeight = 0.516;
 // With one slice, a row is read only 128 bytes at a time.
-constexpr double kMmaShortRunLoss = 0.18;
-constexpr double kWgmmaShortRunLoss = 0.14;
+constexpr double kMmaShortReadLoss = 0.18;
+constexpr double kWgmmaShortReadLoss = 0.14;
 
-double mma_step(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {
+double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {
   const WarpGrid warps = plan.schedule.warps;
   double multiply =
-      ceil_div(warps.count(), 4) * (kMmaWarpStep + kMmaWarpStepPerToken * plan.tile_tokens);
-  if (plan.method == Gemm4Method::kRaggedMma) multiply *= kRaggedStepShare;
+      ceil_div(warps.count(), 4) * (kMmaWarpBlock + kMmaWarpBlockPerToken * plan.tile_tokens);
+  if (plan.method == Gemm4Method::kRaggedMma) multiply *= kRaggedBlockShare;
   const bool gathers = !problem.vector_activations || problem.k % 8 != 0;
   const double copy =
       ceil_div(tokens, warps.row_warps) * (gathers ? kGatherPerToken : kCopyPerToken);
-  return max(kMmaStep + multiply + copy, kMmaLeastStep);
+  return max(kMmaBlock + multiply + copy, kMmaMinBlock);
 }
 
-double wgmma_step(const Gemm4Plan& plan) {
-  const int rows = plan.schedule.group_rows;
-  const double decode = kWgmmaStepPerWarp * ceil_div(rows, 16);
+double wgmma_block_time(const Gemm4Plan& plan) {
+  const int rows = plan.schedule.tile_rows;
+  const double decode = kWgmmaBlockPerWarp * ceil_div(rows, 16);
   const double multiply =
-      kWgmmaStepPerWarpgroupToken * plan.tile_tokens * ceil_div(rows, kWgmmaRows);
-  return kWgmmaStep + plan.schedule.warps.slices * (decode + multiply);
+      kWgmmaBlockPerWarpgroupToken * plan.tile_tokens * ceil_div(rows, kWgmmaRows);
+  return kWgmmaBlock + plan.schedule.warps.slices * (decode + multiply);
 }
 
 // Arithmetic and memory overlap, but not wholly.
@@ -62,28 +62,28 @@ double overlapped(double a, double b) {
 
 }  // namespace
 
-double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan, int step_depth,
+double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan, int block_k,
                              const Arch& arch) {
   const TileSchedule& schedule = plan.schedule;
   const int slices = schedule.warps.slices;
-  const int tokens = static_cast<int>(min(problem.m, plan.tile_tokens));
+  const int tokens = plan.tokens_held(problem.m);
   const bool wgmma = plan.uses_wgmma();
   const auto waves = static_cast<double>(ceil_div(plan.main().grid.count(), arch.compute_units));
 
-  // A last step that only some slices take is a short one.
-  const double turns = static_cast<double>(schedule.k_per_split) / step_depth / slices;
-  const double steps = (turns + std::ceil(turns)) / 2;
+  // A last round in which only some slices have a K block counts for less.
+  const double rounds = static_cast<double>(schedule.k_per_split) / block_k / slices;
+  const double k_blocks = (rounds + std::ceil(rounds)) / 2;
   const double workgroup =
       (wgmma ? kWgmmaStart : kMmaStart + kMmaStartPerWarp * schedule.warps.count()) +
-      steps * (wgmma ? wgmma_step(plan) : mma_step(problem, plan, tokens)) +
-      kPerSharedSum * tokens * schedule.group_rows * slices;
+      k_blocks * (wgmma ? wgmma_block_time(plan) : mma_block_time(problem, plan, tokens)) +
+      kPerAccumulator * tokens * schedule.tile_rows * slices;
   const double read =
       kBytesPerWeight * problem.n * problem.k * plan.main().grid.y / arch.bytes_per_us;
-  const double loss = (wgmma ? kWgmmaShortRunLoss : kMmaShortRunLoss) / slices;
+  const double loss = (wgmma ? kWgmmaShortReadLoss : kMmaShortReadLoss) / slices;
   const double memory = read * (1 + loss) + kMemoryPerWave * waves;
   const double partials = static_cast<double>(problem.m) * problem.n * schedule.splits;
   return overlapped(waves * workgroup, memory) +
-         (plan.joins ? kJoin + kJoinPerSum * partials : 0.0);
+         (plan.reduces ? kReduceStart + kReducePerPartial * partials : 0.0);
 }
 
 }  // namespace wavefit

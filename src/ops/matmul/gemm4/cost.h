@@ -5,8 +5,8 @@
 
 namespace wavefit {
 
-// `step_depth` is how much of K one slice takes in one step.
-double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan, int step_depth,
+// Each slice takes `block_k` of K at a time.
+double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan, int block_k,
                              const Arch& arch);
 
 }  // namespace wavefit

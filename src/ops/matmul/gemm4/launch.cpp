@@ -5,23 +5,23 @@
 namespace wavefit {
 namespace {
 
-// Rows past the tensor's end are slow to copy, so a box holds no more tokens than there are.
-TmaShape token_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands) {
+// TMA is slow on rows past the tensor's end, so a box holds no more tokens than there are.
+TmaShape token_shape(const Gemm4Plan& plan, const Gemm4Operands& operands) {
   return {operands.a.data, operands.m, 2 * int64_t{operands.k}, 2 * operands.a.row_stride,
-          static_cast<int>(min(operands.m, plan.tile_tokens))};
+          plan.tokens_held(operands.m)};
 }
 
-// A row of the map holds a row of each of the first `phases`.
-TmaShape weight_boxes(const Gemm4Plan& plan, const Gemm4Operands& operands, int phases) {
+// A row of the map is one weight row from each of the first `classes` alignment classes.
+TmaShape weight_shape(const Gemm4Plan& plan, const Gemm4Operands& operands, int classes) {
   const int64_t k = operands.k;
-  return {operands.weight.packed, ceil_div(operands.n - phases + 1, plan.phases),
-          ceil_div(phases * k, 2), plan.phases * k / 2, plan.schedule.group_rows};
+  return {operands.weight.packed, ceil_div(operands.n - classes + 1, plan.classes),
+          ceil_div(classes * k, 2), plan.classes * k / 2, plan.schedule.tile_rows};
 }
 
 void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled, void* workspace,
                   const Submission& submission) {
   const auto shifted = ShiftedTokens::of(tiled.k);
-  TmaShape tokens = token_boxes(plan, tiled);
+  TmaShape tokens = token_shape(plan, tiled);
   if (plan.has(Role::kPrepareB)) {
     const Step& shift = plan.step(Role::kPrepareB);
     void* copies = shift.memory(workspace);
@@ -33,13 +33,13 @@ void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled,
     tokens.batches = shifted.copies();
     tokens.batch_stride_bytes = shifted.copy_bytes(tiled.m);
   }
-  const Gemm4WgmmaParams params = {tiled, gpu.map_tensor(weight_boxes(plan, tiled, plan.phases)),
+  const Gemm4WgmmaParams params = {tiled, gpu.map_tensor(weight_shape(plan, tiled, plan.classes)),
                                    gpu.map_tensor(tokens)};
   if (plan.method == Gemm4Method::kWgmma) return gpu.launch(plan.main(), params, submission);
-  const int longer = tiled.n % plan.phases;
+  const int longer = tiled.n % plan.classes;
   const TensorMap longer_map =
-      longer > 0 ? gpu.map_tensor(weight_boxes(plan, tiled, longer)) : TensorMap{};
-  gpu.launch(plan.main(), Gemm4PhasedParams{params, longer_map, shifted.step}, submission);
+      longer > 0 ? gpu.map_tensor(weight_shape(plan, tiled, longer)) : TensorMap{};
+  gpu.launch(plan.main(), Gemm4UnalignedParams{params, longer_map, shifted.step}, submission);
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
       .epilogue = matmul.epilogue};
   const Gemm4Experts experts = {matmul.ends, problem.experts, problem.experts > 0 ? problem.n : 0,
                                 matmul.bias.batch_stride};
-  const Gemm4Params params = {operands, codebook(weight.code), plan.phases,
+  const Gemm4Params params = {operands, codebook(weight.code), plan.classes,
                               problem.vector_activations};
   if (plan.method == Gemm4Method::kSimt || plan.method == Gemm4Method::kUntransposed) {
     gpu.launch(plan.main(), params, submission);
@@ -69,14 +69,14 @@ void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
   }
   const Gemm4TileParams tiled = {
       params, plan.schedule,
-      plan.joins ? static_cast<float*>(plan.step(Role::kFinish).memory(workspace)) : nullptr,
+      plan.reduces ? static_cast<float*>(plan.step(Role::kFinish).memory(workspace)) : nullptr,
       experts};
   if (plan.uses_wgmma()) {
     launch_wgmma(gpu, plan, tiled, workspace, submission);
   } else {
     gpu.launch(plan.main(), tiled, submission);
   }
-  if (plan.joins) gpu.launch(plan.step(Role::kFinish).launch, tiled, submission);
+  if (plan.reduces) gpu.launch(plan.step(Role::kFinish).launch, tiled, submission);
 }
 
 }  // namespace wavefit

@@ -5,17 +5,17 @@
 
 namespace wavefit {
 
-// What one warp multiplies in one step. Fixed when the kernel is compiled.
+// One warp's tile, which is fixed when the kernel is compiled.
 struct MmaTile {
-  int tokens;     // rows of the activations, in eights
-  int rows;       // rows of the weight, in sixteens
-  int depth;      // along K
-  int stages;     // steps that shared memory holds
+  int tokens;  // rows of the activations, a multiple of 8
+  int rows;    // rows of the weight, a multiple of 16
+  int block_k;
+  int stages;     // of the pipeline
   int max_warps;  // bounds the registers of a thread
   bool ragged;    // takes any K, block size and activations, at some cost
 
-  // How many weights in a row are known to share a scale.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int span() const { return ragged ? 32 : 64; }
+  // The scale group: consecutive weights that are known to share a scale.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int group_k() const { return ragged ? 32 : 64; }
 };
 
 // Registers limit the warps of the wider tiles.
@@ -23,7 +23,7 @@ WF_HOST_DEVICE constexpr MmaTile mma_tile(Gemm4Method method, int tokens) noexce
   const bool ragged = method == Gemm4Method::kRaggedMma;
   return {.tokens = tokens,
           .rows = 32,
-          .depth = ragged ? 128 : 256,
+          .block_k = ragged ? 128 : 256,
           .stages = ragged ? 3 : 2,
           .max_warps = tokens == 8 ? 16 : (tokens == 16 && !ragged ? 12 : 8),
           .ragged = ragged};
@@ -35,9 +35,9 @@ class MmaSharedMap {
   // `tokens` may be fewer than the tile's.
   WF_HOST_DEVICE constexpr MmaSharedMap(MmaTile tile, WarpGrid warps, int tokens, int base = 0)
       : first_stage_(base + PairTables::kBytes),
-        warp_weight_bytes_(tile.rows * tile.depth / 2),
+        warp_weight_bytes_(tile.rows * tile.block_k / 2),
         slice_weight_bytes_(warps.row_warps * warp_weight_bytes_),
-        slice_bytes_(slice_weight_bytes_ + tokens * tile.depth * 2),
+        slice_bytes_(slice_weight_bytes_ + tokens * tile.block_k * 2),
         stage_bytes_(warps.slices * slice_bytes_) {}
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int stage_bytes() const { return stage_bytes_; }
@@ -64,15 +64,15 @@ class MmaSharedMap {
 
 // Where a chunk of a weight row lies in its warp's part of a stage. The swizzle spreads one chunk
 // of eight neighbouring rows over all banks, and repeats every eight rows.
-WF_HOST_DEVICE constexpr int staged_weight(int depth, unsigned row, unsigned chunk) {
-  const unsigned chunks = depth / kChunkElements;
+WF_HOST_DEVICE constexpr int staged_weight(int block_k, unsigned row, unsigned chunk) {
+  const unsigned chunks = block_k / kChunkElements;
   return static_cast<int>((row * chunks + (chunk ^ (row * chunks / 8 % chunks))) * kChunkBytes);
 }
 
 // Where eight activations lie in their slice's part. Neighbouring tokens are read together, four
 // vectors of each, so they take opposite halves of the banks.
-WF_HOST_DEVICE constexpr int staged_activations(int depth, unsigned token, unsigned vector) {
-  return static_cast<int>(token * depth * 2 + (vector ^ (token % 2 * 4)) * 16);
+WF_HOST_DEVICE constexpr int staged_activations(int block_k, unsigned token, unsigned vector) {
+  return static_cast<int>(token * block_k * 2 + (vector ^ (token % 2 * 4)) * 16);
 }
 
 }  // namespace wavefit

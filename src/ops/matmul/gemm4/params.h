@@ -6,7 +6,7 @@
 #include "formats/bnb4.h"
 #include "ops/matmul/common/epilogue.h"
 #include "ops/matmul/gemm4/config.h"
-#include "ops/matmul/gemm4/row_phases.h"
+#include "ops/matmul/gemm4/row_alignment.h"
 
 namespace wavefit {
 
@@ -26,7 +26,7 @@ struct Gemm4Operands {
 
 struct Gemm4Params : Gemm4Operands {
   Codebook codebook;
-  int phases;               // see ops/matmul/gemm4/row_phases.h
+  int classes;              // alignment classes: see row_alignment.h
   bool vector_activations;  // rows of `a` are contiguous and start on 16 bytes
 };
 
@@ -40,7 +40,7 @@ struct Gemm4Experts {
 
 struct Gemm4TileParams : Gemm4Params {
   TileSchedule schedule;
-  float* partials;  // [splits, m, n] or PhasedSums; null if no kernel joins them
+  float* partials;  // [splits, m, n] or UnalignedPartials; null if no kernel reduces them
   Gemm4Experts experts;
 };
 
@@ -49,10 +49,10 @@ struct Gemm4WgmmaParams : Gemm4TileParams {
   TensorMap activation_map;
 };
 
-// A row of a weight's map is a row of each phase in turn.
-struct Gemm4PhasedParams : Gemm4WgmmaParams {
-  TensorMap longer_phases_map;  // for those that have one row more, and ends with the weight
-  int shift_step;               // of ShiftedTokens
+// A row of a weight's map is one weight row from each alignment class.
+struct Gemm4UnalignedParams : Gemm4WgmmaParams {
+  TensorMap longer_classes_map;  // for classes with one more row; it ends with the weight
+  int shift_step;                // of ShiftedTokens
 };
 
 struct ShiftTokensParams {

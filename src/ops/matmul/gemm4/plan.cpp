@@ -4,14 +4,14 @@
 #include "ops/common/tiles.h"
 #include "ops/matmul/common/matmul.h"
 #include "ops/matmul/gemm4/instances/simt.h"
-#include "ops/matmul/gemm4/row_phases.h"
+#include "ops/matmul/gemm4/row_alignment.h"
 #include "ops/matmul/gemm4/search.h"
 #include "ops/matmul/gemm4/wgmma_config.h"
 
 namespace wavefit {
 namespace {
 
-// Each of these is a rule and its reason in one: null means that the rule does not apply.
+// Each of these gives the reason why its rule applies, or null if it does not.
 
 const char* why_simt(const Gemm4Problem& problem, const Arch& arch) {
   if (!arch.target.has_mma()) return "this architecture has no tensor-core 4-bit kernel";
@@ -30,16 +30,16 @@ const char* why_ragged(const Gemm4Problem& problem) {
 }
 
 // Kernels stride over the tokens that the grid has no room for.
-Extent grid_over_tokens(int across, int64_t m, int tile_tokens, int threads, const Arch& arch) {
-  const int64_t room = min(arch.most_workgroups(threads) / across, kMaxGridY);
-  return {across, static_cast<int>(min(ceil_div(m, tile_tokens), room))};
+Extent grid_over_tokens(int grid_x, int64_t m, int tile_tokens, int threads, const Arch& arch) {
+  const int64_t room = min(arch.most_workgroups(threads) / grid_x, kMaxGridY);
+  return {grid_x, static_cast<int>(min(ceil_div(m, tile_tokens), room))};
 }
 
 // On RDNA3 and RDNA4, bitsandbytes found its kernel of this shape up to 3.5 times slower with such
 // a grid, for no known reason. One more workgroup, which finds no rows, cured it.
-bool wants_extra_workgroup(int across, const Gemm4Problem& problem, const Arch& arch) {
+bool wants_extra_workgroup(int grid_x, const Gemm4Problem& problem, const Arch& arch) {
   const bool enabled = problem.extra_workgroup == 0 ? arch.resonates : problem.extra_workgroup > 0;
-  return enabled && across >= 512 && across % 256 == 0;
+  return enabled && grid_x >= 512 && grid_x % 256 == 0;
 }
 
 constexpr Instance<Gemm4Variant> kSimt[] = {WF_GEMM4_SIMT(WF_INSTANCE)
@@ -59,15 +59,15 @@ SimtTile choose_simt(const Gemm4Problem& problem, const Arch& arch) {
 Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
   const SimtTile tile = choose_simt(problem, arch);
   Gemm4Plan plan;
-  plan.phases = phase_count(problem.n, problem.k, kChunkElements);
+  plan.classes = class_count(problem.n, problem.k, kChunkElements);
   plan.tile_tokens = tile.tokens;
-  plan.schedule.group_rows = SimtTile::kWarps * tile.rows;
-  const int groups = ceil_div(ceil_div(problem.n, plan.phases), plan.schedule.group_rows);
-  plan.has_extra_workgroup = wants_extra_workgroup(groups * plan.phases, problem, arch);
-  const int across = groups * plan.phases + (plan.has_extra_workgroup ? 1 : 0);
+  plan.schedule.tile_rows = SimtTile::kWarps * tile.rows;
+  const int row_tiles = ceil_div(ceil_div(problem.n, plan.classes), plan.schedule.tile_rows);
+  plan.has_extra_workgroup = wants_extra_workgroup(row_tiles * plan.classes, problem, arch);
+  const int grid_x = row_tiles * plan.classes + (plan.has_extra_workgroup ? 1 : 0);
   plan.add(Role::kMain,
            {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens, tile.rows}),
-            .grid = grid_over_tokens(across, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
+            .grid = grid_over_tokens(grid_x, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
             .threads = {SimtTile::kThreads},
             .shared_bytes = CodeTables::kBytes});
   return plan;
@@ -78,7 +78,7 @@ Gemm4Plan plan_untransposed(const Gemm4Problem& problem, const Arch& arch) {
   Gemm4Plan plan;
   plan.method = Gemm4Method::kUntransposed;
   plan.tile_tokens = Tile::kTokens;
-  plan.schedule.group_rows = Tile::kColumns;
+  plan.schedule.tile_rows = Tile::kColumns;
   plan.add(Role::kMain, {.kernel = kernel_for(kUntransposed, problem.type),
                          .grid = grid_over_tokens(ceil_div(problem.n, Tile::kColumns), problem.m,
                                                   Tile::kTokens, Tile::kThreads, arch),
@@ -87,18 +87,18 @@ Gemm4Plan plan_untransposed(const Gemm4Problem& problem, const Arch& arch) {
   return plan;
 }
 
-// Each wave of streaming workgroups pays for its start, which the persistent main loop pays once.
-// That is still less than shifting costs it, unless a phase has few rows.
-bool streaming_repays(const Gemm4Problem& experts, const Arch& arch) {
-  constexpr int kMostMeanTokens = 8;
-  constexpr int kLeastPhaseRows = 64;
-  if (experts.m > kMostMeanTokens * int64_t{experts.experts}) return false;
-  const int phases = phase_count(experts.n, experts.k, kWgmmaSpan);
-  const int phase_rows = ceil_div(experts.n, phases);
-  const int64_t fewest_workgroups =
-      min(experts.m, experts.experts) * phases * ceil_div(phase_rows, 16 * kWgmmaConsumerWarps);
-  return fewest_workgroups <= arch.compute_units ||
-         (experts.k % kChunkElements != 0 && phase_rows >= kLeastPhaseRows);
+// Every wave of small-M workgroups pays a start-up cost, which the persistent main loop pays once.
+// The main loop loses more than that in shifting unaligned rows, unless a class has few rows.
+bool small_m_is_faster(const Gemm4Problem& experts, const Arch& arch) {
+  constexpr int kMaxMeanTokens = 8;
+  constexpr int kMinClassRows = 64;
+  if (experts.m > kMaxMeanTokens * int64_t{experts.experts}) return false;
+  const int classes = class_count(experts.n, experts.k, kWgmmaGroupK);
+  const int class_rows = ceil_div(experts.n, classes);
+  const int64_t min_workgroups =
+      min(experts.m, experts.experts) * classes * ceil_div(class_rows, 16 * kWgmmaConsumerWarps);
+  return min_workgroups <= arch.compute_units ||
+         (experts.k % kChunkElements != 0 && class_rows >= kMinClassRows);
 }
 
 void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Plan& plan,
@@ -115,62 +115,63 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
   if (plan.method == Gemm4Method::kRaggedMma) text.reasons.emplace_back(why_ragged(problem));
   if (plan.has(Role::kPrepareB)) {
     text.reasons.emplace_back(
-        "a first kernel copies the activations, aligned to meet each row of the weight");
+        "a first kernel copies the activations, shifted to match each weight row's alignment");
   }
   if (problem.experts > 0) {
     text.reasons.emplace_back(
-        "each expert has few tokens, so a workgroup finds its own and streams some of its rows");
+        "each expert has few tokens, so a workgroup finds its tokens and reads some weight rows");
     return;
   }
   const int64_t workgroups = plan.main().grid.count();
-  text.reasons.push_back(concat("workgroups of ", schedule.group_rows, " weight rows fill ",
+  text.reasons.push_back(concat("workgroups of ", schedule.tile_rows, " weight rows fill ",
                                 100 * workgroups / round_up(workgroups, arch.compute_units),
                                 "% of ", ceil_div(workgroups, arch.compute_units), " x ",
                                 arch.compute_units, " compute units"));
   if (schedule.splits > 1) {
     text.reasons.push_back(concat("N is too small to fill the card with tall tiles, so K is split ",
-                                  schedule.splits, " ways and a second kernel adds the parts"));
-  } else if (plan.joins) {
-    text.reasons.emplace_back("a second kernel puts the rows' sums back in order");
+                                  schedule.splits,
+                                  " ways and a second kernel reduces the partials"));
+  } else if (plan.reduces) {
+    text.reasons.emplace_back("a second kernel puts the rows back in order");
   }
   if (problem.batch_invariant) {
-    text.reasons.emplace_back("batch_invariant fixes the order of the sums for every M");
+    text.reasons.emplace_back("batch_invariant fixes the accumulation order for every M");
   }
 }
 
-Gemm4Problem gemm4_problem(const MatmulProblem& whole) {
-  return {.m = whole.n,
-          .n = whole.m,
-          .k = whole.k,
-          .block_size = whole.format.value_or(WeightFormat()).group_size,
-          .type = whole.type,
-          .transpose = whole.transpose,
-          .batch_invariant = whole.options.batch_invariant,
-          .extra_workgroup = whole.extra_workgroup,
-          .aligned_weight = whole.aligned_weight,
-          .vector_activations = whole.vector_activations,
-          .experts = whole.op == MatmulOp::kGrouped ? whole.batches : 0};
+Gemm4Problem gemm4_problem(const MatmulProblem& gemm) {
+  return {.m = gemm.n,
+          .n = gemm.m,
+          .k = gemm.k,
+          .block_size = gemm.format.value_or(WeightFormat()).group_size,
+          .type = gemm.type,
+          .transpose = gemm.transpose,
+          .batch_invariant = gemm.options.batch_invariant,
+          .extra_workgroup = gemm.extra_workgroup,
+          .aligned_weight = gemm.aligned_weight,
+          .vector_activations = gemm.vector_activations,
+          .experts = gemm.op == MatmulOp::kGrouped ? gemm.batches : 0};
 }
 
-bool takes_experts(const MatmulProblem& whole, const Arch& arch) {
-  if (!whole.is_4_bit() || whole.type == FloatType::kFp32 || whole.ragged != Ragged::kN ||
-      whole.accumulate || whole.out_type != whole.type || !whole.aligned_weight ||
-      whole.options.always_check || !whole.transpose || whole.n == 0 || whole.k > kMaxGemm4Extent ||
-      whole.batches > kMostStreamedExperts || int64_t{whole.batches} * whole.m > kMaxGemm4Extent)
+bool takes_experts(const MatmulProblem& gemm, const Arch& arch) {
+  if (!gemm.is_4_bit() || gemm.type == FloatType::kFp32 || gemm.ragged != Ragged::kN ||
+      gemm.accumulate || gemm.out_type != gemm.type || !gemm.aligned_weight ||
+      gemm.options.always_check || !gemm.transpose || gemm.n == 0 || gemm.k > kMaxGemm4Extent ||
+      gemm.batches > kMaxExperts || int64_t{gemm.batches} * gemm.m > kMaxGemm4Extent)
     return false;
-  const Gemm4Problem problem = gemm4_problem(whole);
-  return can_phase(problem, arch) && streaming_repays(problem, arch);
+  const Gemm4Problem problem = gemm4_problem(gemm);
+  return fits_unaligned(problem, arch) && small_m_is_faster(problem, arch);
 }
 
 }  // namespace
 
-const char* why_main_loops(const MatmulProblem& whole, const Arch& arch) {
-  const Gemm4Problem problem = gemm4_problem(whole);
-  // The most tokens for which streaming the weight once for every few of them is the quicker.
-  constexpr int kMostForTensorCores = 64;
-  constexpr int kMostForSimt = 8;
-  constexpr int kMostForSimtBesidePanels = 16;
-  constexpr int kDeepestPanel = 1 << 19;  // past this, 8 lines and 8 tokens overflow the workspace
+const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch) {
+  const Gemm4Problem problem = gemm4_problem(gemm);
+  // Up to these counts of tokens, it is quicker to read the weight again for every few of them.
+  constexpr int kMaxForTensorCores = 64;
+  constexpr int kMaxForSimt = 8;
+  constexpr int kMaxForSimtBesidePanels = 16;
+  constexpr int kMaxPanelK = 1 << 19;  // past this, 8 rows and 8 tokens overflow the workspace
   if (!arch.is_gpu() || problem.type == FloatType::kFp32 || problem.m == 0 || problem.n == 0 ||
       problem.k == 0 || problem.m > kMaxExtent)
     return nullptr;
@@ -178,7 +179,7 @@ const char* why_main_loops(const MatmulProblem& whole, const Arch& arch) {
   const int stored_row = problem.transpose ? problem.k : problem.n;
   const bool decodes_in_loop = problem.aligned_weight && stored_row % kChunkElements == 0;
   const bool copies = !decodes_in_loop || problem.k % 8 != 0;
-  if (copies && problem.k > kDeepestPanel) return nullptr;
+  if (copies && problem.k > kMaxPanelK) return nullptr;
   if (decodes_in_loop && !problem.transpose)
     return "only the GEMM's main loops take an untransposed weight to the tensor cores";
   if (problem.batch_invariant) {
@@ -187,25 +188,25 @@ const char* why_main_loops(const MatmulProblem& whole, const Arch& arch) {
                : nullptr;
   }
   if (arch.has_wgmma && !decodes_in_loop) {
-    // The mma.sync kernels gather activations that the rows' phases leave unaligned.
-    int most = !on_tensor_cores ? 0 : problem.k % 8 != 0 ? 8 : 32;
-    if (on_tensor_cores && can_phase(problem, arch)) {
-      // Each workgroup reads all the tokens, which takes a phase of some height to repay.
-      const int phase_rows = problem.n / phase_count(problem.n, problem.k, kWgmmaSpan);
-      most = max(2 * phase_rows, 32);
+    // The mma.sync kernels gather activations that the rows' offsets leave unaligned.
+    int limit = !on_tensor_cores ? 0 : problem.k % 8 != 0 ? 8 : 32;
+    if (on_tensor_cores && fits_unaligned(problem, arch)) {
+      // Each workgroup reads all the tokens, which pays only if its class has enough rows.
+      const int class_rows = problem.n / class_count(problem.n, problem.k, kWgmmaGroupK);
+      limit = max(2 * class_rows, 32);
     }
-    return problem.m > most ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
+    return problem.m > limit ? "the GEMM's main loops shift rows that start anywhere" : nullptr;
   }
-  const int most_on_simt = decodes_in_loop ? kMostForSimt : kMostForSimtBesidePanels;
-  return problem.m > (on_tensor_cores ? kMostForTensorCores : most_on_simt)
+  const int simt_limit = decodes_in_loop ? kMaxForSimt : kMaxForSimtBesidePanels;
+  return problem.m > (on_tensor_cores ? kMaxForTensorCores : simt_limit)
              ? "with this many tokens arithmetic is the limit, so the GEMM's main loops take over"
              : nullptr;
 }
 
-std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& whole, const Arch& arch) {
-  const bool takes = whole.op == MatmulOp::kGemm4 ? why_main_loops(whole, arch) == nullptr
-                                                  : takes_experts(whole, arch);
-  return takes ? std::optional(gemm4_problem(whole)) : std::nullopt;
+std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& gemm, const Arch& arch) {
+  const bool takes = gemm.op == MatmulOp::kGemm4 ? why_main_loops(gemm, arch) == nullptr
+                                                 : takes_experts(gemm, arch);
+  return takes ? std::optional(gemm4_problem(gemm)) : std::nullopt;
 }
 
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
@@ -220,7 +221,7 @@ Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   Explanation text = outline(plan, arch, "gemm4");
   if (!plan.has(Role::kMain)) return text;
   text.parameters = {
-      {"tile_m", plan.tile_tokens}, {"tile_n", plan.schedule.group_rows}, {"phases", plan.phases}};
+      {"tile_m", plan.tile_tokens}, {"tile_n", plan.schedule.tile_rows}, {"phases", plan.classes}};
   if (plan.method == Gemm4Method::kUntransposed) {
     text.reasons.emplace_back(
         "fp32, or few tokens and unaligned rows, leave an untransposed weight to a plain kernel");
@@ -235,9 +236,9 @@ Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   } else {
     explain_tiles(text, problem, plan, arch);
   }
-  if (plan.phases > 1) {
+  if (plan.classes > 1) {
     text.reasons.push_back(
-        concat("rows start at ", plan.phases,
+        concat("rows start at ", plan.classes,
                " different offsets from a wide load's boundary, so each workgroup takes rows "
                "that share one"));
   }

@@ -25,7 +25,7 @@ struct Gemm4Problem {
   int extra_workgroup;      // 1 or -1 overrides Arch::resonates
   bool aligned_weight;      // the packed bytes start on 16
   bool vector_activations;  // rows of `a` are contiguous, do not overlap and start on 16 bytes
-  int experts = 0;          // each with N rows, among which offsets divide the tokens
+  int experts = 0;          // each has N rows, and offsets divide the tokens among them
 
   bool operator==(const Gemm4Problem&) const = default;
 };
@@ -33,19 +33,20 @@ struct Gemm4Problem {
 struct Gemm4Plan : Plan {
   Gemm4Method method = Gemm4Method::kSimt;
   bool has_extra_workgroup = false;
-  int phases = 1;
+  int classes = 1;  // alignment classes
   int tile_tokens = 1;
-  TileSchedule schedule = {};  // only group_rows, unless the method uses tensor cores
-  bool joins = false;          // the sums go through the workspace, to a second kernel
+  TileSchedule schedule = {};  // only tile_rows, unless the method uses tensor cores
+  bool reduces = false;        // a second kernel reduces partials from the workspace
 
   [[nodiscard]] bool uses_wgmma() const { return method >= Gemm4Method::kWgmma; }
+  [[nodiscard]] int tokens_held(int64_t m) const { return static_cast<int>(min(m, tile_tokens)); }
 };
 
-// Why a product of wavefit_gemm_4bit goes to the main loops, or null if these kernels take it.
-const char* why_main_loops(const MatmulProblem& whole, const Arch& arch);
+// Why a call of wavefit_gemm_4bit goes to the main loops, or null if these kernels take it.
+const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch);
 
 // The problem as these kernels see it, or nothing if it is for the main loops.
-std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& whole, const Arch& arch);
+std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& gemm, const Arch& arch);
 
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
 Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);

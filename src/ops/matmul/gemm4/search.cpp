@@ -9,10 +9,10 @@
 #include "ops/common/tiles.h"
 #include "ops/matmul/gemm4/cost.h"
 #include "ops/matmul/gemm4/instances/mma.h"
-#include "ops/matmul/gemm4/instances/phased.h"
+#include "ops/matmul/gemm4/instances/unaligned.h"
 #include "ops/matmul/gemm4/instances/wgmma.h"
 #include "ops/matmul/gemm4/mma_config.h"
-#include "ops/matmul/gemm4/row_phases.h"
+#include "ops/matmul/gemm4/row_alignment.h"
 #include "ops/matmul/gemm4/wgmma_config.h"
 #include "tuning/tuning.h"
 
@@ -20,21 +20,21 @@ namespace wavefit {
 namespace {
 
 constexpr Instance<Gemm4Variant> kCandidates[] = {
-    WF_GEMM4_MMA(WF_INSTANCE) WF_KERNELS_gemm4_wgmma(WF_INSTANCE) WF_GEMM4_PHASED(WF_INSTANCE)};
+    WF_GEMM4_MMA(WF_INSTANCE) WF_KERNELS_gemm4_wgmma(WF_INSTANCE) WF_GEMM4_UNALIGNED(WF_INSTANCE)};
 constexpr Instance<FloatType> kReduce[] = {WF_GEMM4_REDUCE(WF_INSTANCE)};
-constexpr Instance<FloatType> kPhasedReduce[] = {WF_GEMM4_PHASED_REDUCE(WF_INSTANCE)};
+constexpr Instance<FloatType> kUnalignedReduce[] = {WF_GEMM4_UNALIGNED_REDUCE(WF_INSTANCE)};
 
 constexpr int kSplitCounts[] = {1, 2, 3, 4, 6, 8, 12, 16};
 constexpr int kSliceCounts[] = {1, 2, 3, 4, 6, 8, 12};
-constexpr int64_t kMaxPartialSumBytes = 16 << 20;
+constexpr int64_t kMaxPartialBytes = 16 << 20;
 constexpr int64_t kMaxShiftedTokenBytes = 15'000'000;
-constexpr int kMostPhasedTokens = 128;
-constexpr int kMostScattered = 1 << 15;  // results that are quicker to store singly than to join
-constexpr int kLeastGroupRows = 16;
+constexpr int kUnalignedMaxM = 128;
+constexpr int kMaxScattered = 1 << 15;  // up to here, scattered stores beat a second kernel
+constexpr int kMinTileRows = 16;
 constexpr int kInvariantReferenceTokens = 32;
 
-// What fixes the order in which an unsplit row's products are added.
-struct SumOrder {
+// What fixes the order in which an unsplit row is accumulated.
+struct ReduceOrder {
   Gemm4Method method;
   int slices;
 };
@@ -45,8 +45,8 @@ int64_t shifted_token_bytes(const Gemm4Problem& problem) {
   return shifted.copies() * shifted.copy_bytes(problem.m);
 }
 
-int64_t partial_sum_bytes(const Gemm4Problem& problem, Gemm4Method method, int splits) {
-  const int granule = method == Gemm4Method::kPhased ? PhasedSums::kTokens : 1;
+int64_t partial_bytes(const Gemm4Problem& problem, Gemm4Method method, int splits) {
+  const int granule = method == Gemm4Method::kUnaligned ? UnalignedPartials::kTokens : 1;
   return 4 * round_up(problem.m, granule) * problem.n * splits;
 }
 
@@ -58,15 +58,15 @@ int64_t likely_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
   return min(static_cast<int64_t>(std::ceil(busy + further)), problem.m);
 }
 
-// Whatever the offsets are, and with the tokens past the last.
-int most_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
+// An upper bound for any offsets. It includes the tokens past the last offset.
+int max_expert_tiles(const Gemm4Problem& problem, int tile_tokens) {
   const int64_t padded = problem.m + int64_t{problem.experts + 1} * (tile_tokens - 1);
   return static_cast<int>(min(padded / tile_tokens, problem.m));
 }
 
 class Search {
  public:
-  Search(const Gemm4Problem& problem, const Arch& arch, std::optional<SumOrder> order,
+  Search(const Gemm4Problem& problem, const Arch& arch, std::optional<ReduceOrder> order,
          Chooser& chooser)
       : problem_(problem), arch_(arch), order_(order), chooser_(chooser) {}
 
@@ -80,11 +80,11 @@ class Search {
       narrower = &candidate;
       if (narrower_holds_all || (candidate.tokens == 8 && problem_.m > 8 && problem_.experts == 0))
         continue;
-      if (problem_.experts > 0 && candidate.tokens > kMostExpertTokens) continue;
+      if (problem_.experts > 0 && candidate.tokens > kMaxExpertTokens) continue;
       if (!suits(candidate.method, ragged)) continue;
       if (order_ && order_->method != candidate.method) continue;
       for (const int splits : kSplitCounts) {
-        if (splits > 1 && !may_join(candidate.method, splits)) break;
+        if (splits > 1 && !may_reduce(candidate.method, splits)) break;
         candidate.method >= Gemm4Method::kWgmma ? try_wgmma(candidate, splits)
                                                 : try_mma(candidate, splits);
       }
@@ -100,98 +100,95 @@ class Search {
   [[nodiscard]] bool suits(Gemm4Method method, bool ragged) const {
     if (ragged)
       return method ==
-             (can_phase(problem_, arch_) ? Gemm4Method::kPhased : Gemm4Method::kRaggedMma);
+             (fits_unaligned(problem_, arch_) ? Gemm4Method::kUnaligned : Gemm4Method::kRaggedMma);
     return method == Gemm4Method::kMma || (method == Gemm4Method::kWgmma && arch_.has_wgmma);
   }
 
-  [[nodiscard]] bool may_join(Gemm4Method method, int splits) const {
+  [[nodiscard]] bool may_reduce(Gemm4Method method, int splits) const {
     return !problem_.batch_invariant && problem_.experts == 0 && problem_.m <= kMaxGridY &&
-           partial_sum_bytes(problem_, method, splits) <= kMaxPartialSumBytes;
+           partial_bytes(problem_, method, splits) <= kMaxPartialBytes;
   }
 
-  // Deals the rows evenly over whole waves of workgroups that hold at most `most_rows` each.
-  // Gives nothing if a split would be empty.
-  [[nodiscard]] std::optional<Gemm4Plan> deal(const Gemm4Variant& candidate, int splits, int phases,
-                                              int step_depth, int most_rows) const {
-    const bool phased = candidate.method == Gemm4Method::kPhased;
-    const int longest_lead = (phased ? kWgmmaSpan : kChunkElements) - (problem_.k & -problem_.k);
-    const int depth = problem_.k + (phases > 1 ? longest_lead : 0);
-    const int k_per_split = round_up(ceil_div(depth, splits), step_depth);
+  // Divides the rows evenly over whole waves of workgroups that hold at most `max_rows` each. Gives
+  // nothing if a split would be empty.
+  [[nodiscard]] std::optional<Gemm4Plan> partition(const Gemm4Variant& candidate, int splits,
+                                                   int classes, int block_k, int max_rows) const {
+    const bool unaligned = candidate.method == Gemm4Method::kUnaligned;
+    const int max_offset = (unaligned ? kWgmmaGroupK : kChunkElements) - (problem_.k & -problem_.k);
+    const int padded_k = problem_.k + (classes > 1 ? max_offset : 0);
+    const int k_per_split = round_up(ceil_div(padded_k, splits), block_k);
     if ((splits - 1) * int64_t{k_per_split} >= problem_.k) return std::nullopt;
 
     const bool has_experts = problem_.experts > 0;
     const int64_t token_tiles = has_experts ? likely_expert_tiles(problem_, candidate.tokens)
                                             : ceil_div(problem_.m, candidate.tokens);
-    const int64_t copies = token_tiles * splits * phases;
-    const int64_t rows = ceil_div(problem_.n, phases);
-    const int64_t fewest = ceil_div(rows, most_rows);
+    const int64_t copies = token_tiles * splits * classes;
+    const int64_t rows = ceil_div(problem_.n, classes);
+    const int64_t fewest = ceil_div(rows, max_rows);
     const int64_t filling = round_up(fewest * copies, arch_.compute_units) / copies;
-    const int64_t group_rows = ceil_div(rows, min(filling, ceil_div(rows, kLeastGroupRows)));
-    const int64_t workgroups = ceil_div(rows, group_rows) * copies;
+    const int64_t tile_rows = ceil_div(rows, min(filling, ceil_div(rows, kMinTileRows)));
+    const int64_t workgroups = ceil_div(rows, tile_rows) * copies;
     if (workgroups > std::numeric_limits<int>::max()) return std::nullopt;
 
     Gemm4Plan plan;
     plan.method = candidate.method;
-    plan.phases = phases;
-    plan.joins = splits > 1 || (phased && phases > 1 && problem_.m * problem_.n > kMostScattered &&
-                                may_join(candidate.method, 1));
+    plan.classes = classes;
+    plan.reduces =
+        splits > 1 || (unaligned && classes > 1 && problem_.m * problem_.n > kMaxScattered &&
+                       may_reduce(candidate.method, 1));
     plan.tile_tokens = candidate.tokens;
     plan.schedule.token_tiles = has_experts ? 1 : static_cast<int>(token_tiles);
     plan.schedule.splits = splits;
-    plan.schedule.group_rows = static_cast<int>(group_rows);
+    plan.schedule.tile_rows = static_cast<int>(tile_rows);
     plan.schedule.k_per_split = k_per_split;
-    const auto down = static_cast<int>(has_experts ? token_tiles : 1);
-    plan.add(Role::kMain, {kernel_, {static_cast<int>(workgroups / down), down}, {}});
+    const auto grid_y = static_cast<int>(has_experts ? token_tiles : 1);
+    plan.add(Role::kMain, {kernel_, {static_cast<int>(workgroups / grid_y), grid_y}, {}});
     return plan;
   }
 
   void try_mma(const Gemm4Variant& candidate, int splits) {
     const MmaTile tile = mma_tile(candidate.method, candidate.tokens);
-    const int phases = phase_count(problem_.n, problem_.k, tile.span());
-    for (int most_warps = 1; most_warps <= tile.max_warps; ++most_warps) {
-      auto plan = deal(candidate, splits, phases, tile.depth, most_warps * tile.rows);
+    const int classes = class_count(problem_.n, problem_.k, tile.group_k());
+    for (int max_warps = 1; max_warps <= tile.max_warps; ++max_warps) {
+      auto plan = partition(candidate, splits, classes, tile.block_k, max_warps * tile.rows);
       if (!plan) continue;
-      const int row_warps = ceil_div(plan->schedule.group_rows, tile.rows);
-      if (row_warps != most_warps) continue;
+      const int row_warps = ceil_div(plan->schedule.tile_rows, tile.rows);
+      if (row_warps != max_warps) continue;
       for (const int slices : kSliceCounts) {
         if (row_warps * slices > tile.max_warps) break;
-        const int steps = ceil_div(plan->schedule.k_per_split, slices * tile.depth);
+        const int k_blocks = ceil_div(plan->schedule.k_per_split, slices * tile.block_k);
         plan->schedule.warps = {row_warps, slices};
-        plan->schedule.stages = min(steps, tile.stages);
+        plan->schedule.stages = min(k_blocks, tile.stages);
         plan->main().threads = {32, row_warps, slices};
-        const MmaSharedMap map(tile, plan->schedule.warps, tokens_held(*plan));
-        consider(*plan, tile.depth, map.bytes(plan->schedule.stages));
+        const MmaSharedMap map(tile, plan->schedule.warps, plan->tokens_held(problem_.m));
+        consider(*plan, tile.block_k, map.bytes(plan->schedule.stages));
       }
     }
   }
 
   void try_wgmma(const Gemm4Variant& candidate, int splits) {
-    const int phases = phase_count(problem_.n, problem_.k, kWgmmaSpan);
+    const int classes = class_count(problem_.n, problem_.k, kWgmmaGroupK);
     for (const int slices : {4, 2, 1}) {
       const WarpGrid warps = {kWgmmaConsumerWarps / slices, slices};
-      auto plan = deal(candidate, splits, phases, kWgmmaDepth, 16 * warps.row_warps);
+      auto plan = partition(candidate, splits, classes, kWgmmaBlockK, 16 * warps.row_warps);
       if (!plan) continue;
       plan->schedule.warps = warps;
-      // More stages only delay the first one, except where one short ring feeds every warp.
+      // More stages only delay the first one, unless one short pipeline serves every warp.
       plan->schedule.stages = slices == 1 && candidate.tokens < 64 ? 3 : 2;
       plan->main().threads = {kWgmmaThreads};
-      const WgmmaSharedMap map(candidate.tokens, plan->schedule.group_rows, plan->schedule.stages);
-      consider(*plan, kWgmmaDepth, map.bytes(slices));
+      const WgmmaSharedMap map(candidate.tokens, plan->schedule.tile_rows, plan->schedule.stages);
+      consider(*plan, kWgmmaBlockK, map.bytes(slices));
     }
   }
 
-  [[nodiscard]] int tokens_held(const Gemm4Plan& plan) const {
-    return static_cast<int>(min(problem_.m, plan.tile_tokens));
-  }
-
-  void consider(const Gemm4Plan& plan, int step_depth, int main_loop_bytes) {
+  void consider(const Gemm4Plan& plan, int block_k, int main_loop_bytes) {
     const int slices = plan.schedule.warps.slices;
     if (order_ && order_->slices != slices) return;
     const int reserved = plan.uses_wgmma() ? WgmmaSharedMap::kBarrierBytes : 0;
-    const SumMap sums(plan.schedule.group_rows, tokens_held(plan));
-    const int shared_bytes = max(main_loop_bytes, reserved + sums.bytes(slices));
+    const AccumulatorMap acc_map(plan.schedule.tile_rows, plan.tokens_held(problem_.m));
+    const int shared_bytes = max(main_loop_bytes, reserved + acc_map.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
-    const double time = estimate_microseconds(problem_, plan, step_depth, arch_);
+    const double time = estimate_microseconds(problem_, plan, block_k, arch_);
     if (!chooser_.prefers(plan.main().kernel,
                           {{"row_warps", plan.schedule.warps.row_warps},
                            {"slices", slices},
@@ -204,23 +201,24 @@ class Search {
 
   const Gemm4Problem& problem_;
   const Arch& arch_;
-  std::optional<SumOrder> order_;
+  std::optional<ReduceOrder> order_;
   Chooser& chooser_;
   const char* kernel_ = nullptr;  // of the candidate that is being tried
   Gemm4Plan best_;
 };
 
 void add_gemm4_helpers(Gemm4Plan& plan, const Gemm4Problem& problem) {
-  const bool phased = plan.method == Gemm4Method::kPhased;
-  if (plan.joins) {
-    const auto down = static_cast<int>(ceil_div(problem.m, phased ? PhasedSums::kTokens : 1));
+  const bool unaligned = plan.method == Gemm4Method::kUnaligned;
+  if (plan.reduces) {
+    const auto grid_y =
+        static_cast<int>(ceil_div(problem.m, unaligned ? UnalignedPartials::kTokens : 1));
     plan.add(Role::kFinish,
-             {.kernel = kernel_for(phased ? kPhasedReduce : kReduce, problem.type),
-              .grid = {ceil_div(problem.n, kJoinThreads), down},
-              .threads = {kJoinThreads}},
-             partial_sum_bytes(problem, plan.method, plan.schedule.splits));
+             {.kernel = kernel_for(unaligned ? kUnalignedReduce : kReduce, problem.type),
+              .grid = {ceil_div(problem.n, kReduceThreads), grid_y},
+              .threads = {kReduceThreads}},
+             partial_bytes(problem, plan.method, plan.schedule.splits));
   }
-  if (const int64_t bytes = phased ? shifted_token_bytes(problem) : 0; bytes > 0) {
+  if (const int64_t bytes = unaligned ? shifted_token_bytes(problem) : 0; bytes > 0) {
     const int64_t vectors = ShiftedTokens::of(problem.k).copy_bytes(problem.m) / 16;
     plan.add(Role::kPrepareB, striding_launch("gemm4_shift_tokens", vectors), bytes);
   }
@@ -228,19 +226,19 @@ void add_gemm4_helpers(Gemm4Plan& plan, const Gemm4Problem& problem) {
 
 }  // namespace
 
-// Every phase must have a row, or a map's rows would not all start on 16 bytes.
-bool can_phase(const Gemm4Problem& problem, const Arch& arch) {
-  if (!arch.has_wgmma || problem.block_size < kWgmmaSpan || problem.n < kWgmmaSpan ||
-      problem.batch_invariant || (problem.experts == 0 && problem.m > kMostPhasedTokens) ||
+// Every alignment class must have a row, or a TMA map's rows would not all start on 16 bytes.
+bool fits_unaligned(const Gemm4Problem& problem, const Arch& arch) {
+  if (!arch.has_wgmma || problem.block_size < kWgmmaGroupK || problem.n < kWgmmaGroupK ||
+      problem.batch_invariant || (problem.experts == 0 && problem.m > kUnalignedMaxM) ||
       shifted_token_bytes(problem) > kMaxShiftedTokenBytes)
     return false;
-  // With more tokens, results that no kernel joins are too slow to store.
+  // With more tokens, scattered stores are too slow, so the partials must fit the workspace.
   return problem.experts > 0 || problem.m <= 32 ||
-         partial_sum_bytes(problem, Gemm4Method::kPhased, 1) <= kMaxPartialSumBytes;
+         partial_bytes(problem, Gemm4Method::kUnaligned, 1) <= kMaxPartialBytes;
 }
 
 Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {
-  std::optional<SumOrder> order;
+  std::optional<ReduceOrder> order;
   if (problem.batch_invariant) {
     Gemm4Problem reference = problem;
     reference.m = kInvariantReferenceTokens;
@@ -252,13 +250,13 @@ Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool r
     return Search(problem, arch, order, chooser).cheapest(ragged);
   });
 
-  // An early launch would put two workgroups on a compute unit that happens to be free, and leave
-  // another idle. Asking for over half of the shared memory keeps a single wave one to a unit.
+  // PDL would put two workgroups on a compute unit that happens to be free, and leave another idle.
+  // Asking for over half of the shared memory keeps a single wave at one workgroup per unit.
   Launch& main = plan.main();
   if (arch.has_pdl && main.grid.count() <= arch.compute_units) {
     main.shared_bytes = max(main.shared_bytes, arch.shared_bytes / 2 + 512);
   }
-  if (problem.experts > 0) main.grid.y = most_expert_tiles(problem, plan.tile_tokens);
+  if (problem.experts > 0) main.grid.y = max_expert_tiles(problem, plan.tile_tokens);
   add_gemm4_helpers(plan, problem);
   return plan;
 }

@@ -32,9 +32,9 @@ struct NestScales {
     double finite = 0.0;
     WF_UNROLL_BY(4)
     for (int i = thread; i < p.exact.sum_count; i += kMaxThreads) {
-      const auto part = isa::load<ScaleSum>(p.exact.sums + i);
-      sum += part.sum;
-      finite += part.count;
+      const auto partial = isa::load<ScaleSum>(p.exact.sums + i);
+      sum += partial.sum;
+      finite += partial.count;
     }
     const int scratch = code + 4 * kNestedCodeSize;
     sum = workgroup_sum<NestScalesTile::kWarps>(sum, scratch);

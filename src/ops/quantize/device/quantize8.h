@@ -25,8 +25,8 @@ class Quantize8 {
                           isa::thread_x() / grid.team_threads;
     const Region region = index < grid.count ? grid.region(index) : Region{};
     const bool holds = p.pass == Quantize8Pass::kBoth && grid.region_rows == 1 &&
-                       grid.region_columns <= int64_t{kHeld} * kPiece * grid.row_threads &&
-                       grid.columns % kPiece == 0 && is_aligned(p.in.begin, 16) &&
+                       grid.region_columns <= int64_t{kHeld} * kVector * grid.row_threads &&
+                       grid.columns % kVector == 0 && is_aligned(p.in.begin, 16) &&
                        is_aligned(p.out, 16);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
@@ -40,51 +40,51 @@ class Quantize8 {
     const float scale = scale_for(bit_cast<float>(amax), p.format);
     if (leads(p, index) && (p.pass == Quantize8Pass::kBoth || index == 0))
       isa::store(p.scales + index, scale);
-    for_each_piece(p, region, [&](int64_t offset, int length, float (&values)[kPiece]) {
+    for_each_vector(p, region, [&](int64_t offset, int length, float (&values)[kVector]) {
       store_anywhere(p.out + offset, rounded(values, scale, p.format), length);
     });
   }
 
  private:
-  static constexpr int kPiece = RegionGrid::kPiece;
-  static constexpr int kHeld = sizeof(T) == 2 ? 2 : 1;  // pieces
+  static constexpr int kVector = RegionGrid::kVector;
+  static constexpr int kHeld = sizeof(T) == 2 ? 2 : 1;  // vectors
 
   WF_DEVICE static bool leads(const Params& p, int64_t index) {
     return isa::thread_x() % p.grid.team_threads == 0 && index < p.grid.count;
   }
 
-  WF_DEVICE static Words<4> rounded(float (&values)[kPiece], float scale, const Format8& format) {
+  WF_DEVICE static Words<4> rounded(float (&values)[kVector], float scale, const Format8& format) {
     WF_UNROLL
     for (float& value : values) value /= scale;
     return round_to_8bit(values, format);
   }
 
-  WF_DEVICE static float element(const Window<sizeof(T), false>& piece, int i) {
-    return element_of<T>(piece[i / kVectorElements<T>], i % kVectorElements<T>);
+  WF_DEVICE static float element(const Window<sizeof(T), false>& vector, int i) {
+    return element_of<T>(vector[i / kVectorElements<T>], i % kVectorElements<T>);
   }
 
   WF_DEVICE static void quantize_held(const Params& p, const Region& region, int64_t index) {
-    const int first = isa::thread_x() % p.grid.team_threads * kPiece;
-    const int step = p.grid.row_threads * kPiece;
+    const int first = isa::thread_x() % p.grid.team_threads * kVector;
+    const int step = p.grid.row_threads * kVector;
     const auto length = static_cast<int>(region.columns);
-    Window<sizeof(T), false> pieces[kHeld];
+    Window<sizeof(T), false> vectors[kHeld];
     WF_UNROLL
     for (int i = 0; i < kHeld; ++i) {
       const int column = first + i * step;
-      pieces[i].template load<true>(p.in.begin + (region.offset + column) * int{sizeof(T)},
-                                    column < length ? kPiece * sizeof(T) : 0, p.in);
+      vectors[i].template load<true>(p.in.begin + (region.offset + column) * int{sizeof(T)},
+                                     column < length ? kVector * sizeof(T) : 0, p.in);
     }
     uint32_t amax = 0;
     WF_UNROLL
-    for (int i = 0; i < kHeld * kPiece; ++i)
-      amax = max(amax, magnitude_bits(element(pieces[i / kPiece], i % kPiece)));
+    for (int i = 0; i < kHeld * kVector; ++i)
+      amax = max(amax, magnitude_bits(element(vectors[i / kVector], i % kVector)));
     const float scale = scale_for(bit_cast<float>(team_max(p, amax)), p.format);
     if (leads(p, index)) isa::store(p.scales + index, scale);
     WF_NO_UNROLL
-    for (int column = first; column < length; column += step, pieces[0] = pieces[kHeld - 1]) {
-      float values[kPiece];
+    for (int column = first; column < length; column += step, vectors[0] = vectors[kHeld - 1]) {
+      float values[kVector];
       WF_UNROLL
-      for (int i = 0; i < kPiece; ++i) values[i] = element(pieces[0], i);
+      for (int i = 0; i < kVector; ++i) values[i] = element(vectors[0], i);
       isa::store(p.out + region.offset + column, rounded(values, scale, p.format));
     }
   }
@@ -95,7 +95,7 @@ class Quantize8 {
       for (int i = isa::thread_x(); i < p.grid.count; i += kMaxThreads)
         amax = max(amax, isa::load<uint32_t>(p.maxima + i));
     } else {
-      for_each_piece(p, region, [&](int64_t /*offset*/, int /*length*/, float (&values)[kPiece]) {
+      for_each_vector(p, region, [&](int64_t /*offset*/, int /*length*/, float (&values)[kVector]) {
         WF_UNROLL
         for (const float value : values) amax = max(amax, magnitude_bits(value));
       });
@@ -109,23 +109,23 @@ class Quantize8 {
   }
 
   template <class Function>
-  WF_DEVICE static void for_each_piece(const Params& p, const Region& region,
-                                       const Function& function) {
+  WF_DEVICE static void for_each_vector(const Params& p, const Region& region,
+                                        const Function& function) {
     const int member = isa::thread_x() % p.grid.team_threads;
     const int across = p.grid.row_threads;
     WF_NO_UNROLL
     for (int row = member / across; row < region.rows; row += p.grid.team_threads / across) {
       WF_NO_UNROLL
-      for (int64_t column = member % across * kPiece; column < region.columns;
-           column += across * kPiece) {
+      for (int64_t column = member % across * kVector; column < region.columns;
+           column += across * kVector) {
         const int64_t offset = region.offset + row * p.grid.columns + column;
-        const int length = static_cast<int>(min(region.columns - column, kPiece));
+        const int length = static_cast<int>(min(region.columns - column, kVector));
         const uint8_t* source = p.in.begin + offset * int{sizeof(T)};
-        float values[kPiece];
-        if (length == kPiece && is_aligned(source, 16)) {
-          load_piece<false>(values, source, length, p.in);
+        float values[kVector];
+        if (length == kVector && is_aligned(source, 16)) {
+          load_vector<false>(values, source, length, p.in);
         } else {
-          load_piece<true>(values, source, length, p.in);
+          load_vector<true>(values, source, length, p.in);
         }
         function(offset, length, values);
       }
@@ -133,12 +133,12 @@ class Quantize8 {
   }
 
   template <bool Ragged>
-  WF_DEVICE static void load_piece(float (&values)[kPiece], const uint8_t* source, int length,
-                                   const ByteRange& readable) {
+  WF_DEVICE static void load_vector(float (&values)[kVector], const uint8_t* source, int length,
+                                    const ByteRange& readable) {
     Window<sizeof(T), Ragged> window;
     window.template load<Ragged>(source, length * sizeof(T), readable);
     WF_UNROLL
-    for (int i = 0; i < kPiece; ++i) {
+    for (int i = 0; i < kVector; ++i) {
       const float value = element_of<T>(window[i / kVectorElements<T>], i % kVectorElements<T>);
       // Zeros past the end, by a mask: 16 comparisons would spill AMD's scalar registers.
       const uint32_t keep = Ragged ? (i - length) >> 31 : ~0U;

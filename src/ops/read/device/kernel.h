@@ -1,4 +1,4 @@
-// Reads memory and keeps nothing. Its time is the floor for a product that reads those bytes.
+// Reads memory and keeps nothing. Its time is the floor for a GEMM that reads those bytes.
 #pragma once
 
 #include "isa/isa.h"

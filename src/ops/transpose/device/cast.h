@@ -1,5 +1,5 @@
 // Casts to FP8, and writes both layouts and the largest magnitude in one pass. It is the packed
-// transpose of bytes, with a source that makes those bytes and stores them on the way.
+// transpose of bytes, with a loader that makes those bytes and stores them on the way.
 #pragma once
 
 #include "ops/common/device/eight_bit.h"
@@ -20,7 +20,7 @@ struct CastTranspose {
   static constexpr int kMaxThreads = kTile.threads;
   static constexpr int kMinResident = (sizeof(T) == 2 ? 3 : 2) - (Ragged && sizeof(T) == 4 ? 1 : 0);
 
-  struct Source {
+  struct Loader {
     using Loaded = Window<sizeof(T), Ragged>;
     const Params& p;
     float scale;
@@ -56,10 +56,10 @@ struct CastTranspose {
       const auto lead = static_cast<int>(reinterpret_cast<uintptr_t>(p.plain) % kHaloBytes);
       const int64_t first = (int64_t{p.first_tile} + isa::workgroup_x()) * p.share - lead;
       WF_NO_UNROLL
-      for (int64_t piece = first + 16 * isa::thread_x(); piece < min(first + p.share, p.count);
-           piece += 16 * kMaxThreads) {
-        const int64_t offset = max(piece, 0);
-        const auto wanted = static_cast<int>(min(piece + 16, p.count) - offset);
+      for (int64_t start = first + 16 * isa::thread_x(); start < min(first + p.share, p.count);
+           start += 16 * kMaxThreads) {
+        const int64_t offset = max(start, 0);
+        const auto wanted = static_cast<int>(min(start + 16, p.count) - offset);
         Loaded loaded;
         load<true>(loaded, offset, wanted);
         const Words<4> vector = round(loaded, wanted);
@@ -72,11 +72,11 @@ struct CastTranspose {
     const PackedTileMover<kTile> mover(p);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
-    Source source = {p, p.scale_address == nullptr ? p.scale : isa::load<float>(p.scale_address)};
-    mover.move(source);
-    if constexpr (Ragged) source.cast_share();
+    Loader loader = {p, p.scale_address == nullptr ? p.scale : isa::load<float>(p.scale_address)};
+    mover.move(loader);
+    if constexpr (Ragged) loader.cast_share();
     const uint32_t amax = workgroup_max<kMaxThreads / kWarpSize>(
-        source.amax, isa::shared_base() + kTile.shared_bytes());
+        loader.amax, isa::shared_base() + kTile.shared_bytes());
     if (isa::thread_x() == 0) isa::atomic_max(p.amax, amax);
   }
 };

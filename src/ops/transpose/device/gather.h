@@ -34,11 +34,11 @@ class GatherTranspose {
   };
 
   WF_DEVICE explicit GatherTranspose(const Params& p)
-      : p_(p), tile_(p.tile), place_(find_place(p)), base_(isa::shared_base()) {
+      : p_(p), tile_(p.tile), origin_(find_origin(p)), base_(isa::shared_base()) {
     WF_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int64_t left =
-          tile_.edge_sizes[i] - int64_t{place_.edge_tiles[i]} * tile_.edge_extents[i];
+          tile_.edge_sizes[i] - int64_t{origin_.edge_tiles[i]} * tile_.edge_extents[i];
       edge_lengths_[i] = static_cast<uint32_t>(min(left, tile_.edge_extents[i]));
     }
   }
@@ -96,7 +96,7 @@ class GatherTranspose {
       uint32_t index = i * kMaxThreads + isa::thread_x();
       const int byte = 16 * tile_.in.accesses.take(index);
       const Run run = locate(tile_.in.runs, index);
-      loaded[i].template load<true>(p_.in + place_.in_offset + run.offset + byte,
+      loaded[i].template load<true>(p_.in + origin_.in_offset + run.offset + byte,
                                     run.present != 0 ? min(bytes - byte, 16) : 0, p_.readable);
     }
     WF_UNROLL
@@ -130,7 +130,7 @@ class GatherTranspose {
       return isa::load_shared<Word>(
           address(element_of<HasInner>(run, static_cast<unsigned>(byte) / kWordBytes)));
     } else {
-      using Piece = std::conditional_t<Bits == 16, uint16_t, uint8_t>;
+      using Element = std::conditional_t<Bits == 16, uint16_t, uint8_t>;
       const int flip = Bits == 4 ? p_.nibble_flip : 0;
       uint32_t word = 0;
       WF_UNROLL
@@ -138,9 +138,9 @@ class GatherTranspose {
         int position = (Bits == 16 ? byte >> 1 : byte * (8 / Bits)) + (i ^ flip);
         if constexpr (SticksOut) position = clamp(position, 0, bytes * 8 / Bits - 1);
         const unsigned element = element_of<HasInner>(run, position);
-        uint32_t piece = isa::load_shared<Piece>(address(element));
-        if constexpr (Bits == 4) piece = piece >> (element % 2 ^ flip) * 4 & 15;
-        word |= piece << i * Bits;
+        uint32_t value = isa::load_shared<Element>(address(element));
+        if constexpr (Bits == 4) value = value >> (element % 2 ^ flip) * 4 & 15;
+        word |= value << i * Bits;
       }
       return {{word}};
     }
@@ -155,7 +155,7 @@ class GatherTranspose {
       uint32_t index = item;
       int byte = kWordBytes * tile_.out.accesses.take(index);
       const auto run = isa::load_shared<Run>(base_ + GatherTile::kRunTable + 16 * index);
-      uint8_t* start = p_.out + place_.out_offset + run.offset;
+      uint8_t* start = p_.out + origin_.out_offset + run.offset;
       if constexpr (Bits < 32) byte -= static_cast<int>(reinterpret_cast<uintptr_t>(start) % 4);
       if (run.present == 0 || byte >= bytes) continue;
       if (Bits >= 32 || (byte >= 0 && byte + 4 <= bytes)) {
@@ -168,7 +168,7 @@ class GatherTranspose {
 
   const Params& p_;
   const GatherTile& tile_;
-  TilePlace place_;
+  TileOrigin origin_;
   int base_;
   uint32_t edge_lengths_[2];
 };

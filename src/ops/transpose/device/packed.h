@@ -31,30 +31,30 @@ WF_DEVICE void transpose_square(uint32_t (&words)[Rows]) {
   }
 }
 
-// One workgroup's tile. A Source gives it vectors: `Loaded`, load<Checked>() and finish<Checked>().
+// One workgroup's tile. A Loader gives it vectors: `Loaded`, load<Checked>() and finish<Checked>().
 template <PackedTile Tile>
 class PackedTileMover {
  public:
   WF_DEVICE explicit PackedTileMover(const PackedTransposeParams& p)
       : p_(p),
-        place_(find_place(p)),
+        origin_(find_origin(p)),
         halo_bytes_(Tile.ragged ? p.matrix.halo_bytes : 0),
         halo_rows_(halo_bytes_ * 8 / Tile.bits),
-        first_row_(int64_t{place_.edge_tiles[0]} * (Tile.rows() - halo_rows_) - halo_rows_),
+        first_row_(int64_t{origin_.edge_tiles[0]} * (Tile.rows() - halo_rows_) - halo_rows_),
         rows_(static_cast<int>(min(p.matrix.rows - first_row_, Tile.rows()))),
-        columns_left_(p.matrix.columns - int64_t{place_.edge_tiles[1]} * Tile.columns()),
+        columns_left_(p.matrix.columns - int64_t{origin_.edge_tiles[1]} * Tile.columns()),
         group_(static_cast<unsigned>(isa::thread_x()) / kGroupThreads),
         lane_(static_cast<unsigned>(isa::thread_x()) % kGroupThreads),
         base_(isa::shared_base()) {}
 
-  template <class Source>
-  WF_DEVICE void move(Source& source) const {
+  template <class Loader>
+  WF_DEVICE void move(Loader& loader) const {
     // A ragged tile reads a little to either side, which is safe away from a row's ends.
-    const bool inside = !Tile.ragged || (first_row_ >= 0 && place_.edge_tiles[1] > 0 &&
+    const bool inside = !Tile.ragged || (first_row_ >= 0 && origin_.edge_tiles[1] > 0 &&
                                          columns_left_ >= Tile.columns() + Tile.vector_elements());
     const bool full = inside && rows_ == Tile.rows() && columns_left_ >= Tile.columns();
     const bool works = Tile.groups * kGroupThreads == Tile.threads || group_ < kGroups;
-    if (works) full ? stage<false>(source) : stage<true>(source);
+    if (works) full ? stage<false>(loader) : stage<true>(loader);
     isa::barrier();
     if (works) full ? store<false>() : store<true>();
   }
@@ -63,21 +63,21 @@ class PackedTileMover {
   static constexpr unsigned kGroups = Tile.groups;
   static constexpr int kWordRows = Tile.word_elements();
   static constexpr int kWordBytes = Tile.word_bytes();
-  // In one turn a group covers a panel of four rows of words, or of four columns.
-  static constexpr int kTurnLines = kGroupThreads / kPanelVectors;
-  static constexpr int kLoadTurns =
-      Tile.in_panels * Tile.rows() / kWordRows / kTurnLines / Tile.groups;
-  static constexpr int kStoreTurns = Tile.out_panels * Tile.columns() / kTurnLines / Tile.groups;
+  // In one pass a group covers a panel of four rows of words, or of four columns.
+  static constexpr int kPassRows = kGroupThreads / kPanelVectors;
+  static constexpr int kLoadPasses =
+      Tile.in_panels * Tile.rows() / kWordRows / kPassRows / Tile.groups;
+  static constexpr int kStorePasses = Tile.out_panels * Tile.columns() / kPassRows / Tile.groups;
 
-  struct Spot {
-    unsigned line;
+  struct ThreadCoords {
+    unsigned outer;
     unsigned byte;
   };
 
   template <int Panels>
-  [[nodiscard]] WF_DEVICE Spot spot(int turn) const {
+  [[nodiscard]] WF_DEVICE ThreadCoords coords(int pass) const {
     static_assert(Tile.groups % Panels == 0);
-    return {(turn * (Tile.groups / Panels) + group_ / Panels) * kTurnLines + lane_ / kPanelVectors,
+    return {(pass * (Tile.groups / Panels) + group_ / Panels) * kPassRows + lane_ / kPanelVectors,
             group_ % Panels * kPanelBytes + lane_ % kPanelVectors * 16};
   }
 
@@ -90,42 +90,42 @@ class PackedTileMover {
     return Tile.bits == 4 ? index ^ p_.nibble_flip : index;
   }
 
-  template <bool Checked, class Source>
-  WF_DEVICE void stage(Source& source) const {
-    const auto row_of = [&](int turn, int i) -> int {
-      return spot<Tile.in_panels>(turn).line * kWordRows + flipped(i);
+  template <bool Checked, class Loader>
+  WF_DEVICE void stage(Loader& loader) const {
+    const auto row_of = [&](int pass, int i) -> int {
+      return coords<Tile.in_panels>(pass).outer * kWordRows + flipped(i);
     };
-    const int byte = spot<Tile.in_panels>(0).byte;
+    const int byte = coords<Tile.in_panels>(0).byte;
     const auto offset_of = [&](int row) {
-      return place_.in_offset + (row - halo_rows_) * p_.matrix.in_pitch + byte;
+      return origin_.in_offset + (row - halo_rows_) * p_.matrix.in_pitch + byte;
     };
     const auto wanted = [&](int row) {
       if (!Checked) return 16;
       return row < rows_ && first_row_ + row >= 0 ? min(columns() * Tile.bits / 8 - byte, 16) : 0;
     };
-    typename Source::Loaded loaded[kLoadTurns][kWordRows];
+    typename Loader::Loaded loaded[kLoadPasses][kWordRows];
     WF_UNROLL
-    for (int turn = 0; turn < kLoadTurns; ++turn) {
+    for (int pass = 0; pass < kLoadPasses; ++pass) {
       WF_UNROLL
       for (int i = 0; i < kWordRows; ++i) {
-        const int row = row_of(turn, i);
-        source.template load<Checked>(loaded[turn][i], offset_of(row), wanted(row));
+        const int row = row_of(pass, i);
+        loader.template load<Checked>(loaded[pass][i], offset_of(row), wanted(row));
       }
     }
     WF_UNROLL
-    for (int turn = 0; turn < kLoadTurns; ++turn) {
+    for (int pass = 0; pass < kLoadPasses; ++pass) {
       Words<4> vectors[kWordRows];
       WF_UNROLL
       for (int i = 0; i < kWordRows; ++i) {
-        const int row = row_of(turn, i);
-        vectors[i] = source.template finish<Checked>(loaded[turn][i], offset_of(row), wanted(row));
+        const int row = row_of(pass, i);
+        vectors[i] = loader.template finish<Checked>(loaded[pass][i], offset_of(row), wanted(row));
       }
-      share(vectors, spot<Tile.in_panels>(turn));
+      share(vectors, coords<Tile.in_panels>(pass));
     }
   }
 
-  WF_DEVICE void share(const Words<4> (&vectors)[kWordRows], Spot from) const {
-    const int first = base_ + Tile.staged(from.byte * 8 / Tile.bits, from.line * kWordBytes);
+  WF_DEVICE void share(const Words<4> (&vectors)[kWordRows], ThreadCoords from) const {
+    const int first = base_ + Tile.staged(from.byte * 8 / Tile.bits, from.outer * kWordBytes);
     WF_UNROLL
     for (int word = 0; word < 16 / kWordBytes; ++word) {
       if constexpr (kWordBytes == 8) {
@@ -147,14 +147,14 @@ class PackedTileMover {
   template <bool Checked>
   WF_DEVICE void store() const {
     const int end = rows_ * Tile.bits / 8;
-    WF_UNROLL_BY(Tile.ragged && Checked ? 1 : kStoreTurns)
-    for (int turn = 0; turn < kStoreTurns; ++turn) {
-      const Spot to = spot<Tile.out_panels>(turn);
+    WF_UNROLL_BY(Tile.ragged && Checked ? 1 : kStorePasses)
+    for (int pass = 0; pass < kStorePasses; ++pass) {
+      const ThreadCoords to = coords<Tile.out_panels>(pass);
       const auto staged = [&](unsigned byte) {
-        return isa::load_shared<Words<4>>(base_ + Tile.staged(to.line, byte));
+        return isa::load_shared<Words<4>>(base_ + Tile.staged(to.outer, byte));
       };
-      uint8_t* target = p_.out + place_.out_offset + to.line * p_.matrix.out_pitch + to.byte;
-      const bool present = !Checked || static_cast<int>(to.line) < columns();
+      uint8_t* target = p_.out + origin_.out_offset + to.outer * p_.matrix.out_pitch + to.byte;
+      const bool present = !Checked || static_cast<int>(to.outer) < columns();
       if constexpr (Tile.ragged) {
         // The column starts `lead` bytes early, on a boundary, and the halo makes up for that.
         if (!present || static_cast<int>(to.byte) >= Tile.out_panels * kPanelBytes - halo_bytes_)
@@ -178,7 +178,7 @@ class PackedTileMover {
   }
 
   const PackedTransposeParams& p_;
-  TilePlace place_;
+  TileOrigin origin_;
   int halo_bytes_;
   int halo_rows_;
   int64_t first_row_;  // counting the halo, so negative in the first tile
@@ -195,7 +195,7 @@ struct PackedTranspose {
   static constexpr int kMaxThreads = Tile.threads;
   static constexpr int kMinResident = Tile.bits == 4 ? 2 : 4;
 
-  struct Source {
+  struct Loader {
     using Loaded = Window<1, Tile.ragged>;
     const Params& p;
 
@@ -215,8 +215,8 @@ struct PackedTranspose {
     const PackedTileMover<Tile> mover(p);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
-    const Source source = {p};
-    mover.move(source);
+    const Loader loader = {p};
+    mover.move(loader);
   }
 };
 

@@ -6,14 +6,14 @@
 
 namespace wavefit {
 
-struct TilePlace {
+struct TileOrigin {
   int64_t in_offset = 0;  // in bytes
   int64_t out_offset = 0;
   uint32_t edge_tiles[2] = {};  // how far along each of the walk's edge axes it is
 };
 
-WF_DEVICE TilePlace find_place(const TransposeParams& p) {
-  TilePlace place;
+WF_DEVICE TileOrigin find_origin(const TransposeParams& p) {
+  TileOrigin origin;
   uint32_t index = p.first_tile + isa::workgroup_x();
   WF_NO_UNROLL
   for (int i = 0; i < p.walk.rank; ++i) {
@@ -21,12 +21,12 @@ WF_DEVICE TilePlace find_place(const TransposeParams& p) {
     const uint32_t rest = i + 1 < p.walk.rank ? index / axis.tiles : 0;
     const uint32_t digit = index - rest * axis.tiles;
     index = rest;
-    place.in_offset += digit * axis.in_step;
-    place.out_offset += digit * axis.out_step;
-    if (i == p.walk.edge_axes[0]) place.edge_tiles[0] = digit;
-    if (i == p.walk.edge_axes[1]) place.edge_tiles[1] = digit;
+    origin.in_offset += digit * axis.in_step;
+    origin.out_offset += digit * axis.out_step;
+    if (i == p.walk.edge_axes[0]) origin.edge_tiles[0] = digit;
+    if (i == p.walk.edge_axes[1]) origin.edge_tiles[1] = digit;
   }
-  return place;
+  return origin;
 }
 
 }  // namespace wavefit

@@ -1,4 +1,4 @@
-// Expands some runs of a 4-bit weight, which may start at any nibble, to aligned 16-bit ones.
+// Decodes rows of a 4-bit weight, which may start at any nibble, to aligned 16-bit rows.
 #pragma once
 
 #include "ops/common/device/dequant.h"
@@ -7,8 +7,8 @@
 
 namespace wavefit {
 
-// Neighbouring threads write neighbouring vectors, and the grid has the batches along y. What pads
-// a run is zero.
+// Neighbouring threads write neighbouring vectors, and the grid has the batches along y. Rows are
+// padded with zeros.
 struct GemmDecodePanel {
   using Params = DecodePanelParams;
   static constexpr int kMaxThreads = kStridingThreads;
@@ -21,15 +21,15 @@ struct GemmDecodePanel {
     isa::wait_for_earlier_kernels();
     const Dequant dequant(table, p.weight, base);
     isa::barrier();
-    const auto run_vectors = ceil_div<unsigned>(p.length, kElements);
+    const auto row_vectors = ceil_div<unsigned>(p.length, kElements);
     const int batch = isa::workgroup_y();
     WF_NO_UNROLL
     for (unsigned vector = isa::workgroup_x() * kMaxThreads + isa::thread_x();
-         vector < run_vectors * p.runs; vector += isa::grid_x() * kMaxThreads) {
-      const unsigned run = vector / run_vectors;
-      const int start = static_cast<int>(vector - run * run_vectors) * kElements;
-      isa::store(p.to.at<uint16_t>(batch, run, start),
-                 expand(p, dequant, p.first + p.from.index(batch, run, start),
+         vector < row_vectors * p.rows; vector += isa::grid_x() * kMaxThreads) {
+      const unsigned row = vector / row_vectors;
+      const int start = static_cast<int>(vector - row * row_vectors) * kElements;
+      isa::store(p.to.at<uint16_t>(batch, row, start),
+                 expand(p, dequant, p.first + p.from.index(batch, row, start),
                         min(p.length - start, kElements)));
     }
   }

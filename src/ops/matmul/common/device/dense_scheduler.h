@@ -1,21 +1,21 @@
-// The tile scheduler of plain and batched products.
+// The tile scheduler of plain and batched GEMMs.
 #pragma once
 
 #include "ops/matmul/common/device/tile.h"
 
 namespace wavefit {
 
-// `piece` is below schedule.pieces(). Neighbouring parts cover the same depth of different tiles,
-// so they share operands.
-WF_DEVICE GemmTile dense_tile(const GemmParams& p, int piece) {
+// `work_tile` is below schedule.work_tiles(). Neighbouring partials cover the same K range of
+// different tiles, so they share operands.
+WF_DEVICE GemmTile dense_tile(const GemmParams& p, int work_tile) {
   const GemmSchedule& schedule = p.schedule;
   GemmTile tile = {};
   tile.k_end = p.matmul.k;
   tile.partial = GemmTile::kWhole;
   tile.biased = true;
-  auto index = static_cast<unsigned>(piece);
-  if (piece >= schedule.whole_tiles) {
-    tile.partial = piece - schedule.whole_tiles;
+  auto index = static_cast<unsigned>(work_tile);
+  if (work_tile >= schedule.whole_tiles) {
+    tile.partial = work_tile - schedule.whole_tiles;
     const unsigned split = static_cast<unsigned>(tile.partial) / schedule.split_tiles;
     index -= split * schedule.split_tiles;
     tile.k_begin = static_cast<int>(split) * schedule.k_per_split;
@@ -26,10 +26,10 @@ WF_DEVICE GemmTile dense_tile(const GemmParams& p, int piece) {
     tile.batch = static_cast<int>(index / batch_tiles);
     index %= batch_tiles;
   }
-  const TilePlace place =
+  const TileCoords coords =
       rasterize(index, schedule.tiles_m, schedule.tiles_n, schedule.raster_group);
-  tile.row = place.down * schedule.tile_m;
-  tile.column = place.across * schedule.tile_n;
+  tile.row = coords.m * schedule.tile_m;
+  tile.column = coords.n * schedule.tile_n;
   tile.rows = min(schedule.tile_m, p.matmul.m - tile.row);
   tile.columns = min(schedule.tile_n, p.matmul.n - tile.column);
   return tile;

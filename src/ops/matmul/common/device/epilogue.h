@@ -1,4 +1,4 @@
-// The last step of every main loop: adds the bias and what the output held, rounds once and stores.
+// The epilogue of every main loop: adds the bias and what the output held, rounds once and stores.
 #pragma once
 
 #include "ops/common/device/elements.h"
@@ -8,42 +8,42 @@ namespace wavefit {
 
 using Float4 = Vector<float, kFloat4Size>;
 
-// A tile's part of the output or the bias, as lines that go the way the output's memory does.
+// A tile of the output or the bias. `inner` is the axis along which the output's memory runs.
 struct TileView {
   char* data;
   int64_t outer_stride;  // in bytes
   int64_t inner_stride;
   FloatType type;
 
-  [[nodiscard]] WF_DEVICE char* at(int line, int element) const {
-    return data + line * outer_stride + element * inner_stride;
+  [[nodiscard]] WF_DEVICE char* at(int outer, int inner) const {
+    return data + outer * outer_stride + inner * inner_stride;
   }
 
-  // Whether each line's elements can move `bytes` at a time.
+  // Whether accesses along `inner` can be `bytes` wide.
   [[nodiscard]] WF_DEVICE bool has_vectors(int bytes) const {
     return inner_stride == size_of(type) &&
            ((reinterpret_cast<uintptr_t>(data) | outer_stride) & (bytes - 1)) == 0;
   }
 };
 
-// Where a tile's sums go.
+// Where a tile's accumulators go.
 struct OutputTile {
   TileView out;
   TileView bias;  // null data if there is none
   int outer;
   int inner;
-  bool row_major;  // lines are the tile's rows, not its columns
+  bool row_major;  // `outer` counts the tile's rows, not its columns
   Epilogue epilogue;
 
   // At most `count` of the tile's rows, from `first` on.
   [[nodiscard]] WF_DEVICE OutputTile rows(int first, int count) const {
-    OutputTile part = *this;
-    const int line = row_major ? first : 0;
-    part.out.data = out.at(line, first - line);
-    if (bias.data != nullptr) part.bias.data = bias.at(line, first - line);
-    part.outer = row_major ? min(outer - first, count) : outer;
-    part.inner = row_major ? inner : min(inner - first, count);
-    return part;
+    OutputTile sub = *this;
+    const int skip = row_major ? first : 0;
+    sub.out.data = out.at(skip, first - skip);
+    if (bias.data != nullptr) sub.bias.data = bias.at(skip, first - skip);
+    sub.outer = row_major ? min(outer - first, count) : outer;
+    sub.inner = row_major ? inner : min(inner - first, count);
+    return sub;
   }
 };
 
@@ -55,7 +55,7 @@ WF_DEVICE TileView tile_view(const MatrixStack& stack, FloatType type, const Gem
           bytes * (row_major ? stack.column_stride : stack.row_stride), type};
 }
 
-// A part of a split tile goes to the workspace as it is.
+// A partial goes to the workspace with no epilogue.
 WF_DEVICE OutputTile output_of(const GemmParams& p, const Matmul& matmul, const GemmTile& tile) {
   const bool row_major = matmul.out_is_row_major();
   OutputTile output = {.out = {},
@@ -71,8 +71,8 @@ WF_DEVICE OutputTile output_of(const GemmParams& p, const Matmul& matmul, const 
     output.epilogue = matmul.epilogue;
   } else {
     const GemmSchedule& schedule = p.schedule;
-    float* part = p.partials + int64_t{tile.partial} * schedule.tile_elements();
-    output.out = {reinterpret_cast<char*>(part),
+    float* partial = p.partials + int64_t{tile.partial} * schedule.tile_elements();
+    output.out = {reinterpret_cast<char*>(partial),
                   int64_t{4} * (row_major ? schedule.tile_n : schedule.tile_m), 4,
                   FloatType::kFp32};
   }
@@ -91,7 +91,7 @@ WF_DEVICE uint32_t narrow(float low, float high, FloatType type) {
                                   : isa::round_pair<Fp16>(low, high);
 }
 
-// Where some runs lie in a tile: the first, and the lines from each to the next.
+// Where some Float4 vectors lie in a tile: the first, and the distance between them.
 struct VectorCoords {
   int outer;
   int inner;
@@ -116,95 +116,93 @@ WF_DEVICE void write(bool inside, char* address, const T& value) {
   }
 }
 
-// Calls visit(run, element, inside, address) for every `Width`-th element of the runs.
-template <int Runs, int Width, class Visit>
-WF_DEVICE void visit_runs(const OutputTile& output, const TileView& lines,
-                          const VectorCoords& places, const Visit& visit) {
-  char* address = lines.at(places.outer, places.inner);
+// Calls visit(vector, element, inside, address) for every `Width`-th element of the vectors.
+template <int N, int Width, class Visit>
+WF_DEVICE void visit_all(const OutputTile& output, const TileView& view, const VectorCoords& coords,
+                         const Visit& visit) {
+  char* address = view.at(coords.outer, coords.inner);
   WF_UNROLL
-  for (int r = 0; r < Runs; ++r, address += places.outer_step * lines.outer_stride) {
+  for (int r = 0; r < N; ++r, address += coords.outer_step * view.outer_stride) {
     WF_UNROLL
     for (int i = 0; i < kFloat4Size; i += Width) {
       visit(r, i,
-            places.outer + r * places.outer_step < output.outer && places.inner + i < output.inner,
-            address + i * lines.inner_stride);
+            coords.outer + r * coords.outer_step < output.outer && coords.inner + i < output.inner,
+            address + i * view.inner_stride);
     }
   }
 }
 
-WF_DEVICE bool moves_whole_runs(const OutputTile& output, const TileView& lines) {
-  return output.inner % kFloat4Size == 0 && lines.has_vectors(kFloat4Size * size_of(lines.type));
+WF_DEVICE bool is_vectorized(const OutputTile& output, const TileView& view) {
+  return output.inner % kFloat4Size == 0 && view.has_vectors(kFloat4Size * size_of(view.type));
 }
 
-template <bool Checked, int Runs>
-WF_DEVICE void add(Float4 (&sums)[Runs], const OutputTile& output, const TileView& lines,
-                   const VectorCoords& places) {
-  const bool wide = lines.type == FloatType::kFp32;
-  if (!moves_whole_runs(output, lines)) {
-    visit_runs<Runs, 1>(output, lines, places, [&](int r, int i, bool inside, const char* from) {
-      sums[r][i] += wide ? read<Checked, float>(inside, from)
-                         : widen(read<Checked, uint16_t>(inside, from), lines.type);
+template <bool Checked, int N>
+WF_DEVICE void add(Float4 (&acc)[N], const OutputTile& output, const TileView& view,
+                   const VectorCoords& coords) {
+  const bool wide = view.type == FloatType::kFp32;
+  if (!is_vectorized(output, view)) {
+    visit_all<N, 1>(output, view, coords, [&](int r, int i, bool inside, const char* from) {
+      acc[r][i] += wide ? read<Checked, float>(inside, from)
+                        : widen(read<Checked, uint16_t>(inside, from), view.type);
     });
   } else if (wide) {
-    visit_runs<Runs, kFloat4Size>(output, lines, places,
-                                  [&](int r, int, bool inside, const char* from) {
-                                    const Float4 values = read<Checked, Float4>(inside, from);
-                                    WF_UNROLL
-                                    for (int i = 0; i < kFloat4Size; ++i) sums[r][i] += values[i];
-                                  });
+    visit_all<N, kFloat4Size>(output, view, coords, [&](int r, int, bool inside, const char* from) {
+      const Float4 values = read<Checked, Float4>(inside, from);
+      WF_UNROLL
+      for (int i = 0; i < kFloat4Size; ++i) acc[r][i] += values[i];
+    });
   } else {
-    visit_runs<Runs, kFloat4Size>(output, lines, places,
-                                  [&](int r, int, bool inside, const char* from) {
-                                    const auto pairs = read<Checked, Words<2>>(inside, from);
-                                    WF_UNROLL
-                                    for (int i = 0; i < kFloat4Size; ++i)
-                                      sums[r][i] += widen(pairs[i / 2] >> i % 2 * 16, lines.type);
-                                  });
+    visit_all<N, kFloat4Size>(output, view, coords, [&](int r, int, bool inside, const char* from) {
+      const auto pairs = read<Checked, Words<2>>(inside, from);
+      WF_UNROLL
+      for (int i = 0; i < kFloat4Size; ++i)
+        acc[r][i] += widen(pairs[i / 2] >> i % 2 * 16, view.type);
+    });
   }
 }
 
 }  // namespace epilogue
 
-// Rounds and stores runs that start at the same element of several lines. That element is a
-// multiple of kFloat4Size. Unless `Checked`, all of every run lies inside the tile.
-template <bool Checked, int Runs>
-WF_DEVICE void store_vectors(const Float4 (&sums)[Runs], const OutputTile& output,
-                             const epilogue::VectorCoords& places) {
+// Rounds and stores vectors that start at the same `inner`, which is a multiple of kFloat4Size.
+// Unless `Checked`, they lie wholly inside the tile.
+template <bool Checked, int N>
+WF_DEVICE void store_vectors(const Float4 (&acc)[N], const OutputTile& output,
+                             const epilogue::VectorCoords& coords) {
   using namespace epilogue;
   const TileView& out = output.out;
   const bool wide = out.type == FloatType::kFp32;
-  if (!moves_whole_runs(output, out)) {
-    visit_runs<Runs, 1>(output, out, places, [&](int r, int i, bool inside, char* to) {
+  if (!is_vectorized(output, out)) {
+    visit_all<N, 1>(output, out, coords, [&](int r, int i, bool inside, char* to) {
       if (wide) {
-        write<Checked>(inside, to, sums[r][i]);
+        write<Checked>(inside, to, acc[r][i]);
       } else {
-        write<Checked>(inside, to, static_cast<uint16_t>(narrow(sums[r][i], 0.0F, out.type)));
+        write<Checked>(inside, to, static_cast<uint16_t>(narrow(acc[r][i], 0.0F, out.type)));
       }
     });
   } else if (wide) {
-    visit_runs<Runs, kFloat4Size>(output, out, places, [&](int r, int, bool inside, char* to) {
-      write<Checked>(inside, to, sums[r]);
+    visit_all<N, kFloat4Size>(output, out, coords, [&](int r, int, bool inside, char* to) {
+      write<Checked>(inside, to, acc[r]);
     });
   } else {
-    visit_runs<Runs, kFloat4Size>(output, out, places, [&](int r, int, bool inside, char* to) {
+    visit_all<N, kFloat4Size>(output, out, coords, [&](int r, int, bool inside, char* to) {
       write<Checked>(inside, to,
-                     Words<2>{{narrow(sums[r][0], sums[r][1], out.type),
-                               narrow(sums[r][2], sums[r][3], out.type)}});
+                     Words<2>{{narrow(acc[r][0], acc[r][1], out.type),
+                               narrow(acc[r][2], acc[r][3], out.type)}});
     });
   }
 }
 
-template <bool Checked, int Runs>
-WF_DEVICE void finish_vectors(Float4 (&sums)[Runs], const OutputTile& output,
-                              const epilogue::VectorCoords& places) {
+template <bool Checked, int N>
+WF_DEVICE void finish_vectors(Float4 (&acc)[N], const OutputTile& output,
+                              const epilogue::VectorCoords& coords) {
   using epilogue::add;
   output.epilogue.apply(
-      sums,
+      acc,
       [&](auto& values) {
-        if (output.bias.data != nullptr) add<Checked>(values, output, output.bias, places);
+        if (output.bias.data != nullptr) add<Checked>(values, output, output.bias, coords);
       },
-      [&](auto& values) { add<Checked>(values, output, output.out, places); });
-  store_vectors<Checked>(sums, output, places);
+      [&](auto& values) { add<Checked>(values, output, output.out, coords); });
+  store_vectors<Checked>(acc, output, coords);
 }
 
 }  // namespace wavefit

@@ -1,4 +1,4 @@
-// The tile scheduler of grouped products, whose sizes only the device knows, and of lists.
+// The tile scheduler of grouped GEMMs, whose sizes only the device knows, and of lists.
 #pragma once
 
 #include "ops/matmul/common/device/offsets.h"
@@ -10,35 +10,35 @@ namespace wavefit {
 struct Group {
   GemmTile whole;
   int first_tile;
-  int down;
-  int across;
+  int tiles_m;
+  int tiles_n;
   int tile_m;
   int tile_n;
 
-  [[nodiscard]] WF_DEVICE int end_tile() const { return first_tile + down * across; }
+  [[nodiscard]] WF_DEVICE int end_tile() const { return first_tile + tiles_m * tiles_n; }
 
   [[nodiscard]] WF_DEVICE GemmTile tile(int index, int raster_group) const {
-    const TilePlace place = rasterize(index - first_tile, down, across, raster_group);
+    const TileCoords coords = rasterize(index - first_tile, tiles_m, tiles_n, raster_group);
     GemmTile tile = whole;
-    tile.row += place.down * tile_m;
-    tile.column += place.across * tile_n;
-    tile.rows = min(tile_m, whole.rows - place.down * tile_m);
-    tile.columns = min(tile_n, whole.columns - place.across * tile_n);
+    tile.row += coords.m * tile_m;
+    tile.column += coords.n * tile_n;
+    tile.rows = min(tile_m, whole.rows - coords.m * tile_m);
+    tile.columns = min(tile_n, whole.columns - coords.n * tile_n);
     return tile;
   }
 };
 
 // A whole warp walks the groups, 32 at a time, and every lane gets the same answers.
 //
-// Ask has_bad_offsets first. Each end is still clamped, so that not even offsets that another
-// stream is writing lead out of bounds. What lies past the last end is one more group, with no
-// depth and no bias.
+// Call has_bad_offsets first. Each end is still clamped, so that not even offsets that another
+// stream is writing lead out of bounds. What lies past the last end is one more group, with K = 0
+// and no bias.
 //
-// Keeping the cuts saves each search three divisions, and costs three registers.
-template <bool KeepsCuts = false>
+// `CachesTiling` saves each search three divisions, and costs three registers.
+template <bool CachesTiling = false>
 class GroupScheduler {
  public:
-  // Finds the group that has tile `index`, if there is one. Indices may not fall.
+  // Finds the group that has tile `index`, if there is one. Indices must not decrease.
   WF_DEVICE bool find(const GemmParams& p, int index, Group& group) {
     while (index >= tiles_so_far_) {
       if (groups_so_far_ > p.matmul.batches) return false;
@@ -47,26 +47,26 @@ class GroupScheduler {
     const int lane = warp_sum(own_end_tile_ <= index ? 1 : 0);
     const GemmTile whole = extent_of(p, groups_so_far_ - kWarpSize + lane,
                                      isa::shuffle(own_begin_, lane), isa::shuffle(own_end_, lane));
-    const Cut cut =
-        KeepsCuts ? Cut{isa::shuffle(own_cut_.down, lane), isa::shuffle(own_cut_.across, lane),
-                        isa::shuffle(own_cut_.share, lane)}
-                  : cut_of(p, whole);
+    const Tiling tiling =
+        CachesTiling ? Tiling{isa::shuffle(tiling_.tiles_m, lane),
+                              isa::shuffle(tiling_.tiles_n, lane), isa::shuffle(tiling_.size, lane)}
+                     : tiling_of(p, whole);
     const Ragged ragged = p.matmul.ragged;
     group = {.whole = whole,
-             .first_tile = isa::shuffle(own_end_tile_, lane) - cut.down * cut.across,
-             .down = cut.down,
-             .across = cut.across,
-             .tile_m = ragged == Ragged::kM ? cut.share : p.schedule.tile_m,
-             .tile_n = ragged == Ragged::kN ? cut.share : p.schedule.tile_n};
+             .first_tile = isa::shuffle(own_end_tile_, lane) - tiling.tiles_m * tiling.tiles_n,
+             .tiles_m = tiling.tiles_m,
+             .tiles_n = tiling.tiles_n,
+             .tile_m = ragged == Ragged::kM ? tiling.size : p.schedule.tile_m,
+             .tile_n = ragged == Ragged::kN ? tiling.size : p.schedule.tile_n};
     return true;
   }
 
  private:
-  // How a group divides into tiles. `share` is their size along a ragged axis.
-  struct Cut {
-    int down;
-    int across;
-    int share;
+  // How a group divides into tiles. `size` is their extent along a ragged axis.
+  struct Tiling {
+    int tiles_m;
+    int tiles_n;
+    int size;
   };
 
   WF_DEVICE static int lane() { return isa::opaque(isa::thread_x()) % kWarpSize; }
@@ -82,11 +82,11 @@ class GroupScheduler {
       const int neighbours = isa::shuffle(own_end_, max(lane() - 1, 0));
       own_begin_ = lane() == 0 ? before : neighbours;
     }
-    own_cut_ = {};
+    tiling_ = {};
     if (index < matmul.batches || has_zero_tail(matmul))
-      own_cut_ = cut_of(p, extent_of(p, index, own_begin_, own_end_));
-    own_end_tile_ = tiles_so_far_ +
-                    warp_scan(own_cut_.down * own_cut_.across, [](int a, int b) { return a + b; });
+      tiling_ = tiling_of(p, extent_of(p, index, own_begin_, own_end_));
+    own_end_tile_ = tiles_so_far_ + warp_scan(tiling_.tiles_m * tiling_.tiles_n,
+                                              [](int a, int b) { return a + b; });
     tiles_so_far_ = isa::shuffle(own_end_tile_, kWarpSize - 1);
     groups_so_far_ += kWarpSize;
   }
@@ -112,19 +112,19 @@ class GroupScheduler {
             .biased = !tail};
   }
 
-  WF_DEVICE static Cut cut_of(const GemmParams& p, const GemmTile& whole) {
+  WF_DEVICE static Tiling tiling_of(const GemmParams& p, const GemmTile& whole) {
     const Matmul& matmul = p.matmul;
     if (matmul.ragged == Ragged::kK && whole.k_begin == whole.k_end && matmul.epilogue.accumulate &&
         matmul.bias.data == nullptr) {
       return {};
     }
-    const auto down = ceil_div<unsigned>(whole.rows, p.schedule.tile_m);
-    const auto across = ceil_div<unsigned>(whole.columns, p.schedule.tile_n);
-    const bool by_rows = matmul.ragged == Ragged::kM;
-    const auto share =
-        ceil_div<unsigned>(by_rows ? whole.rows : whole.columns, max(by_rows ? down : across, 1));
-    return {static_cast<int>(down), static_cast<int>(across),
-            static_cast<int>(round_up(share, p.schedule.granule))};
+    const auto tiles_m = ceil_div<unsigned>(whole.rows, p.schedule.tile_m);
+    const auto tiles_n = ceil_div<unsigned>(whole.columns, p.schedule.tile_n);
+    const bool along_m = matmul.ragged == Ragged::kM;
+    const auto size = ceil_div<unsigned>(along_m ? whole.rows : whole.columns,
+                                         max(along_m ? tiles_m : tiles_n, 1));
+    return {static_cast<int>(tiles_m), static_cast<int>(tiles_n),
+            static_cast<int>(round_up(size, p.schedule.granule))};
   }
 
   int groups_so_far_ = 0;
@@ -132,7 +132,7 @@ class GroupScheduler {
   int own_begin_ = 0;
   int own_end_ = 0;
   int own_end_tile_ = 0;
-  Cut own_cut_ = {};
+  Tiling tiling_ = {};
 };
 
 }  // namespace wavefit

@@ -1,4 +1,4 @@
-// The host never reads a grouped product's offsets, so it cannot refuse ones that fall or overrun.
+// The host never reads a grouped GEMM's offsets, so it cannot refuse ones that decrease or overrun.
 // The kernels find those, and make the whole result NaN.
 #pragma once
 
@@ -7,7 +7,7 @@
 
 namespace wavefit {
 
-// A whole wave asks.
+// A whole wave must call this.
 WF_DEVICE bool has_bad_offsets(const Matmul& matmul) {
   if (matmul.ragged == Ragged::kNone) return false;
   const int length = matmul.ragged_length();
@@ -29,7 +29,7 @@ WF_DEVICE bool has_bad_offsets(const Matmul& matmul) {
   return isa::wave_uniform(warp_sum(bad)) > 0;
 }
 
-// The grid's workgroups share out the rows, and `threads` of each the columns.
+// The grid's workgroups divide the rows, and `threads` of each divide the columns.
 WF_DEVICE void fill_with_nan(const MatrixStack& out, FloatType type, int batch, int rows,
                              int columns, int thread, int threads) {
   const unsigned workgroups = isa::grid_x() * isa::grid_y();

@@ -6,7 +6,7 @@
 
 namespace wavefit {
 
-// Positions are in the whole product, also along a ragged axis.
+// Positions are in the whole GEMM, also along a ragged axis.
 struct GemmTile {
   static constexpr int kWhole = -1;
 
@@ -17,7 +17,7 @@ struct GemmTile {
   int columns;
   int k_begin;
   int k_end;
-  int partial;  // its place among the partial sums, or kWhole
+  int partial;  // its index among the partials, or kWhole
   bool biased;  // false past the last group, where the result is zero
 };
 
@@ -26,7 +26,7 @@ WF_DEVICE bool is_dense(const GemmParams& p) {
   return p.matmul.ragged == Ragged::kNone && p.list == nullptr;
 }
 
-// The product that a batch belongs to. A wave that asks for just one says so with `Uniform`.
+// The GEMM that a batch belongs to. `Uniform` promises that the whole wave asks for the same one.
 template <bool Uniform = false>
 WF_DEVICE Matmul matmul_of(const GemmParams& p, int batch) {
   if (p.list == nullptr) return p.matmul;

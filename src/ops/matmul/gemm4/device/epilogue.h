@@ -1,4 +1,4 @@
-// Takes a tile's sums from the tensor cores' layout to the output, by way of shared memory.
+// Moves a tile's accumulators from the MMA layout to the output, through shared memory.
 #pragma once
 
 #include "ops/common/device/elements.h"
@@ -6,19 +6,19 @@
 
 namespace wavefit {
 
-// Stores a warp's sums for the 16 rows from `first_row`.
+// Stores a warp's accumulators for the 16 rows from `first_row`.
 template <int TokenTiles>
-WF_DEVICE void share_sums(const Vector<float, 4> (&sums)[TokenTiles], const Gemm4Tile& tile,
-                          const WarpPlace& place, const SumMap& map, int first_row) {
+WF_DEVICE void store_to_shared(const Vector<float, 4> (&acc)[TokenTiles], const Gemm4Tile& tile,
+                               const WarpCoords& coords, const AccumulatorMap& map, int first_row) {
   if (first_row >= tile.rows) return;
-  const int first_token = place.lane % 4 * 2;
+  const int first_token = coords.lane % 4 * 2;
   WF_UNROLL
   for (int t = 0; t < TokenTiles; ++t) {
     WF_UNROLL
     for (int i = 0; i < 4; ++i) {
       const int token = first_token + 8 * t + i % 2;
-      const int row = first_row + i / 2 * 8 + place.lane / 4;
-      if (token < tile.tokens) isa::store_shared(map.at(place.slice, token, row), sums[t][i]);
+      const int row = first_row + i / 2 * 8 + coords.lane / 4;
+      if (token < tile.tokens) isa::store_shared(map.at(coords.slice, token, row), acc[t][i]);
     }
   }
 }
@@ -30,32 +30,32 @@ WF_DEVICE Bias bias_of(const Gemm4TileParams& p, int expert) {
   return {static_cast<const char*>(p.bias.data) + offset, p.bias.stride, p.bias.type};
 }
 
-// Adds the slices in order and writes the result, or the split's partial sums. Warps share out
-// runs of 32 rows by `Batch` tokens.
+// Adds the slices in order and writes the result, or the split's partial. A warp takes a strip of
+// 32 rows by `Batch` tokens at a time.
 template <class T, int Batch>
-WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const WarpPlace& place,
-                          const SumMap& map) {
+WF_DEVICE void store_tile(const Gemm4TileParams& p, const Gemm4Tile& tile, const WarpCoords& coords,
+                          const AccumulatorMap& map) {
   const WarpGrid warps = p.schedule.warps;
   const bool split = p.schedule.splits > 1;
   const Bias biases = bias_of(p, tile.expert);
-  const int runs = ceil_div(tile.rows, kWarpSize);
-  int run = place.warp(warps);
+  const int strips = ceil_div(tile.rows, kWarpSize);
+  int strip = coords.warp(warps);
   WF_NO_UNROLL
-  for (int first = 0; first < tile.tokens; first += Batch, run -= runs) {
+  for (int first = 0; first < tile.tokens; first += Batch, strip -= strips) {
     WF_NO_UNROLL
-    for (; run < runs; run += warps.count()) {
-      const int row = run * kWarpSize + place.lane;
+    for (; strip < strips; strip += warps.count()) {
+      const int row = strip * kWarpSize + coords.lane;
       if (row >= tile.rows) continue;
       const int column =
-          tile.phase.row(tile.first_row + row) - max(tile.expert, 0) * p.experts.rows;
+          tile.row_class.row(tile.first_row + row) - max(tile.expert, 0) * p.experts.rows;
       const int count = tile.tokens - first;
       const float bias = split ? 0.0F : load_bias(biases, column);
-      float totals[Batch] = {};
+      float acc[Batch] = {};
       WF_NO_UNROLL
       for (int slice = 0; slice < warps.slices; ++slice) {
         WF_UNROLL
         for (int i = 0; i < Batch; ++i) {
-          if (i < count) totals[i] += isa::load_shared<float>(map.at(slice, first + i, row));
+          if (i < count) acc[i] += isa::load_shared<float>(map.at(slice, first + i, row));
         }
       }
       const int64_t token = tile.first_token + first;
@@ -63,46 +63,46 @@ WF_DEVICE void store_sums(const Gemm4TileParams& p, const Gemm4Tile& tile, const
         float* target = p.partials + (tile.split * p.m + token) * p.n + column;
         WF_UNROLL
         for (int i = 0; i < Batch; ++i, target += p.n) {
-          isa::store_if(i < count, target, totals[i]);
+          isa::store_if(i < count, target, acc[i]);
         }
       } else {
         T* target = p.out.at<T>(token, column);
         WF_UNROLL
         for (int i = 0; i < Batch; ++i, target += p.out.row_stride) {
-          isa::store_if(i < count, target, round_to<T>(p.epilogue.apply(totals[i], bias)));
+          isa::store_if(i < count, target, round_to<T>(p.epilogue.apply(acc[i], bias)));
         }
       }
     }
   }
 }
 
-// Adds the slices in order and writes PhasedSums. Two neighbouring lanes fill a sector.
-WF_DEVICE void store_phased_sums(const Gemm4TileParams& p, const Gemm4Tile& tile,
-                                 const WarpPlace& place, const SumMap& map) {
-  constexpr int kRunRows = kWarpSize / 2;
+// Adds the slices in order and writes UnalignedPartials. Two neighbouring lanes fill a sector.
+WF_DEVICE void store_partials(const Gemm4TileParams& p, const Gemm4Tile& tile,
+                              const WarpCoords& coords, const AccumulatorMap& map) {
+  constexpr int kStripRows = kWarpSize / 2;
   const WarpGrid warps = p.schedule.warps;
-  const PhasedSums layout = {static_cast<int>(p.m), p.n};
-  const int runs = ceil_div(tile.rows, kRunRows);
-  int run = place.warp(warps);
+  const UnalignedPartials layout = {static_cast<int>(p.m), p.n};
+  const int strips = ceil_div(tile.rows, kStripRows);
+  int strip = coords.warp(warps);
   WF_NO_UNROLL
-  for (int first = 0; first < tile.tokens; first += PhasedSums::kTokens, run -= runs) {
-    const int token = first + place.lane % 2 * 4;
+  for (int first = 0; first < tile.tokens; first += UnalignedPartials::kTokens, strip -= strips) {
+    const int token = first + coords.lane % 2 * 4;
     WF_NO_UNROLL
-    for (; run < runs; run += warps.count()) {
-      const int row = run * kRunRows + place.lane / 2;
+    for (; strip < strips; strip += warps.count()) {
+      const int row = strip * kStripRows + coords.lane / 2;
       if (row >= tile.rows) continue;
-      Vector<float, 4> totals = {};
+      Vector<float, 4> acc = {};
       WF_NO_UNROLL
       for (int slice = 0; slice < warps.slices; ++slice) {
         WF_UNROLL
         for (int i = 0; i < 4; ++i) {
           if (token + i < tile.tokens)
-            totals[i] += isa::load_shared<float>(map.at(slice, token + i, row));
+            acc[i] += isa::load_shared<float>(map.at(slice, token + i, row));
         }
       }
       isa::store(p.partials + layout.index(tile.split, static_cast<int>(tile.first_token) + token,
-                                           tile.phase.row(tile.first_row + row)),
-                 totals);
+                                           tile.row_class.row(tile.first_row + row)),
+                 acc);
     }
   }
 }

@@ -1,4 +1,4 @@
-// Finds a workgroup's share of a 4-bit GEMM whose tokens are divided among experts.
+// Finds a workgroup's tile of a 4-bit GEMM whose tokens are divided among experts.
 #pragma once
 
 #include "ops/matmul/common/device/offsets.h"
@@ -6,10 +6,9 @@
 
 namespace wavefit {
 
-// Combines the values of the workgroup's threads before this one, from 0. `scratch` has an int for
-// each warp.
+// An exclusive scan over the workgroup, from 0. `scratch` has an int for each warp.
 template <class Combine>
-WF_DEVICE int scan_before(int value, int scratch, const Combine& combine) {
+WF_DEVICE int exclusive_scan(int value, int scratch, const Combine& combine) {
   const int lane = isa::thread_x() % kWarpSize;
   const int warp = isa::thread_x() / kWarpSize;
   const int own = warp_scan(value, combine);
@@ -34,13 +33,13 @@ WF_DEVICE void move_to_expert(Gemm4Tile& tile, const Gemm4TileParams& p, int scr
   const auto length = static_cast<int>(p.m);
   const int given = own < experts.count ? isa::load<int32_t>(experts.ends + own) : length;
   const int bounded = clamp(given, 0, length);
-  const int begin = scan_before(bounded, scratch, [](int a, int b) { return max(a, b); });
+  const int begin = exclusive_scan(bounded, scratch, [](int a, int b) { return max(a, b); });
   const int size = max(bounded - begin, 0);
   // The same scan counts the bad offsets, in bits that no count of tiles reaches.
   constexpr int kOneBad = 1 << 20;
   const int before =
-      scan_before(ceil_div(size, Tokens) + (given < begin || given > length ? kOneBad : 0),
-                  scratch + 128, [](int a, int b) { return a + b; });
+      exclusive_scan(ceil_div(size, Tokens) + (given < begin || given > length ? kOneBad : 0),
+                     scratch + 128, [](int a, int b) { return a + b; });
   const int skipped = (isa::workgroup_y() - before % kOneBad) * Tokens;
   if (skipped >= 0 && (skipped < size || own == experts.count))
     isa::store_shared(scratch + 256, Vector<int, 4>{{own, begin + skipped, size - skipped}});
@@ -59,9 +58,9 @@ WF_DEVICE void move_to_expert(Gemm4Tile& tile, const Gemm4TileParams& p, int scr
   tile.expert = exists ? found[0] : Gemm4Tile::kNoExpert;
   tile.first_token = found[1];
   tile.tokens = min(found[2], Tokens);
-  tile.first_row += tile.phase.rows_before(first_row);
-  tile.rows = min(tile.phase.rows_before(first_row + experts.rows) - tile.first_row,
-                  tile.tokens > 0 ? p.schedule.group_rows : 0);
+  tile.first_row += tile.row_class.rows_before(first_row);
+  tile.rows = min(tile.row_class.rows_before(first_row + experts.rows) - tile.first_row,
+                  tile.tokens > 0 ? p.schedule.tile_rows : 0);
   if (!exists) tile.k_begin = tile.k_end;
 }
 

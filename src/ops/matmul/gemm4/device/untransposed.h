@@ -27,7 +27,7 @@ struct Gemm4Untransposed {
     const int lane = isa::thread_x() % kWarpSize;
     const int warp = isa::thread_x() / kWarpSize;
     const int column = isa::workgroup_x() * Tile::kColumns + lane;
-    const auto shared_sum = [&](int from_warp, int token) {
+    const auto shared_acc = [&](int from_warp, int token) {
       return base + CodeTables::kBytes +
              4 * (token * Tile::kThreads + from_warp * kWarpSize + lane);
     };
@@ -35,7 +35,7 @@ struct Gemm4Untransposed {
     for (int64_t first = int64_t{isa::workgroup_y()} * Tile::kTokens; first < p.m;
          first += isa::grid_y() * Tile::kTokens) {
       isa::barrier();
-      float sums[Tile::kTokens] = {};
+      float acc[Tile::kTokens] = {};
       for (int k = warp; k < p.k && column < p.n; k += Tile::kWarps) {
         const int64_t index = int64_t{k} * p.n + column;
         const float scale = dequant.scale_of(p.weight, index);
@@ -43,19 +43,19 @@ struct Gemm4Untransposed {
         const float weight = dequant.value(byte, static_cast<int>(index % 2), scale);
         WF_UNROLL
         for (int t = 0; t < Tile::kTokens; ++t) {
-          sums[t] = isa::fma(weight, load_element(p.a.at<T>(min(first + t, p.m - 1), k)), sums[t]);
+          acc[t] = isa::fma(weight, load_element(p.a.at<T>(min(first + t, p.m - 1), k)), acc[t]);
         }
       }
       WF_UNROLL
-      for (int t = 0; t < Tile::kTokens; ++t) isa::store_shared(shared_sum(warp, t), sums[t]);
+      for (int t = 0; t < Tile::kTokens; ++t) isa::store_shared(shared_acc(warp, t), acc[t]);
       isa::barrier();
       if (column >= p.n || first + warp >= p.m) continue;
-      float total = 0.0F;
+      float sum = 0.0F;
       WF_UNROLL
       for (int from = 0; from < Tile::kWarps; ++from)
-        total += isa::load_shared<float>(shared_sum(from, warp));
+        sum += isa::load_shared<float>(shared_acc(from, warp));
       isa::store(p.out.at<T>(first + warp, column),
-                 round_to<T>(p.epilogue.apply(total, load_bias(p.bias, column))));
+                 round_to<T>(p.epilogue.apply(sum, load_bias(p.bias, column))));
     }
   }
 };

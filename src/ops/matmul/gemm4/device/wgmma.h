@@ -1,12 +1,12 @@
 // The Hopper 4-bit GEMM, for 16-bit activations.
 //
-// It computes the transposed product: weights are wgmma's 64-row operand, which may come from
-// registers, and tokens are the other. Four consumer warpgroups decode and multiply. Each has a
-// producer warp that keeps a ring of stages full of packed bytes, activations and decoded scales.
-// Scales multiply the fp32 sums of each span, so only the codebook is rounded to 16 bits.
+// It swaps A and B: weights are wgmma's 64-row operand, which may come from registers, and tokens
+// are the other. Four consumer warpgroups decode and multiply. Each has a producer warp that fills
+// a pipeline with packed bytes, activations and decoded scales. Scales multiply each scale group's
+// fp32 accumulators, so only the codebook is rounded to 16 bits.
 //
-// If `Phased`, K is any size and a tile's rows are of one phase: see ops/matmul/gemm4/row_phases.h.
-// The narrow ones of those kernels also take experts.
+// If `Unaligned`, K is any size and a tile's rows are of one class: see row_alignment.h. The
+// unaligned kernels for few tokens also take experts.
 #pragma once
 
 #include "isa/hopper.h"
@@ -14,181 +14,181 @@
 #include "ops/common/device/pipeline_state.h"
 #include "ops/matmul/gemm4/device/epilogue.h"
 #include "ops/matmul/gemm4/device/expert_tile.h"
-#include "ops/matmul/gemm4/device/wgmma_boxes.h"
+#include "ops/matmul/gemm4/device/tma_coords.h"
 #include "ops/matmul/gemm4/wgmma_config.h"
 
 namespace wavefit {
 
-template <class T, int Tokens, bool Phased = false>
+template <class T, int Tokens, bool Unaligned = false>
 class Gemm4Wgmma {
  public:
-  using Params = std::conditional_t<Phased, Gemm4PhasedParams, Gemm4WgmmaParams>;
+  using Params = std::conditional_t<Unaligned, Gemm4UnalignedParams, Gemm4WgmmaParams>;
   static constexpr int kMaxThreads = kWgmmaThreads;
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
     const int barriers = isa::shared_base();
-    Gemm4Tile tile = find_tile(p, Tokens, kWgmmaSpan, Phased ? p.phases : 1);
-    if (Phased && Tokens <= kMostExpertTokens && p.experts.ends != nullptr) {
+    Gemm4Tile tile = find_tile(p, Tokens, kWgmmaGroupK, Unaligned ? p.classes : 1);
+    if (Unaligned && Tokens <= kMaxExpertTokens && p.experts.ends != nullptr) {
       isa::wait_for_earlier_kernels();
       move_to_expert<Tokens>(tile, p, barriers + WgmmaSharedMap::kScratch);
     }
-    if (Phased && tile.rows <= 0) return;
-    const int base = barriers + WgmmaSharedMap::kBarrierBytes;  // of the tables, and later the sums
-    const WgmmaSharedMap map(Tokens, p.schedule.group_rows, p.schedule.stages, barriers);
+    if (Unaligned && tile.rows <= 0) return;
+    const int base = barriers + WgmmaSharedMap::kBarrierBytes;  // tables, and later accumulators
+    const WgmmaSharedMap map(Tokens, p.schedule.tile_rows, p.schedule.stages, barriers);
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
     if (warp >= kWgmmaConsumerWarps) {
-      produce(p, tile, map, place_of(p, 4 * (warp - kWgmmaConsumerWarps)), base);
+      produce(p, tile, map, coords_of(p, 4 * (warp - kWgmmaConsumerWarps)), base);
     } else {
-      consume(p, tile, map, place_of(p, warp), base);
+      consume(p, tile, map, coords_of(p, warp), base);
     }
   }
 
  private:
   static constexpr int kTokenTiles = Tokens / 8;
   static constexpr int kConsumerTeam = 0;
-  using Sums = Vector<float, 4>[kTokenTiles];
+  using Accumulators = Vector<float, 4>[kTokenTiles];
 
-  WF_DEVICE static WarpPlace place_of(const Params& p, int consumer_warp) {
+  WF_DEVICE static WarpCoords coords_of(const Params& p, int consumer_warp) {
     return {.lane = static_cast<unsigned>(isa::thread_x()) % kWarpSize,
             .row_warp = consumer_warp & (p.schedule.warps.row_warps - 1),
             .slice = consumer_warp * p.schedule.warps.slices / kWgmmaConsumerWarps};
   }
 
   // Whether the warpgroup that this warp belongs to, or serves, has any rows.
-  WF_DEVICE static bool has_rows(const Gemm4Tile& tile, const WarpPlace& place) {
-    return place.row_warp / 4 * kWgmmaRows < tile.rows;
+  WF_DEVICE static bool has_rows(const Gemm4Tile& tile, const WarpCoords& coords) {
+    return coords.row_warp / 4 * kWgmmaRows < tile.rows;
   }
 
-  WF_DEVICE static void start_copies(const Params& p, const Gemm4Boxes& boxes,
+  WF_DEVICE static void start_copies(const Params& p, const Gemm4TmaCoords& tma,
                                      const WgmmaSharedMap& map, int slice, int stage, int k) {
     const int barrier = map.full_barrier(slice, stage);
     const int address = map.stage(slice, stage);
     const int box_tokens = static_cast<int>(min(p.m, Tokens));
     isa::arrive_expecting(barrier,
-                          (p.schedule.group_rows + kWgmmaSpans * box_tokens) * kBoxRowBytes);
-    isa::tma_load(address, boxes.weight_map, boxes.weights(k), barrier);
+                          (p.schedule.tile_rows + kWgmmaGroups * box_tokens) * kBoxRowBytes);
+    isa::tma_load(address, tma.weight_map, tma.weights(k), barrier);
     WF_UNROLL
-    for (int span = 0; span < kWgmmaSpans; ++span) {
-      isa::tma_load(address + map.activations(span), p.activation_map,
-                    boxes.activations(k + span * kWgmmaSpan), barrier);
+    for (int group = 0; group < kWgmmaGroups; ++group) {
+      isa::tma_load(address + map.activations(group), p.activation_map,
+                    tma.activations(k + group * kWgmmaGroupK), barrier);
     }
   }
 
-  // `place` is that of the first warp that this one serves.
+  // `coords` are those of the first consumer warp that this one serves.
   WF_DEVICE static void produce(const Params& p, const Gemm4Tile& tile, const WgmmaSharedMap& map,
-                                const WarpPlace& place, int base) {
+                                const WarpCoords& coords, int base) {
     const int stages = p.schedule.stages;
-    const int step_depth = p.schedule.warps.slices * kWgmmaDepth;
-    const int first_k = tile.k_begin + place.slice * kWgmmaDepth;
+    const int k_stride = p.schedule.warps.slices * kWgmmaBlockK;
+    const int first_k = tile.k_begin + coords.slice * kWgmmaBlockK;
     const int thread = isa::thread_x() - kWgmmaConsumerWarps * kWarpSize;
-    const bool copies = place.row_warp == 0 && place.lane == 0;
-    const Gemm4Boxes boxes(p, tile);
+    const bool copies = coords.row_warp == 0 && coords.lane == 0;
+    const Gemm4TmaCoords tma(p, tile);
     if (copies) {
-      // A kernel that shifts the activations leaves memory idle for as long as several steps take.
+      // Memory idles for several K blocks while an earlier kernel shifts the activations.
       WF_NO_UNROLL
-      for (int step = 0; step < (Phased ? stages : 1); ++step) {
-        const int k = first_k + step * step_depth;
-        if (k < tile.k_end) isa::tma_prefetch(boxes.weight_map, boxes.weights(k));
+      for (int k_block = 0; k_block < (Unaligned ? stages : 1); ++k_block) {
+        const int k = first_k + k_block * k_stride;
+        if (k < tile.k_end) isa::tma_prefetch(tma.weight_map, tma.weights(k));
       }
-      isa::prefetch_map(boxes.weight_map);
+      isa::prefetch_map(tma.weight_map);
       isa::prefetch_map(p.activation_map);
     }
-    if (place.row_warp == 0 && place.lane < stages) {
+    if (coords.row_warp == 0 && coords.lane < stages) {
       // Every lane arrives for itself. That costs nothing, and racecheck can follow it.
       const int warpgroups = ceil_div(tile.rows, kWgmmaRows);
-      isa::init_barrier(map.full_barrier(place.slice, place.lane), 1 + warpgroups * kWarpSize);
-      isa::init_barrier(map.empty_barrier(place.slice, place.lane), 4 * warpgroups * kWarpSize);
+      isa::init_barrier(map.full_barrier(coords.slice, coords.lane), 1 + warpgroups * kWarpSize);
+      isa::init_barrier(map.empty_barrier(coords.slice, coords.lane), 4 * warpgroups * kWarpSize);
       isa::publish_to_async_units();
     }
     isa::warp_barrier();
-    prefetch_scales<Phased>(p.weight, tile, thread, 4 * kWarpSize);
+    prefetch_scales<Unaligned>(p.weight, tile, thread, 4 * kWarpSize);
     isa::wait_for_earlier_kernels();
     isa::let_next_kernel_start();
 
     GroupScales::Stored stored[8];
     const auto load = [&](int k) {
-      const uint32_t column = tile.chunk_in_row(k + place.lane / 8 * kWgmmaSpan);
-      GroupScales::load(stored, p.weight, [&](int octet) {
-        return tile.first_chunk(16 * place.row_warp + 8 * octet + place.lane % 8) + column;
+      const uint32_t column = tile.chunk_in_row(k + coords.lane / 8 * kWgmmaGroupK);
+      GroupScales::load(stored, p.weight, [&](int i) {
+        return tile.first_chunk(16 * coords.row_warp + 8 * i + coords.lane % 8) + column;
       });
     };
-    if (copies && first_k < tile.k_end) start_copies(p, boxes, map, place.slice, 0, first_k);
+    if (copies && first_k < tile.k_end) start_copies(p, tma, map, coords.slice, 0, first_k);
     load(first_k);
     const GroupScales decode(p.weight, base + PairTables::kScaleTable, thread);
     isa::barrier();
-    if (!has_rows(tile, place)) return;
+    if (!has_rows(tile, coords)) return;
     // The later stages start only now, or the first scales would queue behind them.
     if (copies) {
       WF_NO_UNROLL
-      for (int stage = 1; stage < stages && first_k + stage * step_depth < tile.k_end; ++stage) {
-        start_copies(p, boxes, map, place.slice, stage, first_k + stage * step_depth);
+      for (int stage = 1; stage < stages && first_k + stage * k_stride < tile.k_end; ++stage) {
+        start_copies(p, tma, map, coords.slice, stage, first_k + stage * k_stride);
       }
     }
 
     PipelineState state;
     WF_NO_UNROLL
-    for (int k = first_k; k < tile.k_end; k += step_depth, state.advance(stages)) {
-      if (k >= first_k + stages * step_depth) {
-        isa::wait_for_phase(map.empty_barrier(place.slice, state.stage), state.parity ^ 1);
-        if (copies) start_copies(p, boxes, map, place.slice, state.stage, k);
+    for (int k = first_k; k < tile.k_end; k += k_stride, state.advance(stages)) {
+      if (k >= first_k + stages * k_stride) {
+        isa::wait_for_phase(map.empty_barrier(coords.slice, state.stage), state.parity ^ 1);
+        if (copies) start_copies(p, tma, map, coords.slice, state.stage, k);
       }
       float scales[8];
       decode(scales, stored);
-      load(k + step_depth);
-      const int target = map.stage(place.slice, state.stage) + map.scales() + 8 * place.lane;
+      load(k + k_stride);
+      const int target = map.stage(coords.slice, state.stage) + map.scales() + 8 * coords.lane;
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
-        if (16 * (place.row_warp + i) >= tile.rows) break;
-        isa::store_shared(target + (place.row_warp + i) * WgmmaSharedMap::kWarpScaleBytes,
+        if (16 * (coords.row_warp + i) >= tile.rows) break;
+        isa::store_shared(target + (coords.row_warp + i) * WgmmaSharedMap::kWarpScaleBytes,
                           Vector<float, 2>{{scales[2 * i], scales[2 * i + 1]}});
       }
-      isa::arrive(map.full_barrier(place.slice, state.stage));
+      isa::arrive(map.full_barrier(coords.slice, state.stage));
     }
   }
 
   WF_DEVICE static void consume(const Params& p, const Gemm4Tile& tile, const WgmmaSharedMap& map,
-                                const WarpPlace& place, int base) {
-    const PairTable table(base, place.lane);
-    table.fill<T>(p.codebook, place.warp(p.schedule.warps), kWgmmaConsumerWarps);
+                                const WarpCoords& coords, int base) {
+    const PairTable table(base, coords.lane);
+    table.fill<T>(p.codebook, coords.warp(p.schedule.warps), kWgmmaConsumerWarps);
     isa::wait_for_earlier_kernels();
     isa::barrier();
 
-    Sums sums = {};
-    Sums unscaled = {};
-    if (has_rows(tile, place)) {
-      const int step_depth = p.schedule.warps.slices * kWgmmaDepth;
+    Accumulators acc = {};
+    Accumulators unscaled = {};
+    if (has_rows(tile, coords)) {
+      const int k_stride = p.schedule.warps.slices * kWgmmaBlockK;
       PipelineState state;
       WF_NO_UNROLL
-      for (int k = tile.k_begin + place.slice * kWgmmaDepth; k < tile.k_end;
-           k += step_depth, state.advance(p.schedule.stages)) {
-        isa::wait_for_phase(map.full_barrier(place.slice, state.stage), state.parity);
-        multiply(sums, unscaled, table, map, place, map.stage(place.slice, state.stage),
-                 16 * place.row_warp < tile.rows, tile.k_end - k);
-        isa::arrive(map.empty_barrier(place.slice, state.stage));
+      for (int k = tile.k_begin + coords.slice * kWgmmaBlockK; k < tile.k_end;
+           k += k_stride, state.advance(p.schedule.stages)) {
+        isa::wait_for_phase(map.full_barrier(coords.slice, state.stage), state.parity);
+        multiply(acc, unscaled, table, map, coords, map.stage(coords.slice, state.stage),
+                 16 * coords.row_warp < tile.rows, tile.k_end - k);
+        isa::arrive(map.empty_barrier(coords.slice, state.stage));
       }
     }
 
-    const SumMap sum_map(tile.rows, tile.tokens, base);
+    const AccumulatorMap acc_map(tile.rows, tile.tokens, base);
     isa::team_barrier(kConsumerTeam, kWgmmaConsumerWarps * kWarpSize);
-    share_sums(sums, tile, place, sum_map, 16 * place.row_warp);
+    store_to_shared(acc, tile, coords, acc_map, 16 * coords.row_warp);
     isa::team_barrier(kConsumerTeam, kWgmmaConsumerWarps * kWarpSize);
-    if (Phased && p.partials != nullptr) {
-      store_phased_sums(p, tile, place, sum_map);
+    if (Unaligned && p.partials != nullptr) {
+      store_partials(p, tile, coords, acc_map);
     } else {
-      store_sums<T, min(Tokens / 2, 16)>(p, tile, place, sum_map);
+      store_tile<T, min(Tokens / 2, 16)>(p, tile, coords, acc_map);
     }
   }
 
   // The four lanes of a row all read its whole chunk, and each takes one byte of every word.
   // That is the order in which wgmma pairs them with the activations.
-  WF_DEVICE static void decode_span(Words<4> (&a)[4], const PairTable& table, unsigned lane,
-                                    int weights, int span) {
+  WF_DEVICE static void decode_group(Words<4> (&a)[4], const PairTable& table, unsigned lane,
+                                     int weights, int group) {
     WF_UNROLL
     for (int chunk = 0; chunk < 2; ++chunk) {
       WF_UNROLL
       for (int half = 0; half < 2; ++half) {
-        const int swizzled = weights ^ (2 * span + chunk) * kChunkBytes;
+        const int swizzled = weights ^ (2 * group + chunk) * kChunkBytes;
         const auto packed = isa::load_shared<Words<4>>(swizzled + half * 8 * kBoxRowBytes);
         WF_UNROLL
         for (int word = 0; word < 4; ++word) {
@@ -199,39 +199,39 @@ class Gemm4Wgmma {
   }
 
   // A warp with no rows still takes part in its warpgroup's wgmma, but reads nothing.
-  WF_DEVICE static void multiply(Sums& sums, Sums& unscaled, const PairTable& table,
-                                 const WgmmaSharedMap& map, const WarpPlace& place, int stage,
-                                 bool reads, int depth) {
-    const unsigned row = place.lane / 4;
-    const int weights = stage + (16 * place.row_warp + row) * kBoxRowBytes + row * kChunkBytes;
+  WF_DEVICE static void multiply(Accumulators& acc, Accumulators& unscaled, const PairTable& table,
+                                 const WgmmaSharedMap& map, const WarpCoords& coords, int stage,
+                                 bool reads, int k_remaining) {
+    const unsigned row = coords.lane / 4;
+    const int weights = stage + (16 * coords.row_warp + row) * kBoxRowBytes + row * kChunkBytes;
     const int scales =
-        stage + map.scales() + place.row_warp * WgmmaSharedMap::kWarpScaleBytes + 8 * row;
+        stage + map.scales() + coords.row_warp * WgmmaSharedMap::kWarpScaleBytes + 8 * row;
     const uint64_t activations = isa::box_descriptor(stage + map.activations(0));
     Words<4> a[4];
     Vector<float, 2> scale;
     // Unrolled, the wide tiles would run out of registers.
-    WF_UNROLL_BY(Tokens >= 32 ? 1 : kWgmmaSpans)
-    for (int span = 0; span < kWgmmaSpans; ++span) {
-      if (Phased && span * kWgmmaSpan >= depth) break;
+    WF_UNROLL_BY(Tokens >= 32 ? 1 : kWgmmaGroups)
+    for (int group = 0; group < kWgmmaGroups; ++group) {
+      if (Unaligned && group * kWgmmaGroupK >= k_remaining) break;
       if (reads) {
-        decode_span(a, table, place.lane, weights, span);
-        scale = isa::load_shared<Vector<float, 2>>(scales + 64 * span);
+        decode_group(a, table, coords.lane, weights, group);
+        scale = isa::load_shared<Vector<float, 2>>(scales + 64 * group);
       }
       isa::wgmma_fence();
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const int offset = span * Tokens * kBoxRowBytes + 32 * i;
+        const int offset = group * Tokens * kBoxRowBytes + 32 * i;
         isa::wgmma<T>(unscaled, a[i], activations + offset / 16, i > 0);
       }
       isa::wgmma_commit();
       isa::wgmma_wait(unscaled);
       WF_UNROLL
-      for (int t = 0; t < kTokenTiles; ++t) add_scaled(sums[t], unscaled[t], scale[0], scale[1]);
+      for (int t = 0; t < kTokenTiles; ++t) add_scaled(acc[t], unscaled[t], scale[0], scale[1]);
     }
   }
 };
 
 template <Gemm4Variant V>
-using WgmmaKernel = Gemm4Wgmma<Storage<V.type>, V.tokens, V.method == Gemm4Method::kPhased>;
+using WgmmaKernel = Gemm4Wgmma<Storage<V.type>, V.tokens, V.method == Gemm4Method::kUnaligned>;
 
 }  // namespace wavefit

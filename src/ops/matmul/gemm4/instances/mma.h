@@ -1,4 +1,4 @@
-// Each method's tiles stand narrowest first.
+// The search needs each method's tiles narrowest first.
 #pragma once
 
 #include "ops/common/instances.h"
@@ -13,7 +13,7 @@
   WF_FOR_16_BIT(X, gemm4_mma_ragged_m32, MmaKernel, Gemm4Variant, Gemm4Method::kRaggedMma, 32)
 
 #define WF_GEMM4_REDUCE(X) \
-  WF_FOR_16_BIT(X, gemm4_join_splits, ByType<Gemm4JoinSplits>::For, FloatType)
+  WF_FOR_16_BIT(X, gemm4_join_splits, ByType<Gemm4SplitKReduce>::For, FloatType)
 
 #define WF_KERNELS_gemm4_mma(X) WF_GEMM4_MMA(X) WF_GEMM4_REDUCE(X)
 // clang-format on

@@ -1,4 +1,4 @@
-// The tiles stand narrowest first.
+// The search needs the tiles narrowest first.
 #pragma once
 
 #include "ops/common/instances.h"

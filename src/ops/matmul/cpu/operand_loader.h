@@ -1,4 +1,4 @@
-// Reads a product's operand as floats, along its depth, whatever its type and layout are.
+// Reads a GEMM's operand as K-major floats, whatever its type and layout are.
 #pragma once
 
 #include "backends/cpu/byte_values.h"
@@ -9,26 +9,26 @@
 
 namespace wavefit::cpu {
 
-class LineReader {
+class OperandLoader {
  public:
-  static constexpr int kMostDepth = Dequant::kMaxRun;
-  static constexpr int kMostLines = 64;
+  static constexpr int kMaxK = Dequant::kMaxRun;
+  static constexpr int kMaxRows = 64;
 
-  // A buffer's padding also keeps lines out of each other's cache sets.
+  // A buffer's padding also keeps rows out of each other's cache sets.
   static constexpr int kPitch = sizeof(Dequant::Buffer) / sizeof(float);
 
-  // Some lines, and some of their depth.
+  // Some rows, and `length` of K from `k` on.
   struct Window {
     int batch;
-    int64_t line;
-    int lines;
+    int64_t row;
+    int rows;
     int64_t k;
-    int depth;
+    int length;
   };
 
   // `decoder` is null unless the operand is a 4-bit weight. Scales are left to the caller.
-  LineReader(const MatrixStack& stack, FloatType type, const Encoding& encoding,
-             const Dequant* decoder)
+  OperandLoader(const MatrixStack& stack, FloatType type, const Encoding& encoding,
+                const Dequant* decoder)
       : stack_(stack),
         type_(type),
         byte_values_(byte_values(encoding.type)),
@@ -36,44 +36,44 @@ class LineReader {
         preshuffled_(encoding.preshuffled),
         decoder_(decoder) {}
 
-  // Whether neighbouring lines touch, so that it pays to read many at once.
-  [[nodiscard]] bool runs_across() const {
+  // If so, it pays to read many rows at once.
+  [[nodiscard]] bool is_mn_major() const {
     return stack_.row_stride == 1 && stack_.column_stride != 1;
   }
 
-  // Leaves each line in a buffer of its own, followed by zeros up to a multiple of kDotMultiple.
+  // Leaves each row in a buffer of its own, followed by zeros up to a multiple of kDotMultiple.
   // `starts` get where: at the buffer's beginning, except for a 4-bit weight.
   void read(const Window& window, Dequant::Buffer* buffers, const float** starts) const {
-    const bool across = runs_across();
-    if (across) read_across(window, buffers);
-    for (int i = 0; i < window.lines; ++i) {
-      const int64_t first = stack_.index(window.batch, window.line + i, window.k);
+    const bool mn_major = is_mn_major();
+    if (mn_major) read_mn_major(window, buffers);
+    for (int i = 0; i < window.rows; ++i) {
+      const int64_t first = stack_.index(window.batch, window.row + i, window.k);
       float* values = buffers[i].values;
       starts[i] = values;
       if (preshuffled_) {
-        read_pieces(window, window.line + i, values);
-      } else if (!across) {
-        starts[i] = read_run(first, stack_.column_stride, window.depth, buffers[i]);
+        read_preshuffled(window, window.row + i, values);
+      } else if (!mn_major) {
+        starts[i] = read_run(first, stack_.column_stride, window.length, buffers[i]);
       }
       if (starts[i] == values)
-        std::fill(values + window.depth, values + round_up(window.depth, kDotMultiple), 0.0F);
+        std::fill(values + window.length, values + round_up(window.length, kDotMultiple), 0.0F);
     }
   }
 
-  // Many processors multiply subnormals a hundred times more slowly. So a line that was read, and
-  // has tiny values, grows by a power of two. Gives the factor that undoes it.
-  double amplify(Dequant::Buffer& line, int depth) const {
+  // Many processors multiply subnormals a hundred times more slowly, so a row with tiny values is
+  // scaled up by a power of two. Gives the factor that undoes it.
+  double amplify(Dequant::Buffer& buffer, int length) const {
     constexpr float kGain = 0x1p48F;
     const bool may_be_tiny =
         decoder_ == nullptr && byte_values_ == nullptr && type_ != FloatType::kFp16;
-    depth = round_up(depth, kDotMultiple);
-    if (!may_be_tiny || !loops_.has_tiny(line.values, depth)) return 1.0;
-    for (int i = 0; i < depth; ++i) {
+    length = round_up(length, kDotMultiple);
+    if (!may_be_tiny || !loops_.has_tiny(buffer.values, length)) return 1.0;
+    for (int i = 0; i < length; ++i) {
       // A subnormal's bits count steps of 2^-149, so it need not be multiplied as it is.
-      const auto bits = bit_cast<uint32_t>(line.values[i]);
+      const auto bits = bit_cast<uint32_t>(buffer.values[i]);
       const uint32_t subnormal = (bits & 0x7F800000U) == 0 ? bits & 0x7FFFFFFFU : 0;
       const float steps = static_cast<float>(static_cast<int32_t>(subnormal)) * 0x1p-101F;
-      line.values[i] =
+      buffer.values[i] =
           bit_cast<float>(bit_cast<uint32_t>(bit_cast<float>(bits ^ subnormal) * kGain) |
                           bit_cast<uint32_t>(steps));
     }
@@ -88,18 +88,18 @@ class LineReader {
     return buffer.values;
   }
 
-  // A window of a preshuffled operand starts at a piece.
-  void read_pieces(const Window& window, int64_t line, float* values) const {
+  // A window of a preshuffled operand starts at a 16-byte vector.
+  void read_preshuffled(const Window& window, int64_t row, float* values) const {
     using preshuffle::kPieceBytes;
-    const uint8_t* piece =
+    const uint8_t* vector =
         static_cast<const uint8_t*>(stack_.data) +
         window.batch * stack_.batch_stride * element_bytes_ +
-        preshuffle::offset(line, window.k * element_bytes_, stack_.row_stride * element_bytes_);
-    alignas(kPieceBytes) uint8_t run[2 * kMostDepth];
-    for (int byte = 0; byte < window.depth * element_bytes_;
-         byte += kPieceBytes, piece += preshuffle::kCellBytes)
-      std::memcpy(run + byte, piece, kPieceBytes);
-    widen(run, 1, window.depth, values);
+        preshuffle::offset(row, window.k * element_bytes_, stack_.row_stride * element_bytes_);
+    alignas(kPieceBytes) uint8_t bytes[2 * kMaxK];
+    for (int byte = 0; byte < window.length * element_bytes_;
+         byte += kPieceBytes, vector += preshuffle::kCellBytes)
+      std::memcpy(bytes + byte, vector, kPieceBytes);
+    widen(bytes, 1, window.length, values);
   }
 
   void widen(const uint8_t* elements, int64_t stride, int length, float* values) const {
@@ -122,19 +122,19 @@ class LineReader {
     });
   }
 
-  void read_across(const Window& window, Dequant::Buffer* buffers) const {
+  void read_mn_major(const Window& window, Dequant::Buffer* buffers) const {
     constexpr int kAhead = 16;  // each run lies in another page, where no prefetcher follows
-    Dequant::Buffer scratch[kTurnedRuns];
-    for (int k = 0; k < window.depth; k += kTurnedRuns) {
-      const float* runs[kTurnedRuns];
-      for (int i = 0; i < kTurnedRuns; ++i) {
+    Dequant::Buffer scratch[kInterleavedRuns];
+    for (int k = 0; k < window.length; k += kInterleavedRuns) {
+      const float* runs[kInterleavedRuns];
+      for (int i = 0; i < kInterleavedRuns; ++i) {
         const int64_t first =
-            stack_.index(window.batch, window.line, window.k + min(k + i, window.depth - 1));
-        if (k + i + kAhead < window.depth)
-          prefetch(first + kAhead * stack_.column_stride, window.lines);
-        runs[i] = read_run(first, 1, window.lines, scratch[i]);
+            stack_.index(window.batch, window.row, window.k + min(k + i, window.length - 1));
+        if (k + i + kAhead < window.length)
+          prefetch(first + kAhead * stack_.column_stride, window.rows);
+        runs[i] = read_run(first, 1, window.rows, scratch[i]);
       }
-      loops_.turn(runs, window.lines, buffers[0].values + k, kPitch);
+      loops_.interleave(runs, window.rows, buffers[0].values + k, kPitch);
     }
   }
 

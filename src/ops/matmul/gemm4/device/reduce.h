@@ -1,4 +1,4 @@
-// Adds the partial sums of a split K in a fixed order, then the bias, and rounds once.
+// The split-K reduction: adds the partials in a fixed order, then the bias, and rounds once.
 #pragma once
 
 #include "ops/common/device/elements.h"
@@ -9,9 +9,9 @@ namespace wavefit {
 
 // The grid has a thread for each column along x, and a workgroup for each token along y.
 template <class T>
-struct Gemm4JoinSplits {
+struct Gemm4SplitKReduce {
   using Params = Gemm4TileParams;
-  static constexpr int kMaxThreads = kJoinThreads;
+  static constexpr int kMaxThreads = kReduceThreads;
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
@@ -22,19 +22,19 @@ struct Gemm4JoinSplits {
     if (column >= p.n) return;
     const float bias = load_bias(p.bias, column);
     constexpr int kBatch = 8;
-    float total = 0.0F;
+    float acc = 0.0F;
     WF_NO_UNROLL
     for (int first = 0; first < p.schedule.splits; first += kBatch) {
-      float parts[kBatch] = {};
+      float partials[kBatch] = {};
       WF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         if (first + i >= p.schedule.splits) continue;
-        parts[i] = isa::load<float>(p.partials + ((first + i) * p.m + token) * p.n + column);
+        partials[i] = isa::load<float>(p.partials + ((first + i) * p.m + token) * p.n + column);
       }
       WF_UNROLL
-      for (const float part : parts) total += part;
+      for (const float partial : partials) acc += partial;
     }
-    isa::store(p.out.at<T>(token, column), round_to<T>(p.epilogue.apply(total, bias)));
+    isa::store(p.out.at<T>(token, column), round_to<T>(p.epilogue.apply(acc, bias)));
   }
 };
 

@@ -1,4 +1,4 @@
-// Brings weights, scales and activations to the warps of the portable tensor-core 4-bit GEMM.
+// The loaders of the portable tensor-core 4-bit GEMM.
 #pragma once
 
 #include "ops/common/device/dequant.h"
@@ -11,16 +11,17 @@ namespace wavefit {
 
 // A warp's own weights and their scales.
 template <MmaTile Tile>
-class MmaWeightStream {
+class MmaWeightLoader {
  public:
-  static constexpr int kChunks = Tile.depth / kChunkElements;
-  static constexpr int kSpans = Tile.depth / Tile.span();
-  static_assert(kSpans == 4,
-                "each of the four lanes that hold a row's sums loads one of its scales");
-  static constexpr int kOctets = Tile.rows / 8;
+  static constexpr int kChunks = Tile.block_k / kChunkElements;
+  static constexpr int kGroups = Tile.block_k / Tile.group_k();
+  static_assert(kGroups == 4,
+                "each of the four lanes that accumulate a row loads one of its scales");
+  static constexpr int kLaneRows = Tile.rows / 8;
 
-  WF_DEVICE MmaWeightStream(const Weight4bit& weight, const Gemm4Tile& tile, const WarpPlace& place)
-      : weight_(weight), tile_(tile), lane_(place.lane), first_row_(place.row_warp * Tile.rows) {}
+  WF_DEVICE MmaWeightLoader(const Weight4bit& weight, const Gemm4Tile& tile,
+                            const WarpCoords& coords)
+      : weight_(weight), tile_(tile), lane_(coords.lane), first_row_(coords.row_warp * Tile.rows) {}
 
   WF_DEVICE void copy(int destination, int k) const {
     const unsigned chunk = lane_ % kChunks;
@@ -30,8 +31,8 @@ class MmaWeightStream {
     for (int first = 0; first < Tile.rows; first += kWarpSize / kChunks) {
       const unsigned row = first + lane_ / kChunks;
       const uint8_t* source = chunk_address(row, column);
-      const int address = destination + staged_weight(Tile.depth, first / 8 * 8, 0) +
-                          staged_weight(Tile.depth, first % 8 + lane_ / kChunks, chunk);
+      const int address = destination + staged_weight(Tile.block_k, first / 8 * 8, 0) +
+                          staged_weight(Tile.block_k, first % 8 + lane_ / kChunks, chunk);
       if (Tile.ragged && source + kChunkBytes > whole.end) {  // the tensor ends inside the chunk
         isa::store_shared(address, load_clipped(source, whole));
       } else {
@@ -40,14 +41,14 @@ class MmaWeightStream {
     }
   }
 
-  WF_DEVICE void load_scales(GroupScales::Stored (&scales)[kOctets], int k) const {
-    const uint32_t column = tile_.chunk_in_row(k + lane_ % 4 * Tile.span());
-    GroupScales::load(scales, weight_, [&](int octet) {
-      return tile_.first_chunk(first_row_ + 8 * octet + lane_ / 4) + column;
+  WF_DEVICE void load_scales(GroupScales::Stored (&scales)[kLaneRows], int k) const {
+    const uint32_t column = tile_.chunk_in_row(k + lane_ % 4 * Tile.group_k());
+    GroupScales::load(scales, weight_, [&](int i) {
+      return tile_.first_chunk(first_row_ + 8 * i + lane_ / 4) + column;
     });
   }
 
-  // Asks L2 for one step.
+  // Prefetches one K block into L2.
   WF_DEVICE void prefetch(int k) const {
     static_assert(Tile.rows == kWarpSize);
     isa::prefetch_line(chunk_address(lane_, tile_.chunk_in_row(k)));
@@ -64,23 +65,24 @@ class MmaWeightStream {
   int first_row_;
 };
 
-// A slice's activations, whose copying its warps share.
+// A slice's activations, which its warps load together.
 template <class T, MmaTile Tile>
-class MmaActivationStream {
+class MmaActivationLoader {
  public:
-  WF_DEVICE MmaActivationStream(const Gemm4TileParams& p, const Gemm4Tile& tile,
-                                const WarpPlace& place)
+  WF_DEVICE MmaActivationLoader(const Gemm4TileParams& p, const Gemm4Tile& tile,
+                                const WarpCoords& coords)
       : p_(p),
         tile_(tile),
-        vector_(place.lane % kVectors),
-        first_token_(place.row_warp * kWarpTokens + place.lane / kVectors),
+        vector_(coords.lane % kVectors),
+        first_token_(coords.row_warp * kWarpTokens + coords.lane / kVectors),
         token_step_(p.schedule.warps.row_warps * kWarpTokens),
         first_row_(p.a.at<T>(tile.first_token + first_token_, 0)),
         row_step_(token_step_ * p.a.row_stride) {}
 
   WF_DEVICE void copy(int destination, int k) const {
-    const int column = k + vector_ * 8 - tile_.phase.lead();
-    const bool aligned = !Tile.ragged || (p_.vector_activations && tile_.phase.lead() % 8 == 0);
+    const int column = k + vector_ * 8 - tile_.row_class.offset();
+    const bool aligned =
+        !Tile.ragged || (p_.vector_activations && tile_.row_class.offset() % 8 == 0);
     if (aligned && column >= 0 && column + 8 <= p_.k) {
       for_each_row(destination,
                    [&](int address, const T* row) { isa::copy_async(address, row + column); });
@@ -94,7 +96,7 @@ class MmaActivationStream {
   }
 
  private:
-  static constexpr int kVectors = Tile.depth / 8;
+  static constexpr int kVectors = Tile.block_k / 8;
   static constexpr int kWarpTokens = kWarpSize / kVectors;
 
   template <class Function>
@@ -102,7 +104,7 @@ class MmaActivationStream {
     const T* row = first_row_;
     WF_NO_UNROLL
     for (int token = first_token_; token < tile_.tokens; token += token_step_, row += row_step_) {
-      function(destination + staged_activations(Tile.depth, token, vector_), row);
+      function(destination + staged_activations(Tile.block_k, token, vector_), row);
     }
   }
 
