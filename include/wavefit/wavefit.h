@@ -10,6 +10,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* Of this header. wavefit_version() gives that of the library that is loaded. */
+#define WAVEFIT_VERSION_MAJOR 0
+#define WAVEFIT_VERSION_MINOR 1
+#define WAVEFIT_VERSION_PATCH 0
+
 #define WAVEFIT_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -131,7 +136,7 @@ WAVEFIT_API wavefit_status wavefit_weight_4bit_bytes(const wavefit_weight_4bit* 
 WAVEFIT_API wavefit_status wavefit_weight_4bit_bind(wavefit_weight_4bit* weight,
                                                     wavefit_buffer memory);
 
-/* ---- The weights of scaled products (docs/scaled.md) ---- */
+/* ---- The weights of scaled GEMMs (docs/scaled.md) ---- */
 
 typedef enum wavefit_weight_layout {
   WAVEFIT_PLAIN = 0,         /* a tensor with any strides */
@@ -154,7 +159,14 @@ WAVEFIT_API wavefit_status wavefit_preshuffled_bytes(const wavefit_tensor* w, si
  */
 WAVEFIT_API wavefit_status wavefit_fp8_dtype(const char* arch, int32_t* dtype);
 
-/* ---- Operations. Null options mean all zeros, and a null stream is the default stream. ---- */
+/* ---- Operations ----
+ *
+ * Null options mean all zeros, and a null stream is the default stream.
+ *
+ * A _workspace function takes its operation's arguments, and gives the bytes that this call needs.
+ * It also takes operands whose data is null, as if they started on 16 bytes. If a tensor's is, the
+ * answer is enough for every M up to the given one. For a list it holds only for the given sizes.
+ */
 
 typedef struct wavefit_quantize_4bit_options {
   size_t struct_size;
@@ -252,7 +264,7 @@ WAVEFIT_API wavefit_status wavefit_grouped_gemm_workspace(
     const wavefit_tensor* bias, const wavefit_tensor* out,
     const wavefit_grouped_gemm_options* options, size_t* bytes);
 
-/* A product for each of G groups. `offs` is a contiguous WAVEFIT_INT32 [G] on the operands' device,
+/* A GEMM for each of G groups. `offs` is a contiguous WAVEFIT_INT32 [G] on the operands' device,
  * and holds where each group ends along the ragged axis (docs/gemm.md).
  *
  *   a          b          out        ragged axis
@@ -311,7 +323,7 @@ typedef struct wavefit_scaled_gemm_options {
   int32_t accumulate; /* these three as in wavefit_gemm_options */
   int32_t batch_invariant;
   int32_t always_check;
-  int32_t fast_accum; /* nonzero to let FP8 sums stay in the matrix units' own precision */
+  int32_t fast_accum; /* nonzero to let FP8 accumulators stay in the matrix units' own precision */
 } wavefit_scaled_gemm_options;
 
 WAVEFIT_API wavefit_status wavefit_scaled_gemm_workspace(
@@ -395,7 +407,7 @@ WAVEFIT_API wavefit_status wavefit_quantize_8bit(const wavefit_tensor* a, int32_
                                                  const wavefit_quantize_8bit_options* options);
 
 /* Reads `memory`, less any ends that are not whole 16-byte pieces, and keeps nothing. Benchmarks
- * time it as the floor for a product that has to read as much. */
+ * time it as the floor for a GEMM that has to read as much. */
 WAVEFIT_API wavefit_status wavefit_read_memory(wavefit_device device, wavefit_buffer memory,
                                                void* stream);
 

@@ -1,6 +1,10 @@
 // A thin C++20 layer over wavefit.h: builders for its structs, and exceptions for its statuses.
 #pragma once
 
+#if __cplusplus < 202002L
+#error "wavefit.hpp needs C++20: link wavefit::cpp, or compile with -std=c++20"
+#endif
+
 #include <algorithm>
 #include <initializer_list>
 #include <memory>

@@ -17,7 +17,7 @@ wavefit_status guarded(const Body& body) noexcept {
   try {
     body();
     return WAVEFIT_OK;
-  } catch (const Error& error) {
+  } catch (const StatusError& error) {
     return record_failure(error.status(), error.what());
   } catch (const std::exception& error) {
     return record_failure(WAVEFIT_INTERNAL_ERROR, error.what());

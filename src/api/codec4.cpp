@@ -2,6 +2,7 @@
 #include "api/boundary.h"
 #include "api/explain.h"
 #include "api/weight4.h"
+#include "api/workspace_query.h"
 #include "backends/devices.h"
 #include "ops/quantize/launch.h"
 
@@ -66,7 +67,8 @@ wavefit_status wavefit_quantize_4bit_workspace(const wavefit_tensor* w,
                                                size_t* bytes) {
   return guarded([&] {
     read_options(options);
-    const Codec4Call call(weight, w, "w");
+    Placeholders shaped;
+    const Codec4Call call(shaped(weight), shaped(w), "w");
     required(bytes, "bytes") = plan_quantize4(call.problem(), call.arch()).workspace_bytes();
   });
 }

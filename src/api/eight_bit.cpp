@@ -2,6 +2,7 @@
 
 #include "api/boundary.h"
 #include "api/explain.h"
+#include "api/workspace_query.h"
 #include "backends/devices.h"
 #include "ops/quantize/launch.h"
 #include "ops/transpose/launch.h"
@@ -196,8 +197,8 @@ wavefit_status wavefit_quantize_8bit_workspace(const wavefit_tensor* a, int32_t 
                                                const wavefit_tensor* scales,
                                                const wavefit_quantize_8bit_options* options,
                                                size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") = Quantize8Call(a, scaling, out, scales, options).workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return Quantize8Call(shaped(a), scaling, shaped(out), shaped(scales), options);
   });
 }
 

@@ -1,9 +1,10 @@
-// The dense product: broadcasts its batches, and joins their axes where the strides allow.
+// The dense GEMM: broadcasts its batches, and joins their axes where the strides allow.
 #include <array>
 
 #include "api/boundary.h"
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
+#include "api/workspace_query.h"
 
 namespace wavefit {
 namespace {
@@ -72,9 +73,9 @@ class GemmCall : public MatmulCall {
   }
 
   void run_batches() const {
-    int64_t products = 1;
-    for (const Axis& axis : loops()) products *= axis.size;
-    run_each(products, [&](int64_t index) { return MatmulOperands{product_at(index), {}}; });
+    int64_t count = 1;
+    for (const Axis& axis : loops()) count *= axis.size;
+    run_each(count, [&](int64_t index) { return MatmulOperands{matmul_at(index), {}}; });
   }
 
  private:
@@ -156,7 +157,7 @@ class GemmCall : public MatmulCall {
 
   [[nodiscard]] std::span<const Axis> loops() const { return {loops_.data(), loop_count_}; }
 
-  [[nodiscard]] Matmul product_at(int64_t index) const {
+  [[nodiscard]] Matmul matmul_at(int64_t index) const {
     Matmul matmul = matmul_;
     for (const Axis& axis : loops()) {
       const int64_t position = index % axis.size;
@@ -186,8 +187,8 @@ using namespace wavefit;
 wavefit_status wavefit_gemm_workspace(const wavefit_tensor* a, const wavefit_tensor* b,
                                       const wavefit_tensor* bias, const wavefit_tensor* out,
                                       const wavefit_gemm_options* options, size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") = GemmCall(a, b, bias, out, read_options(options)).workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return GemmCall(shaped(a), shaped(b), shaped(bias), shaped(out), read_options(options));
   });
 }
 

@@ -4,6 +4,7 @@
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
 #include "api/weight4.h"
+#include "api/workspace_query.h"
 
 namespace wavefit {
 namespace {
@@ -53,6 +54,7 @@ class Gemm4Call : public MatmulCall {
       refuse("M is ", m, ", but with batch_invariant the limit is 2^31 - 2^16");
     Matmul& matmul = operands_.matmul = sized_matmul({m, n, k}, type);
     matmul.mma_a = as_rows(a);
+    matmul.epilogue = epilogue_of(options_);
     matmul.out = as_rows(out);
     require_distinct_elements(out);
     inputs_[0] = a.footprint;
@@ -74,9 +76,8 @@ wavefit_status wavefit_gemm_4bit_workspace(const wavefit_tensor* a,
                                            const wavefit_tensor* bias, const wavefit_tensor* out,
                                            const wavefit_gemm_4bit_options* options,
                                            size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") =
-        Gemm4Call(a, weight, bias, out, read_options(options)).workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return Gemm4Call(shaped(a), shaped(weight), shaped(bias), shaped(out), read_options(options));
   });
 }
 

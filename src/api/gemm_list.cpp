@@ -1,4 +1,4 @@
-// A list of products, each with its own pointers and sizes.
+// A list of GEMMs, each with its own pointers and sizes.
 #include "ops/matmul/list.h"
 
 #include <vector>
@@ -6,6 +6,7 @@
 #include "api/boundary.h"
 #include "api/explain.h"
 #include "api/matmul_checks.h"
+#include "api/workspace_query.h"
 #include "backends/devices.h"
 
 namespace wavefit {
@@ -35,7 +36,7 @@ class ListCall {
     for (size_t i = 0; i < list.count; ++i) {
       try {
         entries.push_back(take_entry(list, i));
-      } catch (const Error& error) {
+      } catch (const StatusError& error) {
         fail(error.status(), "entry ", i, ": ", error.what());
       }
       outputs += padded_outputs({entries[i].m, entries[i].n, 0});
@@ -55,14 +56,14 @@ class ListCall {
     require_apart(workspace.footprint, read_);
     require_apart(workspace.footprint, written_);
     written_.push_back(workspace.footprint);
-    for (const ListLaunch& launch : plan_.parts) {
+    for (const ListLaunch& launch : plan_.launches) {
       if (logging_plans()) {
         const GemmProblem& problem = launch.problem;
         const int64_t sizes[] = {problem.batches, problem.m, problem.n, problem.k};
         log_plan("gemm_list", {sizes}, dtype_, arch_of(gpu_),
                  explain_main_loop(problem, arch_of(gpu_)));
       }
-      run_list_part(gpu_, launch, workspace.data, {options_.stream, read_, written_});
+      run_list_launch(gpu_, launch, workspace.data, {options_.stream, read_, written_});
     }
   }
 
@@ -108,7 +109,7 @@ class ListCall {
     return matmul;
   }
 
-  // Sorts the outputs, since trying every pair would take longer than the products.
+  // Sorts the outputs, since trying every pair would take longer than the GEMMs.
   void require_outputs_apart() const {
     std::vector<const Footprint*> sorted;
     for (const Footprint& out : written_) {
@@ -145,8 +146,10 @@ wavefit_status wavefit_gemm_list_workspace(size_t count, const wavefit_tensor* a
                                            const wavefit_tensor* b, const wavefit_tensor* bias,
                                            const wavefit_tensor* out,
                                            const wavefit_gemm_options* options, size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") = ListCall({count, a, b, bias, out}, options).workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return ListCall(
+        {count, shaped(a, count), shaped(b, count), shaped(bias, count), shaped(out, count)},
+        options);
   });
 }
 

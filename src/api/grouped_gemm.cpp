@@ -1,9 +1,10 @@
-// The grouped product, of 16-bit operands or with 4-bit, 8-bit or preshuffled experts.
+// The grouped GEMM, of 16-bit operands or with 4-bit, 8-bit or preshuffled experts.
 #include "api/boundary.h"
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
 #include "api/scaled_operands.h"
 #include "api/weight4.h"
+#include "api/workspace_query.h"
 
 namespace wavefit {
 namespace {
@@ -67,7 +68,7 @@ class GroupedCall : public MatmulCall {
     const CheckedWeight weight = check_weight(weight_view, device_, "a");
     if (weight.view.rank != 3)
       refuse("the weight has shape ", weight.shape(), ", but must have three axes");
-    const int64_t as_b[] = {weight.batches(), weight.depth(), weight.lines()};
+    const int64_t as_b[] = {weight.batches(), weight.k(), weight.n()};
     take_operands(arguments, a, widened_type(a.view.dtype, "a"), {as_b});
     inputs_[3] = weight.footprint;
     std::ranges::copy(take_scaled_operands(matmul_, a, weight, scale_a, scale_b),
@@ -80,7 +81,7 @@ class GroupedCall : public MatmulCall {
     return check_tensor(tensor, name, device_, device_owner_);
   }
 
-  // All but the right operand, of which only the shape is needed.
+  // All but B, of which only the shape is needed.
   void take_operands(const GroupedArguments& arguments, const CheckedTensor& a, FloatType type,
                      Shape b) {
     require_matrices(a.shape, "a");
@@ -174,9 +175,9 @@ wavefit_status wavefit_grouped_gemm_workspace(const wavefit_tensor* a, const wav
                                               const wavefit_tensor* bias, const wavefit_tensor* out,
                                               const wavefit_grouped_gemm_options* options,
                                               size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") =
-        GroupedCall({a, offs, bias, out}, b, read_options(options)).workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return GroupedCall({shaped(a), shaped(offs), shaped(bias), shaped(out)}, shaped(b),
+                       read_options(options));
   });
 }
 
@@ -191,9 +192,9 @@ wavefit_status wavefit_grouped_gemm_4bit_workspace(
     const wavefit_tensor* a, const wavefit_weight_4bit* weight, const wavefit_tensor* offs,
     const wavefit_tensor* bias, const wavefit_tensor* out,
     const wavefit_grouped_gemm_options* options, size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") =
-        GroupedCall({a, offs, bias, out}, weight, read_options(options)).workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return GroupedCall({shaped(a), shaped(offs), shaped(bias), shaped(out)}, shaped(weight),
+                       read_options(options));
   });
 }
 
@@ -208,10 +209,9 @@ wavefit_status wavefit_grouped_scaled_gemm_workspace(
     const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
     const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
     const wavefit_tensor* out, const wavefit_scaled_gemm_options* options, size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") =
-        GroupedCall({a, offs, bias, out}, weight, scale_a, scale_b, read_options(options))
-            .workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return GroupedCall({shaped(a), shaped(offs), shaped(bias), shaped(out)}, shaped(weight),
+                       shaped(scale_a), shaped(scale_b), read_options(options));
   });
 }
 

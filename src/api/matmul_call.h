@@ -1,4 +1,4 @@
-// What the calls of one product do once their operands are checked.
+// What the calls of one GEMM do once their operands are checked.
 #pragma once
 
 #include "api/tensors.h"
@@ -9,6 +9,9 @@ namespace wavefit {
 class MatmulCall {
  public:
   [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes; }
+  [[nodiscard]] size_t workspace_bound() const {
+    return gpu_ == nullptr ? 0 : wavefit::workspace_bound(problem_, gpu_->arch());
+  }
 
   void run() const {
     run_each(1, [&](int64_t /*index*/) -> const MatmulOperands& { return operands_; });

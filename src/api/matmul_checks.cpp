@@ -56,7 +56,7 @@ void describe_encodings(ScaledMatmul& matmul, const wavefit_problem& problem) {
     matmul.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kPerRow;
     matmul.b_encoding.row_shift = by_blocks ? kScaleBlockShift : 0;
   }
-  settle_depth(matmul);
+  check_k(matmul);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The checks that the dense, grouped and list products share.
+// The checks that the dense, grouped and list GEMMs share.
 #pragma once
 
 #include "api/tensors.h"
@@ -25,7 +25,7 @@ int64_t padded_outputs(const MatmulSizes& sizes);
 // The last axis of `a` must match the rows of `b`, or its one axis.
 void require_k(Shape a, Shape b, const char* b_name);
 
-// A product of these sizes, which must be within the limits, with no operands yet.
+// A GEMM of these sizes, which must be within the limits, with no operands yet.
 Matmul sized_matmul(const MatmulSizes& sizes, FloatType type);
 
 // Refuses all but bf16 and fp16.

@@ -1,8 +1,9 @@
-// The dense product with a weight that may be 8-bit, or preshuffled.
+// The dense GEMM with a weight that may be 8-bit, or preshuffled.
 #include "api/boundary.h"
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
 #include "api/scaled_operands.h"
+#include "api/workspace_query.h"
 
 namespace wavefit {
 namespace {
@@ -25,14 +26,13 @@ class ScaledCall : public MatmulCall {
     const CheckedTensor a = check_tensor(arguments.a, "a", device, "a");
     const CheckedWeight weight = check_weight(arguments.weight, device, "a");
     if (weight.view.rank != 2)
-      refuse("the weight has shape ", weight.shape(), ", but outside a grouped product is [N, K]");
-    if (a.view.rank == 0 || a.shape.sizes.back() != weight.depth()) {
-      refuse("a has shape ", a.shape, ", but must end in K = ", weight.depth(),
+      refuse("the weight has shape ", weight.shape(), ", but outside a grouped GEMM is [N, K]");
+    if (a.view.rank == 0 || a.shape.sizes.back() != weight.k()) {
+      refuse("a has shape ", a.shape, ", but must end in K = ", weight.k(),
              ", since the weight has shape ", weight.shape());
     }
     const size_t last = a.shape.sizes.size() - 1;
-    const MatmulSizes sizes = {element_count({a.shape.sizes.first(last)}), weight.lines(),
-                               weight.depth()};
+    const MatmulSizes sizes = {element_count({a.shape.sizes.first(last)}), weight.n(), weight.k()};
     check_matmul_sizes(sizes);
     matmul_ = sized_matmul(sizes, widened_type(a.view.dtype, "a"));
     matmul_.mma_a = as_rows(a);
@@ -67,10 +67,10 @@ wavefit_status wavefit_scaled_gemm_workspace(
     const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
     const wavefit_tensor* scale_b, const wavefit_tensor* bias, const wavefit_tensor* out,
     const wavefit_scaled_gemm_options* options, size_t* bytes) {
-  return guarded([&] {
-    required(bytes, "bytes") =
-        ScaledCall({a, weight, scale_a, scale_b, bias, out}, read_options(options))
-            .workspace_bytes();
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return ScaledCall(
+        {shaped(a), shaped(weight), shaped(scale_a), shaped(scale_b), shaped(bias), shaped(out)},
+        read_options(options));
   });
 }
 

@@ -25,10 +25,10 @@ void require_pair(ElementType a, ElementType weight) {
 // An operand's shape, with other sizes for its last two axes.
 class ScaleShape {
  public:
-  ScaleShape(Shape operand, int64_t lines, int64_t blocks) : rank_(operand.sizes.size()) {
+  ScaleShape(Shape operand, int64_t rows, int64_t blocks) : rank_(operand.sizes.size()) {
     std::ranges::copy(operand.sizes, sizes_.begin());
     sizes_[rank_ - 1] = blocks;
-    if (rank_ > 1) sizes_[rank_ - 2] = lines;
+    if (rank_ > 1) sizes_[rank_ - 2] = rows;
   }
 
   [[nodiscard]] Shape shape() const { return {{sizes_.data(), rank_}}; }
@@ -41,18 +41,18 @@ class ScaleShape {
 struct Scales {
   MatrixStack stack;
   bool by_blocks;
-  bool mn_major;
+  bool per_row;
 };
 
 // With `stacked`, the first of an operand's three axes is its groups. Otherwise all of its axes but
-// the last are lines. A block has `block_lines` of those.
-Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int block_lines) {
+// the last are rows. A block has `block_rows` of those.
+Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int block_rows) {
   require_dtype(scales, WAVEFIT_FP32, "");
   if (scales.count == 1) return {{scales.view.data, 0, 0, 0}, false, false};
   const size_t rank = operand.sizes.size();
-  const int64_t lines = rank > 1 ? operand.sizes[rank - 2] : 1;
-  const ScaleShape each_line(operand, lines, 1);
-  const ScaleShape each_block(operand, ceil_div(lines, block_lines),
+  const int64_t rows = rank > 1 ? operand.sizes[rank - 2] : 1;
+  const ScaleShape each_row(operand, rows, 1);
+  const ScaleShape each_block(operand, ceil_div(rows, block_rows),
                               ceil_div(operand.sizes.back(), kScaleBlock));
   const ScaleShape each_group(operand, 1, 1);
 
@@ -64,20 +64,20 @@ Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int b
             scales.shape == Shape{full.shape().sizes.first(rank - optional_axes)});
   };
   const bool by_groups = stacked && fits(each_group, 2);
-  const bool mn_major = !by_groups && fits(each_line, 1);
-  if (!by_groups && !mn_major && !fits(each_block, 0)) {
+  const bool per_row = !by_groups && fits(each_row, 1);
+  if (!by_groups && !per_row && !fits(each_block, 0)) {
     refuse(scales.footprint.name, " has shape ", scales.shape, ", but for an operand of ", operand,
-           " it must have one element, or shape ", each_line.shape(), " or ", each_block.shape());
+           " it must have one element, or shape ", each_row.shape(), " or ", each_block.shape());
   }
   std::fill(view.sizes + view.rank, view.sizes + rank, 1);
   view.rank = static_cast<int32_t>(rank);
   const CheckedTensor full = {view, {{view.sizes, rank}}, scales.count, 4, scales.footprint};
   MatrixStack stack = as_stack(full);
   if (!stacked && rank > 2) {
-    const bool one_line = element_count({operand.sizes.first(rank - 1)}) == 1;
-    stack = {view.data, 0, one_line ? 0 : as_matrix(full).row_stride, stack.column_stride};
+    const bool one_row = element_count({operand.sizes.first(rank - 1)}) == 1;
+    stack = {view.data, 0, one_row ? 0 : as_matrix(full).row_stride, stack.column_stride};
   }
-  return {stack, !by_groups && !mn_major, mn_major};
+  return {stack, !by_groups && !per_row, per_row};
 }
 
 }  // namespace
@@ -92,9 +92,9 @@ ElementType checked_element_type(int32_t dtype, const char* name) {
 
 int32_t dtype_of(ElementType type) { return kDtypes[static_cast<int>(type)]; }
 
-MatrixStack preshuffled_stack(void* data, int64_t lines, int64_t depth, ElementType type) {
-  const int64_t pitch = preshuffle::pitch(depth, size_of(type)) / size_of(type);
-  return {data, preshuffle::padded_rows(lines) * pitch, pitch, 1};
+MatrixStack preshuffled_stack(void* data, int64_t rows, int64_t k, ElementType type) {
+  const int64_t pitch = preshuffle::pitch(k, size_of(type)) / size_of(type);
+  return {data, preshuffle::padded_rows(rows) * pitch, pitch, 1};
 }
 
 int64_t preshuffled_bytes(const wavefit_tensor& logical) {
@@ -128,14 +128,14 @@ CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device d
     refuse("the weight has ", given.bytes, " bytes, but a preshuffled one of shape ", tensor.shape,
            " needs ", bytes);
   }
-  if (!is_aligned(data, preshuffle::kPieceBytes))
+  if (!is_aligned(data, preshuffle::kVectorBytes))
     refuse("the weight is at ", data, ", but a preshuffled one must be aligned to 16 bytes");
-  checked.stack = preshuffled_stack(data, checked.lines(), checked.depth(), checked.type);
+  checked.stack = preshuffled_stack(data, checked.n(), checked.k(), checked.type);
   checked.footprint = footprint(data, bytes, "the weight");
   return checked;
 }
 
-void settle_depth(ScaledMatmul& matmul) {
+void check_k(ScaledMatmul& matmul) {
   if (matmul.a_encoding.type == ElementType::kInt8 && matmul.scale_kind == ScaleKind::kPerRow &&
       matmul.k > kMaxInt8K) {
     refuse("K is ", matmul.k, ", but without block scales the limit for int8 is ", kMaxInt8K,
@@ -160,7 +160,7 @@ std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const Checke
     if (!scaled && scale != nullptr) refuse(name, " is given, but 16-bit operands take no scales");
   }
   if (!scaled) {
-    settle_depth(matmul);
+    check_k(matmul);
     return {};
   }
 
@@ -169,7 +169,7 @@ std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const Checke
   const bool has_groups = weight.view.rank == 3;
   const Scales mma_a = scales_of(of_a, a.shape, has_groups && a.view.rank == 3, 1);
   const Scales mma_b = scales_of(of_b, weight.shape(), has_groups, kScaleBlock);
-  if (mma_a.by_blocks && mma_b.mn_major && matmul.k > 0) {
+  if (mma_a.by_blocks && mma_b.per_row && matmul.k > 0) {
     refuse("scale_b has shape ", of_b.shape, ", but since scale_a has one for each 1x128 block, ",
            "it must have one for each 128x128 block, or one element");
   }
@@ -178,7 +178,7 @@ std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const Checke
   matmul.b_encoding.scales = mma_b.stack;
   matmul.b_encoding.row_shift = by_blocks ? kScaleBlockShift : 0;
   matmul.scale_kind = by_blocks ? ScaleKind::kBlocks : ScaleKind::kPerRow;
-  settle_depth(matmul);
+  check_k(matmul);
   return {of_a.footprint, of_b.footprint};
 }
 

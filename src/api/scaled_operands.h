@@ -1,4 +1,4 @@
-// The checks of a scaled product's weight, types and scales, which the dense and grouped forms
+// The checks of a scaled GEMM's weight, types and scales, which the dense and grouped forms
 // share.
 #pragma once
 
@@ -20,12 +20,12 @@ struct CheckedWeight {
 
   [[nodiscard]] Shape shape() const { return {{view.sizes, static_cast<size_t>(view.rank)}}; }
   [[nodiscard]] int64_t batches() const { return view.rank == 3 ? view.sizes[0] : 1; }
-  [[nodiscard]] int64_t lines() const { return view.sizes[view.rank - 2]; }
-  [[nodiscard]] int64_t depth() const { return view.sizes[view.rank - 1]; }
+  [[nodiscard]] int64_t n() const { return view.sizes[view.rank - 2]; }
+  [[nodiscard]] int64_t k() const { return view.sizes[view.rank - 1]; }
 };
 
 // The strides of a preshuffled stack of such matrices.
-MatrixStack preshuffled_stack(void* data, int64_t lines, int64_t depth, ElementType type);
+MatrixStack preshuffled_stack(void* data, int64_t rows, int64_t k, ElementType type);
 
 // Reads only the sizes and the type.
 int64_t preshuffled_bytes(const wavefit_tensor& logical);
@@ -34,10 +34,10 @@ int64_t preshuffled_bytes(const wavefit_tensor& logical);
 CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device device,
                            const char* device_owner);
 
-// Refuses int8 sums that might overflow, and makes a product with no depth a plain one.
-void settle_depth(ScaledMatmul& matmul);
+// Refuses int8 accumulators that might overflow, and makes a GEMM with K = 0 a plain one.
+void check_k(ScaledMatmul& matmul);
 
-// Gives `product`, which has its sizes and `a` on the left, the weight and both encodings. Returns
+// Gives `matmul`, which has its sizes and A, the weight and both encodings. Returns
 // the footprints of the two scales.
 std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const CheckedTensor& a,
                                               const CheckedWeight& weight,

@@ -27,8 +27,8 @@ void shuffle(const wavefit_tensor* plain_view, const wavefit_scaled_weight* weig
   const ShuffleOperands operands = {.plain = as_stack(plain),
                                     .shuffled = static_cast<uint8_t*>(weight.view.data),
                                     .batches = weight.batches(),
-                                    .lines = weight.lines(),
-                                    .depth = weight.depth(),
+                                    .rows = weight.n(),
+                                    .k = weight.k(),
                                     .element_bytes = plain.element_bytes,
                                     .inverse = inverse};
   wavefit::shuffle(gpu, operands, {stream, read, written});

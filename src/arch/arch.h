@@ -26,7 +26,7 @@ struct Arch {
     if (!is_gpu()) return WAVEFIT_CPU;
     return target.has_mma() ? WAVEFIT_CUDA : WAVEFIT_HIP;
   }
-  [[nodiscard]] int64_t most_workgroups(int threads) const {
+  [[nodiscard]] int64_t max_workgroups(int threads) const {
     return max_threads > 0 ? max_threads / threads : (int64_t{1} << 31) - 1;
   }
   [[nodiscard]] bool is_gpu() const { return target.unit != MatrixUnit::kNone; }

@@ -11,13 +11,14 @@ namespace {
 
 thread_local std::weak_ptr<Gpu> cpu_stand_in;
 
-// Null if there is none. That is remembered, since throwing an Error is slow and may take a lock.
+// Null if there is none. That is remembered, since throwing an StatusError is slow and may take a
+// lock.
 template <wavefit_device_type Type>
 Gpu* first_gpu() {
   static std::atomic<bool> absent = false;
   try {
     return absent ? nullptr : find_gpu({Type, 0});
-  } catch (const Error& error) {
+  } catch (const StatusError& error) {
     if (error.status() != WAVEFIT_UNAVAILABLE) throw;
     absent = true;
     return nullptr;
@@ -57,7 +58,7 @@ const Arch& default_arch() {
     try {
       const Gpu* gpu = type == WAVEFIT_CUDA ? first_gpu<WAVEFIT_CUDA>() : first_gpu<WAVEFIT_HIP>();
       if (gpu != nullptr) return gpu->arch();
-    } catch (const Error&) {
+    } catch (const StatusError&) {
       if (chosen == nullptr) throw;
     }
   }

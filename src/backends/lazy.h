@@ -12,22 +12,22 @@
 
 namespace wavefit {
 
-// What `Open` gave the first time, or the same Error. It takes no lock, which a forked child
+// What `Open` gave the first time, or the same StatusError. It takes no lock, which a forked child
 // might find held, so threads that race may each call `Open`.
 template <auto Open>
 const auto& opened_driver() {
-  using Outcome = std::variant<decltype(Open()), Error>;
+  using Outcome = std::variant<decltype(Open()), StatusError>;
   static std::atomic<const Outcome*> known = nullptr;
   const Outcome* outcome = known;
   if (outcome == nullptr) {
     try {
       outcome = new Outcome(Open());
-    } catch (const Error& error) {
+    } catch (const StatusError& error) {
       outcome = new Outcome(error);
     }
     known = outcome;
   }
-  if (const auto* error = std::get_if<Error>(outcome)) throw *error;
+  if (const auto* error = std::get_if<StatusError>(outcome)) throw *error;
   return std::get<0>(*outcome);
 }
 

@@ -10,9 +10,9 @@
 
 namespace wavefit {
 
-class Error : public std::runtime_error {
+class StatusError : public std::runtime_error {
  public:
-  Error(wavefit_status status, const std::string& message)
+  StatusError(wavefit_status status, const std::string& message)
       : std::runtime_error(message), status_(status) {}
 
   [[nodiscard]] wavefit_status status() const { return status_; }
@@ -31,7 +31,7 @@ std::string concat(const Parts&... parts) {
 
 template <class... Parts>
 [[noreturn, gnu::cold]] void fail(wavefit_status status, const Parts&... parts) {
-  throw Error(status, concat(parts...));
+  throw StatusError(status, concat(parts...));
 }
 
 template <class... Parts>

@@ -8,8 +8,8 @@
 namespace wavefit::preshuffle {
 
 inline constexpr int kCellRows = 16;
-inline constexpr int kPieceBytes = 16;  // of one row, in one cell
-inline constexpr int kCellBytes = kCellRows * kPieceBytes;
+inline constexpr int kVectorBytes = 16;  // of one row, in one cell
+inline constexpr int kCellBytes = kCellRows * kVectorBytes;
 inline constexpr int kPitchAlignment = 32;
 
 WF_HOST_DEVICE constexpr int64_t padded_rows(int64_t rows) { return round_up(rows, kCellRows); }
@@ -21,8 +21,8 @@ WF_HOST_DEVICE constexpr int64_t pitch(int64_t k, int element_bytes) {
 
 // Where a byte of a row lies in its matrix.
 WF_HOST_DEVICE constexpr int64_t offset(int64_t row, int64_t byte, int64_t pitch) {
-  return row / kCellRows * kCellRows * pitch + byte / kPieceBytes * kCellBytes +
-         row % kCellRows * kPieceBytes + byte % kPieceBytes;
+  return row / kCellRows * kCellRows * pitch + byte / kVectorBytes * kCellBytes +
+         row % kCellRows * kVectorBytes + byte % kVectorBytes;
 }
 
 struct Coords {
@@ -32,10 +32,10 @@ struct Coords {
 
 // The inverse, for the start of a 16-byte vector. Rows count on through a stack of padded matrices.
 WF_HOST_DEVICE constexpr Coords coords_of_vector(int64_t vector, int64_t pitch) {
-  const int64_t strip_vectors = kCellRows * pitch / kPieceBytes;
+  const int64_t strip_vectors = kCellRows * pitch / kVectorBytes;
   const int64_t strip = vector / strip_vectors;
   const int64_t within = vector - strip * strip_vectors;
-  return {strip * kCellRows + within % kCellRows, within / kCellRows * kPieceBytes};
+  return {strip * kCellRows + within % kCellRows, within / kCellRows * kVectorBytes};
 }
 
 }  // namespace wavefit::preshuffle

@@ -126,8 +126,8 @@ WF_DEVICE void barrier() {
 
 WF_DEVICE void keep_order() { __builtin_amdgcn_sched_barrier(0); }
 
-WF_DEVICE void wait_for_earlier_kernels() {}
-WF_DEVICE void let_next_kernel_start() {}
+WF_DEVICE void pdl_wait() {}
+WF_DEVICE void pdl_launch_dependents() {}
 
 // Global memory.
 

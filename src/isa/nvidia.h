@@ -67,13 +67,13 @@ WF_DEVICE void warp_barrier() { __syncwarp(); }
 WF_DEVICE void keep_order() {}
 
 // The PDL wait. Every kernel calls it before it touches global memory.
-WF_DEVICE void wait_for_earlier_kernels() {
+WF_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-WF_DEVICE void let_next_kernel_start() {
+WF_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif

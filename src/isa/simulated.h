@@ -57,8 +57,8 @@ inline void barrier(WF_SITE) { sim::barrier(sim::kWholeWorkgroup, thread_count()
 inline void team_barrier(int team, int threads, WF_SITE) { sim::barrier(team, threads, site); }
 inline void warp_barrier(WF_SITE) { sim::barrier(sim::kOwnWarp, kWarpSize, site); }
 inline void keep_order() {}
-inline void wait_for_earlier_kernels() { sim::pdl_wait(); }
-inline void let_next_kernel_start() {}
+inline void pdl_wait() { sim::pdl_wait(); }
+inline void pdl_launch_dependents() {}
 
 // Global memory.
 

@@ -175,7 +175,7 @@ void add_rows(TuningTable& table, std::string_view text, std::string_view file) 
     try {
       table.rows.push_back(RowReader(columns, sheet[0].cells.size(), sheet[i]).read());
       table.rows.back().place = place();
-    } catch (const Error& error) {
+    } catch (const StatusError& error) {
       if (++broken <= kMaxWarnings) table.warnings.push_back(concat(place(), ": ", error.what()));
     }
   }

@@ -13,7 +13,7 @@ struct MatrixProbe {
   [[maybe_unused]] static constexpr int kMaxThreads = I.lanes();
 
   WF_DEVICE static void run(const Params& p) {
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     const int offset = 64 * isa::thread_x();
     const auto a = isa::load<Words<I.words()>>(p.in + offset);
     const auto b = isa::load<Words<I.words()>>(p.in + offset + 32);
@@ -31,7 +31,7 @@ struct CopyProbe {
   [[maybe_unused]] static constexpr int kMaxThreads = 64;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     const int base = isa::shared_base();
     const int lane = isa::thread_x();
     WF_UNROLL

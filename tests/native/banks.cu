@@ -13,7 +13,7 @@ struct BankProbe {
   static constexpr int kSharedBytes = 8192;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     const int base = isa::shared_base();
     const int address = base + isa::load<int>(p.in + 4 * isa::thread_x());
     for (int i = 4 * isa::thread_x(); i < kSharedBytes; i += 4 * isa::thread_count())

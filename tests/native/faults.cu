@@ -12,7 +12,7 @@ struct Injected {
   using Params = ProbeParams;
 
   static void run(const Params& p) {
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     Body(p, isa::thread_x(), p.argument != 0 && isa::workgroup_x() == 1);
   }
 };
@@ -84,7 +84,7 @@ struct NoPdlWait {
   using Params = ProbeParams;
 
   static void run(const Params& p) {
-    if (p.argument == 0 || isa::workgroup_x() != 1) isa::wait_for_earlier_kernels();
+    if (p.argument == 0 || isa::workgroup_x() != 1) isa::pdl_wait();
     isa::load<int>(p.in);  // early_start
   }
 };

@@ -29,7 +29,7 @@ struct OneTile {
   static void run(const Params& p) {
     const int k = p.argument;
     if (k == 0) {
-      isa::wait_for_earlier_kernels();
+      isa::pdl_wait();
       return isa::store(p.out, S.shared_bytes());
     }
     const auto operand = [&](int first_row, int rows) {

@@ -27,7 +27,7 @@ extern "C" WAVEFIT_API const char* run_probe(const char* target, const char* ker
     sim::Workgroup(find_arch(target, "target"), run, submission, report).run_all();
     text = concat("idle_lanes=", report.idle_lanes, "\nbank_conflicts=", report.bank_conflicts);
     for (const auto& [name, count] : report.instructions) text += concat("\n", name, "=", count);
-  } catch (const Error& error) {
+  } catch (const StatusError& error) {
     text = error.what();
   }
   return text.c_str();

@@ -29,13 +29,13 @@ constexpr CodeObject kCodeObjects[] = {
 };
 
 // A card's own code loads on any runtime. The generic code of its generation needs a newer one.
-struct Target {
+struct Card {
   std::string_view prefix;
   const char* arch;
   std::string_view code;
 };
 
-constexpr Target kTargets[] = {
+constexpr Card kCards[] = {
     {"gfx942", "gfx942", "gfx942"},         {"gfx950", "gfx950", "gfx950"},
     {"gfx1100", "gfx1100", "gfx1100"},      {"gfx1201", "gfx1201", "gfx1201"},
     {"gfx110", "gfx1100", "gfx11-generic"}, {"gfx115", "gfx1100", "gfx11-generic"},
@@ -43,11 +43,11 @@ constexpr Target kTargets[] = {
 };
 
 // Refuses a card that none of the embedded code would load on.
-const Target& find_target(std::string_view name, int runtime_version) {
+const Card& find_card(std::string_view name, int runtime_version) {
   constexpr int kLoadsGenericCode = 6'04'00000;
   name = name.substr(0, name.find(':'));
   std::string obstacle = "wavefit needs gfx942, gfx950, RDNA3 or RDNA4";
-  for (const Target& target : kTargets) {
+  for (const Card& target : kCards) {
     if (!name.starts_with(target.prefix)) continue;
     if (std::ranges::count(kCodeObjects, target.code, &CodeObject::target) == 0) {
       obstacle =
@@ -87,7 +87,7 @@ class Device final : public Gpu {
     Properties properties{};
     check(api_.hipGetDevicePropertiesR0600(&properties, index), "query the device");
     name_ = properties.name;
-    const Target& target = find_target(properties.target, api_.version);
+    const Card& target = find_card(properties.target, api_.version);
     code_ = target.code;
     arch_ = arch_for_device(find_arch(target.arch, "the device"), properties.compute_units,
                             static_cast<int>(properties.shared_bytes));

@@ -28,7 +28,7 @@ class Simulator final : public Gpu {
     const char* kernel = launch.kernel;
     if (launch.shared_bytes > arch_.shared_bytes || launch.threads.count() > 1024 ||
         launch.grid.y > kMaxGridY ||
-        launch.grid.count() > arch_.most_workgroups(static_cast<int>(launch.threads.count()))) {
+        launch.grid.count() > arch_.max_workgroups(static_cast<int>(launch.threads.count()))) {
       fail(WAVEFIT_DEVICE_ERROR, name_, " cannot launch ", kernel, " with ", launch.grid.count(),
            " workgroups of ", launch.threads.count(), " threads and ", launch.shared_bytes,
            " shared bytes");
@@ -47,8 +47,7 @@ class Simulator final : public Gpu {
 
 std::unique_ptr<Gpu> make_simulator(const Arch& arch, Report& report) {
   if (!arch.is_gpu() || arch.has_pdl) {
-    refuse("target is '", arch.name,
-           "', but the simulator has gfx942, gfx950, gfx1100, gfx1201, sm_80, sm_86 and sm_89");
+    refuse("target is '", arch.name, "', but the simulator has only AMD's and sm_80 to sm_89");
   }
   return std::make_unique<Simulator>(arch, report);
 }

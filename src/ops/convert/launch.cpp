@@ -9,17 +9,17 @@ namespace wavefit {
 namespace {
 
 using preshuffle::kCellRows;
-using preshuffle::kPieceBytes;
+using preshuffle::kVectorBytes;
 
 // Moves one row, to or from the matrix that starts at `matrix`.
 void shuffle_row(const ShuffleOperands& operands, int64_t batch, int64_t row, uint8_t* matrix) {
   const int size = operands.element_bytes;
   const int64_t step = operands.plain.column_stride * size;
-  const int64_t length = row < operands.lines ? operands.depth * size : 0;
-  for (int64_t byte = 0; byte < operands.pitch(); byte += kPieceBytes) {
+  const int64_t length = row < operands.rows ? operands.k * size : 0;
+  for (int64_t byte = 0; byte < operands.pitch(); byte += kVectorBytes) {
     uint8_t* vector = matrix + preshuffle::offset(row, byte, operands.pitch());
-    const int64_t bytes = clamp(length - byte, 0, kPieceBytes);
-    if (!operands.inverse && bytes < kPieceBytes) std::memset(vector, 0, kPieceBytes);
+    const int64_t bytes = clamp(length - byte, 0, kVectorBytes);
+    if (!operands.inverse && bytes < kVectorBytes) std::memset(vector, 0, kVectorBytes);
     if (bytes == 0) continue;
     uint8_t* plain = static_cast<uint8_t*>(operands.plain.data) +
                      operands.plain.index(batch, row, byte / size) * size;
@@ -39,7 +39,7 @@ void shuffle(Gpu* gpu, const ShuffleOperands& operands, const Submission& submis
   if (gpu != nullptr)
     return gpu->launch(striding_launch("gemm_preshuffle", operands.vectors()), operands,
                        submission);
-  const int64_t strips = ceil_div(operands.lines, kCellRows);
+  const int64_t strips = ceil_div(operands.rows, kCellRows);
   cpu::run_tasks(operands.batches * strips, [&](int64_t task) {
     const int64_t batch = task / strips;
     uint8_t* matrix = operands.shuffled + batch * strips * kCellRows * operands.pitch();

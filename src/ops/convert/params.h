@@ -10,16 +10,14 @@ struct ShuffleOperands {
   MatrixStack plain;  // contiguous, if it is the one to be written
   uint8_t* shuffled;
   int64_t batches;
-  int64_t lines;
-  int64_t depth;
+  int64_t rows;
+  int64_t k;
   int element_bytes;
   bool inverse;  // from `shuffled` to `plain`
 
-  [[nodiscard]] WF_HOST_DEVICE int64_t pitch() const {
-    return preshuffle::pitch(depth, element_bytes);
-  }
+  [[nodiscard]] WF_HOST_DEVICE int64_t pitch() const { return preshuffle::pitch(k, element_bytes); }
   [[nodiscard]] WF_HOST_DEVICE int64_t vectors() const {
-    return batches * preshuffle::padded_rows(lines) * pitch() / preshuffle::kPieceBytes;
+    return batches * preshuffle::padded_rows(rows) * pitch() / preshuffle::kVectorBytes;
   }
 };
 

@@ -51,13 +51,13 @@ ListPlan plan_gemm_list(std::span<const Matmul> entries, GemmOptions options, co
     if (home != shared.end()) {
       home->entries.push_back(entry);
     } else {
-      (can_share ? shared : plan.parts).push_back({{entry}, problem, {}});
+      (can_share ? shared : plan.launches).push_back({{entry}, problem, {}});
     }
   }
-  std::ranges::move(shared, std::back_inserter(plan.parts));
+  std::ranges::move(shared, std::back_inserter(plan.launches));
 
   int64_t bytes = 0;
-  for (ListLaunch& launch : plan.parts) {
+  for (ListLaunch& launch : plan.launches) {
     if (launch.entries.size() > 1) summarise(launch);
     launch.plan = cached_plan<plan_main_loop>(launch.problem, arch);
     bytes = max(bytes, launch.table_bytes() + launch.plan.workspace_bytes());
@@ -66,8 +66,8 @@ ListPlan plan_gemm_list(std::span<const Matmul> entries, GemmOptions options, co
   return plan;
 }
 
-void run_list_part(Gpu* gpu, const ListLaunch& launch, void* workspace,
-                   const Submission& submission) {
+void run_list_launch(Gpu* gpu, const ListLaunch& launch, void* workspace,
+                     const Submission& submission) {
   if (gpu == nullptr) return cpu::gemm(launch.entries.front(), nullptr);
   const LoopPlan& plan = launch.plan;
   if (!launch.problem.list) {

@@ -23,14 +23,14 @@ struct ListLaunch {
 
 // Its launches take turns with the workspace.
 struct ListPlan : Plan {
-  std::vector<ListLaunch> parts;
+  std::vector<ListLaunch> launches;
 };
 
 // Entries have one batch each, and one type of operand.
 ListPlan plan_gemm_list(std::span<const Matmul> entries, GemmOptions options, const Arch& arch);
 
 // A null `gpu` is the CPU.
-void run_list_part(Gpu* gpu, const ListLaunch& launch, void* workspace,
-                   const Submission& submission);
+void run_list_launch(Gpu* gpu, const ListLaunch& launch, void* workspace,
+                     const Submission& submission);
 
 }  // namespace wavefit

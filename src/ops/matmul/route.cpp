@@ -75,6 +75,23 @@ Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch) {
   return text;
 }
 
+// Partials and panels keep to a fixed limit at any M. All else grows with M, but A may need its
+// copy only at some M.
+int64_t workspace_bound(const MatmulProblem& problem, const Arch& arch) {
+  const MatmulPlan plan = plan_matmul(problem, arch);
+  int64_t copies = 0;
+  const auto add_copy = [&](OperandForm form, int rows, bool is_a) {
+    if (form.aligned && (form.major == Major::kK || !is_a)) return;
+    form.major = Major::kK;
+    const int64_t k_major = copy_bytes(form, rows, problem.k);
+    form.major = Major::kMN;
+    copies += max(k_major, copy_bytes(form, rows, problem.k));
+  };
+  if (!problem.is_4_bit()) add_copy(problem.mma_a, problem.m, true);
+  add_copy(problem.mma_b, problem.n, problem.is_4_bit());
+  return max(plan.workspace_bytes, kPanelWorkspaceBytes + copies + plan.fp32.workspace_bytes());
+}
+
 void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
                 const MatmulOperands& operands, void* workspace, const Submission& submission) {
   const ScaledMatmul& matmul = operands.matmul;

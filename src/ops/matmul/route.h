@@ -36,6 +36,9 @@ struct MatmulPlan {
 MatmulPlan plan_matmul(const MatmulProblem& problem, const Arch& arch);
 Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch);
 
+// No less than the workspace of the same problem with this M or a smaller one.
+int64_t workspace_bound(const MatmulProblem& problem, const Arch& arch);
+
 // A null `gpu` is the CPU. `workspace` is aligned, and as large as the plan asks.
 void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
                 const MatmulOperands& operands, void* workspace, const Submission& submission);

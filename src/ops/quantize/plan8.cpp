@@ -50,7 +50,7 @@ Quantize8Plan plan_quantize8(const Quantize8Problem& problem, const Arch& arch) 
   const int64_t workgroups = ceil_div(plan.grid.count, plan.grid.teams());
   const Launch launch = {
       .kernel = kernel_for(kInstances, problem.type),
-      .grid = {static_cast<int>(min(workgroups, arch.most_workgroups(RegionGrid::kThreads)))},
+      .grid = {static_cast<int>(min(workgroups, arch.max_workgroups(RegionGrid::kThreads)))},
       .threads = {RegionGrid::kThreads},
       .shared_bytes = 4 * RegionGrid::kThreads / 32};
   plan.add(Role::kMain, launch);

@@ -79,7 +79,7 @@ void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared
   for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles;
   checked_tiles(plan.tiles);
   plan.add(Role::kMain, {.kernel = kernel,
-                         .grid = {static_cast<int>(min(plan.tiles, arch.most_workgroups(threads)))},
+                         .grid = {static_cast<int>(min(plan.tiles, arch.max_workgroups(threads)))},
                          .threads = {threads},
                          .shared_bytes = shared_bytes});
 }

@@ -11,8 +11,8 @@ namespace wavefit {
 template <class Visit>
 WF_DEVICE void stride_over(int64_t count, const Visit& visit) {
   // In the other order, PDL would crowd the next kernel onto the units that become free first.
-  isa::wait_for_earlier_kernels();
-  isa::let_next_kernel_start();
+  isa::pdl_wait();
+  isa::pdl_launch_dependents();
   const int64_t step = int64_t{isa::grid_x()} * kStridingThreads;
   WF_NO_UNROLL
   for (int64_t i = int64_t{isa::workgroup_x()} * kStridingThreads + isa::thread_x(); i < count;

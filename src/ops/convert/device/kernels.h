@@ -15,18 +15,18 @@ struct Preshuffle {
   WF_DEVICE static void run(const Params& p) {
     stride_over(p.vectors(), [&](int64_t vector) {
       const auto [stacked_row, byte] = preshuffle::coords_of_vector(vector, p.pitch());
-      const int64_t batch = p.batches == 1 ? 0 : stacked_row / preshuffle::padded_rows(p.lines);
-      const int64_t row = stacked_row - batch * preshuffle::padded_rows(p.lines);
-      const int64_t rest = row < p.lines ? p.depth * p.element_bytes - byte : 0;
+      const int64_t batch = p.batches == 1 ? 0 : stacked_row / preshuffle::padded_rows(p.rows);
+      const int64_t row = stacked_row - batch * preshuffle::padded_rows(p.rows);
+      const int64_t rest = row < p.rows ? p.k * p.element_bytes - byte : 0;
       uint8_t* start =
           static_cast<uint8_t*>(p.plain.data) + p.plain.index(batch, row, 0) * p.element_bytes;
-      uint8_t* shuffled = p.shuffled + vector * preshuffle::kPieceBytes;
+      uint8_t* shuffled = p.shuffled + vector * preshuffle::kVectorBytes;
       if (p.inverse) {
         if (rest > 0)
           store_anywhere(start + byte, isa::load<Words<4>>(shuffled),
-                         static_cast<int>(min(rest, preshuffle::kPieceBytes)));
+                         static_cast<int>(min(rest, preshuffle::kVectorBytes)));
       } else {
-        isa::store(shuffled, rest > 0 ? read_row_vector(start, p.plain.column_stride, p.depth,
+        isa::store(shuffled, rest > 0 ? read_row_vector(start, p.plain.column_stride, p.k,
                                                         p.element_bytes, byte)
                                       : Words<4>{});
       }

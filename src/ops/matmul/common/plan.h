@@ -14,7 +14,7 @@ struct GemmPlan : Plan {
   GemmSchedule schedule = {};
 };
 
-inline constexpr int64_t kMostPartialBytes = 30'000'000;  // a 4-bit workspace is at most 32 MB
+inline constexpr int64_t kMaxPartialBytes = 30'000'000;  // a 4-bit workspace is at most 32 MB
 
 // The scaled loop takes the rest.
 inline bool portable_loop_takes(const GemmProblem& problem) {

@@ -87,7 +87,7 @@ int GemmProblem::k_divisor() const {
   return list ? list->k_divisor : k;
 }
 
-int64_t GemmProblem::most_tiles(int tile_m, int tile_n) const {
+int64_t GemmProblem::max_tiles(int tile_m, int tile_n) const {
   const int64_t tiles_m = ceil_div(m, tile_m);
   const int64_t tiles_n = ceil_div(n, tile_n);
   if (ragged == Ragged::kM) return min(tiles_m + batches, m) * tiles_n;

@@ -81,7 +81,7 @@ struct GemmProblem {
   [[nodiscard]] int k_divisor() const;
 
   // An upper bound for any offsets. It includes the tiles past the last offset.
-  [[nodiscard]] int64_t most_tiles(int tile_m, int tile_n) const;
+  [[nodiscard]] int64_t max_tiles(int tile_m, int tile_n) const;
 };
 
 // The entry point of the C interface that a problem came through.

@@ -90,15 +90,15 @@ class OperandLoader {
 
   // A window of a preshuffled operand starts at a 16-byte vector.
   void read_preshuffled(const Window& window, int64_t row, float* values) const {
-    using preshuffle::kPieceBytes;
+    using preshuffle::kVectorBytes;
     const uint8_t* vector =
         static_cast<const uint8_t*>(stack_.data) +
         window.batch * stack_.batch_stride * element_bytes_ +
         preshuffle::offset(row, window.k * element_bytes_, stack_.row_stride * element_bytes_);
-    alignas(kPieceBytes) uint8_t bytes[2 * kMaxK];
+    alignas(kVectorBytes) uint8_t bytes[2 * kMaxK];
     for (int byte = 0; byte < window.length * element_bytes_;
-         byte += kPieceBytes, vector += preshuffle::kCellBytes)
-      std::memcpy(bytes + byte, vector, kPieceBytes);
+         byte += kVectorBytes, vector += preshuffle::kCellBytes)
+      std::memcpy(bytes + byte, vector, kVectorBytes);
     widen(bytes, 1, window.length, values);
   }
 

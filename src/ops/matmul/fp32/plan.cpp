@@ -9,7 +9,7 @@ constexpr int64_t kMaxScalesForAll = 8192;  // that every workgroup reads for it
 constexpr int kMaxSplits = 256;
 
 Launch launch_of(const char* kernel, int64_t grid_x, int batches, const Arch& arch) {
-  const int64_t limit = arch.most_workgroups(Fp32Tile::kThreads) / batches;
+  const int64_t limit = arch.max_workgroups(Fp32Tile::kThreads) / batches;
   return {kernel,
           {static_cast<int>(clamp(grid_x, 1, limit)), batches},
           {Fp32Tile::kThreads},

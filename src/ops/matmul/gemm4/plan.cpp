@@ -31,7 +31,7 @@ const char* why_ragged(const Gemm4Problem& problem) {
 
 // Kernels stride over the tokens that the grid has no room for.
 Extent grid_over_tokens(int grid_x, int64_t m, int tile_tokens, int threads, const Arch& arch) {
-  const int64_t room = min(arch.most_workgroups(threads) / grid_x, kMaxGridY);
+  const int64_t room = min(arch.max_workgroups(threads) / grid_x, kMaxGridY);
   return {grid_x, static_cast<int>(min(ceil_div(m, tile_tokens), room))};
 }
 

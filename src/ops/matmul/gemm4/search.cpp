@@ -26,7 +26,7 @@ constexpr Instance<FloatType> kUnalignedReduce[] = {WF_GEMM4_UNALIGNED_REDUCE(WF
 
 constexpr int kSplitCounts[] = {1, 2, 3, 4, 6, 8, 12, 16};
 constexpr int kSliceCounts[] = {1, 2, 3, 4, 6, 8, 12};
-constexpr int64_t kMaxPartialBytes = 16 << 20;
+constexpr int64_t kMaxSmallMPartialBytes = 16 << 20;
 constexpr int64_t kMaxShiftedTokenBytes = 15'000'000;
 constexpr int kUnalignedMaxM = 128;
 constexpr int kMaxScattered = 1 << 15;  // up to here, scattered stores beat a second kernel
@@ -106,7 +106,7 @@ class Search {
 
   [[nodiscard]] bool may_reduce(Gemm4Method method, int splits) const {
     return !problem_.batch_invariant && problem_.experts == 0 && problem_.m <= kMaxGridY &&
-           partial_bytes(problem_, method, splits) <= kMaxPartialBytes;
+           partial_bytes(problem_, method, splits) <= kMaxSmallMPartialBytes;
   }
 
   // Divides the rows evenly over whole waves of workgroups that hold at most `max_rows` each. Gives
@@ -234,7 +234,7 @@ bool fits_unaligned(const Gemm4Problem& problem, const Arch& arch) {
     return false;
   // With more tokens, scattered stores are too slow, so the partials must fit the workspace.
   return problem.experts > 0 || problem.m <= 32 ||
-         partial_bytes(problem, Gemm4Method::kUnaligned, 1) <= kMaxPartialBytes;
+         partial_bytes(problem, Gemm4Method::kUnaligned, 1) <= kMaxSmallMPartialBytes;
 }
 
 Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {

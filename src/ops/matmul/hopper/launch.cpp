@@ -61,9 +61,9 @@ TmaShape cell_boxes(const MatrixStack& operand, const OperandForm& form, int row
           .stride_bytes = kCellRows * row_pitch,
           .box_rows = pipeline.box_rows / kCellRows,
           .box_row_bytes = kCellBytes,
-          .batches = row_pitch / kPieceBytes,
+          .batches = row_pitch / kVectorBytes,
           .batch_stride_bytes = kCellBytes,
-          .box_batches = kBoxRowBytes / kPieceBytes / cluster_size,
+          .box_batches = kBoxRowBytes / kVectorBytes / cluster_size,
           .reads_ahead = true};
 }
 

@@ -147,7 +147,7 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
 // The fewest workers that need no more waves, so that all end together.
 int workers_for(const GemmProblem& problem, const GemmSchedule& schedule, int max_workers) {
   if (problem.is_grouped())
-    return static_cast<int>(min(problem.most_tiles(schedule.tile_m, schedule.tile_n), max_workers));
+    return static_cast<int>(min(problem.max_tiles(schedule.tile_m, schedule.tile_n), max_workers));
   if (schedule.whole_tiles > 0 && schedule.splits > 1) return max_workers;
   return ceil_div(schedule.work_tiles(), ceil_div(schedule.work_tiles(), max_workers));
 }
@@ -220,7 +220,7 @@ class Search {
     constexpr int kRasterColumns = 2048;  // about as wide as a wave of tiles is then tall
     constexpr int kMinKPerSplit = FourBitStage::kKBlocks * HopperTile::kBlockK;
     const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
-    const int64_t tiles = problem.most_tiles(choice.cluster * HopperTile::kBlockM, choice.width);
+    const int64_t tiles = problem.max_tiles(choice.cluster * HopperTile::kBlockM, choice.width);
     if (tiles > kMaxExtent || workers == 0) return;
     HopperPlan plan;
     plan.swap_ab = swap_ab;
@@ -234,7 +234,7 @@ class Search {
     const auto last_wave = static_cast<int>(tiles % workers);
     if (problem.is_grouped() || problem.options.batch_invariant || last_wave == 0) return;
     const auto max_partials =
-        static_cast<int>(min(kMostPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
+        static_cast<int>(min(kMaxPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
     for (int splits = 2; splits <= min(problem.k / kMinKPerSplit, max_partials / last_wave);
          ++splits) {
       HopperPlan split = plan;

@@ -110,7 +110,7 @@ std::vector<PortableEstimate> each_split(const GemmProblem& problem, const Porta
   const int max_splits =
       min(min(kMaxSplits, problem.k / kMinKPerSplit), 3 * arch.compute_units / last_tiles);
   for (int splits = 2; splits <= max_splits; ++splits) {
-    if (4.0 * tile.m * tile.n * last_tiles * splits > kMostPartialBytes) break;
+    if (4.0 * tile.m * tile.n * last_tiles * splits > kMaxPartialBytes) break;
     // Each split has whole K blocks, so some counts are impossible.
     const int k_blocks = ceil_div(problem.k, tile.k);
     if (ceil_div(k_blocks, ceil_div(k_blocks, splits)) == splits) all.push_back(estimate(splits));

@@ -162,8 +162,8 @@ GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const Por
   // Workgroups stride over the work tiles. A grouped GEMM's persist, and walk the groups once.
   const int64_t workgroups =
       problem.is_grouped()
-          ? min(problem.most_tiles(tile.m, tile.n), arch.compute_units * tile.resident)
-          : min<int64_t>(schedule.work_tiles(), arch.most_workgroups(tile.threads));
+          ? min(problem.max_tiles(tile.m, tile.n), arch.compute_units * tile.resident)
+          : min<int64_t>(schedule.work_tiles(), arch.max_workgroups(tile.threads));
   plan.add(Role::kMain,
            {kernel, {static_cast<int>(workgroups)}, {tile.threads}, tile.shared_bytes});
   add_reduction(plan);

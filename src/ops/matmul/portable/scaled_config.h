@@ -23,7 +23,7 @@ struct ScaledVariant {
 
 struct ScaledShape {
   static constexpr int kFragmentRows = 16;
-  static constexpr int kVectorBytes = preshuffle::kPieceBytes;
+  static constexpr int kVectorBytes = preshuffle::kVectorBytes;
 
   ScaledVariant variant;
   Target target;

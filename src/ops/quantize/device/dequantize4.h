@@ -19,8 +19,8 @@ class Dequantize4 {
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
     const CodeTable table(p.codebook, base);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     const int64_t tile = int64_t{isa::workgroup_x()} * kTileElements;
     if (tile + kTileElements <= p.weight.count && is_aligned(p.dense, 16) &&
         is_aligned(p.weight.packed, sizeof(Packed))) {

@@ -20,8 +20,8 @@ struct NestScales {
     const int code = isa::shared_base();
     const float entry = p.code.values[thread];
     isa::store_shared(code + 4 * thread, entry);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
 
     const int64_t blocks = p.weight.blocks();
     int64_t group = isa::workgroup_x() * NestScalesTile::kWarps + thread / kWarpSize;

@@ -29,8 +29,8 @@ class Quantize4 {
     int64_t tile = int64_t{isa::workgroup_x()} * kMaxBlockSize;
     prefetch(p, tile + thread * kElements);
     prefetch(p, tile + thread * kElements + stride);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
 
     Elements next = load(p, tile + thread * kElements);
     isa::barrier();

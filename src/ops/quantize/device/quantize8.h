@@ -28,8 +28,8 @@ class Quantize8 {
                        grid.region_columns <= int64_t{kHeld} * kVector * grid.row_threads &&
                        grid.columns % kVector == 0 && is_aligned(p.in.begin, 16) &&
                        is_aligned(p.out, 16);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     if (holds) return quantize_held(p, region, index);
 
     const uint32_t amax = largest(p, region);

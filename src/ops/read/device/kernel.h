@@ -13,7 +13,7 @@ struct ReadMemory {
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     const int64_t first = int64_t{isa::workgroup_x()} * (StreamTile::kBytes / 16) + isa::thread_x();
     uint32_t digest = 0;
     WF_UNROLL

@@ -70,8 +70,8 @@ struct CastTranspose {
 
   WF_DEVICE static void run(const Params& p) {
     const PackedTileMover<kTile> mover(p);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     Loader loader = {p, p.scale_address == nullptr ? p.scale : isa::load<float>(p.scale_address)};
     mover.move(loader);
     if constexpr (Ragged) loader.cast_share();
@@ -88,8 +88,8 @@ struct ClearWord {
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::let_next_kernel_start();
-    isa::wait_for_earlier_kernels();
+    isa::pdl_launch_dependents();
+    isa::pdl_wait();
     if (isa::thread_x() == 0) isa::store(p.word, 0U);
   }
 };

@@ -45,8 +45,8 @@ class GatherTranspose {
 
   WF_DEVICE void move() const {
     fill_tables();
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     tile_.in.aligned ? stage<false>() : stage<true>();
     isa::barrier();
     tile_.out.inner.divisor == 1 ? store<false>() : store<true>();

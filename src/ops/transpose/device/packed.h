@@ -213,8 +213,8 @@ struct PackedTranspose {
 
   WF_DEVICE static void run(const Params& p) {
     const PackedTileMover<Tile> mover(p);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     const Loader loader = {p};
     mover.move(loader);
   }

@@ -17,8 +17,8 @@ struct GemmDecodePanel {
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
     const CodeTable table(p.codebook, base);
-    isa::let_next_kernel_start();
-    isa::wait_for_earlier_kernels();
+    isa::pdl_launch_dependents();
+    isa::pdl_wait();
     const Dequant dequant(table, p.weight, base);
     isa::barrier();
     const auto row_vectors = ceil_div<unsigned>(p.length, kElements);

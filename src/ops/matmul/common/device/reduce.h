@@ -13,7 +13,7 @@ struct SplitKReduce {
   static constexpr int kMinResident = 4;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::let_next_kernel_start();
+    isa::pdl_launch_dependents();
     const GemmSchedule& schedule = p.schedule;
     GemmTile tile = dense_tile(p, schedule.whole_tiles + isa::workgroup_y());
     const int first = (isa::workgroup_x() * kMaxThreads + isa::thread_x()) * kFloat4Size;
@@ -24,7 +24,7 @@ struct SplitKReduce {
     const unsigned pitch = output.row_major ? schedule.tile_n : schedule.tile_m;
     const epilogue::VectorCoords coords = {static_cast<int>(first / pitch),
                                            static_cast<int>(first % pitch), 0};
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     if (coords.outer >= output.outer || coords.inner >= output.inner) return;
 
     constexpr int kBatch = 8;

@@ -13,8 +13,8 @@ struct GemmUpload {
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::let_next_kernel_start();
-    isa::wait_for_earlier_kernels();
+    isa::pdl_launch_dependents();
+    isa::pdl_wait();
     WF_NO_UNROLL
     for (int i = isa::thread_x(); i < p.count; i += kMaxThreads) isa::store(p.to + i, p.words[i]);
   }

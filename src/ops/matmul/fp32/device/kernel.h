@@ -38,8 +38,8 @@ struct GemmLargestScales {
   static constexpr int kMinResident = 4;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     const ScaleBounds bounds = bounds_of(p, isa::workgroup_y());
     const int64_t length = ceil_div(static_cast<uint32_t>(bounds.count), p.splits);
     const int64_t first = isa::workgroup_x() * length;
@@ -63,8 +63,8 @@ class Gemm4Fp32 {
     const Matmul& matmul = p.matmul;
     const int base = isa::shared_base();
     const int batch = isa::workgroup_y();
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     if (matmul.type == FloatType::kFp16 && fits_fp16(p, batch, base)) return;
     if (has_bad_offsets(matmul)) return fill_with_nan(matmul, isa::thread_x(), kMaxThreads);
     const bool tail = batch == matmul.batches;

@@ -40,8 +40,8 @@ class Gemm4Mma {
       prefetch_scales(p.weight, tile, isa::thread_index(), isa::thread_count());
     }
     table.fill<T>(p.codebook, coords.warp(warps), warps.count());
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     if (tile.rows <= 0) return;
 
     const auto start_copies = [&](int stage_offset, int position) {

@@ -15,8 +15,8 @@ struct Gemm4SplitKReduce {
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::let_next_kernel_start();
-    isa::wait_for_earlier_kernels();
+    isa::pdl_launch_dependents();
+    isa::pdl_wait();
     const int column = isa::workgroup_x() * kMaxThreads + isa::thread_index();
     const int token = isa::workgroup_y();
     if (column >= p.n) return;

@@ -24,8 +24,8 @@ class Gemm4Simt {
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
     const CodeTable table = make_table(p.codebook, base);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
     const Dequant dequant(table, p.weight, base);
     isa::barrier();
 

@@ -16,7 +16,7 @@ struct Gemm4ShiftTokens {
   WF_DEVICE static void run(const Params& p) {
     const int row_vectors = p.shifted.pitch / 8;
     const int vectors = p.tokens * row_vectors;
-    isa::let_next_kernel_start();  // that one takes whole units, so PDL cannot crowd them
+    isa::pdl_launch_dependents();  // that one takes whole units, so PDL cannot crowd them
     stride_over(vectors, [&](int64_t index) {
       const int token = static_cast<int>(index) / row_vectors;
       const int first = 8 * (static_cast<int>(index) - token * row_vectors);
@@ -44,8 +44,8 @@ struct Gemm4UnalignedReduce {
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& p) {
-    isa::let_next_kernel_start();
-    isa::wait_for_earlier_kernels();
+    isa::pdl_launch_dependents();
+    isa::pdl_wait();
     const int column = isa::workgroup_x() * kMaxThreads + isa::thread_index();
     const int first_token = isa::workgroup_y() * UnalignedPartials::kTokens;
     if (column >= p.n) return;

@@ -22,7 +22,7 @@ struct Gemm4Untransposed {
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
     const CodeTable table(p.codebook, base);
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     const Dequant dequant(table, p.weight, base);
     const int lane = isa::thread_x() % kWarpSize;
     const int warp = isa::thread_x() / kWarpSize;

@@ -30,7 +30,7 @@ class Gemm4Wgmma {
     const int barriers = isa::shared_base();
     Gemm4Tile tile = find_tile(p, Tokens, kWgmmaGroupK, Unaligned ? p.classes : 1);
     if (Unaligned && Tokens <= kMaxExpertTokens && p.experts.ends != nullptr) {
-      isa::wait_for_earlier_kernels();
+      isa::pdl_wait();
       move_to_expert<Tokens>(tile, p, barriers + WgmmaSharedMap::kScratch);
     }
     if (Unaligned && tile.rows <= 0) return;
@@ -103,8 +103,8 @@ class Gemm4Wgmma {
     }
     isa::warp_barrier();
     prefetch_scales<Unaligned>(p.weight, tile, thread, 4 * kWarpSize);
-    isa::wait_for_earlier_kernels();
-    isa::let_next_kernel_start();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
 
     GroupScales::Stored stored[8];
     const auto load = [&](int k) {
@@ -151,7 +151,7 @@ class Gemm4Wgmma {
                                 const WarpCoords& coords, int base) {
     const PairTable table(base, coords.lane);
     table.fill<T>(p.codebook, coords.warp(p.schedule.warps), kWgmmaConsumerWarps);
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     isa::barrier();
 
     Accumulators acc = {};

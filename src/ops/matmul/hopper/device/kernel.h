@@ -56,7 +56,7 @@ class TileScheduler {
     } else {
       const int group = isa::thread_x() % kWarpSize * kWarpSize;
       if (p.list == nullptr && group < p.matmul.batches) isa::prefetch_line(p.matmul.ends + group);
-      isa::wait_for_earlier_kernels();
+      isa::pdl_wait();
       if (has_bad_offsets(p.matmul)) {
         fill_with_nan(isa::opaque_reference(p.matmul), isa::fresh_lane(), kWarpSize);
       } else {
@@ -154,7 +154,7 @@ class HopperGemm {
     } else {
       isa::barrier();
     }
-    if (p.shape.pdl_k_blocks == 0) isa::let_next_kernel_start();
+    if (p.shape.pdl_k_blocks == 0) isa::pdl_launch_dependents();
 
     // 3. Specialise the warps. The producer warpgroup gives its registers to the consumers.
     if (warp < kConsumers) {
@@ -201,7 +201,7 @@ class HopperGemm {
     Pipeline mma_b = b_pipeline(p.shape, base);
     WarpEpilogue<MaxWidth, kEagerChunks> epilogue(base + p.shape.staging(), warp);
     Accumulators acc = {};
-    isa::wait_for_earlier_kernels();
+    isa::pdl_wait();
     WF_NO_UNROLL
     for (Pipeline queue = work_queue(base);; queue.advance()) {
       // 4. Take the next work tile.

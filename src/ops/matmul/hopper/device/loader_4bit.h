@@ -11,7 +11,7 @@ inline constexpr int kFourBitProducers = 2;
 
 // All the producers call this together.
 WF_DEVICE GroupScales make_scale_decoder(const HopperParams& p, int base, int thread) {
-  isa::wait_for_earlier_kernels();
+  isa::pdl_wait();
   const GroupScales decode(p.weight, base + p.shape.tables() + PairTables::kScaleTable, thread);
   isa::team_barrier(1, kFourBitProducers * kWarpSize);
   return decode;

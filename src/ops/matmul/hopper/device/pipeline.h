@@ -125,7 +125,7 @@ WF_DEVICE Pipeline work_queue(int base) {
 // A producer warp's loop.
 template <class LoadTile>
 WF_DEVICE void for_each_work_tile(int base, GemmTile tile, const LoadTile& load_tile) {
-  isa::wait_for_earlier_kernels();
+  isa::pdl_wait();
   WF_NO_UNROLL
   for (Pipeline queue = work_queue(base);; queue.advance(), tile.columns = 0) {
     if (tile.columns == 0) {
@@ -149,11 +149,11 @@ template <bool MnMajor>
 class SmemDesc {
  public:
   WF_DEVICE SmemDesc(bool in_cells, int box_rows, int first_row) {
-    const int vector_stride = box_rows * preshuffle::kPieceBytes;
+    const int vector_stride = box_rows * preshuffle::kVectorBytes;
     if (!MnMajor && in_cells) {
-      first_ = isa::block_descriptor(first_row * preshuffle::kPieceBytes, vector_stride);
+      first_ = isa::block_descriptor(first_row * preshuffle::kVectorBytes, vector_stride);
       k_step_stride_ = 2 * vector_stride / 16;
-      row_stride_ = preshuffle::kPieceBytes / 16;
+      row_stride_ = preshuffle::kVectorBytes / 16;
     } else {
       first_ = isa::box_descriptor(first_row * kBoxRowBytes);
     }
@@ -202,7 +202,7 @@ class TmaProducer {
 
  private:
   static constexpr bool kIsA = Operand == MmaOperand::kA;
-  static constexpr int kBlockVectors = kBoxRowBytes / preshuffle::kPieceBytes;
+  static constexpr int kBlockVectors = kBoxRowBytes / preshuffle::kVectorBytes;
 
   WF_DEVICE static bool is_multicast(const HopperParams& p) { return !kIsA && p.shape.cluster > 1; }
   WF_DEVICE static const TensorMap& map_in(const OperandMaps& maps) {
@@ -292,7 +292,7 @@ class TmaProducer {
       if (MnMajor)
         coords = {origin, ragged ? min(tile.k_end - k - HopperTile::kBlockK, 0) : k,
                   ragged ? k : batch};
-      if (kIsA && !MnMajor && k == last_k && p.shape.pdl_k_blocks > 0) isa::let_next_kernel_start();
+      if (kIsA && !MnMajor && k == last_k && p.shape.pdl_k_blocks > 0) isa::pdl_launch_dependents();
       int address = pipeline.stage() + first_row * kBoxRowBytes;
       pipeline.wait_until_empty();
       WF_UNROLL

@@ -22,8 +22,8 @@ class Gemm {
       constexpr int kTables = S.tables();
       const Params& p = isa::reread(params);
       const int shared = isa::shared_base();
-      isa::wait_for_earlier_kernels();
-      isa::let_next_kernel_start();
+      isa::pdl_wait();
+      isa::pdl_launch_dependents();
       const typename Loop::Tables tables(p, shared + kTables);
       GroupScheduler<> groups;
       WF_NO_UNROLL

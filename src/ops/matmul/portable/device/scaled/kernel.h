@@ -19,8 +19,8 @@ struct Gemm {
       constexpr int kSavedTile = S.saved_tile();
       const Params& p = isa::reread(params);
       const int shared = isa::shared_base();
-      isa::wait_for_earlier_kernels();
-      isa::let_next_kernel_start();
+      isa::pdl_wait();
+      isa::pdl_launch_dependents();
       GroupScheduler<> groups;
       WF_NO_UNROLL
       for (unsigned work_tile = portable::first_work_tile(p, kMaxThreads);;

@@ -61,7 +61,7 @@ class VectorLoader {
   }
 
  private:
-  static constexpr int kVectorBytes = preshuffle::kPieceBytes;
+  static constexpr int kVectorBytes = preshuffle::kVectorBytes;
 
   [[nodiscard]] WF_DEVICE const uint8_t* address(int row, int which) const {
     return rows_[row] + which * Spacing * stride_;
