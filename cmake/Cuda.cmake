@@ -2,7 +2,9 @@
 
 find_program(WAVEFIT_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH
              PATHS /usr/local/cuda PATH_SUFFIXES bin)
-set(WAVEFIT_CUDA_ARCHS "80;90" CACHE STRING "The NVIDIA architectures to build for, such as 80;90")
+set(WAVEFIT_CUDA_ARCHS "" CACHE STRING "Such as 80;90. Empty means this machine's cards, or else all")
+wavefit_find_nvidia_cards(WAVEFIT_CUDA_CARDS)
+wavefit_choose_targets(WAVEFIT_CUDA_ARCHS "${WAVEFIT_CUDA_CARDS}" "80;90")
 
 set(WAVEFIT_OLDEST_NVCC 12.8)
 set(WAVEFIT_NVCC_FLAGS -std=c++20 "-I${PROJECT_SOURCE_DIR}/src" -ccbin "${CMAKE_CXX_COMPILER}")
@@ -54,6 +56,7 @@ function(wavefit_add_cuda target)
   if(NOT WAVEFIT_CUDA_ARCHS MATCHES "^((8[0-9]|90|1[0-9][0-9])(;|$))+$")
     message(FATAL_ERROR "wavefit: WAVEFIT_CUDA_ARCHS is '${WAVEFIT_CUDA_ARCHS}', but must be like 80;90")
   endif()
+  message(STATUS "wavefit: NVIDIA architectures: ${WAVEFIT_CUDA_ARCHS}")
   set(flags ${WAVEFIT_NVCC_FLAGS} -O3 --fmad=false -Xfatbin=-compress-all)
   # Release 12.8 keeps two registers of one kernel on the stack, outside its main loop.
   if(WAVEFIT_NVCC_RELEASE VERSION_GREATER_EQUAL 13)

@@ -4,7 +4,9 @@ find_program(WAVEFIT_CLANG NAMES clang++-22 clang++-23 amdclang++ clang++ HINTS 
              PATHS /opt/rocm PATH_SUFFIXES bin llvm/bin)
 
 set(WAVEFIT_ALL_HIP_TARGETS gfx942 gfx950 gfx1100 gfx1201 gfx11-generic gfx12-generic)
-set(WAVEFIT_HIP_TARGETS "${WAVEFIT_ALL_HIP_TARGETS}" CACHE STRING "The AMD targets to build for")
+set(WAVEFIT_HIP_TARGETS "" CACHE STRING "Such as gfx942;gfx950. Empty means this machine's cards, or else all")
+wavefit_find_amd_cards(WAVEFIT_HIP_CARDS ${WAVEFIT_ALL_HIP_TARGETS})
+wavefit_choose_targets(WAVEFIT_HIP_TARGETS "${WAVEFIT_HIP_CARDS}" "${WAVEFIT_ALL_HIP_TARGETS}")
 set(WAVEFIT_HIP_FLAGS -x hip -std=c++20 -O3 -ffp-contract=off -nogpuinc -nogpulib
     --offload-device-only --no-gpu-bundle-output -Wall -Wextra -Wno-cuda-compat "-I${PROJECT_SOURCE_DIR}/src")
 
@@ -47,6 +49,7 @@ function(wavefit_add_hip library)
     message(FATAL_ERROR "wavefit: WAVEFIT_HIP_TARGETS is '${WAVEFIT_HIP_TARGETS}', "
                         "but must be some of ${WAVEFIT_ALL_HIP_TARGETS}")
   endif()
+  message(STATUS "wavefit: AMD targets: ${WAVEFIT_HIP_TARGETS}")
   set(folder "${PROJECT_BINARY_DIR}/hip")
   set(listing "")
   foreach(module IN LISTS WAVEFIT_MODULES)

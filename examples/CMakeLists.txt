@@ -8,8 +8,9 @@ find_package(CUDAToolkit QUIET)  # only to allocate and copy device memory
 
 add_executable(multiply_c multiply.c)
 add_executable(operations_cpp operations.cpp)
+target_link_libraries(multiply_c PRIVATE wavefit::wavefit m)
+target_link_libraries(operations_cpp PRIVATE wavefit::cpp)
 foreach(program multiply_c operations_cpp)
-  target_link_libraries(${program} PRIVATE wavefit::wavefit m)
   target_compile_options(${program} PRIVATE -Wall -Wextra -Wpedantic)
   if(CUDAToolkit_FOUND)
     target_link_libraries(${program} PRIVATE CUDA::cudart_static)
