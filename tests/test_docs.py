@@ -15,7 +15,7 @@ from wavefit.cli import main
 
 PAGES = {
     str(path.relative_to(ROOT)): path.read_text()
-    for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 }
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -53,7 +53,9 @@ def assert_arguments_are_accepted(start, monkeypatch):
 
 def test_every_block_is_of_a_kind_that_is_tested():
     kinds = {kind for text in PAGES.values() for kind, _ in FENCE.findall(text)}
-    assert kinds == {"python", "sh", "cmake", "csv"}
+    assert kinds == {"python", "sh", "cmake", "csv", "text"}
+    # Nothing runs a text block, so only the architecture's diagram may be one.
+    assert [page for page in PAGES if blocks("text", [page])] == ["docs/dev/architecture.md"]
 
 
 @pytest.mark.subprocess

@@ -109,7 +109,7 @@ typedef struct wavefit_buffer {
   size_t bytes;
 } wavefit_buffer;
 
-/* ---- 4-bit weights, in bitsandbytes' stored format (docs/four-bit.md) ---- */
+/* ---- 4-bit weights, in bitsandbytes' stored format (docs/formats.md) ---- */
 
 typedef enum wavefit_code_4bit { WAVEFIT_NF4 = 1, WAVEFIT_FP4 = 2 } wavefit_code_4bit;
 
@@ -136,7 +136,7 @@ WAVEFIT_API wavefit_status wavefit_weight_4bit_bytes(const wavefit_weight_4bit* 
 WAVEFIT_API wavefit_status wavefit_weight_4bit_bind(wavefit_weight_4bit* weight,
                                                     wavefit_buffer memory);
 
-/* ---- The weights of scaled GEMMs (docs/scaled.md) ---- */
+/* ---- The weights of scaled GEMMs (docs/formats.md) ---- */
 
 typedef enum wavefit_weight_layout {
   WAVEFIT_PLAIN = 0,         /* a tensor with any strides */
@@ -199,7 +199,7 @@ typedef struct wavefit_gemm_4bit_options {
   wavefit_buffer workspace;
   int32_t untransposed;    /* nonzero for a x W, with a weight of [K, N] */
   int32_t batch_invariant; /* nonzero to make a row's bits independent of M */
-  int32_t extra_workgroup; /* 1 or -1 forces the rule for resonant grids on or off (docs/amd.md) */
+  int32_t extra_workgroup; /* 1 or -1 forces the resonant-grid rule on or off (docs/hardware.md) */
   int32_t reserved;
 } wavefit_gemm_4bit_options;
 
@@ -265,7 +265,7 @@ WAVEFIT_API wavefit_status wavefit_grouped_gemm_workspace(
     const wavefit_grouped_gemm_options* options, size_t* bytes);
 
 /* A GEMM for each of G groups. `offs` is a contiguous WAVEFIT_INT32 [G] on the operands' device,
- * and holds where each group ends along the ragged axis (docs/gemm.md).
+ * and holds where each group ends along the ragged axis (docs/matmul.md).
  *
  *   a          b          out        ragged axis
  *   [M, K]     [G, K, N]  [M, N]     M
@@ -528,7 +528,7 @@ WAVEFIT_API wavefit_status wavefit_trial_candidates(const wavefit_trial* trial,
                                                     const wavefit_tuning_table** table);
 WAVEFIT_API void wavefit_trial_destroy(wavefit_trial* trial);
 
-/* ---- The wave simulator (docs/simulator.md) ---- */
+/* ---- The wave simulator (docs/dev/simulator.md) ---- */
 
 typedef struct wavefit_simulation wavefit_simulation;
 
