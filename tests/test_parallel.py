@@ -10,7 +10,8 @@ from scaled import SCALINGS, elements, scales_for
 
 import wavefit as wf
 from support import assert_same_bits, decode, random_weight, run
-from wavefit.torch._shards import Part, even_sizes, part_of_4bit, part_of_8bit
+from wavefit.torch.nn.shards import Part, part_of_4bit, part_of_8bit
+from wavefit.torch.parallel.sharded import even_sizes
 
 
 @pytest.fixture(scope="module")

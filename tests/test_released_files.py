@@ -52,6 +52,24 @@ def test_a_pickled_transformers_model(scheme, tmp_path):
     assert_same_model(wf.torch.from_pretrained(tmp_path), f"model_{scheme}")
 
 
+@pytest.mark.subprocess
+@pytest.mark.parametrize("name", ["layers_nf4", "model_fp8"])
+def test_a_pickle_opens_with_nothing_imported_beforehand(name):
+    code = f"""
+import sys, torch
+model = torch.load({str(DATA / f"{name}.pt")!r}, weights_only=False)
+assert any(getattr(m, "quantized", None) for m in model.modules())
+assert ("transformers" in sys.modules) == {name.startswith("model")}
+"""
+    run_python(code)
+
+
+@pytest.mark.subprocess
+def test_an_integration_may_be_imported_first():
+    """As it is by the pickle of a quantised model's config."""
+    run_python("import wavefit.integrations.transformers.quantizer")
+
+
 @pytest.mark.parametrize("name", ["bitsandbytes", "block_fp8", "row_fp8", "int8_experts"])
 def test_a_checkpoint(name):
     assert_same_model(wf.torch.from_pretrained(DATA / name), name)

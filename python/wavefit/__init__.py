@@ -8,6 +8,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from wavefit import _tracing
 from wavefit._devices import Backend, Device, backends, fp8_dtype, init
 from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from wavefit import torch as torch
 
 __version__ = version()
+_tracing.tracer.load = lambda: importlib.import_module("wavefit.torch")
 
 __all__ = [
     "Backend",

@@ -6,9 +6,10 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from wavefit import _abi
+from wavefit._arrays import Array, dtype_name
 from wavefit._checkpoints import entry, read_json, require_fields
 from wavefit._format4bit import CODEBOOKS, NESTED_BLOCKS, Format4bit, check_block_size, check_code
-from wavefit._frameworks import Array, dtype_name, framework_of
+from wavefit._frameworks import framework_of
 
 _FLOAT32_MAX = 3.4028234663852886e38
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from wavefit._frameworks import Array, Framework, dtype_name
+from wavefit._arrays import Array, Framework, dtype_name
 
 MAX_STATE_BYTES = 4096
 

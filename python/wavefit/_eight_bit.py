@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from wavefit import _abi
-from wavefit._frameworks import Array, dtype_name, float_dtype_name, framework_of
+from wavefit._arrays import Array, dtype_name, float_dtype_name
+from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
 from wavefit._limits import check_elements
 from wavefit._operands import run_with_workspace

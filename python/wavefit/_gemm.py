@@ -7,7 +7,8 @@ from itertools import zip_longest
 from typing import Any
 
 from wavefit import _abi
-from wavefit._frameworks import Array, framework_of
+from wavefit._arrays import Array
+from wavefit._frameworks import framework_of
 from wavefit._library import lib
 from wavefit._limits import SURELY_FITTING, check_results
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace

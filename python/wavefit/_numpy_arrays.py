@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from wavefit import _abi, _simulation
-from wavefit._frameworks import Array, Framework, Placement, dtype_code
+from wavefit._arrays import Array, Framework, Placement, dtype_code
 
 
 def _dtype(name: str) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from wavefit import _abi
-from wavefit._frameworks import Array, Framework, Placement, dtype_name, float_dtype_name
+from wavefit._arrays import Array, Framework, Placement, dtype_name, float_dtype_name
 from wavefit._library import check
 from wavefit._limits import SURELY_FITTING, check_results
 

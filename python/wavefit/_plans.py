@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from wavefit import _abi
+from wavefit._arrays import dtype_code, dtype_name, float_dtype_name
 from wavefit._devices import fp8_dtype, prepare
 from wavefit._eight_bit import checked_scaling
 from wavefit._format4bit import check_block_size
-from wavefit._frameworks import dtype_code, dtype_name, float_dtype_name
 from wavefit._library import c_text, check, lib
 from wavefit._transpose import c_perm, checked_bits, checked_perm
 

@@ -6,14 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from wavefit import _abi
+from wavefit._arrays import Array, dtype_name
 from wavefit._checkpoints import entry, read_json, require_fields
-from wavefit._frameworks import (
-    Array,
-    StoredWeight,
-    dtype_like,
-    dtype_name,
-    framework_of,
-)
+from wavefit._frameworks import StoredWeight, dtype_like, framework_of
 from wavefit._library import check, lib
 from wavefit._operands import Call
 from wavefit._tracing import traceable

@@ -3,7 +3,8 @@
 from typing import Any
 
 from wavefit import _abi
-from wavefit._frameworks import Array, dtype_name, framework_of
+from wavefit._arrays import Array, dtype_name
+from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace, target_for
 from wavefit._preshuffled import PreshuffledWeight

@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import TypeVar
 
 from wavefit import _abi
-from wavefit._frameworks import Array, framework_of
+from wavefit._arrays import Array
+from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
 
 Calls = Sequence[Callable[[], object]]

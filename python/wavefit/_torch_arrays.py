@@ -7,7 +7,7 @@ import torch
 from torch.autograd import forward_ad
 
 from wavefit import _abi, _simulation
-from wavefit._frameworks import Array, Framework, Placement, dtype_code
+from wavefit._arrays import Array, Framework, Placement, dtype_code
 
 _DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
 _placements: dict[torch.device, Placement] = {}

@@ -10,7 +10,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Tracer:
-    """Stands in until `wavefit.torch` puts its own here, and imports that once it is needed."""
+    """Stands in until `wavefit.torch` puts its own here. `load` is to make that happen."""
+
+    load: Callable[[], object]
 
     def is_tracing(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if "torch" not in sys.modules:
@@ -19,7 +21,7 @@ class Tracer:
         arrays = arrays or importlib.import_module("wavefit._torch_arrays")
         if not arrays.needs_operator((*args, *kwargs.values())):
             return False
-        importlib.import_module("wavefit.torch")
+        self.load()
         return tracer.is_tracing(args, kwargs)
 
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Sequence
 
 from wavefit import _abi
-from wavefit._frameworks import Array, dtype_name, framework_of
+from wavefit._arrays import Array, dtype_name
+from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
 from wavefit._limits import check_elements
 from wavefit._operands import delivered, target_for

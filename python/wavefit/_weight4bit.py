@@ -4,13 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from wavefit import _abi, _checkpoint4bit
+from wavefit._arrays import Array, dtype_name
 from wavefit._format4bit import Format4bit
-from wavefit._frameworks import (
-    Array,
-    StoredWeight,
-    dtype_like,
-    dtype_name,
-)
+from wavefit._frameworks import StoredWeight, dtype_like
 
 
 class Weight4bit(StoredWeight):

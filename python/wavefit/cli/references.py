@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import wavefit
+from wavefit._arrays import Array
 from wavefit._format4bit import CODEBOOKS, NESTED_BLOCKS
-from wavefit._frameworks import Array
 
 Rows = Callable[[slice], Array]
 

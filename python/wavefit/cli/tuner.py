@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from wavefit._frameworks import Array
+from wavefit._arrays import Array
 from wavefit._timing import Calls, Turn, prepare, samples_in_turns
 from wavefit._tuning import Trial, TuningRow
 from wavefit.cli.workloads import Case, Workload

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import wavefit
-from wavefit._frameworks import Array, Framework, dtype_name
+from wavefit._arrays import Array, Framework, dtype_name
 from wavefit._numpy_arrays import NUMPY
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm

@@ -1,17 +1,17 @@
 """wavefit in PyTorch: `torch.ops.wavefit.*`, functions with gradients, and modules."""
 
-import wrapt
-
-from wavefit.torch import _experts, _hub, _peft, _tracer, functional
-from wavefit.torch._convert import convert
-from wavefit.torch._experts import convert_experts, is_experts
-from wavefit.torch._experts_routing import routed_experts
-from wavefit.torch._hub import from_pretrained, save_pretrained
-from wavefit.torch._linear4bit import Linear4bit
-from wavefit.torch._linear_fp8 import LinearFP8
-from wavefit.torch._parallel_experts import ParallelExperts
-from wavefit.torch._parallel_linear import ColumnParallelLinear, RowParallelLinear
-from wavefit.torch._weight import QuantizedWeight
+from wavefit.integrations.convert import convert
+from wavefit.integrations.peft import patches as _peft
+from wavefit.integrations.transformers import patches as _transformers
+from wavefit.integrations.transformers.pretrained import from_pretrained, save_pretrained
+from wavefit.torch import _pickles, _tracer, functional
+from wavefit.torch.nn.experts import convert_experts, is_experts
+from wavefit.torch.nn.linear4bit import Linear4bit
+from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.routing import routed_experts
+from wavefit.torch.nn.weight import QuantizedWeight
+from wavefit.torch.parallel.experts import ParallelExperts
+from wavefit.torch.parallel.linear import ColumnParallelLinear, RowParallelLinear
 
 __all__ = [
     "ColumnParallelLinear",
@@ -30,6 +30,6 @@ __all__ = [
 ]
 
 _tracer.install()
-_experts.install()
-_hub.install()
-wrapt.register_post_import_hook(_peft.install, "peft")
+_pickles.install()
+_transformers.install()
+_peft.install()

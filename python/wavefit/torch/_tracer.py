@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from wavefit import _tracing
-from wavefit._frameworks import dtype_name
+from wavefit._arrays import dtype_name
 from wavefit._operands import require_distinct_elements
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._torch_arrays import TORCH, needs_operator

@@ -14,14 +14,14 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from wavefit._arrays import dtype_name
 from wavefit._format4bit import Format4bit
-from wavefit._frameworks import dtype_name
 from wavefit._gemm import as_experts, refuse_scales
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._weight4bit import Weight4bit
-from wavefit.torch._ops import dense, four_bit, layouts, scaled
-from wavefit.torch._ops.registry import ops, torch_dtype
-from wavefit.torch._ops.shortcuts import unobserved
+from wavefit.torch.ops import dense, four_bit, layouts, scaled
+from wavefit.torch.ops.registry import ops, torch_dtype
+from wavefit.torch.ops.shortcuts import unobserved
 
 __all__ = [
     "cast_transpose",

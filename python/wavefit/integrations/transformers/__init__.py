@@ -1,0 +1,1 @@
+"""Loading and saving. `pretrained` and `patches` import transformers only when it is needed."""

@@ -1,0 +1,239 @@
+"""Loads a checkpoint through transformers, which sees only placeholders for quantised weights."""
+
+import contextlib
+import copy
+import ctypes
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import transformers
+
+from wavefit._transpose import transpose
+from wavefit.formats import configs
+from wavefit.integrations.transformers import key_mapping as entries
+from wavefit.integrations.transformers.files import HUB_OPTIONS, Source, Tensors
+from wavefit.integrations.transformers.load_plan import Plan, make_plan, quantized_shape
+from wavefit.integrations.transformers.quantizer import Job, WavefitConfig, attach, is_transposed
+from wavefit.torch.nn import experts
+from wavefit.torch.nn.experts import ExpertsWeight
+from wavefit.torch.nn.linear4bit import Linear4bit
+from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.recipe import Recipe
+from wavefit.torch.nn.replace import replace_layer
+from wavefit.torch.nn.selection import kept_wide, select
+from wavefit.torch.nn.storage import FourBit, Stored
+
+_UNSUPPORTED = {
+    "gguf_file": "wavefit does not read the GGUF format",
+    "quantization_config": 'give a scheme instead, such as "nf4"',
+    "state_dict": "convert a model that is already in memory",
+    "ignore_mismatched_sizes": "every shape must agree with the config",
+    **dict.fromkeys(
+        ("tp_plan", "tp_size", "device_mesh", "distributed_config"),
+        "transformers cannot split wavefit's layers",
+    ),
+}
+_IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
+# Those of from_pretrained's arguments that say how to quantise.
+_DEFAULTS = {
+    "skip": None,
+    "quantize_head": False,
+    "block_size": 64,
+    "nested": True,
+    "scaling": None,
+}
+
+
+def load(
+    name: str,
+    model_class: Any,
+    scheme: str | None,
+    choices: dict[str, Any],
+    options: dict[str, Any],
+) -> Any:
+    for option, advice in _UNSUPPORTED.items():
+        if options.pop(option, None):
+            raise ValueError(f"{option} is not supported: {advice}")
+    chosen = [key for key, default in _DEFAULTS.items() if choices[key] != default]
+    if scheme is None and chosen:
+        raise ValueError(f"{chosen[0]} is set, but there is no scheme to quantise with")
+    skip, quantize_head = choices.pop("skip"), choices.pop("quantize_head")
+    choices["scaling"] = choices["scaling"] or ("block" if scheme == "fp8" else "row")
+    recipe = Recipe("nf4" if scheme is None else scheme, **choices)
+    source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
+    declared = configs.read_config(source.read_json("config.json"), name)
+    if scheme is not None and declared.scheme not in (None, scheme):
+        raise ValueError(f"scheme is {scheme!r}, but {name} is already in {declared.scheme}")
+    wants_report = options.pop("output_loading_info", False)
+
+    with contextlib.ExitStack() as stack:
+        tensors = Tensors(source, options.pop("variant", None), stack)
+        configs.check_keys(tensors, name)
+        outline = _outline(source, tensors, model_class, options)
+        job = Job(None if scheme is None else recipe)
+        wanted = (
+            None if scheme is None else select(outline, skip, quantize_head, kept_wide(outline))
+        )
+        plan = make_plan(outline, tensors, job, wanted, options.get("key_mapping"))
+        if declared.has_blocks:
+            entries.check_block_scales(tensors)
+        if recipe.compute_dtype is not None and not job.element_sizes:
+            raise ValueError(f"compute_dtype is set, but no layer of {name} would be quantised")
+        if wanted is not None:
+            wanted.warn_of_dense_weights(stacklevel=3)
+        if declared.scheme is not None and not plan.found_quantized:
+            raise ValueError(
+                f"config.json of {name} says {declared.scheme}, but no weight is quantised"
+            )
+        if job.element_sizes:
+            options["quantization_config"] = WavefitConfig()
+            options["quantization_config"].job = job
+        model, report = type(outline).from_pretrained(
+            None, config=outline.config, state_dict=plan.state, output_loading_info=True, **options
+        )
+        _check_complete(model, report["missing_keys"], name, model_class is not None)
+        for key, expected in outline.named_parameters():  # transformers 5.17 does not check
+            entries.check_shape(model.get_parameter(key).shape, expected.shape, key)
+        compute_dtype = recipe.compute_dtype or declared.compute_dtype
+        # The largest first, while there is most room for their dense forms.
+        for key in sorted(job.element_sizes, key=lambda key: -model.get_parameter(key).numel()):
+            _install(model, key, tensors, plan, job, compute_dtype)
+            _release_freed_memory()
+
+    if job.element_sizes:
+        del model.hf_quantizer  # and with it the job
+    attach(model)
+    if chosen and plan.stored and job.element_sizes.keys() == plan.stored.keys():
+        _check_agrees(model, recipe, skip, name)
+    model.name_or_path = model.config.name_or_path = name
+    return (model, report) if wants_report else model
+
+
+def _check_agrees(model: Any, recipe: Recipe, skip: Any, name: str) -> None:
+    """Options that had nothing to quantise must at least describe the checkpoint."""
+    every, kept = (select(model, each, quantize_head=True).done for each in (None, skip))
+    for path, module in every.items():
+        if difference := recipe.difference_from(module) if path in kept else "quantised":
+            raise ValueError(f"{path} of {name} is already {difference}, whatever the options")
+
+
+def _named_class(config: Any, trust_remote_code: bool) -> Any:
+    """The class that the checkpoint names. Its own code comes first, if that is trusted."""
+    architecture = (config.architectures or [""])[0]
+    own = getattr(config, "auto_map", None) or {} if trust_remote_code else {}
+    for auto, reference in own.items():
+        if str(reference).rpartition(".")[2] == architecture and hasattr(transformers, auto):
+            return getattr(transformers, auto)
+    named = getattr(transformers, architecture, None)
+    is_model = isinstance(named, type) and issubclass(named, transformers.PreTrainedModel)
+    return named if is_model else transformers.AutoModelForCausalLM
+
+
+def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[str, Any]) -> Any:
+    """The model on the meta device. `options` is left as what transformers' loader takes."""
+    chosen = {key: options.pop(key) for key in _IMPLEMENTATIONS if key in options}
+    trust = {"trust_remote_code": options.pop("trust_remote_code", None)}
+    dtype = options.pop("dtype", options.pop("torch_dtype", None))
+    config = copy.deepcopy(options.pop("config", None))
+    if config is None:
+        config, rest = transformers.AutoConfig.from_pretrained(
+            source.name, return_unused_kwargs=True, **trust, **source.options, **options
+        )
+        for key in options.keys() - rest.keys():
+            del options[key]
+    for each in (config, config.get_text_config(decoder=True)):
+        for key in ("quantization_config", *configs.OWN_NOTICE):
+            vars(each).pop(key, None)
+    if dtype in (None, "auto"):
+        dtype = config.dtype or _stored_dtype(tensors)
+    if "generation_config" not in options and source.find("generation_config.json"):
+        fields = source.read_json("generation_config.json")
+        options["generation_config"] = transformers.GenerationConfig.from_dict(fields)
+    options |= chosen | {"dtype": dtype}
+
+    model_class = model_class or _named_class(config, bool(trust["trust_remote_code"]))
+    with torch.device("meta"):
+        if issubclass(model_class, transformers.PreTrainedModel):
+            outline = model_class._from_config(copy.deepcopy(config), dtype=dtype, **chosen)
+        else:
+            # A checkpoint's own code is fetched as its other files are.
+            fetching = (
+                source.options if trust["trust_remote_code"] and "auto_map" in vars(config) else {}
+            )
+            outline = model_class.from_config(
+                copy.deepcopy(config), dtype=dtype, **chosen, **trust, **fetching
+            )
+    # Not the outline's own, in which the defaults for attention and experts now look like choices.
+    outline.config = config if type(outline.config) is type(config) else config.get_text_config()
+    return outline
+
+
+def _stored_dtype(tensors: Tensors) -> torch.dtype:
+    kinds = set(map(tensors.type_name, tensors))
+    return torch.bfloat16 if "BF16" in kinds else torch.float16 if "F16" in kinds else torch.float32
+
+
+def _check_complete(model: Any, missing: Iterable[str], name: str, class_was_given: bool) -> None:
+    """transformers would draw missing weights at random. Only a new task's head may be."""
+    saved_from = model.config.architectures or ()
+    # With no word of what was saved, a language model's head is more likely lost than new.
+    may_be_new = saved_from or model.get_output_embeddings() is None
+    if class_was_given and may_be_new and type(model).__name__ not in saved_from:
+        body = "" if model.base_model is model else f"{model.base_model_prefix}."
+        missing = [key for key in missing if key.startswith(body) and "pooler" not in key]
+    if missing := sorted(missing):
+        more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise ValueError(f"{missing[0]!r} is missing from {name}{more}")
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps freed blocks of under 32 MB, and the small results between them split them up."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
+def _quantized(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> Stored | None:
+    """None for a new head, which is still to train."""
+    like = model.get_parameter(name)
+    if name in plan.stored:
+        shape = quantized_shape(model, name)
+        return entries.read_quantized(tensors, plan.stored[name], shape, like.device)
+    if name not in plan.plain:
+        return job.done.pop(name, None)
+    dense = entries.read_plain(tensors, plan.plain[name], like.shape, like.dtype, like.device)
+    if is_transposed(model.get_submodule(name.rpartition(".")[0])):
+        dense = transpose(dense)  # here, so that the original goes before the result comes
+    assert job.recipe is not None
+    return job.recipe.quantized(dense)
+
+
+def _install(
+    model: Any, name: str, tensors: Tensors, plan: Plan, job: Job, compute_dtype: torch.dtype | None
+) -> None:
+    """Puts a quantised weight in its placeholder's stead."""
+    if (quantized := _quantized(model, name, tensors, plan, job)) is None:
+        return
+    path, _, attribute = name.rpartition(".")
+    module, dense = model.get_submodule(path), model.get_parameter(name)
+    origin = plan.stored.get(name)
+    if dense.ndim == 3:
+        experts.adopt(module, attribute, ExpertsWeight(quantized, dense.dtype, compute_dtype))
+        return
+
+    layer: Linear4bit | LinearFP8
+    if isinstance(quantized, FourBit):
+        layer = Linear4bit.from_quantized(
+            quantized.quantized, module.bias, compute_dtype=compute_dtype
+        )
+    else:
+        assert quantized.scale is not None
+        static = tensors.get(entries.activation_scale_key(origin.keys[0])) if origin else None
+        layer = LinearFP8.from_quantized(
+            quantized.quantized, quantized.scale, module.bias, activation_scale=static
+        )
+        if origin is None and job.recipe is not None:
+            layer.scaling = job.recipe.scaling
+    layer._adopt(layer.stored, dense.dtype)
+    layer.dense_dtype = dense.dtype
+    replace_layer(model, path, layer)

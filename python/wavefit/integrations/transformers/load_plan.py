@@ -1,0 +1,129 @@
+"""Decides how each weight of a checkpoint gets into a model, before any is read in full."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from wavefit.integrations.transformers import key_mapping as entries
+from wavefit.integrations.transformers.files import Tensors
+from wavefit.integrations.transformers.quantizer import Job, is_transposed, placeholder
+from wavefit.torch.nn import experts
+from wavefit.torch.nn.selection import Selection, select
+
+
+@dataclass
+class _Unread:
+    """Answers transformers as an entry of an open safetensors file does."""
+
+    read: Callable[[], Any]
+
+    def __getitem__(self, everything: Any) -> Any:
+        return self.read()
+
+
+@dataclass
+class _Unplaced:
+    shape: torch.Size
+
+    def __getitem__(self, everything: Any) -> "_Unplaced":
+        return self
+
+    def to(self, device: Any, dtype: torch.dtype | None) -> Tensor:
+        return placeholder(self.shape, dtype, device)
+
+
+@dataclass
+class Plan:
+    """`state` is for transformers. We read the others, which are keyed by the model's names."""
+
+    state: dict[str, Any]
+    stored: dict[str, entries.Origin]  # quantised already
+    plain: dict[str, entries.Origin]  # to quantise
+    found_quantized: bool
+
+
+def make_plan(
+    outline: Any, tensors: Tensors, job: Job, wanted: Selection | None, key_mapping: Any
+) -> Plan:
+    """`outline` is the model on meta, and `wanted` what to quantise. This fills in `job`."""
+    expected = outline.state_dict()
+    conversions = get_model_conversion_mapping(outline, key_mapping)
+    origins = entries.find_origins(tensors, outline, conversions)
+    quantized = {}
+    for name, origin in origins.items():
+        entries.check_origin(tensors, origin, name, expected[name])
+        keys = [key for key in origin.keys if entries.is_quantized(tensors, key)]
+        if keys and expected[name].is_floating_point():
+            quantized[name] = keys
+    stored = _kept_as_stored(outline, tensors, origins, quantized)
+    for name, origin in stored.items():
+        size = entries.stored_bytes(tensors, origin.keys)
+        job.element_sizes[name] = size / expected[name].numel()
+
+    plain = {}
+    if job.recipe is not None and wanted is not None:
+        for name in sorted(_weights_of(outline, wanted) - stored.keys()):
+            if quantized and expected[name].ndim != 3:
+                continue  # whoever quantised the checkpoint chose to leave it
+            job.element_sizes[name] = job.recipe.element_size
+            if name in origins and origins[name].is_simple and name not in quantized:
+                plain[name] = origins[name]
+            else:
+                job.to_quantize.add(name)
+
+    state: dict[str, Any] = {key: _Unread(partial(tensors.__getitem__, key)) for key in tensors}
+    for key in (key for keys in quantized.values() for key in keys):
+        # For those that stay dense, such as a router that was once a linear layer.
+        state[key] = _Unread(partial(entries.read_dequantized, tensors, key))
+        for companion in entries.companions_of(tensors, key):
+            del state[companion]
+    for name, origin in (stored | plain).items():
+        for key in origin.keys:
+            del state[key]
+        state[name] = _Unplaced(expected[name].shape)
+    return Plan(state, stored, plain, bool(quantized))
+
+
+def _kept_as_stored(
+    outline: Any,
+    tensors: Tensors,
+    origins: dict[str, entries.Origin],
+    quantized: dict[str, list[str]],
+) -> dict[str, entries.Origin]:
+    everything = select(outline, None, quantize_head=True)
+    replaceable = _weights_of(outline, everything) & quantized.keys()
+    kept = {
+        name
+        for name in replaceable
+        if quantized[name] == origins[name].keys
+        and entries.can_join(origins[name], tensors, quantized_shape(outline, name))
+    }
+    for path, module in everything.experts.items():
+        both = {f"{path}.{name}" for name in experts.weight_names(module)}
+        if not both <= kept:
+            kept -= both
+    if lost := replaceable - kept:
+        warnings.warn(
+            f"{len(lost)} quantised weights, such as {min(lost)}, are laid out in a way that "
+            "wavefit cannot keep, so they are loaded in full precision",
+            stacklevel=5,
+        )
+    return {name: origins[name] for name in quantized if name in kept}
+
+
+def _weights_of(model: Any, selection: Selection) -> set[str]:
+    """Less any that transformers ties."""
+    tied = model.all_tied_weights_keys
+    return set(selection.weights()) - set(tied) - set(tied.values())
+
+
+def quantized_shape(model: nn.Module, name: str) -> tuple[int, ...]:
+    dense = model.get_parameter_or_buffer(name)  # type: ignore[operator]
+    module = model.get_submodule(name.rpartition(".")[0])
+    return tuple((dense.mT if dense.ndim > 1 and is_transposed(module) else dense).shape)

@@ -1,0 +1,215 @@
+"""What transformers asks of a quantisation method, while loading and afterwards."""
+
+import copy
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from wavefit.formats.configs import OWN_METHOD, OWN_NOTICE
+from wavefit.integrations.transformers import save
+from wavefit.integrations.transformers.atomic_save import drafted
+from wavefit.torch.nn.experts import dense_weights, dequantize_experts, is_experts
+from wavefit.torch.nn.recipe import Recipe
+from wavefit.torch.nn.replace import dense_layer, replace_layer
+from wavefit.torch.nn.selection import is_conv1d
+from wavefit.torch.nn.storage import FourBit, Stored
+
+
+@dataclass
+class Job:
+    """One load. All are keyed by the names of the model's dense weights.
+
+    `to_quantize` are those that transformers must first rearrange. It leaves them in `done`.
+    """
+
+    recipe: Recipe | None
+    to_quantize: set[str] = field(default_factory=set)
+    element_sizes: dict[str, float] = field(default_factory=dict)
+    done: dict[str, Stored] = field(default_factory=dict)
+
+
+def placeholder(shape: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
+    """Stands for a weight until loading ends. It has the right device, and takes no memory."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def is_transposed(module: Any) -> bool:
+    """Whether its dense weights are [..., K, N]."""
+    return is_conv1d(module) or getattr(module, "is_transposed", False)
+
+
+@register_quantization_config(OWN_METHOD)
+class WavefitConfig(QuantizationConfigMixin):  # type: ignore[misc]
+    """`fields` are what config.json gets, and may be those of another tool's format."""
+
+    def __init__(self, **fields: Any) -> None:
+        self.quant_method, self.fields = OWN_METHOD, fields
+        self.job: Job | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.fields)
+
+
+class _Quantize(ConversionOps):  # type: ignore[misc]
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def __deepcopy__(self, memo: Any) -> "_Quantize":
+        return self
+
+    def convert(self, tensors: dict[str, Any], model: Any, **_: Any) -> dict[str, Any]:
+        assert self.job.recipe is not None
+        for name in self.job.to_quantize.intersection(tensors):
+            dense = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
+            module = model.get_submodule(name.rpartition(".")[0])
+            self.job.done[name] = self.job.recipe.quantized(
+                dense.mT if is_transposed(module) else dense
+            )
+            tensors[name] = placeholder(dense.shape, dense.dtype, dense.device)
+        return tensors
+
+
+@register_quantizer(OWN_METHOD)
+class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
+    is_trainable = True
+    is_compileable = True
+
+    def __init__(self, quantization_config: WavefitConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **options)
+        # It leaves the config, which transformers copies and the model keeps.
+        self.job: Job = quantization_config.job or Job(None)
+        quantization_config.job = None
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **options: Any) -> None:
+        if self.pre_quantized:
+            raise ValueError("this checkpoint is in wavefit's format: use wf.torch.from_pretrained")
+        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
+        if "disk" in places or ("cpu" in places and len(places) > 1):
+            raise ValueError(
+                f"device_map puts the model on {sorted(places)}, but quantised layers cannot be "
+                "offloaded: it must fit on the GPUs, or be on the CPU alone"
+            )
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self.job.to_quantize
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        return self.job.element_sizes.get(param_name, param.element_size())
+
+    def get_quantize_ops(self) -> _Quantize:
+        return _Quantize(self.job)
+
+    def is_serializable(self, *_: Any, **options: Any) -> bool:
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter will be saved
+            return None, {}
+        return save.state_dict(model, self.quantization_config.fields), {}
+
+    def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
+        """For `model.dequantize()`."""
+        modules = dict(model.named_modules())
+        linear = [n for n in save.quantized_layers(model) if isinstance(modules[n], nn.Linear)]
+        if wrapped := [name for name in linear if name.endswith(".base_layer")]:
+            raise ValueError(f"{wrapped[0]} is under an adapter; merge or unload that first")
+        for name in linear:
+            replace_layer(model, name, dense_layer(modules.pop(name), dtype, requires_grad=True))
+        restore_conv1d(model)
+        configs = {
+            type(m.config): m.config for m in modules.values() if isinstance(m, PreTrainedModel)
+        }
+        for module in modules.values():
+            if is_experts(module) and not dense_weights(module):
+                dequantize_experts(module, dtype)
+                module.config = configs.get(type(module.config), module.config)
+        return model
+
+    def remove_quantization_config(self, model: Any) -> None:
+        conversions = getattr(model, "_weight_conversions", None)
+        super().remove_quantization_config(model)
+        model._weight_conversions = (
+            conversions  # or a save would not give the keys that were loaded
+        )
+        model.is_loaded_in_4bit = False
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                vars(module.config).pop("_is_quantized", None)
+
+
+def restore_conv1d(model: Any) -> None:
+    """Turns dense layers back into Conv1D, of [in, out], where the architecture has that."""
+    if not save.may_have_conv1d(model):
+        return
+    with torch.device("meta"):
+        outline = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+    for name, layer in list(model.named_modules()):
+        if type(layer) is nn.Linear and is_conv1d(conv := outline.get(name, layer)):
+            conv.weight = nn.Parameter(
+                layer.weight.detach().t().contiguous(), layer.weight.requires_grad
+            )
+            conv.bias = layer.bias
+            replace_layer(model, name, conv)
+
+
+def attach(model: Any) -> None:
+    """Describes the model's quantised layers to transformers and PEFT, unless another tool has."""
+    model._from_wavefit = True
+    layers = save.quantized_layers(model)
+    quantizer = getattr(model, "hf_quantizer", None)
+    if not isinstance(quantizer, WavefitQuantizer | None):
+        return
+    if not layers:
+        if quantizer is not None:
+            quantizer.remove_quantization_config(model)
+        return
+    config = WavefitConfig(**save.describe(model, layers))
+    model.hf_quantizer = quantizer or WavefitQuantizer(config, pre_quantized=False)
+    model.hf_quantizer.quantization_config = config
+    model.config.quantization_config = config
+    # Trainer then refuses the model until it has an adapter.
+    model.is_quantized, model.quantization_method = True, OWN_METHOD
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            # Or flash attention takes the type for fp32 queries from a weight that PEFT widened.
+            module.config._is_quantized = True
+    # PEFT then turns on activation checkpointing, and Trainer keeps off DataParallel.
+    model.is_loaded_in_4bit = any(isinstance(m.stored, FourBit) for m in layers.values())
+
+
+def save_whole(
+    write: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **options: Any
+) -> None:
+    """Runs transformers' `save_pretrained`, as `write`, so that a failure leaves the folder as it was."""
+    attach(model)  # its layers may have changed since
+    if Path(save_directory).is_file():
+        raise NotADirectoryError(f"{save_directory} is a file, but must be a folder")
+    with drafted(Path(save_directory)) as draft:
+        upload = model._upload_modified_files
+
+        def upload_marked(*args: Any, **options: Any) -> Any:
+            _mark_own_format(draft)
+            return upload(*args, **options)
+
+        model._upload_modified_files = upload_marked  # for push_to_hub=True
+        try:
+            write(draft, *args, **options)
+        finally:
+            del model._upload_modified_files
+        _mark_own_format(draft)
+
+
+def _mark_own_format(folder: Path) -> None:
+    file = folder / "config.json"
+    config = json.loads(file.read_bytes()) if file.exists() else {}
+    if config.get("quantization_config", {}).get("quant_method") == OWN_METHOD:
+        file.write_text(json.dumps(config | OWN_NOTICE, indent=2, sort_keys=True) + "\n")

@@ -1,0 +1,190 @@
+"""Chooses the format in which a model is saved, and lays its tensors out in that format."""
+
+import contextlib
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import core_model_loading as loading
+from transformers.conversion_mapping import get_model_conversion_mapping
+
+from wavefit._arrays import dtype_name
+from wavefit._eight_bit import scales_shape
+from wavefit.formats import configs as formats
+from wavefit.integrations.transformers.key_mapping import companions_of, stacks_experts
+from wavefit.torch.nn.experts import QUANTIZED_NAMES, dense_weights, is_experts, weight_names
+from wavefit.torch.nn.selection import is_conv1d
+from wavefit.torch.nn.storage import SCALE_SUFFIX, EightBit, FourBit
+from wavefit.torch.nn.weight_module import WeightModule
+
+
+def quantized_layers(model: nn.Module) -> dict[str, Any]:
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, WeightModule) and module.stored is not None
+    }
+
+
+def may_have_conv1d(model: nn.Module) -> bool:
+    """Whether its architecture has GPT-2's kind of layer, quantised or not."""
+    sources = {type(module).__module__ for module in model.modules()}
+    return any("Conv1D" in vars(sys.modules[source]) for source in sources)
+
+
+def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
+    """The `quantization_config` of the most widely read format that can hold the model."""
+    first = next(iter(layers.values()))
+    q = first.quantized
+    compute_dtype = dtype_name(getattr(first, "compute_dtype", None) or first.dense_dtype)
+    dense = [
+        name
+        for name, module in model.named_modules()
+        if (isinstance(module, nn.Linear) or is_conv1d(module)) and name not in layers
+    ]
+    if all(isinstance(m, nn.Linear) and isinstance(m.stored, FourBit) for m in layers.values()):
+        storage = dtype_name(q.packed.dtype)
+        return formats.bitsandbytes_config(q.code, q.nested, compute_dtype, storage, dense)
+    if _fits_fp8_format(model, layers):
+        experts = [name for name, m in model.named_modules() if is_experts(m) and dense_weights(m)]
+        return formats.fp8_config(dense + experts)
+    return formats.own_config(first.stored.scheme, compute_dtype)
+
+
+def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
+    layers = quantized_layers(model)
+    to_cpu = partial(_weight_to_cpu, {})
+    with contextlib.ExitStack() as hooks:
+        for layer in layers.values():
+            if isinstance(layer.stored, EightBit):
+                hooks.enter_context(layer.register_state_dict_post_hook(to_cpu))
+        tensors: dict[str, Tensor] = model.state_dict()
+    keys = [f"{name}.weight" for name in layers]
+    # On saving, transformers undoes what it did to the dense weights that it loaded.
+    conversions = _sparing_bytes(_conversions_to_undo(model), keys)
+    if description.get("quant_method") == "fp8":
+        for key, name, converter in _experts_weights(model):
+            keys.remove(key)
+            for suffix in ("", SCALE_SUFFIX):
+                pieces = _split(name, tensors.pop(key + suffix), converter)
+                tensors |= {piece + suffix: tensor for piece, tensor in pieces.items()}
+            keys += pieces
+    model._weight_conversions = _keeping_together(conversions, keys, tensors)
+    return tensors
+
+
+def _weight_to_cpu(
+    copies: dict[Any, Tensor], layer: Any, tensors: dict[str, Tensor], prefix: str, _: Any
+) -> None:
+    """An 8-bit weight is saved from an unshuffled copy, and a GPU need not hold all of those.
+
+    Tied layers share a copy, so that transformers drops a repeat together with its scales.
+    """
+    for name in ("weight", "weight" + SCALE_SUFFIX):
+        tensors[prefix + name] = copies.setdefault(
+            (layer.stored, name), tensors[prefix + name].cpu()
+        )
+
+
+def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:
+    for layer in layers.values():
+        stored = layer.stored
+        if stored.quantized.dtype is not torch.float8_e4m3fn:
+            return False
+        if stored.scale.shape != scales_shape(stored.shape, "128x128"):
+            return False
+        if getattr(layer, "activation_scale", None) is not None:
+            return False
+    # transformers has no FP8 form of Conv1D, nor of experts that are biased or transposed.
+    if may_have_conv1d(model):
+        return False
+    for key, name, converter in _experts_weights(model):
+        experts = model.get_submodule(name.rpartition(".")[0])
+        if experts.has_bias or experts.is_transposed:
+            return False
+        if converter is not None:
+            parts, rows = (
+                len(converter.source_patterns),
+                layers[key.removesuffix(".weight")].quantized.shape[1],
+            )
+            if not stacks_experts(converter) or (parts > 1 and rows % (parts * formats.BLOCK)):
+                return False
+    return True
+
+
+def _converters(conversions: list[Any]) -> list[Any]:
+    return [each for each in conversions if isinstance(each, loading.WeightConverter)]
+
+
+def _made_by(converter: Any, names: list[str]) -> list[str]:
+    try:
+        reverse = converter.reverse_transform()
+    except NotImplementedError:  # then transformers cannot undo it either
+        return []
+    return [name for name in names if reverse.rename_source_key(name)[1] is not None]
+
+
+def _experts_weights(model: Any) -> list[tuple[str, str, Any]]:
+    """Each quantised weight's key, its dense name, and the converter that would make that."""
+    keys = {
+        f"{path}.{name}": f"{path}.{QUANTIZED_NAMES[name]}.weight"
+        for path, module in model.named_modules()
+        if is_experts(module) and not dense_weights(module)
+        for name in weight_names(module)
+    }
+    converters = _converters(get_model_conversion_mapping(model))
+    makers = {name: each for each in reversed(converters) for name in _made_by(each, list(keys))}
+    return [(key, name, makers.get(name)) for name, key in keys.items()]
+
+
+def _split(name: str, fused: Tensor, converter: Any) -> dict[str, Tensor]:
+    """As a matrix for each expert, if the architecture's checkpoints have that."""
+    if converter is None:
+        return {name: fused}
+    reverse = converter.reverse_transform()
+    first, pattern = reverse.rename_source_key(name)
+    reverse.add_tensor(first, name, pattern, fused)
+    # transformers 5.17 also drops the pieces' own axes of size 1.
+    return {key: x.reshape(-1, fused.shape[2]) for key, x in reverse.convert(first).items()}
+
+
+def _conversions_to_undo(model: Any) -> list[Any]:
+    used: list[Any] | None = getattr(model, "_weight_conversions", None)
+    if used is not None:
+        return used
+    known = get_model_conversion_mapping(model, add_legacy=False)
+    return [each for each in known if not isinstance(each, loading.PrefixChange)]
+
+
+def _sparing_bytes(conversions: list[Any], keys: list[str]) -> list[Any]:
+    """Less the converters that would rearrange a quantised weight."""
+    kept = list(conversions)
+    for converter in _converters(conversions):
+        key = next(iter(_made_by(converter, keys)), None)
+        if key is not None and converter.rename_source_key(key)[1] is not None:
+            raise ValueError(
+                f"{key} cannot be saved quantised, as transformers rearranges it on every load; "
+                "name it in skip"
+            )
+        if key is not None:
+            kept.remove(converter)
+    return kept
+
+
+def _keeping_together(
+    conversions: list[Any], keys: list[str], tensors: dict[str, Tensor]
+) -> list[Any]:
+    """Less the renamings that would part a weight from its scales."""
+    kept = list(conversions)
+    groups = [[key, *companions_of(tensors, key)] for key in keys]
+    for renaming in reversed(conversions):
+        if isinstance(renaming, loading.WeightRenaming):
+            rename = renaming.reverse_transform().rename_source_key
+            renamed = [[rename(key)[0] for key in group] for group in groups]
+            if all(companions_of(others, weight) == others for weight, *others in renamed):
+                groups = renamed
+            else:
+                kept.remove(renaming)
+    return kept

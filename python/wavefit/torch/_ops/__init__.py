@@ -1,5 +1,0 @@
-"""Registers torch.ops.wavefit.*."""
-
-from wavefit.torch._ops import dense, four_bit, layouts, scaled
-
-__all__ = ["dense", "four_bit", "layouts", "scaled"]

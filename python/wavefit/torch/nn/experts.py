@@ -1,0 +1,195 @@
+"""transformers' mixture-of-experts layers on wavefit's grouped products, in 16, 8 or 4 bits."""
+
+import copy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from wavefit._arrays import float_dtype_name
+from wavefit._frameworks import framework_of
+from wavefit.torch.functional import grouped_gemm
+from wavefit.torch.nn.recipe import Recipe
+from wavefit.torch.nn.routing import Projection, routed_experts
+from wavefit.torch.nn.storage import Stored
+from wavefit.torch.nn.weight import QuantizedWeight, stored_of
+from wavefit.torch.nn.weight_module import WeightModule, autocasts
+
+Experts = TypeVar("Experts", bound=nn.Module)
+
+IMPLEMENTATION = "wavefit"
+# What takes each dense weight's place. Under the old names, transformers would split the bytes
+# when it saves them, and PEFT would take the modules for linear layers.
+QUANTIZED_NAMES = {"gate_up_proj": "packed_up", "up_proj": "packed_up", "down_proj": "packed_down"}
+_FLAGS = ("has_gate", "has_bias", "is_transposed", "config", "_apply_gate")
+
+
+class ExpertsWeight(WeightModule):
+    """`weight` is [E, N, K]."""
+
+    _kind = Stored
+    weight: QuantizedWeight
+
+    def __init__(
+        self, stored: Stored, dense_dtype: torch.dtype, compute_dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.dense_dtype, self.compute_dtype = dense_dtype, compute_dtype
+        self._adopt(stored, dense_dtype)
+
+    @property
+    def weight_scale_inv(self) -> Tensor | None:
+        scale: Tensor | None = self.stored.scale
+        return scale
+
+    def forward(self, rows: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
+        y: Tensor = stored_of(self.weight).grouped(rows, offs, bias)
+        return y
+
+    def operand_dtype(self, given: torch.dtype) -> torch.dtype:
+        """As a Linear4bit chooses it."""
+        return self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's values, as [E, N, K]."""
+        return self.weight.dequantize(dtype or self.dense_dtype)
+
+    def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
+        if name == "weight" and param is not None and not isinstance(param, QuantizedWeight):
+            stored = self.stored.encode(param.detach())
+            param = QuantizedWeight(QuantizedWeight(stored, param.dtype))  # type: ignore[assignment]
+        super().register_parameter(name, param)
+
+    def extra_repr(self) -> str:
+        return repr(self.quantized)
+
+
+def is_experts(module: nn.Module) -> bool:
+    """Whether `module` is a transformers layer of fused experts, quantised by wavefit or not."""
+    if not all(hasattr(module, flag) for flag in _FLAGS):
+        return False
+    if "packed_down" in module._modules:
+        return True
+    weights = [module._parameters.get(name) for name in weight_names(module)]
+    return all(w is not None and w.ndim == 3 and w.itemsize > 1 for w in weights)
+
+
+def weight_names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def dense_weights(module: nn.Module) -> list[str]:
+    """The names of those of a layer's two weights that are not quantised."""
+    return [name for name in weight_names(module) if hasattr(module, name)]
+
+
+def convert_experts(
+    module: Experts,
+    kind: str = "nf4",
+    *,
+    block_size: int = 64,
+    nested: bool = True,
+    compute_dtype: torch.dtype | None = None,
+    scaling: str = "row",
+) -> Experts:
+    """Quantises a layer of fused experts in place, and returns it. The options are `convert`'s.
+
+    Its weights become the frozen modules `packed_up` and `packed_down`. Its biases and its gate
+    stay, and it runs on wavefit whatever the model's `experts_implementation`.
+    """
+    recipe = Recipe(kind, block_size, nested, compute_dtype, scaling)
+    if not is_experts(module):
+        raise TypeError(
+            f"module is a {type(module).__name__}, but must be transformers' fused experts"
+        )
+    for name in dense_weights(module):
+        check_dense(getattr(module, name), name)
+    if not dense_weights(module) and (difference := recipe.difference_from(module.packed_down)):
+        raise ValueError(f"module is already {difference}, and is not converted again")
+    quantize_experts(module, recipe)
+    return module
+
+
+def check_dense(weight: Tensor, name: str) -> None:
+    float_dtype_name(weight.dtype, name)
+    framework_of(weight, name).placement(weight, name)
+
+
+def quantize_experts(module: Any, recipe: Recipe) -> None:
+    for name in dense_weights(module):
+        dense = getattr(module, name)
+        quantized = recipe.quantized(dense.mT if module.is_transposed else dense)
+        adopt(module, name, ExpertsWeight(quantized, dense.dtype, recipe.compute_dtype))
+
+
+def adopt(module: Any, name: str, weight: ExpertsWeight) -> None:
+    """Puts `weight` in the place of the dense one called `name`."""
+    delattr(module, name)
+    setattr(module, QUANTIZED_NAMES[name], weight.train(module.training))
+    # The model's config chooses for all layers, and no other choice can run this one.
+    module.config = copy.copy(module.config)
+    module.config._experts_implementation_internal = IMPLEMENTATION
+
+
+def dequantize_experts(module: Any, dtype: torch.dtype) -> None:
+    for name in weight_names(module):
+        dense = getattr(module, QUANTIZED_NAMES[name]).dequantize(dtype)
+        delattr(module, QUANTIZED_NAMES[name])
+        setattr(
+            module, name, nn.Parameter(dense.mT.contiguous() if module.is_transposed else dense)
+        )
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """What `experts_implementation="wavefit"` calls."""
+    up, down = weight_names(module)
+    return routed_experts(
+        hidden_states,
+        top_k_index,
+        top_k_weights,
+        _count(module),
+        projection(module, up),
+        module._apply_gate if module.has_gate else module.act_fn,
+        projection(module, down),
+        dtype=operand_dtype(module, hidden_states),
+        down_is_linear=not module.has_bias,
+        norm=(
+            module._apply_post_expert_norm
+            if getattr(module, "has_post_expert_norm", False)
+            else None
+        ),
+    )
+
+
+def projection(module: Any, name: str) -> Projection:
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    if QUANTIZED_NAMES[name] in module._modules:
+        packed = module._modules[QUANTIZED_NAMES[name]]
+        return lambda rows, offs: packed(rows, offs, bias)
+    weight = getattr(module, name)
+    b = weight if module.is_transposed else weight.mT
+    return lambda rows, offs: grouped_gemm(rows, b, offs, bias)
+
+
+def operand_dtype(module: Any, x: Tensor) -> torch.dtype:
+    if autocasts(x):
+        return torch.get_autocast_dtype(x.device.type)
+    if "packed_down" in module._modules:
+        packed: ExpertsWeight = module.packed_down
+        return packed.operand_dtype(x.dtype)
+    dtype: torch.dtype = module.down_proj.dtype
+    if dtype.itemsize != 2:
+        raise TypeError(
+            f"the experts' weights are {dtype}, but experts_implementation='wavefit' needs "
+            "bfloat16 or float16 ones, or autocast"
+        )
+    return dtype
+
+
+def _count(module: Any) -> int:
+    """From the weights, as expert parallelism leaves each process only some of them."""
+    quantized = "packed_down" in module._modules
+    count: int = (module.packed_down.weight if quantized else module.down_proj).shape[0]
+    return count

@@ -1,0 +1,101 @@
+"""A linear layer whose weight is kept in 4 bits."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavefit._format4bit import check_block_size, check_code
+from wavefit._four_bit import quantize_4bit
+from wavefit._weight4bit import Weight4bit
+from wavefit.torch.functional import gemm_4bit
+from wavefit.torch.nn.quantized_linear import QuantizedLinear, as_parameter
+from wavefit.torch.nn.storage import FourBit
+from wavefit.torch.nn.weight import QuantizedWeight, stored_of
+from wavefit.torch.nn.weight_module import autocasts
+from wavefit.torch.ops import shortcuts
+
+
+class Linear4bit(QuantizedLinear):
+    """`nn.Linear` with a frozen 4-bit weight. Its arguments and state dict are bitsandbytes'.
+
+    A new layer holds a dense weight, so that one can be loaded or copied into it. That is
+    quantised by `quantize()`, by a move to another device, or by the first call. From then on
+    `weight` is a QuantizedWeight, and `quantized` is the Weight4bit that it holds.
+    """
+
+    _kind = FourBit
+
+    def __init__(
+        self,
+        input_features: int,
+        output_features: int,
+        bias: bool = True,
+        compute_dtype: torch.dtype | None = None,
+        compress_statistics: bool = True,
+        quant_type: str = "fp4",
+        quant_storage: torch.dtype = torch.uint8,
+        device: Any = None,
+        *,
+        block_size: int = 64,
+    ) -> None:
+        super().__init__(input_features, output_features, bias, device)
+        self.compute_dtype = compute_dtype
+        self.compress_statistics = compress_statistics
+        self.quant_type = check_code(quant_type, "quant_type")
+        self.quant_storage = quant_storage
+        self.block_size = check_block_size(block_size)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        q: Weight4bit,
+        bias: Tensor | None = None,
+        *,
+        compute_dtype: torch.dtype | None = None,
+    ) -> "Linear4bit":
+        """A layer that shares the memory of `q`, which is [out_features, in_features]."""
+        if len(q.shape) != 2:
+            raise ValueError(f"q has shape {list(q.shape)}, but must have two axes")
+        layer = cls(q.shape[1], q.shape[0], False, compute_dtype, device="meta")
+        layer._adopt(FourBit(q), q.dtype)
+        layer.bias = as_parameter(bias)
+        return layer
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters = self._parameters  # quicker than Module.__getattr__
+        weight: Any = parameters.get("weight")
+        if type(weight) is not QuantizedWeight:
+            return self._first_call(input)
+        bias, given = parameters["bias"], input.dtype
+        # PEFT widens a 16-bit model's other parameters, and so this input, without a module's cast.
+        dtype = self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
+        if dtype is given and shortcuts.unobserved(input, bias):
+            q = weight._stored.quantized
+            y = shortcuts.gemm_4bit(input, q._describe(), q._format.shape, bias)
+            if y is not None:
+                return y
+        q = stored_of(weight).quantized
+        if dtype is given or autocasts(input):
+            return gemm_4bit(input, q, bias)
+        if not given.is_floating_point:
+            raise TypeError(f"input is {given}, but must be of a floating-point type")
+        return gemm_4bit(input.to(dtype), q, bias).to(given)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's values, in `dtype` or else the type that they were quantised from."""
+        return super().dequantize(dtype or self.quantize().dtype)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, quant_type={self.quant_type}, block_size={self.block_size}"
+
+    def _encode(self, dense: Tensor) -> FourBit:
+        q = quantize_4bit(
+            dense, code=self.quant_type, block_size=self.block_size, nested=self.compress_statistics
+        )
+        return FourBit(q.stored_as(self.quant_storage))
+
+    def _describe_weight(self) -> None:
+        q = self.quantized
+        self.quant_type, self.block_size = q.code, q.block_size
+        self.compress_statistics, self.quant_storage = q.nested, q.packed.dtype

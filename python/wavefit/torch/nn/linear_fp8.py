@@ -1,0 +1,142 @@
+"""A linear layer that multiplies in 8 bits."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from wavefit._arrays import dtype_name
+from wavefit._eight_bit import target_name
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit.torch.nn.fp8_training import fp8_linear
+from wavefit.torch.nn.quantized_linear import QuantizedLinear, as_parameter
+from wavefit.torch.nn.storage import SCALINGS, EightBit, Move
+from wavefit.torch.nn.weight import QuantizedWeight, stored_of
+from wavefit.torch.nn.weight_module import autocasts, hidden, without_casts
+
+_ACTIVATION_SCALE = "activation_scale"
+
+
+def check_scaling(scaling: str) -> str:
+    if scaling not in tuple(SCALINGS):
+        raise ValueError(f"scaling is {scaling!r}, but must be 'tensor', 'row' or 'block'")
+    return scaling
+
+
+class LinearFP8(QuantizedLinear):
+    """`nn.Linear` in FP8 or int8. Its state dict is that of transformers' FineGrainedFP8.
+
+    A new layer holds a dense weight until `quantize()`, a move to another device, or its first
+    call. From then on `weight` is a QuantizedWeight, which holds the PreshuffledWeight `quantized`.
+    `scaling` gives the weight one scale for the "tensor", each "row" or each 128x128 "block".
+    Inputs are scaled by row or block as they come, unless `activation_scale` is set.
+
+    A `trainable` layer keeps its dense weight, and casts it for each call, until `quantize()`.
+    """
+
+    _kind = EightBit
+    activation_scale: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_dtype: Any = "fp8",
+        scaling: str = "row",
+        trainable: bool = False,
+        fast_accum: bool = False,
+    ) -> None:
+        name = target_name(weight_dtype, takes_int8=not trainable, subject="weight_dtype")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.weight.requires_grad_(trainable)
+        self.weight_dtype: torch.dtype = getattr(torch, name)
+        self.scaling = check_scaling(scaling)
+        self.trainable = trainable
+        self.fast_accum = fast_accum
+        self.register_buffer(_ACTIVATION_SCALE, None)
+
+    @classmethod
+    def from_quantized(
+        cls,
+        weight: Tensor | PreshuffledWeight,
+        scale: Tensor,
+        bias: Tensor | None = None,
+        *,
+        activation_scale: Tensor | None = None,
+        fast_accum: bool = False,
+    ) -> "LinearFP8":
+        """A layer whose weight is `weight * scale`. It shares a PreshuffledWeight's memory."""
+        if len(weight.shape) != 2:
+            raise ValueError(f"weight has shape {list(weight.shape)}, but must have two axes")
+        layer = cls(weight.shape[1], weight.shape[0], False, "meta", fast_accum=fast_accum)
+        layer._adopt(EightBit.adopt(weight, scale), layer.dense_dtype)
+        if activation_scale is not None:
+            layer.activation_scale = layer._as_static_scale(activation_scale, _ACTIVATION_SCALE)
+        layer.bias = as_parameter(bias)
+        return layer
+
+    @property
+    def weight_scale_inv(self) -> Tensor | None:
+        return None if self.stored is None else self.stored.scale
+
+    def forward(self, input: Tensor) -> Tensor:
+        parameters = self._parameters  # quicker than Module.__getattr__
+        weight: Any = parameters.get("weight")
+        if type(weight) is QuantizedWeight:
+            static = self._buffers[_ACTIVATION_SCALE]
+            y: Tensor = stored_of(weight).linear(input, static, parameters["bias"], self.fast_accum)
+            return y
+        if not self.trainable:
+            return self._first_call(input)
+        if autocasts(input):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        return fp8_linear(input, self.weight, self.bias, self.weight_dtype, self.fast_accum)
+
+    def extra_repr(self) -> str:
+        state = "trainable=True" if self.trainable else f"scaling={self.scaling}"
+        return f"{super().extra_repr()}, weight_dtype={dtype_name(self.weight_dtype)}, {state}"
+
+    def _encode(self, dense: Tensor) -> EightBit:
+        return EightBit.from_dense(dense, self.weight_dtype, self.scaling)
+
+    def _describe_weight(self) -> None:
+        self.weight_dtype, self.trainable = self.quantized.dtype, False
+        if not self.stored.has_scaling(self.scaling):
+            self.scaling = self.stored.scaling
+
+    def _as_static_scale(self, scale: Tensor, name: str) -> Tensor:
+        if scale.numel() != 1:
+            raise ValueError(f"{name} has shape {list(scale.shape)}, but must have one element")
+        device = scale.device if self.weight.is_meta else self.weight.device
+        return scale.detach().to(device, torch.float32, copy=True)
+
+    def _apply(self, fn: Move, recurse: bool = True) -> Self:
+        with hidden(self._buffers, _ACTIVATION_SCALE):
+            super()._apply(fn, recurse)
+        if (static := self.activation_scale) is not None:
+            self.activation_scale = without_casts(fn, static.device)(static)
+        return self
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
+    ) -> None:
+        """A state dict with an 8-bit weight also says whether the inputs have a static scale."""
+        key, held = prefix + _ACTIVATION_SCALE, self.activation_scale
+        if prefix + "weight_scale_inv" not in state_dict:
+            kept = {} if held is None or prefix + "weight" not in state_dict else {key: held}
+            super()._load_from_state_dict(kept | state_dict, prefix, local_metadata, *rest)
+            return
+        others = dict(state_dict)
+        static = self._as_static_scale(others.pop(key), repr(key)) if key in others else None
+        with hidden(self._buffers, _ACTIVATION_SCALE):
+            super()._load_from_state_dict(others, prefix, local_metadata, *rest)
+        if static is None:
+            if held is not None:
+                self.weight.keep_for_graphs(held)  # type: ignore[attr-defined]
+        elif held is not None and held.device == self.weight.device:
+            static = held.copy_(static.view_as(held))
+        self.activation_scale = None if static is None else static.to(self.weight.device)

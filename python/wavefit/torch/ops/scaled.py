@@ -1,0 +1,249 @@
+"""The products with 8-bit or preshuffled weights as operators.
+
+A weight is [N, K] or [G, N, K], or preshuffled bytes with their `shape` and `dtype`. An input that
+is wider than its 8-bit weight is quantised first, and gets the gradient that it would have had
+without that rounding.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavefit import _abi, _scaled, _simulation
+from wavefit._arrays import float_dtype_name
+from wavefit._eight_bit import BLOCK, target_name
+from wavefit._four_bit import product_shape
+from wavefit._gemm import grouped_shape
+from wavefit._operands import UNFIT
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit._tracing import untraced
+from wavefit.torch.ops import shortcuts
+from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient
+from wavefit.torch.ops.dense import as_rows, grouped_gemm
+from wavefit.torch.ops.layouts import preshuffled, unshuffle
+from wavefit.torch.ops.registry import define, fitted, ops
+from wavefit.torch.ops.scales import (
+    dequantized,
+    input_scaling,
+    multiplies_fnuz,
+    quantized_input,
+    scaling_of,
+)
+
+_scaled_gemm = untraced(_scaled.scaled_gemm)
+
+_WEIGHT = "Tensor weight, SymInt[]? shape, ScalarType? dtype"
+_SCALES = "Tensor? scale_a, Tensor? scale_b"
+_OPTIONS = "ScalarType? out_dtype=None, bool fast_accum=False, bool batch_invariant=False"
+
+
+def weight_arguments(weight: Tensor | PreshuffledWeight) -> tuple[Any, ...]:
+    """`weight` as the three arguments that the scaled operators take."""
+    if isinstance(weight, PreshuffledWeight):
+        return weight.data, weight.shape, getattr(torch, weight._dtype)
+    return weight, None, None
+
+
+def scaled_product(
+    a: Tensor,
+    weight: Any,
+    scale_a: Any,
+    scale_b: Any,
+    bias: Any = None,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
+    if scale_a is None and out_dtype is None and _has_preshuffled_bytes(weight):
+        flags = False, bool(batch_invariant), False, bool(fast_accum)
+        y = shortcuts.gemm_8bit(a, weight, scale_b, bias, input_scaling(scale_b, 2), flags)
+        if y is not None:
+            return y
+    out_dtype = out_dtype or _result_dtype(a)
+    a, scale_a = _input(a, weight, scale_a, scale_b)
+    options = {"fast_accum": fast_accum, "batch_invariant": batch_invariant}
+    return _scaled_gemm(a, weight, scale_a, scale_b, bias, out_dtype=out_dtype, **options)
+
+
+def grouped_product(
+    a: Tensor,
+    weight: Any,
+    scale_a: Any,
+    scale_b: Any,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    out_dtype = out_dtype or _result_dtype(a)
+    weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
+    a, scale_a = _input(a, weight, scale_a, scale_b)
+    return grouped_gemm(
+        a,
+        weight.mT if isinstance(weight, Tensor) else weight,
+        offs,
+        bias,
+        out_dtype=out_dtype,
+        scale_a=scale_a,
+        scale_b=scale_b,
+        fast_accum=fast_accum,
+        batch_invariant=batch_invariant,
+    )
+
+
+def _for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
+    """For gfx942, an e4m3fn weight as e4m3fnuz. A static scale of the input doubles to match."""
+    may_be_amd = torch.version.hip or _simulation.select()  # which is quicker to ask
+    if not may_be_amd or a.itemsize == 1 or not multiplies_fnuz(a.device):
+        return weight, scale_a, scale_b
+    if scale_b is None or weight.dtype is not torch.float8_e4m3fn:
+        return weight, scale_a, scale_b
+    weight, scale_b = _scaled.to_fnuz(weight, scale_b)
+    return weight, None if scale_a is None else 2 * scale_a, scale_b
+
+
+def _has_preshuffled_bytes(weight: Any) -> bool:
+    return isinstance(weight, PreshuffledWeight) and weight._dtype not in _abi.FLOAT_DTYPES
+
+
+def _result_dtype(a: Tensor) -> torch.dtype:
+    return torch.bfloat16 if a.itemsize == 1 else a.dtype
+
+
+def _input(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Tensor, Any]:
+    dtype = weight.dtype
+    if a.itemsize == 1 or dtype.itemsize != 1:
+        return a, scale_a
+    return quantized_input(a, scale_a, dtype, input_scaling(scale_b, len(weight.shape)))
+
+
+def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | None) -> Any:
+    if shape is None and dtype is None:
+        return weight
+    if shape is None or dtype is None:
+        raise ValueError(f"shape is {shape} and dtype is {dtype}, but a weight has both or neither")
+    return preshuffled(weight, shape, dtype)
+
+
+def _dequantize_kernel(w: Tensor, shape: Any, dtype: Any, scale: Tensor, out_dtype: Any) -> Tensor:
+    weight = _weight(w, shape, dtype)
+    target_name(weight.dtype, takes_int8=True, subject="weight")
+    float_dtype_name(out_dtype, "dtype")
+    if len(weight.shape) not in (2, 3):
+        raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [G, N, K]")
+    return dequantized(weight if weight is w else unshuffle(weight), scale, out_dtype)
+
+
+def _scaled_fake(
+    a: Tensor,
+    weight: Tensor,
+    shape: Any,
+    dtype: Any,
+    scale_a: Any,
+    scale_b: Any,
+    bias: Any = None,
+    out_dtype: Any = None,
+    *_: Any,
+) -> Tensor:
+    stored = weight.shape if shape is None else shape
+    result = product_shape(a.shape, stored, transpose=True)
+    return a.new_empty(fitted(result, a.shape, stored), dtype=out_dtype or _result_dtype(a))
+
+
+def _grouped_fake(
+    a: Tensor,
+    weight: Tensor,
+    shape: Any,
+    dtype: Any,
+    scale_a: Any,
+    scale_b: Any,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+    *_: Any,
+) -> Tensor:
+    stored = weight.shape if shape is None else shape
+    fits = len(stored) == 3
+    result = grouped_shape(a.shape, (stored[0], stored[2], stored[1]), offs) if fits else UNFIT
+    return a.new_empty(fitted(result, a.shape, stored), dtype=out_dtype or _result_dtype(a))
+
+
+def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    """`grad` and the weight's values, in 16 bits."""
+    if call.a.dtype.itemsize == 1:
+        raise ValueError("a requires a gradient, but only one of 16 or 32 bits can have it")
+    w = call.weight
+    if (call.dtype or w.dtype).itemsize == 1:
+        # In bfloat16, as scaled values may not fit float16. And in one operator, so that a compiler
+        # has no plain copy to keep from the forward pass.
+        values = ops.dequantize_8bit(w, call.shape, call.dtype, call.scale_b, torch.bfloat16)
+        return grad.bfloat16(), values
+    grad = grad.to(call.a.dtype)
+    return grad, w if call.shape is None else ops.unshuffle(w, call.shape, call.dtype)
+
+
+def _scale_gradient(call: Any, grad: Tensor) -> Tensor:
+    """Each scale multiplies a region of the codes."""
+    ones = grad.new_ones(call.scale.shape, dtype=torch.float32)
+    products = grad * ops.dequantize_8bit(call.weight, call.shape, call.dtype, ones, torch.float32)
+    scaling = scaling_of(ones, grad.shape)
+    if scaling == "block":
+        padded: Tensor = torch.nn.functional.pad(
+            products, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK)
+        )
+        return torch.sum(padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK)), (-3, -1))
+    sums: Tensor = products.reshape(ones.numel(), -1).sum(1).view_as(ones)
+    return sums
+
+
+def _weight_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    if call.weight.dtype.itemsize == 1:
+        raise ValueError("weight requires a gradient, but only one of 16 bits can have it")
+    return grad.to(call.a.dtype), call.a
+
+
+def _weight_gradient(call: Any, grad: Tensor) -> Any:
+    grad, a = _weight_factors(call, grad)
+    return ops.gemm(as_rows(grad).t(), as_rows(a))
+
+
+def _grouped_weight_gradient(call: Any, grad: Tensor) -> Any:
+    grad, a = _weight_factors(call, grad)
+    return ops.grouped_gemm(grad.mT, a, call.offs)
+
+
+define(
+    f"dequantize_8bit({_WEIGHT}, Tensor scale, ScalarType out_dtype) -> Tensor",
+    _dequantize_kernel,
+    lambda w, shape, dtype, scale, out_dtype: w.new_empty(shape or w.shape, dtype=out_dtype),
+    {"scale": _scale_gradient},
+)
+define(
+    f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
+    lambda a, weight, shape, dtype, *rest: scaled_product(a, _weight(weight, shape, dtype), *rest),
+    _scaled_fake,
+    {
+        "a": lambda call, grad: ops.gemm(*_input_factors(call, grad), None, call.a.dtype),
+        "weight": _weight_gradient,
+        "bias": bias_gradient,
+    },
+    autocast=("a", "weight"),
+)
+define(
+    f"grouped_scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? offs=None, Tensor? bias=None, "
+    f"{_OPTIONS}) -> Tensor",
+    lambda a, weight, shape, dtype, *rest: grouped_product(a, _weight(weight, shape, dtype), *rest),
+    _grouped_fake,
+    {
+        "a": lambda call, grad: ops.grouped_gemm(
+            *_input_factors(call, grad), call.offs, None, call.a.dtype
+        ),
+        "weight": _grouped_weight_gradient,
+        "bias": grouped_bias_gradient,
+    },
+    autocast=("a", "weight"),
+)

@@ -1,0 +1,123 @@
+"""Linear layers whose weights are divided among the processes of a group."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from wavefit._arrays import float_dtype_name
+from wavefit.torch.nn.linear4bit import Linear4bit
+from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.shards import Part
+from wavefit.torch.parallel.collectives import Join, Share, Split, Sum
+from wavefit.torch.parallel.sharded import Divided, even_sizes, place_in
+
+
+def _part_of_layer(layer: Any, part: Part) -> nn.Linear:
+    """A layer of the same kind, with that part of the weight and no bias."""
+    local: Any
+    k, n = (part.size, layer.out_features) if part.axis else (layer.in_features, part.size)
+    if isinstance(layer, Linear4bit):
+        local = Linear4bit(k, n, False, layer.compute_dtype, device="meta")
+    elif isinstance(layer, LinearFP8):
+        options = "weight_dtype", "scaling", "trainable", "fast_accum"
+        local = LinearFP8(k, n, False, "meta", **{key: getattr(layer, key) for key in options})
+        static = layer.activation_scale
+        local.activation_scale = None if static is None else static.clone()
+    else:
+        local = nn.Linear(k, n, False, "meta")
+    if type(layer) is not nn.Linear:
+        local.dense_dtype = layer.dense_dtype
+    if type(layer) is nn.Linear or layer.trainable:
+        local.weight = part.of_parameter(layer.weight)
+    else:
+        layer.quantize()
+        local._adopt(layer.stored.part(part), layer.weight.dtype)
+    return local.train(layer.training)  # type: ignore[no-any-return]
+
+
+class _ParallelLinear(Divided):
+    """`local` is this process's part of the layer, and `sizes` has every process's width."""
+
+    def __init__(
+        self, layer: nn.Linear, axis: int, group: Any, multiple: int, reduce_dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        if type(layer) not in (nn.Linear, Linear4bit, LinearFP8):
+            kind = type(layer).__name__
+            raise TypeError(f"layer is a {kind}, but must be an nn.Linear, Linear4bit or LinearFP8")
+        float_dtype_name(reduce_dtype, "reduce_dtype")
+        rank, count = place_in(group)
+        self.in_features, self.out_features = layer.in_features, layer.out_features
+        self.group, self.reduce_dtype, self.training = group, reduce_dtype, layer.training
+        name = ("out_features", "in_features")[axis]
+        self.sizes = even_sizes(getattr(layer, name), count, multiple, name)
+        self._part = Part(axis, self.sizes, rank)
+        self.local = _part_of_layer(layer, self._part)
+
+    def extra_repr(self) -> str:
+        return f"sizes={self.sizes}"
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """Keeps this process's share of the outputs of `layer`, which all processes must give alike.
+
+    All take the same input. Each returns its own outputs, or with `gather_output` all of them.
+    Shares are as equal as cuts at multiples of `multiple` allow. The input's gradient is summed
+    in `reduce_dtype`.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        group: Any = None,
+        *,
+        gather_output: bool = False,
+        multiple: int = 1,
+        reduce_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(layer, 0, group, multiple, reduce_dtype)
+        self.gather_output = gather_output
+        if layer.bias is not None:
+            self.local.bias = self._part.of_parameter(layer.bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled() and input.requires_grad:
+            input = Share.apply(input, self.group, self.reduce_dtype)
+        y: Tensor = self.local(input)
+        return Join.apply(y, self.group, self._part) if self.gather_output else y
+
+
+class RowParallelLinear(_ParallelLinear):
+    """Keeps this process's share of the inputs of `layer`, which all processes must give alike.
+
+    Each takes its own inputs, as a `ColumnParallelLinear` with the same `multiple` gives them, or
+    with `split_input` all of them. All return the whole result, summed in `reduce_dtype`.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        group: Any = None,
+        *,
+        split_input: bool = False,
+        multiple: int = 1,
+        reduce_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(layer, 1, group, multiple, reduce_dtype)
+        self.split_input = split_input
+        bias = layer.bias
+        self.bias = (
+            None if bias is None else nn.Parameter(bias.detach().clone(), bias.requires_grad)
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.split_input:
+            if input.shape[-1] != self.in_features:
+                raise ValueError(
+                    f"input has shape {list(input.shape)}, but must end in {self.in_features}"
+                )
+            input = Split.apply(input, self.group, self._part)
+        partial = self.local(input)
+        y: Tensor = Sum.apply(partial, self.group, self.reduce_dtype)
+        return (y if self.bias is None else y + self.bias).to(partial.dtype)
