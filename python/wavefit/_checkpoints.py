@@ -26,12 +26,16 @@ def read_json(state: Array) -> dict[str, Any]:
         )
     if state.nbytes > MAX_STATE_BYTES:
         raise ValueError(f"it has {state.nbytes} bytes, but the limit is {MAX_STATE_BYTES}")
+    return json_object(bytes(state.reshape(-1).tolist()))
+
+
+def json_object(text: bytes | str, subject: str = "it") -> dict[str, Any]:
     try:
-        fields = json.loads(bytes(state.reshape(-1).tolist()))
+        fields = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"it is not valid JSON ({error})") from None
+        raise ValueError(f"{subject} is not valid JSON ({error})") from None
     if not isinstance(fields, dict):
-        raise ValueError("it is not a JSON object")
+        raise ValueError(f"{subject} is not a JSON object")
     return fields
 
 

@@ -5,10 +5,10 @@ layers of the MLPs and the vocabulary, as serving engines do.
 """
 
 import argparse
-import json
 from dataclasses import replace
 from typing import Any
 
+from wavefit._checkpoints import json_object
 from wavefit._spreadsheet import read_text
 from wavefit.cli.arguments import Problem
 
@@ -89,11 +89,9 @@ class _Model:
 def model_problems(args: argparse.Namespace) -> list[Problem]:
     """For each of `args.tokens`. Without an `args.op`, the model's quantisation chooses it."""
     try:
-        config = json.loads(read_text(args.config))
-        if not isinstance(config, dict):
-            raise ValueError("it is not a JSON object")
+        config = json_object(read_text(args.config))
         return _problems(config | _section(config, "text_config"), args)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ValueError(f"{args.config}: {error}") from None
 
 

@@ -1,1 +1,1 @@
-"""Checkpoint formats."""
+"""Reads and writes quantised checkpoints. It needs PyTorch, and not transformers."""

@@ -15,7 +15,7 @@ import wrapt
 from torch import nn
 
 from wavefit.integrations.transformers.pretrained import announce
-from wavefit.torch.nn.experts import dense_weights, is_experts, weight_names
+from wavefit.torch.nn.experts import quantized_experts, weight_names
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.replace import dense_layer, inherit
 from wavefit.torch.nn.weight import FrozenWeightError
@@ -144,14 +144,9 @@ def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _quantized_experts(model: nn.Module) -> dict[str, Any]:
-    modules = model.named_modules()
-    return {name: m for name, m in modules if is_experts(m) and not dense_weights(m)}
-
-
 def _naming_quantized_experts(targets: Iterable[str] | None, model: nn.Module) -> set[str]:
     """Those of `target_parameters` that name a weight which is quantised."""
-    experts = _quantized_experts(model).items()
+    experts = quantized_experts(model).items()
     names = [f".{path}.{name}" for path, module in experts for name in weight_names(module)]
     return {each for each in targets or () if any(name.endswith(f".{each}") for name in names)}
 
@@ -212,7 +207,7 @@ def _load(load: Method, owner: Any, args: Any, kwargs: Any) -> Any:
     try:
         with _all_or_nothing(model):
             result = load(*args, **kwargs)
-            paths = [f".{path}." for path in _quantized_experts(model)]
+            paths = [f".{path}." for path in quantized_experts(model)]
             for key in getattr(result, "unexpected_keys", None) or ():
                 if any(path in f".{key}" for path in paths):
                     raise _experts_error(f"the adapter has {key!r}")

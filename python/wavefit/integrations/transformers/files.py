@@ -1,8 +1,7 @@
 """Finds a transformers checkpoint's files, and reads its tensors one at a time."""
 
 import contextlib
-import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,9 @@ import huggingface_hub
 import safetensors
 import torch
 from transformers.utils import cached_file
+
+from wavefit._checkpoints import json_object
+from wavefit.formats.base import Tensors
 
 HUB_OPTIONS = (
     "cache_dir",
@@ -57,14 +59,7 @@ class Source:
         path = Path(self.require(file))
         if path.stat().st_size > _MOST_JSON_BYTES:
             raise ValueError(f"{file} of {self.name} is too large; the limit is 256 MiB")
-        text = path.read_bytes()
-        try:
-            fields = json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"{file} of {self.name} is not valid JSON ({error})") from None
-        if not isinstance(fields, dict):
-            raise ValueError(f"{file} of {self.name} is not a JSON object")
-        return fields
+        return json_object(path.read_bytes(), f"{file} of {self.name}")
 
     def _listing(self) -> list[str]:
         """Only to explain a refusal, so a hub that does not answer has no files."""
@@ -86,7 +81,7 @@ def _refuse_other_files(name: str, files: list[str]) -> None:
             raise ValueError(f"{name} {what}; wavefit reads whole models in safetensors files")
 
 
-class Tensors(Mapping[str, torch.Tensor]):
+class Safetensors(Tensors):
     """A checkpoint's tensors. Each look-up reads one, as a mapped file would stay in memory."""
 
     def __init__(self, source: Source, variant: str | None, stack: contextlib.ExitStack) -> None:
@@ -139,7 +134,6 @@ class Tensors(Mapping[str, torch.Tensor]):
         return tuple(self._header(key).get_shape())
 
     def type_name(self, key: str) -> str:
-        """As safetensors spells it, such as "BF16" or "F8_E4M3"."""
         return str(self._header(key).get_dtype())
 
 

@@ -10,19 +10,19 @@ import torch
 import transformers
 
 from wavefit._transpose import transpose
-from wavefit.formats import configs
-from wavefit.integrations.transformers import key_mapping as entries
-from wavefit.integrations.transformers.files import HUB_OPTIONS, Source, Tensors
+from wavefit.formats import native
+from wavefit.formats.base import Tensors, check_shape
+from wavefit.formats.registry import Checkpoint, read_config
+from wavefit.integrations.transformers.files import HUB_OPTIONS, Safetensors, Source
+from wavefit.integrations.transformers.key_mapping import read_dense, read_quantized
 from wavefit.integrations.transformers.load_plan import Plan, make_plan, quantized_shape
 from wavefit.integrations.transformers.quantizer import Job, WavefitConfig, attach, is_transposed
 from wavefit.torch.nn import experts
 from wavefit.torch.nn.experts import ExpertsWeight
-from wavefit.torch.nn.linear4bit import Linear4bit
-from wavefit.torch.nn.linear_fp8 import LinearFP8
-from wavefit.torch.nn.recipe import Recipe
+from wavefit.torch.nn.recipe import Recipe, linear_for
 from wavefit.torch.nn.replace import replace_layer
 from wavefit.torch.nn.selection import kept_wide, select
-from wavefit.torch.nn.storage import FourBit, Stored
+from wavefit.torch.nn.storage import Stored, store
 
 _UNSUPPORTED = {
     "gguf_file": "wavefit does not read the GGUF format",
@@ -62,22 +62,22 @@ def load(
     choices["scaling"] = choices["scaling"] or ("block" if scheme == "fp8" else "row")
     recipe = Recipe("nf4" if scheme is None else scheme, **choices)
     source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
-    declared = configs.read_config(source.read_json("config.json"), name)
+    declared = read_config(source.read_json("config.json"), name)
     if scheme is not None and declared.scheme not in (None, scheme):
         raise ValueError(f"scheme is {scheme!r}, but {name} is already in {declared.scheme}")
     wants_report = options.pop("output_loading_info", False)
 
     with contextlib.ExitStack() as stack:
-        tensors = Tensors(source, options.pop("variant", None), stack)
-        configs.check_keys(tensors, name)
+        tensors = Safetensors(source, options.pop("variant", None), stack)
+        checkpoint = Checkpoint(declared, tensors)
+        checkpoint.check_keys(name)
         outline = _outline(source, tensors, model_class, options)
         job = Job(None if scheme is None else recipe)
         wanted = (
             None if scheme is None else select(outline, skip, quantize_head, kept_wide(outline))
         )
-        plan = make_plan(outline, tensors, job, wanted, options.get("key_mapping"))
-        if declared.has_blocks:
-            entries.check_block_scales(tensors)
+        plan = make_plan(outline, checkpoint, job, wanted, options.get("key_mapping"))
+        declared.check(tensors)
         if recipe.compute_dtype is not None and not job.element_sizes:
             raise ValueError(f"compute_dtype is set, but no layer of {name} would be quantised")
         if wanted is not None:
@@ -94,11 +94,11 @@ def load(
         )
         _check_complete(model, report["missing_keys"], name, model_class is not None)
         for key, expected in outline.named_parameters():  # transformers 5.17 does not check
-            entries.check_shape(model.get_parameter(key).shape, expected.shape, key)
+            check_shape(model.get_parameter(key).shape, expected.shape, key)
         compute_dtype = recipe.compute_dtype or declared.compute_dtype
         # The largest first, while there is most room for their dense forms.
         for key in sorted(job.element_sizes, key=lambda key: -model.get_parameter(key).numel()):
-            _install(model, key, tensors, plan, job, compute_dtype)
+            _install(model, key, checkpoint, plan, job, compute_dtype)
             _release_freed_memory()
 
     if job.element_sizes:
@@ -143,7 +143,7 @@ def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[s
         for key in options.keys() - rest.keys():
             del options[key]
     for each in (config, config.get_text_config(decoder=True)):
-        for key in ("quantization_config", *configs.OWN_NOTICE):
+        for key in ("quantization_config", *native.NOTICE):
             vars(each).pop(key, None)
     if dtype in (None, "auto"):
         dtype = config.dtype or _stored_dtype(tensors)
@@ -193,15 +193,11 @@ def _release_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
-def _quantized(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> Stored | None:
+def _quantize(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> Stored | None:
     """None for a new head, which is still to train."""
-    like = model.get_parameter(name)
-    if name in plan.stored:
-        shape = quantized_shape(model, name)
-        return entries.read_quantized(tensors, plan.stored[name], shape, like.device)
     if name not in plan.plain:
         return job.done.pop(name, None)
-    dense = entries.read_plain(tensors, plan.plain[name], like.shape, like.dtype, like.device)
+    dense = read_dense(tensors, plan.plain[name], model.get_parameter(name))
     if is_transposed(model.get_submodule(name.rpartition(".")[0])):
         dense = transpose(dense)  # here, so that the original goes before the result comes
     assert job.recipe is not None
@@ -209,31 +205,24 @@ def _quantized(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) ->
 
 
 def _install(
-    model: Any, name: str, tensors: Tensors, plan: Plan, job: Job, compute_dtype: torch.dtype | None
+    model: Any, name: str, checkpoint: Checkpoint, plan: Plan, job: Job, compute_dtype: Any
 ) -> None:
-    """Puts a quantised weight in its placeholder's stead."""
-    if (quantized := _quantized(model, name, tensors, plan, job)) is None:
-        return
+    """Replaces a placeholder by its quantised weight."""
     path, _, attribute = name.rpartition(".")
     module, dense = model.get_submodule(path), model.get_parameter(name)
-    origin = plan.stored.get(name)
-    if dense.ndim == 3:
-        experts.adopt(module, attribute, ExpertsWeight(quantized, dense.dtype, compute_dtype))
-        return
-
-    layer: Linear4bit | LinearFP8
-    if isinstance(quantized, FourBit):
-        layer = Linear4bit.from_quantized(
-            quantized.quantized, module.bias, compute_dtype=compute_dtype
-        )
+    settings = {"compute_dtype": compute_dtype}
+    stored: Stored | None
+    if name in plan.stored:
+        weight = read_quantized(checkpoint, plan.stored[name], quantized_shape(model, name))
+        stored = store(weight.quantized.to(dense.device), weight.scale)
+        settings["activation_scale"] = weight.activation_scale
+    elif (stored := _quantize(model, name, checkpoint.tensors, plan, job)) and job.recipe:
+        settings["scaling"] = job.recipe.scaling
     else:
-        assert quantized.scale is not None
-        static = tensors.get(entries.activation_scale_key(origin.keys[0])) if origin else None
-        layer = LinearFP8.from_quantized(
-            quantized.quantized, quantized.scale, module.bias, activation_scale=static
-        )
-        if origin is None and job.recipe is not None:
-            layer.scaling = job.recipe.scaling
-    layer._adopt(layer.stored, dense.dtype)
-    layer.dense_dtype = dense.dtype
-    replace_layer(model, path, layer)
+        return
+    if dense.ndim == 3:
+        experts.adopt(module, attribute, ExpertsWeight(stored, dense.dtype, compute_dtype))
+    else:
+        layer = linear_for(stored.scheme).from_stored(stored, module.bias, dense.dtype, **settings)
+        layer.dense_dtype = dense.dtype
+        replace_layer(model, path, layer)

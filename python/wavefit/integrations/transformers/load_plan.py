@@ -10,8 +10,14 @@ import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from wavefit.integrations.transformers import key_mapping as entries
-from wavefit.integrations.transformers.files import Tensors
+from wavefit.formats.base import Format
+from wavefit.formats.registry import Checkpoint
+from wavefit.integrations.transformers.key_mapping import (
+    Origin,
+    check_origin,
+    find_origins,
+    stays_quantized,
+)
 from wavefit.integrations.transformers.quantizer import Job, is_transposed, placeholder
 from wavefit.torch.nn import experts
 from wavefit.torch.nn.selection import Selection, select
@@ -43,28 +49,27 @@ class Plan:
     """`state` is for transformers. We read the others, which are keyed by the model's names."""
 
     state: dict[str, Any]
-    stored: dict[str, entries.Origin]  # quantised already
-    plain: dict[str, entries.Origin]  # to quantise
+    stored: dict[str, Origin]  # quantised already
+    plain: dict[str, Origin]  # to quantise
     found_quantized: bool
 
 
 def make_plan(
-    outline: Any, tensors: Tensors, job: Job, wanted: Selection | None, key_mapping: Any
+    outline: Any, checkpoint: Checkpoint, job: Job, wanted: Selection | None, key_mapping: Any
 ) -> Plan:
     """`outline` is the model on meta, and `wanted` what to quantise. This fills in `job`."""
     expected = outline.state_dict()
     conversions = get_model_conversion_mapping(outline, key_mapping)
-    origins = entries.find_origins(tensors, outline, conversions)
+    origins = find_origins(checkpoint, outline, conversions)
     quantized = {}
     for name, origin in origins.items():
-        entries.check_origin(tensors, origin, name, expected[name])
-        keys = [key for key in origin.keys if entries.is_quantized(tensors, key)]
-        if keys and expected[name].is_floating_point():
-            quantized[name] = keys
-    stored = _kept_as_stored(outline, tensors, origins, quantized)
+        check_origin(checkpoint, origin, name, expected[name])
+        formats = {key: form for key in origin.keys if (form := checkpoint.format_of(key))}
+        if formats and expected[name].is_floating_point():
+            quantized[name] = formats
+    stored = _kept_as_stored(outline, checkpoint, origins, quantized)
     for name, origin in stored.items():
-        size = entries.stored_bytes(tensors, origin.keys)
-        job.element_sizes[name] = size / expected[name].numel()
+        job.element_sizes[name] = checkpoint.nbytes(origin.keys) / expected[name].numel()
 
     plain = {}
     if job.recipe is not None and wanted is not None:
@@ -77,11 +82,12 @@ def make_plan(
             else:
                 job.to_quantize.add(name)
 
+    tensors = checkpoint.tensors
     state: dict[str, Any] = {key: _Unread(partial(tensors.__getitem__, key)) for key in tensors}
-    for key in (key for keys in quantized.values() for key in keys):
+    for key, form in (each for formats in quantized.values() for each in formats.items()):
         # For those that stay dense, such as a router that was once a linear layer.
-        state[key] = _Unread(partial(entries.read_dequantized, tensors, key))
-        for companion in entries.companions_of(tensors, key):
+        state[key] = _Unread(partial(form.dequantize, tensors, key))
+        for companion in checkpoint.companions(key):
             del state[companion]
     for name, origin in (stored | plain).items():
         for key in origin.keys:
@@ -92,17 +98,17 @@ def make_plan(
 
 def _kept_as_stored(
     outline: Any,
-    tensors: Tensors,
-    origins: dict[str, entries.Origin],
-    quantized: dict[str, list[str]],
-) -> dict[str, entries.Origin]:
+    checkpoint: Checkpoint,
+    origins: dict[str, Origin],
+    quantized: dict[str, dict[str, Format]],
+) -> dict[str, Origin]:
     everything = select(outline, None, quantize_head=True)
     replaceable = _weights_of(outline, everything) & quantized.keys()
     kept = {
         name
         for name in replaceable
-        if quantized[name] == origins[name].keys
-        and entries.can_join(origins[name], tensors, quantized_shape(outline, name))
+        if list(quantized[name]) == origins[name].keys
+        and stays_quantized(checkpoint, origins[name], quantized_shape(outline, name))
     }
     for path, module in everything.experts.items():
         both = {f"{path}.{name}" for name in experts.weight_names(module)}

@@ -14,14 +14,14 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from wavefit.formats.configs import OWN_METHOD, OWN_NOTICE
+from wavefit.formats import native
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import drafted
-from wavefit.torch.nn.experts import dense_weights, dequantize_experts, is_experts
+from wavefit.torch.nn.experts import dequantize_experts, quantized_experts
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import dense_layer, replace_layer
 from wavefit.torch.nn.selection import is_conv1d
-from wavefit.torch.nn.storage import FourBit, Stored
+from wavefit.torch.nn.storage import Stored
 
 
 @dataclass
@@ -47,12 +47,12 @@ def is_transposed(module: Any) -> bool:
     return is_conv1d(module) or getattr(module, "is_transposed", False)
 
 
-@register_quantization_config(OWN_METHOD)
+@register_quantization_config(native.METHOD)
 class WavefitConfig(QuantizationConfigMixin):  # type: ignore[misc]
     """`fields` are what config.json gets, and may be those of another tool's format."""
 
     def __init__(self, **fields: Any) -> None:
-        self.quant_method, self.fields = OWN_METHOD, fields
+        self.quant_method, self.fields = native.METHOD, fields
         self.job: Job | None = None
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,7 +78,7 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
         return tensors
 
 
-@register_quantizer(OWN_METHOD)
+@register_quantizer(native.METHOD)
 class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
     is_trainable = True
     is_compileable = True
@@ -128,18 +128,15 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
         configs = {
             type(m.config): m.config for m in modules.values() if isinstance(m, PreTrainedModel)
         }
-        for module in modules.values():
-            if is_experts(module) and not dense_weights(module):
-                dequantize_experts(module, dtype)
-                module.config = configs.get(type(module.config), module.config)
+        for module in quantized_experts(model).values():
+            dequantize_experts(module, dtype)
+            module.config = configs.get(type(module.config), module.config)
         return model
 
     def remove_quantization_config(self, model: Any) -> None:
         conversions = getattr(model, "_weight_conversions", None)
         super().remove_quantization_config(model)
-        model._weight_conversions = (
-            conversions  # or a save would not give the keys that were loaded
-        )
+        model._weight_conversions = conversions  # so that a save gives the keys that were loaded
         model.is_loaded_in_4bit = False
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
@@ -177,13 +174,13 @@ def attach(model: Any) -> None:
     model.hf_quantizer.quantization_config = config
     model.config.quantization_config = config
     # Trainer then refuses the model until it has an adapter.
-    model.is_quantized, model.quantization_method = True, OWN_METHOD
+    model.is_quantized, model.quantization_method = True, native.METHOD
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             # Or flash attention takes the type for fp32 queries from a weight that PEFT widened.
             module.config._is_quantized = True
     # PEFT then turns on activation checkpointing, and Trainer keeps off DataParallel.
-    model.is_loaded_in_4bit = any(isinstance(m.stored, FourBit) for m in layers.values())
+    model.is_loaded_in_4bit = any(m.stored.BITS == 4 for m in layers.values())
 
 
 def save_whole(
@@ -211,5 +208,5 @@ def save_whole(
 def _mark_own_format(folder: Path) -> None:
     file = folder / "config.json"
     config = json.loads(file.read_bytes()) if file.exists() else {}
-    if config.get("quantization_config", {}).get("quant_method") == OWN_METHOD:
-        file.write_text(json.dumps(config | OWN_NOTICE, indent=2, sort_keys=True) + "\n")
+    if config.get("quantization_config", {}).get("quant_method") == native.METHOD:
+        file.write_text(json.dumps(config | native.NOTICE, indent=2, sort_keys=True) + "\n")

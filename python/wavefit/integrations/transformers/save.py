@@ -5,18 +5,16 @@ import sys
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from wavefit._arrays import dtype_name
-from wavefit._eight_bit import scales_shape
-from wavefit.formats import configs as formats
-from wavefit.integrations.transformers.key_mapping import companions_of, stacks_experts
-from wavefit.torch.nn.experts import QUANTIZED_NAMES, dense_weights, is_experts, weight_names
+from wavefit.formats.base import Format, Model, Weight
+from wavefit.formats.registry import companions, read_config, write_config
+from wavefit.integrations.transformers.key_mapping import stacks_experts
+from wavefit.torch.nn.experts import QUANTIZED_NAMES, is_experts, quantized_experts, weight_names
 from wavefit.torch.nn.selection import is_conv1d
-from wavefit.torch.nn.storage import SCALE_SUFFIX, EightBit, FourBit
 from wavefit.torch.nn.weight_module import WeightModule
 
 
@@ -37,67 +35,67 @@ def may_have_conv1d(model: nn.Module) -> bool:
 def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
     """The `quantization_config` of the most widely read format that can hold the model."""
     first = next(iter(layers.values()))
-    q = first.quantized
-    compute_dtype = dtype_name(getattr(first, "compute_dtype", None) or first.dense_dtype)
-    dense = [
-        name
-        for name, module in model.named_modules()
-        if (isinstance(module, nn.Linear) or is_conv1d(module)) and name not in layers
-    ]
-    if all(isinstance(m, nn.Linear) and isinstance(m.stored, FourBit) for m in layers.values()):
-        storage = dtype_name(q.packed.dtype)
-        return formats.bitsandbytes_config(q.code, q.nested, compute_dtype, storage, dense)
-    if _fits_fp8_format(model, layers):
-        experts = [name for name, m in model.named_modules() if is_experts(m) and dense_weights(m)]
-        return formats.fp8_config(dense + experts)
-    return formats.own_config(first.stored.scheme, compute_dtype)
+    modules, experts = dict(model.named_modules()), quantized_experts(model)
+    linear = [name for name, m in modules.items() if isinstance(m, nn.Linear) or is_conv1d(m)]
+    summary = Model(
+        weights=[
+            Weight(m.quantized, m.stored.scale, getattr(m, "activation_scale", None))
+            for m in layers.values()
+        ],
+        scheme=first.stored.scheme,
+        compute_dtype=dtype_name(getattr(first, "compute_dtype", None) or first.dense_dtype),
+        dense_layers=[name for name in linear if name not in layers],
+        dense_experts=[
+            name for name, m in modules.items() if is_experts(m) and name not in experts
+        ],
+        splits_into_matrices=partial(_splits_into_matrices, model),
+    )
+    return write_config(summary)
 
 
 def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
-    layers = quantized_layers(model)
-    to_cpu = partial(_weight_to_cpu, {})
+    form, layers = (
+        read_config({"quantization_config": description}, "model"),
+        quantized_layers(model),
+    )
+    write = partial(_write_layer, form, {})
     with contextlib.ExitStack() as hooks:
         for layer in layers.values():
-            if isinstance(layer.stored, EightBit):
-                hooks.enter_context(layer.register_state_dict_post_hook(to_cpu))
+            hooks.enter_context(layer.register_state_dict_post_hook(write))
         tensors: dict[str, Tensor] = model.state_dict()
     keys = [f"{name}.weight" for name in layers]
     # On saving, transformers undoes what it did to the dense weights that it loaded.
     conversions = _sparing_bytes(_conversions_to_undo(model), keys)
-    if description.get("quant_method") == "fp8":
-        for key, name, converter in _experts_weights(model):
-            keys.remove(key)
-            for suffix in ("", SCALE_SUFFIX):
-                pieces = _split(name, tensors.pop(key + suffix), converter)
-                tensors |= {piece + suffix: tensor for piece, tensor in pieces.items()}
-            keys += pieces
-    model._weight_conversions = _keeping_together(conversions, keys, tensors)
+    for key, name, converter in _experts_weights(model) if form.splits_experts else ():
+        keys.remove(key)
+        for entry in form.entries(tensors, key):
+            pieces = _split(name, tensors.pop(entry), converter)
+            tensors |= {piece + entry.removeprefix(key): x for piece, x in pieces.items()}
+        keys += pieces
+    model._weight_conversions = _keeping_together(form, conversions, keys, tensors)
     return tensors
 
 
-def _weight_to_cpu(
-    copies: dict[Any, Tensor], layer: Any, tensors: dict[str, Tensor], prefix: str, _: Any
+def _write_layer(
+    form: Format,
+    copies: dict[Any, Tensor],
+    layer: Any,
+    tensors: dict[str, Tensor],
+    prefix: str,
+    _: Any,
 ) -> None:
-    """An 8-bit weight is saved from an unshuffled copy, and a GPU need not hold all of those.
+    """Entries that are copies go to the CPU at once, so that a GPU need not hold them all.
 
-    Tied layers share a copy, so that transformers drops a repeat together with its scales.
+    Tied layers share those, so that transformers drops a repeat together with its scales.
     """
-    for name in ("weight", "weight" + SCALE_SUFFIX):
-        tensors[prefix + name] = copies.setdefault(
-            (layer.stored, name), tensors[prefix + name].cpu()
-        )
+    key, stored = prefix + "weight", layer.stored
+    for entry in stored.keys(tensors, key) if stored.SAVES_COPIES else ():
+        tensors[entry] = copies.setdefault((stored, entry.removeprefix(key)), tensors[entry].cpu())
+    form.write(tensors, key)
 
 
-def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:
-    for layer in layers.values():
-        stored = layer.stored
-        if stored.quantized.dtype is not torch.float8_e4m3fn:
-            return False
-        if stored.scale.shape != scales_shape(stored.shape, "128x128"):
-            return False
-        if getattr(layer, "activation_scale", None) is not None:
-            return False
-    # transformers has no FP8 form of Conv1D, nor of experts that are biased or transposed.
+def _splits_into_matrices(model: Any, row_multiple: int) -> bool:
+    """transformers has no such form of Conv1D, nor of experts that are biased or transposed."""
     if may_have_conv1d(model):
         return False
     for key, name, converter in _experts_weights(model):
@@ -105,11 +103,8 @@ def _fits_fp8_format(model: Any, layers: dict[str, Any]) -> bool:
         if experts.has_bias or experts.is_transposed:
             return False
         if converter is not None:
-            parts, rows = (
-                len(converter.source_patterns),
-                layers[key.removesuffix(".weight")].quantized.shape[1],
-            )
-            if not stacks_experts(converter) or (parts > 1 and rows % (parts * formats.BLOCK)):
+            parts, rows = len(converter.source_patterns), model.get_parameter(key).shape[1]
+            if not stacks_experts(converter) or (parts > 1 and rows % (parts * row_multiple)):
                 return False
     return True
 
@@ -130,8 +125,7 @@ def _experts_weights(model: Any) -> list[tuple[str, str, Any]]:
     """Each quantised weight's key, its dense name, and the converter that would make that."""
     keys = {
         f"{path}.{name}": f"{path}.{QUANTIZED_NAMES[name]}.weight"
-        for path, module in model.named_modules()
-        if is_experts(module) and not dense_weights(module)
+        for path, module in quantized_experts(model).items()
         for name in weight_names(module)
     }
     converters = _converters(get_model_conversion_mapping(model))
@@ -174,16 +168,16 @@ def _sparing_bytes(conversions: list[Any], keys: list[str]) -> list[Any]:
 
 
 def _keeping_together(
-    conversions: list[Any], keys: list[str], tensors: dict[str, Tensor]
+    form: Format, conversions: list[Any], keys: list[str], tensors: dict[str, Tensor]
 ) -> list[Any]:
     """Less the renamings that would part a weight from its scales."""
     kept = list(conversions)
-    groups = [[key, *companions_of(tensors, key)] for key in keys]
+    groups = [[key, *companions(form, tensors, key)] for key in keys]
     for renaming in reversed(conversions):
         if isinstance(renaming, loading.WeightRenaming):
             rename = renaming.reverse_transform().rename_source_key
             renamed = [[rename(key)[0] for key in group] for group in groups]
-            if all(companions_of(others, weight) == others for weight, *others in renamed):
+            if all(companions(form, others, weight) == others for weight, *others in renamed):
                 groups = renamed
             else:
                 kept.remove(renaming)

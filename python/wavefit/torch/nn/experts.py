@@ -50,10 +50,6 @@ class ExpertsWeight(WeightModule):
         """As a Linear4bit chooses it."""
         return self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
 
-    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        """The weight's values, as [E, N, K]."""
-        return self.weight.dequantize(dtype or self.dense_dtype)
-
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name == "weight" and param is not None and not isinstance(param, QuantizedWeight):
             stored = self.stored.encode(param.detach())
@@ -81,6 +77,11 @@ def weight_names(module: Any) -> tuple[str, str]:
 def dense_weights(module: nn.Module) -> list[str]:
     """The names of those of a layer's two weights that are not quantised."""
     return [name for name in weight_names(module) if hasattr(module, name)]
+
+
+def quantized_experts(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules()
+    return {name: m for name, m in modules if is_experts(m) and not dense_weights(m)}
 
 
 def convert_experts(

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from wavefit._format4bit import check_block_size, check_code
-from wavefit._four_bit import quantize_4bit
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch.functional import gemm_4bit
-from wavefit.torch.nn.quantized_linear import QuantizedLinear, as_parameter
+from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.storage import FourBit
 from wavefit.torch.nn.weight import QuantizedWeight, stored_of
 from wavefit.torch.nn.weight_module import autocasts
@@ -24,6 +23,7 @@ class Linear4bit(QuantizedLinear):
     `weight` is a QuantizedWeight, and `quantized` is the Weight4bit that it holds.
     """
 
+    SETTINGS = ("compute_dtype", "compress_statistics", "quant_type", "quant_storage", "block_size")
     _kind = FourBit
 
     def __init__(
@@ -57,10 +57,7 @@ class Linear4bit(QuantizedLinear):
         """A layer that shares the memory of `q`, which is [out_features, in_features]."""
         if len(q.shape) != 2:
             raise ValueError(f"q has shape {list(q.shape)}, but must have two axes")
-        layer = cls(q.shape[1], q.shape[0], False, compute_dtype, device="meta")
-        layer._adopt(FourBit(q), q.dtype)
-        layer.bias = as_parameter(bias)
-        return layer
+        return cls.from_stored(FourBit(q), bias, q.dtype, compute_dtype=compute_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
         parameters = self._parameters  # quicker than Module.__getattr__
@@ -90,10 +87,8 @@ class Linear4bit(QuantizedLinear):
         return f"{super().extra_repr()}, quant_type={self.quant_type}, block_size={self.block_size}"
 
     def _encode(self, dense: Tensor) -> FourBit:
-        q = quantize_4bit(
-            dense, code=self.quant_type, block_size=self.block_size, nested=self.compress_statistics
-        )
-        return FourBit(q.stored_as(self.quant_storage))
+        options = self.block_size, self.compress_statistics, self.quant_storage
+        return FourBit.from_dense(dense, self.quant_type, *options)
 
     def _describe_weight(self) -> None:
         q = self.quantized

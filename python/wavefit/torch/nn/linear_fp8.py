@@ -9,8 +9,9 @@ from wavefit._arrays import dtype_name
 from wavefit._eight_bit import target_name
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit.torch.nn.fp8_training import fp8_linear
-from wavefit.torch.nn.quantized_linear import QuantizedLinear, as_parameter
-from wavefit.torch.nn.storage import SCALINGS, EightBit, Move
+from wavefit.torch.nn.quantized_linear import QuantizedLinear
+from wavefit.torch.nn.shards import Part
+from wavefit.torch.nn.storage import SCALINGS, EightBit, Move, Stored
 from wavefit.torch.nn.weight import QuantizedWeight, stored_of
 from wavefit.torch.nn.weight_module import autocasts, hidden, without_casts
 
@@ -34,6 +35,7 @@ class LinearFP8(QuantizedLinear):
     A `trainable` layer keeps its dense weight, and casts it for each call, until `quantize()`.
     """
 
+    SETTINGS = ("weight_dtype", "scaling", "trainable", "fast_accum")
     _kind = EightBit
     activation_scale: Tensor | None
 
@@ -72,12 +74,20 @@ class LinearFP8(QuantizedLinear):
         """A layer whose weight is `weight * scale`. It shares a PreshuffledWeight's memory."""
         if len(weight.shape) != 2:
             raise ValueError(f"weight has shape {list(weight.shape)}, but must have two axes")
-        layer = cls(weight.shape[1], weight.shape[0], False, "meta", fast_accum=fast_accum)
-        layer._adopt(EightBit.adopt(weight, scale), layer.dense_dtype)
-        if activation_scale is not None:
-            layer.activation_scale = layer._as_static_scale(activation_scale, _ACTIVATION_SCALE)
-        layer.bias = as_parameter(bias)
+        settings = {"activation_scale": activation_scale, "fast_accum": fast_accum}
+        return cls.from_stored(EightBit.adopt(weight, scale), bias, None, **settings)
+
+    @classmethod
+    def from_stored(cls, stored: Stored, bias: Any, dtype: Any, **settings: Any) -> Self:
+        layer = super().from_stored(stored, bias, dtype, **settings)
+        if (static := settings.get(_ACTIVATION_SCALE)) is not None:
+            layer.activation_scale = layer._as_static_scale(static, _ACTIVATION_SCALE)
         return layer
+
+    def shard(self, part: Part) -> Self:
+        local, static = super().shard(part), self.activation_scale
+        local.activation_scale = None if static is None else static.clone()
+        return local
 
     @property
     def weight_scale_inv(self) -> Tensor | None:
@@ -105,7 +115,7 @@ class LinearFP8(QuantizedLinear):
 
     def _describe_weight(self) -> None:
         self.weight_dtype, self.trainable = self.quantized.dtype, False
-        if not self.stored.has_scaling(self.scaling):
+        if self.stored.difference_from(self.scaling):
             self.scaling = self.stored.scaling
 
     def _as_static_scale(self, scale: Tensor, name: str) -> Tensor:

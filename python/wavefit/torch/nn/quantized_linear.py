@@ -1,16 +1,13 @@
 """What the linear layers with frozen, quantised weights share."""
 
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from wavefit.torch.nn.shards import Part
 from wavefit.torch.nn.storage import Move, Stored
 from wavefit.torch.nn.weight_module import WeightModule
-
-
-def as_parameter(bias: Tensor | None) -> Any:
-    return bias if bias is None or isinstance(bias, nn.Parameter) else nn.Parameter(bias)
 
 
 class QuantizedLinear(WeightModule, nn.Linear):
@@ -20,6 +17,9 @@ class QuantizedLinear(WeightModule, nn.Linear):
     dense weight that is assigned later.
     """
 
+    SETTINGS: ClassVar[tuple[str, ...]]
+    """The attributes that say how this kind of layer quantises and multiplies."""
+
     trainable = False
 
     def __init__(
@@ -28,6 +28,33 @@ class QuantizedLinear(WeightModule, nn.Linear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.weight.requires_grad_(False)
         self.dense_dtype = self.weight.dtype
+
+    @classmethod
+    def empty(cls, in_features: int, out_features: int, **settings: Any) -> Self:
+        """On the meta device, with no bias. It ignores the settings of other kinds of layer."""
+        layer = cls(in_features, out_features, False, device="meta")
+        for name in settings.keys() & cls.SETTINGS:
+            setattr(layer, name, settings[name])
+        return layer
+
+    @classmethod
+    def from_stored(cls, stored: Stored, bias: Any, dtype: Any, **settings: Any) -> Self:
+        layer = cls.empty(*stored.shape[::-1], **settings)
+        layer._adopt(stored, dtype or layer.dense_dtype)
+        layer.bias = bias if isinstance(bias, nn.Parameter | None) else nn.Parameter(bias)
+        return layer
+
+    def shard(self, part: Part) -> Self:
+        """A layer with that part of the weight, and no bias."""
+        k, n = (part.size, self.out_features) if part.axis else (self.in_features, part.size)
+        local = self.empty(k, n, **{name: getattr(self, name) for name in self.SETTINGS})
+        local.dense_dtype = self.dense_dtype
+        if self.trainable:
+            local.weight = part.of_parameter(self.weight)
+        else:
+            self.quantize()
+            local._adopt(self.stored.part(part), self.weight.dtype)
+        return local
 
     def quantize(self) -> Any:
         """Quantises the dense weight, if that is still to do, and returns `quantized`."""
@@ -51,8 +78,7 @@ class QuantizedLinear(WeightModule, nn.Linear):
         if self.trainable:
             return self.weight.detach().to(dtype, copy=True)
         self.quantize()
-        values: Tensor = self.weight.dequantize(dtype or self.dense_dtype)  # type: ignore[call-arg]
-        return values
+        return super().dequantize(dtype)
 
     def reset_parameters(self) -> None:
         """A quantised layer is frozen, so it stays as it is."""

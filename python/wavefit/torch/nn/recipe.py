@@ -2,25 +2,33 @@
 
 import warnings
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from wavefit._arrays import float_dtype_name
+from wavefit._arrays import dtype_name, float_dtype_name
 from wavefit._format4bit import check_block_size
-from wavefit._four_bit import quantize_4bit
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8, check_scaling
-from wavefit.torch.nn.storage import EightBit, FourBit, Stored
+from wavefit.torch.nn.storage import Stored
 
-# What each scheme takes, besides compute_dtype.
-_OPTIONS = {
-    "nf4": ("block_size", "nested"),
-    "fp4": ("block_size", "nested"),
-    "fp8": ("scaling", "trainable"),
-    "int8": ("scaling",),
+
+class _Scheme(NamedTuple):
+    linear: Any
+    options: tuple[str, ...]
+    """Those of a recipe that its weights take, in the order of `from_dense`."""
+
+
+_SCHEMES = {
+    **dict.fromkeys(("nf4", "fp4"), _Scheme(Linear4bit, ("block_size", "nested"))),
+    **dict.fromkeys(("fp8", "int8"), _Scheme(LinearFP8, ("scaling",))),
 }
+LINEARS = {scheme.linear for scheme in _SCHEMES.values()}
+
+
+def linear_for(scheme: str) -> Any:
+    return _SCHEMES[scheme].linear
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Recipe:
     trainable: bool = False
 
     def __post_init__(self) -> None:
-        if self.scheme not in tuple(_OPTIONS):
+        if self.scheme not in tuple(_SCHEMES):
             raise ValueError(
                 f"scheme is {self.scheme!r}, but must be 'nf4', 'fp4', 'fp8' or 'int8'"
             )
@@ -45,38 +53,37 @@ class Recipe:
             float_dtype_name(self.compute_dtype, "compute_dtype")
         if self.trainable and self.scheme != "fp8":
             raise ValueError(f"trainable is set, but is for 'fp8', not {self.scheme!r}")
-        taken = ("scheme", "compute_dtype", *_OPTIONS[self.scheme])
         for field in fields(self):
-            if field.name not in taken and getattr(self, field.name) != field.default:
-                takers = " and ".join(repr(s) for s in _OPTIONS if field.name in _OPTIONS[s])
-                message = f"{field.name} is for {takers}, and does nothing in {self.scheme!r}"
+            takers = [name for name, scheme in _SCHEMES.items() if field.name in scheme.options]
+            if takers and self.scheme not in takers and getattr(self, field.name) != field.default:
+                schemes = " and ".join(map(repr, takers))
+                message = f"{field.name} is for {schemes}, and does nothing in {self.scheme!r}"
                 warnings.warn(message, stacklevel=4)
 
     @property
-    def has_8_bits(self) -> bool:
-        return "scaling" in _OPTIONS[self.scheme]
+    def _options(self) -> list[Any]:
+        return [getattr(self, name) for name in _SCHEMES[self.scheme].options]
 
     @property
     def element_size(self) -> float:
         """About how many bytes a weight's element takes."""
-        return 1 if self.has_8_bits else 0.5 + (1 if self.nested else 4) / self.block_size
+        size: float = linear_for(self.scheme)._kind.element_size(*self._options)
+        return size
 
-    def empty_layer(self, in_features: int, out_features: int) -> Linear4bit | LinearFP8:
+    def empty_layer(self, in_features: int, out_features: int) -> Any:
         """On the meta device, with no bias."""
-        sizes = in_features, out_features, False
-        if self.has_8_bits:
-            options: dict[str, Any] = {"scaling": self.scaling, "trainable": self.trainable}
-            return LinearFP8(*sizes, "meta", weight_dtype=self.scheme, **options)
-        format_ = self.compute_dtype, self.nested, self.scheme
-        return Linear4bit(*sizes, *format_, device="meta", block_size=self.block_size)
+        settings = vars(self) | {
+            "quant_type": self.scheme,
+            "compress_statistics": self.nested,
+            "weight_dtype": getattr(torch, dtype_name(self.scheme), None),
+        }
+        return linear_for(self.scheme).empty(in_features, out_features, **settings)
 
     def quantized(self, dense: Tensor) -> Stored:
         """From [N, K] or [E, N, K]."""
-        dense = dense.detach()
-        if self.has_8_bits:
-            return EightBit.from_dense(dense, self.scheme, self.scaling)
-        options: dict[str, Any] = {"block_size": self.block_size, "nested": self.nested}
-        return FourBit(quantize_4bit(dense, code=self.scheme, **options))
+        kind = linear_for(self.scheme)._kind
+        stored: Stored = kind.from_dense(dense.detach(), self.scheme, *self._options)
+        return stored
 
     def difference_from(self, module: Any) -> str | None:
         """How a layer that is wavefit's already differs from what this would have made."""
@@ -89,9 +96,5 @@ class Recipe:
             return f"in {stored.scheme}"
         if self.compute_dtype not in (None, getattr(module, "compute_dtype", self.compute_dtype)):
             return f"quantised with compute_dtype={module.compute_dtype}"
-        if self.has_8_bits:
-            return None if stored.has_scaling(self.scaling) else f"scaled by {stored.scaling}"
-        q = stored.quantized
-        if (q.block_size, q.nested) == (self.block_size, self.nested):
-            return None
-        return f"quantised with block_size={q.block_size} and nested={q.nested}"
+        difference: str | None = stored.difference_from(*self._options)
+        return difference

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from wavefit.torch.nn.recipe import LINEARS
+
 # What belongs to a kind of layer, and not to its place in a model.
 _OF_THE_KIND = {
     *("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "activation_scale"),
-    *("nf", "nx", "in_features", "out_features", "weight", "bias", "dense_dtype", "compute_dtype"),
-    *("compress_statistics", "quant_type", "quant_storage", "block_size"),
-    *("weight_dtype", "scaling", "trainable", "fast_accum"),
+    *("nf", "nx", "in_features", "out_features", "weight", "bias", "dense_dtype"),
+    *(name for kind in LINEARS for name in kind.SETTINGS),
 }
 
 

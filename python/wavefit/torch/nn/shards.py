@@ -12,7 +12,8 @@ from wavefit._eight_bit import BLOCK
 from wavefit._format4bit import BLOCK_SIZES, NESTED_BLOCKS
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
 from wavefit._weight4bit import Weight4bit
-from wavefit.torch.ops.scales import scaling_of
+from wavefit.formats.bitsandbytes import plain_scales
+from wavefit.formats.scales import scaling_of
 
 
 class Part(NamedTuple):
@@ -84,16 +85,6 @@ def _require_multiples(part: Part, multiple: int, subject: str) -> None:
         raise ValueError(
             f"parts of {list(part.sizes)} would cut {subject}; pass multiple={multiple}"
         )
-
-
-def plain_scales(q: Weight4bit) -> Tensor:
-    """Rounded after each step, as the kernels round them."""
-    scales: Tensor = q._arrays["absmax"]
-    if not q.nested:
-        return scales
-    outer = q._arrays["nested_absmax"].repeat_interleave(NESTED_BLOCKS)[: len(scales)]
-    codes: Tensor = q._arrays["nested_code"][scales.int()]
-    return codes.mul_(outer).add_(q._arrays["nested_offset"])
 
 
 def part_of_8bit(

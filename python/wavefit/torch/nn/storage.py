@@ -1,6 +1,5 @@
 """The ways in which a layer's weight is stored. Each reads, writes, cuts and multiplies its own."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Self
@@ -15,20 +14,27 @@ from wavefit._eight_bit import quantize_8bit, scales_shape, target_name
 from wavefit._four_bit import quantize_4bit
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
 from wavefit._weight4bit import Weight4bit
+from wavefit.formats.fp8 import SCALE_SUFFIX
+from wavefit.formats.scales import check_stored_scale, scaling_of
 from wavefit.torch import functional
 from wavefit.torch.nn.shards import Part, part_of_4bit, part_of_8bit
-from wavefit.torch.ops.scales import multiplies_fnuz, scaling_of
+from wavefit.torch.ops.scales import multiplies_fnuz
 
-SCALE_SUFFIX = "_scale_inv"
 SCALINGS = {"tensor": "tensor", "row": "row", "block": "128x128"}
 Move = Callable[[Tensor], Tensor]
 
 
 class Stored(ABC):
-    """A weight of [N, K] or [E, N, K]. `tensors["packed"]` has its codes; the rest are scales."""
+    """A weight of [N, K] or [E, N, K]. `tensors["packed"]` has its codes; the rest are scales.
 
+    Each kind also has `from_dense(dense, scheme, *options)` and `element_size(*options)`.
+    """
+
+    BITS: ClassVar[int]
     SCALES: ClassVar[tuple[str, ...]]
     """The tensors that, all multiplied by a number, multiply the weight by it."""
+    SAVES_COPIES = False
+    """Whether a state dict's entries take memory of their own."""
 
     quantized: Any
     scale: Tensor | None = None
@@ -64,6 +70,10 @@ class Stored(ABC):
     def scheme(self) -> str: ...
 
     @abstractmethod
+    def difference_from(self, *options: Any) -> str | None:
+        """How it differs from what `from_dense` makes with these options."""
+
+    @abstractmethod
     def dequantize(self, dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
@@ -96,6 +106,7 @@ class Stored(ABC):
 
 
 class FourBit(Stored):
+    BITS = 4
     SCALES = ("absmax", "nested_absmax", "nested_offset")
     quantized: Weight4bit
 
@@ -106,6 +117,17 @@ class FourBit(Stored):
     @classmethod
     def of(cls, form: Any, tensors: dict[str, Tensor]) -> Self:
         return cls(Weight4bit(form, tensors))
+
+    @classmethod
+    def from_dense(
+        cls, dense: Tensor, code: str, block_size: int, nested: bool, storage: Any = torch.uint8
+    ) -> Self:
+        q = quantize_4bit(dense, code=code, block_size=block_size, nested=nested)
+        return cls(q.stored_as(storage))
+
+    @staticmethod
+    def element_size(block_size: int, nested: bool) -> float:
+        return 0.5 + (1 if nested else 4) / block_size
 
     @classmethod
     def keys(cls, entries: Mapping[str, Tensor], key: str) -> list[str]:
@@ -138,13 +160,18 @@ class FourBit(Stored):
     def scheme(self) -> str:
         return self.quantized.code
 
+    def difference_from(self, *options: Any) -> str | None:
+        q = self.quantized
+        if (q.block_size, q.nested) == options:
+            return None
+        return f"quantised with block_size={q.block_size} and nested={q.nested}"
+
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return functional.dequantize_4bit(self.quantized, dtype=dtype)
 
     def encode(self, dense: Tensor) -> Self:
-        like = self.quantized
-        q = quantize_4bit(dense, code=like.code, block_size=like.block_size, nested=like.nested)
-        return type(self)(q.stored_as(like.packed.dtype))
+        q = self.quantized
+        return self.from_dense(dense, q.code, q.block_size, q.nested, q.packed.dtype)
 
     def part(self, part: Part) -> Self:
         return type(self)(part_of_4bit(self.quantized, part))
@@ -160,7 +187,9 @@ class EightBit(Stored):
     NaN. On that card a weight that is free of those is read as both types, with no second copy.
     """
 
+    BITS = 8
     SCALES = ("scale",)
+    SAVES_COPIES = True
     quantized: PreshuffledWeight
     scale: Tensor
 
@@ -201,6 +230,10 @@ class EightBit(Stored):
         # FineGrainedFP8 has a scalar here.
         return cls.adopt(w8, scale.reshape(()) if (scaling, w8.ndim) == ("tensor", 2) else scale)
 
+    @staticmethod
+    def element_size(scaling: str) -> float:
+        return 1
+
     @classmethod
     def keys(cls, entries: Mapping[str, Tensor], key: str) -> list[str]:
         return [each for each in (key, key + SCALE_SUFFIX) if each in entries]
@@ -232,13 +265,13 @@ class EightBit(Stored):
     def scaling(self) -> str:
         return scaling_of(self.scale, self.shape)
 
-    def has_scaling(self, scaling: str) -> bool:
-        """A small weight's scales may fit several."""
-        if scaling == "tensor":
-            return self.scaling == scaling
-        return self.scaling == scaling or self.scale.shape == scales_shape(
+    def difference_from(self, *options: Any) -> str | None:
+        (scaling,) = options
+        # A small weight's scales may fit both rows and blocks.
+        fits = scaling != "tensor" and self.scale.shape == scales_shape(
             self.shape, SCALINGS[scaling]
         )
+        return None if fits or self.scaling == scaling else f"scaled by {self.scaling}"
 
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         return functional.dequantize_8bit(self.quantized, self.scale, dtype=dtype)
@@ -273,23 +306,16 @@ class EightBit(Stored):
         return functional.grouped_gemm(rows, self.quantized, offs, bias, scale_b=self.scale)
 
 
-def check_stored_scale(scale: Tensor, shape: Any, key: str) -> None:
-    """A matrix of one scale is what is left of a longer one, unless the weight is that small."""
-    fitting = [scales_shape(shape, scaling) for scaling in ("row", "128x128")]
-    if scale.ndim >= 2 and math.prod(scale.shape) == 1 and scale.shape not in fitting:
-        raise ValueError(
-            f"{key!r} has shape {list(scale.shape)}, but for a weight of {list(shape)} it must be "
-            f"a scalar, or have shape {list(fitting[0])} or {list(fitting[1])}"
-        )
-
-
-def _is_on_fnuz_card(x: Tensor) -> bool:
-    return x.is_cuda and multiplies_fnuz(x.device)
+def store(quantized: Any, scale: Any) -> Stored:
+    """From a weight as the operations take it."""
+    if isinstance(quantized, Weight4bit):
+        return FourBit(quantized)
+    return EightBit.adopt(quantized, scale)
 
 
 def _make_fnuz_too(q: PreshuffledWeight) -> bool:
     """Where that is of use, it turns negative zeros into zeros, and says if no NaN is left."""
-    if q._dtype != "float8_e4m3fn" or not _is_on_fnuz_card(q.data):
+    if q._dtype != "float8_e4m3fn" or not (q.data.is_cuda and multiplies_fnuz(q.device)):
         return False
     q.data.masked_fill_(q.data == 0x80, 0)
     return not (q.data & 0x7F).eq_(0x7F).any()

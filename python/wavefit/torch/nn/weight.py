@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from wavefit._weight4bit import Weight4bit
-from wavefit.torch.nn.storage import EightBit, FourBit, Stored
+from wavefit.torch.nn.storage import EightBit, FourBit, Stored, store
 
 aten = torch.ops.aten
 
@@ -329,12 +328,7 @@ def unpickle(version: int, *fields: Any) -> QuantizedWeight:
             f"the weight is of version {version}, but this wavefit reads {PICKLE_VERSION}"
         )
     quantized, scale, dtype, is_parameter = fields
-    stored = (
-        FourBit(quantized)
-        if isinstance(quantized, Weight4bit)
-        else EightBit.adopt(quantized, scale)
-    )
-    weight = QuantizedWeight(stored, dtype)
+    weight = QuantizedWeight(store(quantized, scale), dtype)
     return QuantizedWeight(weight) if is_parameter else weight
 
 

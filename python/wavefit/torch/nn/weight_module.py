@@ -66,6 +66,11 @@ class WeightModule(nn.Module):
         """The Weight4bit or PreshuffledWeight that `weight` holds, or None while that is dense."""
         return None if self.stored is None else self.stored.quantized
 
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's values."""
+        values: Tensor = self.weight.dequantize(dtype or self.dense_dtype)  # type: ignore[call-arg]
+        return values
+
     def _adopt(self, stored: Stored, dtype: torch.dtype) -> None:
         self.weight = QuantizedWeight(QuantizedWeight(stored, dtype))
 

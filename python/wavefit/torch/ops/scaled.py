@@ -19,17 +19,16 @@ from wavefit._gemm import grouped_shape
 from wavefit._operands import UNFIT
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import untraced
+from wavefit.formats.scales import dequantized, scaling_of
 from wavefit.torch.ops import shortcuts
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient
 from wavefit.torch.ops.dense import as_rows, grouped_gemm
 from wavefit.torch.ops.layouts import preshuffled, unshuffle
 from wavefit.torch.ops.registry import define, fitted, ops
 from wavefit.torch.ops.scales import (
-    dequantized,
     input_scaling,
     multiplies_fnuz,
     quantized_input,
-    scaling_of,
 )
 
 _scaled_gemm = untraced(_scaled.scaled_gemm)

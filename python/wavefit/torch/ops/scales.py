@@ -1,12 +1,9 @@
-"""What 8-bit weights need around their products: quantised inputs, and their own values."""
-
-from collections.abc import Sequence
+"""Quantises the inputs of 8-bit weights."""
 
 import torch
 from torch import Tensor
 
 from wavefit._devices import multiplied_fp8
-from wavefit._eight_bit import BLOCK, scales_shape
 from wavefit.torch.ops.layouts import quantize_8bit
 
 # Inputs want the precision of e4m3, whichever type of its family the weight has.
@@ -59,37 +56,3 @@ def quantized_input(
         return scaled.round_().nan_to_num_(0).clamp_(-127, 127).to(dtype), scale
     largest = torch.finfo(dtype).max
     return scaled.clamp_(-largest, largest).to(dtype), scale
-
-
-def scaling_of(scale: Tensor, shape: Sequence[int], name: str = "scale") -> str:
-    """ "tensor" (or one for each group), "row" or "block", for a weight of `shape`."""
-    given, groups = tuple(scale.shape), tuple(shape[:-2])
-    if scale.numel() == 1 or given in (groups, (*groups, 1, 1)):
-        return "tensor"
-    rows, blocks = scales_shape(shape, "row"), scales_shape(shape, "128x128")
-    if given in (rows, rows[:-1]):
-        return "row"
-    if given == blocks:
-        return "block"
-    raise ValueError(
-        f"{name} has shape {list(given)}, but for a weight of {list(shape)} it must have one "
-        f"element, or shape {list(rows)} or {list(blocks)}"
-    )
-
-
-def dequantized(w8: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Every 8-bit value is exact in `dtype`, so scaling in place rounds only once."""
-    scaling = scaling_of(scale, w8.shape)
-    w = w8.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    scale = scale.detach()
-    if scaling == "tensor":
-        return w.mul_(scale.reshape(scale.numel(), *[1] * (w.ndim - 1)))
-    if scaling == "row":
-        return w.mul_(scale.reshape(*w.shape[:-1], 1))
-    rows, depth = w.shape[-2:]
-    scale = scale.repeat_interleave(BLOCK, -2)[..., :rows, :]
-    whole = depth // BLOCK
-    w[..., : whole * BLOCK].unflatten(-1, (whole, BLOCK)).mul_(scale[..., :whole, None])
-    if depth % BLOCK:
-        w[..., whole * BLOCK :].mul_(scale[..., whole:])
-    return w

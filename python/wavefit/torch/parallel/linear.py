@@ -6,34 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from wavefit._arrays import float_dtype_name
-from wavefit.torch.nn.linear4bit import Linear4bit
-from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.quantized_linear import QuantizedLinear
+from wavefit.torch.nn.recipe import LINEARS
 from wavefit.torch.nn.shards import Part
 from wavefit.torch.parallel.collectives import Join, Share, Split, Sum
 from wavefit.torch.parallel.sharded import Divided, even_sizes, place_in
 
 
-def _part_of_layer(layer: Any, part: Part) -> nn.Linear:
+def _shard(layer: nn.Linear, part: Part) -> nn.Linear:
     """A layer of the same kind, with that part of the weight and no bias."""
-    local: Any
-    k, n = (part.size, layer.out_features) if part.axis else (layer.in_features, part.size)
-    if isinstance(layer, Linear4bit):
-        local = Linear4bit(k, n, False, layer.compute_dtype, device="meta")
-    elif isinstance(layer, LinearFP8):
-        options = "weight_dtype", "scaling", "trainable", "fast_accum"
-        local = LinearFP8(k, n, False, "meta", **{key: getattr(layer, key) for key in options})
-        static = layer.activation_scale
-        local.activation_scale = None if static is None else static.clone()
-    else:
-        local = nn.Linear(k, n, False, "meta")
-    if type(layer) is not nn.Linear:
-        local.dense_dtype = layer.dense_dtype
-    if type(layer) is nn.Linear or layer.trainable:
-        local.weight = part.of_parameter(layer.weight)
-    else:
-        layer.quantize()
-        local._adopt(layer.stored.part(part), layer.weight.dtype)
-    return local.train(layer.training)  # type: ignore[no-any-return]
+    if isinstance(layer, QuantizedLinear):
+        return layer.shard(part)
+    weight = part.of_parameter(layer.weight)
+    local = nn.Linear(weight.shape[1], weight.shape[0], False, "meta")
+    local.weight = weight
+    return local
 
 
 class _ParallelLinear(Divided):
@@ -43,7 +30,7 @@ class _ParallelLinear(Divided):
         self, layer: nn.Linear, axis: int, group: Any, multiple: int, reduce_dtype: torch.dtype
     ) -> None:
         super().__init__()
-        if type(layer) not in (nn.Linear, Linear4bit, LinearFP8):
+        if type(layer) not in (nn.Linear, *LINEARS):
             kind = type(layer).__name__
             raise TypeError(f"layer is a {kind}, but must be an nn.Linear, Linear4bit or LinearFP8")
         float_dtype_name(reduce_dtype, "reduce_dtype")
@@ -53,7 +40,7 @@ class _ParallelLinear(Divided):
         name = ("out_features", "in_features")[axis]
         self.sizes = even_sizes(getattr(layer, name), count, multiple, name)
         self._part = Part(axis, self.sizes, rank)
-        self.local = _part_of_layer(layer, self._part)
+        self.local = _shard(layer, self._part).train(layer.training)
 
     def extra_repr(self) -> str:
         return f"sizes={self.sizes}"

@@ -1,0 +1,99 @@
+"""Finds the format of a config, of a weight, and of a model that is to be saved."""
+
+from collections.abc import Container, Sequence
+from typing import Any, NamedTuple
+
+from wavefit.formats.base import Format, Model, Tensors, UnsupportedFormatError
+from wavefit.formats.bitsandbytes import Bitsandbytes
+from wavefit.formats.fp8 import BlockFP8
+from wavefit.formats.native import Native
+
+FORMATS: list[type[Format]] = [Bitsandbytes, BlockFP8, Native]
+"""A model is saved in the first that can hold it."""
+
+# The layers' state dicts have these entries, which need no config.
+_SELF_DESCRIBING = Bitsandbytes(), BlockFP8()
+_SPELLINGS = {"gptq": "GPTQ", "awq": "AWQ", "gguf": "GGUF", "hqq": "HQQ", "aqlm": "AQLM"}
+# Endings of keys that show a format which config.json does not declare.
+_FOREIGN_ENDINGS = {
+    ".g_idx": "GPTQ",
+    ".qweight": "GPTQ or AWQ",
+    ".SCB": "bitsandbytes 8-bit",
+    ".weight_packed": "compressed-tensors",
+    ".weight_scale_2": "NVFP4",
+    "_proj_blocks": "mxfp4",
+    ".W_q": "HQQ",
+    ".biases": "MLX",
+}
+
+
+def read_config(config: dict[str, Any], name: str) -> Format:
+    """`config` is the whole config.json of the checkpoint `name`."""
+    text_config = config.get("text_config")
+    fields = config.get("quantization_config", config.get("compression_config"))
+    if fields is None and isinstance(text_config, dict):
+        fields = text_config.get("quantization_config")
+    if fields is None:
+        return Format()
+    if not isinstance(fields, dict):
+        raise ValueError(f"quantization_config of {name} is {fields!r}, but must be an object")
+    try:
+        for kind in FORMATS:
+            if declared := kind.read_config(fields, config, name):
+                return declared
+    except UnsupportedFormatError as error:
+        raise _unsupported(f"{name} is in the {error} format") from None
+
+    method = fields.get("quant_method")
+    if method is None and {"bits", "group_size"} <= fields.keys():
+        method = "GPTQ" if "desc_act" in fields else "MLX"
+    elif method is None and "quant_algo" in fields:
+        method = f"ModelOpt {fields['quant_algo']}"
+    if not isinstance(method, str):
+        raise _unsupported(f"quantization_config of {name} has no quant_method")
+    raise _unsupported(f"{name} is in the {_SPELLINGS.get(method.lower(), method)} format")
+
+
+def write_config(model: Model) -> dict[str, Any]:
+    return next(filter(None, (kind.write_config(model) for kind in FORMATS)))
+
+
+def companions(declared: Format, tensors: Container[str], key: str) -> list[str]:
+    """The entries of the weight `key` that have other names, such as its scales."""
+    entries = (e for each in (declared, *_SELF_DESCRIBING) for e in each.entries(tensors, key))
+    return [entry for entry in dict.fromkeys(entries) if entry != key]
+
+
+class Checkpoint(NamedTuple):
+    """Its weights, by the keys that they would have if they were dense."""
+
+    declared: Format
+    tensors: Tensors
+
+    def keys(self) -> set[str]:
+        keys = set(map(self.declared.key_of, self.tensors))
+        return keys - {other for key in keys for other in self.companions(key)}
+
+    def companions(self, key: str) -> list[str]:
+        return companions(self.declared, self.tensors, key)
+
+    def check_keys(self, name: str) -> None:
+        foreign = [key for key in self.keys() if key.endswith(tuple(_FOREIGN_ENDINGS))]
+        for ending, form in _FOREIGN_ENDINGS.items():
+            if any(key.endswith(ending) for key in foreign):
+                raise _unsupported(f"{name} is in the {form} format")
+
+    def format_of(self, key: str) -> Format | None:
+        """None for a dense weight. Any entry of integers passes for a quantised one."""
+        formats = (self.declared, *_SELF_DESCRIBING)
+        return next((each for each in formats if each.holds(self.tensors, key)), None)
+
+    def nbytes(self, keys: Sequence[str]) -> int:
+        """Of quantised weights."""
+        entries = [e for key in keys for e in (key, *self.companions(key)) if e in self.tensors]
+        return sum(map(self.tensors.nbytes, entries))
+
+
+def _unsupported(problem: str) -> ValueError:
+    *others, last = ["plain weights", *filter(None, (kind.description for kind in FORMATS))]
+    return ValueError(f"{problem}; wavefit reads {', '.join(others)}, and {last}")
