@@ -73,10 +73,6 @@ class Framework(ABC):
         below = sum(reach for reach in reaches if reach < 0)
         return range(start + below, start + sum(reaches) - below + array.itemsize)
 
-    def is_at(self, placement: Placement, device: Any) -> bool:
-        """Whether `device`, in any of the framework's spellings, is that of `placement`."""
-        return self.placement(self.empty((0,), "uint8", device), "device").id == placement.id
-
     @abstractmethod
     def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
         """The array as a wavefit_tensor, under its own dtype unless another is given."""

@@ -63,13 +63,7 @@ def quantize_8bit(a: Array, dtype: Any, *, scaling: str = "row") -> tuple[Array,
         framework.describe(out, "out"),
         framework.describe(scales, "scales"),
     )
-    run_with_workspace(
-        lib.wavefit_quantize_8bit_workspace,
-        lib.wavefit_quantize_8bit,
-        operands,
-        framework,
-        placement,
-    )
+    run_with_workspace("quantize_8bit", operands, framework, placement)
     return out, scales
 
 

@@ -2,7 +2,9 @@
 
 import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from wavefit import _abi
 
@@ -63,4 +65,11 @@ class Format4bit:
             "nested_absmax": ((blocks + NESTED_BLOCKS - 1) // NESTED_BLOCKS, "float32"),
             "nested_code": (256, "float32"),
             "nested_offset": (1, "float32"),
+        }
+
+    def allocate(self, empty: Callable[[tuple[int, ...], str], Any]) -> dict[str, Any]:
+        """`empty` makes an array of a shape and dtype."""
+        return {
+            name: empty((length, 1) if name == "packed" else (length,), dtype)
+            for name, (length, dtype) in self.arrays().items()
         }

@@ -1,6 +1,5 @@
 """The 4-bit operations."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from wavefit import _abi
@@ -9,7 +8,7 @@ from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
 from wavefit._limits import check_4bit_result
-from wavefit._operands import UNFIT, delivered, run_with_workspace, target_for
+from wavefit._operands import delivered, product_shape, run_with_workspace, target_for
 from wavefit._tracing import traceable
 from wavefit._weight4bit import Weight4bit
 
@@ -28,22 +27,11 @@ def quantize_4bit(
     form = Format4bit(
         tuple(w.shape), dtype, check_code(code), check_block_size(block_size), bool(nested)
     )
-    arrays = {
-        name: framework.empty(
-            (length, 1) if name == "packed" else (length,), kind, placement.device
-        )
-        for name, (length, kind) in form.arrays().items()
-    }
+    arrays = form.allocate(lambda shape, kind: framework.empty(shape, kind, placement.device))
     q = Weight4bit(form, arrays)
     w = framework.dense(w, w.itemsize)
     operands = framework.describe(w, "w"), q._describe()
-    run_with_workspace(
-        lib.wavefit_quantize_4bit_workspace,
-        lib.wavefit_quantize_4bit,
-        operands,
-        framework,
-        placement,
-    )
+    run_with_workspace("quantize_4bit", operands, framework, placement)
     return q
 
 
@@ -96,8 +84,7 @@ def gemm_4bit(
 
     operands = described_a, q._describe(), described_bias, framework.describe(target, "out")
     flags = not transpose, bool(batch_invariant), _abi.switch(extra_workgroup)
-    query, run = lib.wavefit_gemm_4bit_workspace, lib.wavefit_gemm_4bit
-    run_with_workspace(query, run, operands, framework, placement, flags, workspace)
+    run_with_workspace("gemm_4bit", operands, framework, placement, flags, workspace)
     return delivered(target, out, framework)
 
 
@@ -105,9 +92,3 @@ def _home_of(q: Weight4bit) -> tuple[Framework, Placement]:
     if not isinstance(q, Weight4bit):
         raise TypeError(f"q is a {type(q).__name__}, but must be a Weight4bit")
     return q._framework, q._placement
-
-
-def product_shape(a: Sequence[int], stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
-    if len(stored) != 2 or not a or a[-1] != stored[bool(transpose)]:
-        return UNFIT
-    return (*a[:-1], stored[not transpose])

@@ -1,8 +1,9 @@
 """Finds an array's framework, and imports none that the caller has not."""
 
 import sys
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 from wavefit._arrays import Array, Framework, Placement
 
@@ -26,19 +27,36 @@ def framework_of(array: Array, name: str) -> Framework:
     return _known[kind]
 
 
-def dtype_like(array: Array, name: str) -> Any:
-    """The type of that name in the framework of `array`."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        return getattr(torch, name)
-    return framework_of(array, "the weight").empty((0,), name, "cpu").dtype
-
-
 class StoredWeight:
-    """It finds its home on first use, so that a compiler that makes one need not trace that."""
+    """It finds its device on first use, so that a compiler that makes one need not trace that."""
+
+    from_state_dict: Any
+    state_dict: Any
 
     def _bytes(self) -> Array:
         raise NotImplementedError
+
+    def _mapped(self, function: Callable[[Array], Array]) -> Self:
+        """With `function` applied to each of its arrays."""
+        raise NotImplementedError
+
+    def _named_dtype(self, name: str) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(self._bytes(), torch.Tensor):
+            return getattr(torch, name)
+        return self._framework.empty((0,), name, "cpu").dtype
+
+    def to(self, device: Any, *, copy: bool = False) -> Self:
+        """This weight on `device`: itself if it is there already, unless `copy` is set."""
+        framework = self._framework
+        target = framework.placement(framework.empty((0,), "uint8", device), "device")
+        if not copy and target.id == self._placement.id:
+            return self
+        return self._mapped(lambda array: framework.copy(array, device))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Pickles hold the stored format, and no addresses.
+        return type(self).from_state_dict, (self.state_dict("weight"), "weight")
 
     @property
     def device(self) -> Any:

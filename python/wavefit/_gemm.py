@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array
 from wavefit._frameworks import framework_of
-from wavefit._library import lib
 from wavefit._limits import SURELY_FITTING, check_results
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
@@ -43,15 +41,8 @@ def gemm(
     operands = [call.read(a, "a"), call.read(b, "b"), call.read_optional(bias, "bias")]
     shape = matmul_shape(a.shape, b.shape) if out is None else UNFIT
     target = call.result(a, shape, out, out_dtype, accumulate)
-    run_with_workspace(
-        lib.wavefit_gemm_workspace,
-        lib.wavefit_gemm,
-        (*operands, call.framework.describe(target, "out")),
-        call.framework,
-        call.framework.placement(a, "a"),
-        (bool(accumulate), bool(batch_invariant), bool(always_check)),
-        workspace,
-    )
+    flags = bool(accumulate), bool(batch_invariant), bool(always_check)
+    call.run("gemm", a, operands, target, flags, workspace)
     return delivered(target, out, call.framework)
 
 
@@ -88,43 +79,27 @@ def grouped_gemm(
     scaled = isinstance(b, PreshuffledWeight) or getattr(b, "itemsize", 0) == 1
     if not scaled:
         refuse_scales(scale_a, scale_b)
+    call = Call(b._framework if isinstance(b, Weight4bit) else framework_of(a, "a"))
     operands: list[bytes | None]
     if scaled:
-        call = Call(framework_of(a, "a"))
-        query, run = lib.wavefit_grouped_scaled_gemm_workspace, lib.wavefit_grouped_scaled_gemm
-        weight = as_experts(b, transpose)
+        operation, weight = "grouped_scaled_gemm", as_experts(b, transpose)
         scales = call.read_optional(scale_a, "scale_a"), call.read_optional(scale_b, "scale_b")
         operands = [call.read(a, "a"), describe_weight(call, weight, "b"), *scales]
-        b_shape = (*weight.shape[:1], *weight.shape[:0:-1])
+        b_shape = experts_shape(weight.shape, True)
         if out is None and out_dtype is None and a.itemsize == 1:
             out_dtype = "bfloat16"
     elif isinstance(b, Weight4bit):
-        call = Call(b._framework)
-        query, run = lib.wavefit_grouped_gemm_4bit_workspace, lib.wavefit_grouped_gemm_4bit
-        operands = [call.read(a, "a"), b._describe()]
-        b_shape = (*b.shape[:1], *b.shape[:0:-1]) if transpose else b.shape
+        operation, operands = "grouped_gemm_4bit", [call.read(a, "a"), b._describe()]
+        b_shape = experts_shape(b.shape, transpose)
     else:
-        call = Call(framework_of(a, "a"))
-        query, run = lib.wavefit_grouped_gemm_workspace, lib.wavefit_grouped_gemm
-        operands = [call.read(a, "a"), call.read(b, "b")]
+        operation, operands = "grouped_gemm", [call.read(a, "a"), call.read(b, "b")]
         b_shape = b.shape
-    rest = call.read_offsets(offs), call.read_optional(bias, "bias")
+    operands += call.read_offsets(offs), call.read_optional(bias, "bias")
     shape = grouped_shape(a.shape, b_shape, offs) if out is None else UNFIT
     target = call.result(a, shape, out, out_dtype, accumulate)
-    run_with_workspace(
-        query,
-        run,
-        (*operands, *rest, call.framework.describe(target, "out")),
-        call.framework,
-        call.framework.placement(a, "a"),
-        (
-            bool(accumulate),
-            bool(batch_invariant),
-            bool(always_check),
-            bool(fast_accum) if scaled else not transpose,
-        ),
-        workspace,
-    )
+    last_flag = bool(fast_accum) if scaled else not transpose
+    flags = bool(accumulate), bool(batch_invariant), bool(always_check), last_flag
+    call.run(operation, a, operands, target, flags, workspace)
     return delivered(target, out, call.framework)
 
 
@@ -165,14 +140,12 @@ def gemm_list(
             described.append((*inputs[index], call.framework.describe(targets[-1], "out")))
     except (TypeError, ValueError) as error:
         raise type(error)(f"entry {index}: {error}") from None
+    columns = [b"".join(column) for column in zip(*described, strict=True)]
+    flags = bool(accumulate), bool(batch_invariant), bool(always_check)
+    placement = call.framework.placement(a[0], "a")
+    kind = columns[0][_abi.ADDRESS_BYTES :], columns[-1][_abi.ADDRESS_BYTES :]
     run_with_workspace(
-        partial(lib.wavefit_gemm_list_workspace, count),
-        partial(lib.wavefit_gemm_list, count),
-        [b"".join(column) for column in zip(*described, strict=True)],
-        call.framework,
-        call.framework.placement(a[0], "a"),
-        (bool(accumulate), bool(batch_invariant), bool(always_check)),
-        workspace,
+        "gemm_list", (count, *columns), call.framework, placement, flags, workspace, kind
     )
     return [delivered(*pair, call.framework) for pair in zip(targets, outs, strict=True)]
 
@@ -211,6 +184,11 @@ def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     if any(of_a != of_b and 1 not in (of_a, of_b) for of_a, of_b in pairs):
         return UNFIT
     return (*(of_b if of_a == 1 else of_a for of_a, of_b in pairs), *a[-2:-1], b[-1])
+
+
+def experts_shape(stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
+    """As [G, K, N]."""
+    return (*stored[:1], *stored[:0:-1]) if transpose else tuple(stored)
 
 
 def grouped_shape(a: Sequence[int], b: Sequence[int], offs: Array | None) -> tuple[int, ...]:

@@ -1,7 +1,7 @@
 """Loads libwavefit, and turns its statuses into exceptions."""
 
-import ctypes
 import sys
+from ctypes import CDLL, POINTER, c_char_p, c_int32, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -18,59 +18,60 @@ def _find_prefix() -> Path:
 
 
 _PREFIX = _find_prefix()
-lib = ctypes.CDLL(str(_PREFIX / "lib" / "libwavefit.so"))
+lib = CDLL(str(_PREFIX / "lib" / "libwavefit.so"))
 
 
-def _declare() -> None:
-    packed, pointer = ctypes.c_char_p, ctypes.POINTER
-    size = pointer(ctypes.c_size_t)
-    lib.wavefit_version.restype = lib.wavefit_last_error.restype = ctypes.c_char_p
-    lib.wavefit_device_count.argtypes = [ctypes.c_int, pointer(ctypes.c_int32)]
-    lib.wavefit_describe_device.argtypes = [_abi.Device, pointer(_abi.DeviceInfo)]
-    lib.wavefit_init.argtypes = [_abi.Device]
-    lib.wavefit_read_memory.argtypes = [_abi.Device, _abi.Buffer, ctypes.c_void_p]
-    lib.wavefit_quantize_4bit_workspace.argtypes = [packed] * 3 + [size]
-    lib.wavefit_quantize_4bit.argtypes = [packed] * 3
-    lib.wavefit_dequantize_4bit.argtypes = [packed] * 3
-    lib.wavefit_gemm_4bit_workspace.argtypes = [packed] * 5 + [size]
-    lib.wavefit_gemm_4bit.argtypes = [packed] * 5
-    lib.wavefit_preshuffled_bytes.argtypes = [packed, size]
-    lib.wavefit_preshuffle.argtypes = lib.wavefit_unshuffle.argtypes = [packed] * 3
-    lib.wavefit_to_fnuz.argtypes = [packed] * 5
-    lib.wavefit_fp8_dtype.argtypes = [ctypes.c_char_p, pointer(ctypes.c_int32)]
-    products = {"gemm": 4, "grouped_gemm": 5, "grouped_gemm_4bit": 5}
-    for name, operands in (products | {"scaled_gemm": 6, "grouped_scaled_gemm": 7}).items():
-        getattr(lib, f"wavefit_{name}_workspace").argtypes = [packed] * (operands + 1) + [size]
-        getattr(lib, f"wavefit_{name}").argtypes = [packed] * (operands + 1)
-    gemm_list: list[Any] = [ctypes.c_size_t, *[packed] * 5]
-    lib.wavefit_gemm_list_workspace.argtypes = [*gemm_list, size]
-    lib.wavefit_gemm_list.argtypes = gemm_list
-    lib.wavefit_plan_create.argtypes = [packed, ctypes.c_char_p, pointer(pointer(_abi.Plan))]
-    lib.wavefit_plan_destroy.argtypes = [pointer(_abi.Plan)]
-    lib.wavefit_plan_destroy.restype = lib.wavefit_simulation_destroy.restype = None
-    lib.wavefit_transpose.argtypes = [packed, pointer(ctypes.c_int32), packed, packed]
-    lib.wavefit_cast_transpose.argtypes = [packed] * 6
-    quantize_8bit: list[Any] = [packed, ctypes.c_int32, packed, packed, packed]
-    lib.wavefit_quantize_8bit_workspace.argtypes = [*quantize_8bit, size]
-    lib.wavefit_quantize_8bit.argtypes = quantize_8bit
-    handle = lib.wavefit_simulation_select.restype = ctypes.c_void_p
-    lib.wavefit_simulation_create.argtypes = [ctypes.c_char_p, pointer(handle)]
-    lib.wavefit_simulation_select.argtypes = lib.wavefit_simulation_destroy.argtypes = [handle]
-    lib.wavefit_simulation_set_compute_units.argtypes = [handle, ctypes.c_int32]
-    texts = [ctypes.c_char_p] * 2
-    lib.wavefit_draw_tiles.argtypes = [*texts, ctypes.c_int32, pointer(ctypes.c_char_p)]
-    lib.wavefit_simulation_report.argtypes = [handle, pointer(pointer(_abi.Report))]
-    table = pointer(_abi.TuningTable)
-    lib.wavefit_tuning_table_read.argtypes = [ctypes.c_char_p, pointer(table)]
-    lib.wavefit_tuning_table_destroy.argtypes = [table]
-    lib.wavefit_trial_create.argtypes = [ctypes.c_char_p, ctypes.c_char_p, pointer(handle)]
-    lib.wavefit_trial_select.argtypes = lib.wavefit_trial_destroy.argtypes = [handle]
-    lib.wavefit_trial_select.restype = handle
-    lib.wavefit_trial_candidates.argtypes = [handle, pointer(table)]
-    lib.wavefit_tuning_table_destroy.restype = lib.wavefit_trial_destroy.restype = None
+def _declare(name: str, *arguments: Any, result: Any = c_int32) -> Any:
+    function = getattr(lib, f"wavefit_{name}")
+    function.argtypes, function.restype = arguments, result
+    return function
 
 
-_declare()
+# A struct that is packed into bytes passes as a c_char_p.
+_PACKED, _SIZE, _TABLE = c_char_p, POINTER(c_size_t), POINTER(_abi.TuningTable)
+_OPERANDS: dict[str, list[Any]] = {
+    "quantize_4bit": [_PACKED] * 2,
+    "quantize_8bit": [_PACKED, c_int32, _PACKED, _PACKED],
+    "gemm_list": [c_size_t, *[_PACKED] * 4],
+    **{name: [_PACKED] * 4 for name in ("gemm", "gemm_4bit")},
+    **{name: [_PACKED] * 5 for name in ("grouped_gemm", "grouped_gemm_4bit")},
+    "scaled_gemm": [_PACKED] * 6,
+    "grouped_scaled_gemm": [_PACKED] * 7,
+}
+WITH_WORKSPACE = {
+    name: (_declare(f"{name}_workspace", *each, _PACKED, _SIZE), _declare(name, *each, _PACKED))
+    for name, each in _OPERANDS.items()
+}
+"""The workspace query of each operation that has one, and the operation."""
+
+_declare("version", result=c_char_p)
+_declare("last_error", result=c_char_p)
+_declare("device_count", c_int32, POINTER(c_int32))
+_declare("describe_device", _abi.Device, POINTER(_abi.DeviceInfo))
+_declare("init", _abi.Device)
+_declare("read_memory", _abi.Device, _abi.Buffer, c_void_p)
+_declare("fp8_dtype", c_char_p, POINTER(c_int32))
+_declare("dequantize_4bit", *[_PACKED] * 3)
+_declare("preshuffled_bytes", _PACKED, _SIZE)
+_declare("preshuffle", *[_PACKED] * 3)
+_declare("unshuffle", *[_PACKED] * 3)
+_declare("to_fnuz", *[_PACKED] * 5)
+_declare("transpose", _PACKED, POINTER(c_int32), _PACKED, _PACKED)
+_declare("cast_transpose", *[_PACKED] * 6)
+_declare("plan_create", _PACKED, c_char_p, POINTER(POINTER(_abi.Plan)))
+_declare("plan_destroy", POINTER(_abi.Plan), result=None)
+_declare("draw_tiles", c_char_p, c_char_p, c_int32, POINTER(c_char_p))
+_declare("simulation_create", c_char_p, POINTER(c_void_p))
+_declare("simulation_select", c_void_p, result=c_void_p)
+_declare("simulation_set_compute_units", c_void_p, c_int32)
+_declare("simulation_report", c_void_p, POINTER(POINTER(_abi.Report)))
+_declare("simulation_destroy", c_void_p, result=None)
+_declare("tuning_table_read", c_char_p, POINTER(_TABLE))
+_declare("tuning_table_destroy", _TABLE, result=None)
+_declare("trial_create", c_char_p, c_char_p, POINTER(c_void_p))
+_declare("trial_select", c_void_p, result=c_void_p)
+_declare("trial_candidates", c_void_p, POINTER(_TABLE))
+_declare("trial_destroy", c_void_p, result=None)
 
 _EXCEPTIONS = {
     _abi.INVALID_VALUE: ValueError,

@@ -2,12 +2,12 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, Framework, Placement, dtype_name, float_dtype_name
-from wavefit._library import check
+from wavefit._library import WITH_WORKSPACE, check
 from wavefit._limits import SURELY_FITTING, check_results
 
 UNFIT = (0,)
@@ -78,6 +78,20 @@ class Call:
         require_distinct_elements(out.shape, framework.byte_strides(out), out.itemsize)
         return framework.copy(out)
 
+    def run(
+        self, operation: str, a: Array, inputs: Sequence[Any], target: Array, *options: Any
+    ) -> None:
+        """`options` are the flags and the workspace."""
+        framework = self.framework
+        operands = *inputs, framework.describe(target, "out")
+        run_with_workspace(operation, operands, framework, framework.placement(a, "a"), *options)
+
+
+def product_shape(a: Sequence[int], stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
+    if len(stored) != 2 or not a or a[-1] != stored[bool(transpose)]:
+        return UNFIT
+    return (*a[:-1], stored[not transpose])
+
 
 def require_distinct_elements(shape: Sequence[int], strides: Sequence[int], width: int = 1) -> None:
     """Each axis of `out` must step past all that the axes with shorter steps reach."""
@@ -117,8 +131,7 @@ def delivered(target: Array, out: Array | None, framework: Framework) -> Array:
 
 
 def run_with_workspace(
-    query: Callable[..., int],
-    run: Callable[..., int],
+    operation: str,
     operands: Sequence[Any],
     framework: Framework,
     placement: Placement,
@@ -130,6 +143,7 @@ def run_with_workspace(
 
     `kind` is the first and the last operand without their addresses, if the caller has those.
     """
+    query, run = WITH_WORKSPACE[operation]
     stream = framework.stream(placement.id)
     if workspace is not None:
         memory = _lent(workspace, framework, placement)

@@ -2,13 +2,13 @@
 
 import ctypes
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, dtype_name
 from wavefit._checkpoints import entry, read_json, require_fields
-from wavefit._frameworks import StoredWeight, dtype_like, framework_of
+from wavefit._frameworks import StoredWeight, framework_of
 from wavefit._library import check, lib
 from wavefit._operands import Call
 from wavefit._tracing import traceable
@@ -82,7 +82,7 @@ class PreshuffledWeight(StoredWeight):
 
     @property
     def dtype(self) -> Any:
-        return dtype_like(self._data, self._dtype)
+        return self._named_dtype(self._dtype)
 
     @property
     def data(self) -> Array:
@@ -93,23 +93,14 @@ class PreshuffledWeight(StoredWeight):
     def nbytes(self) -> int:
         return int(self._data.nbytes)
 
-    def to(self, device: Any, *, copy: bool = False) -> "PreshuffledWeight":
-        """This weight on `device`: itself if it is there already, unless `copy` is set."""
-        if not copy and self._framework.is_at(self._placement, device):
-            return self
-        moved = self._framework.copy(self._data, device)
-        self._framework.placement(moved, "the weight")
-        return PreshuffledWeight(moved, self._shape, self._dtype)
-
     def __repr__(self) -> str:
         return (
             f"PreshuffledWeight(shape={self._shape}, dtype={self._dtype}, "
             f"layout_version={LAYOUT_VERSION}, device={str(self.device)!r})"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickles hold the stored format, and no addresses.
-        return PreshuffledWeight.from_state_dict, (self.state_dict("weight"), "weight")
+    def _mapped(self, function: Callable[[Array], Array]) -> "PreshuffledWeight":
+        return PreshuffledWeight(function(self._data), self._shape, self._dtype)
 
     def _bytes(self) -> Array:
         return self._data

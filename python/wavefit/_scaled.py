@@ -6,7 +6,7 @@ from wavefit import _abi
 from wavefit._arrays import Array, dtype_name
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
-from wavefit._operands import UNFIT, Call, delivered, run_with_workspace, target_for
+from wavefit._operands import Call, delivered, product_shape, target_for
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import traceable
 
@@ -38,9 +38,7 @@ def scaled_gemm(
     framework = call.framework
     framework.require(a, "a")
     described_weight = describe_weight(call, weight, "weight")
-    shape: tuple[int, ...] = UNFIT
-    if len(weight.shape) == 2 and a.shape[-1:] == weight.shape[1:]:
-        shape = (*a.shape[:-1], weight.shape[0])
+    shape = product_shape(a.shape, weight.shape, transpose=True)
     if out is None and out_dtype is None:
         out_dtype = "bfloat16"
     target = call.result(a, shape, out, out_dtype, accumulate)
@@ -57,15 +55,8 @@ def scaled_gemm(
         target = target_for(out, framework, **inputs)
         if accumulate:
             target[...] = out
-    run_with_workspace(
-        lib.wavefit_scaled_gemm_workspace,
-        lib.wavefit_scaled_gemm,
-        (*operands, framework.describe(target, "out")),
-        framework,
-        framework.placement(a, "a"),
-        (bool(accumulate), bool(batch_invariant), bool(always_check), bool(fast_accum)),
-        workspace,
-    )
+    flags = bool(accumulate), bool(batch_invariant), bool(always_check), bool(fast_accum)
+    call.run("scaled_gemm", a, operands, target, flags, workspace)
     return delivered(target, out, framework)
 
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
+from typing import Any
 
 from wavefit import _abi
 from wavefit._library import c_text, check, lib
@@ -24,38 +25,15 @@ class Totals:
 
 
 class Report:
-    """The totals of a simulation so far. docs/simulator.md defines each."""
+    """Has the fields of `Totals`, for the simulation so far."""
 
     def __init__(self, handle: ctypes.c_void_p) -> None:
         self._source: ctypes.c_void_p | Totals = handle
 
-    @property
-    def kernels(self) -> list[str]:
-        return self.totals().kernels
-
-    @property
-    def workgroups(self) -> int:
-        return self.totals().workgroups
-
-    @property
-    def idle_workgroups(self) -> int:
-        return self.totals().idle_workgroups
-
-    @property
-    def idle_lanes(self) -> int:
-        return self.totals().idle_lanes
-
-    @property
-    def bank_conflicts(self) -> int:
-        return self.totals().bank_conflicts
-
-    @property
-    def guarded_accesses(self) -> int:
-        return self.totals().guarded_accesses
-
-    @property
-    def instructions(self) -> dict[str, int]:
-        return self.totals().instructions
+    def __getattr__(self, name: str) -> Any:
+        if name not in Totals.__annotations__:
+            raise AttributeError(f"'Report' object has no attribute {name!r}")
+        return getattr(self.totals(), name)
 
     def totals(self) -> Totals:
         """All of them, as they stand now."""

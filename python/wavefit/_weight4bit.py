@@ -1,12 +1,12 @@
 """A quantised weight."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from wavefit import _abi, _checkpoint4bit
 from wavefit._arrays import Array, dtype_name
 from wavefit._format4bit import Format4bit
-from wavefit._frameworks import StoredWeight, dtype_like
+from wavefit._frameworks import StoredWeight
 
 
 class Weight4bit(StoredWeight):
@@ -36,7 +36,7 @@ class Weight4bit(StoredWeight):
     @property
     def dtype(self) -> Any:
         """The type that it was quantised from, and that it dequantises to by default."""
-        return dtype_like(self.packed, self._format.dtype)
+        return self._named_dtype(self._format.dtype)
 
     @property
     def code(self) -> str:
@@ -60,14 +60,6 @@ class Weight4bit(StoredWeight):
         """Of the nibbles and the scales together."""
         return sum(array.nbytes for array in self._arrays.values())
 
-    def to(self, device: Any, *, copy: bool = False) -> "Weight4bit":
-        """This weight on `device`: itself if it is there already, unless `copy` is set."""
-        if not copy and self._framework.is_at(self._placement, device):
-            return self
-        moved = {name: self._framework.copy(array, device) for name, array in self._arrays.items()}
-        self._framework.placement(moved["packed"], "the weight")
-        return Weight4bit(self._format, moved)
-
     def stored_as(self, dtype: Any) -> "Weight4bit":
         """This weight with the same packed bytes labelled as `dtype`, like `quant_storage`."""
         name = dtype_name(dtype)
@@ -86,9 +78,8 @@ class Weight4bit(StoredWeight):
             f"block_size={self.block_size}, nested={self.nested}, device={str(self.device)!r})"
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Pickles hold the stored format, and no addresses.
-        return Weight4bit.from_state_dict, (self.state_dict("weight"), "weight")
+    def _mapped(self, function: Callable[[Array], Array]) -> "Weight4bit":
+        return Weight4bit(self._format, {name: function(x) for name, x in self._arrays.items()})
 
     def _bytes(self) -> Array:
         return self.packed

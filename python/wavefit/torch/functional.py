@@ -221,16 +221,23 @@ def grouped_gemm(
     """
     out_dtype = _optional_dtype(out_dtype)
     is_direct = unobserved(a, b, scale_a, scale_b, bias)
+    options: dict[str, Any] = {
+        "offs": offs,
+        "bias": bias,
+        "out_dtype": out_dtype,
+        "batch_invariant": batch_invariant,
+    }
     if isinstance(b, PreshuffledWeight) or (isinstance(b, Tensor) and b.dtype.itemsize == 1):
         weight = as_experts(b, transpose)
-        rest = scale_a, scale_b, offs, bias, out_dtype, fast_accum, batch_invariant
         if is_direct:
-            return scaled.grouped_product(a, weight, *rest)
+            return scaled.grouped_product(
+                a, weight, scale_a, scale_b, fast_accum=fast_accum, **options
+            )
+        rest = scale_a, scale_b, offs, bias, out_dtype, fast_accum, batch_invariant
         return ops.grouped_scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
     refuse_scales(scale_a, scale_b)
     if is_direct:
-        options = {"out_dtype": out_dtype, "batch_invariant": batch_invariant}
-        return dense.grouped_gemm(a, b, offs, bias, transpose=transpose, **options)
+        return dense.grouped_gemm(a, b, transpose=transpose, **options)
     if isinstance(b, Weight4bit):
         arguments = four_bit.weight_arguments(b)
         return ops.grouped_gemm_4bit.default(

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from wavefit import _gemm
+from wavefit._operands import UNFIT, product_shape
 from wavefit._tracing import untraced
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient, summed_to
-from wavefit.torch.ops.registry import define, fitted, ops, outline
+from wavefit.torch.ops.registry import define, fake_result, ops, outline
 
 gemm = untraced(_gemm.gemm)
 grouped_gemm = untraced(_gemm.grouped_gemm)
@@ -22,15 +23,8 @@ def as_rows(x: Tensor) -> Tensor:
     return x[None].flatten(0, -2)
 
 
-def _gemm_kernel(
-    a: Tensor, b: Tensor, bias: Any = None, out_dtype: Any = None, batch_invariant: bool = False
-) -> Any:
-    return gemm(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
-
-
-def _gemm_fake(a: Tensor, b: Tensor, bias: Any = None, out_dtype: Any = None, *_: Any) -> Tensor:
-    shape = fitted(_gemm.matmul_shape(a.shape, b.shape), a.shape, b.shape)
-    return a.new_empty(shape, dtype=out_dtype)
+def _gemm_fake(a: Tensor, b: Tensor, out_dtype: Any = None, **_: Any) -> Tensor:
+    return fake_result(a, b.shape, _gemm.matmul_shape(a.shape, b.shape), out_dtype)
 
 
 def _as_matrices(call: Any, grad: Tensor) -> Tensor:
@@ -66,22 +60,22 @@ def _gemm_b_gradient(call: Any, grad: Tensor) -> Tensor:
     return _summed_product(call.b, shape, a.mT, grad)
 
 
-def _grouped_kernel(
-    a: Tensor,
-    b: Tensor,
-    offs: Any = None,
-    bias: Any = None,
-    out_dtype: Any = None,
-    batch_invariant: bool = False,
-) -> Any:
-    return grouped_gemm(a, b, offs, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
+def _grouped_fake(a: Tensor, b: Tensor, offs: Any = None, out_dtype: Any = None, **_: Any) -> Any:
+    return fake_result(a, b.shape, _gemm.grouped_shape(a.shape, b.shape, offs), out_dtype)
 
 
-def _grouped_fake(
-    a: Tensor, b: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None, *_: Any
+def linear_fake(
+    a: Tensor, shape: Any, transpose: bool = True, out_dtype: Any = None, **_: Any
 ) -> Tensor:
-    shape = fitted(_gemm.grouped_shape(a.shape, b.shape, offs), a.shape, b.shape)
-    return a.new_empty(shape, dtype=out_dtype)
+    """For a weight of `shape`."""
+    return fake_result(a, shape, product_shape(a.shape, shape, transpose), out_dtype)
+
+
+def experts_fake(
+    a: Tensor, shape: Any, offs: Any = None, transpose: bool = True, out_dtype: Any = None, **_: Any
+) -> Tensor:
+    result = _gemm.grouped_shape(a.shape, _gemm.experts_shape(shape, transpose), offs)
+    return fake_result(a, shape, result if len(shape) == 3 else UNFIT, out_dtype)
 
 
 def grouped_gradient(operand: Any, x: Tensor, y: Tensor, offs: Tensor | None) -> Tensor:
@@ -89,22 +83,10 @@ def grouped_gradient(operand: Any, x: Tensor, y: Tensor, offs: Tensor | None) ->
     return _laid_out_like(operand, lambda left, right: ops.grouped_gemm(left, right, offs), x, y)
 
 
-def _list_kernel(
-    a: list[Tensor],
-    b: list[Tensor],
-    bias: list[Tensor],
-    out_dtype: Any = None,
-    batch_invariant: bool = False,
-) -> Any:
-    return gemm_list(a, b, bias or None, out_dtype=out_dtype, batch_invariant=batch_invariant)
-
-
-def _list_fake(
-    a: list[Tensor], b: list[Tensor], bias: list[Tensor], out_dtype: Any = None, *_: Any
-) -> list[Tensor]:
+def _list_fake(a: list[Tensor], b: list[Tensor], out_dtype: Any = None, **_: Any) -> list[Tensor]:
     if len(a) != len(b):
         raise ValueError(f"b has {len(b)} entries, but a has {len(a)}")
-    return [_gemm_fake(left, right, None, out_dtype) for left, right in zip(a, b, strict=True)]
+    return [_gemm_fake(left, right, out_dtype) for left, right in zip(a, b, strict=True)]
 
 
 def _list_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -136,14 +118,14 @@ def _list_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 define(
     f"gemm(Tensor a, Tensor b, Tensor? bias=None, {OPTIONS}) -> Tensor",
-    _gemm_kernel,
+    gemm,
     _gemm_fake,
     {"a": _gemm_a_gradient, "b": _gemm_b_gradient, "bias": bias_gradient},
     autocast=("a", "b"),
 )
 define(
     f"grouped_gemm(Tensor a, Tensor b, Tensor? offs=None, Tensor? bias=None, {OPTIONS}) -> Tensor",
-    _grouped_kernel,
+    grouped_gemm,
     _grouped_fake,
     {
         "a": lambda call, g: grouped_gradient(call.a, g.to(call.a.dtype), call.b.mT, call.offs),
@@ -154,7 +136,7 @@ define(
 )
 define(
     f"gemm_list(Tensor[] a, Tensor[] b, Tensor[] bias, {OPTIONS}) -> Tensor[]",
-    _list_kernel,
+    lambda bias, **rest: gemm_list(bias=bias or None, **rest),
     _list_fake,
     backward=(_list_backward, _list_context),
     autocast=("a", "b"),

@@ -1,7 +1,6 @@
 """The 4-bit operations as operators, which take a weight as its arrays and its format."""
 
 import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +9,13 @@ from torch import Tensor
 from wavefit import _four_bit
 from wavefit._arrays import float_dtype_name
 from wavefit._format4bit import Format4bit, check_block_size, check_code
-from wavefit._gemm import grouped_shape
-from wavefit._operands import UNFIT
 from wavefit._torch_arrays import TORCH
 from wavefit._tracing import untraced
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch.ops import shortcuts
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient
-from wavefit.torch.ops.dense import OPTIONS, grouped_gemm
-from wavefit.torch.ops.registry import define, fitted, ops, require_on
+from wavefit.torch.ops.dense import OPTIONS, experts_fake, grouped_gemm, linear_fake
+from wavefit.torch.ops.registry import define, ops, require_on
 
 quantize_4bit = untraced(_four_bit.quantize_4bit)
 dequantize_4bit = untraced(_four_bit.dequantize_4bit)
@@ -29,7 +26,7 @@ _WEIGHT = (
     "Tensor packed, Tensor absmax, Tensor? nested_absmax, Tensor? nested_code, "
     "Tensor? nested_offset, SymInt[] shape, str code, int block_size"
 )
-_WEIGHT_ARGUMENTS = len(ARRAYS) + 3
+_ARGUMENTS = (*ARRAYS, "shape", "code", "block_size")
 _MAX_DESCRIPTIONS = 4096
 _descriptions: dict[tuple[Any, ...], tuple[bytes, tuple[int, ...]]] = {}
 
@@ -47,8 +44,8 @@ def _format(shape: tuple[int, ...], code: str, block_size: int, nested: bool) ->
     return Format4bit(shape, "float32", check_code(code), check_block_size(block_size), nested)
 
 
-def _weight(arguments: Sequence[Any]) -> Weight4bit:
-    packed, absmax, *nested, shape, code, block_size = arguments[:_WEIGHT_ARGUMENTS]
+def _weight(arguments: dict[str, Any]) -> Weight4bit:
+    packed, absmax, *nested, shape, code, block_size = arguments.values()
     is_nested = absmax.dtype is torch.uint8
     device = packed.device
     require_on(device, absmax, "absmax", None if is_nested else torch.float32)
@@ -63,9 +60,9 @@ def _weight(arguments: Sequence[Any]) -> Weight4bit:
     return Weight4bit(_format(tuple(shape), code, block_size, is_nested), arrays)
 
 
-def _described(arguments: Sequence[Any]) -> tuple[bytes, tuple[int, ...]] | None:
+def _described(arguments: dict[str, Any]) -> tuple[bytes, tuple[int, ...]] | None:
     """A contiguous weight's description and shape, which depend on nothing but these facts."""
-    *arrays, shape, code, block_size = arguments
+    *arrays, shape, code, block_size = arguments.values()
     present = [x for x in arrays if x is not None]
     if not all(map(Tensor.is_contiguous, present)):
         return None
@@ -95,13 +92,7 @@ def gemm_4bit(a: Tensor, q: Weight4bit, bias: Any, transpose: bool, batch_invari
 
 
 def _saved_weight(call: Any) -> list[Any]:
-    return [getattr(call, name) for name in (*ARRAYS, "shape", "code", "block_size")]
-
-
-def _quantize_kernel(
-    w: Tensor, code: str = "nf4", block_size: int = 64, nested: bool = True
-) -> list[Tensor]:
-    return list(quantize_4bit(w, code=code, block_size=block_size, nested=nested)._arrays.values())
+    return [getattr(call, name) for name in _ARGUMENTS]
 
 
 def _quantize_fake(
@@ -109,19 +100,16 @@ def _quantize_fake(
 ) -> list[Tensor]:
     dtype = float_dtype_name(w.dtype, "w")
     form = Format4bit(tuple(w.shape), dtype, check_code(code), check_block_size(block_size), nested)
-    return [
-        w.new_empty((length, 1) if name == "packed" else (length,), dtype=getattr(torch, kind))
-        for name, (length, kind) in form.arrays().items()
-    ]
-
-
-def _gathered(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hands `function` the weight's arguments as one."""
-    return lambda a, *rest: function(a, rest[:_WEIGHT_ARGUMENTS], *rest[_WEIGHT_ARGUMENTS:])
+    arrays = form.allocate(lambda shape, kind: w.new_empty(shape, dtype=getattr(torch, kind)))
+    return list(arrays.values())
 
 
 def _gemm_kernel(
-    a: Tensor, weight: Any, bias: Any = None, transpose: bool = True, batch_invariant: bool = False
+    a: Tensor,
+    bias: Any = None,
+    transpose: bool = True,
+    batch_invariant: bool = False,
+    **weight: Any,
 ) -> Any:
     flags = not transpose, batch_invariant, 0
     described = _described(weight)
@@ -129,37 +117,9 @@ def _gemm_kernel(
     return gemm_4bit(a, _weight(weight), bias, transpose, batch_invariant) if y is None else y
 
 
-def _gemm_fake(a: Tensor, weight: Any, bias: Any = None, transpose: bool = True, *_: Any) -> Tensor:
-    stored = weight[len(ARRAYS)]
-    return a.new_empty(fitted(_four_bit.product_shape(a.shape, stored, transpose), a.shape, stored))
-
-
-def _grouped_kernel(
-    a: Tensor,
-    weight: Any,
-    offs: Any = None,
-    bias: Any = None,
-    transpose: bool = True,
-    out_dtype: Any = None,
-    batch_invariant: bool = False,
-) -> Any:
-    options = {"out_dtype": out_dtype, "batch_invariant": batch_invariant}
-    return grouped_gemm(a, _weight(weight), offs, bias, transpose=transpose, **options)
-
-
-def _grouped_fake(
-    a: Tensor,
-    weight: Any,
-    offs: Any = None,
-    bias: Any = None,
-    transpose: bool = True,
-    out_dtype: Any = None,
-    *_: Any,
-) -> Tensor:
-    stored = weight[len(ARRAYS)]
-    b = (*stored[:1], *stored[:0:-1]) if transpose else stored
-    shape = grouped_shape(a.shape, b, offs) if len(stored) == 3 else UNFIT
-    return a.new_empty(fitted(shape, a.shape, stored), dtype=out_dtype)
+def _grouped_kernel(a: Tensor, **rest: Any) -> Any:
+    weight = {name: rest.pop(name) for name in _ARGUMENTS}
+    return grouped_gemm(a, _weight(weight), **rest)
 
 
 def _gemm_gradient(call: Any, grad: Tensor) -> Any:
@@ -173,27 +133,27 @@ def _grouped_gradient(call: Any, grad: Tensor) -> Any:
 
 define(
     'quantize_4bit(Tensor w, str code="nf4", int block_size=64, bool nested=True) -> Tensor[]',
-    _quantize_kernel,
+    lambda **arguments: list(quantize_4bit(**arguments)._arrays.values()),
     _quantize_fake,
 )
 define(
     f"dequantize_4bit({_WEIGHT}, ScalarType dtype) -> Tensor",
-    lambda *args: dequantize_4bit(_weight(args), dtype=args[-1]),
-    lambda *args: args[0].new_empty(args[len(ARRAYS)], dtype=args[-1]),
+    lambda dtype, **weight: dequantize_4bit(_weight(weight), dtype=dtype),
+    lambda packed, shape, dtype, **_: packed.new_empty(shape, dtype=dtype),
 )
 define(
     f"gemm_4bit(Tensor a, {_WEIGHT}, Tensor? bias=None, bool transpose=True, "
     "bool batch_invariant=False) -> Tensor",
-    _gathered(_gemm_kernel),
-    _gathered(_gemm_fake),
+    _gemm_kernel,
+    linear_fake,
     {"a": _gemm_gradient, "bias": bias_gradient},
     autocast=("a",),
 )
 define(
     f"grouped_gemm_4bit(Tensor a, {_WEIGHT}, Tensor? offs=None, Tensor? bias=None, "
     f"bool transpose=True, {OPTIONS}) -> Tensor",
-    _gathered(_grouped_kernel),
-    _gathered(_grouped_fake),
+    _grouped_kernel,
+    experts_fake,
     {"a": _grouped_gradient, "bias": grouped_bias_gradient},
     autocast=("a",),
 )

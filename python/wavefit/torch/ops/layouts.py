@@ -26,15 +26,7 @@ def preshuffled(data: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Presh
     return PreshuffledWeight(data.contiguous(), shape, checked_dtype(dtype, "the weight"))
 
 
-def _transpose_kernel(
-    x: Tensor, perm: list[int] | None = None, bits: int | None = None, nibble_order: str = "high"
-) -> Any:
-    return transpose(x, perm, bits=bits, nibble_order=nibble_order)
-
-
-def _transpose_fake(
-    x: Tensor, perm: list[int] | None = None, bits: int | None = None, nibble_order: str = "high"
-) -> Tensor:
+def _transpose_fake(x: Tensor, perm: Any = None, bits: Any = None, **_: Any) -> Tensor:
     axes, width = _transpose.checked_perm(perm, x.shape), _transpose.checked_bits(bits)
     return x.new_empty(_transpose.transposed_shape(x.shape, axes, width))
 
@@ -70,7 +62,7 @@ def _preshuffle_fake(w: Tensor) -> Tensor:
 
 define(
     'transpose(Tensor x, int[]? perm=None, int? bits=None, str nibble_order="high") -> Tensor',
-    _transpose_kernel,
+    transpose,
     _transpose_fake,
     {"x": _transpose_gradient},
 )
@@ -81,7 +73,7 @@ define(
 )
 define(
     'quantize_8bit(Tensor a, ScalarType dtype, str scaling="row") -> (Tensor, Tensor)',
-    lambda a, dtype, scaling="row": quantize_8bit(a, dtype, scaling=scaling),
+    quantize_8bit,
     _quantize_fake,
 )
 define("preshuffle(Tensor w) -> Tensor", lambda w: preshuffle(w).data, _preshuffle_fake)

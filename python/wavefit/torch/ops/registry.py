@@ -45,18 +45,18 @@ def define(
     backward: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
     autocast: Sequence[str] = (),
 ) -> None:
-    """`gradients` has a formula for each argument in which the operator is linear.
+    """`kernel` and `fake` get keyword arguments, less any at the end that have their defaults.
 
+    `gradients` has a formula for each argument in which the operator is linear.
     `backward` is instead a backward function and its `setup_context`. With neither, results
     never require a gradient. `autocast` names the arguments that take autocast's type.
     """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(ops, name).default
     arguments = [argument.name for argument in operator._schema.arguments]
-    if gradients or backward:
-        kernel = _refusing_tangents(name, kernel)
+    kernel = _by_name(kernel, arguments, name if gradients or backward else None)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(operator, fake, lib=_library)
+    torch.library.register_fake(operator, _by_name(fake, arguments), lib=_library)
     if gradients:
         backward = _linear_backward(name, arguments, gradients)
     if backward:
@@ -79,11 +79,11 @@ def torch_dtype(dtype: Any) -> torch.dtype:
     return found
 
 
-def fitted(shape: Sequence[int], a: Sequence[int], b: Sequence[int]) -> Sequence[int]:
-    """For fake kernels, which have no library to refuse their operands."""
+def fake_result(a: Tensor, b: Sequence[int], shape: Sequence[int], dtype: Any) -> Tensor:
+    """Fake kernels have no library to refuse their operands."""
     if shape is UNFIT:
-        raise ValueError(f"operands of shapes {list(a)} and {list(b)} do not fit together")
-    return shape
+        raise ValueError(f"operands of shapes {list(a.shape)} and {list(b)} do not fit together")
+    return a.new_empty(shape, dtype=dtype)
 
 
 def require_on(device: torch.device, tensor: Tensor, name: str, dtype: torch.dtype | None) -> None:
@@ -94,15 +94,16 @@ def require_on(device: torch.device, tensor: Tensor, name: str, dtype: torch.dty
         raise ValueError(f"{name} is on {tensor.device}, but the rest of the weight is on {device}")
 
 
-def _refusing_tangents(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch would drop them without a word."""
+def _by_name(
+    function: Callable[..., Any], arguments: Sequence[str], differentiable: str | None = None
+) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        if differentiable and forward_ad._current_level >= 0:  # PyTorch would drop the tangents
+            message = f"wavefit's {differentiable} has no derivative in forward mode"
+            raise NotImplementedError(message)
+        return function(**dict(zip(arguments, args)))  # noqa: B905
 
-    def checked(*args: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            raise NotImplementedError(f"wavefit's {name} has no derivative in forward mode")
-        return kernel(*args)
-
-    return checked
+    return call
 
 
 def _linear_backward(

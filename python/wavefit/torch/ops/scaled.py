@@ -5,7 +5,8 @@ is wider than its 8-bit weight is quantised first, and gets the gradient that it
 without that rounding.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,17 +15,14 @@ from torch import Tensor
 from wavefit import _abi, _scaled, _simulation
 from wavefit._arrays import float_dtype_name
 from wavefit._eight_bit import BLOCK, target_name
-from wavefit._four_bit import product_shape
-from wavefit._gemm import grouped_shape
-from wavefit._operands import UNFIT
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import untraced
 from wavefit.formats.scales import dequantized, scaling_of
 from wavefit.torch.ops import shortcuts
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient
-from wavefit.torch.ops.dense import as_rows, grouped_gemm
+from wavefit.torch.ops.dense import as_rows, experts_fake, grouped_gemm, linear_fake
 from wavefit.torch.ops.layouts import preshuffled, unshuffle
-from wavefit.torch.ops.registry import define, fitted, ops
+from wavefit.torch.ops.registry import define, ops
 from wavefit.torch.ops.scales import (
     input_scaling,
     multiplies_fnuz,
@@ -68,30 +66,13 @@ def scaled_product(
 
 
 def grouped_product(
-    a: Tensor,
-    weight: Any,
-    scale_a: Any,
-    scale_b: Any,
-    offs: Any = None,
-    bias: Any = None,
-    out_dtype: Any = None,
-    fast_accum: bool = False,
-    batch_invariant: bool = False,
+    a: Tensor, weight: Any, scale_a: Any, scale_b: Any, out_dtype: Any = None, **options: Any
 ) -> Any:
     out_dtype = out_dtype or _result_dtype(a)
     weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
     a, scale_a = _input(a, weight, scale_a, scale_b)
-    return grouped_gemm(
-        a,
-        weight.mT if isinstance(weight, Tensor) else weight,
-        offs,
-        bias,
-        out_dtype=out_dtype,
-        scale_a=scale_a,
-        scale_b=scale_b,
-        fast_accum=fast_accum,
-        batch_invariant=batch_invariant,
-    )
+    b = weight.mT if isinstance(weight, Tensor) else weight
+    return grouped_gemm(a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=out_dtype, **options)
 
 
 def _for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
@@ -128,47 +109,29 @@ def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | No
     return preshuffled(weight, shape, dtype)
 
 
-def _dequantize_kernel(w: Tensor, shape: Any, dtype: Any, scale: Tensor, out_dtype: Any) -> Tensor:
-    weight = _weight(w, shape, dtype)
+def _dequantize_kernel(weight: Any, shape: Any, dtype: Any, scale: Tensor, out_dtype: Any) -> Any:
+    weight = _weight(weight, shape, dtype)
     target_name(weight.dtype, takes_int8=True, subject="weight")
     float_dtype_name(out_dtype, "dtype")
     if len(weight.shape) not in (2, 3):
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [G, N, K]")
-    return dequantized(weight if weight is w else unshuffle(weight), scale, out_dtype)
+    return dequantized(weight if shape is None else unshuffle(weight), scale, out_dtype)
 
 
-def _scaled_fake(
+def _kernel(matmul: Callable[..., Any], weight: Tensor, shape: Any, dtype: Any, **rest: Any) -> Any:
+    return matmul(weight=_weight(weight, shape, dtype), **rest)
+
+
+def _fake(
+    fake: Callable[..., Any],
     a: Tensor,
     weight: Tensor,
     shape: Any,
-    dtype: Any,
-    scale_a: Any,
-    scale_b: Any,
-    bias: Any = None,
     out_dtype: Any = None,
-    *_: Any,
-) -> Tensor:
-    stored = weight.shape if shape is None else shape
-    result = product_shape(a.shape, stored, transpose=True)
-    return a.new_empty(fitted(result, a.shape, stored), dtype=out_dtype or _result_dtype(a))
-
-
-def _grouped_fake(
-    a: Tensor,
-    weight: Tensor,
-    shape: Any,
-    dtype: Any,
-    scale_a: Any,
-    scale_b: Any,
-    offs: Any = None,
-    bias: Any = None,
-    out_dtype: Any = None,
-    *_: Any,
-) -> Tensor:
-    stored = weight.shape if shape is None else shape
-    fits = len(stored) == 3
-    result = grouped_shape(a.shape, (stored[0], stored[2], stored[1]), offs) if fits else UNFIT
-    return a.new_empty(fitted(result, a.shape, stored), dtype=out_dtype or _result_dtype(a))
+    **rest: Any,
+) -> Any:
+    shape = weight.shape if shape is None else shape
+    return fake(a, shape, out_dtype=out_dtype or _result_dtype(a), **rest)
 
 
 def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -218,13 +181,13 @@ def _grouped_weight_gradient(call: Any, grad: Tensor) -> Any:
 define(
     f"dequantize_8bit({_WEIGHT}, Tensor scale, ScalarType out_dtype) -> Tensor",
     _dequantize_kernel,
-    lambda w, shape, dtype, scale, out_dtype: w.new_empty(shape or w.shape, dtype=out_dtype),
+    lambda weight, shape, out_dtype, **_: weight.new_empty(shape or weight.shape, dtype=out_dtype),
     {"scale": _scale_gradient},
 )
 define(
     f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
-    lambda a, weight, shape, dtype, *rest: scaled_product(a, _weight(weight, shape, dtype), *rest),
-    _scaled_fake,
+    partial(_kernel, scaled_product),
+    partial(_fake, linear_fake),
     {
         "a": lambda call, grad: ops.gemm(*_input_factors(call, grad), None, call.a.dtype),
         "weight": _weight_gradient,
@@ -235,8 +198,8 @@ define(
 define(
     f"grouped_scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? offs=None, Tensor? bias=None, "
     f"{_OPTIONS}) -> Tensor",
-    lambda a, weight, shape, dtype, *rest: grouped_product(a, _weight(weight, shape, dtype), *rest),
-    _grouped_fake,
+    partial(_kernel, grouped_product),
+    partial(_fake, experts_fake),
     {
         "a": lambda call, grad: ops.grouped_gemm(
             *_input_factors(call, grad), call.offs, None, call.a.dtype

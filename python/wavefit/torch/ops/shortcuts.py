@@ -17,9 +17,7 @@ from torch.compiler import is_compiling
 from wavefit import _abi
 from wavefit._arrays import Placement, dtype_code
 from wavefit._eight_bit import scales_shape
-from wavefit._four_bit import product_shape
-from wavefit._library import lib
-from wavefit._operands import UNFIT, run_with_workspace
+from wavefit._operands import UNFIT, product_shape, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._torch_arrays import TORCH, needs_operator
 from wavefit.torch.ops.scales import input_dtype
@@ -77,9 +75,8 @@ def gemm_4bit(
         None if bias is None else TORCH.describe(bias, "bias"),
         _address(y.data_ptr()) + described_y,
     )
-    query, run = lib.wavefit_gemm_4bit_workspace, lib.wavefit_gemm_4bit
     kind = described_a, described_y
-    run_with_workspace(query, run, operands, TORCH, placement, flags, None, kind)
+    run_with_workspace("gemm_4bit", operands, TORCH, placement, flags, None, kind)
     return y
 
 
@@ -99,8 +96,9 @@ def gemm_8bit(
     a8 = _address(scratch.data_ptr()) + layout.a8
     scales = _address(scratch.data_ptr() + layout.scales_offset) + layout.scales
     inputs = _address(a.data_ptr()) + product.a, _abi.SCALINGS[scaling], a8, scales
-    query, run = lib.wavefit_quantize_8bit_workspace, lib.wavefit_quantize_8bit
-    run_with_workspace(query, run, inputs, TORCH, placement, (), None, (product.a, layout.scales))
+    run_with_workspace(
+        "quantize_8bit", inputs, TORCH, placement, (), None, (product.a, layout.scales)
+    )
 
     y = a.new_empty(*product.result_shape)
     operands = (
@@ -111,9 +109,8 @@ def gemm_8bit(
         None if bias is None else TORCH.describe(bias, "bias"),
         _address(y.data_ptr()) + product.result,
     )
-    query, run = lib.wavefit_scaled_gemm_workspace, lib.wavefit_scaled_gemm
     run_with_workspace(
-        query, run, operands, TORCH, placement, flags, None, (layout.a8, product.result)
+        "scaled_gemm", operands, TORCH, placement, flags, None, (layout.a8, product.result)
     )
     return y
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from wavefit.torch.nn.experts import ExpertsWeight, experts_forward, is_experts
 from wavefit.torch.nn.routing import _check, route
 from wavefit.torch.nn.shards import Part
-from wavefit.torch.parallel.collectives import Exchange, exchanged
+from wavefit.torch.parallel.collectives import AllToAll
 from wavefit.torch.parallel.sharded import Divided, even_sizes, place_in
 
 
@@ -41,12 +41,12 @@ class ParallelExperts(Divided):
         used = sum(sent)  # skipped slots come last, and stay here
 
         def there(rows: Tensor) -> Any:
-            return Exchange.apply(rows[:used], self.group, sent, received)
+            return AllToAll.apply(rows[:used], self.group, (sent, received))
 
         rows = there(routing.spread(hidden_states, hidden_states.dtype))
         weights = there(routing.spread_weights(top_k_weights))
         results = experts_forward(self.local, rows, experts[:, None], weights)
-        results = Exchange.apply(results, self.group, received, sent)
+        results = AllToAll.apply(results, self.group, (received, sent))
         results = nn.functional.pad(results, (0, 0, 0, top_k_index.numel() - used))
         return routing.collect(results, hidden_states.dtype)
 
@@ -57,7 +57,7 @@ class ParallelExperts(Divided):
         """The rows to send to and receive from each process, and each received row's expert."""
         own, processes = self.sizes[self._rank], len(self.sizes)
         outgoing = offs.diff(prepend=offs.new_zeros(1))
-        incoming = exchanged(outgoing, self.group, list(self.sizes), [own] * processes)
+        incoming = AllToAll.apply(outgoing, self.group, (list(self.sizes), [own] * processes))
         counts = torch.cat([outgoing, incoming]).cpu()  # the one wait for the device
         runs = counts.split([*self.sizes, *[own] * processes])
         totals = [int(run.sum()) for run in runs]

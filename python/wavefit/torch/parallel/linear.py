@@ -9,7 +9,7 @@ from wavefit._arrays import float_dtype_name
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.recipe import LINEARS
 from wavefit.torch.nn.shards import Part
-from wavefit.torch.parallel.collectives import Join, Share, Split, Sum
+from wavefit.torch.parallel.collectives import AllGather, AllReduce, Replicate, Scatter
 from wavefit.torch.parallel.sharded import Divided, even_sizes, place_in
 
 
@@ -70,9 +70,9 @@ class ColumnParallelLinear(_ParallelLinear):
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.is_grad_enabled() and input.requires_grad:
-            input = Share.apply(input, self.group, self.reduce_dtype)
+            input = Replicate.apply(input, self.group, self.reduce_dtype)
         y: Tensor = self.local(input)
-        return Join.apply(y, self.group, self._part) if self.gather_output else y
+        return AllGather.apply(y, self.group, self._part) if self.gather_output else y
 
 
 class RowParallelLinear(_ParallelLinear):
@@ -104,7 +104,7 @@ class RowParallelLinear(_ParallelLinear):
                 raise ValueError(
                     f"input has shape {list(input.shape)}, but must end in {self.in_features}"
                 )
-            input = Split.apply(input, self.group, self._part)
+            input = Scatter.apply(input, self.group, self._part)
         partial = self.local(input)
-        y: Tensor = Sum.apply(partial, self.group, self.reduce_dtype)
+        y: Tensor = AllReduce.apply(partial, self.group, self.reduce_dtype)
         return (y if self.bias is None else y + self.bias).to(partial.dtype)
