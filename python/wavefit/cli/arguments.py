@@ -109,13 +109,6 @@ class Problem:
         given: dict[str, Any] = vars(args) | special
         return cls(**{field.name: given[field.name] for field in fields(cls)})
 
-    @property
-    def gemm_options(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name)
-            for name in ("transpose", "batch_invariant", "extra_workgroup")
-        }
-
     def plan(self, arch: str | None) -> wavefit.Plan:
         # A plan does not depend on these, which only the operands' values show.
         options = {

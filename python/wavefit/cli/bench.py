@@ -1,7 +1,6 @@
 """Check an operation's result, then time it beside the floor that memory sets, or its peer."""
 
 import argparse
-import sys
 from dataclasses import replace
 
 import wavefit
@@ -15,7 +14,7 @@ from wavefit.cli.arguments import (
     parse_shape,
 )
 from wavefit.cli.devices import add_device_option, choose_device
-from wavefit.cli.output import Row, print_rows
+from wavefit.cli.output import Row, print_rows, say
 
 # Layers of Llama 3 8B, and on the CPU of SmolLM2-135M.
 _GPU_WEIGHTS = [(4096, 4096), (28672, 4096), (4096, 14336)]
@@ -48,10 +47,7 @@ def run(args: argparse.Namespace) -> int:
     for problem in problems:
         workload = Workload(problem, device.torch_device, device.arch)
         label = problem.label()
-        print(
-            f"[{len(rows) + 1}/{len(problems)}] {problem.op} {label['shape']} on {device.name}",
-            file=sys.stderr,
-        )
+        say(f"[{len(rows) + 1}/{len(problems)}] {problem.op} {label['shape']} on {device.name}")
         plan = problem.plan(device.arch)
         facts = {"device": device.id, "kernel": plan.kernel, "workgroups": plan.workgroups}
         rows.append(label | facts | workload.measure())

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from wavefit._checkpoints import json_object
-from wavefit._spreadsheet import read_text
 from wavefit.cli.arguments import Problem
+from wavefit.cli.spreadsheet import read_text
 
 Layer = tuple[int, int]
 """N and K."""

@@ -12,6 +12,10 @@ Row = Mapping[str, Any]
 _FORMULA_STARTS = tuple("=+-@\t\r")
 
 
+def say(*parts: str) -> None:
+    print(*parts, file=sys.stderr, flush=True)
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, allow_nan=False))
 

@@ -1,11 +1,10 @@
 """Problems as a workloads file or a tuning table spells them."""
 
-import argparse
 from pathlib import Path
 from typing import Any
 
-from wavefit._spreadsheet import read_sheet
 from wavefit.cli.arguments import OPS, Problem, parse_count, parse_perm, parse_shape
+from wavefit.cli.spreadsheet import read_sheet
 
 _WORDS: dict[str, dict[str, Any]] = {
     **{layout: {"layout": layout} for layout in ("nn", "nt", "tn", "tt")},
@@ -24,6 +23,7 @@ _WORDS: dict[str, dict[str, Any]] = {
     **{f"ragged={axis}": {"ragged": axis} for axis in "mnk"},
     "ragged=none": {"ragged": None},
 }
+_COLUMNS = ("op", "dtype", "shape")
 _COUNTS = {"groups": "groups", "batches": "batches", "block": "block_size"}
 
 
@@ -48,13 +48,11 @@ def parse_problem(op: str, dtype: str, shape: str, detail: str) -> Problem:
     return Problem(op, sizes, dtype, **options)
 
 
+def _parse_row(cells: dict[str, str]) -> Problem:
+    problem = parse_problem(*(cells.get(name, "").lower() for name in (*_COLUMNS, "detail")))
+    problem.plan("cpu")
+    return problem
+
+
 def read_workloads(path: Path) -> list[Problem]:
-    problems = []
-    for line, cells in read_sheet(path, ("op", "dtype", "shape")).rows():
-        try:
-            given = (cells.get(name, "").lower() for name in ("op", "dtype", "shape", "detail"))
-            problems.append(parse_problem(*given))
-            problems[-1].plan("cpu")
-        except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
-            raise ValueError(f"{path}:{line}: {error}") from None
-    return problems
+    return read_sheet(path, _COLUMNS).parse_rows(path, _parse_row)

@@ -65,10 +65,6 @@ def decoded_rows(q: wavefit.Weight4bit, rows: slice) -> Array:
     return exact(values[skipped:]).reshape(rows.stop - rows.start, q.shape[-1])
 
 
-def decode(q: wavefit.Weight4bit) -> Array:
-    return decoded_rows(q, slice(0, math.prod(q.shape[:-1]))).reshape(q.shape)
-
-
 def weight_product(
     a: Array, shape: Sequence[int], rows_of: Rows, ends: list[int] | None, transpose: bool = True
 ) -> Array:

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import sys
 import time
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from wavefit.cli.arguments import (
 )
 from wavefit.cli.devices import add_device_option, choose_device
 from wavefit.cli.model_shapes import model_problems
-from wavefit.cli.output import Row, print_rows
+from wavefit.cli.output import Row, print_rows, say
 from wavefit.cli.problem_files import read_workloads
 from wavefit.cli.tuning_file import update_table
 
@@ -61,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     deadline, report, status = time.monotonic() + args.seconds, [], 0
     for index, problem in enumerate(problems):
         if time.monotonic() > deadline:
-            _say(f"The time is up, with {len(problems) - index} left. Run this again to go on.")
+            say(f"The time is up, with {len(problems) - index} left. Run this again to go on.")
             break
         progress = f"[{index + 1}/{len(problems)}] {' '.join(problem.label().values())}:"
         workload = Workload(problem, device.torch_device, device.arch)
@@ -69,15 +68,15 @@ def run(args: argparse.Namespace) -> int:
             case = workload.case()
             candidates = tuner.list_candidates(case)
             if len(candidates) < 2:
-                _say(progress, "there is nothing to choose")
+                say(progress, "there is nothing to choose")
             elif candidates[0].key in done:
-                _say(progress, "the table has it already")
+                say(progress, "the table has it already")
             else:
                 chosen = tuner.shortlist(candidates, args.candidates)
-                _say(progress, f"trying {len(chosen)} of {len(candidates)} candidates")
+                say(progress, f"trying {len(chosen)} of {len(candidates)} candidates")
                 outcome = tuner.tune(workload, case, chosen, f"measured on {device.name}")
                 for row in outcome.wrong:
-                    _say(progress, f"{row.kernel} {row.settings} gives a WRONG result")
+                    say(progress, f"{row.kernel} {row.settings} gives a WRONG result")
                     status = 1
                 if outcome.row is not None:
                     done.add(outcome.row.key)
@@ -112,7 +111,3 @@ def _summary(row: TuningRow) -> Row:
     names = ("op", "dtype", "shape", "detail", "kernel", "settings")
     times = {name: float(getattr(row, name)) for name in ("microseconds", "default_microseconds")}
     return {name: getattr(row, name) for name in names} | times
-
-
-def _say(*parts: str) -> None:
-    print(*parts, file=sys.stderr)

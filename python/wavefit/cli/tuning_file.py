@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from wavefit import _abi
-from wavefit._spreadsheet import Record, Sheet, read_sheet
 from wavefit._tuning import TuningRow, read_table
+from wavefit.cli.spreadsheet import Record, Sheet, read_sheet
 
 FORMAT_VERSION = 1
 COLUMNS = ("version", *_abi.TUNING_CELLS)

@@ -1,7 +1,7 @@
 """Builds, checks and times one problem of `wavefit bench`, `simulate` or `tune`."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 import wavefit
 from wavefit._arrays import Array, Framework, dtype_name
+from wavefit._eight_bit import scales_shape
 from wavefit._numpy_arrays import NUMPY
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
@@ -31,12 +32,15 @@ from wavefit.cli.references import (
 # Relative L2 errors. Quantising may lose this much of normal data, at any block size.
 _DENSE_LIMITS = {"bfloat16": 2.5e-3, "float16": 4e-4}
 _SCALED_LIMIT, _FAST_ACCUM_LIMIT = 2.5e-3, 5e-3
-_GEMM_LIMITS = {"bfloat16": 3.5e-3, "float16": 5e-4, "float32": 1e-5}
+_4BIT_LIMITS = {"bfloat16": 3.5e-3, "float16": 5e-4, "float32": 1e-5}
 _ROUNDING_LIMITS = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-24}
 _QUANTIZE_LIMITS = {"nf4": 0.15, "fp4": 0.25}
 _FP8, _FP8_LIMIT = "float8_e4m3fn", 2**-4
 
 _PAGE = 4096  # copies of other sizes are slower, which would flatter the ratio
+
+Reference = Callable[[slice, list[int] | None], Array]
+"""The exact result for some rows of A, given the groups' ends among those rows."""
 
 
 @dataclass(frozen=True)
@@ -62,32 +66,19 @@ def group_ends(length: int, groups: int, skewed: bool) -> list[int]:
     return [round(length * share) for share in shares.cumsum() / shares.sum()]
 
 
-def product_limit(problem: Problem, dtype: str) -> float:
-    """The relative error that a product of operands of `dtype` may have."""
-    if problem.op == "gemm4" or (problem.op == "grouped" and problem.four_bit):
-        limit = _GEMM_LIMITS[dtype]
-    elif is_scaled(problem, dtype):
-        limit = _FAST_ACCUM_LIMIT if problem.fast_accum else _SCALED_LIMIT
-    else:
-        limit = _DENSE_LIMITS[dtype]
-    m, n, _ = problem.shape
-    return limit * (1 + 32 / (m * n))  # a few outputs can all be rounded badly by chance
+@dataclass(frozen=True)
+class Matmul:
+    """Any kind of GEMM, on operands of its own."""
 
-
-def is_scaled(problem: Problem, dtype: str) -> bool:
-    if problem.op != "grouped" or problem.four_bit:
-        return problem.op == "scaled"
-    return bool(problem.preshuffled) or dtype not in _DENSE_LIMITS
-
-
-def scale_layout(
-    operand: Sequence[int], scaling: str, block_lines: int
-) -> tuple[tuple[int, ...], str]:
-    """The shape of an operand's scales in a product, and the operand's own scaling."""
-    *groups, lines, k = operand
-    if "x" in scaling:
-        return (*groups, -(-lines // block_lines), -(-k // 128)), f"{block_lines}x128"
-    return (1,) if scaling == "tensor" else (*groups, lines, 1), scaling
+    call: partial[Array]
+    a: Array
+    b: Array
+    """[..., K, N], before it was quantised or preshuffled."""
+    ends: list[int] | None
+    offs: Array
+    reference: Reference
+    limit: float
+    traffic: int
 
 
 class Workload:
@@ -101,6 +92,11 @@ class Workload:
         is_native_fp8 = problem.dtype == "fp8" and problem.op in PRODUCTS
         self.dtype = wavefit.fp8_dtype(arch) if is_native_fp8 else dtype_name(problem.dtype)
         self.scaling = {"block": "128x128"}.get(problem.scaling, problem.scaling)
+        self.is_grouped = problem.op == "grouped"
+        self.is_4bit = problem.op == "gemm4" or (self.is_grouped and problem.four_bit)
+        has_scaled_weight = bool(problem.preshuffled) or self.dtype not in _DENSE_LIMITS
+        is_scaled = has_scaled_weight if self.is_grouped else problem.op == "scaled"
+        self.is_scaled = is_scaled and not self.is_4bit
         self.framework: Framework = NUMPY
         if self.on_gpu:
             from wavefit._torch_arrays import TORCH
@@ -108,7 +104,8 @@ class Workload:
             self.framework = TORCH
 
     def case(self) -> Case:
-        build: Callable[[], Case] = getattr(self, f"_{self.problem.op}")
+        op = self.problem.op
+        build: Callable[[], Case] = self._gemm if op in PRODUCTS else getattr(self, f"_{op}")
         return build()
 
     def measure(self) -> dict[str, Any]:
@@ -173,90 +170,77 @@ class Workload:
             return self._random((*batches, rows, columns))
         return self._random((*batches, columns, rows)).swapaxes(-1, -2)
 
-    def _scales(self, x: Array, block_lines: int) -> tuple[Array | None, str]:
-        """Random ones for the operand `x` if it is 8-bit, and their scaling."""
-        shape, scaling = scale_layout(x.shape, self.scaling, block_lines)
+    def _scales(self, x: Array, block_rows: int) -> tuple[Array | None, str]:
+        """Random ones for the operand `x` if it is 8-bit, and its own scaling."""
+        scaling = f"{block_rows}x128" if "x" in self.scaling else self.scaling
+        shape = scales_shape(x.shape, scaling)
         return None if x.itemsize > 1 else abs(self._random(shape, "float32")) / 2 + 0.5, scaling
 
-    def _product(
-        self, call: Callable[[], Any], reference: Callable[[], Array], traffic: float
-    ) -> Case:
-        expected, limit = cache(reference), product_limit(self.problem, self.dtype)
-        return Case(call, lambda y: relative_error(y, expected()), limit, int(traffic))
+    def matmul(self) -> Matmul:
+        p, (m, n, k) = self.problem, self.problem.shape
+        ragged = p.ragged if self.is_grouped else None
+        batches = (p.batches,) if p.op == "gemm" and p.batches > 1 else ()
+        stack = (p.groups,) if self.is_grouped else batches
+        a_layout = "n" if p.op == "gemm4" else p.layout[0]
+        b_layout = "nt"[p.transpose] if self.is_4bit else p.layout[1]
+        a = self._matrices(() if ragged in ("m", "k") else stack, m, k, a_layout)
+        b = self._matrices(() if ragged in ("n", "k") else stack, k, n, b_layout)
+        ends, offs, used = None, None, 1.0
+        if ragged:
+            ends = group_ends(p.shape["mnk".index(ragged)], p.groups, p.skewed)
+            offs = self.framework.from_values(ends, "int32", self.device)
+            used = len(set(ends) - {0}) / p.groups
+        build = self._four_bit if self.is_4bit else self._scaled if self.is_scaled else self._dense
+        call, reference, limit = build(a, b)
+        read = call.args[1:] if p.op == "gemm4" else (a, call.args[1] if self.is_4bit else b)
+        # An empty group's matrix is not read.
+        traffic = sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in read)
+        if self.is_grouped:
+            call = partial(wavefit.grouped_gemm, *call.args, offs, **call.keywords)
+        limit *= 1 + 32 / (m * n)  # a few outputs can all be rounded badly by chance
+        return Matmul(call, a, b, ends, offs, reference, limit, int(traffic))
 
     def _options(self, *names: str) -> dict[str, Any]:
-        return {
-            name: getattr(self.problem, name)
-            for name in ("batch_invariant", "always_check", *names)
-        }
+        names = ("batch_invariant", "always_check", *names)
+        return {name: getattr(self.problem, name) for name in names}
+
+    def _dense(self, a: Array, b: Array) -> tuple[partial[Array], Reference, float]:
+        call = partial(wavefit.gemm, a, b, **self._options())
+        limit = _DENSE_LIMITS[self.dtype]
+        return call, lambda rows, ends: grouped_product(a[..., rows, :], b, ends), limit
+
+    def _four_bit(self, a: Array, b: Array) -> tuple[partial[Array], Reference, float]:
+        p = self.problem
+        q = self._quantize(b.swapaxes(-1, -2) if p.transpose else b)
+
+        def reference(rows: slice, ends: list[int] | None) -> Array:
+            return weight_product(
+                a[..., rows, :], q.shape, partial(decoded_rows, q), ends, p.transpose
+            )
+
+        last = "always_check" if self.is_grouped else "extra_workgroup"
+        options = {name: getattr(p, name) for name in ("transpose", "batch_invariant", last)}
+        return partial(wavefit.gemm_4bit, a, q, **options), reference, _4BIT_LIMITS[self.dtype]
+
+    def _scaled(self, a: Array, b: Array) -> tuple[partial[Array], Reference, float]:
+        p, w = self.problem, b.swapaxes(-1, -2)
+        (scale_a, of_a), (scale_b, of_w) = self._scales(a, 1), self._scales(w, 128)
+
+        def reference(rows: slice, ends: list[int] | None) -> Array:
+            values = a if scale_a is None else rescale(a, scale_a, of_a)
+            rows_of_w = partial(rescaled_rows, w, scale_b, of_w)
+            return weight_product(values[..., rows, :], w.shape, rows_of_w, ends)
+
+        weight = (b if self.is_grouped else w) if p.preshuffled is False else wavefit.preshuffle(w)
+        options = self._options("fast_accum") | {"scale_a": scale_a, "scale_b": scale_b}
+        limit = _FAST_ACCUM_LIMIT if p.fast_accum else _SCALED_LIMIT
+        return partial(wavefit.scaled_gemm, a, weight, **options), reference, limit
 
     def _gemm(self) -> Case:
-        p = self.problem
-        (m, n, k), batches = p.shape, (p.batches,)
-        a = self._matrices(batches, m, k, p.layout[0])
-        b = self._matrices(batches, k, n, p.layout[1])
-        call = partial(wavefit.gemm, a, b, **self._options())
-        reference = partial(grouped_product, a, b, None)
-        return self._product(call, reference, a.nbytes + b.nbytes)
-
-    def _scaled(self, groups: tuple[int, ...] = ()) -> Case:
-        p = self.problem
-        (m, n, k), (ends, offs, used) = p.shape, self._groups() if groups else (None, None, 1.0)
-        a = self._matrices(groups if ends is None else (), m, k, p.layout[0])
-        b = self._matrices(groups, k, n, p.layout[1])
-        w = b.swapaxes(-1, -2)
-        (scale_a, of_a), (scale_b, of_w) = self._scales(a, 1), self._scales(w, 128)
-        rows = partial(rescaled_rows, w, scale_b, of_w)
-        weight = (b if groups else w) if p.preshuffled is False else wavefit.preshuffle(w)
-        options = self._options("fast_accum")
-        options.update(scale_a=scale_a, scale_b=scale_b)
-        product = partial(wavefit.grouped_gemm, offs=offs) if groups else wavefit.scaled_gemm
-        return self._product(
-            partial(product, a, weight, **options),
-            lambda: weight_product(
-                a if scale_a is None else rescale(a, scale_a, of_a), w.shape, rows, ends
-            ),
-            a.nbytes + used * w.nbytes,
-        )
-
-    def _groups(self) -> tuple[list[int] | None, Array | None, float]:
-        """Their ends, those as an operand, and the share of the groups that are not empty."""
-        p = self.problem
-        if p.ragged is None:
-            return None, None, 1.0
-        ends = group_ends(p.shape["mnk".index(p.ragged)], p.groups, p.skewed)
-        offs = self.framework.from_values(ends, "int32", self.device)
-        return ends, offs, len(set(ends) - {0}) / p.groups
-
-    def _grouped(self) -> Case:
-        p = self.problem
-        (m, n, k), groups = p.shape, (p.groups,)
-        if is_scaled(p, self.dtype):
-            return self._scaled(groups)
-        a = self._matrices(() if p.ragged in ("m", "k") else groups, m, k, p.layout[0])
-        if p.four_bit:
-            b = self._quantize(self._random((*groups, n, k) if p.transpose else (*groups, k, n)))
-        else:
-            b = self._matrices(() if p.ragged in ("n", "k") else groups, k, n, p.layout[1])
-        ends, offs, used = self._groups()
-        return self._product(
-            partial(wavefit.grouped_gemm, a, b, offs, **self._options("transpose")),
-            partial(self._product_4bit if p.four_bit else grouped_product, a, b, ends),
-            # An empty group's matrix is not read.
-            sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in (a, b)),
-        )
-
-    def _product_4bit(self, a: Array, q: wavefit.Weight4bit, ends: list[int] | None) -> Array:
-        return weight_product(a, q.shape, partial(decoded_rows, q), ends, self.problem.transpose)
-
-    def _gemm4(self) -> Case:
-        p = self.problem
-        m, n, k = p.shape
-        a, q = self._random((m, k)), self._quantize(self._random((n, k) if p.transpose else (k, n)))
-        return self._product(
-            partial(wavefit.gemm_4bit, a, q, **p.gemm_options),
-            partial(self._product_4bit, a, q, None),
-            q.nbytes,
+        matmul = self.matmul()
+        expected = cache(partial(matmul.reference, slice(None), matmul.ends))
+        return Case(
+            matmul.call, lambda y: relative_error(y, expected()), matmul.limit, matmul.traffic
         )
 
     def _quantize4(self) -> Case:

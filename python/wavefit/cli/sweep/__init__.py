@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import math
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 import wavefit
 from wavefit.cli.arguments import TUNABLE, Problem, add_problem_options, parse_count
 from wavefit.cli.devices import choose_device
+from wavefit.cli.output import say
 from wavefit.cli.sweep import report
 from wavefit.cli.sweep.points import FAULTING_PEER, Point, Timing, read_points, recorded
 from wavefit.cli.sweep.walks import Walk, default_walks, rounded, walks_around
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         points = _measure(args, ops)
     report.print_report(points, args.format)
     if args.plot and importlib.util.find_spec("matplotlib") is None:
-        _say("There is no plot, since matplotlib is not installed. --load draws one later.")
+        say("There is no plot, since matplotlib is not installed. --load draws one later.")
     elif args.plot and points:
         from wavefit.cli.sweep.plot import draw
 
@@ -99,11 +99,11 @@ def _walk(
     start = time.monotonic()
     for index, walk in enumerate(walks):
         elapsed = time.monotonic() - start
-        _say(f"[{index + 1}/{len(walks)}, {elapsed:.0f} s] {walk}: {len(walk.sizes)} shapes")
+        say(f"[{index + 1}/{len(walks)}, {elapsed:.0f} s] {walk}: {len(walk.sizes)} shapes")
         previous = None
         for problem in walk.problems():
             if time.monotonic() > deadline:
-                _say(f"The time is up, with {len(walks) - index} walks not finished.")
+                say(f"The time is up, with {len(walks) - index} walks not finished.")
                 return
             even = rounded(problem)
             if even not in on_walks and even not in timings:
@@ -121,7 +121,7 @@ def _time_in(worker: Worker, problem: Problem, device: wavefit.Device) -> Timing
     if timing.peer == FAULTING_PEER:
         worker.stop()
     if timing.result != "ok":
-        _say(f"{' '.join(problem.label().values())}: {timing.result}")
+        say(f"{' '.join(problem.label().values())}: {timing.result}")
     return timing
 
 
@@ -137,7 +137,3 @@ def _synchronize(device: wavefit.Device) -> None:
 
     if device.id != "cpu":
         torch.cuda.synchronize(device.torch_device)
-
-
-def _say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)

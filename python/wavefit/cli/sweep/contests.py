@@ -14,12 +14,13 @@ from torch import Tensor
 
 import wavefit
 from wavefit._timing import BriefGraphs, Calls, Turn, cold_copies, prepare
+from wavefit._torch_arrays import TORCH
 from wavefit.cli.arguments import Problem
-from wavefit.cli.references import decode, grouped_product, relative_error, rescale, share_unlike
+from wavefit.cli.references import relative_error, share_unlike
 from wavefit.cli.sweep import peers
 from wavefit.cli.sweep.points import FAULTING_PEER, Timing
 from wavefit.cli.sweep.pools import Pools
-from wavefit.cli.workloads import Workload, group_ends, is_scaled, product_limit, scale_layout
+from wavefit.cli.workloads import Matmul, Workload
 
 _MOST_COPIES = 16
 _MOST_ROW_STEP = 61  # odd, and below the height of a large product's tile
@@ -32,126 +33,59 @@ class Entry:
     call: Callable[[], Tensor]
     peer: Callable[[], peers.Peer]
     error: Callable[[], float]
+    limit: float
     out: Tensor
     traffic: float
 
 
-class Contest:
-    """Makes the entries of one problem."""
+class Contest(Workload):
+    """Makes the entries of one problem, from pooled operands."""
 
     def __init__(self, problem: Problem, pools: Pools, arch: str) -> None:
-        workload = Workload(problem, "cpu", arch)
-        self.problem, self.pools, self.scaling = problem, pools, workload.scaling
-        self.dtype: torch.dtype = getattr(torch, workload.dtype)
-        self.is_scaled = is_scaled(problem, workload.dtype)
-        self.groups = (problem.groups,) if problem.op == "grouped" else ()
-        if problem.op == "transpose":
-            self.limit, self.entry = 0.0, self._transpose
-            return
-        self.limit, self.entry = product_limit(problem, workload.dtype), self._product
-        m, n, _ = problem.shape
-        self.splits_k = bool(self.groups) and problem.ragged == "k"
-        self.ends = None
-        if self.groups:
-            length = problem.shape[2] if self.splits_k else m
-            self.ends = group_ends(length, problem.groups, problem.skewed)
-            self.offs = torch.tensor(self.ends, dtype=torch.int32, device=pools.device)
-        self.out = torch.empty(
-            (*self.groups, m, n) if self.splits_k else (m, n),
-            dtype=torch.bfloat16 if self.is_scaled else self.dtype,
-            device=pools.device,
+        super().__init__(problem, pools.device, arch)
+        self.pools, self.framework, self.out = pools, TORCH, torch.empty(0)
+        self.splits_k = self.is_grouped and problem.ragged == "k"
+
+    def entry(self) -> Entry:
+        if self.problem.op == "transpose":
+            x = self._random(self.problem.shape)
+            out = x.new_empty(x.shape[::-1])
+            peer = "torch.Tensor.copy_", partial(out.copy_, x.t())
+            call = partial(wavefit.transpose, x, out=out)
+            return Entry(call, lambda: peer, lambda: share_unlike(out, x.t()), 0, out, 2 * x.nbytes)
+        matmul = self.matmul()
+        if not self.out.numel():
+            shape = (self.problem.groups,) * self.splits_k + self.problem.shape[:2]
+            dtype = torch.bfloat16 if self.is_scaled else matmul.a.dtype
+            self.out = matmul.a.new_empty(shape, dtype=dtype)
+        call = partial(matmul.call, out=self.out)
+        checks = partial(self._peer, matmul), partial(self._error, matmul), matmul.limit
+        return Entry(call, *checks, self.out, matmul.traffic)
+
+    def _random(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
+        return self.pools.take(shape, getattr(torch, dtype or self.dtype))
+
+    def _peer(self, matmul: Matmul) -> peers.Peer:
+        p, a, b = self.problem, matmul.a, matmul.b
+        if a.itemsize == 1:
+            scales = (matmul.call.keywords[name] for name in ("scale_a", "scale_b"))
+            return None if self.is_grouped else peers.scaled(p, a, b.mT, *scales)
+        if matmul.ends is not None:
+            return peers.grouped(a, b, matmul.ends, matmul.offs, self.out)
+        return (
+            peers.four_bit(p, a, b.mT if p.transpose else b) if self.is_4bit else peers.dense(a, b)
         )
 
-    def _transpose(self) -> Entry:
-        x = self.pools.take(self.problem.shape, self.dtype)
-        out = x.new_empty(x.shape[::-1])
-        return Entry(
-            partial(wavefit.transpose, x, out=out),
-            lambda: ("torch.Tensor.copy_", partial(out.copy_, x.t())),
-            lambda: share_unlike(out, x.t()),
-            out,
-            2 * x.nbytes,
-        )
-
-    def _product(self) -> Entry:
-        p, (m, n, k) = self.problem, self.problem.shape
-        is_4bit = p.op == "gemm4" or bool(self.groups and p.four_bit)
-        layout = "n" + "nt"[p.transpose] if is_4bit else p.layout
-        a = self.pools.matrices((m, k), self.dtype, layout[0])
-        b = self.pools.matrices(
-            (*(() if self.splits_k else self.groups), k, n), self.dtype, layout[1]
-        )
-        build = self._four_bit if is_4bit else self._scaled if self.is_scaled else self._dense
-        return build(a, b)
-
-    def _dense(self, a: Tensor, b: Tensor) -> Entry:
-        call = self._call(wavefit.gemm, a, b, always_check=self.problem.always_check)
-        return self._entry(call, partial(self._dense_peer, a, b), lambda: (a, b), b.nbytes)
-
-    def _dense_peer(self, a: Tensor, b: Tensor) -> peers.Peer:
-        if self.ends is None:
-            return peers.dense(a, b)
-        return peers.grouped(a, b, self.ends, self.offs, self.out)
-
-    def _four_bit(self, a: Tensor, b: Tensor) -> Entry:
-        p = self.problem
-        w = b.mT if p.transpose else b
-        q = wavefit.quantize_4bit(w, code=p.code, block_size=p.block_size, nested=p.nested)
-        options = {} if self.groups else {"extra_workgroup": p.extra_workgroup}
-        return self._entry(
-            self._call(wavefit.gemm_4bit, a, q, transpose=p.transpose, **options),
-            partial(self._dense_peer, a, b) if self.groups else partial(peers.four_bit, p, a, w),
-            lambda: (a, decode(q).mT if p.transpose else decode(q)),
-            q.nbytes,
-        )
-
-    def _scaled(self, a: Tensor, b: Tensor) -> Entry:
-        p, w = self.problem, b.mT
-        weight = (b if self.groups else w) if p.preshuffled is False else wavefit.preshuffle(w)
-        options = {"fast_accum": p.fast_accum, "always_check": p.always_check}
-        if a.itemsize > 1:
-            call = self._call(wavefit.scaled_gemm, a, weight, **options)
-            return self._entry(call, partial(self._dense_peer, a, b), lambda: (a, b), b.nbytes)
-        (scale_a, full_a), (scale_w, full_w) = self._scales(a, 1), self._scales(w, 128)
-        return self._entry(
-            self._call(wavefit.scaled_gemm, a, weight, scale_a=scale_a, scale_b=scale_w, **options),
-            lambda: None if self.groups else peers.scaled(p, a, w, scale_a, scale_w),
-            lambda: (full_a(), full_w().mT),
-            b.nbytes,
-        )
-
-    def _scales(self, x: Tensor, block_lines: int) -> tuple[Tensor, Callable[[], Tensor]]:
-        shape, scaling = scale_layout(x.shape, self.scaling, block_lines)
-        scales = self.pools.take(shape, torch.float32).abs() + 0.5
-        return scales, partial(rescale, x, scales, scaling)
-
-    def _call(self, ungrouped: Callable[..., Any], *operands: Any, **options: Any) -> Any:
-        function = partial(wavefit.grouped_gemm, offs=self.offs) if self.groups else ungrouped
-        invariant = self.problem.batch_invariant
-        return partial(function, *operands, out=self.out, batch_invariant=invariant, **options)
-
-    def _entry(
-        self,
-        call: Callable[[], Tensor],
-        peer: Callable[[], peers.Peer],
-        values: Callable[[], tuple[Tensor, Tensor]],
-        weight_bytes: int,
-    ) -> Entry:
-        m, _, k = self.problem.shape
-        used = len(set(self.ends) - {0}) / len(self.ends) if self.ends and not self.splits_k else 1
-        traffic = m * k * self.dtype.itemsize + used * weight_bytes
-        return Entry(call, peer, lambda: self._error(*values()), self.out, traffic)
-
-    def _error(self, a: Tensor, b: Tensor) -> float:
+    def _error(self, matmul: Matmul) -> float:
         """Of evenly spaced rows that end with the last. The rest need only have been written."""
         if self.out.isnan().any():
             return math.inf
-        step = min(len(a) // 64 | 1, _MOST_ROW_STEP)
-        first, ends = (len(a) - 1) % step, self.ends
+        step = min(len(matmul.a) // 64 | 1, _MOST_ROW_STEP)
+        first, ends = (len(matmul.a) - 1) % step, matmul.ends
         if ends and not self.splits_k:
             ends = [len(range(first, end, step)) for end in ends]
-        expected = grouped_product(a[first::step], b, ends)
-        return relative_error(self.out[..., first::step, :], expected)
+        rows = slice(first, None, step)
+        return relative_error(self.out[..., rows, :], matmul.reference(rows, ends))
 
 
 @cache
@@ -174,7 +108,7 @@ def time_problem(problem: Problem, device: wavefit.Device) -> Timing:
         entries[-1].out.view(torch.uint8).fill_(0xFF)  # NaN, so the timed calls are what is judged
         microseconds, error = round(statistics.median(turn()), 2), entries[-1].error()
         kernel = problem.plan(device.arch).kernel
-        if not error <= contest.limit:
+        if not error <= entries[-1].limit:
             return Timing("WRONG", kernel, error)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # peers warn of each awkward shape

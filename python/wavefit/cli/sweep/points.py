@@ -1,6 +1,5 @@
 """A sweep's rows, and their CSV."""
 
-import argparse
 import contextlib
 import math
 import sys
@@ -10,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import wavefit
-from wavefit._spreadsheet import read_sheet
 from wavefit.cli.arguments import TUNABLE, Problem, parse_shape
 from wavefit.cli.output import as_given, write_csv_line
+from wavefit.cli.spreadsheet import read_sheet
 from wavefit.cli.sweep.walks import Walk, describe_form
 
 LEAST_MICROSECONDS, MOST_OVER_ROUNDED = 20, 1.4
@@ -119,12 +118,8 @@ def recorded(points: Iterable[Point], path: Path | None, form: str) -> Iterator[
 
 def read_points(path: Path, ops: Collection[str]) -> list[Point]:
     """Those of `ops`."""
-    sheet, points = read_sheet(path, _COLUMNS), []
-    for line, cells in sheet.rows():
-        try:
-            points.append(_parse(cells, "," if sheet.delimiter == ";" else "."))
-        except (ValueError, argparse.ArgumentTypeError) as error:
-            raise ValueError(f"{path}:{line}: {error}") from None
+    sheet = read_sheet(path, _COLUMNS)
+    points = sheet.parse_rows(path, lambda row: _parse(row, "," if sheet.delimiter == ";" else "."))
     return [point for point in points if point.op in ops]
 
 

@@ -28,12 +28,6 @@ class Pools:
         self._next[dtype] = start + room
         return array[start : start + count].view(*shape)
 
-    def matrices(self, shape: Sequence[int], dtype: torch.dtype, order: str) -> torch.Tensor:
-        """Row-major if `order` is "n", else column-major."""
-        if order == "n":
-            return self.take(shape, dtype)
-        return self.take((*shape[:-2], shape[-1], shape[-2]), dtype).mT
-
     def _random(self, length: int, dtype: torch.dtype) -> torch.Tensor:
         generator = torch.Generator(self.device).manual_seed(0)
         array = torch.empty(length, device=self.device, dtype=dtype)

@@ -1,12 +1,15 @@
 """Reads CSV files as people and their spreadsheets save them."""
 
+import argparse
 import csv
 import io
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
+T = TypeVar("T")
 MOST_FILE_BYTES = 16 << 20
 
 
@@ -34,13 +37,17 @@ class Sheet:
     """All of the file."""
     header: Record
 
-    def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
-        """Each row's line, and its cells by their columns' names in lower case."""
-        names = self.header.names
+    def parse_rows(self, path: Path, parse: Callable[[dict[str, str]], T]) -> list[T]:
+        """`parse` gets a row's cells, by their columns' names in lower case."""
+        names, parsed = self.header.names, []
         for record in self.records:
             if record.line > self.header.line and not record.is_comment and record.names != names:
                 cells = [cell.replace("\xa0", " ").strip() for cell in record.cells]
-                yield record.line, dict(zip(names, cells, strict=False))
+                try:
+                    parsed.append(parse(dict(zip(names, cells, strict=False))))
+                except (ValueError, TypeError, argparse.ArgumentTypeError) as error:
+                    raise ValueError(f"{path}:{record.line}: {error}") from None
+        return parsed
 
 
 def read_text(path: Path) -> str:
