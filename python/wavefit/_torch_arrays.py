@@ -11,16 +11,6 @@ from wavefit._arrays import Array, Framework, Placement, dtype_code
 
 _DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
 _placements: dict[torch.device, Placement] = {}
-
-
-def _public_stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
-
-
-# The private call saves several microseconds, where this version of PyTorch has it.
-_current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
-
-
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -111,7 +101,10 @@ class _Torch(Framework):
         return array.detach().reshape(-1).view(getattr(torch, dtype))[:, None]
 
     def stream(self, device: _abi.DeviceId) -> int:
-        return _simulation.cpu_stream() if device == _abi.CPU else _current_stream(device[1])
+        if device == _abi.CPU:
+            return _simulation.cpu_stream()
+        # The public call takes several microseconds more.
+        return torch._C._cuda_getCurrentRawStream(device[1])
 
 
 TORCH = _Torch()

@@ -46,7 +46,6 @@ def grouped(a: Tensor, b: Tensor, ends: list[int], offs: Tensor, out: Tensor) ->
         and a.dtype == torch.bfloat16
         and all(stride == 1 or stride % 8 == 0 for stride in strides)
         and a.is_cuda
-        and hasattr(torch, "_grouped_mm")
         and torch.cuda.get_device_capability()[0] in (9, 10)
     ):
         return "torch._grouped_mm", partial(torch._grouped_mm, a, b, offs=offs)
