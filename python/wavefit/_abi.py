@@ -19,7 +19,7 @@ DTYPES = FLOAT_DTYPES | FP8_DTYPES | {"int8": 8}
 OPAQUE_DTYPES = {1: 9, 2: 10, 4: 11, 8: 12}
 """By the element's bytes."""
 INT32 = 13
-RAGGED_AXES = {None: 0, "m": 1, "n": 2, "k": 3}
+RAGGED_AXES = {"m": 1, "n": 2, "k": 3, None: 0}
 SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
 CODES = {"nf4": 1, "fp4": 2}
 TUNING_CELLS = (

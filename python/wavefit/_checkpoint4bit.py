@@ -1,13 +1,12 @@
 """Reads and writes the entries that bitsandbytes saves for one 4-bit weight."""
 
-import json
 import math
 from collections.abc import Container, Mapping
 from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, dtype_name
-from wavefit._checkpoints import entry, read_json, require_fields
+from wavefit._checkpoints import entry, read_state, require_fields, write_state
 from wavefit._format4bit import CODEBOOKS, NESTED_BLOCKS, Format4bit, check_block_size, check_code
 from wavefit._frameworks import framework_of
 
@@ -53,9 +52,7 @@ def write(form: Format4bit, arrays: Mapping[str, Array], key: str) -> dict[str, 
         key + suffix: arrays[name] for name, suffix in _ARRAY_SUFFIXES.items() if name in arrays
     }
     saved[key + _CODEBOOK_SUFFIX] = framework.from_values(CODEBOOKS[form.code], "float32", device)
-    saved[state_key(key, form.code)] = framework.from_values(
-        list(json.dumps(state).encode()), "uint8"
-    )
+    saved[state_key(key, form.code)] = write_state(state, framework)
     return saved
 
 
@@ -65,11 +62,7 @@ def read(tensors: Mapping[str, Array], key: str) -> tuple[Format4bit, dict[str, 
     framework = framework_of(packed, repr(key))
     placement = framework.placement(packed, repr(key))
     json_key, code = _find_state(tensors, key)
-    state = entry(tensors, json_key, framework)
-    try:
-        form, offset = _parse_state(read_json(state), code)
-    except ValueError as error:
-        raise ValueError(f"{json_key!r}: {error}") from None
+    form, offset = read_state(tensors, json_key, framework, lambda x: _parse_state(x, code))
 
     needs = form.arrays()
     arrays = {}

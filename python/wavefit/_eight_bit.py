@@ -6,9 +6,9 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, dtype_name, float_dtype_name
+from wavefit._checks import check_elements, one_of
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
-from wavefit._limits import check_elements
 from wavefit._operands import run_with_workspace
 from wavefit._tracing import traceable
 
@@ -77,11 +77,7 @@ def scales_shape(shape: Sequence[int], scaling: str) -> tuple[int, ...]:
 
 
 def checked_scaling(scaling: str) -> int:
-    if scaling not in tuple(_abi.SCALINGS):
-        raise ValueError(
-            f"scaling is {scaling!r}, but must be 'tensor', 'row', '1x128' or '128x128'"
-        )
-    return _abi.SCALINGS[scaling]
+    return _abi.SCALINGS[one_of(_abi.SCALINGS, scaling, "scaling")]
 
 
 def target_name(dtype: Any, takes_int8: bool, subject: str = "dtype") -> str:

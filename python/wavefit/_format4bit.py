@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from wavefit import _abi
+from wavefit._checks import one_of
 
 BLOCK_SIZES = tuple(1 << shift for shift in range(5, 13))
 NESTED_BLOCKS = 256
@@ -25,10 +26,8 @@ CODEBOOKS = {
 # fmt: on
 
 
-def check_code(code: object, name: str = "code") -> str:
-    if not isinstance(code, str) or code not in CODEBOOKS:
-        raise ValueError(f"{name} is {code!r}, but must be 'nf4' or 'fp4'")
-    return code
+def check_code(code: str, name: str = "code") -> str:
+    return one_of(CODEBOOKS, code, name)
 
 
 def check_block_size(block_size: object, name: str = "block_size") -> int:

@@ -4,10 +4,10 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, Framework, Placement, float_dtype_name
+from wavefit._checks import check_4bit_result
 from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
-from wavefit._limits import check_4bit_result
 from wavefit._operands import delivered, product_shape, run_with_workspace, target_for
 from wavefit._tracing import traceable
 from wavefit._weight4bit import Weight4bit

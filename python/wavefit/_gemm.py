@@ -7,8 +7,8 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array
+from wavefit._checks import SURELY_FITTING, check_results
 from wavefit._frameworks import framework_of
-from wavefit._limits import SURELY_FITTING, check_results
 from wavefit._operands import UNFIT, Call, delivered, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._scaled import describe_weight

@@ -3,9 +3,11 @@
 import sys
 from ctypes import CDLL, POINTER, c_char_p, c_int32, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from wavefit import _abi
+
+T = TypeVar("T")
 
 
 def _find_prefix() -> Path:
@@ -102,3 +104,23 @@ def version() -> str:
 def cmake_prefix() -> Path:
     """The folder to put on CMAKE_PREFIX_PATH, for `find_package(wavefit)`."""
     return _PREFIX
+
+
+def copy_struct(kind: type[T], struct: Any) -> T:
+    """Into a dataclass whose fields have the same names."""
+    return kind(**{name: read_field(struct, name) for name in kind.__annotations__})
+
+
+def read_field(struct: Any, name: str) -> Any:
+    """An array such as `reasons` has its length in `reason_count`."""
+    value = getattr(struct, name)
+    if not hasattr(struct, count := f"{name[:-1]}_count"):
+        return _decoded(value)
+    items = value[: getattr(struct, count)]
+    if value._type_ is _abi.Parameter:
+        return {_decoded(item.name): item.value for item in items}
+    return list(map(_decoded, items))
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value

@@ -7,8 +7,8 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, Framework, Placement, dtype_name, float_dtype_name
+from wavefit._checks import SURELY_FITTING, check_results
 from wavefit._library import WITH_WORKSPACE, check
-from wavefit._limits import SURELY_FITTING, check_results
 
 UNFIT = (0,)
 """Operands that do not fit together get an empty result, and the library then says why."""

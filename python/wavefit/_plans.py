@@ -9,10 +9,11 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import dtype_code, dtype_name, float_dtype_name
+from wavefit._checks import one_of
 from wavefit._devices import fp8_dtype, prepare
 from wavefit._eight_bit import checked_scaling
 from wavefit._format4bit import check_block_size
-from wavefit._library import c_text, check, lib
+from wavefit._library import c_text, check, copy_struct, lib
 from wavefit._transpose import c_perm, checked_bits, checked_perm
 
 _SCALING_ALIASES = {"rowwise": "row", "blockwise": "128x128", "block": "128x128"}
@@ -80,8 +81,7 @@ def plan(
     name = ctypes.create_string_buffer(c_text(op, "op"))
     axes = c_perm(checked_perm(perm, sizes) if op == "transpose" else [])
     letters = ctypes.create_string_buffer(c_text(layout, "layout"))
-    if ragged not in _abi.RAGGED_AXES:
-        raise ValueError(f"ragged is {ragged!r}, but must be 'm', 'n', 'k' or None")
+    one_of(_abi.RAGGED_AXES, ragged, "ragged")
     code = _dtype_code(fp8_dtype(arch) if str(dtype) == "fp8" else dtype, op)
     if preshuffled is None:
         preshuffled = op == "scaled" or code not in _abi.FLOAT_DTYPES.values()
@@ -110,17 +110,7 @@ def plan(
     pointer = ctypes.POINTER(_abi.Plan)()
     check(lib.wavefit_plan_create(problem, None if arch is None else c_text(arch, "arch"), pointer))
     try:
-        made = pointer.contents
-        return Plan(
-            arch=made.arch.decode(),
-            kernel=made.kernel.decode(),
-            workgroups=made.workgroups,
-            threads=made.threads,
-            shared_bytes=made.shared_bytes,
-            workspace_bytes=made.workspace_bytes,
-            parameters={p.name.decode(): p.value for p in made.parameters[: made.parameter_count]},
-            reasons=[reason.decode() for reason in made.reasons[: made.reason_count]],
-        )
+        return copy_struct(Plan, pointer.contents)
     finally:
         lib.wavefit_plan_destroy(pointer)
 

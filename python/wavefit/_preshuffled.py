@@ -1,13 +1,12 @@
 """A weight in the order that matrix units read."""
 
 import ctypes
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, dtype_name
-from wavefit._checkpoints import entry, read_json, require_fields
+from wavefit._checkpoints import entry, read_state, require_fields, write_state
 from wavefit._frameworks import StoredWeight, framework_of
 from wavefit._library import check, lib
 from wavefit._operands import Call
@@ -53,12 +52,7 @@ class PreshuffledWeight(StoredWeight):
         data_key, state_key = key + _DATA_SUFFIX, key + _STATE_SUFFIX
         data = entry(tensors, data_key)
         framework = framework_of(data, repr(data_key))
-        state = entry(tensors, state_key, framework)
-        try:
-            shape, dtype = _parse_state(read_json(state))
-            needed = _stored_bytes(shape, dtype)
-        except ValueError as error:
-            raise ValueError(f"{state_key!r}: {error}") from None
+        shape, dtype, needed = read_state(tensors, state_key, framework, _parse_state)
         if dtype_name(data.dtype) != "uint8" or data.nbytes != needed:
             raise ValueError(
                 f"{data_key!r} has {data.nbytes} bytes of {dtype_name(data.dtype)}, but needs "
@@ -72,7 +66,7 @@ class PreshuffledWeight(StoredWeight):
         Neither is named `key` itself, so no other program takes the bytes for a plain weight.
         """
         state = {"layout_version": LAYOUT_VERSION, "dtype": self._dtype, "shape": self._shape}
-        text = self._framework.from_values(list(json.dumps(state).encode()), "uint8")
+        text = write_state(state, self._framework)
         return {key + _DATA_SUFFIX: self._data, key + _STATE_SUFFIX: text}
 
     @property
@@ -165,7 +159,8 @@ def checked_dtype(dtype: object, subject: str) -> str:
     return name
 
 
-def _parse_state(fields: dict[str, Any]) -> tuple[list[int], str]:
+def _parse_state(fields: dict[str, Any]) -> tuple[list[int], str, int]:
+    """The shape, the dtype, and the bytes that they need."""
     version = fields.get("layout_version", LAYOUT_VERSION)
     if type(version) is not int or version != LAYOUT_VERSION:
         raise ValueError(f"layout_version is {version!r}, but this wavefit reads {LAYOUT_VERSION}")
@@ -175,4 +170,4 @@ def _parse_state(fields: dict[str, Any]) -> tuple[list[int], str]:
         raise ValueError(f"dtype is {dtype!r}, but must be one of {', '.join(_DTYPES)}")
     if not isinstance(shape, list) or not all(type(s) is int and 0 <= s < 2**63 for s in shape):
         raise ValueError(f"shape is {shape!r}, but must be a list of sizes")
-    return shape, dtype
+    return shape, dtype, _stored_bytes(shape, dtype)

@@ -6,11 +6,11 @@ import operator
 import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from wavefit import _abi
-from wavefit._library import c_text, check, lib
+from wavefit._library import c_text, check, copy_struct, lib
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,7 @@ class Report:
             return self._source
         pointer = ctypes.POINTER(_abi.Report)()
         check(lib.wavefit_simulation_report(self._source, pointer))
-        report = pointer.contents
-        return Totals(
-            kernels=[name.decode() for name in report.kernels[: report.kernel_count]],
-            instructions={
-                i.name.decode(): i.value for i in report.instructions[: report.instruction_count]
-            },
-            **{
-                field.name: getattr(report, field.name)
-                for field in fields(Totals)
-                if field.type is int
-            },
-        )
+        return copy_struct(Totals, pointer.contents)
 
     def __repr__(self) -> str:
         return repr(self.totals()).replace("Totals", "Report", 1)

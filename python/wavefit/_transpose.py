@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from wavefit import _abi
 from wavefit._arrays import Array, dtype_name
+from wavefit._checks import check_elements, one_of
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
-from wavefit._limits import check_elements
 from wavefit._operands import delivered, target_for
 from wavefit._tracing import traceable
 
@@ -30,8 +30,7 @@ def transpose(
     framework = framework_of(x, "x")
     placement = framework.placement(x, "x")
     axes = checked_perm(perm, x.shape)
-    if nibble_order not in ("high", "low"):
-        raise ValueError(f"nibble_order is {nibble_order!r}, but must be 'high' or 'low'")
+    one_of(("high", "low"), nibble_order, "nibble_order")
     width = checked_bits(bits)
     check_elements(x.shape, "x", 37 if width == 4 else 38)
     if not framework.is_addressable(x) or (width == 4 and not framework.is_contiguous(x)):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from wavefit import _abi
-from wavefit._library import c_text, check, lib
+from wavefit._library import c_text, check, copy_struct, lib, read_field
 
 T = TypeVar("T")
 
@@ -70,16 +70,7 @@ def _rows_from(function: Callable[..., int], source: Any) -> tuple[list[TuningRo
     check(function(source, pointer))
     try:
         table = pointer.contents
-        warnings = table.warnings[: table.warning_count]
-        return list(map(_copied, table.rows[: table.row_count])), list(map(_text, warnings))
+        rows = [copy_struct(TuningRow, row) for row in table.rows[: table.row_count]]
+        return rows, read_field(table, "warnings")
     finally:
         lib.wavefit_tuning_table_destroy(pointer)
-
-
-def _copied(row: _abi.TuningRow) -> TuningRow:
-    cells = {name: _text(getattr(row, name)) for name in (*_abi.TUNING_CELLS, "place")}
-    return TuningRow(**cells, estimate=row.estimate)
-
-
-def _text(cell: bytes) -> str:
-    return cell.decode(errors="surrogateescape")

@@ -20,22 +20,16 @@ from wavefit.cli.references import relative_error, share_unlike
 from wavefit.cli.sweep import peers
 from wavefit.cli.sweep.points import FAULTING_PEER, Timing
 from wavefit.cli.sweep.pools import Pools
-from wavefit.cli.workloads import Matmul, Workload
+from wavefit.cli.workloads import Case, Matmul, Workload
 
 _MOST_COPIES = 16
 _MOST_ROW_STEP = 61  # odd, and below the height of a large product's tile
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One call, and its peer's, on inputs of their own."""
-
-    call: Callable[[], Tensor]
+class Entry(Case):
     peer: Callable[[], peers.Peer]
-    error: Callable[[], float]
-    limit: float
     out: Tensor
-    traffic: float
 
 
 class Contest(Workload):
@@ -52,15 +46,15 @@ class Contest(Workload):
             out = x.new_empty(x.shape[::-1])
             peer = "torch.Tensor.copy_", partial(out.copy_, x.t())
             call = partial(wavefit.transpose, x, out=out)
-            return Entry(call, lambda: peer, lambda: share_unlike(out, x.t()), 0, out, 2 * x.nbytes)
+            return Entry(call, lambda y: share_unlike(y, x.t()), 0, 2 * x.nbytes, lambda: peer, out)
         matmul = self.matmul()
         if not self.out.numel():
             shape = (self.problem.groups,) * self.splits_k + self.problem.shape[:2]
             dtype = torch.bfloat16 if self.is_scaled else matmul.a.dtype
             self.out = matmul.a.new_empty(shape, dtype=dtype)
         call = partial(matmul.call, out=self.out)
-        checks = partial(self._peer, matmul), partial(self._error, matmul), matmul.limit
-        return Entry(call, *checks, self.out, matmul.traffic)
+        error, find_peer = partial(self._error, matmul), partial(self._peer, matmul)
+        return Entry(call, error, matmul.limit, matmul.traffic, find_peer, self.out)
 
     def _random(self, shape: tuple[int, ...], dtype: str | None = None) -> Tensor:
         return self.pools.take(shape, getattr(torch, dtype or self.dtype))
@@ -76,16 +70,16 @@ class Contest(Workload):
             peers.four_bit(p, a, b.mT if p.transpose else b) if self.is_4bit else peers.dense(a, b)
         )
 
-    def _error(self, matmul: Matmul) -> float:
+    def _error(self, matmul: Matmul, out: Tensor) -> float:
         """Of evenly spaced rows that end with the last. The rest need only have been written."""
-        if self.out.isnan().any():
+        if out.isnan().any():
             return math.inf
         step = min(len(matmul.a) // 64 | 1, _MOST_ROW_STEP)
         first, ends = (len(matmul.a) - 1) % step, matmul.ends
         if ends and not self.splits_k:
             ends = [len(range(first, end, step)) for end in ends]
         rows = slice(first, None, step)
-        return relative_error(self.out[..., rows, :], matmul.reference(rows, ends))
+        return relative_error(out[..., rows, :], matmul.reference(rows, ends))
 
 
 @cache
@@ -105,10 +99,11 @@ def time_problem(problem: Problem, device: wavefit.Device) -> Timing:
         copies = cold_copies(entries[0].traffic, on_gpu=True)[: _MOST_COPIES if stream else 3]
         entries += [contest.entry() for _ in copies[1:]]
         turn = prepare_turn([entry.call for entry in entries])
-        entries[-1].out.view(torch.uint8).fill_(0xFF)  # NaN, so the timed calls are what is judged
-        microseconds, error = round(statistics.median(turn()), 2), entries[-1].error()
+        last = entries[-1]
+        last.out.view(torch.uint8).fill_(0xFF)  # NaN, so the timed calls are what is judged
+        microseconds, error = round(statistics.median(turn()), 2), last.error(last.out)
         kernel = problem.plan(device.arch).kernel
-        if not error <= entries[-1].limit:
+        if not error <= last.limit:
             return Timing("WRONG", kernel, error)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # peers warn of each awkward shape

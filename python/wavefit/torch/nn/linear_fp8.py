@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from wavefit._arrays import dtype_name
+from wavefit._checks import one_of
 from wavefit._eight_bit import target_name
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit.torch.nn.fp8_training import fp8_linear
@@ -16,12 +17,6 @@ from wavefit.torch.nn.weight import QuantizedWeight, stored_of
 from wavefit.torch.nn.weight_module import autocasts, hidden, without_casts
 
 _ACTIVATION_SCALE = "activation_scale"
-
-
-def check_scaling(scaling: str) -> str:
-    if scaling not in tuple(SCALINGS):
-        raise ValueError(f"scaling is {scaling!r}, but must be 'tensor', 'row' or 'block'")
-    return scaling
 
 
 class LinearFP8(QuantizedLinear):
@@ -56,7 +51,7 @@ class LinearFP8(QuantizedLinear):
         super().__init__(in_features, out_features, bias, device, dtype)
         self.weight.requires_grad_(trainable)
         self.weight_dtype: torch.dtype = getattr(torch, name)
-        self.scaling = check_scaling(scaling)
+        self.scaling = one_of(SCALINGS, scaling, "scaling")
         self.trainable = trainable
         self.fast_accum = fast_accum
         self.register_buffer(_ACTIVATION_SCALE, None)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from wavefit._arrays import dtype_name, float_dtype_name
+from wavefit._checks import one_of
 from wavefit._format4bit import check_block_size
 from wavefit.torch.nn.linear4bit import Linear4bit
-from wavefit.torch.nn.linear_fp8 import LinearFP8, check_scaling
-from wavefit.torch.nn.storage import Stored
+from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.storage import SCALINGS, Stored
 
 
 class _Scheme(NamedTuple):
@@ -43,12 +44,9 @@ class Recipe:
     trainable: bool = False
 
     def __post_init__(self) -> None:
-        if self.scheme not in tuple(_SCHEMES):
-            raise ValueError(
-                f"scheme is {self.scheme!r}, but must be 'nf4', 'fp4', 'fp8' or 'int8'"
-            )
+        one_of(_SCHEMES, self.scheme, "scheme")
         check_block_size(self.block_size)
-        check_scaling(self.scaling)
+        one_of(SCALINGS, self.scaling, "scaling")
         if self.compute_dtype is not None:
             float_dtype_name(self.compute_dtype, "compute_dtype")
         if self.trainable and self.scheme != "fp8":

@@ -1,13 +1,23 @@
-"""The library's limits of size, applied before a result or a copy of an input is allocated."""
+"""Checks of arguments, and the library's limits of size, applied before anything is allocated."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 SURELY_FITTING = 2**28
 """Results of no more elements need no check."""
 
 _MOST_SIZE = 2**31 - 2**16
+
+
+def one_of(choices: Iterable[Any], value: T, name: str) -> T:
+    if value not in tuple(choices):
+        *others, last = map(repr, choices)
+        raise ValueError(f"{name} is {value!r}, but must be {', '.join(others)} or {last}")
+    return value
 
 
 def check_elements(shape: Sequence[int], name: str, exponent: int = 38) -> None:
