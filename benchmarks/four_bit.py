@@ -19,7 +19,7 @@ from wavefit.cli.workloads import Workload
 
 SWEPT_WEIGHTS = [(28672, 4096), (4096, 14336), (4096, 4096)]
 SWEPT_TOKENS = [1, 2, 4, 8, 16, 32, 64]
-OTHER_PRODUCTS = [
+OTHER_GEMMS = [
     (1, 8192, 28672),
     (1, 128256, 4096),
     (1, 18944, 3584),
@@ -49,7 +49,7 @@ def their_weight(w: torch.Tensor) -> Any:
     return bitsandbytes().functional.quantize_4bit(w, quant_type="nf4", compress_statistics=True)
 
 
-def time_product(m: int, n: int, k: int) -> Times:
+def time_gemm(m: int, n: int, k: int) -> Times:
     a, w = random(m, k), random(n, k)
     q = wf.quantize_4bit(w)
     expected = a.float() @ wf.dequantize_4bit(q, dtype=torch.float32).t()
@@ -102,10 +102,8 @@ def time_host(m: int, n: int, k: int) -> Times:
 
 def rows(parts: list[str]) -> Iterator[Row]:
     if "gemm4" in parts:
-        for shape in [
-            (m, *weight) for weight in SWEPT_WEIGHTS for m in SWEPT_TOKENS
-        ] + OTHER_PRODUCTS:
-            yield "gemm4", shape, time_product(*shape)
+        for shape in [(m, *weight) for weight in SWEPT_WEIGHTS for m in SWEPT_TOKENS] + OTHER_GEMMS:
+            yield "gemm4", shape, time_gemm(*shape)
     for op in ("quantize4", "dequantize4"):
         for weight in SWEPT_WEIGHTS if op in parts else []:
             yield op, weight, time_codec(op, *weight)

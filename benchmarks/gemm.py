@@ -1,4 +1,4 @@
-"""Times the dense, grouped and many-token 4-bit products on a GPU beside their peers, to a CSV.
+"""Times the dense, grouped and many-token 4-bit GEMMs on a GPU beside their peers, to a CSV.
 
 Run the part "checks" with WAVEFIT_ARCH=sm_80, to time the main loop that AMD shares.
 """
@@ -93,7 +93,7 @@ class Experts:
         self.a, self.w = random(m, k), random(groups, n, k)
 
     def as_list(self) -> Callable[[], torch.Tensor]:
-        """The same product, with the groups' sizes known on the host."""
+        """The same GEMM, with the groups' sizes known on the host."""
         y = self.a.new_empty(len(self.a), self.w.shape[1])
         a, out = ([whole[span] for span in self.spans] for whole in (self.a, y))
 

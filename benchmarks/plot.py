@@ -13,7 +13,7 @@ STYLES = {
     "wavefit": ("wavefit", "#0072b2", "o-"),
     "floor": ("a plain read of the weights", "#000000", ":"),
 }
-MOST_TOKENS = 64
+MAX_TOKENS = 64
 
 Curves = dict[str, dict[int, float]]
 
@@ -25,7 +25,7 @@ def read_sweeps(path: Path) -> tuple[str, dict[str, Curves]]:
         rows = [row for row in csv.DictReader(file) if row["op"] == "gemm4"]
     for row in rows:
         m, _, weight = row["shape"].partition("x")
-        if int(m) <= MOST_TOKENS:
+        if int(m) <= MAX_TOKENS:
             sweeps[weight][row["contender"]][int(m)] = float(row["microseconds"])
     return rows[0]["device"], {name: c for name, c in sweeps.items() if len(c["wavefit"]) > 2}
 

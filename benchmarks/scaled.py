@@ -1,4 +1,4 @@
-"""Times the scaled product on a GPU beside PyTorch's and a plain read of the weight, to a CSV."""
+"""Times the scaled GEMM on a GPU beside PyTorch's and a plain read of the weight, to a CSV."""
 
 import argparse
 from collections.abc import Iterator
@@ -34,8 +34,8 @@ def peers(
         return {"torch unscaled": [partial(torch._int_mm, a, w.t()) for w in weights]}
 
     def scaled_mm(scale_a: torch.Tensor, scale_b: torch.Tensor, fast: bool) -> Calls:
-        product = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast)
-        return [partial(product, a, w.t(), scale_a, scale_b) for w in weights]
+        matmul = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=fast)
+        return [partial(matmul, a, w.t(), scale_a, scale_b) for w in weights]
 
     found = {"torch": scaled_mm(scales[0], scales[1].t(), False)}
     if kind == "fp8 row":

@@ -10,7 +10,7 @@ from scaled import SCALINGS, elements, scales_for
 
 import wavefit as wf
 from support import assert_same_bits, decode, random_weight, run
-from wavefit.torch.nn.shards import Part, part_of_4bit, part_of_8bit
+from wavefit.torch.nn.shards import Part, shard_4bit, shard_8bit
 from wavefit.torch.parallel.sharded import even_sizes
 
 
@@ -51,7 +51,7 @@ def parts(axis, sizes):
 )
 def test_4_bit_parts_keep_every_bit(device, shape, axis, sizes, block_sizes, stay_nested, nested):
     q = random_weight(shape, device, nested=nested)
-    found = [part_of_4bit(q, part) for part in parts(axis, sizes)]
+    found = [shard_4bit(q, part) for part in parts(axis, sizes)]
     whole = torch.cat([wf.dequantize_4bit(part, dtype="fp32") for part in found], axis)
     assert_same_bits(whole, decode(q))
     assert [part.block_size for part in found] == block_sizes
@@ -63,9 +63,9 @@ def test_4_bit_parts_keep_every_bit(device, shape, axis, sizes, block_sizes, sta
 
 def test_rows_that_share_bytes_or_blocks_are_not_cut():
     with pytest.raises(ValueError, match="only if their length is a multiple of 32"):
-        part_of_4bit(random_weight((4, 100), "cpu"), Part(1, (64, 36), 0))
+        shard_4bit(random_weight((4, 100), "cpu"), Part(1, (64, 36), 0))
     with pytest.raises(ValueError, match="pass multiple=8"):
-        part_of_4bit(random_weight((4, 100), "cpu"), Part(0, (2, 2), 0))
+        shard_4bit(random_weight((4, 100), "cpu"), Part(0, (2, 2), 0))
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
@@ -76,7 +76,7 @@ def test_rows_that_share_bytes_or_blocks_are_not_cut():
 def test_8_bit_parts_keep_every_bit(device, shape, axis, sizes, scaling):
     w8 = elements(shape, torch.float8_e4m3fn, device)
     scale, values = scales_for(w8, scaling, 128)
-    found = [part_of_8bit(wf.preshuffle(w8), scale, part) for part in parts(axis, sizes)]
+    found = [shard_8bit(wf.preshuffle(w8), scale, part) for part in parts(axis, sizes)]
     whole = [wf.torch.functional.dequantize_8bit(*part, dtype="fp32") for part in found]
     assert_same_bits(torch.cat(whole, axis), values.float())
 

@@ -11,9 +11,9 @@ import pytest
 
 import wavefit as wf
 from wavefit.cli import main, sweep
-from wavefit.cli.arguments import PRODUCTS, Problem
+from wavefit.cli.arguments import GEMMS, Problem
 from wavefit.cli.devices import choose_device
-from wavefit.cli.sweep import contests, peers
+from wavefit.cli.sweep import measure, peers
 from wavefit.cli.sweep.points import Timing
 from wavefit.cli.sweep.walks import FORMS, Walk, boundaries, default_walks, describe_form
 from wavefit.cli.sweep.worker import Worker
@@ -27,7 +27,7 @@ def in_process(monkeypatch):
     monkeypatch.setattr(Worker, "call", lambda _, function, *arguments: function(*arguments))
 
 
-@pytest.mark.parametrize("op", PRODUCTS)
+@pytest.mark.parametrize("op", GEMMS)
 def test_the_default_walks_have_the_awkward_shapes(op):
     shapes = {p.shape for walk in default_walks(op, H100) for p in walk.problems()}
     for tokens in (1, 16, 128, 1024, 4096):
@@ -57,7 +57,7 @@ def test_each_form_is_checked_and_timed(form, device, monkeypatch):
         monkeypatch.setattr(peers, "_bitsandbytes", lambda: None)
     for shape in ((200, 131, 77), (32, 128, 256)):
         problem = replace(form, shape=shape[1:] if form.op == "transpose" else shape)
-        timing = contests.time_problem(problem, choose_device(device))
+        timing = measure.time_problem(problem, choose_device(device))
         assert timing.result == "ok"
         assert timing.microseconds > 0
     assert timing.peer_microseconds or form.scaling == "block"
@@ -76,15 +76,15 @@ def test_a_wrong_result_is_found_and_has_no_time(fault, monkeypatch):
             (out[-1] if fault == "last row" else out[:, -1]).mul_(1.2)
 
     monkeypatch.setattr(wf, "gemm", wrong)
-    timing = contests.time_problem(Problem("gemm", (300, 40, 64)), choose_device("cpu"))
+    timing = measure.time_problem(Problem("gemm", (300, 40, 64)), choose_device("cpu"))
     assert (timing.result, timing.microseconds) == ("WRONG", None)
 
 
 def test_a_peer_that_faults_costs_its_process_but_not_the_time(in_process, monkeypatch):
     stream = mock.Mock(**{"synchronize.side_effect": RuntimeError("misaligned address")})
-    pools, prepare, _ = contests._equipment("cpu")
-    monkeypatch.setattr(contests, "_equipment", lambda _: (pools, prepare, stream))
-    monkeypatch.setattr(contests.torch.cuda, "stream", contextlib.nullcontext)
+    pools, prepare, _ = measure._equipment("cpu")
+    monkeypatch.setattr(measure, "_equipment", lambda _: (pools, prepare, stream))
+    monkeypatch.setattr(measure.torch.cuda, "stream", contextlib.nullcontext)
     with mock.patch.object(Worker, "stop") as stop:
         timing = sweep._time_in(Worker(), Problem("gemm", (8, 40, 64)), choose_device("cpu"))
     assert (timing.result, timing.peer, timing.peer_microseconds) == ("ok", "the peer faults", None)

@@ -140,7 +140,7 @@ class Comparison:
             ]
             kernels.sort(key=lambda pair: -pair[0])
             total = sum(us for us, _ in kernels) / count
-            print(f"\n{title}: {total:.1f} us in all; kernels that start early overlap")
+            print(f"\n{title}: {total:.1f} us in all; kernels launched with PDL overlap")
             rows = [
                 {"us": us / count, "calls": event.count / count, "kernel": event.key[:90]}
                 for us, event in kernels[:_PROFILED_KERNELS]

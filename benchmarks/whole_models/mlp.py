@@ -32,8 +32,8 @@ class _TorchLinear(nn.Module):
             self.scale = padded.flatten()[: scale.numel()].view(scale.shape).t()
 
     def forward(self, x: Tensor) -> Tensor:
-        lines = {"tensor": 1, "row": len(x), "block": x.numel() // 128}[self.scaling]
-        regions = x.reshape(lines, -1)
+        rows = {"tensor": 1, "row": len(x), "block": x.numel() // 128}[self.scaling]
+        regions = x.reshape(rows, -1)
         scale = regions.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / _LARGEST
         x8 = (regions / scale).clamp(-_LARGEST, _LARGEST).to(_FP8).view(x.shape)
         if self.scaling == "block":

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-SURELY_FITTING = 2**28
+UNCHECKED_ELEMENTS = 2**28
 """Results of no more elements need no check."""
 
-_MOST_SIZE = 2**31 - 2**16
+_MAX_SIZE = 2**31 - 2**16
 
 
 def one_of(choices: Iterable[Any], value: T, name: str) -> T:
@@ -26,11 +26,11 @@ def check_elements(shape: Sequence[int], name: str, exponent: int = 38) -> None:
 
 
 def check_results(*shapes: Sequence[int]) -> None:
-    """Of a dense, grouped or scaled product, or of all those of a list."""
+    """Of a dense, grouped or scaled GEMM, or of all those of a list."""
     total = 0
     for shape in shapes:
         for name, size in zip(chain("NM", repeat("batches")), reversed(shape), strict=False):
-            if size > _MOST_SIZE:
+            if size > _MAX_SIZE:
                 raise ValueError(f"{name} is {size}, but must be from 0 to 2^31 - 2^16")
         total += -(-math.prod(shape[:-1]) // 8) * -(-math.prod(shape[-1:]) // 8) * 64
     if total > 2**35:

@@ -60,7 +60,7 @@ def fp8_dtype(arch: str | None = None) -> str:
     return next(name for name, known in _abi.FP8_DTYPES.items() if known == code.value)
 
 
-def multiplied_fp8(hip_index: int | None) -> str:
+def native_fp8(hip_index: int | None) -> str:
     """That of an AMD GPU, or with None that of whatever now runs calls on the CPU."""
     if hip_index is not None:
         return _fp8_of_hip(hip_index)

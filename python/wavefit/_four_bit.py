@@ -8,7 +8,7 @@ from wavefit._checks import check_4bit_result
 from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
-from wavefit._operands import delivered, product_shape, run_with_workspace, target_for
+from wavefit._operands import delivered, linear_shape, run_with_workspace, target_for
 from wavefit._tracing import traceable
 from wavefit._weight4bit import Weight4bit
 
@@ -38,7 +38,7 @@ def quantize_4bit(
 @traceable
 def dequantize_4bit(q: Weight4bit, *, dtype: Any = None) -> Array:
     """The values that `q` stands for, in `dtype` or else the type that it was quantised from."""
-    framework, placement = _home_of(q)
+    framework, placement = _location_of(q)
     name = q._format.dtype if dtype is None else float_dtype_name(dtype, "dtype")
     out = framework.empty(q.shape, name, placement.device)
     options = _abi.stream_options(framework.stream(placement.id))
@@ -65,9 +65,9 @@ def gemm_4bit(
     device, of at least `plan(...).workspace_bytes`; by default the framework lends it.
     `extra_workgroup` overrides the rule for resonant grids.
     """
-    framework, placement = _home_of(q)
+    framework, placement = _location_of(q)
     framework.require(a, "a")
-    shape = product_shape(a.shape, q._format.shape, transpose)
+    shape = linear_shape(a.shape, q._format.shape, transpose)
     check_4bit_result(shape)
     # The kernel, and so the last bits, would otherwise depend on the view's strides and alignment.
     a = framework.dense(a)
@@ -88,7 +88,7 @@ def gemm_4bit(
     return delivered(target, out, framework)
 
 
-def _home_of(q: Weight4bit) -> tuple[Framework, Placement]:
+def _location_of(q: Weight4bit) -> tuple[Framework, Placement]:
     if not isinstance(q, Weight4bit):
         raise TypeError(f"q is a {type(q).__name__}, but must be a Weight4bit")
     return q._framework, q._placement

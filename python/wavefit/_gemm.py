@@ -1,4 +1,4 @@
-"""The dense, grouped and list products."""
+"""The dense, grouped and list GEMMs."""
 
 import math
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array
-from wavefit._checks import SURELY_FITTING, check_results
+from wavefit._checks import UNCHECKED_ELEMENTS, check_results
 from wavefit._frameworks import framework_of
-from wavefit._operands import UNFIT, Call, delivered, run_with_workspace
+from wavefit._operands import MISMATCH, Call, delivered, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._scaled import describe_weight
 from wavefit._tracing import traceable
@@ -39,7 +39,7 @@ def gemm(
     """
     call = Call(framework_of(a, "a"))
     operands = [call.read(a, "a"), call.read(b, "b"), call.read_optional(bias, "bias")]
-    shape = matmul_shape(a.shape, b.shape) if out is None else UNFIT
+    shape = matmul_shape(a.shape, b.shape) if out is None else MISMATCH
     target = call.result(a, shape, out, out_dtype, accumulate)
     flags = bool(accumulate), bool(batch_invariant), bool(always_check)
     call.run("gemm", a, operands, target, flags, workspace)
@@ -64,7 +64,7 @@ def grouped_gemm(
     workspace: Array | None = None,
     always_check: bool = False,
 ) -> Array:
-    """A product for each of G groups, in the four forms of `torch._grouped_mm`.
+    """A GEMM for each of G groups, in the four forms of `torch._grouped_mm`.
 
     `offs` is int32 on the operands' device, and holds where each group ends along the ragged axis:
     M for [M, K] x [G, K, N], K for [M, K] x [K, N], and N for [G, M, K] x [K, N]. Two operands of
@@ -74,7 +74,7 @@ def grouped_gemm(
     [G, N] with one for each group ([G, M] if N is ragged). The rest are as in `gemm`.
 
     `b` may also be a PreshuffledWeight of [G, N, K], or 8-bit [G, K, N]. The scales, `fast_accum`
-    and an 8-bit product's result type are as in `scaled_gemm`; `scale_b` has a leading axis of G.
+    and an 8-bit GEMM's result type are as in `scaled_gemm`; `scale_b` has a leading axis of G.
     """
     scaled = isinstance(b, PreshuffledWeight) or getattr(b, "itemsize", 0) == 1
     if not scaled:
@@ -95,7 +95,7 @@ def grouped_gemm(
         operation, operands = "grouped_gemm", [call.read(a, "a"), call.read(b, "b")]
         b_shape = b.shape
     operands += call.read_offsets(offs), call.read_optional(bias, "bias")
-    shape = grouped_shape(a.shape, b_shape, offs) if out is None else UNFIT
+    shape = grouped_shape(a.shape, b_shape, offs) if out is None else MISMATCH
     target = call.result(a, shape, out, out_dtype, accumulate)
     last_flag = bool(fast_accum) if scaled else not transpose
     flags = bool(accumulate), bool(batch_invariant), bool(always_check), last_flag
@@ -129,14 +129,14 @@ def gemm_list(
     call = Call(framework_of(a[0], "a[0]"))
     inputs, shapes, described, targets = [], [], [], []
     try:
-        for index, (left, right, addend, given) in enumerate(entries):  # noqa: B007
-            operands = call.read(left, "a"), call.read(right, "b")
-            inputs.append((*operands, call.read_optional(addend, "bias") or _abi.NO_TENSOR))
-            shapes.append(matmul_shape(left.shape, right.shape) if given is None else UNFIT)
-        if sum(map(math.prod, shapes)) > SURELY_FITTING:
+        for index, (a_i, b_i, bias_i, out_i) in enumerate(entries):  # noqa: B007
+            operands = call.read(a_i, "a"), call.read(b_i, "b")
+            inputs.append((*operands, call.read_optional(bias_i, "bias") or _abi.NO_TENSOR))
+            shapes.append(matmul_shape(a_i.shape, b_i.shape) if out_i is None else MISMATCH)
+        if sum(map(math.prod, shapes)) > UNCHECKED_ELEMENTS:
             check_results(*shapes)
-        for index, (left, _, _, given) in enumerate(entries):
-            targets.append(call.result(left, shapes[index], given, out_dtype, accumulate))
+        for index, (a_i, _, _, out_i) in enumerate(entries):
+            targets.append(call.result(a_i, shapes[index], out_i, out_dtype, accumulate))
             described.append((*inputs[index], call.framework.describe(targets[-1], "out")))
     except (TypeError, ValueError) as error:
         raise type(error)(f"entry {index}: {error}") from None
@@ -177,12 +177,12 @@ def _listed(arrays: Sequence[Array], name: str, count: int | None = None) -> Seq
 
 def matmul_shape(a: Sequence[int], b: Sequence[int]) -> tuple[int, ...]:
     if not a or not b or a[-1] != b[-2 if len(b) > 1 else -1]:
-        return UNFIT
+        return MISMATCH
     if len(b) <= 2:
         return (*a[:-1], *b[1:])
     pairs = list(zip_longest(a[-3::-1], b[-3::-1], fillvalue=1))[::-1]
     if any(of_a != of_b and 1 not in (of_a, of_b) for of_a, of_b in pairs):
-        return UNFIT
+        return MISMATCH
     return (*(of_b if of_a == 1 else of_a for of_a, of_b in pairs), *a[-2:-1], b[-1])
 
 
@@ -193,9 +193,9 @@ def experts_shape(stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
 
 def grouped_shape(a: Sequence[int], b: Sequence[int], offs: Array | None) -> tuple[int, ...]:
     if len(a) not in (2, 3) or len(b) not in (2, 3) or a[-1] != b[-2]:
-        return UNFIT
+        return MISMATCH
     if len(a) != len(b):
         return a[-2], b[-1]
     if len(a) == 3:
         return a[0], a[1], b[2]
-    return UNFIT if offs is None or offs.ndim != 1 else (offs.shape[0], a[0], b[1])
+    return MISMATCH if offs is None or offs.ndim != 1 else (offs.shape[0], a[0], b[1])

@@ -7,10 +7,10 @@ from typing import Any
 
 from wavefit import _abi
 from wavefit._arrays import Array, Framework, Placement, dtype_name, float_dtype_name
-from wavefit._checks import SURELY_FITTING, check_results
+from wavefit._checks import UNCHECKED_ELEMENTS, check_results
 from wavefit._library import WITH_WORKSPACE, check
 
-UNFIT = (0,)
+MISMATCH = (0,)
 """Operands that do not fit together get an empty result, and the library then says why."""
 
 _MAX_KINDS = 4096
@@ -64,7 +64,7 @@ class Call:
         if out is None:
             if accumulate:
                 raise ValueError("accumulate is set, but there is no out to add to")
-            if math.prod(shape) > SURELY_FITTING:
+            if math.prod(shape) > UNCHECKED_ELEMENTS:
                 check_results(shape)
             if dtype is None:
                 return framework.empty_like(a, shape)
@@ -87,9 +87,9 @@ class Call:
         run_with_workspace(operation, operands, framework, framework.placement(a, "a"), *options)
 
 
-def product_shape(a: Sequence[int], stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
+def linear_shape(a: Sequence[int], stored: Sequence[int], transpose: bool) -> tuple[int, ...]:
     if len(stored) != 2 or not a or a[-1] != stored[bool(transpose)]:
-        return UNFIT
+        return MISMATCH
     return (*a[:-1], stored[not transpose])
 
 

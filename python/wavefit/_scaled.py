@@ -1,4 +1,4 @@
-"""The scaled product, and the FP8 formats that its operands may need."""
+"""The scaled GEMM, and the FP8 formats that its operands may need."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from wavefit import _abi
 from wavefit._arrays import Array, dtype_name
 from wavefit._frameworks import framework_of
 from wavefit._library import check, lib
-from wavefit._operands import Call, delivered, product_shape, target_for
+from wavefit._operands import Call, delivered, linear_shape, target_for
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._tracing import traceable
 
@@ -31,14 +31,14 @@ def scaled_gemm(
 
     The float32 scales' shapes give the scaling: one element; [M, 1] and [N, 1]; or
     [M, ceil(K/128)] and [ceil(N/128), ceil(K/128)]. Both are None for 16-bit operands. The result
-    is bfloat16 unless `out` or `out_dtype` say otherwise. `fast_accum` lets FP8 sums stay in the
-    matrix units' own precision, which is quicker and less exact. The rest are as in `gemm`.
+    is bfloat16 unless `out` or `out_dtype` say otherwise. `fast_accum` keeps FP8 accumulators in
+    the matrix units' precision, which is quicker and less exact. The rest are as in `gemm`.
     """
     call = Call(framework_of(a, "a"))
     framework = call.framework
     framework.require(a, "a")
     described_weight = describe_weight(call, weight, "weight")
-    shape = product_shape(a.shape, weight.shape, transpose=True)
+    shape = linear_shape(a.shape, weight.shape, transpose=True)
     if out is None and out_dtype is None:
         out_dtype = "bfloat16"
     target = call.result(a, shape, out, out_dtype, accumulate)

@@ -28,7 +28,7 @@ def cold_copies(nbytes: float, on_gpu: bool) -> range:
 
 
 def read_memory(array: Array) -> None:
-    """Reads a contiguous array and keeps nothing: the floor for a product that reads as much."""
+    """Reads a contiguous array and keeps nothing: the floor for a GEMM that reads as much."""
     framework = framework_of(array, "array")
     device = framework.placement(array, "array").id
     memory = _abi.Buffer(framework.address(array), array.nbytes)

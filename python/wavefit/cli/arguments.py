@@ -8,10 +8,10 @@ from typing import Any
 import wavefit
 from wavefit import _abi
 
-PRODUCTS = ("gemm", "grouped", "scaled", "gemm4")
-TUNABLE = (*PRODUCTS, "transpose")
-OPS = (*PRODUCTS, "quantize4", "dequantize4", "transpose", "cast_transpose", "quantize8")
-SHAPE_HELP = "MxNxK for a product, else the input's"
+GEMMS = ("gemm", "grouped", "scaled", "gemm4")
+TUNABLE = (*GEMMS, "transpose")
+OPS = (*GEMMS, "quantize4", "dequantize4", "transpose", "cast_transpose", "quantize8")
+SHAPE_HELP = "MxNxK for a GEMM, else the input's"
 
 
 def parse_shape(text: str) -> tuple[int, ...]:
@@ -63,7 +63,7 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
     add("--always-check", action="store_true", help="keeps bounds checks that are not needed")
     add("--perm", type=parse_perm, help="for transpose; by default the last two axes swap")
     add("--scaling", choices=(*_abi.SCALINGS, "block"), help="of 8-bit operands; default row")
-    add("--fast-accum", action="store_true", help="lets FP8 sums stay in the matrix units")
+    add("--fast-accum", action="store_true", help="accumulates FP8 in the matrix units")
     add(
         "--preshuffled",
         action=argparse.BooleanOptionalAction,

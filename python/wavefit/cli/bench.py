@@ -6,8 +6,8 @@ from dataclasses import replace
 import wavefit
 from wavefit.cli import sweep
 from wavefit.cli.arguments import (
+    GEMMS,
     OPS,
-    PRODUCTS,
     SHAPE_HELP,
     Problem,
     add_problem_options,
@@ -63,11 +63,11 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
     weights = _CPU_WEIGHTS if device.id == "cpu" else _GPU_WEIGHTS
     many = 128 if device.id == "cpu" else 2048
     tokens = {"gemm": (16, many), "grouped": (16, many), "scaled": (16, many), "gemm4": (1, 16)}
-    products = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in PRODUCTS}
+    gemms = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in GEMMS}
     return [
         Problem.from_arguments(args, op, shape)
         for op in (OPS if args.op == "all" else [args.op or "gemm4"])
-        for shape in args.shapes or products.get(op, weights)
+        for shape in args.shapes or gemms.get(op, weights)
     ]
 
 

@@ -1,4 +1,4 @@
-"""The products of a transformer's layers, from its config.json.
+"""The GEMMs of a transformer's layers, from its config.json.
 
 Projections that share an input are joined, and tensor parallelism splits the heads, the hidden
 layers of the MLPs and the vocabulary, as serving engines do.

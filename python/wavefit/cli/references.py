@@ -65,13 +65,13 @@ def decoded_rows(q: wavefit.Weight4bit, rows: slice) -> Array:
     return exact(values[skipped:]).reshape(rows.stop - rows.start, q.shape[-1])
 
 
-def weight_product(
+def weight_matmul(
     a: Array, shape: Sequence[int], rows_of: Rows, ends: list[int] | None, transpose: bool = True
 ) -> Array:
     """`a @ w.T`, or `a @ w`, for a weight or a stack of them that is never all in float64."""
     module, (*groups, rows, length) = _module_of(a), shape
 
-    def product(x: Array, group: int) -> Array:
+    def matmul(x: Array, group: int) -> Array:
         def w(run: slice) -> Array:
             return rows_of(slice(group * rows + run.start, group * rows + run.stop))
 
@@ -80,25 +80,25 @@ def weight_product(
         return sum(exact(x[:, run]) @ w(run) for run in row_slices(rows, length))
 
     if not groups:
-        return product(a, 0)
+        return matmul(a, 0)
     if ends is None:
-        return module.stack([product(x, group) for group, x in enumerate(a)])
+        return module.stack([matmul(x, group) for group, x in enumerate(a)])
     spans = enumerate(pairwise([0, *ends]))
-    return module.vstack([product(a[first:end], group) for group, (first, end) in spans])
+    return module.vstack([matmul(a[first:end], group) for group, (first, end) in spans])
 
 
-def grouped_product(a: Array, b: Array, ends: list[int] | None) -> Array:
+def grouped_matmul(a: Array, b: Array, ends: list[int] | None) -> Array:
     """In any of the four forms, where the groups cover all of the ragged axis."""
     if ends is None:
-        left, runs = exact(a), row_slices(b.shape[-1], math.prod(b.shape[:-1]))
-        return _module_of(a).concatenate([left @ exact(b[..., run]) for run in runs], -1)
+        a64, runs = exact(a), row_slices(b.shape[-1], math.prod(b.shape[:-1]))
+        return _module_of(a).concatenate([a64 @ exact(b[..., run]) for run in runs], -1)
     spans, module = [slice(*pair) for pair in pairwise([0, *ends])], _module_of(a)
     if a.ndim == b.ndim:
-        return module.stack([grouped_product(a[:, span], b[span], None) for span in spans])
+        return module.stack([grouped_matmul(a[:, span], b[span], None) for span in spans])
     if a.ndim == 2:
         pairs = zip(spans, b, strict=True)
-        return module.vstack([grouped_product(a[span], w, None) for span, w in pairs])
-    return grouped_product(b.T, a.swapaxes(-1, -2), ends).T
+        return module.vstack([grouped_matmul(a[span], w, None) for span, w in pairs])
+    return grouped_matmul(b.T, a.swapaxes(-1, -2), ends).T
 
 
 def rescale(values: Array, scales: Array, scaling: str) -> Array:

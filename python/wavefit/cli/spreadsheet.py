@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
-MOST_FILE_BYTES = 16 << 20
+MAX_FILE_BYTES = 16 << 20
 
 
 @dataclass
@@ -53,8 +53,8 @@ class Sheet:
 def read_text(path: Path) -> str:
     """Bytes that are not UTF-8 become surrogates, so that they can be written back."""
     with path.open("rb") as file:
-        data = file.read(MOST_FILE_BYTES + 1)
-    if len(data) > MOST_FILE_BYTES:
+        data = file.read(MAX_FILE_BYTES + 1)
+    if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"{path} is too large; the limit is 16 MiB")
     return data.decode("utf-8-sig", errors="surrogateescape")
 

@@ -11,8 +11,8 @@ from wavefit._timing import Calls, Turn, prepare, samples_in_turns
 from wavefit._tuning import Trial, TuningRow
 from wavefit.cli.workloads import Case, Workload
 
-LEAST_GAIN = 0.02
-_MOST_ESTIMATE_RATIO = 2
+MIN_GAIN = 0.02
+_MAX_ESTIMATE_RATIO = 2
 _SCREENING_TURNS, _FINAL_TURNS = 1, 3
 
 Prepare = Callable[[TuningRow, Calls], Turn]
@@ -29,7 +29,7 @@ class Outcome:
 def list_candidates(case: Case) -> list[TuningRow]:
     """The planner's choice comes first. The call itself gives the key, so the row will match it."""
     trial = Trial()
-    _spoil(trial.run(case.call))
+    _clear(trial.run(case.call))
     return trial.candidates()
 
 
@@ -39,7 +39,7 @@ def shortlist(candidates: Sequence[TuningRow], most: int) -> list[TuningRow]:
     seen = Counter([default.kernel])
     ranked = []
     for other in sorted(others, key=lambda row: row.estimate):
-        if other.estimate <= _MOST_ESTIMATE_RATIO * default.estimate:
+        if other.estimate <= _MAX_ESTIMATE_RATIO * default.estimate:
             # Each further variant of a kernel must look a little better to get its turn.
             ranked.append((other.estimate * 1.05 ** seen[other.kernel], other))
             seen[other.kernel] += 1
@@ -88,16 +88,16 @@ def _quickest(
     times = {row: statistics.median(samples) for row, samples in final.items()}
     best = min(times, key=times.__getitem__)
     clear = statistics.quantiles(final[best])[-1] < statistics.quantiles(final[default])[0]
-    return best if clear and times[best] <= (1 - LEAST_GAIN) * times[default] else default, times
+    return best if clear and times[best] <= (1 - MIN_GAIN) * times[default] else default, times
 
 
 def _is_right(case: Case, trial: Trial) -> bool:
     result = trial.run(case.call)
     right = bool(case.judge(result)["result"] == "ok")
-    _spoil(result)
+    _clear(result)
     return right
 
 
-def _spoil(result: Array) -> None:
+def _clear(result: Array) -> None:
     """The next result may get this one's memory, and must not be right by what it finds there."""
     result[...] = 0

@@ -14,11 +14,11 @@ from wavefit._eight_bit import scales_shape
 from wavefit._numpy_arrays import NUMPY
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
-from wavefit.cli.arguments import PRODUCTS, Problem
+from wavefit.cli.arguments import GEMMS, Problem
 from wavefit.cli.references import (
     decoded_rows,
     error_by_rows,
-    grouped_product,
+    grouped_matmul,
     permuted,
     relative_error,
     rescale,
@@ -26,7 +26,7 @@ from wavefit.cli.references import (
     row_slices,
     rows_of,
     share_unlike,
-    weight_product,
+    weight_matmul,
 )
 
 # Relative L2 errors. Quantising may lose this much of normal data, at any block size.
@@ -83,13 +83,13 @@ class Matmul:
 
 class Workload:
     def __init__(self, problem: Problem, device: str, arch: str | None = None) -> None:
-        """`arch` says which type "fp8" is in a product."""
+        """`arch` says which type "fp8" is in a GEMM."""
         if 0 in problem.shape:
             raise ValueError(
                 f"the shape {problem.label()['shape']} is empty, so there is nothing to run"
             )
         self.problem, self.device, self.on_gpu = problem, device, device != "cpu"
-        is_native_fp8 = problem.dtype == "fp8" and problem.op in PRODUCTS
+        is_native_fp8 = problem.dtype == "fp8" and problem.op in GEMMS
         self.dtype = wavefit.fp8_dtype(arch) if is_native_fp8 else dtype_name(problem.dtype)
         self.scaling = {"block": "128x128"}.get(problem.scaling, problem.scaling)
         self.is_grouped = problem.op == "grouped"
@@ -105,7 +105,7 @@ class Workload:
 
     def case(self) -> Case:
         op = self.problem.op
-        build: Callable[[], Case] = self._gemm if op in PRODUCTS else getattr(self, f"_{op}")
+        build: Callable[[], Case] = self._gemm if op in GEMMS else getattr(self, f"_{op}")
         return build()
 
     def measure(self) -> dict[str, Any]:
@@ -137,14 +137,14 @@ class Workload:
         return torch.cuda.device(self.device)
 
     def _floor(self, traffic: int, copies: range) -> Calls:
-        """A plain read for a product, else a copy that reads and writes as many bytes in all."""
+        """A plain read for a GEMM, else a copy that reads and writes as many bytes in all."""
 
         def buffer(nbytes: int) -> Array:
             array = self.framework.empty((nbytes // _PAGE * _PAGE or nbytes,), "uint8", self.device)
             array[...] = 1  # or the CPU would read one page of zeros over and over
             return array
 
-        if self.problem.op in PRODUCTS:
+        if self.problem.op in GEMMS:
             return [partial(read_memory, buffer(traffic)) for _ in copies]
         return [
             partial(buffer(traffic // 2).__setitem__, ..., buffer(traffic // 2)) for _ in copies
@@ -152,13 +152,13 @@ class Workload:
 
     def _random(self, shape: tuple[int, ...], dtype: str | None = None) -> Array:
         array = self.framework.empty(shape, dtype or self.dtype, self.device)
-        spread = 20 if "int" in (dtype or self.dtype) else 1
+        deviation = 20 if "int" in (dtype or self.dtype) else 1
         flat, generator = array.reshape(-1), np.random.default_rng(shape)
         for run in row_slices(len(flat), 1):
             if self.framework is NUMPY:
-                flat[run] = generator.standard_normal(len(flat[run]), np.float32) * spread
+                flat[run] = generator.standard_normal(len(flat[run]), np.float32) * deviation
             else:
-                flat[run] = flat[run].float().normal_(0, spread)
+                flat[run] = flat[run].float().normal_(0, deviation)
         return array
 
     def _quantize(self, w: Array) -> wavefit.Weight4bit:
@@ -207,14 +207,14 @@ class Workload:
     def _dense(self, a: Array, b: Array) -> tuple[partial[Array], Reference, float]:
         call = partial(wavefit.gemm, a, b, **self._options())
         limit = _DENSE_LIMITS[self.dtype]
-        return call, lambda rows, ends: grouped_product(a[..., rows, :], b, ends), limit
+        return call, lambda rows, ends: grouped_matmul(a[..., rows, :], b, ends), limit
 
     def _four_bit(self, a: Array, b: Array) -> tuple[partial[Array], Reference, float]:
         p = self.problem
         q = self._quantize(b.swapaxes(-1, -2) if p.transpose else b)
 
         def reference(rows: slice, ends: list[int] | None) -> Array:
-            return weight_product(
+            return weight_matmul(
                 a[..., rows, :], q.shape, partial(decoded_rows, q), ends, p.transpose
             )
 
@@ -229,7 +229,7 @@ class Workload:
         def reference(rows: slice, ends: list[int] | None) -> Array:
             values = a if scale_a is None else rescale(a, scale_a, of_a)
             rows_of_w = partial(rescaled_rows, w, scale_b, of_w)
-            return weight_product(values[..., rows, :], w.shape, rows_of_w, ends)
+            return weight_matmul(values[..., rows, :], w.shape, rows_of_w, ends)
 
         weight = (b if self.is_grouped else w) if p.preshuffled is False else wavefit.preshuffle(w)
         options = self._options("fast_accum") | {"scale_a": scale_a, "scale_b": scale_b}

@@ -34,11 +34,11 @@ def dequantized(w8: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
         return w.mul_(scale.reshape(scale.numel(), *[1] * (w.ndim - 1)))
     if scaling == "row":
         return w.mul_(scale.reshape(*w.shape[:-1], 1))
-    rows, depth = w.shape[-2:]
-    scale = scale.repeat_interleave(BLOCK, -2)[..., :rows, :]
-    whole = depth // BLOCK
+    n, k = w.shape[-2:]
+    scale = scale.repeat_interleave(BLOCK, -2)[..., :n, :]
+    whole = k // BLOCK
     w[..., : whole * BLOCK].unflatten(-1, (whole, BLOCK)).mul_(scale[..., :whole, None])
-    if depth % BLOCK:
+    if k % BLOCK:
         w[..., whole * BLOCK :].mul_(scale[..., whole:])
     return w
 

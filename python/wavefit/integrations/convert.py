@@ -54,7 +54,7 @@ def convert(
 
 
 def _check(model: nn.Module, selection: Selection, recipe: Recipe) -> None:
-    """First, so that a refusal leaves the model as it was."""
+    """First, so that an error leaves the model as it was."""
     weights = selection.weights()
     for name in weights:
         check_dense(model.get_parameter(name.lstrip(".")), name)

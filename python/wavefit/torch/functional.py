@@ -198,7 +198,7 @@ def scaled_gemm(
     """
     rest = scale_a, scale_b, bias, _optional_dtype(out_dtype), fast_accum, batch_invariant
     if unobserved(a, weight, scale_a, scale_b, bias):
-        return scaled.scaled_product(a, weight, *rest)
+        return scaled.scaled_matmul(a, weight, *rest)
     return ops.scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
 
 
@@ -230,7 +230,7 @@ def grouped_gemm(
     if isinstance(b, PreshuffledWeight) or (isinstance(b, Tensor) and b.dtype.itemsize == 1):
         weight = as_experts(b, transpose)
         if is_direct:
-            return scaled.grouped_product(
+            return scaled.grouped_matmul(
                 a, weight, scale_a, scale_b, fast_accum=fast_accum, **options
             )
         rest = scale_a, scale_b, offs, bias, out_dtype, fast_accum, batch_invariant

@@ -127,7 +127,7 @@ def _time_in(worker: Worker, problem: Problem, device: wavefit.Device) -> Timing
 
 # Only the worker imports PyTorch, which takes seconds.
 def _time(problem: Problem, device: wavefit.Device) -> Timing:
-    from wavefit.cli.sweep.contests import time_problem
+    from wavefit.cli.sweep.measure import time_problem
 
     return time_problem(problem, device)
 

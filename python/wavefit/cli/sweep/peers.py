@@ -39,10 +39,10 @@ def four_bit(problem: Problem, a: Tensor, w: Tensor) -> Peer:
 def grouped(a: Tensor, b: Tensor, ends: list[int], offs: Tensor, out: Tensor) -> Peer:
     strides = [stride for x in (a, b, out) for stride in x.stride()]
     # Its kernel ends the process on a group that starts off 16 bytes.
-    splits_rows = b.ndim == 3 and a.stride(1) == 1
-    splits_depths = b.ndim == 2 and a.stride(1) != 1 and b.stride(0) != 1
+    ragged_m = b.ndim == 3 and a.stride(1) == 1
+    ragged_k = b.ndim == 2 and a.stride(1) != 1 and b.stride(0) != 1
     if (
-        (splits_rows or splits_depths)
+        (ragged_m or ragged_k)
         and a.dtype == torch.bfloat16
         and all(stride == 1 or stride % 8 == 0 for stride in strides)
         and a.is_cuda
@@ -64,5 +64,5 @@ def scaled(problem: Problem, a: Tensor, w: Tensor, scale_a: Tensor, scale_w: Ten
         if any(size % 128 for size in w.shape):
             return None
         scale_a = scale_a.t().contiguous().t()
-    product = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=problem.fast_accum)
-    return "torch._scaled_mm", partial(product, a, w.t(), scale_a, scale_w.t())
+    matmul = partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=problem.fast_accum)
+    return "torch._scaled_mm", partial(matmul, a, w.t(), scale_a, scale_w.t())

@@ -8,9 +8,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from wavefit.cli.sweep.points import LEAST_MICROSECONDS, MOST_OVER_ROUNDED, Point
+from wavefit.cli.sweep.points import MAX_OVER_ROUNDED, MIN_MICROSECONDS, Point
 
-_COLUMNS, _MOST_TICKS = 3, 40
+_COLUMNS, _MAX_TICKS = 3, 40
 
 
 def draw(points: Sequence[Point], path: Path) -> None:
@@ -22,8 +22,8 @@ def draw(points: Sequence[Point], path: Path) -> None:
     rows = max(1, -(-len(panels) // _COLUMNS))
     figure = Figure(figsize=(5.4 * _COLUMNS, 3.3 * rows + 0.5), layout="constrained")
     figure.suptitle(
-        f"{points[0].device}. Solid: wavefit. Dotted: the peer. Ringed: over {LEAST_MICROSECONDS} "
-        f"us, and more than {MOST_OVER_ROUNDED} times the rounded shape."
+        f"{points[0].device}. Solid: wavefit. Dotted: the peer. Ringed: over {MIN_MICROSECONDS} "
+        f"us, and more than {MAX_OVER_ROUNDED} times the rounded shape."
     )
     for index, ((op, form, letter), walks) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, _COLUMNS, index + 1)
@@ -47,7 +47,7 @@ def _draw_panel(axes: Axes, walks: dict[str, list[Point]], letter: str) -> None:
         axes.plot(places, peers, "x:", color=colour, markersize=3, linewidth=1)
         missed = [y if p.misses_goal else math.nan for p, y in zip(points, ours, strict=True)]
         axes.plot(places, missed, "o", color="black", fillstyle="none", markersize=8)
-    ticks = range(0, len(sizes), -(-len(sizes) // _MOST_TICKS))
+    ticks = range(0, len(sizes), -(-len(sizes) // _MAX_TICKS))
     axes.set_xticks(ticks, [str(sizes[tick]) for tick in ticks], rotation=90, fontsize=7)
     if any(point.microseconds for points in walks.values() for point in points):
         axes.set_yscale("log")

@@ -14,7 +14,7 @@ from wavefit.cli.output import as_given, write_csv_line
 from wavefit.cli.spreadsheet import read_sheet
 from wavefit.cli.sweep.walks import Walk, describe_form
 
-LEAST_MICROSECONDS, MOST_OVER_ROUNDED = 20, 1.4
+MIN_MICROSECONDS, MAX_OVER_ROUNDED = 20, 1.4
 """The goal: no shape that takes longer than the first costs more than the second."""
 
 FAULTING_PEER = "the peer faults"
@@ -87,11 +87,11 @@ class Point:
 
     @property
     def is_long(self) -> bool:
-        return (self.microseconds or 0) > LEAST_MICROSECONDS
+        return (self.microseconds or 0) > MIN_MICROSECONDS
 
     @property
     def misses_goal(self) -> bool:
-        return self.is_long and (self.over_rounded or 0) > MOST_OVER_ROUNDED
+        return self.is_long and (self.over_rounded or 0) > MAX_OVER_ROUNDED
 
 
 _COLUMNS = [field.name for field in fields(Point)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 from wavefit.cli.output import Row, print_rows
-from wavefit.cli.sweep.points import LEAST_MICROSECONDS, MOST_OVER_ROUNDED, Point
+from wavefit.cli.sweep.points import MAX_OVER_ROUNDED, MIN_MICROSECONDS, Point
 from wavefit.cli.sweep.walks import ROUNDING
 
 _LISTED = 8  # for each operation
@@ -35,8 +35,8 @@ def _print_tables(points: Sequence[Point]) -> None:
     _table("Wrong or failed:", failed)
     print(
         f"{len(shapes)} shapes, {len(failed)} wrong or failed. "
-        f"Of the {sum(p.is_long for p in shapes)} that take over {LEAST_MICROSECONDS} us, "
-        f"{sum(p.misses_goal for p in shapes)} cost more than {MOST_OVER_ROUNDED} times "
+        f"Of the {sum(p.is_long for p in shapes)} that take over {MIN_MICROSECONDS} us, "
+        f"{sum(p.misses_goal for p in shapes)} cost more than {MAX_OVER_ROUNDED} times "
         "their rounded shape."
     )
 

@@ -98,8 +98,8 @@ def default_walks(op: str, device: wavefit.Device) -> Iterator[Walk]:
         form = Problem(op, (scale.narrow,) * (2 if op == "transpose" else 3), **options)
         try:
             form.plan(device.arch)
-        except RuntimeError as refusal:
-            print(f"skipped {op} {describe_form(form)}: {refusal}", file=sys.stderr)
+        except RuntimeError as error:
+            print(f"skipped {op} {describe_form(form)}: {error}", file=sys.stderr)
             continue
         if op == "transpose":
             yield from _transpose_walks(form, scale, device)

@@ -22,7 +22,7 @@ HUB_OPTIONS = (
     "subfolder",
     "token",
 )
-_MOST_JSON_BYTES = 256 << 20
+_MAX_JSON_BYTES = 256 << 20
 _OTHER_FILES = {
     ".gguf": "is in the GGUF format",
     ".onnx": "is in the ONNX format",
@@ -57,12 +57,12 @@ class Source:
 
     def read_json(self, file: str) -> dict[str, Any]:
         path = Path(self.require(file))
-        if path.stat().st_size > _MOST_JSON_BYTES:
+        if path.stat().st_size > _MAX_JSON_BYTES:
             raise ValueError(f"{file} of {self.name} is too large; the limit is 256 MiB")
         return json_object(path.read_bytes(), f"{file} of {self.name}")
 
     def _listing(self) -> list[str]:
-        """Only to explain a refusal, so a hub that does not answer has no files."""
+        """Only to explain an error, so a hub that does not answer has no files."""
         if Path(self.name).is_dir():
             folder = Path(self.name, self.options.get("subfolder") or "")
             return [path.name for path in folder.glob("*")]

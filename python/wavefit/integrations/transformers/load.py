@@ -71,12 +71,14 @@ def load(
         tensors = Safetensors(source, options.pop("variant", None), stack)
         checkpoint = Checkpoint(declared, tensors)
         checkpoint.check_keys(name)
-        outline = _outline(source, tensors, model_class, options)
+        meta_model = _meta_model(source, tensors, model_class, options)
         job = Job(None if scheme is None else recipe)
         wanted = (
-            None if scheme is None else select(outline, skip, quantize_head, kept_wide(outline))
+            None
+            if scheme is None
+            else select(meta_model, skip, quantize_head, kept_wide(meta_model))
         )
-        plan = make_plan(outline, checkpoint, job, wanted, options.get("key_mapping"))
+        plan = make_plan(meta_model, checkpoint, job, wanted, options.get("key_mapping"))
         declared.check(tensors)
         if recipe.compute_dtype is not None and not job.element_sizes:
             raise ValueError(f"compute_dtype is set, but no layer of {name} would be quantised")
@@ -89,11 +91,15 @@ def load(
         if job.element_sizes:
             options["quantization_config"] = WavefitConfig()
             options["quantization_config"].job = job
-        model, report = type(outline).from_pretrained(
-            None, config=outline.config, state_dict=plan.state, output_loading_info=True, **options
+        model, report = type(meta_model).from_pretrained(
+            None,
+            config=meta_model.config,
+            state_dict=plan.state,
+            output_loading_info=True,
+            **options,
         )
         _check_complete(model, report["missing_keys"], name, model_class is not None)
-        for key, expected in outline.named_parameters():  # transformers 5.17 does not check
+        for key, expected in meta_model.named_parameters():  # transformers 5.17 does not check
             check_shape(model.get_parameter(key).shape, expected.shape, key)
         compute_dtype = recipe.compute_dtype or declared.compute_dtype
         # The largest first, while there is most room for their dense forms.
@@ -130,8 +136,8 @@ def _named_class(config: Any, trust_remote_code: bool) -> Any:
     return named if is_model else transformers.AutoModelForCausalLM
 
 
-def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[str, Any]) -> Any:
-    """The model on the meta device. `options` is left as what transformers' loader takes."""
+def _meta_model(source: Source, tensors: Tensors, model_class: Any, options: dict[str, Any]) -> Any:
+    """Leaves in `options` what transformers' loader takes."""
     chosen = {key: options.pop(key) for key in _IMPLEMENTATIONS if key in options}
     trust = {"trust_remote_code": options.pop("trust_remote_code", None)}
     dtype = options.pop("dtype", options.pop("torch_dtype", None))
@@ -155,18 +161,20 @@ def _outline(source: Source, tensors: Tensors, model_class: Any, options: dict[s
     model_class = model_class or _named_class(config, bool(trust["trust_remote_code"]))
     with torch.device("meta"):
         if issubclass(model_class, transformers.PreTrainedModel):
-            outline = model_class._from_config(copy.deepcopy(config), dtype=dtype, **chosen)
+            meta_model = model_class._from_config(copy.deepcopy(config), dtype=dtype, **chosen)
         else:
             # A checkpoint's own code is fetched as its other files are.
             fetching = (
                 source.options if trust["trust_remote_code"] and "auto_map" in vars(config) else {}
             )
-            outline = model_class.from_config(
+            meta_model = model_class.from_config(
                 copy.deepcopy(config), dtype=dtype, **chosen, **trust, **fetching
             )
-    # Not the outline's own, in which the defaults for attention and experts now look like choices.
-    outline.config = config if type(outline.config) is type(config) else config.get_text_config()
-    return outline
+    # Not the meta_model's own, in which the defaults for attention and experts now look like choices.
+    meta_model.config = (
+        config if type(meta_model.config) is type(config) else config.get_text_config()
+    )
+    return meta_model
 
 
 def _stored_dtype(tensors: Tensors) -> torch.dtype:

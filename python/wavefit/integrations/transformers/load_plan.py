@@ -55,25 +55,25 @@ class Plan:
 
 
 def make_plan(
-    outline: Any, checkpoint: Checkpoint, job: Job, wanted: Selection | None, key_mapping: Any
+    meta_model: Any, checkpoint: Checkpoint, job: Job, wanted: Selection | None, key_mapping: Any
 ) -> Plan:
-    """`outline` is the model on meta, and `wanted` what to quantise. This fills in `job`."""
-    expected = outline.state_dict()
-    conversions = get_model_conversion_mapping(outline, key_mapping)
-    origins = find_origins(checkpoint, outline, conversions)
+    """`wanted` is what to quantise. This fills in `job`."""
+    expected = meta_model.state_dict()
+    conversions = get_model_conversion_mapping(meta_model, key_mapping)
+    origins = find_origins(checkpoint, meta_model, conversions)
     quantized = {}
     for name, origin in origins.items():
         check_origin(checkpoint, origin, name, expected[name])
         formats = {key: form for key in origin.keys if (form := checkpoint.format_of(key))}
         if formats and expected[name].is_floating_point():
             quantized[name] = formats
-    stored = _kept_as_stored(outline, checkpoint, origins, quantized)
+    stored = _kept_as_stored(meta_model, checkpoint, origins, quantized)
     for name, origin in stored.items():
         job.element_sizes[name] = checkpoint.nbytes(origin.keys) / expected[name].numel()
 
     plain = {}
     if job.recipe is not None and wanted is not None:
-        for name in sorted(_weights_of(outline, wanted) - stored.keys()):
+        for name in sorted(_weights_of(meta_model, wanted) - stored.keys()):
             if quantized and expected[name].ndim != 3:
                 continue  # whoever quantised the checkpoint chose to leave it
             job.element_sizes[name] = job.recipe.element_size
@@ -97,18 +97,18 @@ def make_plan(
 
 
 def _kept_as_stored(
-    outline: Any,
+    meta_model: Any,
     checkpoint: Checkpoint,
     origins: dict[str, Origin],
     quantized: dict[str, dict[str, Format]],
 ) -> dict[str, Origin]:
-    everything = select(outline, None, quantize_head=True)
-    replaceable = _weights_of(outline, everything) & quantized.keys()
+    everything = select(meta_model, None, quantize_head=True)
+    replaceable = _weights_of(meta_model, everything) & quantized.keys()
     kept = {
         name
         for name in replaceable
         if list(quantized[name]) == origins[name].keys
-        and stays_quantized(checkpoint, origins[name], quantized_shape(outline, name))
+        and stays_quantized(checkpoint, origins[name], quantized_shape(meta_model, name))
     }
     for path, module in everything.experts.items():
         both = {f"{path}.{name}" for name in experts.weight_names(module)}

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from wavefit.formats import native
 from wavefit.integrations.transformers import save
-from wavefit.integrations.transformers.atomic_save import drafted
+from wavefit.integrations.transformers.atomic_save import staged
 from wavefit.torch.nn.experts import dequantize_experts, quantized_experts
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import dense_layer, replace_layer
@@ -148,9 +148,9 @@ def restore_conv1d(model: Any) -> None:
     if not save.may_have_conv1d(model):
         return
     with torch.device("meta"):
-        outline = dict(type(model)(copy.deepcopy(model.config)).named_modules())
+        originals = dict(type(model)(copy.deepcopy(model.config)).named_modules())
     for name, layer in list(model.named_modules()):
-        if type(layer) is nn.Linear and is_conv1d(conv := outline.get(name, layer)):
+        if type(layer) is nn.Linear and is_conv1d(conv := originals.get(name, layer)):
             conv.weight = nn.Parameter(
                 layer.weight.detach().t().contiguous(), layer.weight.requires_grad
             )
@@ -190,19 +190,19 @@ def save_whole(
     attach(model)  # its layers may have changed since
     if Path(save_directory).is_file():
         raise NotADirectoryError(f"{save_directory} is a file, but must be a folder")
-    with drafted(Path(save_directory)) as draft:
+    with staged(Path(save_directory)) as staging:
         upload = model._upload_modified_files
 
         def upload_marked(*args: Any, **options: Any) -> Any:
-            _mark_own_format(draft)
+            _mark_own_format(staging)
             return upload(*args, **options)
 
         model._upload_modified_files = upload_marked  # for push_to_hub=True
         try:
-            write(draft, *args, **options)
+            write(staging, *args, **options)
         finally:
             del model._upload_modified_files
-        _mark_own_format(draft)
+        _mark_own_format(staging)
 
 
 def _mark_own_format(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""transformers' mixture-of-experts layers on wavefit's grouped products, in 16, 8 or 4 bits."""
+"""transformers' mixture-of-experts layers on wavefit's grouped GEMMs, in 16, 8 or 4 bits."""
 
 import copy
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""A linear map whose three products, one forward and two backward, all run in FP8."""
+"""A linear map whose three GEMMs, one forward and two backward, all run in FP8."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def _both_layouts(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor
     return y, y_t, scale
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, fast: bool
@@ -64,5 +64,5 @@ def fp8_linear(
     """`x @ weight.T + bias`, in the type of `x`."""
     if multiplies_fnuz(x.device):
         dtype = _FNUZ_DTYPES.get(dtype, dtype)
-    y: Tensor = _Product.apply(as_rows(x), weight, bias, dtype, fast_accum)
+    y: Tensor = _Matmul.apply(as_rows(x), weight, bias, dtype, fast_accum)
     return y.view(*x.shape[:-1], weight.shape[0])

@@ -53,7 +53,7 @@ class QuantizedLinear(WeightModule, nn.Linear):
             local.weight = part.of_parameter(self.weight)
         else:
             self.quantize()
-            local._adopt(self.stored.part(part), self.weight.dtype)
+            local._adopt(self.stored.shard(part), self.weight.dtype)
         return local
 
     def quantize(self) -> Any:

@@ -9,7 +9,7 @@ from torch import nn
 from wavefit.torch.nn.recipe import LINEARS
 
 # What belongs to a kind of layer, and not to its place in a model.
-_OF_THE_KIND = {
+_NOT_INHERITED = {
     *("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "activation_scale"),
     *("nf", "nx", "in_features", "out_features", "weight", "bias", "dense_dtype"),
     *(name for kind in LINEARS for name in kind.SETTINGS),
@@ -20,8 +20,8 @@ def inherit(new: nn.Module, old: Any) -> nn.Module:
     """Gives `new` the hooks of `old`, its mode, and whatever else was added to it."""
     for name, value in vars(old).items():
         if name in ("_parameters", "_buffers", "_modules"):
-            vars(new)[name].update({k: x for k, x in value.items() if k not in _OF_THE_KIND})
-        elif name not in _OF_THE_KIND:
+            vars(new)[name].update({k: x for k, x in value.items() if k not in _NOT_INHERITED})
+        elif name not in _NOT_INHERITED:
             vars(new)[name] = value  # the same dicts of hooks, so that their handles still work
     for hook in new._load_state_dict_pre_hooks.values():
         if getattr(hook, "with_module", False):

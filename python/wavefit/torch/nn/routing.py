@@ -1,8 +1,8 @@
 """Takes tokens to their experts and back. It needs no transformers, and never waits for the device.
 
-Between the products, time goes to moving rows. So there is one sort; rows move only by gathers,
+Between the GEMMs, time goes to moving rows. So there is one sort; rows move only by gathers,
 forward and backward, which also makes the sums deterministic; and routing weights multiply the
-narrow activations, not the output. Skipped slots need no mask, as grouped products write zeros
+narrow activations, not the output. Skipped slots need no mask, as grouped GEMMs write zeros
 past their last offset.
 """
 
@@ -27,7 +27,7 @@ def _sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
     return gathered.sum(1, dtype=torch.promote_types(rows.dtype, dtype)).to(dtype)
 
 
-class _Spread(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     """Autograd's own gradient of a gather would be an atomic scatter."""
 
     @staticmethod
@@ -41,7 +41,7 @@ class _Spread(torch.autograd.Function):
         return _sum_rows(grad, ctx.saved_tensors[0], ctx.dtype), None, None, None
 
 
-class _Collect(torch.autograd.Function):
+class _Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, rows: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype
@@ -64,21 +64,21 @@ class Routing(NamedTuple):
     places: Tensor  # [T, k]: each slot's row
     offs: Tensor  # [E], int32: where each expert's rows end
 
-    def spread(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+    def permute(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """[T, H] as [T * k, H]."""
-        rows: Tensor = _Spread.apply(x, self.tokens, self.places, dtype)
+        rows: Tensor = _Permute.apply(x, self.tokens, self.places, dtype)
         return rows
 
-    def spread_weights(self, weights: Tensor) -> Tensor:
+    def permute_weights(self, weights: Tensor) -> Tensor:
         """[T, k] as [T * k, 1]."""
-        column: Tensor = _Spread.apply(
+        column: Tensor = _Permute.apply(
             weights.reshape(-1, 1), self.slots, self.places.view(-1, 1), weights.dtype
         )
         return column
 
-    def collect(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+    def unpermute(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """[T * k, H] as each token's sum. Skipped rows must be zero."""
-        sums: Tensor = _Collect.apply(rows, self.tokens, self.places, dtype)
+        sums: Tensor = _Unpermute.apply(rows, self.tokens, self.places, dtype)
         return sums
 
 
@@ -109,24 +109,24 @@ def routed_experts(
     """For each token of `x`, the sum of its experts' `down(activation(up(x)))` times `weights`.
 
     `x` is [T, H], and `indices` and `weights` are [T, k]. An index outside [0, count) is skipped.
-    `up` and `down` are grouped products, `(rows, offs) -> rows`, whose operands are of `dtype` or
+    `up` and `down` are grouped GEMMs, `(rows, offs) -> rows`, whose operands are of `dtype` or
     else that of `x`. If `down` adds a bias, clear `down_is_linear`. `norm(rows, experts)` follows
     `down`. The result has the type of `x`.
     """
     _check(x, indices, weights)
     dtype = dtype or x.dtype
     routing = route(indices, count)
-    factors = routing.spread_weights(weights)
-    hidden = activation(up(routing.spread(x, dtype), routing.offs))
+    factors = routing.permute_weights(weights)
+    hidden = activation(up(routing.permute(x, dtype), routing.offs))
     if down_is_linear and norm is None:
-        return routing.collect(down((hidden * factors).to(dtype), routing.offs), x.dtype)
+        return routing.unpermute(down((hidden * factors).to(dtype), routing.offs), x.dtype)
 
     rows = down(hidden.to(dtype), routing.offs)
     if norm is not None:
         rows = norm(rows, routing.experts.clamp(max=count - 1).long())
     # The weight of a skipped slot may be anything, and a norm need not keep its zeros.
     factors = factors.masked_fill((routing.experts == count)[:, None], 0)
-    return routing.collect(rows * factors, x.dtype)
+    return routing.unpermute(rows * factors, x.dtype)
 
 
 def _check(x: Tensor, indices: Tensor, weights: Tensor) -> None:

@@ -14,7 +14,7 @@ from wavefit.torch.nn.weight_module import WeightModule
 
 Skip = str | Iterable[str] | None
 
-_MOST_HEAD_LAYERS = 3
+_MAX_HEAD_LAYERS = 3
 # The children of PEFT's modules that lead to the model itself. The others are adapters.
 _PEFT_BASES = ("base_layer", "base_model", "model")
 
@@ -26,9 +26,9 @@ class Selection:
     layers: list[str]
     experts: dict[str, Any]
     done: dict[str, WeightModule]
-    """Those that are wavefit's already, and were not to be left."""
+    """Those that are wavefit's already, and were not skipped."""
     unable: list[str]
-    """The large weights that were not to be left either, but cannot be quantised."""
+    """The large weights that were not skipped either, but cannot be quantised."""
 
     def weights(self) -> list[str]:
         """The names of the dense weights to quantise."""
@@ -63,14 +63,14 @@ def select(
     modules = dict(model.named_modules(remove_duplicate=False))
     roots = {*_adapters(model), *([] if quantize_head else _heads(model))}
     inside = {each for root in roots for each in root.modules()}
-    left = _skipped(modules, skip) | {name for name in modules if modules[name] in inside}
-    left |= {name for name in modules if f"{name}.weight" in wide}
-    left |= {
+    skipped = _skipped(modules, skip) | {name for name in modules if modules[name] in inside}
+    skipped |= {name for name in modules if f"{name}.weight" in wide}
+    skipped |= {
         name
         for name, module in modules.items()
         if is_experts(module) and not wide.isdisjoint(f"{name}.{w}" for w in weight_names(module))
     }
-    free = {name: m for name, m in modules.items() if name not in left}
+    free = {name: m for name, m in modules.items() if name not in skipped}
     able = {name: m for name, m in free.items() if not _is_bound_to_adapter(name, modules)}
 
     # A weight that something else keeps dense would only take more memory.
@@ -129,7 +129,7 @@ def _heads(model: nn.Module) -> Iterator[nn.Module]:
         base = getattr(each, "base_model", each)
         for child in each.children() if base is not each else ():
             layers = sum(isinstance(m, nn.Linear) for m in child.modules())
-            if child is not base and 0 < layers <= _MOST_HEAD_LAYERS:
+            if child is not base and 0 < layers <= _MAX_HEAD_LAYERS:
                 yield child
 
 

@@ -44,7 +44,7 @@ class Part(NamedTuple):
         return nn.Parameter(self.of(x), x.requires_grad)
 
 
-def part_of_4bit(q: Weight4bit, part: Part) -> Weight4bit:
+def shard_4bit(q: Weight4bit, part: Part) -> Weight4bit:
     """Where a cut crosses blocks they become smaller, and where it crosses groups, unnested."""
     shape = q.shape
     # The part is `start:end` of each run of the flattened weight.
@@ -87,7 +87,7 @@ def _require_multiples(part: Part, multiple: int, subject: str) -> None:
         )
 
 
-def part_of_8bit(
+def shard_8bit(
     weight: PreshuffledWeight, scale: Tensor, part: Part
 ) -> tuple[PreshuffledWeight, Tensor]:
     scaling, matrix_axis = scaling_of(scale, weight.shape), part.axis - len(weight.shape) + 2

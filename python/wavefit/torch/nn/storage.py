@@ -17,7 +17,7 @@ from wavefit._weight4bit import Weight4bit
 from wavefit.formats.fp8 import SCALE_SUFFIX
 from wavefit.formats.scales import check_stored_scale, scaling_of
 from wavefit.torch import functional
-from wavefit.torch.nn.shards import Part, part_of_4bit, part_of_8bit
+from wavefit.torch.nn.shards import Part, shard_4bit, shard_8bit
 from wavefit.torch.ops.scales import multiplies_fnuz
 
 SCALINGS = {"tensor": "tensor", "row": "row", "block": "128x128"}
@@ -81,7 +81,7 @@ class Stored(ABC):
         """Other values in the same format."""
 
     @abstractmethod
-    def part(self, part: Part) -> Self: ...
+    def shard(self, part: Part) -> Self: ...
 
     @abstractmethod
     def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor: ...
@@ -173,8 +173,8 @@ class FourBit(Stored):
         q = self.quantized
         return self.from_dense(dense, q.code, q.block_size, q.nested, q.packed.dtype)
 
-    def part(self, part: Part) -> Self:
-        return type(self)(part_of_4bit(self.quantized, part))
+    def shard(self, part: Part) -> Self:
+        return type(self)(shard_4bit(self.quantized, part))
 
     def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
         return functional.grouped_gemm(rows, self.quantized, offs, bias)
@@ -290,8 +290,8 @@ class EightBit(Stored):
             return moved
         return type(self)(moved.quantized, moved.scale, _make_fnuz_too(moved.quantized))
 
-    def part(self, part: Part) -> Self:
-        return self.adopt(*part_of_8bit(self.quantized, self.scale, part))
+    def shard(self, part: Part) -> Self:
+        return self.adopt(*shard_8bit(self.quantized, self.scale, part))
 
     def linear(self, x: Tensor, static: Tensor | None, bias: Any, fast_accum: bool) -> Tensor:
         """`static` is the inputs' scale, if they have a fixed one."""

@@ -169,7 +169,7 @@ class QuantizedWeight(_Decoded):
         """Copies a weight of the same shape into this one's memory, whatever its format.
 
         A captured graph goes on reading that memory. If it would misread the new format it gives
-        NaN, since the old scales are spoilt and kept.
+        NaN, since the old scales are set to NaN and kept.
         """
         old = self._stored
         new = new.moved(lambda x: x.to(old.device))

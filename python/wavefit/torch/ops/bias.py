@@ -36,7 +36,7 @@ def grouped_bias_gradient(call: Any, grad: Tensor) -> Tensor:
 
 
 def _group_sums(rows: Tensor, offs: Tensor) -> Tensor:
-    """As a product with ones, which reads no offset on the host and adds in a fixed order."""
+    """As a GEMM with ones, which reads no offset on the host and adds in a fixed order."""
     if rows.dtype is torch.float32:  # as two bfloat16 parts, which keep 16 of its bits
         high = rows.bfloat16()
         return _group_sums(high, offs) + _group_sums((rows - high).bfloat16(), offs)

@@ -1,4 +1,4 @@
-"""The 16-bit products as operators."""
+"""The 16-bit GEMMs as operators."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from wavefit import _gemm
-from wavefit._operands import UNFIT, product_shape
+from wavefit._operands import MISMATCH, linear_shape
 from wavefit._tracing import untraced
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient, summed_to
-from wavefit.torch.ops.registry import define, fake_result, ops, outline
+from wavefit.torch.ops.registry import define, fake_result, meta_of, ops
 
 gemm = untraced(_gemm.gemm)
 grouped_gemm = untraced(_gemm.grouped_gemm)
@@ -34,12 +34,12 @@ def _as_matrices(call: Any, grad: Tensor) -> Tensor:
     return grad.unsqueeze(-2) if call.a.ndim == 1 else grad
 
 
-def _laid_out_like(operand: Any, product: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
-    """`product(x, y)`. A weight that came in as `w.mT` then gets its gradient with no copy."""
-    return product(y.mT, x.mT).mT if outline(operand).column_major else product(x, y)
+def _laid_out_like(operand: Any, matmul: Callable[..., Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """`matmul(x, y)`. A weight that came in as `w.mT` then gets its gradient with no copy."""
+    return matmul(y.mT, x.mT).mT if meta_of(operand).column_major else matmul(x, y)
 
 
-def _summed_product(operand: Any, shape: Sequence[int], x: Tensor, y: Tensor) -> Tensor:
+def _reduced_matmul(operand: Any, shape: Sequence[int], x: Tensor, y: Tensor) -> Tensor:
     """The gradient `x @ y` of an operand of `shape`, which may have been broadcast."""
     if tuple(_gemm.matmul_shape(x.shape, y.shape)) == tuple(shape):
         return _laid_out_like(operand, ops.gemm, x, y).reshape(operand.shape)
@@ -49,7 +49,7 @@ def _summed_product(operand: Any, shape: Sequence[int], x: Tensor, y: Tensor) ->
 def _gemm_a_gradient(call: Any, grad: Tensor) -> Tensor:
     b = call.b[:, None] if call.b.ndim == 1 else call.b
     shape = (1, *call.a.shape) if call.a.ndim == 1 else call.a.shape
-    return _summed_product(call.a, shape, _as_matrices(call, grad), b.mT)
+    return _reduced_matmul(call.a, shape, _as_matrices(call, grad), b.mT)
 
 
 def _gemm_b_gradient(call: Any, grad: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def _gemm_b_gradient(call: Any, grad: Tensor) -> Tensor:
     if call.b.ndim <= 2:
         a, grad = as_rows(a), as_rows(grad)
     shape = (*call.b.shape, 1) if call.b.ndim == 1 else call.b.shape
-    return _summed_product(call.b, shape, a.mT, grad)
+    return _reduced_matmul(call.b, shape, a.mT, grad)
 
 
 def _grouped_fake(a: Tensor, b: Tensor, offs: Any = None, out_dtype: Any = None, **_: Any) -> Any:
@@ -68,25 +68,25 @@ def linear_fake(
     a: Tensor, shape: Any, transpose: bool = True, out_dtype: Any = None, **_: Any
 ) -> Tensor:
     """For a weight of `shape`."""
-    return fake_result(a, shape, product_shape(a.shape, shape, transpose), out_dtype)
+    return fake_result(a, shape, linear_shape(a.shape, shape, transpose), out_dtype)
 
 
 def experts_fake(
     a: Tensor, shape: Any, offs: Any = None, transpose: bool = True, out_dtype: Any = None, **_: Any
 ) -> Tensor:
     result = _gemm.grouped_shape(a.shape, _gemm.experts_shape(shape, transpose), offs)
-    return fake_result(a, shape, result if len(shape) == 3 else UNFIT, out_dtype)
+    return fake_result(a, shape, result if len(shape) == 3 else MISMATCH, out_dtype)
 
 
 def grouped_gradient(operand: Any, x: Tensor, y: Tensor, offs: Tensor | None) -> Tensor:
     """Each of the four forms has its gradients among the four."""
-    return _laid_out_like(operand, lambda left, right: ops.grouped_gemm(left, right, offs), x, y)
+    return _laid_out_like(operand, lambda x, y: ops.grouped_gemm(x, y, offs), x, y)
 
 
 def _list_fake(a: list[Tensor], b: list[Tensor], out_dtype: Any = None, **_: Any) -> list[Tensor]:
     if len(a) != len(b):
         raise ValueError(f"b has {len(b)} entries, but a has {len(a)}")
-    return [_gemm_fake(left, right, out_dtype) for left, right in zip(a, b, strict=True)]
+    return [_gemm_fake(x, y, out_dtype) for x, y in zip(a, b, strict=True)]
 
 
 def _list_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -100,17 +100,17 @@ def _list_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     a, b = saved[:count], saved[count:]
     narrow = [grad.to(a[0].dtype) for grad in grads]
 
-    def products(needs: list[bool], left: list[Tensor], right: list[Tensor]) -> list[Any]:
+    def matmuls(needs: list[bool], x: list[Tensor], y: list[Tensor]) -> list[Any]:
         wanted = [index for index in range(count) if needs[index]]
-        pairs = [left[index] for index in wanted], [right[index] for index in wanted]
+        pairs = [x[index] for index in wanted], [y[index] for index in wanted]
         results = iter(ops.gemm_list(*pairs, []) if wanted else ())
         return [next(results) if needed else None for needed in needs]
 
     needs_a, needs_b, needs_bias, *options = ctx.needs_input_grad
     biases = zip(grads, ctx.bias_shapes, needs_bias, strict=False)
     return (
-        products(needs_a, narrow, [right.t() for right in b]),
-        products(needs_b, [left.t() for left in a], narrow),
+        matmuls(needs_a, narrow, [y.t() for y in b]),
+        matmuls(needs_b, [x.t() for x in a], narrow),
         [summed_to(grad, shape) if needed else None for grad, shape, needed in biases],
         *[None] * len(options),
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from wavefit._arrays import dtype_name
-from wavefit._operands import UNFIT
+from wavefit._operands import MISMATCH
 
 ops = torch.ops.wavefit
 
@@ -20,7 +20,7 @@ _library = torch.library.Library("wavefit", "DEF")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
-class Outline(NamedTuple):
+class TensorMeta(NamedTuple):
     """What gradients know of an operand whose values they do not need."""
 
     shape: Sequence[int]
@@ -29,11 +29,11 @@ class Outline(NamedTuple):
     column_major: bool
 
 
-def outline(tensor: Tensor | Outline) -> Outline:
-    if isinstance(tensor, Outline):
+def meta_of(tensor: Tensor | TensorMeta) -> TensorMeta:
+    if isinstance(tensor, TensorMeta):
         return tensor
     column_major = tensor.ndim > 1 and tensor.stride(-2) == 1 and tensor.stride(-1) != 1
-    return Outline(tensor.shape, tensor.dtype, tensor.ndim, column_major)
+    return TensorMeta(tensor.shape, tensor.dtype, tensor.ndim, column_major)
 
 
 def define(
@@ -81,7 +81,7 @@ def torch_dtype(dtype: Any) -> torch.dtype:
 
 def fake_result(a: Tensor, b: Sequence[int], shape: Sequence[int], dtype: Any) -> Tensor:
     """Fake kernels have no library to refuse their operands."""
-    if shape is UNFIT:
+    if shape is MISMATCH:
         raise ValueError(f"operands of shapes {list(a.shape)} and {list(b)} do not fit together")
     return a.new_empty(shape, dtype=dtype)
 
@@ -118,7 +118,7 @@ def _linear_backward(
             key for key in tensors if key != "bias" and (key not in gradients or wanted - {key})
         ]
         ctx.save_for_backward(*(tensors[key] for key in ctx.kept))
-        ctx.given = given | {key: outline(value) for key, value in tensors.items()}
+        ctx.given = given | {key: meta_of(value) for key, value in tensors.items()}
 
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call = SimpleNamespace(**ctx.given | dict(zip(ctx.kept, ctx.saved_tensors, strict=True)))

@@ -1,4 +1,4 @@
-"""The products with 8-bit or preshuffled weights as operators.
+"""The GEMMs with 8-bit or preshuffled weights as operators.
 
 A weight is [N, K] or [G, N, K], or preshuffled bytes with their `shape` and `dtype`. An input that
 is wider than its 8-bit weight is quantised first, and gets the gradient that it would have had
@@ -43,7 +43,7 @@ def weight_arguments(weight: Tensor | PreshuffledWeight) -> tuple[Any, ...]:
     return weight, None, None
 
 
-def scaled_product(
+def scaled_matmul(
     a: Tensor,
     weight: Any,
     scale_a: Any,
@@ -65,7 +65,7 @@ def scaled_product(
     return _scaled_gemm(a, weight, scale_a, scale_b, bias, out_dtype=out_dtype, **options)
 
 
-def grouped_product(
+def grouped_matmul(
     a: Tensor, weight: Any, scale_a: Any, scale_b: Any, out_dtype: Any = None, **options: Any
 ) -> Any:
     out_dtype = out_dtype or _result_dtype(a)
@@ -151,14 +151,14 @@ def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
 def _scale_gradient(call: Any, grad: Tensor) -> Tensor:
     """Each scale multiplies a region of the codes."""
     ones = grad.new_ones(call.scale.shape, dtype=torch.float32)
-    products = grad * ops.dequantize_8bit(call.weight, call.shape, call.dtype, ones, torch.float32)
+    terms = grad * ops.dequantize_8bit(call.weight, call.shape, call.dtype, ones, torch.float32)
     scaling = scaling_of(ones, grad.shape)
     if scaling == "block":
         padded: Tensor = torch.nn.functional.pad(
-            products, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK)
+            terms, (0, -grad.shape[-1] % BLOCK, 0, -grad.shape[-2] % BLOCK)
         )
         return torch.sum(padded.unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK)), (-3, -1))
-    sums: Tensor = products.reshape(ones.numel(), -1).sum(1).view_as(ones)
+    sums: Tensor = terms.reshape(ones.numel(), -1).sum(1).view_as(ones)
     return sums
 
 
@@ -186,7 +186,7 @@ define(
 )
 define(
     f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
-    partial(_kernel, scaled_product),
+    partial(_kernel, scaled_matmul),
     partial(_fake, linear_fake),
     {
         "a": lambda call, grad: ops.gemm(*_input_factors(call, grad), None, call.a.dtype),
@@ -198,7 +198,7 @@ define(
 define(
     f"grouped_scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? offs=None, Tensor? bias=None, "
     f"{_OPTIONS}) -> Tensor",
-    partial(_kernel, grouped_product),
+    partial(_kernel, grouped_matmul),
     partial(_fake, experts_fake),
     {
         "a": lambda call, grad: ops.grouped_gemm(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from wavefit._devices import multiplied_fp8
+from wavefit._devices import native_fp8
 from wavefit.torch.ops.layouts import quantize_8bit
 
 # Inputs want the precision of e4m3, whichever type of its family the weight has.
@@ -16,8 +16,8 @@ _INPUT_DTYPES = {
 def multiplies_fnuz(device: torch.device) -> bool:
     """Whether the kernels that run on `device` now are those of gfx942."""
     if device.type != "cuda":
-        return multiplied_fp8(None).endswith("fnuz")
-    return bool(torch.version.hip) and multiplied_fp8(device.index).endswith("fnuz")
+        return native_fp8(None).endswith("fnuz")
+    return bool(torch.version.hip) and native_fp8(device.index).endswith("fnuz")
 
 
 # As torch.compiler.assume_constant_result does, which would import the whole compiler.

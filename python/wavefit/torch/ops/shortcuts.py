@@ -1,4 +1,4 @@
-"""The two products of a decoding step, in as few Python steps as they can take.
+"""The two GEMMs of a decoding step, in as few Python steps as they can take.
 
 A model repeats a few shapes, so all but the addresses of a contiguous input's call is worked out
 once. The library still checks every call.
@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from wavefit import _abi
 from wavefit._arrays import Placement, dtype_code
 from wavefit._eight_bit import scales_shape
-from wavefit._operands import UNFIT, product_shape, run_with_workspace
+from wavefit._operands import MISMATCH, linear_shape, run_with_workspace
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._torch_arrays import TORCH, needs_operator
 from wavefit.torch.ops.scales import input_dtype
@@ -31,7 +31,7 @@ _autocasts = torch._C._is_any_autocast_enabled
 _jit_trace = torch._C._get_tracing_state
 
 
-class _Product(NamedTuple):
+class _Matmul(NamedTuple):
     placement: Placement
     result_shape: tuple[int, ...]
     a: bytes
@@ -62,12 +62,12 @@ def gemm_4bit(
     flags: tuple[bool, bool, int] = (False, False, 0),
 ) -> Tensor | None:
     """For a `weight` that is already described. None leaves the call to the general path."""
-    product, address = _product(a.shape, a.dtype, a.device, stored, not flags[0]), a.data_ptr()
-    if product is None or address % _ALIGNMENT or a.is_neg() or not a.is_contiguous():
+    matmul, address = _matmul(a.shape, a.dtype, a.device, stored, not flags[0]), a.data_ptr()
+    if matmul is None or address % _ALIGNMENT or a.is_neg() or not a.is_contiguous():
         return None
     if bias is not None and not _is_ready(bias):
         return None
-    placement, shape, described_a, described_y = product
+    placement, shape, described_a, described_y = matmul
     y = a.new_empty(*shape)
     operands = (
         _address(address) + described_a,
@@ -85,32 +85,32 @@ def gemm_8bit(
 ) -> Tensor | None:
     """Quantises `a` and multiplies. None leaves the call to the general path."""
     shape = a.shape
-    product = _product(shape, a.dtype, a.device, weight.shape, True)
-    if product is None or not (_is_ready(a) and _is_ready(scale)):
+    matmul = _matmul(shape, a.dtype, a.device, weight.shape, True)
+    if matmul is None or not (_is_ready(a) and _is_ready(scale)):
         return None
     if bias is not None and not _is_ready(bias):
         return None
-    placement = product.placement
+    placement = matmul.placement
     layout = _quantization(shape, weight._dtype, placement.id, scaling)
     scratch = a.new_empty(layout.total_bytes, dtype=torch.uint8)
     a8 = _address(scratch.data_ptr()) + layout.a8
     scales = _address(scratch.data_ptr() + layout.scales_offset) + layout.scales
-    inputs = _address(a.data_ptr()) + product.a, _abi.SCALINGS[scaling], a8, scales
+    inputs = _address(a.data_ptr()) + matmul.a, _abi.SCALINGS[scaling], a8, scales
     run_with_workspace(
-        "quantize_8bit", inputs, TORCH, placement, (), None, (product.a, layout.scales)
+        "quantize_8bit", inputs, TORCH, placement, (), None, (matmul.a, layout.scales)
     )
 
-    y = a.new_empty(*product.result_shape)
+    y = a.new_empty(*matmul.result_shape)
     operands = (
         a8,
         weight._describe(),
         scales,
         TORCH.describe(scale, "scale_b"),
         None if bias is None else TORCH.describe(bias, "bias"),
-        _address(y.data_ptr()) + product.result,
+        _address(y.data_ptr()) + matmul.result,
     )
     run_with_workspace(
-        "scaled_gemm", operands, TORCH, placement, flags, None, (layout.a8, product.result)
+        "scaled_gemm", operands, TORCH, placement, flags, None, (layout.a8, matmul.result)
     )
     return y
 
@@ -124,21 +124,21 @@ def _is_ready(x: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _product(
+def _matmul(
     shape: torch.Size,
     dtype: torch.dtype,
     device: torch.device,
     stored: tuple[int, ...],
     transpose: bool,
-) -> _Product | None:
-    result = product_shape(shape, stored, transpose)
-    if result is UNFIT or dtype not in _FLOATS or len(shape) > _abi.MAX_RANK:
+) -> _Matmul | None:
+    result = linear_shape(shape, stored, transpose)
+    if result is MISMATCH or dtype not in _FLOATS or len(shape) > _abi.MAX_RANK:
         return None
     if max(math.prod(shape), math.prod(result)) > _MAX_ELEMENTS:
         return None
     placement = TORCH.placement(torch.empty(0, device=device), "a")
     described = (_described(sizes, dtype, placement.id) for sizes in (shape, result))
-    return _Product(placement, result, *described)
+    return _Matmul(placement, result, *described)
 
 
 @functools.lru_cache(maxsize=1024)

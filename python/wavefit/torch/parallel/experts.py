@@ -1,4 +1,4 @@
-"""A mixture-of-experts layer whose experts are divided among the processes of a group."""
+"""A mixture-of-experts layer whose experts are sharded over a process group."""
 
 import copy
 from typing import Any
@@ -10,10 +10,10 @@ from wavefit.torch.nn.experts import ExpertsWeight, experts_forward, is_experts
 from wavefit.torch.nn.routing import _check, route
 from wavefit.torch.nn.shards import Part
 from wavefit.torch.parallel.collectives import AllToAll
-from wavefit.torch.parallel.sharded import Divided, even_sizes, place_in
+from wavefit.torch.parallel.sharded import Sharded, even_sizes, rank_and_size
 
 
-class ParallelExperts(Divided):
+class ParallelExperts(Sharded):
     """Keeps this process's share of `experts`, a transformers layer that all must give alike.
 
     It is called as that layer is. Each process gives its own tokens, which travel to their experts
@@ -25,10 +25,10 @@ class ParallelExperts(Divided):
         if not is_experts(experts):
             kind = type(experts).__name__
             raise TypeError(f"experts is a {kind}, but must be a transformers layer of experts")
-        self._rank, count = place_in(group)
+        self._rank, count = rank_and_size(group)
         self.group, self.num_experts, self.training = group, experts.num_experts, experts.training
         self.sizes = even_sizes(self.num_experts, count, 1, "num_experts")
-        self.local = _part_of_experts(experts, self._part)
+        self.local = _shard_experts(experts, self._part)
 
     @property
     def _part(self) -> Part:  # type: ignore[override]
@@ -43,12 +43,12 @@ class ParallelExperts(Divided):
         def there(rows: Tensor) -> Any:
             return AllToAll.apply(rows[:used], self.group, (sent, received))
 
-        rows = there(routing.spread(hidden_states, hidden_states.dtype))
-        weights = there(routing.spread_weights(top_k_weights))
+        rows = there(routing.permute(hidden_states, hidden_states.dtype))
+        weights = there(routing.permute_weights(top_k_weights))
         results = experts_forward(self.local, rows, experts[:, None], weights)
         results = AllToAll.apply(results, self.group, (received, sent))
         results = nn.functional.pad(results, (0, 0, 0, top_k_index.numel() - used))
-        return routing.collect(results, hidden_states.dtype)
+        return routing.unpermute(results, hidden_states.dtype)
 
     def extra_repr(self) -> str:
         return f"sizes={self.sizes}"
@@ -66,17 +66,17 @@ class ParallelExperts(Divided):
         return sent, received, experts.repeat_interleave(incoming, output_size=sum(received))
 
 
-def _part_of_experts(experts: Any, part: Part) -> nn.Module:
+def _shard_experts(experts: Any, part: Part) -> nn.Module:
     parameters, modules = {}, {}
     for name, x in experts._parameters.items():
         if x is not None and x.shape[:1] != (experts.num_experts,):
-            raise _indivisible(name)
+            raise _cannot_shard(name)
         parameters[name] = None if x is None else part.of_parameter(x)
     for name, child in experts._modules.items():
         if isinstance(child, ExpertsWeight):
-            child = ExpertsWeight(child.stored.part(part), child.dense_dtype, child.compute_dtype)
+            child = ExpertsWeight(child.stored.shard(part), child.dense_dtype, child.compute_dtype)
         elif list(child.parameters()):
-            raise _indivisible(name)
+            raise _cannot_shard(name)
         modules[name] = child
     # What a copy finds in the memo, it takes in place of the original.
     memo = {id(experts._parameters): parameters, id(experts._modules): modules}
@@ -85,7 +85,7 @@ def _part_of_experts(experts: Any, part: Part) -> nn.Module:
     return local  # type: ignore[no-any-return]
 
 
-def _indivisible(name: str) -> ValueError:
+def _cannot_shard(name: str) -> ValueError:
     return ValueError(
         f"experts.{name} is no weight or bias for each expert, so it cannot be divided"
     )

@@ -1,4 +1,4 @@
-"""Linear layers whose weights are divided among the processes of a group."""
+"""Linear layers whose weights are sharded over a process group."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.recipe import LINEARS
 from wavefit.torch.nn.shards import Part
 from wavefit.torch.parallel.collectives import AllGather, AllReduce, Replicate, Scatter
-from wavefit.torch.parallel.sharded import Divided, even_sizes, place_in
+from wavefit.torch.parallel.sharded import Sharded, even_sizes, rank_and_size
 
 
 def _shard(layer: nn.Linear, part: Part) -> nn.Linear:
@@ -23,7 +23,7 @@ def _shard(layer: nn.Linear, part: Part) -> nn.Linear:
     return local
 
 
-class _ParallelLinear(Divided):
+class _ParallelLinear(Sharded):
     """`local` is this process's part of the layer, and `sizes` has every process's width."""
 
     def __init__(
@@ -34,7 +34,7 @@ class _ParallelLinear(Divided):
             kind = type(layer).__name__
             raise TypeError(f"layer is a {kind}, but must be an nn.Linear, Linear4bit or LinearFP8")
         float_dtype_name(reduce_dtype, "reduce_dtype")
-        rank, count = place_in(group)
+        rank, count = rank_and_size(group)
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.group, self.reduce_dtype, self.training = group, reduce_dtype, layer.training
         name = ("out_features", "in_features")[axis]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from wavefit.torch.nn.shards import Part
 
 
-class Divided(nn.Module):
+class Sharded(nn.Module):
     """A module that holds one process's part. Its state dict says which, and it loads no other."""
 
     _part: Part
@@ -47,7 +47,7 @@ def even_sizes(total: int, parts: int, multiple: int, name: str) -> tuple[int, .
     return tuple(end - start for start, end in itertools.pairwise(ends))
 
 
-def place_in(group: Any) -> tuple[int, int]:
+def rank_and_size(group: Any) -> tuple[int, int]:
     """This process's rank, and the group's size."""
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("there is no process group; call torch.distributed.init_process_group")
