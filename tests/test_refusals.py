@@ -161,7 +161,7 @@ def test_c_takes_older_and_newer_options_but_not_a_short_workspace():
 
 
 def test_only_wavefit_symbols_are_exported():
-    library = wf.cmake_prefix() / "lib/libwavefit.so"
+    library = wf.cmake_prefix() / "lib/libwavefit.so.0"
     symbols = [
         line.split()[-1] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()
     ]

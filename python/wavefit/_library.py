@@ -8,19 +8,20 @@ from typing import Any, TypeVar
 from wavefit import _abi
 
 T = TypeVar("T")
+_LIBRARY = "lib/libwavefit.so.0"
 
 
 def _find_prefix() -> Path:
     # An editable install keeps the built files in another folder of the package's path.
     folders = [Path(folder) for folder in sys.modules["wavefit"].__path__]
     for folder in folders:
-        if (folder / "lib" / "libwavefit.so").exists():
+        if (folder / _LIBRARY).exists():
             return folder
-    raise ImportError(f"lib/libwavefit.so is not in {folders[0]}; install wavefit with pip")
+    raise ImportError(f"{_LIBRARY} is not in {folders[0]}; install wavefit with pip")
 
 
 _PREFIX = _find_prefix()
-lib = CDLL(str(_PREFIX / "lib" / "libwavefit.so"))
+lib = CDLL(str(_PREFIX / _LIBRARY))
 
 
 def _declare(name: str, *arguments: Any, result: Any = c_int32) -> Any:
