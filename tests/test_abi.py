@@ -95,7 +95,7 @@ def in_c(tmp_path_factory):
     """What the C program prints for each struct."""
     if shutil.which("cc") is None:
         pytest.skip("there is no C compiler")
-    printers = {name: layout_printer for name in STRUCTURES} | dict.fromkeys(PACKED, bytes_printer)
+    printers = dict.fromkeys(STRUCTURES, layout_printer) | dict.fromkeys(PACKED, bytes_printer)
     blocks = ["{" + "\n".join(printer(name)) + 'puts("");}' for name, printer in printers.items()]
     includes = [f"#include <{name}.h>" for name in ("stdio", "string", "wavefit/wavefit")]
     source = tmp_path_factory.mktemp("abi") / "layout.c"

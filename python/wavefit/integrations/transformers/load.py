@@ -170,7 +170,7 @@ def _meta_model(source: Source, tensors: Tensors, model_class: Any, options: dic
             meta_model = model_class.from_config(
                 copy.deepcopy(config), dtype=dtype, **chosen, **trust, **fetching
             )
-    # Not the meta_model's own, in which the defaults for attention and experts now look like choices.
+    # Not its own config, in which the defaults for attention and experts now look like choices.
     meta_model.config = (
         config if type(meta_model.config) is type(config) else config.get_text_config()
     )

@@ -186,7 +186,7 @@ def attach(model: Any) -> None:
 def save_whole(
     write: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **options: Any
 ) -> None:
-    """Runs transformers' `save_pretrained`, as `write`, so that a failure leaves the folder as it was."""
+    """Runs transformers' own `write`, so that a failure leaves the folder as it was."""
     attach(model)  # its layers may have changed since
     if Path(save_directory).is_file():
         raise NotADirectoryError(f"{save_directory} is a file, but must be a folder")
