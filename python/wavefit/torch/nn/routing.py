@@ -15,8 +15,10 @@ from torch import Tensor
 Projection = Callable[[Tensor, Tensor], Tensor]
 
 
-def _sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-    """Row t is the sum, in fp32, of `rows[places[t]]`."""
+def _gather(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """Row t is `rows[places[t]]`, summed in fp32 if those are several."""
+    if places.ndim == 1:
+        return rows.to(dtype).index_select(0, places)
     if torch.compiler.is_compiling():
         # Written out, it is one pointwise kernel with wide loads, and not a strided reduction.
         total = rows.index_select(0, places[:, 0]).float()
@@ -27,32 +29,18 @@ def _sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
     return gathered.sum(1, dtype=torch.promote_types(rows.dtype, dtype)).to(dtype)
 
 
-class _Permute(torch.autograd.Function):
-    """Autograd's own gradient of a gather would be an atomic scatter."""
+class _Gather(torch.autograd.Function):
+    """The gradient is the `inverse` gather. Autograd's own would be an atomic scatter."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(places)
+    def forward(ctx: Any, x: Tensor, places: Tensor, inverse: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(inverse)
         ctx.dtype = x.dtype
-        return x.to(dtype).index_select(0, sources)
+        return _gather(x, places, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return _sum_rows(grad, ctx.saved_tensors[0], ctx.dtype), None, None, None
-
-
-class _Unpermute(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype
-    ) -> Tensor:
-        ctx.save_for_backward(sources)
-        ctx.dtype = rows.dtype
-        return _sum_rows(rows, places, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return grad.to(ctx.dtype).index_select(0, ctx.saved_tensors[0]), None, None, None
+        return _gather(grad, ctx.saved_tensors[0], ctx.dtype), None, None, None
 
 
 class Routing(NamedTuple):
@@ -66,19 +54,19 @@ class Routing(NamedTuple):
 
     def permute(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """[T, H] as [T * k, H]."""
-        rows: Tensor = _Permute.apply(x, self.tokens, self.places, dtype)
+        rows: Tensor = _Gather.apply(x, self.tokens, self.places, dtype)
         return rows
 
     def permute_weights(self, weights: Tensor) -> Tensor:
         """[T, k] as [T * k, 1]."""
-        column: Tensor = _Permute.apply(
+        column: Tensor = _Gather.apply(
             weights.reshape(-1, 1), self.slots, self.places.view(-1, 1), weights.dtype
         )
         return column
 
     def unpermute(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         """[T * k, H] as each token's sum. Skipped rows must be zero."""
-        sums: Tensor = _Unpermute.apply(rows, self.tokens, self.places, dtype)
+        sums: Tensor = _Gather.apply(rows, self.places, self.tokens, dtype)
         return sums
 
 
