@@ -196,7 +196,7 @@ class Workload:
         # An empty group's matrix is not read.
         traffic = sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in read)
         if self.is_grouped:
-            call = partial(wavefit.grouped_gemm, *call.args, offs, **call.keywords)
+            call = partial(wavefit.grouped_gemm, *call.args, offs=offs, **call.keywords)
         limit *= 1 + 32 / (m * n)  # a few outputs can all be rounded badly by chance
         return Matmul(call, a, b, ends, offs, reference, limit, int(traffic))
 
@@ -232,7 +232,8 @@ class Workload:
             return weight_matmul(values[..., rows, :], w.shape, rows_of_w, ends)
 
         weight = (b if self.is_grouped else w) if p.preshuffled is False else wavefit.preshuffle(w)
-        options = self._options("fast_accum") | {"scale_a": scale_a, "scale_b": scale_b}
+        options = self._options("fast_accum")
+        options.update(scale_a=scale_a, scale_b=scale_b)
         limit = _FAST_ACCUM_LIMIT if p.fast_accum else _SCALED_LIMIT
         return partial(wavefit.scaled_gemm, a, weight, **options), reference, limit
 

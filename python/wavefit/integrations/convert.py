@@ -92,7 +92,7 @@ def _replace_layers(model: nn.Module, names: list[str], recipe: Recipe) -> None:
             parent.fan_in_fan_out = False  # type: ignore[assignment]
 
 
-def _converted(dense: Any, recipe: Recipe, tied_to: Any) -> nn.Module:
+def _converted(dense: Any, recipe: Recipe, tied_to: Any) -> Any:
     weight = dense.weight
     if is_conv1d(dense):
         weight = nn.Parameter(weight.detach().t().contiguous(), weight.requires_grad)

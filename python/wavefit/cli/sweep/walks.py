@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -196,12 +197,7 @@ def boundaries(walk: Walk, device: wavefit.Device, span: range, most: int) -> li
     if most == 0 or first >= last:
         return []
     probes = sorted({round(first * (last / first) ** (step / 24)) for step in range(25)})
-    choices: dict[int, tuple[object, ...]] = {}
-
-    def choice(units: int) -> tuple[object, ...]:
-        if units not in choices:
-            choices[units] = _choice(walk.at(units * unit), device)
-        return choices[units]
+    choice = cache(lambda units: _choice(walk.at(units * unit), device))
 
     found = []
     for depth in (1, 2, 3):

@@ -41,7 +41,8 @@ class QuantizedLinear(WeightModule, nn.Linear):
     def from_stored(cls, stored: Stored, bias: Any, dtype: Any, **settings: Any) -> Self:
         layer = cls.empty(*stored.shape[::-1], **settings)
         layer._adopt(stored, dtype or layer.dense_dtype)
-        layer.bias = bias if isinstance(bias, nn.Parameter | None) else nn.Parameter(bias)
+        if bias is not None:
+            layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
         return layer
 
     def shard(self, part: Part) -> Self:
