@@ -1,6 +1,7 @@
 """What release 0.1.0 stored still opens. That release wrote all of data/release_0_1_0."""
 
 import json
+import pickle
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 import wavefit as wf
 from support import ROOT, assert_same_bits, relative_error, run_python
 from wavefit._tuning import read_table
+from wavefit.torch._pickles import _MOVED
 
 DATA = ROOT / "tests/data/release_0_1_0"
 EXPECTED = load_file(DATA / "expected.safetensors")
@@ -62,6 +64,12 @@ assert any(getattr(m, "quantized", None) for m in model.modules())
 assert ("transformers" in sys.modules) == {name.startswith("model")}
 """
     run_python(code)
+
+
+@pytest.mark.parametrize("old", _MOVED)
+def test_every_class_that_moved_is_found(old):
+    module, name = old.split(".")
+    assert isinstance(pickle.loads(f"cwavefit.torch.{module}\n{name}\n.".encode()), type)
 
 
 @pytest.mark.subprocess

@@ -196,7 +196,7 @@ class Workload:
         # An empty group's matrix is not read.
         traffic = sum(x.nbytes * (used if len(x.shape) == 3 else 1) for x in read)
         if self.is_grouped:
-            call = partial(wavefit.grouped_gemm, *call.args, offs=offs, **call.keywords)
+            call = partial(wavefit.grouped_gemm, a, call.args[1], offs, **call.keywords)
         limit *= 1 + 32 / (m * n)  # a few outputs can all be rounded badly by chance
         return Matmul(call, a, b, ends, offs, reference, limit, int(traffic))
 
