@@ -15,7 +15,7 @@ CUDA_STAND_IN = NATIVE / "tests/native/libcuda.so.1"
 # The stack is the top of a larger buffer, so that a frame which jumps a guard page shows too.
 ON_A_SMALL_STACK = """
 import ctypes, sys, torch, wavefit as wf
-from wavefit._library import lib
+from wavefit._library import WITH_WORKSPACE, lib
 
 STACK, BELOW, device = 64 << 10, 4 << 20, sys.argv[1] if sys.argv[1:] else "cpu"
 memory = torch.full((BELOW + STACK,), 0x5A, dtype=torch.uint8)
@@ -38,6 +38,8 @@ def on_a_small_stack(name, function):
 for name, function in list(vars(lib).items()):
     if name.startswith("wavefit_"):
         setattr(lib, name, on_a_small_stack(name, function))
+for name, pair in WITH_WORKSPACE.items():
+    WITH_WORKSPACE[name] = tuple(getattr(lib, function.__name__) for function in pair)
 
 for m in (2, 300):
     a, w = (torch.ones(rows, 256, device=device).half() for rows in (m, 256))

@@ -92,9 +92,9 @@ void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan
   MatrixStack& mma_b = params.matmul.mma_b;
   for (const Step& step : plan.steps()) {
     if (step.role == Role::kPrepareA) {
-      mma_a = repack(gpu, step, seen.mma_a, mma_a, seen.m, seen.k, workspace, submission);
+      mma_a = repack(gpu, step, plan.a_form, mma_a, seen.m, seen.k, workspace, submission);
     } else if (step.role == Role::kPrepareB) {
-      mma_b = repack(gpu, step, seen.mma_b, mma_b, seen.n, seen.k, workspace, submission);
+      mma_b = repack(gpu, step, plan.b_form, mma_b, seen.n, seen.k, workspace, submission);
     } else if (step.role == Role::kMain && plan.hopper) {
       launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, nullptr, submission);
     } else {

@@ -58,6 +58,8 @@ void add_copies(GemmPlan& plan, const GemmProblem& problem, bool copies_a, bool 
     const int64_t bytes = copy_bytes(form, rows, problem.k);
     plan.add(role, striding_launch("gemm_repack", bytes / 16), bytes);
   };
+  plan.a_form = problem.mma_a;
+  plan.b_form = problem.mma_b;
   if (copies_a && problem.k > 0) add(Role::kPrepareA, problem.mma_a, problem.m);
   if (copies_b && problem.k > 0) add(Role::kPrepareB, problem.mma_b, problem.n);
 }

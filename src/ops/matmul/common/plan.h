@@ -12,6 +12,8 @@ namespace wavefit {
 struct GemmPlan : Plan {
   bool swap_ab = false;  // the main loop gets Matmul::transposed()
   GemmSchedule schedule = {};
+  OperandForm a_form;  // as the copies take them, which may be less than the problem knows
+  OperandForm b_form;
 };
 
 inline constexpr int64_t kMaxPartialBytes = 30'000'000;  // a 4-bit workspace is at most 32 MB
