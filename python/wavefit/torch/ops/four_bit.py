@@ -1,6 +1,7 @@
 """The 4-bit operations as operators, which take a weight as its arrays and its format."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -44,8 +45,8 @@ def _format(shape: tuple[int, ...], code: str, block_size: int, nested: bool) ->
     return Format4bit(shape, "float32", check_code(code), check_block_size(block_size), nested)
 
 
-def _weight(arguments: dict[str, Any]) -> Weight4bit:
-    packed, absmax, *nested, shape, code, block_size = arguments.values()
+def _weight(arguments: Iterable[Any]) -> Weight4bit:
+    packed, absmax, *nested, shape, code, block_size = arguments
     is_nested = absmax.dtype is torch.uint8
     device = packed.device
     require_on(device, absmax, "absmax", None if is_nested else torch.float32)
@@ -60,9 +61,9 @@ def _weight(arguments: dict[str, Any]) -> Weight4bit:
     return Weight4bit(_format(tuple(shape), code, block_size, is_nested), arrays)
 
 
-def _described(arguments: dict[str, Any]) -> tuple[bytes, tuple[int, ...]] | None:
+def _described(arguments: Iterable[Any]) -> tuple[bytes, tuple[int, ...]] | None:
     """A contiguous weight's description and shape, which depend on nothing but these facts."""
-    *arrays, shape, code, block_size = arguments.values()
+    *arrays, shape, code, block_size = arguments
     present = [x for x in arrays if x is not None]
     if not all(map(Tensor.is_contiguous, present)):
         return None
@@ -104,13 +105,9 @@ def _quantize_fake(
     return list(arrays.values())
 
 
-def _gemm_kernel(
-    a: Tensor,
-    bias: Any = None,
-    transpose: bool = True,
-    batch_invariant: bool = False,
-    **weight: Any,
-) -> Any:
+def _gemm_kernel(a: Tensor, *rest: Any) -> Any:
+    weight, given = rest[: len(_ARGUMENTS)], rest[len(_ARGUMENTS) :]
+    bias, transpose, batch_invariant = given + (None, True, False)[len(given) :]
     flags = not transpose, batch_invariant, 0
     described = _described(weight)
     y = shortcuts.gemm_4bit(a, *described, bias, flags) if described else None
@@ -118,7 +115,7 @@ def _gemm_kernel(
 
 
 def _grouped_kernel(a: Tensor, **rest: Any) -> Any:
-    weight = {name: rest.pop(name) for name in _ARGUMENTS}
+    weight = [rest.pop(name) for name in _ARGUMENTS]
     return grouped_gemm(a, _weight(weight), **rest)
 
 
@@ -138,7 +135,7 @@ define(
 )
 define(
     f"dequantize_4bit({_WEIGHT}, ScalarType dtype) -> Tensor",
-    lambda dtype, **weight: dequantize_4bit(_weight(weight), dtype=dtype),
+    lambda dtype, **weight: dequantize_4bit(_weight(weight.values()), dtype=dtype),
     lambda packed, shape, dtype, **_: packed.new_empty(shape, dtype=dtype),
 )
 define(
@@ -148,6 +145,7 @@ define(
     linear_fake,
     {"a": _gemm_gradient, "bias": bias_gradient},
     autocast=("a",),
+    positional=True,
 )
 define(
     f"grouped_gemm_4bit(Tensor a, {_WEIGHT}, Tensor? offs=None, Tensor? bias=None, "

@@ -44,9 +44,11 @@ def define(
     *,
     backward: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
     autocast: Sequence[str] = (),
+    positional: bool = False,
 ) -> None:
     """`kernel` and `fake` get keyword arguments, less any at the end that have their defaults.
 
+    A `positional` kernel gets them in order instead, which saves a layer's call a microsecond.
     `gradients` has a formula for each argument in which the operator is linear.
     `backward` is instead a backward function and its `setup_context`. With neither, results
     never require a gradient. `autocast` names the arguments that take autocast's type.
@@ -54,7 +56,9 @@ def define(
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(ops, name).default
     arguments = [argument.name for argument in operator._schema.arguments]
-    kernel = _by_name(kernel, arguments, name if gradients or backward else None)
+    kernel = kernel if positional else _by_name(kernel, arguments)
+    if gradients or backward:
+        kernel = _refusing_tangents(name, kernel)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(operator, _by_name(fake, arguments), lib=_library)
     if gradients:
@@ -94,16 +98,19 @@ def require_on(device: torch.device, tensor: Tensor, name: str, dtype: torch.dty
         raise ValueError(f"{name} is on {tensor.device}, but the rest of the weight is on {device}")
 
 
-def _by_name(
-    function: Callable[..., Any], arguments: Sequence[str], differentiable: str | None = None
-) -> Callable[..., Any]:
-    def call(*args: Any) -> Any:
-        if differentiable and forward_ad._current_level >= 0:  # PyTorch would drop the tangents
-            message = f"wavefit's {differentiable} has no derivative in forward mode"
-            raise NotImplementedError(message)
-        return function(**dict(zip(arguments, args)))  # noqa: B905
+def _by_name(function: Callable[..., Any], arguments: Sequence[str]) -> Callable[..., Any]:
+    return lambda *args: function(**dict(zip(arguments, args, strict=False)))
 
-    return call
+
+def _refusing_tangents(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch would drop them without a word."""
+
+    def checked(*args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            raise NotImplementedError(f"wavefit's {name} has no derivative in forward mode")
+        return kernel(*args)
+
+    return checked
 
 
 def _linear_backward(

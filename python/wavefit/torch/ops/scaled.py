@@ -118,10 +118,6 @@ def _dequantize_kernel(weight: Any, shape: Any, dtype: Any, scale: Tensor, out_d
     return dequantized(weight if shape is None else unshuffle(weight), scale, out_dtype)
 
 
-def _kernel(matmul: Callable[..., Any], weight: Tensor, shape: Any, dtype: Any, **rest: Any) -> Any:
-    return matmul(weight=_weight(weight, shape, dtype), **rest)
-
-
 def _fake(
     fake: Callable[..., Any],
     a: Tensor,
@@ -186,7 +182,7 @@ define(
 )
 define(
     f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
-    partial(_kernel, scaled_matmul),
+    lambda a, weight, shape, dtype, *rest: scaled_matmul(a, _weight(weight, shape, dtype), *rest),
     partial(_fake, linear_fake),
     {
         "a": lambda call, grad: ops.gemm(*_input_factors(call, grad), None, call.a.dtype),
@@ -194,11 +190,14 @@ define(
         "bias": bias_gradient,
     },
     autocast=("a", "weight"),
+    positional=True,
 )
 define(
     f"grouped_scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? offs=None, Tensor? bias=None, "
     f"{_OPTIONS}) -> Tensor",
-    partial(_kernel, grouped_matmul),
+    lambda a, weight, shape, dtype, **rest: grouped_matmul(
+        a, _weight(weight, shape, dtype), **rest
+    ),
     partial(_fake, experts_fake),
     {
         "a": lambda call, grad: ops.grouped_gemm(
