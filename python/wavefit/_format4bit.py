@@ -1,4 +1,4 @@
-"""The facts of bitsandbytes' 4-bit format that Python needs. docs/four-bit.md has them all."""
+"""The facts of bitsandbytes' 4-bit format that Python needs. docs/formats.md has them all."""
 
 import math
 import operator
