@@ -31,6 +31,8 @@ PROBLEM_DETAILS = (
     *("bits", "perm", "layout", "batches", "ragged", "four_bit", "always_check", "preshuffled"),
     "fast_accum",
 )
+PREFETCH = ("prefetch.data", "prefetch.bytes")
+ATTENTION_FIELDS = (*PREFETCH, "starts", "cos", "sin", "q_norm", "k_norm", "eps", "scale", "window")
 GEMM_FLAGS = ("accumulate", "batch_invariant", "always_check")
 
 
@@ -68,7 +70,15 @@ PACKED = {
     "cast_transpose_options": STREAM_OPTIONS,
     "quantize_4bit_options": workspace_options(),
     "quantize_8bit_options": workspace_options(),
-    "gemm_4bit_options": workspace_options("untransposed", "batch_invariant", "extra_workgroup"),
+    "gemm_4bit_options": workspace_options(
+        "untransposed", "batch_invariant", "extra_workgroup", "accumulate"
+    ),
+    "merged_gemm_options": workspace_options("activation"),
+    "row_options": (_abi.workspace_options(11, (51, 52)), {"stream": 11} | numbered(PREFETCH)),
+    "attention_options": (
+        _abi.attention_options(11, (12, 13), list(numbered(ATTENTION_FIELDS).values())),
+        workspace_options()[1] | numbered(ATTENTION_FIELDS),
+    ),
     "gemm_options": workspace_options(*GEMM_FLAGS),
     "grouped_gemm_options": workspace_options(*GEMM_FLAGS, "untransposed"),
     "scaled_gemm_options": workspace_options(*GEMM_FLAGS, "fast_accum"),

@@ -200,7 +200,7 @@ typedef struct wavefit_gemm_4bit_options {
   int32_t untransposed;    /* nonzero for a x W, with a weight of [K, N] */
   int32_t batch_invariant; /* nonzero to make a row's bits independent of M */
   int32_t extra_workgroup; /* 1 or -1 forces the resonant-grid rule on or off (docs/hardware.md) */
-  int32_t reserved;
+  int32_t accumulate;      /* nonzero to add to what `out` holds, such as a residual */
 } wavefit_gemm_4bit_options;
 
 WAVEFIT_API wavefit_status wavefit_gemm_4bit_workspace(
@@ -405,6 +405,94 @@ WAVEFIT_API wavefit_status wavefit_quantize_8bit(const wavefit_tensor* a, int32_
                                                  const wavefit_tensor* out,
                                                  const wavefit_tensor* scales,
                                                  const wavefit_quantize_8bit_options* options);
+
+/* ---- The other operations of a decoder layer (docs/decoding.md) ---- */
+
+typedef enum wavefit_activation {
+  WAVEFIT_NO_ACTIVATION = 0,
+  WAVEFIT_SWIGLU = 1 /* silu(gate) * up */
+} wavefit_activation;
+
+#define WAVEFIT_MAX_MERGED 3
+
+typedef struct wavefit_merged_gemm_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  int32_t activation; /* a wavefit_activation */
+  int32_t reserved;
+} wavefit_merged_gemm_options;
+
+WAVEFIT_API wavefit_status wavefit_merged_gemm_4bit_workspace(
+    const wavefit_tensor* a, size_t count, const wavefit_weight_4bit* const* weights,
+    const wavefit_tensor* const* biases, const wavefit_tensor* out,
+    const wavefit_merged_gemm_options* options, size_t* bytes);
+
+/* Multiplies a[..., K] by up to three weights of [N_i, K], such as Q, K and V, and puts the results
+ * side by side in out[..., sum of N_i]. With WAVEFIT_SWIGLU the weights are gate and up, of one
+ * shape, and `out` is [..., N]. `biases` may be null, and so may each of its entries. */
+WAVEFIT_API wavefit_status wavefit_merged_gemm_4bit(const wavefit_tensor* a, size_t count,
+                                                    const wavefit_weight_4bit* const* weights,
+                                                    const wavefit_tensor* const* biases,
+                                                    const wavefit_tensor* out,
+                                                    const wavefit_merged_gemm_options* options);
+
+typedef struct wavefit_row_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer prefetch; /* weights that the next call reads, to bring into L2; or empty */
+} wavefit_row_options;
+
+/* out[..., N] = x / sqrt(mean(x * x) + eps) * weight[N], all of one type. If `scales` is not null,
+ * that result is quantised as WAVEFIT_PER_ROW does, and `out` is of an FP8 type or int8. */
+WAVEFIT_API wavefit_status wavefit_rms_norm(const wavefit_tensor* x, const wavefit_tensor* weight,
+                                            float eps, const wavefit_tensor* out,
+                                            const wavefit_tensor* scales,
+                                            const wavefit_row_options* options);
+
+/* out = silu(gate) * up, with `scales` as above. */
+WAVEFIT_API wavefit_status wavefit_swiglu(const wavefit_tensor* gate, const wavefit_tensor* up,
+                                          const wavefit_tensor* out, const wavefit_tensor* scales,
+                                          const wavefit_row_options* options);
+
+/* Each tensor may be null. B is the batch, and D the head size. */
+typedef struct wavefit_attention_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  wavefit_buffer prefetch;      /* as in wavefit_row_options */
+  const wavefit_tensor* starts; /* WAVEFIT_INT32 [B]: the positions before these are padding */
+  const wavefit_tensor* cos;    /* [B, D], like `sin`: element i turns with element i + D / 2 */
+  const wavefit_tensor* sin;
+  const wavefit_tensor* q_norm; /* [D], like `k_norm`: an RMSNorm's weight, before the rotation */
+  const wavefit_tensor* k_norm;
+  float eps;      /* of those norms */
+  float scale;    /* of the scores; 0 means 1 / sqrt(D) */
+  int32_t window; /* the most positions that a token sees, with its own; 0 means all */
+  int32_t reserved;
+} wavefit_attention_options;
+
+WAVEFIT_API wavefit_status wavefit_decode_attention_workspace(
+    const wavefit_tensor* q, const wavefit_tensor* k, const wavefit_tensor* v,
+    const wavefit_tensor* k_cache, const wavefit_tensor* v_cache, const wavefit_tensor* positions,
+    const wavefit_tensor* out, const wavefit_attention_options* options, size_t* bytes);
+
+/* Attention for one new token of each sequence. It applies the norms and the rotary embedding to q
+ * and k, writes k and v to the caches at `positions`, and attends to the caches up to there.
+ *
+ *   q, out            [B, heads, D], with D up to 256
+ *   k, v              [B, KV heads, D]
+ *   k_cache, v_cache  [B, KV heads, capacity, D], with a contiguous last axis
+ *   positions         WAVEFIT_INT32 [B], on the operands' device
+ *
+ * The CPU refuses a position outside the cache. On a GPU that sequence's result is NaN, and its
+ * cache is left as it was. */
+WAVEFIT_API wavefit_status wavefit_decode_attention(
+    const wavefit_tensor* q, const wavefit_tensor* k, const wavefit_tensor* v,
+    const wavefit_tensor* k_cache, const wavefit_tensor* v_cache, const wavefit_tensor* positions,
+    const wavefit_tensor* out, const wavefit_attention_options* options);
+
+/* ---- A floor for benchmarks ---- */
 
 /* Reads `memory`, less any ends that are not whole 16-byte pieces, and keeps nothing. Benchmarks
  * time it as the floor for a GEMM that has to read as much. */

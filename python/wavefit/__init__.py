@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from wavefit import _tracing
+from wavefit._decoder import decode_attention, merged_gemm_4bit, rms_norm, swiglu
 from wavefit._devices import Backend, Device, backends, fp8_dtype, init
 from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
@@ -37,6 +38,7 @@ __all__ = [
     "backends",
     "cast_transpose",
     "cmake_prefix",
+    "decode_attention",
     "dequantize_4bit",
     "fp8_dtype",
     "gemm",
@@ -44,12 +46,15 @@ __all__ = [
     "gemm_list",
     "grouped_gemm",
     "init",
+    "merged_gemm_4bit",
     "plan",
     "preshuffle",
     "quantize_4bit",
     "quantize_8bit",
+    "rms_norm",
     "scaled_gemm",
     "simulate",
+    "swiglu",
     "to_fnuz",
     "transpose",
     "unshuffle",

@@ -21,6 +21,7 @@ OPAQUE_DTYPES = {1: 9, 2: 10, 4: 11, 8: 12}
 INT32 = 13
 RAGGED_AXES = {"m": 1, "n": 2, "k": 3, None: 0}
 SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
+ACTIVATIONS = {None: 0, "swiglu": 1}
 CODES = {"nf4": 1, "fp4": 2}
 TUNING_CELLS = (
     *("arch", "units", "op", "dtype", "shape", "tile", "detail"),
@@ -45,6 +46,7 @@ _SCALED_WEIGHT = struct.Struct(f"=Q{TENSOR[0].size}sQi4x")
 _STREAM_OPTIONS = struct.Struct("=2Q")
 _WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
+_ATTENTION_OPTIONS = struct.Struct("=11Q2fi4x")
 
 ADDRESS_BYTES = 8
 """At the start of a tensor."""
@@ -90,9 +92,13 @@ def stream_options(stream: int) -> bytes:
 
 
 def workspace_options(stream: int, workspace: tuple[int, int], flags: Sequence[int] = ()) -> bytes:
-    """Any operation's options that are a stream, a workspace and then integers."""
+    """Any operation's options that are a stream, a buffer and then integers."""
     layout = _WORKSPACE_OPTIONS[len(flags)]
     return layout.pack(layout.size, stream, *workspace, *flags)
+
+
+def attention_options(stream: int, workspace: tuple[int, int], fields: Sequence[float]) -> bytes:
+    return _ATTENTION_OPTIONS.pack(_ATTENTION_OPTIONS.size, stream, *workspace, *fields)
 
 
 def transpose_options(stream: int, bits: int, low_nibble_first: bool) -> bytes:

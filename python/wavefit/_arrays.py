@@ -94,6 +94,9 @@ class Framework(ABC):
     @abstractmethod
     def check_writable(self, array: Array, name: str) -> None: ...
 
+    def require_plain(self, array: Array, name: str) -> None:  # noqa: B027
+        """For an operation that autograd and tensor subclasses cannot follow."""
+
     @abstractmethod
     def mark_written(self, array: Array) -> None: ...
 

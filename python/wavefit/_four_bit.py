@@ -54,16 +54,17 @@ def gemm_4bit(
     *,
     out: Array | None = None,
     transpose: bool = True,
+    accumulate: bool = False,
     batch_invariant: bool = False,
     workspace: Array | None = None,
     extra_workgroup: bool | None = None,
 ) -> Array:
     """`a @ w.T + bias`, or `a @ w + bias` without `transpose`, where `q` holds `w`.
 
-    `a` may have any leading axes, and the result has its type. `batch_invariant` makes a row's
-    bits independent of the other rows. `workspace` is contiguous scratch memory on the same
-    device, of at least `plan(...).workspace_bytes`; by default the framework lends it.
-    `extra_workgroup` overrides the rule for resonant grids.
+    `a` may have any leading axes, and the result has its type. `accumulate` adds it to `out`.
+    `batch_invariant` makes a row's bits independent of the other rows. `workspace` is contiguous
+    scratch memory on the same device, of at least `plan(...).workspace_bytes`; by default the
+    framework lends it. `extra_workgroup` overrides the rule for resonant grids.
     """
     framework, placement = _location_of(q)
     framework.require(a, "a")
@@ -78,12 +79,16 @@ def gemm_4bit(
         bias = framework.dense(bias, bias.itemsize)
         described_bias = framework.describe(bias, "bias")
     if out is None:
+        if accumulate:
+            raise ValueError("accumulate is set, but there is no out to add to")
         target = framework.empty_like(a, shape)
     else:
         target = target_for(out, framework, a=a, bias=bias, q=q.packed)
+        if accumulate and target is not out:
+            target[...] = out
 
     operands = described_a, q._describe(), described_bias, framework.describe(target, "out")
-    flags = not transpose, bool(batch_invariant), _abi.switch(extra_workgroup)
+    flags = not transpose, bool(batch_invariant), _abi.switch(extra_workgroup), bool(accumulate)
     run_with_workspace("gemm_4bit", operands, framework, placement, flags, workspace)
     return delivered(target, out, framework)
 

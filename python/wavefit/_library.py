@@ -1,7 +1,7 @@
 """Loads libwavefit, and turns its statuses into exceptions."""
 
 import sys
-from ctypes import CDLL, POINTER, c_char_p, c_int32, c_size_t, c_void_p
+from ctypes import CDLL, POINTER, c_char_p, c_float, c_int32, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -39,7 +39,8 @@ _OPERANDS: dict[str, list[Any]] = {
     **{name: [_PACKED] * 4 for name in ("gemm", "gemm_4bit")},
     **{name: [_PACKED] * 5 for name in ("grouped_gemm", "grouped_gemm_4bit")},
     "scaled_gemm": [_PACKED] * 6,
-    "grouped_scaled_gemm": [_PACKED] * 7,
+    **{name: [_PACKED] * 7 for name in ("grouped_scaled_gemm", "decode_attention")},
+    "merged_gemm_4bit": [_PACKED, c_size_t, *[POINTER(_PACKED)] * 2, _PACKED],
 }
 WITH_WORKSPACE = {
     name: (_declare(f"{name}_workspace", *each, _PACKED, _SIZE), _declare(name, *each, _PACKED))
@@ -61,6 +62,8 @@ _declare("unshuffle", *[_PACKED] * 3)
 _declare("to_fnuz", *[_PACKED] * 5)
 _declare("transpose", _PACKED, POINTER(c_int32), _PACKED, _PACKED)
 _declare("cast_transpose", *[_PACKED] * 6)
+_declare("rms_norm", _PACKED, _PACKED, c_float, *[_PACKED] * 3)
+_declare("swiglu", *[_PACKED] * 5)
 _declare("plan_create", _PACKED, c_char_p, POINTER(POINTER(_abi.Plan)))
 _declare("plan_destroy", POINTER(_abi.Plan), result=None)
 _declare("draw_tiles", c_char_p, c_char_p, c_int32, POINTER(c_char_p))

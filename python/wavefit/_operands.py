@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from wavefit import _abi
@@ -26,13 +26,13 @@ class Call:
         self.framework = framework
         self._copies: list[Array] = []
 
-    def read(self, array: Array, name: str) -> bytes:
+    def read(self, array: Array, name: str, dtype: int = 0) -> bytes:
         framework = self.framework
         framework.require(array, name)
         if not framework.is_addressable(array):
             array = framework.copy(array)
             self._copies.append(array)
-        return framework.describe(array, name)
+        return framework.describe(array, name, dtype)
 
     def read_rows(self, array: Array, name: str) -> bytes:
         """For an array whose leading axes the library joins into evenly spaced rows."""
@@ -135,9 +135,10 @@ def run_with_workspace(
     operands: Sequence[Any],
     framework: Framework,
     placement: Placement,
-    flags: Sequence[int] = (),
+    flags: Sequence[Any] = (),
     workspace: Array | None = None,
     kind: tuple[bytes, bytes] | None = None,
+    pack: Callable[..., bytes] = _abi.workspace_options,
 ) -> None:
     """`flags` end the options. Without a `workspace`, the framework lends what the call needs.
 
@@ -147,9 +148,9 @@ def run_with_workspace(
     stream = framework.stream(placement.id)
     if workspace is not None:
         memory = _lent(workspace, framework, placement)
-        check(run(*operands, _abi.workspace_options(stream, memory, flags)))
+        check(run(*operands, pack(stream, memory, flags)))
         return
-    options = _abi.workspace_options(stream, (0, 0), flags)
+    options = pack(stream, (0, 0), flags)
     # A query plans the call once more, so a kind of call gets one only after it has needed it.
     kind = kind or (operands[0][_abi.ADDRESS_BYTES :], operands[-1][_abi.ADDRESS_BYTES :])
     if kind not in _needed_workspace:
@@ -166,7 +167,7 @@ def run_with_workspace(
     if needed.value:
         workspace = framework.empty((needed.value,), "uint8", placement.device)
         memory = framework.address(workspace), needed.value
-        options = _abi.workspace_options(stream, memory, flags)
+        options = pack(stream, memory, flags)
     check(run(*operands, options))
 
 

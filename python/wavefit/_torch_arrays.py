@@ -80,6 +80,14 @@ class _Torch(Framework):
         if array.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires a gradient, but autograd cannot see it written")
 
+    def require_plain(self, array: Array, name: str) -> None:
+        if type(array) not in _PLAIN:
+            raise TypeError(f"{name} is a {type(array).__name__}, but must be a plain tensor")
+        if needs_operator((array,)):
+            raise ValueError(
+                f"{name} requires a gradient, but this operation has none; use torch.no_grad()"
+            )
+
     def mark_written(self, array: Array) -> None:
         torch.autograd.graph.increment_version(array)
 

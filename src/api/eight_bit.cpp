@@ -14,19 +14,6 @@ using Sizes = std::array<int64_t, WAVEFIT_MAX_RANK>;
 
 Sizes sizes_of(const CheckedTensor& tensor) { return std::to_array(tensor.view.sizes); }
 
-Type8 type8_of(const CheckedTensor& tensor, bool takes_int8) {
-  switch (tensor.view.dtype) {
-    case WAVEFIT_E4M3FN: return Type8::kE4m3fn;
-    case WAVEFIT_E5M2: return Type8::kE5m2;
-    case WAVEFIT_E4M3FNUZ: return Type8::kE4m3fnuz;
-    case WAVEFIT_E5M2FNUZ: return Type8::kE5m2fnuz;
-    default: break;
-  }
-  if (takes_int8 && tensor.view.dtype == WAVEFIT_INT8) return Type8::kInt8;
-  fail(WAVEFIT_INVALID_TYPE, tensor.footprint.name, " is ", dtype_name(tensor.view.dtype),
-       ", but must be an FP8 type", takes_int8 ? " or int8" : "");
-}
-
 // A contiguous input, and a contiguous 8-bit output of its shape.
 FloatMatrices rounded_matrices(const CheckedTensor& in, const CheckedTensor& out, size_t least_rank,
                                bool takes_int8) {
@@ -150,6 +137,19 @@ class Quantize8Call {
 };
 
 }  // namespace
+
+Type8 type8_of(const CheckedTensor& tensor, bool takes_int8) {
+  switch (tensor.view.dtype) {
+    case WAVEFIT_E4M3FN: return Type8::kE4m3fn;
+    case WAVEFIT_E5M2: return Type8::kE5m2;
+    case WAVEFIT_E4M3FNUZ: return Type8::kE4m3fnuz;
+    case WAVEFIT_E5M2FNUZ: return Type8::kE5m2fnuz;
+    default: break;
+  }
+  if (takes_int8 && tensor.view.dtype == WAVEFIT_INT8) return Type8::kInt8;
+  fail(WAVEFIT_INVALID_TYPE, tensor.footprint.name, " is ", dtype_name(tensor.view.dtype),
+       ", but must be an FP8 type", takes_int8 ? " or int8" : "");
+}
 
 FloatMatrices as_matrices(Shape shape, FloatType type, size_t least_rank, const char* name) {
   const size_t rank = shape.sizes.size();

@@ -14,4 +14,6 @@ Scaling checked_scaling(int32_t scaling);
 // The rank that a scaling needs.
 size_t least_rank(Scaling scaling);
 
+Type8 type8_of(const CheckedTensor& tensor, bool takes_int8);
+
 }  // namespace wavefit

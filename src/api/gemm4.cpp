@@ -1,5 +1,3 @@
-#include <array>
-
 #include "api/boundary.h"
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
@@ -31,32 +29,12 @@ class Gemm4Call : public MatmulCall {
   }
 
   void take_operands(const CheckedTensor& a, const CheckedTensor& out) {
-    const Shape stored = weight_.shape();
-    if (stored.sizes.size() != 2) refuse("weight has shape ", stored, ", but must have two axes");
-    const bool transpose = options_.untransposed == 0;
-    const int64_t n = stored.sizes[transpose ? 0 : 1];
-    const int64_t k = stored.sizes[transpose ? 1 : 0];
-    if (a.shape.sizes.empty() || a.shape.sizes.back() != k) {
-      refuse("a has shape ", a.shape, ", but its last size must be K = ", k,
-             ", since the weight is ",
-             transpose ? "[N, K] = " : "untransposed and [K, N] = ", stored);
-    }
-    const size_t leading = a.shape.sizes.size() - 1;
-    std::array<int64_t, WAVEFIT_MAX_RANK> sizes{};
-    std::ranges::copy(a.shape.sizes, sizes.begin());
-    sizes[leading] = n;
-    require_shape(out, {{sizes.data(), leading + 1}});
-    const FloatType type = a.float_type();
-    require_dtype(out, a.view.dtype, " like a");
-    const int64_t m = element_count({a.shape.sizes.first(leading)});
-    check_gemm4_sizes(m, n, k);
-    if (options_.batch_invariant != 0 && m > kMaxExtent)
-      refuse("M is ", m, ", but with batch_invariant the limit is 2^31 - 2^16");
-    Matmul& matmul = operands_.matmul = sized_matmul({m, n, k}, type);
-    matmul.mma_a = as_rows(a);
+    Matmul& matmul = operands_.matmul =
+        linear_matmul(a, weight_.shape(), options_.untransposed == 0);
+    matmul.out = linear_result(a, matmul.n, out);
     matmul.epilogue = epilogue_of(options_);
-    matmul.out = as_rows(out);
-    require_distinct_elements(out);
+    if (options_.batch_invariant != 0 && matmul.m > kMaxExtent)
+      refuse("M is ", matmul.m, ", but with batch_invariant the limit is 2^31 - 2^16");
     inputs_[0] = a.footprint;
     out_ = out.footprint;
   }

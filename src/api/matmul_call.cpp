@@ -23,11 +23,7 @@ void check_ends(std::span<const int32_t> ends, int length) {
 }  // namespace
 
 void MatmulCall::take_bias(const CheckedTensor& bias) {
-  Matmul& matmul = operands_.matmul;
-  if (bias.view.rank != 1 || bias.count != matmul.n)
-    refuse("bias has shape ", bias.shape, ", but must be [N] = [", matmul.n, "]");
-  matmul.bias = {bias.view.data, 0, 0, stride_from_end(bias, -1)};
-  matmul.bias_type = bias.float_type();
+  set_bias(operands_.matmul, bias);
   inputs_.back() = bias.footprint;
 }
 

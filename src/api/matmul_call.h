@@ -22,7 +22,6 @@ class MatmulCall {
   explicit MatmulCall(const Options& options)
       : stream_(options.stream), workspace_(options.workspace) {}
 
-  // One of [N], before any swap of the operands.
   void take_bias(const CheckedTensor& bias);
 
   void plan(wavefit_device device, const MatmulProblem& problem);

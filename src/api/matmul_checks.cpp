@@ -125,6 +125,39 @@ MatrixStack as_stack(const CheckedTensor& tensor) {
           stride_from_end(tensor, -1)};
 }
 
+Matmul linear_matmul(const CheckedTensor& a, Shape stored, bool transpose) {
+  if (stored.sizes.size() != 2) refuse("weight has shape ", stored, ", but must have two axes");
+  const int64_t n = stored.sizes[transpose ? 0 : 1];
+  const int64_t k = stored.sizes[transpose ? 1 : 0];
+  if (a.shape.sizes.empty() || a.shape.sizes.back() != k) {
+    refuse("a has shape ", a.shape, ", but its last size must be K = ", k, ", since the weight is ",
+           transpose ? "[N, K] = " : "untransposed and [K, N] = ", stored);
+  }
+  const int64_t m = element_count({a.shape.sizes.first(a.view.rank - 1)});
+  const FloatType type = a.float_type();
+  check_gemm4_sizes(m, n, k);
+  Matmul matmul = sized_matmul({m, n, k}, type);
+  matmul.mma_a = as_rows(a);
+  return matmul;
+}
+
+MatrixStack linear_result(const CheckedTensor& a, int64_t n, const CheckedTensor& out) {
+  auto sizes = std::to_array(a.view.sizes);
+  sizes[a.view.rank - 1] = n;
+  require_shape(out, {{sizes.data(), a.shape.sizes.size()}});
+  require_dtype(out, a.view.dtype, " like a");
+  const MatrixStack rows = as_rows(out);
+  require_distinct_elements(out);
+  return rows;
+}
+
+void set_bias(Matmul& matmul, const CheckedTensor& bias) {
+  if (bias.view.rank != 1 || bias.count != matmul.n)
+    refuse("bias has shape ", bias.shape, ", but must be [N] = [", matmul.n, "]");
+  matmul.bias = {bias.view.data, 0, 0, stride_from_end(bias, -1)};
+  matmul.bias_type = bias.float_type();
+}
+
 void require_broadcast(const CheckedTensor& bias, Shape shape) {
   const std::span<const int64_t> own = bias.shape.sizes;
   if (own.size() > shape.sizes.size() ||

@@ -44,6 +44,15 @@ MatrixStack as_stack(const CheckedTensor& tensor);
 // Joins all axes but the last into rows.
 MatrixStack as_rows(const CheckedTensor& tensor);
 
+// A GEMM of a[..., K] by a 4-bit weight of this shape, with only A filled in.
+Matmul linear_matmul(const CheckedTensor& a, Shape stored, bool transpose);
+
+// The rows of `out`, which must be like `a` but for a last size of `n`.
+MatrixStack linear_result(const CheckedTensor& a, int64_t n, const CheckedTensor& out);
+
+// One of [N], before any swap of the operands.
+void set_bias(Matmul& matmul, const CheckedTensor& bias);
+
 // Refuses a bias that does not broadcast to `shape`.
 void require_broadcast(const CheckedTensor& bias, Shape shape);
 

@@ -200,6 +200,10 @@ void require_distinct_elements(const CheckedTensor& tensor) {
   }
 }
 
+void require_eps(float eps) {
+  if (!is_finite(eps) || eps < 0) refuse("eps is ", eps, ", but must be finite and not negative");
+}
+
 CheckedWorkspace check_workspace(wavefit_buffer workspace, int64_t needed) {
   if (needed == 0) return {nullptr, {"workspace"}};
   const size_t bytes = workspace.data == nullptr ? 0 : workspace.bytes;

@@ -65,6 +65,9 @@ void require_contiguous(const CheckedTensor& tensor);
 Matrix as_matrix(const CheckedTensor& tensor);
 void require_distinct_elements(const CheckedTensor& tensor);
 
+// Of an RMSNorm.
+void require_eps(float eps);
+
 // The aligned start of a workspace that is large enough, and its footprint.
 struct CheckedWorkspace {
   void* data;

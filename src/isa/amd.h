@@ -254,6 +254,10 @@ WF_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
 
 WF_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 WF_DEVICE float rounded_product(float a, float b) { return a * b; }  // built with no contraction
+WF_DEVICE float exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+WF_DEVICE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+WF_DEVICE float rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
+
 WF_DEVICE float saturate(float value) {
   return __builtin_fminf(__builtin_fmaxf(value, 0.0F), 1.0F);
 }

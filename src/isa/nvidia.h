@@ -211,6 +211,17 @@ WF_DEVICE float fma(float a, float b, float c) { return __fmaf_rn(a, b, c); }
 // A product that is never fused with a later addition.
 WF_DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 
+// These three may be wrong in the last two bits, and take subnormal numbers for zero.
+#define WF_APPROXIMATE(name, instruction)                     \
+  WF_DEVICE float name(float value) {                         \
+    asm(instruction ".approx.ftz.f32 %0, %0;" : "+f"(value)); \
+    return value;                                             \
+  }
+WF_APPROXIMATE(exp2, "ex2")
+WF_APPROXIMATE(reciprocal, "rcp")
+WF_APPROXIMATE(rsqrt, "rsqrt")
+#undef WF_APPROXIMATE
+
 // Clamps to [0, 1]; NaN gives 0.
 WF_DEVICE float saturate(float value) { return __saturatef(value); }
 

@@ -206,6 +206,9 @@ inline uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
 }
 inline float fma(float a, float b, float c) { return std::fma(a, b, c); }
 inline float rounded_product(float a, float b) { return a * b; }
+inline float exp2(float value) { return std::exp2(value); }
+inline float reciprocal(float value) { return 1.0F / value; }
+inline float rsqrt(float value) { return 1.0F / std::sqrt(value); }
 inline float saturate(float value) { return value > 0.0F ? min(value, 1.0F) : 0.0F; }
 
 using cpu::to_float;

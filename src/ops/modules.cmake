@@ -22,11 +22,16 @@ wavefit_module(gemm4_phased matmul/gemm4 instances/unaligned.h wgmma.h unaligned
 wavefit_module(gemm4_mma matmul/gemm4 instances/mma.h mma.h reduce.h NEEDS nvidia)
 wavefit_module(gemm4_simt matmul/gemm4 instances/simt.h simt.h untransposed.h)
 wavefit_module(gemm4_simt_tall matmul/gemm4 instances/simt.h simt.h NEEDS nvidia)
+wavefit_module(gemm4_merged_wgmma matmul/gemm4 instances/merged.h wgmma.h NEEDS wgmma)
+wavefit_module(gemm4_merged_mma matmul/gemm4 instances/merged.h mma.h NEEDS nvidia)
+wavefit_module(gemm4_merged_simt matmul/gemm4 instances/merged.h simt.h)
 
 wavefit_module(gemm_fp32 matmul/fp32 instances.h kernel.h)
 wavefit_module(gemm_helpers matmul/common instances.h decode_panel.h reduce.h repack.h upload.h)
 
 wavefit_module(quantize quantize instances.h quantize4.h nest_scales.h dequantize4.h quantize8.h)
+wavefit_module(norm norm instances.h kernel.h)
+wavefit_module(attention attention instances.h kernel.h)
 wavefit_module(transpose transpose instances.h packed.h gather.h)
 wavefit_module(cast transpose instances.h cast.h)
 wavefit_module(convert convert instances.h kernels.h)

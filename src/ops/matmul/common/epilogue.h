@@ -23,13 +23,6 @@ struct Epilogue {
     if (accumulate) add_output(values);
   }
 
-  // The same for one value, in the kernels that the router never asks to accumulate.
-  [[nodiscard]] WF_HOST_DEVICE float apply(float accumulator, float bias) const {
-    float values[1][1] = {{accumulator}};
-    apply(values, [bias](auto& each) { each[0][0] += bias; }, [](auto&) {});
-    return values[0][0];
-  }
-
   // If so, a kernel may skip apply() and add the bias in its accumulators' own registers.
   [[nodiscard]] WF_HOST_DEVICE bool adds_only_bias() const { return !accumulate; }
 };

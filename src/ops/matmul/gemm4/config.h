@@ -64,6 +64,7 @@ struct UntransposedTile {
 };
 
 inline constexpr int kReduceThreads = 256;
+inline constexpr int kMaxMerged = 3;
 
 enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma, kUnaligned };
 
@@ -72,7 +73,8 @@ struct Gemm4Variant {
   FloatType type;
   Gemm4Method method;
   int tokens;
-  int rows = 0;  // of each warp, for the SIMT kernels
+  int rows = 0;         // of each warp, for the SIMT kernels
+  bool merged = false;  // it takes several weights
 
   bool operator==(const Gemm4Variant&) const = default;
 };

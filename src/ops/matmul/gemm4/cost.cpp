@@ -71,15 +71,16 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
   const auto waves = static_cast<double>(ceil_div(plan.main().grid.count(), arch.compute_units));
 
   // A last round in which only some slices have a K block counts for less.
-  const double rounds = static_cast<double>(schedule.k_per_split) / block_k / slices;
+  const double weights = problem.gated ? 2 : 1;
+  const double rounds = weights * schedule.k_per_split / block_k / slices;
   const double k_blocks = (rounds + std::ceil(rounds)) / 2;
   const double workgroup =
       (wgmma ? kWgmmaStart : kMmaStart + kMmaStartPerWarp * schedule.warps.count()) +
       k_blocks * (wgmma ? wgmma_block_time(plan) : mma_block_time(problem, plan, tokens)) +
       kPerAccumulator * tokens * schedule.tile_rows * slices;
   const double read =
-      kBytesPerWeight * problem.n * problem.k * plan.main().grid.y / arch.bytes_per_us;
-  const double loss = (wgmma ? kWgmmaShortReadLoss : kMmaShortReadLoss) / slices;
+      kBytesPerWeight * weights * problem.n * problem.k * plan.main().grid.y / arch.bytes_per_us;
+  const double loss = (wgmma ? kWgmmaShortReadLoss : kMmaShortReadLoss) * weights / slices;
   const double memory = read * (1 + loss) + kMemoryPerWave * waves;
   const double partials = static_cast<double>(problem.m) * problem.n * schedule.splits;
   return overlapped(waves * workgroup, memory) +

@@ -44,21 +44,50 @@ void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled,
 
 }  // namespace
 
+Gemm4Operands gemm4_operands(const Matmul& matmul, const Weight4bit& weight, bool transpose) {
+  return {.a = matmul.activations(),
+          .weight = weight,
+          .bias = {matmul.bias.data, matmul.bias.row_stride, matmul.bias_type},
+          .out = {matmul.out.data, matmul.out.column_stride, matmul.out.row_stride},
+          .m = matmul.n,
+          .n = matmul.batches * matmul.m,
+          .k = matmul.k,
+          .type = matmul.type,
+          .transpose = transpose,
+          .epilogue = matmul.epilogue};
+}
+
+void launch_merged(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
+                   std::span<const Gemm4Operands> gemms, const Submission& submission) {
+  const auto merged = [&]<class Base>(const Base& base) {
+    Merged<Base> params = {base, {}, problem.gated, plan.up_table};
+    int tile = 0;
+    int column = 0;
+    for (MergedWeight& each : params.weights) each.first_tile = INT32_MAX;
+    for (size_t i = 0; i < gemms.size(); ++i) {
+      params.weights[i] = {gemms[i].weight, gemms[i].bias, gemms[i].n, tile, column};
+      tile = problem.gated ? INT32_MAX : tile + ceil_div(gemms[i].n, plan.schedule.tile_rows);
+      column += gemms[i].n;
+    }
+    return params;
+  };
+  const Gemm4Params params = {gemms[0], codebook(gemms[0].weight.code), 1,
+                              problem.vector_activations};
+  if (plan.method == Gemm4Method::kSimt) return gpu.launch(plan.main(), merged(params), submission);
+  const Gemm4TileParams tiled = {params, plan.schedule, nullptr, {}};
+  if (!plan.uses_wgmma()) return gpu.launch(plan.main(), merged(tiled), submission);
+  Gemm4MergedWgmmaParams mapped = {
+      merged(Gemm4WgmmaParams{tiled, {}, gpu.map_tensor(token_shape(plan, tiled))}), {}};
+  for (size_t i = 0; i < gemms.size(); ++i)
+    mapped.weight_maps[i] = gpu.map_tensor(weight_shape(plan, gemms[i], 1));
+  gpu.launch(plan.main(), mapped, submission);
+}
+
 void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
                   const Matmul& matmul, const Weight4bit& weight, void* workspace,
                   const Submission& submission) {
   if (!plan.has(Role::kMain)) return;
-  const Gemm4Operands operands = {
-      .a = matmul.activations(),
-      .weight = weight,
-      .bias = {matmul.bias.data, matmul.bias.row_stride, matmul.bias_type},
-      .out = {matmul.out.data, matmul.out.column_stride, matmul.out.row_stride},
-      .m = problem.m,
-      .n = matmul.batches * problem.n,
-      .k = problem.k,
-      .type = problem.type,
-      .transpose = problem.transpose,
-      .epilogue = matmul.epilogue};
+  const Gemm4Operands operands = gemm4_operands(matmul, weight, problem.transpose);
   const Gemm4Experts experts = {matmul.ends, problem.experts, problem.experts > 0 ? problem.n : 0,
                                 matmul.bias.batch_stride};
   const Gemm4Params params = {operands, codebook(weight.code), plan.classes,

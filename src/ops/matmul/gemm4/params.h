@@ -55,6 +55,35 @@ struct Gemm4UnalignedParams : Gemm4WgmmaParams {
   int shift_step;                // of ShiftedTokens
 };
 
+// One of the weights of a merged launch. No tile has rows of two, except that with SwiGLU a tile
+// has the same rows of gate and of up.
+struct MergedWeight {
+  Weight4bit weight;
+  Bias bias;
+  int n;
+  int first_tile;    // among the launch's row tiles
+  int first_column;  // of the result
+};
+
+template <class Base>
+struct Merged : Base {
+  MergedWeight weights[kMaxMerged];
+  bool gated;    // the result is SwiGLU of the first two
+  int up_table;  // where the second one's scale table lies in shared memory
+
+  [[nodiscard]] WF_HOST_DEVICE int weight_of(int row_tile) const {
+    return (row_tile >= weights[1].first_tile ? 1 : 0) +
+           (row_tile >= weights[2].first_tile ? 1 : 0);
+  }
+};
+
+struct Gemm4MergedWgmmaParams : Merged<Gemm4WgmmaParams> {
+  TensorMap weight_maps[kMaxMerged];
+};
+
+template <class Params>
+concept MergedParams = requires(Params p) { p.gated; };
+
 struct ShiftTokensParams {
   Matrix a;
   int tokens;

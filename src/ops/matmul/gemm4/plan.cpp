@@ -3,6 +3,7 @@
 #include "core/error.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/common/matmul.h"
+#include "ops/matmul/gemm4/instances/merged.h"
 #include "ops/matmul/gemm4/instances/simt.h"
 #include "ops/matmul/gemm4/row_alignment.h"
 #include "ops/matmul/gemm4/search.h"
@@ -42,15 +43,15 @@ bool wants_extra_workgroup(int grid_x, const Gemm4Problem& problem, const Arch& 
   return enabled && grid_x >= 512 && grid_x % 256 == 0;
 }
 
-constexpr Instance<Gemm4Variant> kSimt[] = {WF_GEMM4_SIMT(WF_INSTANCE)
-                                                WF_KERNELS_gemm4_simt_tall(WF_INSTANCE)};
+constexpr Instance<Gemm4Variant> kSimt[] = {WF_GEMM4_SIMT(WF_INSTANCE) WF_KERNELS_gemm4_simt_tall(
+    WF_INSTANCE) WF_KERNELS_gemm4_merged_simt(WF_INSTANCE)};
 constexpr Instance<FloatType> kUntransposed[] = {WF_GEMM4_UNTRANSPOSED(WF_INSTANCE)};
 
 // More rows to a warp reuse the activations more, which fp32 needs, but leave fewer workgroups.
 SimtTile choose_simt(const Gemm4Problem& problem, const Arch& arch) {
   const int tokens = problem.m == 1 ? 1 : 4;
   // The cure for a resonant grid is known only for four rows to a workgroup.
-  if (problem.type != FloatType::kFp32 || arch.resonates) return {1, tokens};
+  if (problem.type != FloatType::kFp32 || arch.resonates || problem.is_merged()) return {1, tokens};
   const int64_t rows_per_unit = problem.n * ceil_div(problem.m, 4) / arch.compute_units;
   if (tokens == 1 && rows_per_unit >= 96) return {8, 1};
   return {rows_per_unit >= 24 ? 4 : 1, tokens};
@@ -62,14 +63,16 @@ Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
   plan.classes = class_count(problem.n, problem.k, kChunkElements);
   plan.tile_tokens = tile.tokens;
   plan.schedule.tile_rows = SimtTile::kWarps * tile.rows;
-  const int row_tiles = ceil_div(ceil_div(problem.n, plan.classes), plan.schedule.tile_rows);
+  const int row_tiles = problem.row_tiles(plan.schedule.tile_rows, plan.classes);
+  if (problem.gated) plan.up_table = CodeTables::kBytes;
   plan.has_extra_workgroup = wants_extra_workgroup(row_tiles * plan.classes, problem, arch);
   const int grid_x = row_tiles * plan.classes + (plan.has_extra_workgroup ? 1 : 0);
   plan.add(Role::kMain,
-           {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens, tile.rows}),
+           {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens, tile.rows,
+                                         problem.is_merged()}),
             .grid = grid_over_tokens(grid_x, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
             .threads = {SimtTile::kThreads},
-            .shared_bytes = CodeTables::kBytes});
+            .shared_bytes = plan.up_table + CodeTables::kBytes});
   return plan;
 }
 
@@ -209,6 +212,25 @@ std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& gemm, const Arc
   return takes ? std::optional(gemm4_problem(gemm)) : std::nullopt;
 }
 
+std::optional<Gemm4Problem> merged_problem(std::span<const MatmulProblem> gemms, bool gated,
+                                           const Arch& arch) {
+  Gemm4Problem merged = gemm4_problem(gemms[0]);
+  // The unaligned and ragged kernels take one weight.
+  if (gemms.size() == 1 || merged.m == 0 || merged.k == 0 || merged.k % 64 != 0 ||
+      (why_simt(merged, arch) == nullptr && why_ragged(merged) != nullptr))
+    return std::nullopt;
+  merged.gated = gated;
+  for (size_t i = 0; i < gemms.size(); ++i) {
+    const MatmulProblem& gemm = gemms[i];
+    if (gemm.m == 0 || gemm.format != gemms[0].format || !gemm.aligned_weight ||
+        why_main_loops(gemm, arch) != nullptr)
+      return std::nullopt;
+    merged.merged.at(i) = gemm.m;
+    if (i > 0 && !gated) merged.n += gemm.m;
+  }
+  return merged.n <= kMaxGemm4Extent ? std::optional(merged) : std::nullopt;
+}
+
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0) return {};
   if (!problem.transpose) return plan_untransposed(problem, arch);
@@ -249,7 +271,7 @@ TuningKey tuning_key(const Gemm4Problem& problem, const Arch& arch) {
   TuningKey key = {
       arch.name, arch.compute_units, tuning_op(problem), name_of(element_type(problem.type)), {},
       {}};
-  if (problem.batch_invariant) return key;
+  if (problem.batch_invariant || problem.is_merged()) return key;
   key.shape = {problem.m, problem.n, problem.k};
   Detail detail;
   detail.add_if(problem.experts > 0, "4bit");

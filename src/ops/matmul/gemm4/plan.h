@@ -27,6 +27,20 @@ struct Gemm4Problem {
   bool vector_activations;  // rows of `a` are contiguous, do not overlap and start on 16 bytes
   int experts = 0;          // each has N rows, and offsets divide the tokens among them
 
+  // The N of each weight of a merged launch. `n` is their sum or, if `gated`, that of one.
+  std::array<int, kMaxMerged> merged = {};
+  bool gated = false;
+
+  [[nodiscard]] bool is_merged() const { return merged[0] > 0; }
+
+  // How many tiles of so many rows hold the weights, of one alignment class.
+  [[nodiscard]] int row_tiles(int tile_rows, int classes) const {
+    if (!is_merged() || gated) return ceil_div(ceil_div(n, classes), tile_rows);
+    int tiles = 0;
+    for (const int rows : merged) tiles += ceil_div(rows, tile_rows);
+    return tiles;
+  }
+
   bool operator==(const Gemm4Problem&) const = default;
 };
 
@@ -37,6 +51,7 @@ struct Gemm4Plan : Plan {
   int tile_tokens = 1;
   TileSchedule schedule = {};  // only tile_rows, unless the method uses tensor cores
   bool reduces = false;        // a second kernel reduces partials from the workspace
+  int up_table = 0;            // see Merged
 
   [[nodiscard]] bool uses_wgmma() const { return method >= Gemm4Method::kWgmma; }
   [[nodiscard]] int tokens_held(int64_t m) const { return static_cast<int>(min(m, tile_tokens)); }
@@ -47,6 +62,10 @@ const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch);
 
 // The problem as these kernels see it, or nothing if it is for the main loops.
 std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& gemm, const Arch& arch);
+
+// Several GEMMs of one input as one launch, or nothing if these kernels cannot merge them.
+std::optional<Gemm4Problem> merged_problem(std::span<const MatmulProblem> gemms, bool gated,
+                                           const Arch& arch);
 
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
 Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);

@@ -8,6 +8,7 @@
 #include "ops/common/striding.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/gemm4/cost.h"
+#include "ops/matmul/gemm4/instances/merged.h"
 #include "ops/matmul/gemm4/instances/mma.h"
 #include "ops/matmul/gemm4/instances/unaligned.h"
 #include "ops/matmul/gemm4/instances/wgmma.h"
@@ -20,7 +21,8 @@ namespace wavefit {
 namespace {
 
 constexpr Instance<Gemm4Variant> kCandidates[] = {
-    WF_GEMM4_MMA(WF_INSTANCE) WF_KERNELS_gemm4_wgmma(WF_INSTANCE) WF_GEMM4_UNALIGNED(WF_INSTANCE)};
+    WF_GEMM4_MMA(WF_INSTANCE) WF_KERNELS_gemm4_wgmma(WF_INSTANCE) WF_GEMM4_UNALIGNED(WF_INSTANCE)
+        WF_KERNELS_gemm4_merged_mma(WF_INSTANCE) WF_KERNELS_gemm4_merged_wgmma(WF_INSTANCE)};
 constexpr Instance<FloatType> kReduce[] = {WF_GEMM4_REDUCE(WF_INSTANCE)};
 constexpr Instance<FloatType> kUnalignedReduce[] = {WF_GEMM4_UNALIGNED_REDUCE(WF_INSTANCE)};
 
@@ -73,7 +75,7 @@ class Search {
   Gemm4Plan cheapest(bool ragged) {
     const Gemm4Variant* narrower = nullptr;
     for (const auto& [kernel, candidate] : kCandidates) {
-      if (candidate.type != problem_.type) continue;
+      if (candidate.type != problem_.type || candidate.merged != problem_.is_merged()) continue;
       kernel_ = kernel;
       const bool narrower_holds_all = narrower != nullptr && narrower->method == candidate.method &&
                                       narrower->tokens >= problem_.m;
@@ -105,7 +107,8 @@ class Search {
   }
 
   [[nodiscard]] bool may_reduce(Gemm4Method method, int splits) const {
-    return !problem_.batch_invariant && problem_.experts == 0 && problem_.m <= kMaxGridY &&
+    return !problem_.batch_invariant && problem_.experts == 0 && !problem_.is_merged() &&
+           problem_.m <= kMaxGridY &&
            partial_bytes(problem_, method, splits) <= kMaxSmallMPartialBytes;
   }
 
@@ -124,10 +127,12 @@ class Search {
                                             : ceil_div(problem_.m, candidate.tokens);
     const int64_t copies = token_tiles * splits * classes;
     const int64_t rows = ceil_div(problem_.n, classes);
-    const int64_t fewest = ceil_div(rows, max_rows);
-    const int64_t filling = round_up(fewest * copies, arch_.compute_units) / copies;
-    const int64_t tile_rows = ceil_div(rows, min(filling, ceil_div(rows, kMinTileRows)));
-    const int64_t workgroups = ceil_div(rows, tile_rows) * copies;
+    const int64_t filling =
+        round_up(problem_.row_tiles(max_rows, classes) * copies, arch_.compute_units) / copies;
+    auto tile_rows = static_cast<int>(ceil_div(rows, min(filling, ceil_div(rows, kMinTileRows))));
+    // Each merged weight ends in a short tile of its own.
+    while (problem_.row_tiles(tile_rows, classes) > filling) ++tile_rows;
+    const int64_t workgroups = problem_.row_tiles(tile_rows, classes) * copies;
     if (workgroups > std::numeric_limits<int>::max()) return std::nullopt;
 
     Gemm4Plan plan;
@@ -139,7 +144,7 @@ class Search {
     plan.tile_tokens = candidate.tokens;
     plan.schedule.token_tiles = has_experts ? 1 : static_cast<int>(token_tiles);
     plan.schedule.splits = splits;
-    plan.schedule.tile_rows = static_cast<int>(tile_rows);
+    plan.schedule.tile_rows = tile_rows;
     plan.schedule.k_per_split = k_per_split;
     const auto grid_y = static_cast<int>(has_experts ? token_tiles : 1);
     plan.add(Role::kMain, {kernel_, {static_cast<int>(workgroups / grid_y), grid_y}, {}});
@@ -156,7 +161,8 @@ class Search {
       if (row_warps != max_warps) continue;
       for (const int slices : kSliceCounts) {
         if (row_warps * slices > tile.max_warps) break;
-        const int k_blocks = ceil_div(plan->schedule.k_per_split, slices * tile.block_k);
+        const int k_blocks =
+            ceil_div(plan->schedule.k_per_split * (problem_.gated ? 2 : 1), slices * tile.block_k);
         plan->schedule.warps = {row_warps, slices};
         plan->schedule.stages = min(k_blocks, tile.stages);
         plan->main().threads = {32, row_warps, slices};
@@ -184,9 +190,12 @@ class Search {
   void consider(const Gemm4Plan& plan, int block_k, int main_loop_bytes) {
     const int slices = plan.schedule.warps.slices;
     if (order_ && order_->slices != slices) return;
+    if (problem_.gated && slices % 2 != 0) return;
+    const int up_table_bytes = problem_.gated ? 4 * kNestedCodeSize : 0;
     const int reserved = plan.uses_wgmma() ? WgmmaSharedMap::kBarrierBytes : 0;
     const AccumulatorMap acc_map(plan.schedule.tile_rows, plan.tokens_held(problem_.m));
-    const int shared_bytes = max(main_loop_bytes, reserved + acc_map.bytes(slices));
+    const int shared_bytes =
+        max(main_loop_bytes + up_table_bytes, reserved + acc_map.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
     const double time = estimate_microseconds(problem_, plan, block_k, arch_);
     if (!chooser_.prefers(plan.main().kernel,
@@ -196,6 +205,7 @@ class Search {
                           time))
       return;
     best_ = plan;
+    best_.up_table = main_loop_bytes;
     best_.main().shared_bytes = shared_bytes;
   }
 

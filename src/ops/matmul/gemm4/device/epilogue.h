@@ -1,7 +1,8 @@
 // Moves a tile's accumulators from the MMA layout to the output, through shared memory.
 #pragma once
 
-#include "ops/common/device/elements.h"
+#include "ops/common/device/activation.h"
+#include "ops/matmul/gemm4/device/finish.h"
 #include "ops/matmul/gemm4/device/tile.h"
 
 namespace wavefit {
@@ -32,12 +33,11 @@ WF_DEVICE Bias bias_of(const Gemm4TileParams& p, int expert) {
 
 // Adds the slices in order and writes the result, or the split's partial. A warp takes a strip of
 // 32 rows by `Batch` tokens at a time.
-template <class T, int Batch>
-WF_DEVICE void store_tile(const Gemm4TileParams& p, const Gemm4Tile& tile, const WarpCoords& coords,
+template <class T, int Batch, class Params>
+WF_DEVICE void store_tile(const Params& p, const Gemm4Tile& tile, const WarpCoords& coords,
                           const AccumulatorMap& map) {
   const WarpGrid warps = p.schedule.warps;
-  const bool split = p.schedule.splits > 1;
-  const Bias biases = bias_of(p, tile.expert);
+  [[maybe_unused]] const bool split = p.schedule.splits > 1;
   const int strips = ceil_div(tile.rows, kWarpSize);
   int strip = coords.warp(warps);
   WF_NO_UNROLL
@@ -49,28 +49,40 @@ WF_DEVICE void store_tile(const Gemm4TileParams& p, const Gemm4Tile& tile, const
       const int column =
           tile.row_class.row(tile.first_row + row) - max(tile.expert, 0) * p.experts.rows;
       const int count = tile.tokens - first;
-      const float bias = split ? 0.0F : load_bias(biases, column);
-      float acc[Batch] = {};
-      WF_NO_UNROLL
-      for (int slice = 0; slice < warps.slices; ++slice) {
-        WF_UNROLL
-        for (int i = 0; i < Batch; ++i) {
-          if (i < count) acc[i] += isa::load_shared<float>(map.at(slice, first + i, row));
-        }
-      }
       const int64_t token = tile.first_token + first;
-      if (split) {
+      const auto add_slices = [&](float (&acc)[Batch], int first_slice, int step) {
+        WF_NO_UNROLL
+        for (int slice = first_slice; slice < warps.slices; slice += step) {
+          WF_UNROLL
+          for (int i = 0; i < Batch; ++i) {
+            if (i < count) acc[i] += isa::load_shared<float>(map.at(slice, first + i, row));
+          }
+        }
+      };
+      float acc[Batch] = {};
+      if constexpr (MergedParams<Params>) {
+        const MergedWeight& own = p.weights[tile.weight];
+        float bias = load_bias(own.bias, column);
+        add_slices(acc, 0, p.gated ? 2 : 1);
+        if (p.gated) {
+          const float up_bias = load_bias(p.weights[1].bias, column);
+          float up[Batch] = {};
+          add_slices(up, 1, 2);
+          WF_UNROLL
+          for (int i = 0; i < Batch; ++i) acc[i] = swiglu(acc[i] + bias, up[i] + up_bias);
+          bias = 0.0F;
+        }
+        finish_column<T>(p, acc, bias, token, own.first_column + column, count);
+      } else {
+        const float bias = split ? 0.0F : load_bias(bias_of(p, tile.expert), column);
+        add_slices(acc, 0, 1);
+        if (!split) {
+          finish_column<T>(p, acc, bias, token, column, count);
+          continue;
+        }
         float* target = p.partials + (tile.split * p.m + token) * p.n + column;
         WF_UNROLL
-        for (int i = 0; i < Batch; ++i, target += p.n) {
-          isa::store_if(i < count, target, acc[i]);
-        }
-      } else {
-        T* target = p.out.at<T>(token, column);
-        WF_UNROLL
-        for (int i = 0; i < Batch; ++i, target += p.out.row_stride) {
-          isa::store_if(i < count, target, round_to<T>(p.epilogue.apply(acc[i], bias)));
-        }
+        for (int i = 0; i < Batch; ++i, target += p.n) isa::store_if(i < count, target, acc[i]);
       }
     }
   }

@@ -14,10 +14,10 @@
 namespace wavefit {
 
 // A workgroup's threads are 32 x row_warps x slices.
-template <class T, MmaTile Tile>
+template <class T, MmaTile Tile, bool IsMerged>
 class Gemm4Mma {
  public:
-  using Params = Gemm4TileParams;
+  using Params = std::conditional_t<IsMerged, Merged<Gemm4TileParams>, Gemm4TileParams>;
   static constexpr int kMaxThreads = Tile.max_warps * kWarpSize;
   static constexpr int kMinResident = 1;
 
@@ -29,15 +29,18 @@ class Gemm4Mma {
                                .slice = isa::uniform(isa::thread_z())};
     const int base = isa::shared_base();
     const MmaSharedMap map(Tile, warps, tile.tokens, base);
-    const Weights weights(p.weight, tile, coords);
+    const WeightSlice own = slice_of(p, tile, coords, base);
+    // Among the threads that read its weight.
+    const int thread = (own.slice * warps.row_warps + coords.row_warp) * kWarpSize + coords.lane;
+    const Weights weights(own.weight, tile, coords);
     const MmaActivationLoader<T, Tile> activations(p, tile, coords);
     const PairTable table(base, coords.lane);
-    const int k_stride = warps.slices * Tile.block_k;
-    int k = tile.k_begin + coords.slice * Tile.block_k;
+    const int k_stride = own.slices * Tile.block_k;
+    int k = tile.k_begin + own.slice * Tile.block_k;
 
     if constexpr (!Tile.ragged) {
       weights.prefetch(k);
-      prefetch_scales(p.weight, tile, isa::thread_index(), isa::thread_count());
+      prefetch_scales(own.weight, tile, thread, own.slices * warps.row_warps * kWarpSize);
     }
     table.fill<T>(p.codebook, coords.warp(warps), warps.count());
     isa::pdl_wait();
@@ -57,7 +60,7 @@ class Gemm4Mma {
     for (int stage = 0; stage < Tile.stages - 1; ++stage) {
       start_copies(stage * map.stage_bytes(), k + stage * k_stride);
     }
-    const GroupScales decode(p.weight, base + PairTables::kScaleTable, isa::thread_index());
+    const GroupScales decode(own.weight, own.scale_table, thread);
     isa::barrier();
 
     Accumulators acc = {};
@@ -161,6 +164,6 @@ class Gemm4Mma {
 };
 
 template <Gemm4Variant V>
-using MmaKernel = Gemm4Mma<Storage<V.type>, mma_tile(V.method, V.tokens)>;
+using MmaKernel = Gemm4Mma<Storage<V.type>, mma_tile(V.method, V.tokens), V.merged>;
 
 }  // namespace wavefit

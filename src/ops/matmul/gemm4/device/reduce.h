@@ -1,9 +1,8 @@
 // The split-K reduction: adds the partials in a fixed order, then the bias, and rounds once.
 #pragma once
 
-#include "ops/common/device/elements.h"
 #include "ops/common/tiles.h"
-#include "ops/matmul/gemm4/params.h"
+#include "ops/matmul/gemm4/device/finish.h"
 
 namespace wavefit {
 
@@ -34,7 +33,7 @@ struct Gemm4SplitKReduce {
       WF_UNROLL
       for (const float partial : partials) acc += partial;
     }
-    isa::store(p.out.at<T>(token, column), round_to<T>(p.epilogue.apply(acc, bias)));
+    finish_column<T>(p, {acc}, bias, token, column);
   }
 };
 

@@ -5,35 +5,40 @@
 // activations, which are reused for all the warp's rows.
 #pragma once
 
+#include "ops/common/device/activation.h"
 #include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
 #include "ops/common/device/warp.h"
 #include "ops/common/tiles.h"
-#include "ops/matmul/gemm4/params.h"
+#include "ops/matmul/gemm4/device/finish.h"
 
 namespace wavefit {
 
 // Along x the grid runs over alignment classes, then row tiles. Along y it strides over the tokens.
-template <class T, SimtTile Tile>
+template <class T, SimtTile Tile, bool IsMerged>
 class Gemm4Simt {
  public:
-  using Params = Gemm4Params;
+  using Params = std::conditional_t<IsMerged, Merged<Gemm4Params>, Gemm4Params>;
   static constexpr int kMaxThreads = SimtTile::kThreads;
   static constexpr int kMinResident = Tile.tokens == 1 ? 4 : 3;
 
-  WF_DEVICE static void run(const Params& p) {
+  WF_DEVICE static void run(const Params& params) {
+    const Params& p = IsMerged ? isa::reread(params) : params;
+    const MergedWeight own = weight_of(p);
     const int base = isa::shared_base();
     const CodeTable table = make_table(p.codebook, base);
     isa::pdl_wait();
     isa::pdl_launch_dependents();
-    const Dequant dequant(table, p.weight, base);
+    const Dequant dequant(table, own.weight, base);
+    [[maybe_unused]] const Dequant up_dequant = dequant_of_up(p, dequant);
     isa::barrier();
 
     const int lane = isa::thread_x() % kWarpSize;
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
-    const AlignmentClass row_class(p.n, p.k, kChunkElements, p.classes,
+    const AlignmentClass row_class(own.n, p.k, kChunkElements, p.classes,
                                    isa::workgroup_x() % p.classes);
-    const int first_row = (isa::workgroup_x() / p.classes * SimtTile::kWarps + warp) * Tile.rows;
+    const int row_tile = isa::workgroup_x() / p.classes - own.first_tile;
+    const int first_row = (row_tile * SimtTile::kWarps + warp) * Tile.rows;
     if (first_row >= row_class.rows()) return;
     uint32_t first_chunks[Tile.rows];  // rows past the last repeat it
     WF_UNROLL
@@ -41,17 +46,35 @@ class Gemm4Simt {
       first_chunks[r] = row_class.first_chunk(min(first_row + r, row_class.rows() - 1));
     }
     const bool aligned = p.vector_activations && row_class.offset() % kVectorElements<T> == 0 &&
-                         is_aligned(p.weight.packed, kLaneK / 2);
+                         is_aligned(own.weight.packed, kLaneK / 2);
 
     WF_NO_UNROLL
     for (int64_t token = int64_t{isa::workgroup_y()} * Tile.tokens; token < p.m;
          token += isa::grid_y() * Tile.tokens) {
-      Accumulators acc = {};
-      WF_NO_UNROLL
-      for (int k = lane * kLaneK; k < row_class.offset() + p.k; k += kWarpSize * kLaneK) {
-        multiply(acc, p, {first_chunks, token, k, k - row_class.offset()}, aligned, dequant);
+      // Lane i gets the result for row i % Tile.rows and token i / Tile.rows.
+      const auto dot = [&](const Weight4bit& weight, const Dequant& decode) {
+        Accumulators acc = {};
+        WF_NO_UNROLL
+        for (int k = lane * kLaneK; k < row_class.offset() + p.k; k += kWarpSize * kLaneK)
+          multiply(acc, p, {weight, first_chunks, token, k, k - row_class.offset()}, aligned,
+                   decode);
+        return own_sum(acc, lane);
+      };
+      float sum = dot(own.weight, dequant);
+      [[maybe_unused]] float up = 0.0F;
+      if constexpr (IsMerged) {
+        if (p.gated) up = dot(p.weights[1].weight, up_dequant);
       }
-      store(acc, p, row_class, first_row, token, lane);
+      const int row = first_row + lane % Tile.rows;
+      const int64_t own_token = token + lane / Tile.rows;
+      if (lane >= Tile.rows * Tile.tokens || row >= row_class.rows() || own_token >= p.m) continue;
+      const int column = row_class.row(row);
+      float bias = load_bias(own.bias, column);
+      if constexpr (IsMerged) {
+        if (p.gated) sum = swiglu(sum + bias, up + load_bias(p.weights[1].bias, column));
+        if (p.gated) bias = 0.0F;
+      }
+      finish_column<T>(p, {sum}, bias, own_token, own.first_column + column);
     }
   }
 
@@ -61,19 +84,36 @@ class Gemm4Simt {
   using Accumulators = float[Tile.rows][Tile.tokens];
   static_assert(Tile.rows * Tile.tokens <= kWarpSize, "each result is stored by its own lane");
 
+  WF_DEVICE static MergedWeight weight_of(const Params& p) {
+    if constexpr (IsMerged) {
+      return p.weights[p.weight_of(isa::workgroup_x())];
+    } else {
+      return {p.weight, p.bias, p.n, 0, 0};
+    }
+  }
+
+  WF_DEVICE static Dequant dequant_of_up(const Params& p, const Dequant& gate) {
+    if constexpr (IsMerged) {
+      if (p.gated) return {gate.codes, p.weights[1].weight, isa::shared_base() + p.up_table};
+    }
+    return gate;
+  }
+
   struct LaneCoords {
+    const Weight4bit& weight;
     const uint32_t (&first_chunks)[Tile.rows];
     int64_t first_token;
     int position;  // in the weight's rows, from the boundary before them
     int column;    // in the activations
   };
 
-  WF_DEVICE static const uint8_t* weights_of(const Params& p, const LaneCoords& coords, int row) {
-    return p.weight.packed + uint64_t{coords.first_chunks[row]} * kChunkBytes + coords.position / 2;
+  WF_DEVICE static const uint8_t* weights_of(const LaneCoords& coords, int row) {
+    return coords.weight.packed + uint64_t{coords.first_chunks[row]} * kChunkBytes +
+           coords.position / 2;
   }
 
   WF_DEVICE static const T* activations_of(const Params& p, const LaneCoords& coords, int token) {
-    return p.a.at<T>(min(coords.first_token + token, p.m - 1), 0);
+    return p.a.template at<T>(min(coords.first_token + token, p.m - 1), 0);
   }
 
   WF_DEVICE static bool uses_dot2() { return sizeof(T) == 2 && isa::has_dot2(); }
@@ -121,7 +161,7 @@ class Gemm4Simt {
     Words<kLaneWords> packed[Tile.rows];
     WF_UNROLL
     for (int r = 0; r < Tile.rows; ++r)
-      packed[r] = isa::load<Words<kLaneWords>>(weights_of(p, coords, r));
+      packed[r] = isa::load<Words<kLaneWords>>(weights_of(coords, r));
     WF_UNROLL
     for (int first = 0; first < kLaneK; first += kVectorElements<T>) {
       Words<4> activations[Tile.tokens];
@@ -145,7 +185,7 @@ class Gemm4Simt {
       uint32_t packed[Tile.rows];
       WF_UNROLL
       for (int r = 0; r < Tile.rows; ++r) {
-        packed[r] = gather_word(weights_of(p, coords, r) + first / 2, (p.k - column + 1) / 2);
+        packed[r] = gather_word(weights_of(coords, r) + first / 2, (p.k - column + 1) / 2);
       }
       Words<4> activations[Tile.tokens];
       WF_UNROLL
@@ -160,7 +200,7 @@ class Gemm4Simt {
   WF_DEVICE static void multiply(Accumulators& acc, const Params& p, const LaneCoords& coords,
                                  bool aligned, const Dequant& dequant) {
     GroupScales::Stored stored[Tile.rows];
-    GroupScales::load(stored, p.weight, [&](int r) {
+    GroupScales::load(stored, coords.weight, [&](int r) {
       return coords.first_chunks[r] + (coords.position >> kChunkShift);
     });
     Accumulators unscaled = {};
@@ -179,25 +219,18 @@ class Gemm4Simt {
     }
   }
 
-  WF_DEVICE static void store(const Accumulators& acc, const Params& p,
-                              const AlignmentClass& row_class, int first_row, int64_t first_token,
-                              int lane) {
+  WF_DEVICE static float own_sum(const Accumulators& acc, int lane) {
     float own = 0.0F;
     WF_UNROLL
     for (int i = 0; i < Tile.rows * Tile.tokens; ++i) {
       const float sum = warp_sum(acc[i % Tile.rows][i / Tile.rows]);
       if (lane == i) own = sum;
     }
-    const int row = first_row + lane % Tile.rows;
-    const int64_t token = first_token + lane / Tile.rows;
-    if (lane >= Tile.rows * Tile.tokens || row >= row_class.rows() || token >= p.m) return;
-    const int column = row_class.row(row);
-    isa::store(p.out.at<T>(token, column),
-               round_to<T>(p.epilogue.apply(own, load_bias(p.bias, column))));
+    return own;
   }
 };
 
 template <Gemm4Variant V>
-using SimtKernel = Gemm4Simt<Storage<V.type>, SimtTile{V.rows, V.tokens}>;
+using SimtKernel = Gemm4Simt<Storage<V.type>, SimtTile{V.rows, V.tokens}, V.merged>;
 
 }  // namespace wavefit

@@ -19,6 +19,7 @@ struct Gemm4Tile {
   int k_begin;
   int k_end;
   int expert = 0;
+  int weight = 0;  // among those of a merged launch
 
   // Rows past the last repeat it, and their results are dropped.
   [[nodiscard]] WF_DEVICE uint32_t first_chunk(int row) const {
@@ -49,8 +50,8 @@ WF_DEVICE void add_scaled(Vector<float, 4>& acc, const Vector<float, 4>& unscale
   for (int i = 0; i < 4; ++i) acc[i] = isa::fma(unscaled[i], i < 2 ? upper : lower, acc[i]);
 }
 
-WF_DEVICE Gemm4Tile find_tile(const Gemm4TileParams& p, int tile_tokens, int alignment,
-                              int classes) {
+template <class Params>
+WF_DEVICE Gemm4Tile find_tile(const Params& p, int tile_tokens, int alignment, int classes) {
   const TileSchedule& schedule = p.schedule;
   auto index = static_cast<unsigned>(isa::workgroup_x());
   const auto take = [&index](unsigned count) {
@@ -61,7 +62,14 @@ WF_DEVICE Gemm4Tile find_tile(const Gemm4TileParams& p, int tile_tokens, int ali
   };
   const int64_t first_token = int64_t{take(schedule.token_tiles)} * tile_tokens;
   const int split = take(schedule.splits);
-  const AlignmentClass row_class(p.n, p.k, alignment, classes, take(classes));
+  int weight = 0;
+  int n = p.n;
+  if constexpr (MergedParams<Params>) {
+    weight = p.weight_of(static_cast<int>(index));
+    n = p.weights[weight].n;
+    index -= p.weights[weight].first_tile;
+  }
+  const AlignmentClass row_class(n, p.k, alignment, classes, take(classes));
   const int first_row = static_cast<int>(index) * schedule.tile_rows;
   const int k_begin = split * schedule.k_per_split;
   return {.row_class = row_class,
@@ -71,7 +79,33 @@ WF_DEVICE Gemm4Tile find_tile(const Gemm4TileParams& p, int tile_tokens, int ali
           .tokens = static_cast<int>(min(p.m - first_token, tile_tokens)),
           .split = split,
           .k_begin = k_begin,
-          .k_end = k_begin + min(schedule.k_per_split, row_class.offset() + p.k - k_begin)};
+          .k_end = k_begin + min(schedule.k_per_split, row_class.offset() + p.k - k_begin),
+          .weight = weight};
+}
+
+// The weight that a warp reads, and the warp's place among those that read it. With SwiGLU, the
+// even slices divide the K of gate among them, and the odd ones that of up.
+struct WeightSlice {
+  const Weight4bit& weight;
+  int index;  // among the weights of a merged launch
+  int slice;
+  int slices;
+  int scale_table;  // its address
+};
+
+template <class Params>
+WF_DEVICE WeightSlice slice_of(const Params& p, const Gemm4Tile& tile, const WarpCoords& coords,
+                               int tables) {
+  const int table = tables + PairTables::kScaleTable;
+  if constexpr (MergedParams<Params>) {
+    const int shift = p.gated ? 1 : 0;
+    const int is_up = coords.slice & shift;
+    const int index = tile.weight + is_up;
+    return {p.weights[index].weight, index, coords.slice >> shift, p.schedule.warps.slices >> shift,
+            is_up != 0 ? isa::shared_base() + p.up_table : table};
+  } else {
+    return {p.weight, 0, coords.slice, p.schedule.warps.slices, table};
+  }
 }
 
 // Prefetches all the scales of a tile into L2. The main loop reads them only one K block ahead,

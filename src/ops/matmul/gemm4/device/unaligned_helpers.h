@@ -3,7 +3,7 @@
 
 #include "ops/common/device/striding.h"
 #include "ops/common/tiles.h"
-#include "ops/matmul/gemm4/params.h"
+#include "ops/matmul/gemm4/device/finish.h"
 
 namespace wavefit {
 
@@ -62,10 +62,7 @@ struct Gemm4UnalignedReduce {
         for (int i = 0; i < 4; ++i) acc[first + i] += four[i];
       }
     }
-    T* target = p.out.at<T>(first_token, column);
-    WF_UNROLL
-    for (int i = 0; i < UnalignedPartials::kTokens; ++i, target += p.out.row_stride)
-      isa::store_if(first_token + i < p.m, target, round_to<T>(p.epilogue.apply(acc[i], bias)));
+    finish_column<T>(p, acc, bias, first_token, column, static_cast<int>(p.m) - first_token);
   }
 };
 

@@ -6,7 +6,7 @@
 #include "ops/common/device/dequant.h"
 #include "ops/common/device/elements.h"
 #include "ops/common/tiles.h"
-#include "ops/matmul/gemm4/params.h"
+#include "ops/matmul/gemm4/device/finish.h"
 
 namespace wavefit {
 
@@ -54,8 +54,7 @@ struct Gemm4Untransposed {
       WF_UNROLL
       for (int from = 0; from < Tile::kWarps; ++from)
         sum += isa::load_shared<float>(shared_acc(from, warp));
-      isa::store(p.out.at<T>(first + warp, column),
-                 round_to<T>(p.epilogue.apply(sum, load_bias(p.bias, column))));
+      finish_column<T>(p, {sum}, load_bias(p.bias, column), first + warp, column);
     }
   }
 };

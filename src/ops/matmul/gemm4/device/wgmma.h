@@ -19,10 +19,12 @@
 
 namespace wavefit {
 
-template <class T, int Tokens, bool Unaligned = false>
+template <class T, int Tokens, bool Unaligned, bool IsMerged>
 class Gemm4Wgmma {
  public:
-  using Params = std::conditional_t<Unaligned, Gemm4UnalignedParams, Gemm4WgmmaParams>;
+  using Params =
+      std::conditional_t<Unaligned, Gemm4UnalignedParams,
+                         std::conditional_t<IsMerged, Gemm4MergedWgmmaParams, Gemm4WgmmaParams>>;
   static constexpr int kMaxThreads = kWgmmaThreads;
   static constexpr int kMinResident = 1;
 
@@ -79,11 +81,17 @@ class Gemm4Wgmma {
   WF_DEVICE static void produce(const Params& p, const Gemm4Tile& tile, const WgmmaSharedMap& map,
                                 const WarpCoords& coords, int base) {
     const int stages = p.schedule.stages;
-    const int k_stride = p.schedule.warps.slices * kWgmmaBlockK;
-    const int first_k = tile.k_begin + coords.slice * kWgmmaBlockK;
-    const int thread = isa::thread_x() - kWgmmaConsumerWarps * kWarpSize;
+    const WeightSlice own = slice_of(p, tile, coords, base);
+    const int k_stride = own.slices * kWgmmaBlockK;
+    const int first_k = tile.k_begin + own.slice * kWgmmaBlockK;
+    // Among the producers of its weight.
+    const int row_warps = p.schedule.warps.row_warps;
+    const int thread = IsMerged
+                           ? (own.slice * row_warps + coords.row_warp) / 4 * kWarpSize + coords.lane
+                           : isa::thread_x() - kWgmmaConsumerWarps * kWarpSize;
+    const int threads = (IsMerged ? own.slices * row_warps / 4 : 4) * kWarpSize;
     const bool copies = coords.row_warp == 0 && coords.lane == 0;
-    const Gemm4TmaCoords tma(p, tile);
+    const Gemm4TmaCoords tma(p, tile, own.index);
     if (copies) {
       // Memory idles for several K blocks while an earlier kernel shifts the activations.
       WF_NO_UNROLL
@@ -102,20 +110,20 @@ class Gemm4Wgmma {
       isa::publish_to_async_units();
     }
     isa::warp_barrier();
-    prefetch_scales<Unaligned>(p.weight, tile, thread, 4 * kWarpSize);
+    prefetch_scales<Unaligned>(own.weight, tile, thread, threads);
     isa::pdl_wait();
     isa::pdl_launch_dependents();
 
     GroupScales::Stored stored[8];
     const auto load = [&](int k) {
       const uint32_t column = tile.chunk_in_row(k + coords.lane / 8 * kWgmmaGroupK);
-      GroupScales::load(stored, p.weight, [&](int i) {
+      GroupScales::load(stored, own.weight, [&](int i) {
         return tile.first_chunk(16 * coords.row_warp + 8 * i + coords.lane % 8) + column;
       });
     };
     if (copies && first_k < tile.k_end) start_copies(p, tma, map, coords.slice, 0, first_k);
     load(first_k);
-    const GroupScales decode(p.weight, base + PairTables::kScaleTable, thread);
+    const GroupScales decode(own.weight, own.scale_table, thread);
     isa::barrier();
     if (!has_rows(tile, coords)) return;
     // The later stages start only now, or the first scales would queue behind them.
@@ -157,10 +165,11 @@ class Gemm4Wgmma {
     Accumulators acc = {};
     Accumulators unscaled = {};
     if (has_rows(tile, coords)) {
-      const int k_stride = p.schedule.warps.slices * kWgmmaBlockK;
+      const WeightSlice own = slice_of(p, tile, coords, base);
+      const int k_stride = own.slices * kWgmmaBlockK;
       PipelineState state;
       WF_NO_UNROLL
-      for (int k = tile.k_begin + coords.slice * kWgmmaBlockK; k < tile.k_end;
+      for (int k = tile.k_begin + own.slice * kWgmmaBlockK; k < tile.k_end;
            k += k_stride, state.advance(p.schedule.stages)) {
         isa::wait_for_phase(map.full_barrier(coords.slice, state.stage), state.parity);
         multiply(acc, unscaled, table, map, coords, map.stage(coords.slice, state.stage),
@@ -232,6 +241,7 @@ class Gemm4Wgmma {
 };
 
 template <Gemm4Variant V>
-using WgmmaKernel = Gemm4Wgmma<Storage<V.type>, V.tokens, V.method == Gemm4Method::kUnaligned>;
+using WgmmaKernel =
+    Gemm4Wgmma<Storage<V.type>, V.tokens, V.method == Gemm4Method::kUnaligned, V.merged>;
 
 }  // namespace wavefit
