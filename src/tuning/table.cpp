@@ -28,7 +28,7 @@ constexpr const char* kDtypes[] = {"bf16",     "fp16",   "e4m3fn", "e5m2",  "e4m
 constexpr const char* kDetailWords[] = {
     "nn",     "tn",           "tt",    "batches=",    "groups=",   "ragged=", "4bit",
     "block=", "untransposed", "plain", "preshuffled", "blockwise", "b=",      "fast_accum",
-    "perm=",  "strided",      "out=",  "unaligned=",  "streamed"};
+    "perm=",  "strided",      "out=",  "unaligned=",  "streamed",  "merged",  "swiglu"};
 
 std::vector<std::string> split(std::string_view text, std::string_view separators) {
   std::vector<std::string> parts;

@@ -58,7 +58,7 @@ class DecodeAttention {
     if (prefetch_if_spare(p.prefetch)) return;
     const Work work = find_work(p);
     // A short sequence's cache is on its way while the GEMM before this kernel ends.
-    if (work.split == 0) prefetch(p, work, 0, p.capacity, kAhead);
+    if (work.split == 0) prefetch(p, work, 0, p.capacity);
     isa::pdl_wait();
 
     const auto position = isa::load<int32_t>(p.positions.data + work.batch * p.positions.stride);
@@ -71,7 +71,7 @@ class DecodeAttention {
     const int share = ceil_div(length, p.splits);
     const int begin = first + work.split * share;
     const int end = min(begin + share, first + length);
-    if (begin > 0) prefetch(p, work, begin, end, kAhead);
+    if (begin > 0) prefetch(p, work, begin, end);
 
     take_new_token(isa::reread(p), work, begin <= position && position < end ? position : -1);
     isa::barrier();
@@ -79,7 +79,7 @@ class DecodeAttention {
     attend(partials, isa::reread(p), work, begin, end);
     share_partials(partials, isa::reread(p));
     isa::barrier();
-    finish(isa::reread(p), work);
+    finish(isa::reread(p), find_work(p));  // anew, as the loop has no register to keep it in
   }
 
  private:
@@ -88,6 +88,7 @@ class DecodeAttention {
   // The positions that a lane has in flight, and the rounds of those that L2 is ahead.
   static constexpr int kUnroll = !V.aligned ? 1 : kHeads > 1 ? 2 : 16 / sizeof(T) / 2;
   static constexpr int kAhead = 8 / kUnroll;
+  static constexpr int kLineElements = kCacheLineBytes / sizeof(T);
 
   struct Work {
     int batch;
@@ -106,7 +107,7 @@ class DecodeAttention {
 
   // Workgroups that read the same positions are neighbours, so that memory serves them once.
   WF_DEVICE static Work find_work(const Params& p) {
-    unsigned index = isa::workgroup_x();
+    unsigned index = isa::opaque(isa::workgroup_x());
     const auto take = [&index](unsigned count) {
       const unsigned digit = index % count;
       index /= count;
@@ -127,11 +128,9 @@ class DecodeAttention {
     return kUnroll * isa::thread_count() / p.lanes;
   }
 
-  // Asks L2 for so many rounds of positions from `begin`.
-  WF_DEVICE static void prefetch(const Params& p, const Work& work, int begin, int end,
-                                 int rounds) {
-    constexpr int kLineElements = kCacheLineBytes / sizeof(T);
-    end = min(end, begin + rounds * round_length(p));
+  // Asks L2 for the first rounds of positions from `begin`.
+  WF_DEVICE static void prefetch(const Params& p, const Work& work, int begin, int end) {
+    end = min(end, begin + kAhead * round_length(p));
     WF_NO_UNROLL
     for (int position = begin + isa::thread_x() / 2; position < end;
          position += isa::thread_count() / 2) {
@@ -204,7 +203,12 @@ class DecodeAttention {
         v[u] = Octet<T>::template load<V.aligned>(values + position * p.v_cache.position_stride, 1,
                                                   element, p.head_size);
       }
-      prefetch(p, work, first + kAhead * round, end, 1);
+      // Each cache line of a later round has one lane that asks for it.
+      const int later = first + kAhead * round + own + element / 8 % kUnroll;
+      if (later < end && element % kLineElements < 8 * kUnroll && element < p.head_size) {
+        isa::prefetch_line(keys + later * p.k_cache.position_stride + element);
+        isa::prefetch_line(values + later * p.v_cache.position_stride + element);
+      }
       add_positions(partials, queries, k, v, end - first - own, p.lanes);
     }
   }
@@ -221,9 +225,8 @@ class DecodeAttention {
       for (int head = 0; head < kHeads; ++head)
         scores[head][i / 8] = isa::fma(queries[head][i % 8], key, scores[head][i / 8]);
     }
-    WF_UNROLL
-    for (int mask = 1; mask < kWarpSize; mask *= 2) {
-      if (mask >= lanes) break;
+    WF_NO_UNROLL
+    for (int mask = 1; mask < lanes; mask *= 2) {
       WF_UNROLL
       for (int i = 0; i < kHeads * kUnroll; ++i) {
         float& score = scores[i / kUnroll][i % kUnroll];

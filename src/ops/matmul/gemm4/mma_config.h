@@ -19,13 +19,14 @@ struct MmaTile {
 };
 
 // Registers limit the warps of the wider tiles.
-WF_HOST_DEVICE constexpr MmaTile mma_tile(Gemm4Method method, int tokens) noexcept {
-  const bool ragged = method == Gemm4Method::kRaggedMma;
+WF_HOST_DEVICE constexpr MmaTile mma_tile(const Gemm4Variant& variant) noexcept {
+  const int tokens = variant.tokens;
+  const bool ragged = variant.method == Gemm4Method::kRaggedMma;
   return {.tokens = tokens,
           .rows = 32,
           .block_k = ragged ? 128 : 256,
           .stages = ragged ? 3 : 2,
-          .max_warps = tokens == 8 ? 16 : (tokens == 16 && !ragged ? 12 : 8),
+          .max_warps = tokens == 8 ? 16 : (tokens == 16 && !ragged && !variant.merged ? 12 : 8),
           .ragged = ragged};
 }
 

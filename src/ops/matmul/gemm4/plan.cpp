@@ -271,12 +271,13 @@ TuningKey tuning_key(const Gemm4Problem& problem, const Arch& arch) {
   TuningKey key = {
       arch.name, arch.compute_units, tuning_op(problem), name_of(element_type(problem.type)), {},
       {}};
-  if (problem.batch_invariant || problem.is_merged()) return key;
+  if (problem.batch_invariant) return key;
   key.shape = {problem.m, problem.n, problem.k};
   Detail detail;
   detail.add_if(problem.experts > 0, "4bit");
   detail.add_if(problem.experts > 0, "groups=", problem.experts);
   detail.add_if(problem.experts > 0, "streamed");
+  detail.add_if(problem.is_merged(), problem.gated ? "swiglu" : "merged");
   detail.add_if(problem.block_size < 64, "block=", problem.block_size);  // the rest plan alike
   detail.add_if(!problem.vector_activations && problem.k % 8 == 0, "unaligned=a");
   key.detail = detail.text();

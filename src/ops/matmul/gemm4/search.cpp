@@ -152,7 +152,7 @@ class Search {
   }
 
   void try_mma(const Gemm4Variant& candidate, int splits) {
-    const MmaTile tile = mma_tile(candidate.method, candidate.tokens);
+    const MmaTile tile = mma_tile(candidate);
     const int classes = class_count(problem_.n, problem_.k, tile.group_k());
     for (int max_warps = 1; max_warps <= tile.max_warps; ++max_warps) {
       auto plan = partition(candidate, splits, classes, tile.block_k, max_warps * tile.rows);

@@ -31,7 +31,9 @@ class Gemm4Mma {
     const MmaSharedMap map(Tile, warps, tile.tokens, base);
     const WeightSlice own = slice_of(p, tile, coords, base);
     // Among the threads that read its weight.
-    const int thread = (own.slice * warps.row_warps + coords.row_warp) * kWarpSize + coords.lane;
+    const int thread =
+        IsMerged ? (own.slice * warps.row_warps + coords.row_warp) * kWarpSize + coords.lane
+                 : isa::thread_index();
     const Weights weights(own.weight, tile, coords);
     const MmaActivationLoader<T, Tile> activations(p, tile, coords);
     const PairTable table(base, coords.lane);
@@ -40,7 +42,8 @@ class Gemm4Mma {
 
     if constexpr (!Tile.ragged) {
       weights.prefetch(k);
-      prefetch_scales(own.weight, tile, thread, own.slices * warps.row_warps * kWarpSize);
+      prefetch_scales(own.weight, tile, thread,
+                      IsMerged ? own.slices * warps.row_warps * kWarpSize : isa::thread_count());
     }
     table.fill<T>(p.codebook, coords.warp(warps), warps.count());
     isa::pdl_wait();
@@ -164,6 +167,6 @@ class Gemm4Mma {
 };
 
 template <Gemm4Variant V>
-using MmaKernel = Gemm4Mma<Storage<V.type>, mma_tile(V.method, V.tokens), V.merged>;
+using MmaKernel = Gemm4Mma<Storage<V.type>, mma_tile(V), V.merged>;
 
 }  // namespace wavefit
