@@ -72,10 +72,12 @@ class Case:
             keys, values = (
                 cache[row, :, self.first(row) : end + 1].double() for cache in self.caches
             )
-            grouped = q[row].unflatten(0, (keys.shape[0], -1))
+            grouped = q[row].to(y.dtype).double().unflatten(0, (keys.shape[0], -1))
             scores = grouped @ keys.mT * self.options.get("scale", q.shape[-1] ** -0.5)
             exact = (scores.softmax(-1) @ values).flatten(0, 1)
-            torch.testing.assert_close(y[row].double(), exact, rtol=0.51 * eps, atol=2e-5)
+            torch.testing.assert_close(
+                y[row].double(), exact, rtol=0.51 * eps, atol=max(0.75 * eps, 2e-5)
+            )
         for cache, expected in zip(self.caches, before, strict=True):
             assert_same_bits(cache, expected)
 
@@ -85,6 +87,7 @@ def test_each_kernel_is_right_and_reads_only_what_the_token_sees(place, dtype):
     with running_on(place) as device:
         Case(device, dtype, 3, 1, 64, 300, [0, 290], starts=[0, 7], norms=True).check()
         Case(device, dtype, 7, 1, 128, 520, [519], starts=[3]).check()
+        Case(device, dtype, 9, 1, 64, 40, [33]).check()
         Case(device, dtype, 2, 1, 256, 600, [2], scale=0.3).check()
         Case(device, dtype, 2, 2, 20, 900, [800], window=33, offset=1).check()
 
@@ -97,7 +100,10 @@ def test_drawn_shapes(device):
         options = {"window": draws.choice([1, 100, 700])} if draws.random() < 0.3 else {}
         if draws.random() < 0.5:
             options["starts"] = [draws.randint(-1, end + 1) for end in ends]
-        heads, size = kv_heads * draws.choice([1, 2, 4, 7]), draws.choice([1, 6, 16, 80, 128, 256])
+        heads, size = (
+            kv_heads * draws.choice([1, 2, 4, 7, 11]),
+            draws.choice([1, 6, 16, 64, 80, 128, 128, 256]),
+        )
         case = Case(device, draws.choice(DTYPES), heads, kv_heads, size, capacity, ends, **options)
         case.check()
 

@@ -90,6 +90,7 @@ class AttentionCall {
     p_.batch = static_cast<int>(sizes[0]);
     p_.heads = static_cast<int>(sizes[1]);
     p_.kv_heads = static_cast<int>(kv_heads);
+    p_.group = p_.heads / p_.kv_heads;
     p_.head_size = static_cast<int>(sizes[2]);
     p_.capacity = static_cast<int>(capacity);
     p_.span = options_.window > 0 ? min(options_.window, p_.capacity) : p_.capacity;

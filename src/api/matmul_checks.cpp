@@ -197,7 +197,8 @@ MatmulProblem described_problem(const wavefit_problem& problem) {
     describe_encodings(matmul, problem);
   if (four_bit) operands.take_weight(described_weight(problem, sizes), problem.untransposed == 0);
 
-  const MatmulOp op = gemm4 ? MatmulOp::kGemm4 : grouped ? MatmulOp::kGrouped : MatmulOp::kGemm;
+  const MatmulOp dense = name == "scaled" ? MatmulOp::kScaled : MatmulOp::kGemm;
+  const MatmulOp op = gemm4 ? MatmulOp::kGemm4 : grouped ? MatmulOp::kGrouped : dense;
   MatmulProblem described = operands.problem(
       op, gemm4 ? GemmOptions{problem.batch_invariant != 0} : gemm_options(problem));
   described.extra_workgroup = problem.extra_workgroup;

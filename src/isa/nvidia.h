@@ -99,6 +99,17 @@ WF_DEVICE void store(void* address, const T& value) {
   *static_cast<T*>(address) = value;
 }
 
+// Sixteen bytes that are not read again, and so stay out of L1; or zeros unless `inside`.
+WF_DEVICE Words<4> load_once(bool inside, const void* address) {
+  Words<4> words = {};
+  asm volatile(
+      "{ .reg .pred inside; setp.ne.s32 inside, %5, 0;"
+      "@inside ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(address), "r"(static_cast<int>(inside)));
+  return words;
+}
+
 // For a whole wave that reads one address, which no running kernel writes.
 template <class T>
 WF_DEVICE T load_uniform(const void* address) {
@@ -269,6 +280,16 @@ WF_DEVICE uint32_t round_pair_to_fp8(float low, float high) {
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Four e4m3fn elements as fp16. Only if kConvertsToFp8.
+WF_DEVICE Words<2> e4m3_to_fp16(uint32_t bytes) {
+  Words<2> pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs[0]), "=r"(pairs[1])
+      : "r"(bytes));
+  return pairs;
 }
 
 // acc[16, 8] += a[16, 16] x b[16, 8], in the fragment layout of mma.sync.m16n8k16.

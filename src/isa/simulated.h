@@ -87,6 +87,10 @@ T load_if(bool inside, const void* address, WF_SITE) {
   return inside ? load<T>(address, site) : T{};
 }
 
+inline Words<4> load_once(bool inside, const void* address, WF_SITE) {
+  return load_if<Words<4>>(inside, address, site);
+}
+
 template <class T>
 void store_if(bool inside, void* address, const T& value, WF_SITE) {
   sim::count_bounds_check();
@@ -231,6 +235,7 @@ inline constexpr bool kConvertsToFp8 = false;
 
 template <bool E4m3>
 uint32_t round_pair_to_fp8(float low, float high);
+Words<2> e4m3_to_fp16(uint32_t bytes);
 
 template <class T>
 void mma_16x8x16(Vector<float, 4>& acc, const Words<4>& a, uint32_t b0, uint32_t b1, WF_SITE) {

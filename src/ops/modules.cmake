@@ -26,12 +26,14 @@ wavefit_module(gemm4_merged_wgmma matmul/gemm4 instances/merged.h wgmma.h NEEDS 
 wavefit_module(gemm4_merged_mma matmul/gemm4 instances/merged.h mma.h NEEDS nvidia)
 wavefit_module(gemm4_merged_simt matmul/gemm4 instances/merged.h simt.h)
 
+wavefit_module(gemm8 matmul/gemm8 instances.h kernel.h NEEDS nvidia)
 wavefit_module(gemm_fp32 matmul/fp32 instances.h kernel.h)
 wavefit_module(gemm_helpers matmul/common instances.h decode_panel.h reduce.h repack.h upload.h)
 
 wavefit_module(quantize quantize instances.h quantize4.h nest_scales.h dequantize4.h quantize8.h)
 wavefit_module(norm norm instances.h kernel.h)
-wavefit_module(attention attention instances.h kernel.h)
+wavefit_module(attention attention instances.h simt_loop.h)
+wavefit_module(attention_mma attention instances.h mma_loop.h NEEDS nvidia)
 wavefit_module(transpose transpose instances.h packed.h gather.h)
 wavefit_module(cast transpose instances.h cast.h)
 wavefit_module(convert convert instances.h kernels.h)

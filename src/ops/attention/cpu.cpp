@@ -50,8 +50,9 @@ float dot(const Head& query, const T* key, int size) {
 
 template <class T>
 void attend(const AttentionOperands& p, int batch, int head, int position) {
-  const Head query = rotated<T>(p, p.q, batch, head, p.q_norm);
-  const int kv_head = head / p.group();
+  Head query = rotated<T>(p, p.q, batch, head, p.q_norm);
+  for (float& element : query) element = to_float(round_to<T>(element));
+  const int kv_head = head / p.group;
   const int start = p.starts.data == nullptr ? 0 : p.starts.data[batch * p.starts.stride];
   Head sums{};
   float largest = -INFINITY;

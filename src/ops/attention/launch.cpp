@@ -8,12 +8,23 @@
 namespace wavefit {
 namespace {
 
-constexpr Instance<AttentionVariant> kMainKernels[] = {WF_ATTENTION(WF_INSTANCE)};
+constexpr Instance<AttentionVariant> kMainKernels[] = {WF_SIMT_ATTENTION(WF_INSTANCE)
+                                                           WF_KERNELS_attention_mma(WF_INSTANCE)};
 constexpr Instance<FloatType> kReductions[] = {WF_ATTENTION_REDUCE(WF_INSTANCE)};
 
 // Up to this many positions, one workgroup is quicker than splits and the launch that merges them.
 constexpr int kMaxUnsplit = 512;
 constexpr int kMinSplit = 128;
+
+AttentionVariant choose_kernel(const AttentionSizes& sizes, bool aligned, const Arch& arch) {
+  const AttentionVariant on_tensor_cores = {sizes.type, 8, aligned, sizes.head_size};
+  if (arch.target.has_mma() && kernel_for(kMainKernels, on_tensor_cores) != nullptr)
+    return on_tensor_cores;
+  // While units are idle, a short sequence gets a workgroup for each query head.
+  const bool shares = aligned && sizes.type != FloatType::kFp32 && sizes.group > 1 &&
+                      (sizes.span > kMaxUnsplit || sizes.batch * sizes.heads > arch.compute_units);
+  return {sizes.type, shares ? 4 : 1, aligned};
+}
 
 }  // namespace
 
@@ -21,27 +32,20 @@ AttentionPlan plan_attention(const AttentionSizes& sizes, bool aligned, const Ar
   AttentionPlan plan;
   const int rows = sizes.batch * sizes.heads;
   if (!arch.is_gpu() || rows == 0) return plan;
-  // While units are idle, a short sequence gets a workgroup for each query head.
-  const bool is_short = sizes.span <= kMaxUnsplit;
-  const bool shares = aligned && sizes.type != FloatType::kFp32 && sizes.group() > 1 &&
-                      (!is_short || rows > arch.compute_units);
-  const int heads = shares ? 4 : 1;
-  plan.lanes = static_cast<int>(std::bit_ceil(ceil_div<unsigned>(sizes.head_size, 8)));
-  plan.head_tiles = ceil_div(sizes.group(), heads);
+  const AttentionVariant variant = choose_kernel(sizes, aligned, arch);
+  plan.padded_size = static_cast<int>(std::bit_ceil(max<unsigned>(sizes.head_size, 8)));
+  plan.head_tiles = ceil_div(sizes.group, variant.heads);
   const int tiles = sizes.batch * sizes.kv_heads * plan.head_tiles;
-  plan.splits = is_short ? 1 : clamp(arch.compute_units / tiles, 1, sizes.span / kMinSplit);
-
-  // The widest heads' partials would not fit in 64 KB.
-  const int threads = kMaxAttentionThreads / (heads * plan.lanes > 64 ? 2 : 1);
-  plan.add(Role::kMain,
-           {.kernel = kernel_for(kMainKernels, AttentionVariant{sizes.type, heads, aligned}),
-            .grid = {tiles * plan.splits},
-            .threads = {threads},
-            .shared_bytes = AttentionSharedMap{heads, plan.lanes}.partial(threads / 32, 0)});
+  plan.splits =
+      sizes.span <= kMaxUnsplit ? 1 : clamp(arch.compute_units / tiles, 1, sizes.span / kMinSplit);
+  const AttentionSharedMap map = {variant.heads, plan.padded_size};
+  plan.add(Role::kMain, {.kernel = kernel_for(kMainKernels, variant),
+                         .grid = {tiles * plan.splits},
+                         .threads = {32 * variant.warps()},
+                         .shared_bytes = map.partial(variant.warps() + 1, 0)});
   if (plan.splits > 1) {
-    plan.add(Role::kFinish,
-             {kernel_for(kReductions, sizes.type), {rows}, {round_up(sizes.head_size, 64)}},
-             int64_t{4} * rows * plan.splits * (sizes.head_size + 2));
+    plan.add(Role::kFinish, {kernel_for(kReductions, sizes.type), {rows}, {kMaxHeadSize / 4}},
+             int64_t{4} * rows * plan.splits * (plan.padded_size + 4));
   }
   return plan;
 }
@@ -52,7 +56,7 @@ void run_attention(Gpu* gpu, const AttentionPlan& plan, const AttentionOperands&
   if (!plan.has(Role::kMain)) return;
   Launch main = plan.main();
   const AttentionParams params = {operands,
-                                  plan.lanes,
+                                  plan.padded_size,
                                   plan.head_tiles,
                                   plan.splits,
                                   static_cast<float*>(workspace),

@@ -6,7 +6,7 @@
 namespace wavefit {
 
 struct AttentionPlan : Plan {
-  int lanes = 0;
+  int padded_size = 0;
   int head_tiles = 0;
   int splits = 0;
 };

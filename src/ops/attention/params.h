@@ -35,10 +35,9 @@ struct AttentionSizes {
   int batch;
   int heads;
   int kv_heads;
+  int group;  // query heads for each KV head
   int head_size;
   int span;  // the most positions that a token sees: the cache's capacity, or a shorter window
-
-  [[nodiscard]] WF_HOST_DEVICE int group() const { return heads / kv_heads; }
 };
 
 struct AttentionOperands : AttentionSizes {
@@ -65,32 +64,46 @@ struct AttentionOperands : AttentionSizes {
 };
 
 struct AttentionParams : AttentionOperands {
-  int lanes;        // that share a position, with eight elements each: a power of two
+  int padded_size;  // of a head: a power of two, at least 8
   int head_tiles;   // workgroups that share a KV head's queries
   int splits;       // of the positions
-  float* partials;  // [batch, heads, splits, head size + 2]: sums, the largest score, the total
+  float* partials;  // [batch * heads, splits, padded_size + 4]: the sums, then the softmax's state
   Prefetch prefetch;
+
+  [[nodiscard]] WF_HOST_DEVICE float* partial(int64_t row, int split) const {
+    return partials + (row * splits + split) * (padded_size + 4);
+  }
 };
 
 struct AttentionVariant {
   FloatType type;
-  int heads;     // of queries in one workgroup
-  bool aligned;  // the cache's rows start on 16 bytes and have a multiple of 8 elements
+  int heads;          // of queries in one workgroup, at most
+  bool aligned;       // the cache's rows start on 16 bytes and have a multiple of 8 elements
+  int head_size = 0;  // of a kernel on mma.sync; the others take any
 
   bool operator==(const AttentionVariant&) const = default;
-};
 
-// Shared memory holds the queries, and then each warp's partial for each of them.
-struct AttentionSharedMap {
-  int heads;
-  int lanes;
-
-  [[nodiscard]] WF_HOST_DEVICE constexpr int query(int head) const { return head * 32 * lanes; }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int partial(int warp, int head) const {
-    return query(heads) + (warp * heads + head) * (32 * lanes + 16);
+  // As many as the registers allow.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int warps() const {
+    return head_size > 0 ? 12 : (heads > 1 ? 8 : 16);
   }
 };
 
-inline constexpr int kMaxAttentionThreads = 512;
+// Shared memory holds the new token's queries, key and value, and then the partials of each warp.
+struct AttentionSharedMap {
+  int heads;
+  int padded_size;
+  int base = 0;
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int head(int index) const {
+    return base + 4 * index * (padded_size + 4);
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int partial(int warp, int query) const {
+    return head(heads + 2 + warp * heads + query);
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int state(int warp, int query) const {
+    return partial(warp, query) + 4 * padded_size;
+  }
+};
 
 }  // namespace wavefit

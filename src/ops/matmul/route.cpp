@@ -38,6 +38,10 @@ MatmulProblem MatmulOperands::problem(MatmulOp op, GemmOptions options) const {
 
 MatmulPlan plan_matmul(const MatmulProblem& problem, const Arch& arch) {
   MatmulPlan plan;
+  if (const std::optional<Gemm8Plan> small = plan_gemm8(problem, arch)) {
+    plan.route = *small;
+    return plan;
+  }
   if (const std::optional<Gemm4Problem> small = small_m_problem(problem, arch)) {
     plan.workspace_bytes =
         plan.route.emplace<SmallMPlan>(SmallMPlan{*small, plan_gemm4(*small, arch)})
@@ -60,6 +64,7 @@ Explanation explain_matmul(const MatmulProblem& problem, const Arch& arch) {
   const MatmulPlan plan = plan_matmul(problem, arch);
   if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
     return explain_gemm4(small->problem, arch);
+  if (const auto* small = std::get_if<Gemm8Plan>(&plan.route)) return explain_gemm8(*small, arch);
   Explanation text = needs_panels(problem, arch) ? explain_panels(problem, arch)
                                                  : explain_main_loop(problem, arch);
   if (plan.fp32.has(Role::kMain) && problem.type == FloatType::kFp32) {
@@ -99,6 +104,8 @@ void run_matmul(Gpu* gpu, const MatmulProblem& problem, const MatmulPlan& plan,
   if (gpu == nullptr) return cpu::gemm(matmul, problem.is_4_bit() ? &weight : nullptr);
   if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
     return launch_gemm4(*gpu, small->problem, small->plan, matmul, weight, workspace, submission);
+  if (const auto* small = std::get_if<Gemm8Plan>(&plan.route))
+    return launch_gemm8(*gpu, *small, matmul, submission);
 
   std::optional<Fp32GemmParams> fp32;
   if (plan.fp32.has(Role::kMain)) {

@@ -4,6 +4,7 @@
 
 #include <variant>
 #include "ops/matmul/gemm4/plan.h"
+#include "ops/matmul/gemm8/plan.h"
 #include "ops/matmul/panels.h"
 
 namespace wavefit {
@@ -27,7 +28,7 @@ struct SmallMPlan {
 
 // The route's memory starts the workspace, and that of the fp32 kernel follows.
 struct MatmulPlan {
-  std::variant<LoopPlan, PanelPlan, SmallMPlan> route;
+  std::variant<LoopPlan, PanelPlan, SmallMPlan, Gemm8Plan> route;
   Plan fp32;
   int64_t fp32_offset = 0;
   int64_t workspace_bytes = 0;

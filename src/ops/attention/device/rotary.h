@@ -7,46 +7,63 @@
 
 namespace wavefit {
 
-// A warp calls this, and gets store(element, value) for each of its lanes' elements. Element i
-// turns with element i + head size / 2, as in Llama.
-template <class T, class Store>
-WF_DEVICE void rotate_head(const AttentionOperands& p, const MatrixStack& heads, int batch,
-                           int head, const Matrix& norm, bool rotates, const Store& store) {
-  constexpr int kPairs = kMaxHeadSize / 2 / kWarpSize;  // of one lane
-  const int lane = isa::thread_x() % kWarpSize;
-  const int half = (p.head_size + 1) / 2;
-  const auto element = [&](int i) { return lane + i / 2 * kWarpSize + i % 2 * half; };
-  const auto exists = [&](int i) { return element(i & ~1) < half && element(i) < p.head_size; };
-  const auto load = [&](bool wanted, const T* address) {
-    return load_element(wanted ? address : static_cast<const T*>(isa::zeros()));
-  };
-  // All loads go out together, so that they wait for memory once.
-  float x[2 * kPairs];
-  float weight[2 * kPairs];
-  float cos[2 * kPairs];
-  float sin[2 * kPairs];
-  float squares = 0.0F;
-  WF_UNROLL
-  for (int i = 0; i < 2 * kPairs; ++i) {
-    x[i] = weight[i] = cos[i] = sin[i] = 0.0F;
-    if (i / 2 * kWarpSize >= half) continue;
-    x[i] = load(exists(i), heads.at<T>(batch, head, element(i)));
-    weight[i] = load(exists(i) && norm.data != nullptr, norm.at<T>(0, element(i)));
-    cos[i] = load(exists(i) && rotates, p.cos.at<T>(batch, element(i)));
-    sin[i] = load(exists(i) && rotates, p.sin.at<T>(batch, element(i)));
-  }
-  if (norm.data != nullptr) {
+// A warp holds the head. Element i turns with element i + head size / 2, as in Llama. Loading and
+// computing are apart, so that other loads can go out between them.
+template <class T, int MaxSize>
+class NewHead {
+ public:
+  WF_DEVICE NewHead(const AttentionOperands& p, const MatrixStack& heads, int batch, int head,
+                    const Matrix& norm, bool rotates)
+      : size_(p.head_size), is_normalized_(norm.data != nullptr), rotates_(rotates) {
     WF_UNROLL
-    for (const float value : x) squares = isa::fma(value, value, squares);
-    const float gain = isa::rsqrt(warp_sum(squares) / static_cast<float>(p.head_size) + p.eps);
+    for (int i = 0; i < kCount; ++i) {
+      x_[i] = isa::load_if<T>(exists(i), heads.at<T>(batch, head, element(i)));
+      weight_[i] = isa::load_if<T>(exists(i) && is_normalized_, norm.at<T>(0, element(i)));
+      cos_[i] = isa::load_if<T>(exists(i) && rotates, p.cos.at<T>(batch, element(i)));
+      sin_[i] = isa::load_if<T>(exists(i) && rotates, p.sin.at<T>(batch, element(i)));
+    }
+  }
+
+  // Calls store(element, value) for each of the lane's elements.
+  template <class Store>
+  WF_DEVICE void rotate(float eps, const Store& store) const {
+    float x[kCount];
+    float squares = 0.0F;
     WF_UNROLL
-    for (int i = 0; i < 2 * kPairs; ++i) x[i] *= gain * weight[i];
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = isa::to_float(x_[i]);
+      squares = isa::fma(x[i], x[i], squares);
+    }
+    if (is_normalized_) {
+      const float mean = warp_sum(squares) * isa::reciprocal(static_cast<float>(size_));
+      WF_UNROLL
+      for (int i = 0; i < kCount; ++i) x[i] *= isa::rsqrt(mean + eps) * isa::to_float(weight_[i]);
+    }
+    WF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float other = (i % 2 == 0 ? -x[i ^ 1] : x[i ^ 1]) * isa::to_float(sin_[i]);
+      if (exists(i))
+        store(element(i), rotates_ ? isa::fma(x[i], isa::to_float(cos_[i]), other) : x[i]);
+    }
   }
-  WF_UNROLL
-  for (int i = 0; i < 2 * kPairs; ++i) {
-    const float turned = isa::fma(x[i], cos[i], (i % 2 == 0 ? -x[i + 1] : x[i - 1]) * sin[i]);
-    if (exists(i)) store(element(i), rotates ? turned : x[i]);
+
+ private:
+  static constexpr int kCount = MaxSize / kWarpSize;
+
+  [[nodiscard]] WF_DEVICE int element(int i) const {
+    return isa::thread_x() % kWarpSize + i / 2 * kWarpSize + i % 2 * ((size_ + 1) / 2);
   }
-}
+  [[nodiscard]] WF_DEVICE bool exists(int i) const {
+    return element(i & ~1) < (size_ + 1) / 2 && element(i) < size_;
+  }
+
+  int size_;
+  bool is_normalized_;
+  bool rotates_;
+  T x_[kCount];
+  T weight_[kCount];
+  T cos_[kCount];
+  T sin_[kCount];
+};
 
 }  // namespace wavefit

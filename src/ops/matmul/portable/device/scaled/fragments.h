@@ -1,6 +1,7 @@
 // A wave's fragments and accumulators.
 #pragma once
 
+#include "ops/matmul/common/device/widen.h"
 #include "ops/matmul/portable/device/accumulators.h"
 #include "ops/matmul/portable/scaled_config.h"
 
@@ -19,23 +20,6 @@ WF_DEVICE ThreadCoords thread_coords() {
   const unsigned thread = static_cast<unsigned>(isa::opaque(isa::thread_x())) % kThreads;
   return {static_cast<int>(thread), static_cast<int>(thread % kLanes),
           static_cast<int>(thread / kLanes) * S.wave_rows};
-}
-
-// Four FP8 elements as fp16. An e5m2 is an fp16's high byte. An e4m3 keeps its exponent's bits,
-// which scales it by 2^-8.
-template <MatrixType Type>
-WF_DEVICE Words<2> widen(uint32_t bytes) {
-  uint32_t high = bytes;
-  uint32_t low = 0;
-  if constexpr (Type == MatrixType::kFp8) {
-    constexpr uint32_t kTops = 0x80808080U;
-    // Only NaN's magnitude carries, and the carry fills its exponent.
-    const uint32_t magnitudes = bytes & ~kTops;
-    const uint32_t marked = magnitudes | ((magnitudes + 0x01010101U) & kTops);
-    high = (bytes & kTops) | (marked >> 1 & ~kTops);
-    low = bytes << 7 & kTops;
-  }
-  return {{isa::permute_bytes(low, high, 0x5140), isa::permute_bytes(low, high, 0x7362)}};
 }
 
 // One of the two vectors that widening makes of `vector`, or else `vector` itself.
