@@ -5,12 +5,19 @@ project(wavefit_examples LANGUAGES C CXX)
 
 find_package(wavefit 0.1 REQUIRED)
 find_package(CUDAToolkit QUIET)  # only to allocate and copy device memory
+find_package(nlohmann_json QUIET)  # only to read a safetensors header
 
+set(programs multiply_c operations_cpp)
 add_executable(multiply_c multiply.c)
 add_executable(operations_cpp operations.cpp)
 target_link_libraries(multiply_c PRIVATE wavefit::wavefit m)
 target_link_libraries(operations_cpp PRIVATE wavefit::cpp)
-foreach(program multiply_c operations_cpp)
+if(nlohmann_json_FOUND)
+  add_executable(mlp_cpp mlp.cpp)
+  target_link_libraries(mlp_cpp PRIVATE wavefit::cpp nlohmann_json::nlohmann_json)
+  list(APPEND programs mlp_cpp)
+endif()
+foreach(program IN LISTS programs)
   target_compile_options(${program} PRIVATE -Wall -Wextra -Wpedantic)
   if(CUDAToolkit_FOUND)
     target_link_libraries(${program} PRIVATE CUDA::cudart_static)

@@ -5,60 +5,18 @@
 #include <functional>
 #include <iostream>
 #include <numeric>
-#include <random>
 #include <span>
 #include <vector>
 #include <wavefit/wavefit.hpp>
 
-#include "device_memory.h"
+#include "memory.hpp"
 
 namespace {
 
-namespace wf = wavefit;
-
-class Memory {
- public:
-  Memory(wf::Device device, size_t bytes) : device_(device), buffer_(allocate(device, bytes)) {}
-  template <class T>
-  Memory(wf::Device device, const std::vector<T>& values)
-      : Memory(device, std::span(values).size_bytes()) {
-    copy_bytes(device, data(), values.data(), buffer_.bytes);
-  }
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-  ~Memory() { release(device_, buffer_); }
-
-  [[nodiscard]] wf::Buffer buffer() const { return buffer_; }
-  [[nodiscard]] void* data() const { return buffer_.data; }
-
-  template <class T>
-  [[nodiscard]] std::vector<T> read() const {
-    std::vector<T> values(buffer_.bytes / sizeof(T));
-    copy_bytes(device_, values.data(), data(), buffer_.bytes);
-    return values;
-  }
-
- private:
-  wf::Device device_;
-  wf::Buffer buffer_;
-};
-
-using Bf16 = uint16_t;
-
-float widen(Bf16 value) { return std::bit_cast<float>(uint32_t{value} << 16); }
-
-std::vector<Bf16> random_bf16(int64_t count) {
-  std::mt19937 generator(count);
-  std::normal_distribution<float> normal;
-  std::vector<Bf16> values(count);
-  for (Bf16& value : values) value = std::bit_cast<uint32_t>(normal(generator)) >> 16;
-  return values;
-}
-
 // The relative error of rows of K activations times the transposes of [N, K] weights. Row i takes
 // the weight of the first group whose end is past it.
-double product_error(const Memory& a, const std::vector<float>& weights, const Memory& y,
-                     const std::vector<int32_t>& ends, int64_t n, int64_t k) {
+double gemm_error(const Memory& a, const std::vector<float>& weights, const Memory& y,
+                  const std::vector<int32_t>& ends, int64_t n, int64_t k) {
   const auto activations = a.read<Bf16>();
   const auto found = y.read<Bf16>();
   double error = 0;
@@ -99,7 +57,7 @@ double four_bit_error(wf::Device device, int32_t m, int64_t n, int64_t k) {
   const wf::Tensor y_view = wf::tensor(y.data(), WAVEFIT_BF16, {m, n}, device);
   const Memory workspace(device, wf::gemm_4bit_workspace(a_view, weight, y_view));
   wf::gemm_4bit(a_view, weight, y_view, {.workspace = workspace.buffer()});
-  return product_error(a, values, y, {m}, n, k);
+  return gemm_error(a, values, y, {m}, n, k);
 }
 
 // A mixture-of-experts layer, done in four ways. Gives the worst error.
@@ -121,7 +79,7 @@ double experts_error(wf::Device device, const std::vector<int32_t>& ends, int64_
     copy_bytes(device, y.data(), zeros.data(), y.buffer().bytes);
     const Memory workspace(device, workspace_bytes);
     product(workspace.buffer());
-    const double error = product_error(a, values, y, ends, n, k);
+    const double error = gemm_error(a, values, y, ends, n, k);
     worst = std::isnan(error) ? error : std::max(worst, error);
   };
 
@@ -192,7 +150,7 @@ double fp8_error(wf::Device device, int32_t m, int64_t n, int64_t k) {
     product(wf::preshuffle(w8.values, storage.buffer()),
             wf::tensor(y.data(), WAVEFIT_BF16, {m, n}, device),
             wf::ScaledGemmOptions{.scale_a = &a8.scales, .scale_b = &w8.scales});
-    return product_error(a, values, y, {m}, n, k);
+    return gemm_error(a, values, y, {m}, n, k);
   };
 
   const double dense = error_of({w, device, {n, k}, {n, 1}}, [&](auto p, auto y, auto options) {

@@ -6,6 +6,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import wavefit as wf
 from support import HIP_BUILDS, NATIVE, ROOT, needs_hip_build, run, run_python
@@ -68,6 +70,21 @@ def examples(tmp_path_factory):
 def test_outside_programs_build_with_find_package_and_are_right(examples, device, program):
     environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     assert f"correct on {device}" in run(examples / program, **environment).stdout
+
+
+def test_the_mlp_example_runs_a_checkpoint(examples, device, tmp_path):
+    program = examples / "mlp_cpp"
+    if not program.exists():
+        pytest.skip("nlohmann-json is not installed")
+    shapes = {"mlp.gate_proj": (192, 128), "mlp.up_proj": (192, 128), "mlp.down_proj": (128, 192)}
+    weights = {name: torch.randn(shape) / 8 for name, shape in shapes.items()}
+    weights["post_attention_layernorm"] = torch.rand(128) + 0.5
+    entries = {f"model.layers.0.{name}.weight": w.bfloat16() for name, w in weights.items()}
+    save_file(entries, tmp_path / "model.safetensors")
+    assert "cannot open" in run(program, tmp_path, check=False).stderr
+    (tmp_path / "config.json").write_text('{"rms_norm_eps": 0.5}')
+    environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    assert f"correct on {device}" in run(program, tmp_path, **environment).stdout
 
 
 def configure(folder, *flags, nvidia=(), amd=(), source=ROOT):

@@ -6,6 +6,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <memory>
 #include <span>
@@ -51,7 +52,7 @@ Struct sized() {
 }
 
 template <class Struct>
-void set_sizes(Struct& target, Sizes sizes) {
+void set_sizes(Struct& target, std::span<const int64_t> sizes) {
   if (sizes.size() > WAVEFIT_MAX_RANK) {
     throw Error(WAVEFIT_INVALID_VALUE,
                 "sizes has rank " + std::to_string(sizes.size()) + ", but the limit is 8");
@@ -83,7 +84,8 @@ inline wavefit_device_info describe(Device device) {
 inline void init(Device device) { check(wavefit_init(device)); }
 
 // A contiguous, row-major view. Operations write only through their outputs.
-inline Tensor tensor(const void* data, wavefit_dtype dtype, Sizes sizes, Device device = cpu()) {
+inline Tensor tensor(const void* data, wavefit_dtype dtype, std::span<const int64_t> sizes,
+                     Device device = cpu()) {
   Tensor view{};
   view.data = const_cast<void*>(data);
   view.dtype = dtype;
@@ -97,6 +99,10 @@ inline Tensor tensor(const void* data, wavefit_dtype dtype, Sizes sizes, Device 
   return view;
 }
 
+inline Tensor tensor(const void* data, wavefit_dtype dtype, Sizes sizes, Device device = cpu()) {
+  return tensor(data, dtype, std::span(sizes), device);
+}
+
 struct Format4bit {
   wavefit_code_4bit code = WAVEFIT_NF4;
   int32_t block_size = 64;
@@ -104,7 +110,8 @@ struct Format4bit {
 };
 
 // A weight with no memory yet: bind some, or set its buffers one by one.
-inline Weight4bit weight_4bit(Sizes sizes, Format4bit format = {}, Device device = cpu()) {
+inline Weight4bit weight_4bit(std::span<const int64_t> sizes, Format4bit format = {},
+                              Device device = cpu()) {
   auto weight = detail::sized<Weight4bit>();
   weight.code = format.code;
   weight.block_size = format.block_size;
@@ -112,6 +119,10 @@ inline Weight4bit weight_4bit(Sizes sizes, Format4bit format = {}, Device device
   weight.device = device;
   detail::set_sizes(weight, sizes);
   return weight;
+}
+
+inline Weight4bit weight_4bit(Sizes sizes, Format4bit format = {}, Device device = cpu()) {
+  return weight_4bit(std::span(sizes), format, device);
 }
 
 inline size_t storage_bytes(const Weight4bit& weight) {
@@ -160,6 +171,7 @@ struct Gemm4bitOptions {
   Buffer workspace = {};
   bool transpose = true;
   bool batch_invariant = false;
+  bool accumulate = false;
 };
 
 namespace detail {
@@ -170,6 +182,7 @@ inline wavefit_gemm_4bit_options to_c(const Gemm4bitOptions& options) {
   c_options.workspace = options.workspace;
   c_options.untransposed = options.transpose ? 0 : 1;
   c_options.batch_invariant = options.batch_invariant ? 1 : 0;
+  c_options.accumulate = options.accumulate ? 1 : 0;
   return c_options;
 }
 
@@ -478,6 +491,111 @@ inline void quantize_8bit(const Tensor& a, wavefit_scaling scaling, const Tensor
   c_options.stream = options.stream;
   c_options.workspace = options.workspace;
   check(wavefit_quantize_8bit(&a, scaling, &out, &scales, &c_options));
+}
+
+struct MergedGemmOptions {
+  std::array<const Tensor*, WAVEFIT_MAX_MERGED> biases = {};
+  wavefit_activation activation = WAVEFIT_NO_ACTIVATION;
+  void* stream = nullptr;
+  Buffer workspace = {};
+};
+
+struct RowOptions {
+  const Tensor* scales = nullptr;  // with these, `out` is quantised
+  void* stream = nullptr;
+  Buffer prefetch = {};
+};
+
+// wavefit_attention_options says what each means.
+struct AttentionOptions {
+  const Tensor* starts = nullptr;
+  const Tensor* cos = nullptr;
+  const Tensor* sin = nullptr;
+  const Tensor* q_norm = nullptr;
+  const Tensor* k_norm = nullptr;
+  float eps = 1e-6F;
+  float scale = 0;
+  int32_t window = 0;
+  void* stream = nullptr;
+  Buffer workspace = {};
+  Buffer prefetch = {};
+};
+
+using Weights4bit = std::initializer_list<const Weight4bit*>;
+
+namespace detail {
+
+inline wavefit_merged_gemm_options to_c(const MergedGemmOptions& options) {
+  return {sizeof(wavefit_merged_gemm_options), options.stream, options.workspace,
+          options.activation, 0};
+}
+
+inline wavefit_row_options to_c(const RowOptions& options) {
+  return {sizeof(wavefit_row_options), options.stream, options.prefetch};
+}
+
+inline wavefit_attention_options to_c(const AttentionOptions& options) {
+  return {sizeof(wavefit_attention_options),
+          options.stream,
+          options.workspace,
+          options.prefetch,
+          options.starts,
+          options.cos,
+          options.sin,
+          options.q_norm,
+          options.k_norm,
+          options.eps,
+          options.scale,
+          options.window,
+          0};
+}
+
+}  // namespace detail
+
+inline size_t merged_gemm_4bit_workspace(const Tensor& a, Weights4bit weights, const Tensor& out,
+                                         const MergedGemmOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  size_t bytes = 0;
+  check(wavefit_merged_gemm_4bit_workspace(&a, weights.size(), weights.begin(),
+                                           options.biases.data(), &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void merged_gemm_4bit(const Tensor& a, Weights4bit weights, const Tensor& out,
+                             const MergedGemmOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_merged_gemm_4bit(&a, weights.size(), weights.begin(), options.biases.data(), &out,
+                                 &c_options));
+}
+
+inline void rms_norm(const Tensor& x, const Tensor& weight, float eps, const Tensor& out,
+                     const RowOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_rms_norm(&x, &weight, eps, &out, options.scales, &c_options));
+}
+
+inline void swiglu(const Tensor& gate, const Tensor& up, const Tensor& out,
+                   const RowOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_swiglu(&gate, &up, &out, options.scales, &c_options));
+}
+
+inline size_t decode_attention_workspace(const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const Tensor& k_cache, const Tensor& v_cache,
+                                         const Tensor& positions, const Tensor& out,
+                                         const AttentionOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  size_t bytes = 0;
+  check(wavefit_decode_attention_workspace(&q, &k, &v, &k_cache, &v_cache, &positions, &out,
+                                           &c_options, &bytes));
+  return bytes;
+}
+
+inline void decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
+                             const Tensor& k_cache, const Tensor& v_cache, const Tensor& positions,
+                             const Tensor& out, const AttentionOptions& options = {}) {
+  const auto c_options = detail::to_c(options);
+  check(wavefit_decode_attention(&q, &k, &v, &k_cache, &v_cache, &positions, &out, &c_options));
 }
 
 // While it lives, this thread's calls on CPU operands run `target`'s kernels in the simulator.
