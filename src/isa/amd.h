@@ -103,6 +103,7 @@ WF_DEVICE int opaque_uniform(int value) {
 // Position in the launch.
 
 WF_DEVICE int thread_x() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
+WF_DEVICE int thread_count() { return __builtin_amdgcn_workgroup_size_x(); }  // no kernel has a y
 WF_DEVICE int workgroup_x() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
 WF_DEVICE int workgroup_y() { return static_cast<int>(__builtin_amdgcn_workgroup_id_y()); }
 WF_DEVICE int grid_x() { return detail::grid_size(0); }
@@ -254,6 +255,10 @@ WF_DEVICE uint32_t funnel_shift(uint32_t low, uint32_t high, uint32_t bits) {
 
 WF_DEVICE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 WF_DEVICE float rounded_product(float a, float b) { return a * b; }  // built with no contraction
+WF_DEVICE float exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+WF_DEVICE float reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+WF_DEVICE float rsqrt(float value) { return __builtin_amdgcn_rsqf(value); }
+
 WF_DEVICE float saturate(float value) {
   return __builtin_fminf(__builtin_fmaxf(value, 0.0F), 1.0F);
 }
