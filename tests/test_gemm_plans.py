@@ -1,5 +1,8 @@
 """What the planners promise of the dense, grouped and many-token 4-bit products."""
 
+import random
+from functools import partial
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +10,7 @@ from products import LAYOUTS
 
 import wavefit as wf
 from support import AMD_TARGETS, run_python
+from wavefit._tuning import Trial
 
 ARCHES = ["sm_80", "sm_86", "sm_90", "sm_120", *AMD_TARGETS]
 SIZES = (
@@ -129,3 +133,22 @@ def test_each_call_logs_its_plan():
         "wavefit: grouped [2, 3, 8]",
         "wavefit: gemm_list [1, 2, 3, 8]",
     ]
+
+
+def test_skipping_candidates_by_their_floor_changes_no_plan():
+    """A trial estimates every candidate."""
+    draws = random.Random(0)
+    for _ in range(3000):
+        op = draws.choice(["gemm", "scaled", "gemm4"])
+        shape = [draws.randint(1, 2 ** draws.randint(2, 11)) for _ in "mnk"]
+        shape[1:] = (size * draws.choice([1, 32, 32]) for size in shape[1:])
+        options = {
+            "gemm": {
+                "layout": draws.choice(["nt", "nn", "tn"]),
+                "batches": draws.choice([1, 1, 3]),
+            },
+            "scaled": {"dtype": "fp8", "scaling": draws.choice(["row", "128x128"])},
+            "gemm4": {"transpose": draws.random() < 0.5},
+        }[op]
+        plan = partial(wf.plan, op, shape, arch="sm_90", **options)
+        assert plan() == Trial().run(plan), (op, shape, options)

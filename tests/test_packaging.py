@@ -47,6 +47,7 @@ def test_the_wheel_has_every_back_end_and_needs_no_compiler_or_driver(tmp_path):
     assert set(needed) <= {"libc.so.6", "libgcc_s.so.1", "libm.so.6", "libstdc++.so.6"}
     assert all(target.encode() in library.read_bytes() for target in HIP_BUILDS)
     assert library.stat().st_size < 40e6
+    assert f"=> {library} " in run("ldd", library.with_name("libwavefit_torch.so")).stdout
 
 
 @pytest.mark.slow

@@ -47,13 +47,21 @@ class Query:
         a, scales = self.tensor(INT8, m, k, transposed=turned), [self.tensor(FP32, 1)] * 2
         return self.ask("scaled_gemm", a, weight, *scales, None, self.tensor(BF16, m, n))
 
+    def gemm_8bit(self, m, n, k, turned):
+        weight = _abi.scaled_weight(self.tensor(INT8, n, k), 0, 0)
+        scale_b = self.tensor(FP32, *((-(-n // 128), -(-k // 128)) if turned else (n, 1)))
+        a, out = self.tensor(BF16, m, k), self.tensor(BF16, m, n)
+        return self.ask("gemm_8bit", a, weight, None, scale_b, None, out)
+
     def grouped_gemm_4bit(self, m, n, k, turned):
         a, offs, out = self.tensor(FP16, m, k), self.tensor(_abi.INT32, 4), self.tensor(FP16, m, n)
         weight = self.weight(4, n, k)
         return self.ask("grouped_gemm_4bit", a, weight, offs, None, out, flags=(turned, 0, 0, 0))
 
 
-@pytest.mark.parametrize("operation", ["gemm", "gemm_4bit", "scaled_gemm", "grouped_gemm_4bit"])
+@pytest.mark.parametrize(
+    "operation", ["gemm", "gemm_4bit", "scaled_gemm", "gemm_8bit", "grouped_gemm_4bit"]
+)
 def test_a_query_with_no_data_covers_every_smaller_m(place, operation):
     draws, needed = random.Random(0), 0
     with running_on(place) as device:
@@ -66,7 +74,7 @@ def test_a_query_with_no_data_covers_every_smaller_m(place, operation):
             copies = 2 * (k + 128) * (most + 128 + n) + 2 * most * n
             assert largest <= bound_of(most, n, k, turned) <= 32e6 + max(copies, largest) + copies
             needed += largest
-    assert (needed > 0) == (place != "cpu")
+    assert (needed > 0) == (place != "cpu" or operation == "gemm_8bit")
 
 
 def test_an_aligned_layer_is_bounded_by_32_mb(place):

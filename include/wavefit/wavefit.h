@@ -355,6 +355,35 @@ WAVEFIT_API wavefit_status wavefit_grouped_scaled_gemm(
     const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
     const wavefit_tensor* out, const wavefit_scaled_gemm_options* options);
 
+WAVEFIT_API wavefit_status wavefit_gemm_8bit_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_scaled_gemm_options* options, size_t* bytes);
+
+/* Quantises the contiguous `a`, of 16 or 32 bits, into the workspace, and then does
+ * wavefit_scaled_gemm with an FP8 or int8 weight. `a` becomes int8, or the e4m3 of the weight's
+ * family. Each 1x128 block of it gets a scale if `scale_b` changes along K, and else each row.
+ *
+ * `scale_a` is null, or a static scale to use instead: contiguous fp32, with one element or one for
+ * each row. Large values then saturate, and a row that holds an infinity or a NaN gives NaN. */
+WAVEFIT_API wavefit_status wavefit_gemm_8bit(const wavefit_tensor* a,
+                                             const wavefit_scaled_weight* weight,
+                                             const wavefit_tensor* scale_a,
+                                             const wavefit_tensor* scale_b,
+                                             const wavefit_tensor* bias, const wavefit_tensor* out,
+                                             const wavefit_scaled_gemm_options* options);
+
+WAVEFIT_API wavefit_status wavefit_grouped_gemm_8bit_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options, size_t* bytes);
+
+/* The same before wavefit_grouped_scaled_gemm. */
+WAVEFIT_API wavefit_status wavefit_grouped_gemm_8bit(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options);
+
 typedef struct wavefit_transpose_options {
   size_t struct_size;
   void* stream;

@@ -440,6 +440,40 @@ inline void grouped_scaled_gemm(const Tensor& a, const ScaledWeight& weight, con
                                     options.bias, &out, &c_options));
 }
 
+// These quantise `a` first. `options.scale_a` is then null, or a static scale.
+inline size_t gemm_8bit_workspace(const Tensor& a, const ScaledWeight& weight, const Tensor& out,
+                                  const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_gemm_8bit_workspace(&a, &weight, options.scale_a, options.scale_b, options.bias,
+                                    &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void gemm_8bit(const Tensor& a, const ScaledWeight& weight, const Tensor& out,
+                      const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  check(wavefit_gemm_8bit(&a, &weight, options.scale_a, options.scale_b, options.bias, &out,
+                          &c_options));
+}
+
+inline size_t grouped_gemm_8bit_workspace(const Tensor& a, const ScaledWeight& weight,
+                                          const Tensor* offs, const Tensor& out,
+                                          const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  size_t bytes = 0;
+  check(wavefit_grouped_gemm_8bit_workspace(&a, &weight, options.scale_a, options.scale_b, offs,
+                                            options.bias, &out, &c_options, &bytes));
+  return bytes;
+}
+
+inline void grouped_gemm_8bit(const Tensor& a, const ScaledWeight& weight, const Tensor* offs,
+                              const Tensor& out, const ScaledGemmOptions& options = {}) {
+  const auto c_options = detail::product_options<wavefit_scaled_gemm_options>(options);
+  check(wavefit_grouped_gemm_8bit(&a, &weight, options.scale_a, options.scale_b, offs, options.bias,
+                                  &out, &c_options));
+}
+
 struct TransposeOptions {
   // Empty swaps the last two axes. The initialiser spares callers who omit it a warning.
   std::span<const int32_t> perm = {};  // NOLINT(readability-redundant-member-init)

@@ -38,8 +38,9 @@ _OPERANDS: dict[str, list[Any]] = {
     "gemm_list": [c_size_t, *[_PACKED] * 4],
     **{name: [_PACKED] * 4 for name in ("gemm", "gemm_4bit")},
     **{name: [_PACKED] * 5 for name in ("grouped_gemm", "grouped_gemm_4bit")},
-    "scaled_gemm": [_PACKED] * 6,
-    **{name: [_PACKED] * 7 for name in ("grouped_scaled_gemm", "decode_attention")},
+    **{name: [_PACKED] * 6 for name in ("scaled_gemm", "gemm_8bit")},
+    **{name: [_PACKED] * 7 for name in ("grouped_scaled_gemm", "grouped_gemm_8bit")},
+    "decode_attention": [_PACKED] * 7,
     "merged_gemm_4bit": [_PACKED, c_size_t, *[POINTER(_PACKED)] * 2, _PACKED],
 }
 WITH_WORKSPACE = {

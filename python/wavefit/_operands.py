@@ -34,14 +34,16 @@ class Call:
             self._copies.append(array)
         return framework.describe(array, name, dtype)
 
+    def read_dense(self, array: Array, name: str) -> bytes:
+        """For an array that must be contiguous."""
+        self.framework.require(array, name)
+        self._copies.append(self.framework.dense(array, array.itemsize))
+        return self.framework.describe(self._copies[-1], name)
+
     def read_rows(self, array: Array, name: str) -> bytes:
         """For an array whose leading axes the library joins into evenly spaced rows."""
         self.framework.require(array, name)
-        if array.ndim > 2:
-            array = self.framework.dense(array, array.itemsize)
-            self._copies.append(array)
-            return self.framework.describe(array, name)
-        return self.read(array, name)
+        return self.read_dense(array, name) if array.ndim > 2 else self.read(array, name)
 
     def read_optional(self, array: Array | None, name: str) -> bytes | None:
         return None if array is None else self.read(array, name)

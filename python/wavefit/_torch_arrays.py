@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from wavefit import _abi, _simulation
 from wavefit._arrays import Array, Framework, Placement, dtype_code
 
-_DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
+DTYPE_CODES = {getattr(torch, name): code for name, code in _abi.DTYPES.items()}
 _placements: dict[torch.device, Placement] = {}
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -49,7 +49,7 @@ class _Torch(Framework):
     address = staticmethod(torch.Tensor.data_ptr)  # type: ignore[assignment]
 
     def describe(self, array: Array, name: str, dtype: int = 0) -> bytes:
-        dtype = dtype or _DTYPE_CODES.get(array.dtype) or dtype_code(array.dtype, name)
+        dtype = dtype or DTYPE_CODES.get(array.dtype) or dtype_code(array.dtype, name)
         shape = array.shape
         rank = len(shape)
         if rank > _abi.MAX_RANK:

@@ -27,6 +27,9 @@ class Tracer:
     def call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def native(self, name: str, args: tuple[Any, ...]) -> Any:
+        """The result of a call that is not traced, or None if no native operator serves it."""
+
 
 tracer = Tracer()
 
@@ -38,7 +41,8 @@ def traceable(function: Function) -> Function:
     def operation(*args: Any, **kwargs: Any) -> Any:
         if tracer.is_tracing(args, kwargs):
             return tracer.call(name, args, kwargs)
-        return function(*args, **kwargs)
+        result = None if kwargs else tracer.native(name, args)
+        return function(*args, **kwargs) if result is None else result
 
     return cast(Function, operation)
 

@@ -77,66 +77,67 @@ void cast_transpose(const wavefit_tensor* x_view, const wavefit_tensor* scale_vi
   wavefit::cast_transpose(gpu, problem, operands, {stream, read, written});
 }
 
-// One call, checked and planned.
-class Quantize8Call {
- public:
-  Quantize8Call(const wavefit_tensor* a, int32_t scaling, const wavefit_tensor* out,
-                const wavefit_tensor* scales, const wavefit_quantize_8bit_options* options)
-      : options_(read_options(options)),
-        a_(check_tensor(a, "a", required(a, "a").device, "a")),
-        out_(check_tensor(out, "out", a->device, "a")),
-        scales_(check_tensor(scales, "scales", a->device, "a")),
-        scaling_(checked_scaling(scaling)),
-        matrices_(rounded_matrices(a_, out_, least_rank(scaling_), true)),
-        gpu_(find_gpu(a->device)),
-        plan_(plan_quantize8(problem(), arch_of(gpu_))) {
-    check_scales();
-  }
-
-  [[nodiscard]] size_t workspace_bytes() const { return plan_.workspace_bytes(); }
-
-  void run() const {
-    const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_.workspace_bytes());
-    const Footprint written[] = {out_.footprint, scales_.footprint, workspace.footprint};
-    require_all_apart(written, {&a_.footprint, 1});
-    if (logging_plans())
-      log_plan("quantize8", a_.shape, a_.view.dtype, arch_of(gpu_),
-               explain_quantize8(problem(), arch_of(gpu_)));
-    const Quantize8Operands operands = {matrices_, scaling_, static_cast<uint8_t*>(out_.view.data),
-                                        static_cast<float*>(scales_.view.data)};
-    quantize8(gpu_, plan_, operands, workspace.data,
-              {options_.stream, {&a_.footprint, 1}, written});
-  }
-
- private:
-  [[nodiscard]] Quantize8Problem problem() const {
-    return {matrices_.count, matrices_.rows, matrices_.columns, matrices_.type, scaling_};
-  }
-
-  void check_scales() const {
-    if (scaling_ == Scaling::kTensor) {
-      require_one_float(scales_);
-      return;
-    }
-    Sizes sizes = sizes_of(a_);
-    sizes[a_.view.rank - 1] = plan_.grid.across;
-    if (scaling_ == Scaling::kBlock128x128) sizes[a_.view.rank - 2] = plan_.grid.down;
-    require_shape(scales_, {{sizes.data(), a_.shape.sizes.size()}});
-    require_dtype(scales_, WAVEFIT_FP32, "");
-    require_contiguous(scales_);
-  }
-
-  wavefit_quantize_8bit_options options_;
-  CheckedTensor a_;
-  CheckedTensor out_;
-  CheckedTensor scales_;
-  Scaling scaling_;
-  FloatMatrices matrices_;
-  Gpu* gpu_;
-  Quantize8Plan plan_;
-};
-
 }  // namespace
+
+Quantize8Call::Quantize8Call(const wavefit_tensor* a, int32_t scaling, const wavefit_tensor* out,
+                             const wavefit_tensor* scales,
+                             const wavefit_quantize_8bit_options& options,
+                             const wavefit_tensor* static_scales)
+    : options_(options),
+      a_(check_tensor(a, "a", required(a, "a").device, "a")),
+      out_(check_tensor(out, "out", a->device, "a")),
+      scales_(check_tensor(scales, "scales", a->device, "a")),
+      scaling_(checked_scaling(scaling)),
+      matrices_(rounded_matrices(a_, out_, least_rank(scaling_), true)),
+      gpu_(find_gpu(a->device)),
+      inputs_{a_.footprint} {
+  if (static_scales != nullptr)
+    take_static_scales(check_tensor(static_scales, "scale_a", a->device, "a"));
+  plan_ = plan_quantize8(problem(), arch_of(gpu_));
+  check_scales();
+}
+
+void Quantize8Call::run() const {
+  const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_.workspace_bytes());
+  const Footprint written[] = {out_.footprint, scales_.footprint, workspace.footprint};
+  require_all_apart(written, inputs_);
+  if (logging_plans())
+    log_plan("quantize8", a_.shape, a_.view.dtype, arch_of(gpu_),
+             explain_quantize8(problem(), arch_of(gpu_)));
+  const Quantize8Operands operands = {matrices_, scaling_, static_cast<uint8_t*>(out_.view.data),
+                                      static_cast<float*>(scales_.view.data), static_scales_};
+  quantize8(gpu_, plan_, operands, workspace.data, {options_.stream, inputs_, written});
+}
+
+Quantize8Problem Quantize8Call::problem() const {
+  return {matrices_.count, matrices_.rows, matrices_.columns,
+          matrices_.type,  scaling_,       static_scales_.data != nullptr};
+}
+
+void Quantize8Call::take_static_scales(const CheckedTensor& given) {
+  const Shape rows = {a_.shape.sizes.first(a_.view.rank - 1)};
+  if (given.count != 1 && given.shape != scales_.shape && given.shape != rows) {
+    refuse("scale_a has shape ", given.shape, ", but for an a that is still to quantise it ",
+           "must have one element, or shape ", scales_.shape);
+  }
+  require_dtype(given, WAVEFIT_FP32, "");
+  require_contiguous(given);
+  static_scales_ = {static_cast<const float*>(given.view.data), given.count != 1};
+  inputs_[1] = given.footprint;
+}
+
+void Quantize8Call::check_scales() const {
+  if (scaling_ == Scaling::kTensor) {
+    require_one_float(scales_);
+    return;
+  }
+  Sizes sizes = sizes_of(a_);
+  sizes[a_.view.rank - 1] = plan_.grid.across;
+  if (scaling_ == Scaling::kBlock128x128) sizes[a_.view.rank - 2] = plan_.grid.down;
+  require_shape(scales_, {{sizes.data(), a_.shape.sizes.size()}});
+  require_dtype(scales_, WAVEFIT_FP32, "");
+  require_contiguous(scales_);
+}
 
 Type8 type8_of(const CheckedTensor& tensor, bool takes_int8) {
   switch (tensor.view.dtype) {
@@ -198,12 +199,12 @@ wavefit_status wavefit_quantize_8bit_workspace(const wavefit_tensor* a, int32_t 
                                                const wavefit_quantize_8bit_options* options,
                                                size_t* bytes) {
   return query_workspace(bytes, [&](Placeholders& shaped) {
-    return Quantize8Call(shaped(a), scaling, shaped(out), shaped(scales), options);
+    return Quantize8Call(shaped(a), scaling, shaped(out), shaped(scales), read_options(options));
   });
 }
 
 wavefit_status wavefit_quantize_8bit(const wavefit_tensor* a, int32_t scaling,
                                      const wavefit_tensor* out, const wavefit_tensor* scales,
                                      const wavefit_quantize_8bit_options* options) {
-  return guarded([&] { Quantize8Call(a, scaling, out, scales, options).run(); });
+  return guarded([&] { Quantize8Call(a, scaling, out, scales, read_options(options)).run(); });
 }

@@ -2,6 +2,7 @@
 #include "api/boundary.h"
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
+#include "api/quantized_input.h"
 #include "api/scaled_operands.h"
 #include "api/weight4.h"
 #include "api/workspace_query.h"
@@ -165,6 +166,15 @@ class GroupedCall : public MatmulCall {
   ScaledMatmul& matmul_ = operands_.matmul;
 };
 
+auto grouped_gemm_8bit(const Gemm8Arguments& arguments,
+                       const wavefit_scaled_gemm_options* options) {
+  return Gemm8Call(arguments, read_options(options),
+                   [](const Gemm8Arguments& given, const QuantizedInput& input) {
+                     return GroupedCall({&input.a, given.offs, given.bias, given.out}, given.weight,
+                                        &input.scales, given.scale_b, input.gemm_options);
+                   });
+}
+
 }  // namespace
 }  // namespace wavefit
 
@@ -222,4 +232,25 @@ wavefit_status wavefit_grouped_scaled_gemm(
   return guarded([&] {
     GroupedCall({a, offs, bias, out}, weight, scale_a, scale_b, read_options(options)).run();
   });
+}
+
+wavefit_status wavefit_grouped_gemm_8bit_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* offs, const wavefit_tensor* bias,
+    const wavefit_tensor* out, const wavefit_scaled_gemm_options* options, size_t* bytes) {
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return grouped_gemm_8bit({shaped(a), shaped(weight), shaped(scale_a), shaped(scale_b),
+                              shaped(offs), shaped(bias), shaped(out)},
+                             options);
+  });
+}
+
+wavefit_status wavefit_grouped_gemm_8bit(const wavefit_tensor* a,
+                                         const wavefit_scaled_weight* weight,
+                                         const wavefit_tensor* scale_a,
+                                         const wavefit_tensor* scale_b, const wavefit_tensor* offs,
+                                         const wavefit_tensor* bias, const wavefit_tensor* out,
+                                         const wavefit_scaled_gemm_options* options) {
+  return guarded(
+      [&] { grouped_gemm_8bit({a, weight, scale_a, scale_b, offs, bias, out}, options).run(); });
 }

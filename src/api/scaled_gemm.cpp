@@ -2,6 +2,7 @@
 #include "api/boundary.h"
 #include "api/matmul_call.h"
 #include "api/matmul_checks.h"
+#include "api/quantized_input.h"
 #include "api/scaled_operands.h"
 #include "api/workspace_query.h"
 
@@ -58,6 +59,15 @@ class ScaledCall : public MatmulCall {
   ScaledMatmul& matmul_ = operands_.matmul;
 };
 
+auto gemm_8bit(const Gemm8Arguments& arguments, const wavefit_scaled_gemm_options* options) {
+  return Gemm8Call(arguments, read_options(options),
+                   [](const Gemm8Arguments& given, const QuantizedInput& input) {
+                     return ScaledCall({&input.a, given.weight, &input.scales, given.scale_b,
+                                        given.bias, given.out},
+                                       input.gemm_options);
+                   });
+}
+
 }  // namespace
 }  // namespace wavefit
 
@@ -80,4 +90,23 @@ wavefit_status wavefit_scaled_gemm(const wavefit_tensor* a, const wavefit_scaled
                                    const wavefit_scaled_gemm_options* options) {
   return guarded(
       [&] { ScaledCall({a, weight, scale_a, scale_b, bias, out}, read_options(options)).run(); });
+}
+
+wavefit_status wavefit_gemm_8bit_workspace(
+    const wavefit_tensor* a, const wavefit_scaled_weight* weight, const wavefit_tensor* scale_a,
+    const wavefit_tensor* scale_b, const wavefit_tensor* bias, const wavefit_tensor* out,
+    const wavefit_scaled_gemm_options* options, size_t* bytes) {
+  return query_workspace(bytes, [&](Placeholders& shaped) {
+    return gemm_8bit({shaped(a), shaped(weight), shaped(scale_a), shaped(scale_b), nullptr,
+                      shaped(bias), shaped(out)},
+                     options);
+  });
+}
+
+wavefit_status wavefit_gemm_8bit(const wavefit_tensor* a, const wavefit_scaled_weight* weight,
+                                 const wavefit_tensor* scale_a, const wavefit_tensor* scale_b,
+                                 const wavefit_tensor* bias, const wavefit_tensor* out,
+                                 const wavefit_scaled_gemm_options* options) {
+  return guarded(
+      [&] { gemm_8bit({a, weight, scale_a, scale_b, nullptr, bias, out}, options).run(); });
 }

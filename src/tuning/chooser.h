@@ -36,6 +36,11 @@ class Chooser {
     return true;
   }
 
+  // Whether the search may skip a candidate whose estimate is at least this.
+  [[nodiscard]] bool rules_out(double microseconds) const {
+    return microseconds >= least_ && offers_ == nullptr;
+  }
+
   static Chooser recording(std::vector<OfferedPlan>& offers) {
     Chooser chooser;
     chooser.offers_ = &offers;

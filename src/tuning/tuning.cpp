@@ -159,6 +159,13 @@ bool may_be_tuned(std::string_view op, const Arch& arch) {
   return selected_trial != nullptr || with_rows.contains({op, arch.name});
 }
 
+bool may_be_tuned(const TuningKey& key) {
+  const auto applies = [&](const TuningRow& row) {
+    return !row.tile.empty() || serves_shape(row.key, key);
+  };
+  return selected_trial != nullptr || !find_rows(key, applies).empty();
+}
+
 size_t cheapest(const std::vector<OfferedPlan>& offers) { return select(offers, {}).value_or(0); }
 
 Decision decide(const TuningKey& key, const std::vector<OfferedPlan>& offers) {

@@ -28,6 +28,9 @@ uint64_t trial_serial();
 // Whether there is a trial, or any row for `op` on `arch`. Most searches can skip the rest.
 bool may_be_tuned(std::string_view op, const Arch& arch);
 
+// Whether there is a trial, or a row that might decide for `key`.
+bool may_be_tuned(const TuningKey& key);
+
 struct Decision {
   size_t index;
   const TuningRow* row;  // null if none decided
@@ -44,7 +47,9 @@ Decision decide(const TuningKey& key, const std::vector<OfferedPlan>& offers);
 template <class Problem, class Search>
 auto tuned(const Problem& problem, const Arch& arch, const Search& search) {
   std::vector<OfferedPlan> offers;
-  Chooser first = may_be_tuned(tuning_op(problem), arch) ? Chooser::recording(offers) : Chooser();
+  const bool records =
+      may_be_tuned(tuning_op(problem), arch) && may_be_tuned(tuning_key(problem, arch));
+  Chooser first = records ? Chooser::recording(offers) : Chooser();
   auto plan = search(first);
   if (offers.empty()) return plan;
   const Decision decision = decide(tuning_key(problem, arch), offers);

@@ -12,6 +12,8 @@ from wavefit._preshuffled import PreshuffledWeight
 from wavefit._torch_arrays import TORCH, needs_operator
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch import functional
+from wavefit.torch.ops import dense, four_bit
+from wavefit.torch.ops.eager import is_traced
 
 # An operator borrows its own memory, and the others only serve measurements.
 _IGNORED = ("workspace", "always_check", "extra_workgroup")
@@ -29,6 +31,15 @@ class _Tracer(_tracing.Tracer):
         """The plain operations ignore autocast."""
         options = {key: value for key, value in kwargs.items() if key not in _IGNORED}
         return _outside_autocast(("cpu", "cuda"), name, args, options)
+
+    def native(self, name: str, args: tuple[Any, ...]) -> Any:
+        if name not in ("gemm", "gemm_4bit") or len(args) not in (2, 3) or is_traced(args[0]):
+            return None
+        if name == "gemm":
+            return dense.gemm_kernel(*args)
+        if not isinstance(args[1], Weight4bit) or args[1]._framework is not TORCH:
+            return None
+        return four_bit.gemm_kernel(args[0], *four_bit.weight_arguments(args[1]), *args[2:])
 
 
 def _is_ours(operand: Any) -> bool:

@@ -1,7 +1,7 @@
 """The operations with gradients and autocast, on top of `torch.ops.wavefit`.
 
 They have the arguments of their namesakes in `wavefit`, less those that write in place. A call that
-nothing observes skips PyTorch's dispatcher, which would cost more than the call itself.
+nothing observes goes straight to the operator's kernel.
 """
 
 # Operators are untyped.
@@ -20,8 +20,8 @@ from wavefit._gemm import as_experts, refuse_scales
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch.ops import dense, four_bit, layouts, scaled
+from wavefit.torch.ops.eager import unobserved
 from wavefit.torch.ops.registry import ops, torch_dtype
-from wavefit.torch.ops.shortcuts import unobserved
 
 __all__ = [
     "cast_transpose",
@@ -143,9 +143,7 @@ def gemm_4bit(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Gradients reach `a` and `bias`."""
-    if unobserved(a, bias):
-        return four_bit.gemm_4bit(a, q, bias, transpose, batch_invariant)
-    return ops.gemm_4bit.default(a, *four_bit.weight_arguments(q), bias, transpose, batch_invariant)
+    return four_bit.linear(a, four_bit.weight_arguments(q), bias, (transpose, batch_invariant))
 
 
 def gemm(
@@ -157,9 +155,7 @@ def gemm(
     batch_invariant: bool = False,
 ) -> Tensor:
     """Gradients reach `a`, `b` and `bias`."""
-    if unobserved(a, b, bias):
-        return dense.gemm(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
-    return ops.gemm.default(a, b, bias, _optional_dtype(out_dtype), batch_invariant)
+    return dense.gemm(a, b, bias, _optional_dtype(out_dtype), batch_invariant)
 
 
 def gemm_list(
@@ -196,10 +192,8 @@ def scaled_gemm(
     Such an `a` gives the result its type, and gets a gradient. So do `bias` and a plain 16-bit
     weight.
     """
-    rest = scale_a, scale_b, bias, _optional_dtype(out_dtype), fast_accum, batch_invariant
-    if unobserved(a, weight, scale_a, scale_b, bias):
-        return scaled.scaled_matmul(a, weight, *rest)
-    return ops.scaled_gemm.default(a, *scaled.weight_arguments(weight), *rest)
+    options = _optional_dtype(out_dtype), fast_accum, batch_invariant
+    return scaled.linear(a, (*scaled.weight_arguments(weight), scale_a, scale_b), bias, options)
 
 
 def grouped_gemm(

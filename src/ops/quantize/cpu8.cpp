@@ -24,7 +24,11 @@ void quantize8(const Quantize8Operands& operands, const RegionGrid& grid) {
   }
   run_tasks(grid.count, [&](int64_t index) {
     const Region region = grid.region(index);
-    operands.scales[index] = scale_for(amax_of(operands.a, region), format);
+    const float amax = amax_of(operands.a, region);
+    const StaticScales& given = operands.static_scales;
+    operands.scales[index] =
+        given.data == nullptr ? scale_for(amax, format)
+                              : StaticScales::of_row(given.data[given.per_row ? index : 0], amax);
     round_region(operands, region, operands.scales[index]);
   });
 }

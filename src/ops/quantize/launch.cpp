@@ -36,7 +36,8 @@ void quantize8(Gpu* gpu, const Quantize8Plan& plan, const Quantize8Operands& ope
                             plan.grid,
                             format_of(operands.a.target),
                             Quantize8Pass::kBoth,
-                            0};
+                            0,
+                            operands.static_scales};
   for (const Step& step : plan.steps()) {
     if (plan.has(Role::kPrepareA))
       params.pass = step.role == Role::kMain ? Quantize8Pass::kRound : Quantize8Pass::kMeasure;

@@ -17,11 +17,23 @@ struct Codec4Operands {
   Weight4bit weight;
 };
 
+// Scales for the rows that the caller gives, in place of measured ones.
+struct StaticScales {
+  const float* data;  // null if there are none
+  bool per_row;       // else all rows share one
+
+  // Large values saturate, but a row that is not finite must stay so, and only its scale can.
+  WF_HOST_DEVICE static float of_row(float given, float amax) {
+    return is_finite(amax) ? given : bit_cast<float>(0x7FC00000U);
+  }
+};
+
 struct Quantize8Operands {
   FloatMatrices a;
   Scaling scaling;
   uint8_t* out;
   float* scales;
+  StaticScales static_scales;
 };
 
 // A workgroup quantises one block of the largest size at a time.
@@ -75,6 +87,7 @@ struct Quantize8Params {
   Format8 format;
   Quantize8Pass pass;
   int64_t first_region;  // of this launch
+  StaticScales static_scales;
 };
 
 }  // namespace wavefit

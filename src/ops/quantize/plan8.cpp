@@ -9,6 +9,7 @@ namespace wavefit {
 namespace {
 
 constexpr Instance<FloatType> kInstances[] = {WF_QUANTIZE8(WF_INSTANCE)};
+constexpr Instance<FloatType> kStaticInstances[] = {WF_QUANTIZE8_STATIC(WF_INSTANCE)};
 constexpr int kSharesPerUnit = 4;
 constexpr int kMaxWarpVectors = 64;  // a longer row gets a whole workgroup
 
@@ -49,7 +50,7 @@ Quantize8Plan plan_quantize8(const Quantize8Problem& problem, const Arch& arch) 
   if (!arch.is_gpu() || plan.grid.count == 0) return plan;
   const int64_t workgroups = ceil_div(plan.grid.count, plan.grid.teams());
   const Launch launch = {
-      .kernel = kernel_for(kInstances, problem.type),
+      .kernel = kernel_for(problem.is_static ? kStaticInstances : kInstances, problem.type),
       .grid = {static_cast<int>(min(workgroups, arch.max_workgroups(RegionGrid::kThreads)))},
       .threads = {RegionGrid::kThreads},
       .shared_bytes = 4 * RegionGrid::kThreads / 32};

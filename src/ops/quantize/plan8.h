@@ -14,6 +14,7 @@ struct Quantize8Problem {
   int64_t columns;
   FloatType type;
   Scaling scaling;
+  bool is_static = false;  // the rows' scales are given
 };
 
 // With one scale for the tensor, the regions are only shares of the work, and on a GPU the

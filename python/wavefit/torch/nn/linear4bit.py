@@ -7,12 +7,10 @@ from torch import Tensor
 
 from wavefit._format4bit import check_block_size, check_code
 from wavefit._weight4bit import Weight4bit
-from wavefit.torch.functional import gemm_4bit
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.storage import FourBit
 from wavefit.torch.nn.weight import QuantizedWeight, stored_of
 from wavefit.torch.nn.weight_module import autocasts
-from wavefit.torch.ops import shortcuts
 
 
 class Linear4bit(QuantizedLinear):
@@ -67,17 +65,12 @@ class Linear4bit(QuantizedLinear):
         bias, given = parameters["bias"], input.dtype
         # PEFT widens a 16-bit model's other parameters, and so this input, without a module's cast.
         dtype = self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
-        if dtype is given and shortcuts.unobserved(input, bias):
-            q = weight._stored.quantized
-            y = shortcuts.gemm_4bit(input, q._describe(), q._format.shape, bias)
-            if y is not None:
-                return y
-        q = stored_of(weight).quantized
+        stored: FourBit = stored_of(weight)
         if dtype is given or autocasts(input):
-            return gemm_4bit(input, q, bias)
+            return stored.linear(input, bias)
         if not given.is_floating_point:
             raise TypeError(f"input is {given}, but must be of a floating-point type")
-        return gemm_4bit(input.to(dtype), q, bias).to(given)
+        return stored.linear(input.to(dtype), bias).to(given)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, in `dtype` or else the type that they were quantised from."""

@@ -18,6 +18,7 @@ from wavefit.formats.fp8 import SCALE_SUFFIX
 from wavefit.formats.scales import check_stored_scale, scaling_of
 from wavefit.torch import functional
 from wavefit.torch.nn.shards import Part, shard_4bit, shard_8bit
+from wavefit.torch.ops import four_bit, scaled
 from wavefit.torch.ops.scales import multiplies_fnuz
 
 SCALINGS = {"tensor": "tensor", "row": "row", "block": "128x128"}
@@ -112,6 +113,7 @@ class FourBit(Stored):
 
     def __init__(self, quantized: Weight4bit) -> None:
         self.quantized, self.form, self.tensors = quantized, quantized._format, quantized._arrays
+        self._arguments = four_bit.weight_arguments(quantized)
         self._text: Tensor | None = None
 
     @classmethod
@@ -176,6 +178,9 @@ class FourBit(Stored):
     def shard(self, part: Part) -> Self:
         return type(self)(shard_4bit(self.quantized, part))
 
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return four_bit.linear(x, self._arguments, bias, (True, False))
+
     def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
         return functional.grouped_gemm(rows, self.quantized, offs, bias)
 
@@ -200,6 +205,7 @@ class EightBit(Stored):
         self._fnuz = None
         if is_fnuz_too:
             self._fnuz = PreshuffledWeight(quantized.data, quantized.shape, "float8_e4m3fnuz")
+        self._arguments = scaled.weight_arguments(quantized if self._fnuz is None else self._fnuz)
 
     @classmethod
     def of(cls, form: Any, tensors: dict[str, Tensor]) -> Self:
@@ -295,10 +301,10 @@ class EightBit(Stored):
 
     def linear(self, x: Tensor, static: Tensor | None, bias: Any, fast_accum: bool) -> Tensor:
         """`static` is the inputs' scale, if they have a fixed one."""
-        q, scale = self.quantized, self.scale
+        scale = self.scale
         if self._fnuz is not None:
-            q, scale, static = self._fnuz, 2 * scale, None if static is None else 2 * static
-        return functional.scaled_gemm(x, q, static, scale, bias, fast_accum=fast_accum)
+            scale, static = 2 * scale, None if static is None else 2 * static
+        return scaled.linear(x, (*self._arguments, static, scale), bias, (None, fast_accum, False))
 
     def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
         if self._fnuz is not None:

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from wavefit import _gemm
 from wavefit._operands import MISMATCH, linear_shape
+from wavefit._torch_arrays import DTYPE_CODES
 from wavefit._tracing import untraced
+from wavefit.torch.ops import native
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient, summed_to
+from wavefit.torch.ops.eager import unobserved
 from wavefit.torch.ops.registry import define, fake_result, meta_of, ops
 
-gemm = untraced(_gemm.gemm)
+_bound_gemm = untraced(_gemm.gemm)
 grouped_gemm = untraced(_gemm.grouped_gemm)
 gemm_list = untraced(_gemm.gemm_list)
 
@@ -21,6 +24,23 @@ OPTIONS = "ScalarType? out_dtype=None, bool batch_invariant=False"
 
 def as_rows(x: Tensor) -> Tensor:
     return x[None].flatten(0, -2)
+
+
+def gemm_kernel(
+    a: Tensor, b: Tensor, bias: Any = None, out_dtype: Any = None, batch_invariant: bool = False
+) -> Tensor:
+    y = native.gemm(a, b, bias, DTYPE_CODES.get(out_dtype or a.dtype, 0), batch_invariant)
+    if y is None:
+        y = _bound_gemm(a, b, bias, out_dtype=out_dtype, batch_invariant=batch_invariant)
+    return y
+
+
+def gemm(
+    a: Tensor, b: Tensor, bias: Any = None, out_dtype: Any = None, batch_invariant: bool = False
+) -> Tensor:
+    call = gemm_kernel if unobserved(a, b, bias) else ops.gemm.default
+    y: Tensor = call(a, b, bias, out_dtype, batch_invariant)
+    return y
 
 
 def _gemm_fake(a: Tensor, b: Tensor, out_dtype: Any = None, **_: Any) -> Tensor:
@@ -42,8 +62,8 @@ def _laid_out_like(operand: Any, matmul: Callable[..., Tensor], x: Tensor, y: Te
 def _reduced_matmul(operand: Any, shape: Sequence[int], x: Tensor, y: Tensor) -> Tensor:
     """The gradient `x @ y` of an operand of `shape`, which may have been broadcast."""
     if tuple(_gemm.matmul_shape(x.shape, y.shape)) == tuple(shape):
-        return _laid_out_like(operand, ops.gemm, x, y).reshape(operand.shape)
-    return summed_to(ops.gemm(x, y, None, torch.float32), shape).reshape(operand.shape)
+        return _laid_out_like(operand, gemm, x, y).reshape(operand.shape)
+    return summed_to(gemm(x, y, None, torch.float32), shape).reshape(operand.shape)
 
 
 def _gemm_a_gradient(call: Any, grad: Tensor) -> Tensor:
@@ -118,7 +138,7 @@ def _list_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
 
 define(
     f"gemm(Tensor a, Tensor b, Tensor? bias=None, {OPTIONS}) -> Tensor",
-    gemm,
+    gemm_kernel,
     _gemm_fake,
     {"a": _gemm_a_gradient, "b": _gemm_b_gradient, "bias": bias_gradient},
     autocast=("a", "b"),

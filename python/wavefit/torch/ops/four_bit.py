@@ -1,26 +1,29 @@
 """The 4-bit operations as operators, which take a weight as its arrays and its format."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from wavefit import _four_bit
+from wavefit._abi import CODES
 from wavefit._arrays import float_dtype_name
 from wavefit._format4bit import Format4bit, check_block_size, check_code
 from wavefit._torch_arrays import TORCH
 from wavefit._tracing import untraced
 from wavefit._weight4bit import Weight4bit
-from wavefit.torch.ops import shortcuts
+from wavefit.torch.ops import native
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient
 from wavefit.torch.ops.dense import OPTIONS, experts_fake, grouped_gemm, linear_fake
+from wavefit.torch.ops.eager import Linear, define_linear
 from wavefit.torch.ops.registry import define, ops, require_on
 
 quantize_4bit = untraced(_four_bit.quantize_4bit)
 dequantize_4bit = untraced(_four_bit.dequantize_4bit)
-_gemm_4bit = untraced(_four_bit.gemm_4bit)
+_bound_gemm_4bit = untraced(_four_bit.gemm_4bit)
 
 ARRAYS = ("packed", "absmax", "nested_absmax", "nested_code", "nested_offset")
 _WEIGHT = (
@@ -28,8 +31,7 @@ _WEIGHT = (
     "Tensor? nested_offset, SymInt[] shape, str code, int block_size"
 )
 _ARGUMENTS = (*ARRAYS, "shape", "code", "block_size")
-_MAX_DESCRIPTIONS = 4096
-_descriptions: dict[tuple[Any, ...], tuple[bytes, tuple[int, ...]]] = {}
+_saved_weight = attrgetter(*_ARGUMENTS)
 
 
 def weight_arguments(q: Weight4bit) -> tuple[Any, ...]:
@@ -45,8 +47,9 @@ def _format(shape: tuple[int, ...], code: str, block_size: int, nested: bool) ->
     return Format4bit(shape, "float32", check_code(code), check_block_size(block_size), nested)
 
 
-def _weight(arguments: Iterable[Any]) -> Weight4bit:
+def _weight(*arguments: Any) -> Weight4bit:
     packed, absmax, *nested, shape, code, block_size = arguments
+    TORCH.require(packed, "packed")
     is_nested = absmax.dtype is torch.uint8
     device = packed.device
     require_on(device, absmax, "absmax", None if is_nested else torch.float32)
@@ -61,41 +64,6 @@ def _weight(arguments: Iterable[Any]) -> Weight4bit:
     return Weight4bit(_format(tuple(shape), code, block_size, is_nested), arrays)
 
 
-def _described(arguments: Iterable[Any]) -> tuple[bytes, tuple[int, ...]] | None:
-    """A contiguous weight's description and shape, which depend on nothing but these facts."""
-    *arrays, shape, code, block_size = arguments
-    present = [x for x in arrays if x is not None]
-    if not all(map(Tensor.is_contiguous, present)):
-        return None
-    key = (
-        *[(x.data_ptr(), x.nbytes, x.dtype, x.device) for x in present],
-        *shape,
-        code,
-        block_size,
-    )
-    known = _descriptions.get(key)
-    if known is None:
-        q = _weight(arguments)
-        if len(_descriptions) >= _MAX_DESCRIPTIONS:
-            _descriptions.clear()
-        known = _descriptions[key] = q._describe(), q.shape
-    return known
-
-
-def gemm_4bit(a: Tensor, q: Weight4bit, bias: Any, transpose: bool, batch_invariant: bool) -> Any:
-    y = None
-    if isinstance(q, Weight4bit) and q._framework is TORCH:
-        flags = not transpose, bool(batch_invariant), 0
-        y = shortcuts.gemm_4bit(a, q._describe(), q._format.shape, bias, flags)
-    if y is None:
-        return _gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)
-    return y
-
-
-def _saved_weight(call: Any) -> list[Any]:
-    return [getattr(call, name) for name in _ARGUMENTS]
-
-
 def _quantize_fake(
     w: Tensor, code: str = "nf4", block_size: int = 64, nested: bool = True
 ) -> list[Tensor]:
@@ -105,22 +73,35 @@ def _quantize_fake(
     return list(arrays.values())
 
 
-def _gemm_kernel(a: Tensor, *rest: Any) -> Any:
-    weight, given = rest[: len(_ARGUMENTS)], rest[len(_ARGUMENTS) :]
-    bias, transpose, batch_invariant = given + (None, True, False)[len(given) :]
-    flags = not transpose, batch_invariant, 0
-    described = _described(weight)
-    y = shortcuts.gemm_4bit(a, *described, bias, flags) if described else None
-    return gemm_4bit(a, _weight(weight), bias, transpose, batch_invariant) if y is None else y
+def gemm_kernel(
+    a: Tensor,
+    packed: Tensor,
+    absmax: Tensor,
+    nested_absmax: Tensor | None,
+    nested_code: Tensor | None,
+    nested_offset: Tensor | None,
+    shape: Sequence[int],
+    code: str,
+    block_size: int,
+    bias: Tensor | None = None,
+    transpose: bool = True,
+    batch_invariant: bool = False,
+) -> Tensor:
+    arrays = packed, absmax, nested_absmax, nested_code, nested_offset
+    form = *shape, CODES.get(code), block_size
+    y = native.gemm_4bit(a, *arrays, bias, *form, transpose, batch_invariant)
+    if y is None:
+        q = _weight(*arrays, shape, code, block_size)
+        y = _bound_gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)
+    return y
 
 
 def _grouped_kernel(a: Tensor, **rest: Any) -> Any:
-    weight = [rest.pop(name) for name in _ARGUMENTS]
-    return grouped_gemm(a, _weight(weight), **rest)
+    return grouped_gemm(a, _weight(*[rest.pop(name) for name in _ARGUMENTS]), **rest)
 
 
-def _gemm_gradient(call: Any, grad: Tensor) -> Any:
-    return ops.gemm_4bit(grad, *_saved_weight(call), None, not call.transpose)
+def _gemm_gradient(call: Any, grad: Tensor) -> Tensor:
+    return linear(grad, _saved_weight(call), None, (not call.transpose, False))
 
 
 def _grouped_gradient(call: Any, grad: Tensor) -> Any:
@@ -135,17 +116,16 @@ define(
 )
 define(
     f"dequantize_4bit({_WEIGHT}, ScalarType dtype) -> Tensor",
-    lambda dtype, **weight: dequantize_4bit(_weight(weight.values()), dtype=dtype),
+    lambda dtype, **weight: dequantize_4bit(_weight(*weight.values()), dtype=dtype),
     lambda packed, shape, dtype, **_: packed.new_empty(shape, dtype=dtype),
 )
-define(
+linear: Linear = define_linear(
     f"gemm_4bit(Tensor a, {_WEIGHT}, Tensor? bias=None, bool transpose=True, "
     "bool batch_invariant=False) -> Tensor",
-    _gemm_kernel,
+    gemm_kernel,
     linear_fake,
     {"a": _gemm_gradient, "bias": bias_gradient},
     autocast=("a",),
-    positional=True,
 )
 define(
     f"grouped_gemm_4bit(Tensor a, {_WEIGHT}, Tensor? offs=None, Tensor? bias=None, "

@@ -17,6 +17,7 @@ Gradient = Callable[[Any, Tensor], Tensor]
 """From a call's arguments, as attributes, and the result's gradient."""
 
 _library = torch.library.Library("wavefit", "DEF")
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 
@@ -45,7 +46,7 @@ def define(
     backward: tuple[Callable[..., Any], Callable[..., Any]] | None = None,
     autocast: Sequence[str] = (),
     positional: bool = False,
-) -> None:
+) -> Any:
     """`kernel` and `fake` get keyword arguments, less any at the end that have their defaults.
 
     A `positional` kernel gets them in order instead, which saves a layer's call a microsecond.
@@ -73,6 +74,15 @@ def define(
         positions = [arguments.index(argument) for argument in autocast]
         for device_type, key in _AUTOCAST_KEYS.items():
             _library.impl(name, _autocasting(operator, positions, device_type), key)
+    return operator
+
+
+def autocast_to(device_type: str, value: Any) -> Any:
+    """A tensor, or a list of them, as autocast gives it to a GEMM."""
+    if isinstance(value, list):
+        return [autocast_to(device_type, item) for item in value]
+    dtype = torch.get_autocast_dtype(device_type)
+    return value.to(dtype) if value.dtype is not dtype and value.dtype in _FLOATS else value
 
 
 def torch_dtype(dtype: Any) -> torch.dtype:
@@ -142,14 +152,11 @@ def _linear_backward(
 def _autocasting(operator: Any, positions: Sequence[int], device_type: str) -> Callable[..., Any]:
     keys = torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, _AUTOCAST_KEYS[device_type]))
 
-    def cast(value: Any) -> Any:
-        if isinstance(value, list):
-            return [cast(item) for item in value]
-        eligible = value.dtype in (torch.float32, torch.bfloat16, torch.float16)
-        return value.to(torch.get_autocast_dtype(device_type)) if eligible else value
-
     def kernel(*args: Any) -> Any:
         with torch._C._ExcludeDispatchKeyGuard(keys):
-            return operator(*(cast(arg) if i in positions else arg for i, arg in enumerate(args)))
+            cast = [
+                autocast_to(device_type, x) if i in positions else x for i, x in enumerate(args)
+            ]
+            return operator(*cast)
 
     return kernel

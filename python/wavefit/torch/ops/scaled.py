@@ -12,24 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from wavefit import _abi, _scaled, _simulation
+from wavefit import _scaled, _simulation
 from wavefit._arrays import float_dtype_name
+from wavefit._checks import check_elements
 from wavefit._eight_bit import BLOCK, target_name
+from wavefit._gemm import experts_shape, grouped_shape
+from wavefit._operands import Call, linear_shape
 from wavefit._preshuffled import PreshuffledWeight
+from wavefit._torch_arrays import DTYPE_CODES, TORCH
 from wavefit._tracing import untraced
 from wavefit.formats.scales import dequantized, scaling_of
-from wavefit.torch.ops import shortcuts
+from wavefit.torch.ops import native
 from wavefit.torch.ops.bias import bias_gradient, grouped_bias_gradient
-from wavefit.torch.ops.dense import as_rows, experts_fake, grouped_gemm, linear_fake
+from wavefit.torch.ops.dense import as_rows, experts_fake, gemm, grouped_gemm, linear_fake
+from wavefit.torch.ops.eager import Linear, define_linear, unobserved
 from wavefit.torch.ops.layouts import preshuffled, unshuffle
 from wavefit.torch.ops.registry import define, ops
-from wavefit.torch.ops.scales import (
-    input_scaling,
-    multiplies_fnuz,
-    quantized_input,
-)
+from wavefit.torch.ops.scales import multiplies_fnuz
 
-_scaled_gemm = untraced(_scaled.scaled_gemm)
+_bound_scaled_gemm = untraced(_scaled.scaled_gemm)
 
 _WEIGHT = "Tensor weight, SymInt[]? shape, ScalarType? dtype"
 _SCALES = "Tensor? scale_a, Tensor? scale_b"
@@ -43,62 +44,99 @@ def weight_arguments(weight: Tensor | PreshuffledWeight) -> tuple[Any, ...]:
     return weight, None, None
 
 
-def scaled_matmul(
+def _gemm_kernel(
     a: Tensor,
-    weight: Any,
+    weight: Tensor,
+    shape: Any,
+    dtype: Any,
     scale_a: Any,
     scale_b: Any,
     bias: Any = None,
     out_dtype: Any = None,
     fast_accum: bool = False,
     batch_invariant: bool = False,
-) -> Any:
-    weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
-    if scale_a is None and out_dtype is None and _has_preshuffled_bytes(weight):
-        flags = False, bool(batch_invariant), False, bool(fast_accum)
-        y = shortcuts.gemm_8bit(a, weight, scale_b, bias, input_scaling(scale_b, 2), flags)
-        if y is not None:
-            return y
+) -> Tensor:
     out_dtype = out_dtype or _result_dtype(a)
-    a, scale_a = _input(a, weight, scale_a, scale_b)
-    options = {"fast_accum": fast_accum, "batch_invariant": batch_invariant}
-    return _scaled_gemm(a, weight, scale_a, scale_b, bias, out_dtype=out_dtype, **options)
+    quantizes = _quantizes(a, dtype or weight.dtype)
+    if quantizes and (torch.version.hip or _simulation.select()) and multiplies_fnuz(a.device):
+        b, scale_a, scale_b = _for_target(a, _weight(weight, shape, dtype), scale_a, scale_b)
+        weight, shape, dtype = weight_arguments(b)
+    form = (0, 0, 0) if shape is dtype is None else (*(shape or ()), DTYPE_CODES.get(dtype))
+    options = DTYPE_CODES.get(out_dtype), fast_accum, batch_invariant
+    operator = native.gemm_8bit if quantizes else native.scaled_gemm
+    y = operator(a, weight, scale_a, scale_b, bias, *form, *options)
+    if y is None:
+        b = _weight(weight, shape, dtype)
+        rest = {
+            "out_dtype": out_dtype,
+            "fast_accum": fast_accum,
+            "batch_invariant": batch_invariant,
+        }
+        y = (_gemm_8bit if quantizes else _bound_scaled_gemm)(a, b, scale_a, scale_b, bias, **rest)
+    return y
 
 
 def grouped_matmul(
     a: Tensor, weight: Any, scale_a: Any, scale_b: Any, out_dtype: Any = None, **options: Any
 ) -> Any:
-    out_dtype = out_dtype or _result_dtype(a)
-    weight, scale_a, scale_b = _for_target(a, weight, scale_a, scale_b)
-    a, scale_a = _input(a, weight, scale_a, scale_b)
+    options["out_dtype"] = out_dtype or _result_dtype(a)
+    if _quantizes(a, weight.dtype):
+        return _gemm_8bit(a, *_for_target(a, weight, scale_a, scale_b), grouped=True, **options)
     b = weight.mT if isinstance(weight, Tensor) else weight
-    return grouped_gemm(a, b, scale_a=scale_a, scale_b=scale_b, out_dtype=out_dtype, **options)
+    return grouped_gemm(a, b, scale_a=scale_a, scale_b=scale_b, **options)
+
+
+def _gemm_8bit(
+    a: Tensor,
+    weight: Any,
+    scale_a: Any,
+    scale_b: Any,
+    bias: Any = None,
+    *,
+    out_dtype: Any,
+    grouped: bool = False,
+    offs: Any = None,
+    fast_accum: bool = False,
+    batch_invariant: bool = False,
+) -> Any:
+    """Binds wavefit_gemm_8bit and wavefit_grouped_gemm_8bit."""
+    call = Call(TORCH)
+    float_dtype_name(a.dtype, "a")
+    check_elements(a.shape, "a")
+    described = _scaled.describe_weight(call, weight, "weight")
+    offsets = [call.read_offsets(offs)] if grouped else []
+    if grouped:
+        shape = grouped_shape(a.shape, experts_shape(weight.shape, True), offs)
+    else:
+        shape = linear_shape(a.shape, weight.shape, True)
+    y = call.result(a, shape, None, out_dtype, False)
+    operands = (
+        call.read_dense(a, "a"),
+        described,
+        None if scale_a is None else call.read_dense(scale_a, "scale_a"),
+        call.read_optional(scale_b, "scale_b"),
+        *offsets,
+        call.read_optional(bias, "bias"),
+    )
+    flags = False, bool(batch_invariant), False, bool(fast_accum)
+    call.run("grouped_gemm_8bit" if grouped else "gemm_8bit", a, operands, y, flags)
+    return y
+
+
+def _quantizes(a: Tensor, weight_dtype: torch.dtype) -> bool:
+    return weight_dtype.itemsize == 1 != a.itemsize
 
 
 def _for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
     """For gfx942, an e4m3fn weight as e4m3fnuz. A static scale of the input doubles to match."""
-    may_be_amd = torch.version.hip or _simulation.select()  # which is quicker to ask
-    if not may_be_amd or a.itemsize == 1 or not multiplies_fnuz(a.device):
-        return weight, scale_a, scale_b
-    if scale_b is None or weight.dtype is not torch.float8_e4m3fn:
+    if scale_b is None or weight.dtype is not torch.float8_e4m3fn or not multiplies_fnuz(a.device):
         return weight, scale_a, scale_b
     weight, scale_b = _scaled.to_fnuz(weight, scale_b)
     return weight, None if scale_a is None else 2 * scale_a, scale_b
 
 
-def _has_preshuffled_bytes(weight: Any) -> bool:
-    return isinstance(weight, PreshuffledWeight) and weight._dtype not in _abi.FLOAT_DTYPES
-
-
 def _result_dtype(a: Tensor) -> torch.dtype:
     return torch.bfloat16 if a.itemsize == 1 else a.dtype
-
-
-def _input(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Tensor, Any]:
-    dtype = weight.dtype
-    if a.itemsize == 1 or dtype.itemsize != 1:
-        return a, scale_a
-    return quantized_input(a, scale_a, dtype, input_scaling(scale_b, len(weight.shape)))
 
 
 def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | None) -> Any:
@@ -116,6 +154,10 @@ def _dequantize_kernel(weight: Any, shape: Any, dtype: Any, scale: Tensor, out_d
     if len(weight.shape) not in (2, 3):
         raise ValueError(f"weight has shape {list(weight.shape)}, but must be [N, K] or [G, N, K]")
     return dequantized(weight if shape is None else unshuffle(weight), scale, out_dtype)
+
+
+def _grouped_kernel(weight: Tensor, shape: Any, dtype: Any, **rest: Any) -> Any:
+    return grouped_matmul(weight=_weight(weight, shape, dtype), **rest)
 
 
 def _fake(
@@ -138,8 +180,8 @@ def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
     if (call.dtype or w.dtype).itemsize == 1:
         # In bfloat16, as scaled values may not fit float16. And in one operator, so that a compiler
         # has no plain copy to keep from the forward pass.
-        values = ops.dequantize_8bit(w, call.shape, call.dtype, call.scale_b, torch.bfloat16)
-        return grad.bfloat16(), values
+        decode = _dequantize_kernel if unobserved(grad, w, call.scale_b) else ops.dequantize_8bit
+        return grad.bfloat16(), decode(w, call.shape, call.dtype, call.scale_b, torch.bfloat16)
     grad = grad.to(call.a.dtype)
     return grad, w if call.shape is None else ops.unshuffle(w, call.shape, call.dtype)
 
@@ -166,7 +208,7 @@ def _weight_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
 
 def _weight_gradient(call: Any, grad: Tensor) -> Any:
     grad, a = _weight_factors(call, grad)
-    return ops.gemm(as_rows(grad).t(), as_rows(a))
+    return gemm(as_rows(grad).t(), as_rows(a))
 
 
 def _grouped_weight_gradient(call: Any, grad: Tensor) -> Any:
@@ -180,24 +222,21 @@ define(
     lambda weight, shape, out_dtype, **_: weight.new_empty(shape or weight.shape, dtype=out_dtype),
     {"scale": _scale_gradient},
 )
-define(
+linear: Linear = define_linear(
     f"scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? bias=None, {_OPTIONS}) -> Tensor",
-    lambda a, weight, shape, dtype, *rest: scaled_matmul(a, _weight(weight, shape, dtype), *rest),
+    _gemm_kernel,
     partial(_fake, linear_fake),
     {
-        "a": lambda call, grad: ops.gemm(*_input_factors(call, grad), None, call.a.dtype),
+        "a": lambda call, grad: gemm(*_input_factors(call, grad), None, call.a.dtype),
         "weight": _weight_gradient,
         "bias": bias_gradient,
     },
     autocast=("a", "weight"),
-    positional=True,
 )
 define(
     f"grouped_scaled_gemm(Tensor a, {_WEIGHT}, {_SCALES}, Tensor? offs=None, Tensor? bias=None, "
     f"{_OPTIONS}) -> Tensor",
-    lambda a, weight, shape, dtype, **rest: grouped_matmul(
-        a, _weight(weight, shape, dtype), **rest
-    ),
+    _grouped_kernel,
     partial(_fake, experts_fake),
     {
         "a": lambda call, grad: ops.grouped_gemm(

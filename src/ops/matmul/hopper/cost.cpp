@@ -4,6 +4,7 @@
 #include "ops/matmul/hopper/cost.h"
 
 #include <cmath>
+#include <utility>
 
 namespace wavefit {
 namespace {
@@ -47,55 +48,40 @@ constexpr double kSecondRead = 0.25;    // of an operand that several workers re
 constexpr double kPdlPrefetch = 0.972;  // on the time in memory
 constexpr double kPdlPrefetchWhenFull = 0.916;  // with most units running two workgroups
 constexpr double kCopy = 2.0;
+// A long GEMM runs at the card's power limit, so idle units give about half their time back.
+constexpr int kLongRounds = 4;
 
 // Two limits overlap, but not wholly.
 double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
-class Estimate {
+// The terms that depend on neither the stages, the grid nor the splits.
+class TileCosts {
  public:
-  Estimate(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch)
+  TileCosts(const GemmProblem& problem, const GemmSchedule& schedule, const HopperShape& shape,
+            const Arch& arch)
       : problem_(problem),
-        plan_(plan),
-        schedule_(plan.schedule),
-        shape_(plan.shape),
+        schedule_(schedule),
+        shape_(shape),
         arch_(arch),
-        loader_(kLoaders[static_cast<int>(shape_.loader)]),
-        workgroups_(plan.main().grid.x),
-        workers_(workgroups_ / shape_.cluster),
-        per_unit_(ceil_div(workgroups_, arch.compute_units)),
-        busiest_(shape_.cluster_reduce
-                     ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
-                     : per_unit_),
-        width_(min(schedule_.tile_n, problem.n)) {}
+        loader_(kLoaders[static_cast<int>(shape.loader)]),
+        width_(min(schedule.tile_n, problem.n)),
+        used_(problem.ragged == Ragged::kN ? min(problem.mma_a.batches, problem.n)
+                                           : problem.mma_a.batches),
+        a_bytes_(loader_.element_bytes * narrowing() * problem.m * problem.k * used_),
+        b_bytes_(2.0 * narrowing() * problem.n * problem.k * problem.mma_b.batches),
+        out_bytes_(2.0 * problem.m * problem.n *
+                   (problem.ragged == Ragged::kN ? 1 : problem.batches)) {}
 
-  [[nodiscard]] double total() const {
-    const int batches = problem_.mma_a.batches;
-    const int used = problem_.ragged == Ragged::kN ? min(batches, problem_.n) : batches;
-    const double mma_a = loader_.element_bytes * narrowing() * problem_.m * problem_.k * used;
-    const double mma_b = 2.0 * narrowing() * problem_.n * problem_.k * problem_.mma_b.batches;
-    const double out =
-        2.0 * problem_.m * problem_.n * (problem_.ragged == Ragged::kN ? 1 : problem_.batches);
-    const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
-    const double memory = problem_.is_grouped()
-                              ? (problem_.list ? 0.0 : moving(mma_a + mma_b + out))
-                              : dense_memory(mma_a, mma_b, out);
-    double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
-                  kClusterStart * (shape_.cluster - 1) +
-                  kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
-    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kPdlOverlap;
-    if (plan_.has(Role::kFinish)) {
-      time += kReduce + kReducePerByte * 4 * min(schedule_.tile_m, problem_.m) * width_ *
-                            schedule_.split_tiles * schedule_.splits;
-    }
-    if (shape_.cluster_reduce)
-      time += kClusterReducePerColumn * width_ + kClusterReducePerSplit * schedule_.splits +
-              (schedule_.splits > 4 ? kLargeCluster : 0.0);
-    if (plan_.has(Role::kPrepareA)) time += kCopy + moving(2 * mma_a * batches / used);
-    if (plan_.has(Role::kPrepareB)) time += kCopy + moving(2 * mma_b);
-    return time;
-  }
+  [[nodiscard]] TimeFloor floor(int per_unit) const;
 
- private:
+ protected:
+  // Of one K block, alone on its unit.
+  struct Block {
+    double multiply;
+    double least;
+    double bytes;
+  };
+
   // An 8-bit K block has twice the elements, for the same bytes and time.
   [[nodiscard]] double narrowing() const { return problem_.is_8_bit() ? 0.5 : 1.0; }
 
@@ -107,15 +93,36 @@ class Estimate {
     return kMemoryFactor * bytes / arch_.bytes_per_us;
   }
 
-  [[nodiscard]] double dense_memory(double mma_a, double mma_b, double out) const {
-    const double again = (schedule_.tiles_n > 1 ? mma_a : 0) + (schedule_.tiles_m > 1 ? mma_b : 0);
-    double time = moving(loader_.memory_factor * (mma_a + mma_b + out) + kSecondRead * again);
-    if (realigns_mn_major() && shape_.cluster == 1) time *= kUnpairedMnFactor;
-    if (shape_.pdl_k_blocks == 0 || mma_a < mma_b) return time;
-    return time * (2 * workgroups_ > 3 * arch_.compute_units ? kPdlPrefetchWhenFull : kPdlPrefetch);
+  [[nodiscard]] double dense_memory() const {
+    const double again =
+        (schedule_.tiles_n > 1 ? a_bytes_ : 0) + (schedule_.tiles_m > 1 ? b_bytes_ : 0);
+    const double time =
+        moving(loader_.memory_factor * (a_bytes_ + b_bytes_ + out_bytes_) + kSecondRead * again);
+    return realigns_mn_major() && shape_.cluster == 1 ? time * kUnpairedMnFactor : time;
   }
 
-  [[nodiscard]] double tile(int columns, double k) const {
+  [[nodiscard]] double store() const {
+    return kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
+  }
+
+  [[nodiscard]] double reduce_per_partial() const {
+    return kReducePerByte * 4 * min(schedule_.tile_m, problem_.m) * width_;
+  }
+
+  [[nodiscard]] double copy_a() const {
+    return kCopy + moving(2 * a_bytes_ * problem_.mma_a.batches / used_);
+  }
+  [[nodiscard]] double copy_b() const { return kCopy + moving(2 * b_bytes_); }
+
+  // The columns of a last wave of few tiles. The narrow tiles come last, unless a raster group
+  // mixes them with others.
+  [[nodiscard]] int last_width() const {
+    const bool edge_is_last =
+        problem_.batches == 1 && (schedule_.tiles_n - 1) % schedule_.raster_group == 0;
+    return edge_is_last ? problem_.n - (schedule_.tiles_n - 1) * schedule_.tile_n : width_;
+  }
+
+  [[nodiscard]] Block block(int columns, bool shares_unit) const {
     const int rows = min(problem_.m, HopperTile::kBlockM);
     double multiply = loader_.block_per_column * round_up(columns, HopperTile::kWidthStep) *
                       (rows > 64 ? 1.0 : 0.5);
@@ -129,45 +136,95 @@ class Estimate {
       least = factor * kMinPromotedBlock;
     }
     if (realigns_mn_major() && !shape_.narrow) least *= kRealignedMnFactor;
-    // Two workgroups of a narrow kernel may land on one unit, unless it starts under PDL.
-    const bool crowds = shape_.narrow && shape_.pdl_k_blocks == 0 && !problem_.is_grouped();
-    const int sharing = crowds ? 2 : busiest_;
-    multiply *= sharing;
-    if (shape_.narrow) least *= busiest_ > 1 ? loader_.shared_factor : loader_.narrow_factor;
+    if (shape_.narrow) least *= shares_unit ? loader_.shared_factor : loader_.narrow_factor;
     // An MN-major box takes its whole time however few of its rows exist.
     const int copied =
         problem_.mma_b.mn_major() ? round_up(columns, HopperTile::kMnBoxRows) : columns;
-    const double bytes =
-        HopperTile::kBlockK *
-        (rows * loader_.element_bytes * loader_.fetch_factor + 2.0 * copied / shape_.cluster);
+    return {multiply, least,
+            HopperTile::kBlockK * (rows * loader_.element_bytes * loader_.fetch_factor +
+                                   2.0 * copied / shape_.cluster)};
+  }
+
+  const GemmProblem& problem_;
+  const GemmSchedule& schedule_;
+  const HopperShape& shape_;
+  const Arch& arch_;
+  const LoaderCosts& loader_;
+  int width_;
+  int used_;  // batches of mma_a
+  double a_bytes_;
+  double b_bytes_;
+  double out_bytes_;
+};
+
+double cluster_reduce_time(int width, int splits) {
+  return kClusterReducePerColumn * width + kClusterReducePerSplit * splits +
+         (splits > 4 ? kLargeCluster : 0.0);
+}
+
+class Estimate : TileCosts {
+ public:
+  Estimate(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch)
+      : TileCosts(problem, plan.schedule, plan.shape, arch),
+        plan_(plan),
+        workgroups_(plan.main().grid.x),
+        workers_(workgroups_ / shape_.cluster),
+        per_unit_(ceil_div(workgroups_, arch.compute_units)),
+        busiest_(shape_.cluster_reduce
+                     ? ceil_div(workgroups_, units_for_clusters(schedule_.splits, arch))
+                     : per_unit_) {}
+
+  [[nodiscard]] double total() const {
+    const double loop = problem_.is_grouped() ? grouped_loop() : dense_loop();
+    const double memory = problem_.is_grouped()
+                              ? (problem_.list ? 0.0 : moving(a_bytes_ + b_bytes_ + out_bytes_))
+                              : dense_memory() * pdl_factor();
+    double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
+                  kClusterStart * (shape_.cluster - 1) + store();
+    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kPdlOverlap;
+    if (plan_.has(Role::kFinish))
+      time += kReduce + reduce_per_partial() * schedule_.split_tiles * schedule_.splits;
+    if (shape_.cluster_reduce) time += cluster_reduce_time(width_, schedule_.splits);
+    if (plan_.has(Role::kPrepareA)) time += copy_a();
+    if (plan_.has(Role::kPrepareB)) time += copy_b();
+    return time;
+  }
+
+ private:
+  [[nodiscard]] double pdl_factor() const {
+    if (shape_.pdl_k_blocks == 0 || a_bytes_ < b_bytes_) return 1.0;
+    return 2 * workgroups_ > 3 * arch_.compute_units ? kPdlPrefetchWhenFull : kPdlPrefetch;
+  }
+
+  [[nodiscard]] double tile(int columns, double k) const {
+    const auto [multiply, least, bytes] = block(columns, busiest_ > 1);
+    // Two workgroups of a narrow kernel may land on one unit, unless it starts under PDL.
+    const bool crowds = shape_.narrow && shape_.pdl_k_blocks == 0 && !problem_.is_grouped();
+    const int sharing = crowds ? 2 : busiest_;
     const double fetch = kFetchPerByte * bytes * sharing * min(workgroups_, arch_.compute_units) /
                          arch_.compute_units;
     const bool holds_a_stage = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
     const int stages =
         min(shape_.mma_a.stages * a_stage_k_blocks(problem_, shape_), shape_.mma_b.stages);
     const double latency = kCopyLatency / (stages - (holds_a_stage ? 1 : 0));
-    return kTile + max(overlapped(overlapped(multiply, least), fetch), latency) *
+    return kTile + max(overlapped(overlapped(multiply * sharing, least), fetch), latency) *
                        std::ceil(k * narrowing() / HopperTile::kBlockK);
   }
 
   [[nodiscard]] double dense_loop() const {
-    const int edge = problem_.n - (schedule_.tiles_n - 1) * schedule_.tile_n;
-    // The narrow tiles come last, unless a raster group mixes them with others.
-    const bool edge_is_last =
-        problem_.batches == 1 && (schedule_.tiles_n - 1) % schedule_.raster_group == 0;
     const auto last = [&](int tiles, double k) {
-      return tile(edge_is_last && tiles <= schedule_.tiles_m ? edge : width_, k);
+      return tile(tiles <= schedule_.tiles_m ? last_width() : width_, k);
     };
     const int rounds = schedule_.whole_tiles / workers_;
     const int left_over = schedule_.whole_tiles % workers_;
-    double time =
-        rounds * tile(width_, problem_.k) + (left_over > 0 ? last(left_over, problem_.k) : 0.0);
-    // A long GEMM runs at the card's power limit, so idle units give about half their time back.
-    if (rounds >= 4) {
+    double time = rounds > 0 ? rounds * tile(width_, problem_.k) : 0.0;
+    if (left_over > 0) time += last(left_over, problem_.k);
+    if (rounds >= kLongRounds) {
       const double room = static_cast<double>(ceil_div(schedule_.whole_tiles, workers_)) *
                           arch_.compute_units * per_unit_;
       time *= (1.0 + static_cast<double>(schedule_.whole_tiles) * shape_.cluster / room) / 2;
     }
+    if (schedule_.split_tiles == 0) return time;
     return time + ceil_div(schedule_.split_tiles * schedule_.splits, workers_) *
                       last(schedule_.split_tiles, schedule_.k_per_split);
   }
@@ -191,20 +248,73 @@ class Estimate {
     return max(work / workers_ + longest / 2, longest);
   }
 
-  const GemmProblem& problem_;
   const HopperPlan& plan_;
-  const GemmSchedule& schedule_;
-  const HopperShape& shape_;
-  const Arch& arch_;
-  const LoaderCosts& loader_;
   int workgroups_;
   int workers_;
   int per_unit_;
   int busiest_;  // workgroups on one unit, since clusters cannot use them all
-  int width_;
 };
 
+// Each term is Estimate's, with whatever is not yet known taken at its best.
+TimeFloor TileCosts::floor(int per_unit) const {
+  const auto square = [](double x) { return x * x; };
+  const auto fourth = [&](double x) { return square(square(x)); };
+  const double k_blocks = problem_.k * narrowing() / HopperTile::kBlockK;
+  // A tile's K blocks, with the card full and with no other unit asking L2.
+  const auto loops_of = [&](int columns) {
+    const auto [multiply, least, bytes] = block(columns, per_unit > 1);
+    const double alone = fourth(multiply * per_unit) + fourth(least);
+    const double full = alone + fourth(kFetchPerByte * bytes * per_unit);
+    return std::pair(k_blocks * std::sqrt(std::sqrt(full)), k_blocks * std::sqrt(std::sqrt(alone)));
+  };
+  const int tiles = schedule_.whole_tiles;
+  const int workers = per_unit * arch_.compute_units / shape_.cluster;
+  const int rounds = tiles / workers;
+  const int last_wave = tiles % workers;
+  const auto [full, alone] = loops_of(width_);
+  const int edge = last_width();
+  const auto [edge_full, edge_alone] = edge == width_ ? std::pair(full, alone) : loops_of(edge);
+
+  const double share = static_cast<double>(shape_.cluster) / (per_unit * arch_.compute_units);
+  const int waves = rounds + (last_wave > 0 ? 1 : 0);
+  const double power = waves >= kLongRounds ? (1.0 + tiles * share / waves) / 2 : 1.0;
+  const double work = (tiles - schedule_.tiles_m) * full + schedule_.tiles_m * edge_full;
+  const double loop = power * (waves * kTile + work * share);
+  double memory = dense_memory();
+  if (shape_.narrow && a_bytes_ >= b_bytes_)
+    memory *= per_unit > 1 ? kPdlPrefetchWhenFull : kPdlPrefetch;
+
+  double fixed = kStart + kClusterStart * (shape_.cluster - 1) + store();
+  if (shape_.narrow && per_unit == 1) fixed -= kPdlOverlap;
+  if (copies_a(problem_, shape_.loader)) fixed += copy_a();
+  if (!problem_.mma_b.aligned) fixed += copy_b();
+  const double overlap =
+      std::sqrt(std::sqrt(std::sqrt(square(fourth(loop)) + square(fourth(memory)))));
+  // Rounding must not lift it above an estimate that it equals.
+  fixed -= 1e-9 * (fixed + overlap + waves * full);
+  return {.any = fixed + overlap,
+          .before_last_wave = fixed + power * (waves * kTile + (waves - 1) * alone),
+          .last_wave = power * edge_alone,
+          .reduce_per_split = reduce_per_partial() * last_wave,
+          .width = width_,
+          .may_cluster_reduce = rounds == 0 && shape_.cluster == 1};
+}
+
 }  // namespace
+
+double TimeFloor::reduction(int splits) const {
+  if (splits == 1) return 0.0;
+  const double by_kernel = kReduce + reduce_per_split * splits;
+  return may_cluster_reduce && splits <= HopperShape::kMaxClusterSplits
+             ? min(by_kernel, cluster_reduce_time(width, splits))
+             : by_kernel;
+}
+
+TimeFloor hopper_floor(const GemmProblem& problem, const GemmSchedule& schedule,
+                       const HopperShape& shape, int per_unit, const Arch& arch) {
+  if (problem.is_grouped()) return {};
+  return TileCosts(problem, schedule, shape, arch).floor(per_unit);
+}
 
 double hopper_microseconds(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch) {
   return Estimate(problem, plan, arch).total();

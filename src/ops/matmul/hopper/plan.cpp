@@ -107,9 +107,9 @@ int room_for(const HopperShape& shape, const Arch& arch) {
   return shape.narrow ? (arch.shared_bytes - 1024) / 2 : arch.shared_bytes;
 }
 
-// Adds stages while they fit, each to the pipeline that holds fewer K blocks.
+// With the fewest stages.
 HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
-                      const GemmSchedule& schedule, const Arch& arch) {
+                      const GemmSchedule& schedule) {
   HopperShape shape = {
       .loader = choice.loader,
       .cluster = choice.cluster,
@@ -127,9 +127,14 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
   // With so few tokens, nearly every group is one tile across.
   if (problem.ragged == Ragged::kN && choice.narrow)
     shape.mma_a.read_once = problem.n <= 8 * problem.batches;
+  return shape;
+}
+
+// Adds stages while they fit, each to the pipeline that holds fewer K blocks.
+void add_stages(HopperShape& shape, const GemmProblem& problem, const Arch& arch) {
   // Shifting a stage takes about as long as multiplying half of it.
   const int stage_k_blocks =
-      a_stage_k_blocks(problem, shape) / (choice.loader == LoaderKind::kShifted ? 2 : 1);
+      a_stage_k_blocks(problem, shape) / (shape.loader == LoaderKind::kShifted ? 2 : 1);
   const int room = room_for(shape, arch);
   const auto grow = [&](PipelineShape& pipeline) {
     const bool fits =
@@ -141,7 +146,6 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
              ? grow(shape.mma_a) || grow(shape.mma_b)
              : grow(shape.mma_b) || grow(shape.mma_a)) {
   }
-  return shape;
 }
 
 // The fewest workers that need no more waves, so that all end together.
@@ -222,14 +226,20 @@ class Search {
     const int workers = choice.per_unit * arch_.compute_units / choice.cluster;
     const int64_t tiles = problem.max_tiles(choice.cluster * HopperTile::kBlockM, choice.width);
     if (tiles > kMaxExtent || workers == 0) return;
+    GemmSchedule schedule =
+        whole_tiles(problem, choice.cluster * HopperTile::kBlockM, choice.width);
+    schedule.raster_group = kRasterColumns / choice.width;
+    schedule.granule = HopperTile::kWidthStep;
+    const HopperShape shape = shape_for(problem, choice, schedule);
+    if (shape.bytes() > room_for(shape, arch_)) return;
+    const TimeFloor floor = hopper_floor(problem, schedule, shape, choice.per_unit, arch_);
+    if (chooser_.rules_out(floor.any)) return;
     HopperPlan plan;
     plan.swap_ab = swap_ab;
-    plan.schedule = whole_tiles(problem, choice.cluster * HopperTile::kBlockM, choice.width);
-    plan.schedule.raster_group = kRasterColumns / choice.width;
-    plan.schedule.granule = HopperTile::kWidthStep;
-    plan.shape = shape_for(problem, choice, plan.schedule, arch_);
-    if (plan.shape.bytes() > room_for(plan.shape, arch_)) return;
-    offer(problem, plan, workers);
+    plan.schedule = schedule;
+    plan.shape = shape;
+    add_stages(plan.shape, problem, arch_);
+    if (!chooser_.rules_out(floor.at(1))) offer(problem, plan, workers);
 
     const auto last_wave = static_cast<int>(tiles % workers);
     if (problem.is_grouped() || problem.options.batch_invariant || last_wave == 0) return;
@@ -237,6 +247,8 @@ class Search {
         static_cast<int>(min(kMaxPartialBytes / 4 / plan.schedule.tile_elements(), 2 * workers));
     for (int splits = 2; splits <= min(problem.k / kMinKPerSplit, max_partials / last_wave);
          ++splits) {
+      if (chooser_.rules_out(floor.from(splits))) break;
+      if (chooser_.rules_out(floor.at(splits))) continue;
       HopperPlan split = plan;
       split_last_tiles(split.schedule, last_wave, splits, problem.k,
                        problem.is_4_bit() ? kMinKPerSplit : 1 << plan.shape.k_shift);
@@ -261,8 +273,7 @@ class Search {
     if (per_unit == 1 && max_workers * shape.cluster > arch_.compute_units) return;
     plan.add(Role::kMain, launch);
     if (!shape.cluster_reduce) add_reduction(plan);
-    add_copies(plan, problem, shape.loader == LoaderKind::kTma && !problem.mma_a.aligned,
-               !problem.mma_b.aligned);
+    add_copies(plan, problem, copies_a(problem, shape.loader), !problem.mma_b.aligned);
     // One more map leaves room to align the rest.
     if (problem.list) plan.reserve(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
     shape.pdl_k_blocks = pdl_k_blocks_of(problem, plan);

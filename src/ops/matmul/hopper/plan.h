@@ -13,6 +13,11 @@ struct HopperPlan : GemmPlan {
 
 // Whether each K block is promoted: accumulated apart, then added in fp32.
 bool promotes(const GemmProblem& problem);
+
+// Whether an earlier kernel makes an aligned copy of mma_a.
+inline bool copies_a(const GemmProblem& problem, LoaderKind loader) {
+  return loader == LoaderKind::kTma && !problem.mma_a.aligned;
+}
 PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow);
 
 // Nothing, for a problem that is left to the portable loop.

@@ -11,8 +11,9 @@ namespace wavefit {
 
 // A team of threads goes over its region twice: for the largest magnitude, then to round it. A
 // short and aligned region waits in registers, and any other in the cache. One scale for a whole
-// tensor takes a launch for each pass, with a region to a workgroup.
-template <class T>
+// tensor takes a launch for each pass, with a region to a workgroup. Under static scales the
+// largest magnitude only tells whether a row is finite.
+template <class T, bool Static>
 class Quantize8 {
  public:
   using Params = Quantize8Params;
@@ -24,7 +25,7 @@ class Quantize8 {
     const int64_t index = p.first_region + int64_t{isa::workgroup_x()} * grid.teams() +
                           isa::thread_x() / grid.team_threads;
     const Region region = index < grid.count ? grid.region(index) : Region{};
-    const bool holds = p.pass == Quantize8Pass::kBoth && grid.region_rows == 1 &&
+    const bool holds = pass_of(p) == Quantize8Pass::kBoth && grid.region_rows == 1 &&
                        grid.region_columns <= int64_t{kHeld} * kVector * grid.row_threads &&
                        grid.columns % kVector == 0 && is_aligned(p.in.begin, 16) &&
                        is_aligned(p.out, 16);
@@ -33,12 +34,12 @@ class Quantize8 {
     if (holds) return quantize_held(p, region, index);
 
     const uint32_t amax = largest(p, region);
-    if (p.pass == Quantize8Pass::kMeasure) {
+    if (pass_of(p) == Quantize8Pass::kMeasure) {
       if (leads(p, index)) isa::store(p.maxima + index, amax);
       return;
     }
-    const float scale = scale_for(bit_cast<float>(amax), p.format);
-    if (leads(p, index) && (p.pass == Quantize8Pass::kBoth || index == 0))
+    const float scale = scale_of(p, amax, index);
+    if (leads(p, index) && (pass_of(p) == Quantize8Pass::kBoth || index == 0))
       isa::store(p.scales + index, scale);
     for_each_vector(p, region, [&](int64_t offset, int length, float (&values)[kVector]) {
       store_anywhere(p.out + offset, rounded(values, scale, p.format), length);
@@ -48,6 +49,20 @@ class Quantize8 {
  private:
   static constexpr int kVector = RegionGrid::kVector;
   static constexpr int kHeld = sizeof(T) == 2 ? 2 : 1;  // vectors
+
+  WF_DEVICE static Quantize8Pass pass_of(const Params& p) {
+    return Static ? Quantize8Pass::kBoth : p.pass;
+  }
+
+  WF_DEVICE static float scale_of(const Params& p, uint32_t amax, int64_t index) {
+    if constexpr (Static) {
+      const int64_t row = index < p.grid.count && p.static_scales.per_row ? index : 0;
+      return StaticScales::of_row(isa::load<float>(p.static_scales.data + row),
+                                  bit_cast<float>(amax));
+    } else {
+      return scale_for(bit_cast<float>(amax), p.format);
+    }
+  }
 
   WF_DEVICE static bool leads(const Params& p, int64_t index) {
     return isa::thread_x() % p.grid.team_threads == 0 && index < p.grid.count;
@@ -78,7 +93,7 @@ class Quantize8 {
     WF_UNROLL
     for (int i = 0; i < kHeld * kVector; ++i)
       amax = max(amax, magnitude_bits(element(vectors[i / kVector], i % kVector)));
-    const float scale = scale_for(bit_cast<float>(team_max(p, amax)), p.format);
+    const float scale = scale_of(p, team_max(p, amax), index);
     if (leads(p, index)) isa::store(p.scales + index, scale);
     WF_NO_UNROLL
     for (int column = first; column < length; column += step, vectors[0] = vectors[kHeld - 1]) {
@@ -91,7 +106,7 @@ class Quantize8 {
 
   WF_DEVICE static uint32_t largest(const Params& p, const Region& region) {
     uint32_t amax = 0;
-    if (p.pass == Quantize8Pass::kRound) {
+    if (pass_of(p) == Quantize8Pass::kRound) {
       for (int i = isa::thread_x(); i < p.grid.count; i += kMaxThreads)
         amax = max(amax, isa::load<uint32_t>(p.maxima + i));
     } else {
@@ -146,5 +161,10 @@ class Quantize8 {
     }
   }
 };
+
+template <class T>
+using DynamicQuantize8 = Quantize8<T, false>;
+template <class T>
+using StaticQuantize8 = Quantize8<T, true>;
 
 }  // namespace wavefit
