@@ -295,6 +295,9 @@ class QuantizedWeight(_Decoded):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         stored, is_parameter = self._stored, isinstance(self, torch.nn.Parameter)
+        packed = stored.tensors["packed"]
+        if packed.untyped_storage().nbytes() > packed.nbytes:  # a view would bring its whole base
+            stored = stored.moved(torch.clone)
         return unpickle, (PICKLE_VERSION, stored.quantized, stored.scale, self.dtype, is_parameter)
 
     def __repr__(self) -> str:  # type: ignore[override]
