@@ -18,7 +18,11 @@ def load(name: str, device: str) -> dict[str, Any]:
             name, dtype=torch.bfloat16, device_map=device, **options
         )
 
-    models = {"wavefit": wf.torch.convert(pretrained(), "nf4"), "dense": pretrained()}
+    models = {
+        "for_inference": wf.torch.for_inference(wf.torch.convert(pretrained(), "nf4")),
+        "wavefit": wf.torch.convert(pretrained(), "nf4"),
+        "dense": pretrained(),
+    }
     if importlib.util.find_spec("bitsandbytes"):
         config = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
@@ -40,7 +44,8 @@ def main() -> None:
     models = load(args.model, args.device)
     prompt = torch.arange(100, 132, device=args.device)[None]
     rates: dict[str, list[float]] = {name: [] for name in models}
-    for tokens in (2, args.tokens, args.tokens, args.tokens):  # the first turn warms up
+    tokens = args.tokens
+    for _ in range(4):  # the first turn warms up
         for name, model in models.items():
             start = time.perf_counter()
             model.generate(

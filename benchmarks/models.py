@@ -18,7 +18,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("output", type=Path, help="gets each row as it is measured")
     add("--only", nargs="+", choices=MODELS, default=MODELS)
-    add("--modes", nargs="+", choices=MODES, default=MODES)
+    add("--modes", nargs="+", choices=MODES, default=MODES, help="of mlp and experts")
     add("--batches", nargs="+", type=int, default=(1, 16), help="of llama; default 1 16")
     add(
         "--scalings",

@@ -2,13 +2,12 @@
 
 import argparse
 import sys
-import time
-from typing import Any
 
 import torch
 import transformers
 
 import wavefit as wf
+from wavefit.cli.generate import answer, speed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Explain in a few sentences why the sky is blue."
@@ -22,15 +21,6 @@ def best_device() -> wf.Device:
 
 def weight_megabytes(model: torch.nn.Module) -> float:
     return sum(parameter.nbytes for parameter in model.parameters()) / 1e6
-
-
-def encode(tokenizer: Any, prompt: str) -> Any:
-    if tokenizer.chat_template is None:
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(
-        chat, add_generation_prompt=True, return_tensors="pt", return_dict=True
-    )
 
 
 def main() -> int:
@@ -65,16 +55,9 @@ def main() -> int:
     print(f"Weights: {before:.1f} MB before, {weight_megabytes(model):.1f} MB after")
     print(f"\n> {args.prompt}")
 
-    inputs = encode(tokenizer, args.prompt).to(device.torch_device)
-    model.generate(**inputs, max_new_tokens=2, do_sample=False)  # loads the kernels
-    streamer = transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
-    start = time.perf_counter()
-    output = model.generate(
-        **inputs, max_new_tokens=args.tokens, do_sample=False, streamer=streamer
-    )
-    seconds = time.perf_counter() - start
-    count = output.shape[1] - inputs["input_ids"].shape[1]
-    print(f"\n{count} tokens in {seconds:.2f} s: {count / seconds:.1f} tokens per second")
+    wf.torch.for_inference(model)
+    _, count, seconds = answer(model, tokenizer, args.prompt, args.tokens, True, do_sample=False)
+    print(f"\n{speed(count, seconds)}")
     return 0
 
 

@@ -130,3 +130,11 @@ def test_the_references_take_tensors_as_a_gpu_needs(cells):
     workload.framework = TORCH
     case = workload.case()
     assert case.judge(case.call())["result"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [("--tokens 0", "--tokens is 0"), ("--temperature -1", "at least 0"), ("", "not be loaded")],
+)
+def test_generate_says_what_is_wrong(options, message, command, tmp_path):
+    assert message in command(f"generate {tmp_path} hello {options}", status=2).err

@@ -32,12 +32,14 @@ def test_the_sides_agree_and_compile_once(model, options, monkeypatch, tmp_path,
     monkeypatch.setattr(sys, "argv", line.split())
     assert importlib.import_module("models").main() == 0
     rows = list(csv.DictReader(output.read_text().splitlines()))
-    assert {row["mode"] for row in rows} == {"eager", "compiled"}
+    assert {row["mode"] for row in rows} == (
+        {"generate"} if model == "llama" else {"eager", "compiled"}
+    )
     for row in rows:
         assert row["compiled_graphs"] == ("1" if row["mode"] == "compiled" else "0")
         assert (row["difference"] == "") == (row["contender"] == "wavefit")
         assert float(row["difference"] or 0) < (0.1 if "tensor" in row["case"] else 0.02)
-    assert "wavefit::" in capsys.readouterr().out
+    assert ("aten::" if model == "llama" else "wavefit::") in capsys.readouterr().out
 
 
 def test_a_side_that_disagrees_or_fails_is_marked_and_the_rest_are_timed():

@@ -1,6 +1,7 @@
 """A real model, and the demo. WAVEFIT_TEST_MODEL may name another model, or a folder."""
 
 import copy
+import json
 import math
 import os
 import sys
@@ -8,10 +9,12 @@ import sys
 import pytest
 import torch
 import transformers
+from recorded_graphs import Graphs, assert_same_logits, prepared_copy
 from tiny_models import saved, with_bitsandbytes
 
 import wavefit as wf
 from support import DTYPES, ROOT, relative_error, run
+from wavefit.cli import main
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -113,6 +116,29 @@ def test_qlora_learns_as_with_bitsandbytes(device, saved_by_bitsandbytes):
     print(f"losses {found}, and {expected} with bitsandbytes")
     assert found[-1] < 0.7 * found[0]
     assert found == pytest.approx(expected, abs=0.05)
+
+
+@pytest.mark.parametrize(("scheme", "tolerance"), [("nf4", 0.05), ("fp8", 0.2)])
+@pytest.mark.filterwarnings("error:generate")
+def test_a_prepared_model_gives_the_same_logits(scheme, tolerance, device, monkeypatch):
+    graphs, name = Graphs(monkeypatch), os.environ.get("WAVEFIT_TEST_MODEL", DEMO_MODEL)
+    model = pretrained(transformers.AutoModelForCausalLM, name, dtype=torch.bfloat16)
+    wf.torch.convert(model.to(device), scheme)
+    assert_same_logits(prepared_copy(model), model, tolerance=tolerance, do_sample=False)
+    assert graphs.take_steps() == {"FusedStep"}
+
+
+def test_the_command_answers_and_times_itself(capsys):
+    pretrained(transformers.AutoConfig, DEMO_MODEL)
+    line = ["generate", DEMO_MODEL, "What is the capital of France?", "--tokens", "12"]
+    assert main(line) == 0
+    streamed = capsys.readouterr()
+    assert "Paris" in streamed.out
+    assert "tokens per second" in streamed.err
+    assert main([*line, "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["text"] == streamed.out.strip()
+    assert row["tokens_per_second"] == row["tokens"] / row["seconds"]
 
 
 @pytest.mark.subprocess

@@ -25,6 +25,8 @@ _ROUTED = _SIZES | {"num_experts_per_tok": 2}
 _ARCHITECTURES = {
     "llama": _SIZES | {"num_hidden_layers": 2, "tie_word_embeddings": True},
     "qwen2": _SIZES,  # has biases
+    **dict.fromkeys(["mistral", "olmo2", "phi3"], _SIZES),
+    **dict.fromkeys(["qwen3", "gemma2", "gemma3_text"], _SIZES | {"head_dim": 48}),
     "gpt2": {
         "vocab_size": 96,
         "n_embd": 128,

@@ -28,6 +28,7 @@ _COLUMNS = (
     *("over_wavefit", "difference", "weight_bytes", "compiled_graphs", "result"),
 )
 _TURNS, _TURN_SECONDS, _PROFILED_STEPS, _PROFILED_KERNELS = 5, 0.04, 3, 25
+_LONG_STEP_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,10 @@ class Case:
     """Of the relative L2 difference between a peer's results and wavefit's."""
     repeats: int = 1
     """How often one step does the work, so that the cache is cold."""
-    reset: Callable[[], object] = lambda: None
-    """Restores whatever steps change."""
+    modes: Sequence[str] = ()
+    """Names its one way to run, if it has no others."""
+    checks: Mapping[str, Step] = field(default_factory=dict)
+    """What to compare for each side, if not the results of its step."""
     weight_bytes: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -68,7 +71,8 @@ class Comparison:
         torch.compiler.reset()
         made: dict[tuple[str, bool], tuple[Step, int]] = {}
         quickest: dict[str, tuple[float, str]] = {}
-        for mode in self._modes:
+        modes = case.modes or self._modes
+        for mode in modes:
             self._say(f"{model}, {case.name}, {mode}")
             rows: dict[str, dict[str, Any]] = {name: {"result": "ok"} for name in case.sides}
             steps = {}
@@ -91,14 +95,13 @@ class Comparison:
                 if row["result"] == "ok":
                     timed = row["microseconds"], mode
                     quickest[name] = min(quickest.get(name, timed), timed)
-                if self._profiled is not None and mode == self._modes[-1] and name in steps:
+                if self._profiled is not None and mode == modes[-1] and name in steps:
                     self._profiled[", ".join(label.values())] = steps[name], case.repeats
         self._print_verdict(quickest)
 
     def _measure(self, case: Case, steps: Mapping[str, Step], rows: Mapping[str, Any]) -> None:
         def results(name: str) -> list[Tensor]:
-            case.reset()
-            return [result.clone() for result in steps[name]()]
+            return [result.clone() for result in case.checks.get(name, steps[name])()]
 
         ours = results("wavefit") if "wavefit" in steps else None
         for name in steps.keys() - {"wavefit"} if ours else ():
@@ -205,5 +208,6 @@ def _turn(step: Step) -> Turn:
         time.sleep(0.02)  # lets the power limiter recover from the side before
         return [seconds(count) * 1e6]
 
-    count = max(2, round(_TURN_SECONDS / seconds(1)))
+    once = seconds(1)
+    count = 1 if once > _LONG_STEP_SECONDS else max(2, round(_TURN_SECONDS / once))
     return turn

@@ -1,6 +1,7 @@
 """wavefit in PyTorch: `torch.ops.wavefit.*`, functions with gradients, and modules."""
 
 from wavefit.integrations.convert import convert
+from wavefit.integrations.inference import for_inference
 from wavefit.integrations.peft import patches as _peft
 from wavefit.integrations.transformers import patches as _transformers
 from wavefit.integrations.transformers.pretrained import from_pretrained, save_pretrained
@@ -22,6 +23,7 @@ __all__ = [
     "RowParallelLinear",
     "convert",
     "convert_experts",
+    "for_inference",
     "from_pretrained",
     "functional",
     "is_experts",

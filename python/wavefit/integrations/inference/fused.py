@@ -1,0 +1,184 @@
+"""The step of Llama and its relatives, in wavefit's kernels alone.
+
+A PyTorch kernel between two of them would keep the second from starting early.
+"""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+import wavefit as wf
+from wavefit.integrations.inference.projections import (
+    Input,
+    Projections,
+    head,
+    make_adjacent,
+    projections,
+)
+from wavefit.integrations.inference.request import Request, Unsupported, require
+from wavefit.integrations.inference.step import Step
+from wavefit.torch.nn.linear_fp8 import LinearFP8
+
+_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_MAX_HEAD_SIZE = 256
+_PROBE_ROWS, _PROBE_TOKENS = 5, 3
+# Of a layer's change to its input. In 8 bits, a last bit can move an input to the next code.
+_TOLERANCE, _TOLERANCE_8BIT = 0.04, 0.12
+
+
+def _groups(layer: Any) -> list[list[nn.Module]]:
+    attention, mlp = layer.self_attn, layer.mlp
+    qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
+    return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+
+
+def _layers(model: Any) -> Any:
+    return model.model.layers[: model.config.num_hidden_layers]
+
+
+def _normalize(x: Tensor, norm: Any, consumer: Projections) -> Input:
+    options = {"quantize": consumer.quantize, "prefetch": consumer.first_bytes}
+    return wf.rms_norm(x, norm.weight, norm.variance_epsilon, **options)
+
+
+class _Layer:
+    def __init__(self, layer: Any, dtype: torch.dtype, cache_window: int | None = None) -> None:
+        self._layer, attention = weakref.proxy(layer), layer.self_attn
+        self.groups = [projections(group, dtype) for group in _groups(layer)]
+        mask_window = getattr(attention, "sliding_window", None)
+        if attention.config.model_type == "mistral":
+            mask_window = attention.config.sliding_window
+        self._window = min(filter(None, (mask_window, cache_window)), default=None)
+
+    def __call__(self, hidden: Tensor, keys: Tensor, values: Tensor, **where: Any) -> None:
+        """Updates `hidden`. `where` has the positions, the starts and the rotation."""
+        layer, attention = self._layer, self._layer.self_attn
+        qkv, out, gate_up, down = self.groups
+        projected = qkv(_normalize(hidden, layer.input_layernorm, qkv))
+        q, k, v = (x.unflatten(-1, (-1, attention.head_dim)) for x in projected)
+        options = {"window": self._window, "scale": attention.scaling, "prefetch": out.first_bytes}
+        if hasattr(attention, "q_norm"):
+            options |= {"q_norm": attention.q_norm.weight, "k_norm": attention.k_norm.weight}
+            options["eps"] = attention.q_norm.variance_epsilon
+        attended = wf.decode_attention(q, k, v, keys, values, **where, **options)
+        out.add_to(hidden, out.as_input(attended.flatten(1)))
+        x = _normalize(hidden, layer.post_attention_layernorm, gate_up)
+        down.add_to(hidden, gate_up.swiglu(x, down))
+
+
+def _update_copies(groups: Sequence[Projections]) -> None:
+    if pairs := [pair for group in groups for pair in group.copies()]:
+        torch._foreach_copy_([own for own, _ in pairs], [source for _, source in pairs])
+
+
+def _check_architecture(model: Any) -> None:
+    family = _FAMILIES.get(model.config.model_type)
+
+    def is_original(module: Any, part: str) -> bool:
+        kind = type(module)
+        return kind.__name__ == f"{family}{part}" and kind.__module__.startswith("transformers.")
+
+    require(is_original(model, "ForCausalLM"), "the model has no fused step")
+    body = model.model
+    require(is_original(body, "Model") and type(body.embed_tokens) is nn.Embedding, "it is altered")
+    dtype, norms = body.embed_tokens.weight.dtype, [body.norm]
+    for layer in _layers(model):
+        require(is_original(layer, "DecoderLayer"), "a layer has been replaced")
+        attention = layer.self_attn
+        is_whole = is_original(attention, "Attention") and is_original(layer.mlp, "MLP")
+        require(is_whole, "a layer has been altered")
+        require(attention.head_dim <= _MAX_HEAD_SIZE, "its heads are too large")
+        norms += layer.input_layernorm, layer.post_attention_layernorm
+        norms += [attention.q_norm, attention.k_norm] if family == "Qwen3" else []
+    require(model.config.hidden_act in ("silu", "swish"), "its activation is not SiLU")
+    require(getattr(model.config, "is_causal", True), "its attention is not causal")
+    require(dtype in _DTYPES, f"it is in {dtype}")
+    for norm in norms:
+        require(is_original(norm, "RMSNorm") and norm.weight.dtype is dtype, "a norm is altered")
+
+
+def _probe(layer: Any, rotary: Any, like: Tensor) -> None:
+    """Raises unless the fused layer continues a random cache as the original does."""
+    generator, attention = torch.Generator().manual_seed(0), layer.self_attn
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(_PROBE_ROWS, *shape, generator=generator, device="cpu").to(like)
+
+    shape = attention.config.num_key_value_heads, _PROBE_TOKENS + 1, attention.head_dim
+    keys, values = random(*shape), random(*shape)
+    hidden = random(1, like.shape[-1]) / 64  # small, so that it hides no error in what is added
+    positions = torch.full((_PROBE_ROWS,), _PROBE_TOKENS, dtype=torch.int32, device=like.device)
+    cos, sin = rotary(hidden, positions[:, None])
+    cache = DynamicCache()
+    cache.update(keys[:, :, :-1], values[:, :, :-1], attention.layer_idx)
+    # The cache's keyword differs between releases of transformers, and its place does not.
+    expected = layer(hidden, None, None, cache, position_embeddings=(cos, sin))[:, 0]
+
+    fused, found = _Layer(layer, like.dtype), hidden[:, 0].clone()
+    fused._window = None  # the original had no mask
+    _update_copies(fused.groups)
+    fused(found, keys, values, positions=positions, cos=cos[:, 0], sin=sin[:, 0])
+    is_8bit = any(isinstance(module, LinearFP8) for module in layer.modules())
+    written = cache.layers[attention.layer_idx]
+    for ours, theirs in ((found, expected), (keys[:, :, -1], written.keys[:, :, -1])):
+        ours, theirs = ours.flatten(1).float(), theirs.flatten(1).float()
+        # The median, since rounding can tip one row's attention from one token to another.
+        error = ((ours - theirs).norm(dim=1) / theirs.norm(dim=1).clamp(min=1e-30)).median().item()
+        if not error <= (_TOLERANCE_8BIT if is_8bit else _TOLERANCE):
+            raise ValueError(f"its result differs from the original's by {error:.0%}")
+
+
+class FusedStep(Step):
+    @staticmethod
+    def prepare(model: Any) -> None:
+        _check_architecture(model)
+        for index, layer in enumerate(_layers(model)):
+            try:
+                for group in _groups(layer):
+                    make_adjacent(group)
+                _probe(layer, model.model.rotary_emb, model.model.embed_tokens.weight)
+            except Exception as error:  # a patched layer may raise anything
+                reason = f"layer {index} could not be fused: {error}"
+                warnings.warn(f"generate is slower, because {reason}", stacklevel=1)
+                raise Unsupported(reason) from None
+
+    def __init__(self, request: Request, like: Sequence[Tensor], capacity: int) -> None:
+        super().__init__(request, like, capacity)
+        model, batch = request.model, len(self.tokens)
+        dtype = model.model.embed_tokens.weight.dtype
+        pairs = zip(_layers(model), request.windows, strict=True)
+        self._layers = [_Layer(layer, dtype, window) for layer, window in pairs]
+        self._head = head(model.lm_head, dtype)
+        self._angles = self.states[0].new_empty(2, capacity, like[0].shape[3])
+        self._starts = self.tokens.new_zeros(batch, dtype=torch.int32)
+        # The index in the cache, and then each row's position id.
+        self._counters = self.tokens.new_zeros(1 + batch, dtype=torch.int32)
+
+    def _begin(self, request: Request) -> None:
+        """What comes from the model is copied anew, so a graph sees every write to a weight."""
+        _update_copies([self._head, *(group for layer in self._layers for group in layer.groups)])
+        positions = torch.arange(self.capacity, device=request.device)[None]
+        torch.cat(request.model.model.rotary_emb(self._angles, positions), out=self._angles)
+        self._starts.copy_(request.starts.int(), non_blocking=True)
+
+    def _seek(self, request: Request) -> None:
+        lags = nn.functional.pad(request.lags, (1, 0))
+        self._counters.copy_((self.length - lags).int(), non_blocking=True)
+
+    def _forward(self, request: Request) -> Tensor:
+        body = request.model.model
+        hidden = body.embed_tokens(self.tokens)
+        cos, sin = self._angles.index_select(1, self._counters[1:])
+        positions = self._counters[:1].expand(len(hidden))
+        caches = zip(self._layers, self.states[::2], self.states[1::2], strict=True)
+        for layer, keys, values in caches:
+            layer(hidden, keys, values, positions=positions, starts=self._starts, cos=cos, sin=sin)
+        (logits,) = self._head(_normalize(hidden, body.norm, self._head))
+        self._counters += 1
+        return logits
