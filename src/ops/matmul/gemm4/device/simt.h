@@ -55,9 +55,11 @@ class Gemm4Simt {
       const auto dot = [&](const Weight4bit& weight, const Dequant& decode) {
         Accumulators acc = {};
         WF_NO_UNROLL
-        for (int k = lane * kLaneK; k < row_class.offset() + p.k; k += kWarpSize * kLaneK)
-          multiply(acc, p, {weight, first_chunks, token, k, k - row_class.offset()}, aligned,
-                   decode);
+        for (int k = lane * kLaneK; k < row_class.offset() + p.k; k += kWarpSize * kLaneK) {
+          // Beside two weights, the parameters do not all fit in AMD's scalar registers.
+          multiply(acc, IsMerged ? isa::reread(p) : p,
+                   {weight, first_chunks, token, k, k - row_class.offset()}, aligned, decode);
+        }
         return own_sum(acc, lane);
       };
       float sum = dot(own.weight, dequant);
