@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
@@ -65,12 +66,14 @@ def test_the_intended_instructions_are_there(target):
     rdna = target.startswith("gfx1")
     wide = "b128" if rdna else "dwordx4"
     wanted = {
-        r"gemm4_simt.*bf16": "dot2.*bf16" if rdna else "v_.*fma",
-        r"gemm4_simt.*fp16": "dot2.*f16" if rdna else "v_.*fma",
+        r"gemm4_.*simt.*bf16": "dot2.*bf16" if rdna else "v_.*fma",
+        r"gemm4_.*simt.*fp16": "dot2.*f16" if rdna else "v_.*fma",
         r"gemm4_|dequantize4|gemm_.*4bit": "v_dot4_u32_u8",
         r"gemm_(wide|square|narrow)": "v_wmma" if rdna else "v_mfma",
         r"transpose_packed.*_b(4|8|16)$|cast_transpose.*(16|32)": "v_perm_b32",
         r"(cast_)?transpose.*\d|quantize[48]_(b|f)|gemm4_simt": f"global_load_{wide}",
+        r"attention_(h|reduce)|(rms_norm|swiglu)_(b|f)|gemm4_merged": f"global_load_{wide}",
+        r"(rms_norm|swiglu)_(b|f)": f"global_store_{wide}",
         r"transpose_packed|cast_transpose.*\d|dequantize4|quantize8": f"global_store_{wide}",
     }
     for name, listing in compiled(target).items():
@@ -127,6 +130,31 @@ def even_runs():
         yield [(1, q, wf.dequantize_4bit)]
         yield [(1, torch.ones(4096, dtype=dtype), lambda w: wf.quantize_4bit(w, nested=False))]
         yield [(1, torch.ones(2, 8192, dtype=dtype), lambda a: wf.quantize_8bit(a, "fp8"))]
+        yield static_quantization(dtype)
+        yield from decoder_runs(dtype, q)
+
+
+def static_quantization(dtype):
+    """It runs only before a GEMM, so that GEMM is taken away."""
+    a, scale = torch.ones(2, 8192, dtype=dtype), torch.ones(1)
+    w = torch.ones(16, 8192, dtype=torch.int8)
+
+    def multiply(a):
+        return wf.torch.functional.scaled_gemm(a, w, scale, scale, out_dtype=torch.bfloat16)
+
+    return [(-1, a.to(torch.int8), multiply), (1, a, multiply)]
+
+
+def decoder_runs(dtype, q):
+    for m in (1, 4):
+        tokens = torch.ones(m, 2048, dtype=dtype)
+        for activation in (None, "swiglu"):
+            yield [(1, tokens, partial(wf.merged_gemm_4bit, weights=[q, q], activation=activation))]
+    for offset in (0, 1):
+        x = guarded_copy(torch.ones(1, 24576, dtype=dtype), offset=offset)  # fills a workgroup
+        for quantize in (None, "int8"):
+            yield [(1, x, partial(wf.rms_norm, weight=x[0], quantize=quantize))]
+            yield [(1, x, partial(wf.swiglu, up=x, quantize=quantize))]
 
 
 def counts_for_one_wave(target, terms):
@@ -137,7 +165,7 @@ def counts_for_one_wave(target, terms):
         workgroups += sign * report.workgroups
         for mnemonic, count in report.instructions.items():
             totals.update({name: sign * count * weight for name, weight in weigh(mnemonic).items()})
-    kernel = report.kernels[-1]
+    kernel = [name for name in report.kernels if not name.startswith("gemm_")][-1]
     threads = next(
         resources(path)[kernel] for path in code_objects(target) if kernel in kernels(path)
     )["max_flat_workgroup_size"]
@@ -168,6 +196,9 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
     assert disagreeing == []
     # These have no main loop to speak of, and test_portable_code.py has the GEMM's.
     exempt = r"cast_transpose_clear|quantize4_nest_scales|read_memory|convert_to_fnuz|gemm_.*"
+    # Attention's waves take different parts of the new token, so the totals are no one wave's. Its
+    # reduction never runs without them.
+    exempt += "|attention_.*"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked
 
 

@@ -40,7 +40,8 @@ def smallest_of_each_kind(arch=None):
 
 
 def test_the_shapes_reach_every_tensor_core_kernel():
-    listed = {name for name in kernel_names() if re.match(r"gemm4_\w*mma", name)}
+    """Those that take several weights are in test_merged_gemm4.py."""
+    listed = {name for name in kernel_names() if re.match(r"gemm4_(?!merged)\w*mma", name)}
     reached = {kernel for arch in ("sm_80", "sm_90") for kernel, _ in smallest_of_each_kind(arch)}
     assert listed
     assert listed <= reached

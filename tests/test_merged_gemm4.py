@@ -1,12 +1,15 @@
 """Several 4-bit weights in one call, and the residual in the epilogue."""
 
 import random
+import re
+from functools import partial
 
 import pytest
 import torch
 from products import guarded
 
 import wavefit as wf
+from probes import kernel_names
 from support import (
     DTYPES,
     ERROR_LIMITS,
@@ -17,6 +20,7 @@ from support import (
     relative_error,
     running_on,
 )
+from wavefit._tuning import Trial
 
 
 def weight_and_bias(n, k, device, dtype, biased, **options):
@@ -63,6 +67,40 @@ def test_few_tokens_take_one_launch(target, dtype):
         ours = [name for name in report.kernels if name.startswith("gemm")]
         assert len(ours) == 2
         assert all(name.startswith("gemm4_merged") for name in ours)
+
+
+def tensor_core_kernels(method):
+    """Each one's name, the tokens of its tile, and its type."""
+    types = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    names = (re.fullmatch(rf"gemm4_merged_{method}_m(\d+)_(\w+)", name) for name in kernel_names())
+    found = [(name[0], int(name[1]), types[name[2]]) for name in names if name]
+    assert len(found) == {"mma": 6, "wgmma": 8}[method]
+    return found
+
+
+def check_kernel(device, kernel, tokens, dtype):
+    """A trial takes the kernel that it names, if that is a candidate."""
+    for check, sizes in ((check_merged, [37, 18, 33]), (check_swiglu, 41)):
+        trial = Trial(kernel)
+        trial.run(partial(check, device, dtype, tokens - 1, sizes, 320, biased=True))
+        assert kernel in {row.kernel for row in trial.candidates()}
+
+
+def test_every_mma_kernel_is_right():
+    for kernel, tokens, dtype in tensor_core_kernels("mma"):
+        with wf.simulate("sm_80", compute_units=2) as report:
+            check_kernel("cpu", kernel, tokens, dtype)
+        assert [name for name in report.kernels if name.startswith("gemm")] == [kernel] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["mma", "wgmma"])
+def test_every_tensor_core_kernel_is_right_on_a_card(method):
+    arch = wf.plan("gemm", (1, 1, 1)).arch
+    if not arch.startswith("sm_90" if method == "wgmma" else "sm_"):
+        pytest.skip(f"{arch} has no {method}")
+    for kernel, tokens, dtype in tensor_core_kernels(method):
+        check_kernel("cuda", kernel, tokens, dtype)
 
 
 def test_other_calls_take_a_launch_for_each_weight(place):

@@ -104,7 +104,7 @@ def test_split_tiles_and_whole_ones_share_a_launch(target):
         options |= {"bias_dtype": torch.bfloat16, "accumulate": True}
         with wf.simulate(target, compute_units=2) as report:
             Trial(settings="tile_m=32 splits=2").run(
-                partial(check_scaled, "cpu", 5, 260, 656, **options)
+                partial(check_scaled, "cpu", 9, 260, 656, **options)
             )
         assert report.kernels[-1] == "gemm_join"
 
@@ -148,9 +148,15 @@ def test_16_bit_tokens_that_are_transposed_are_copied(target):
 @pytest.mark.parametrize("arch", [*TARGETS, "sm_86", "sm_120"])
 @pytest.mark.parametrize("dtype", ["fp8", "int8", "bf16"])
 def test_plans_fill_the_card_and_need_room_only_for_partial_sums(arch, dtype):
-    for m in (1, 16, 33, 64, 256, 4096):
+    for m in (1, 8, 9, 16, 33, 64, 256, 4096):
         plan = wf.plan("scaled", (m, *DEEPSEEK), dtype, arch=arch)
         tile = plan.parameters
+        if m <= 8 and dtype != "bf16" and arch.startswith("sm_"):
+            assert plan.kernel == {"fp8": "gemm8_e4m3", "int8": "gemm8_int8"}[dtype]
+            assert (tile["tile_m"], tile["tile_n"]) == (8, 16)
+            assert (plan.workgroups, plan.workspace_bytes) == (DEEPSEEK[0] // 16, 0)
+            continue
+        assert plan.kernel.startswith("gemm_scaled")
         assert min(m, 64) / 2 <= tile["tile_m"] <= max(2 * m, 32)
         assert plan.workgroups >= {"gfx942": 304, "gfx950": 256}.get(arch, 64) * 0.7
         parts = tile["splits"] * tile["split_tiles"]
