@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import wavefit as wf
 from support import ROOT, assert_same_bits, guarded_copy, random_weight, run
 from wavefit import _library
-from wavefit.torch.ops import native
+from wavefit.torch.ops import native, scaled
 
 BINDING = ROOT / "bindings/torch"
 LINEAR = [name for name in CASES if name.startswith(("4bit", "scaled"))]
@@ -44,7 +44,7 @@ def no_binding(monkeypatch):
 @pytest.fixture
 def no_operators(monkeypatch):
     def forbid():
-        for name in ("gemm", "gemm_4bit", "gemm_8bit", "scaled_gemm"):
+        for name in ("gemm", "gemm_4bit", "gemm_8bit", "scaled_gemm", "unshuffle"):
             monkeypatch.setattr(native, name, lambda *_: None)
 
     return forbid
@@ -108,6 +108,15 @@ def test_the_plain_functions_and_8_bit_inputs_reach_the_operators(device, no_bin
     assert_same_bits(wf.gemm(a, w.t(), w[:, 0]), expected[0])
     assert_same_bits(wf.gemm_4bit(a, q, w[:, 0]), expected[1])
     assert_same_bits(F.scaled_gemm(a8, w8, scale_a, scale_b, out_dtype="fp16"), expected[2])
+
+
+def test_the_backward_pass_of_an_8_bit_layer_needs_no_binding(device, monkeypatch, no_binding):
+    model, x = layer("fp8", device), normal(device, 3, 64).requires_grad_()
+    grad = normal(device, 3, 24)
+    expected = wf.gemm(grad, model.weight.dequantize().bfloat16())
+    no_binding()
+    monkeypatch.delattr(scaled, "unshuffle")
+    assert_same_bits(torch.autograd.grad(model(x), x, grad)[0], expected)
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])

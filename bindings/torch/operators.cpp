@@ -1,4 +1,4 @@
-// torch.ops.wavefit_native: the GEMMs of a model's layers, from tensors to the C interface with no
+// torch.ops.wavefit_native: what a model's layers call, from tensors to the C interface with no
 // Python between.
 //
 // The stable ABI cannot raise a TypeError or pass on an OutOfMemoryError. So an operator never
@@ -23,7 +23,8 @@ Tensor result_for(const Tensor& a, int64_t n, int64_t dtype) {
   shape.back() = n;
   int64_t count = 1;
   for (const int64_t size : shape) {
-    if (size > kMaxElements || (count *= std::max<int64_t>(size, 1)) > kMaxElements) return {};
+    if (size > kMaxElements / count) return {};
+    count *= std::max<int64_t>(size, 1);
   }
   return Tensor::empty(shape, static_cast<int32_t>(dtype), a->device);
 }
@@ -87,6 +88,14 @@ Tensor gemm_4bit(const Tensor& a, const Tensor& packed, const Tensor& absmax,
       result_for(a, transpose ? rows : columns, a->dtype), options, a.view(), &weight, bias.view());
 }
 
+wavefit_scaled_weight preshuffled(const Tensor& data, wavefit_device device, int64_t n, int64_t k,
+                                  int64_t dtype) {
+  const wavefit_buffer memory = data.buffer(device);
+  const wavefit_tensor tensor = {memory.data, static_cast<int32_t>(dtype), 2, data->device, {n, k},
+                                 {}};
+  return {sizeof(wavefit_scaled_weight), tensor, memory.bytes, WAVEFIT_PRESHUFFLED_V1, 0};
+}
+
 // `data` is the weight itself if `dtype` is 0, and else the preshuffled bytes of [n, k].
 template <auto Query, auto Run>
 Tensor scaled(const Tensor& a, const Tensor& data, const OptionalTensor& scale_a,
@@ -96,16 +105,28 @@ Tensor scaled(const Tensor& a, const Tensor& data, const OptionalTensor& scale_a
   wavefit_scaled_weight weight = {sizeof(weight), *data.view(), 0, WAVEFIT_PLAIN, 0};
   if (dtype != 0) {
     if (data->dtype != WAVEFIT_BITS8) return {};
-    const wavefit_buffer memory = data.buffer(a->device);
-    weight.tensor = {memory.data, static_cast<int32_t>(dtype), 2, data->device, {n, k}, {}};
-    weight.bytes = memory.bytes;
-    weight.layout = WAVEFIT_PRESHUFFLED_V1;
+    weight = preshuffled(data, a->device, n, k, dtype);
   }
   wavefit_scaled_gemm_options options = {};
   options.fast_accum = fast_accum;
   options.batch_invariant = batch_invariant;
   return run<Query, Run>(result_for(a, weight.tensor.sizes[0], out_dtype), options, a.view(),
                          &weight, scale_a.view(), scale_b.view(), bias.view());
+}
+
+// The [n, k] matrix that `data` holds preshuffled.
+Tensor unshuffle(const Tensor& data, int64_t n, int64_t k, int64_t dtype) {
+  if (data->dtype != WAVEFIT_BITS8 || !std::in_range<int32_t>(dtype) || n < 1 || k < 1 ||
+      n > kMaxElements / k)
+    return {};
+  const wavefit_scaled_weight weight = preshuffled(data, data->device, n, k, dtype);
+  Tensor out = Tensor::empty(std::array{n, k}, weight.tensor.dtype, data->device);
+  wavefit_convert_options options = {};
+  options.struct_size = sizeof(options);
+  if (!out || !find_current_stream(out->device, &options.stream) ||
+      wavefit_unshuffle(&weight, out.view(), &options) != WAVEFIT_OK)
+    return {};
+  return out;
 }
 
 // Types and codes are the values of wavefit.h, since a string or a list takes long to box.
@@ -129,7 +150,8 @@ constexpr struct {
     {"scaled_gemm", "scaled_gemm" WF_SCALED,
      boxed<scaled<wavefit_scaled_gemm_workspace, wavefit_scaled_gemm>>},
     {"gemm_8bit", "gemm_8bit" WF_SCALED,
-     boxed<scaled<wavefit_gemm_8bit_workspace, wavefit_gemm_8bit>>}};
+     boxed<scaled<wavefit_gemm_8bit_workspace, wavefit_gemm_8bit>>},
+    {"unshuffle", "unshuffle(Tensor data, int n, int k, int dtype) -> Tensor?", boxed<unshuffle>}};
 
 const char* register_operators() {
   if (const char* missing = find_shim()) return missing;

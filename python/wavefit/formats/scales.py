@@ -27,9 +27,12 @@ def scaling_of(scale: Tensor, shape: Sequence[int], name: str = "scale") -> str:
 
 def dequantized(w8: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """Every 8-bit value is exact in `dtype`, so scaling in place rounds only once."""
-    scaling = scaling_of(scale, w8.shape)
-    w = w8.detach().to(dtype, copy=True, memory_format=torch.contiguous_format)
-    scale = scale.detach()
+    w8 = w8.detach() if w8.requires_grad else w8
+    scale = scale.detach() if scale.requires_grad else scale
+    w = w8.to(dtype, copy=True, memory_format=torch.contiguous_format)
+    if scale.shape == (*w.shape[:-1], 1):  # a layer's usual scales, which need no view
+        return w.mul_(scale)
+    scaling = scaling_of(scale, w.shape)
     if scaling == "tensor":
         return w.mul_(scale.reshape(scale.numel(), *[1] * (w.ndim - 1)))
     if scaling == "row":

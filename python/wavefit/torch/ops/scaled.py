@@ -32,6 +32,9 @@ from wavefit.torch.ops.scales import multiplies_fnuz
 
 _bound_scaled_gemm = untraced(_scaled.scaled_gemm)
 
+_FLOATS = {torch.bfloat16, torch.float16, torch.float32}
+_EIGHT_BIT = {dtype for dtype in DTYPE_CODES if dtype.itemsize == 1 and dtype.is_signed}
+
 _WEIGHT = "Tensor weight, SymInt[]? shape, ScalarType? dtype"
 _SCALES = "Tensor? scale_a, Tensor? scale_b"
 _OPTIONS = "ScalarType? out_dtype=None, bool fast_accum=False, bool batch_invariant=False"
@@ -148,6 +151,10 @@ def _weight(weight: Tensor, shape: Sequence[int] | None, dtype: torch.dtype | No
 
 
 def _dequantize_kernel(weight: Any, shape: Any, dtype: Any, scale: Tensor, out_dtype: Any) -> Any:
+    if shape is not None and len(shape) == 2 and dtype in _EIGHT_BIT and out_dtype in _FLOATS:
+        plain = native.unshuffle(weight, *shape, DTYPE_CODES[dtype])
+        if plain is not None:
+            return dequantized(plain, scale, out_dtype)
     weight = _weight(weight, shape, dtype)
     target_name(weight.dtype, takes_int8=True, subject="weight")
     float_dtype_name(out_dtype, "dtype")
@@ -181,7 +188,8 @@ def _input_factors(call: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         # In bfloat16, as scaled values may not fit float16. And in one operator, so that a compiler
         # has no plain copy to keep from the forward pass.
         decode = _dequantize_kernel if unobserved(grad, w, call.scale_b) else ops.dequantize_8bit
-        return grad.bfloat16(), decode(w, call.shape, call.dtype, call.scale_b, torch.bfloat16)
+        narrow = grad if grad.dtype is torch.bfloat16 else grad.bfloat16()
+        return narrow, decode(w, call.shape, call.dtype, call.scale_b, torch.bfloat16)
     grad = grad.to(call.a.dtype)
     return grad, w if call.shape is None else ops.unshuffle(w, call.shape, call.dtype)
 
