@@ -15,12 +15,13 @@ int64_t gate_and_up_bytes(const MergedGemm4& merged) {
   return merged.gated ? 2 * pitch_of(gate) * gate.n * size_of(gate.type) : 0;
 }
 
-// GEMM `index`, as it runs by itself.
+// GEMM `index`, as it runs by itself. A query has no workspace, but both halves start on 16 bytes.
 MatmulOperands separate(const MergedGemm4& merged, size_t index, void* workspace) {
   MatmulOperands gemm = merged.gemms[index];
   if (merged.gated) {
-    gemm.matmul.out = {static_cast<char*>(workspace) + index * gate_and_up_bytes(merged) / 2, 0, 1,
-                       pitch_of(gemm.matmul)};
+    char* half = static_cast<char*>(workspace);
+    if (half != nullptr) half += index * gate_and_up_bytes(merged) / 2;
+    gemm.matmul.out = {half, 0, 1, pitch_of(gemm.matmul)};
   }
   return gemm;
 }
