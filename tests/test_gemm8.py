@@ -4,9 +4,9 @@ import random
 
 import pytest
 import torch
+from products import assert_close, laid_out
 
 import wavefit as wf
-from products import assert_close, laid_out
 from support import DTYPES
 
 

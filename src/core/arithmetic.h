@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 #include <type_traits>
 
 #include "core/annotations.h"
@@ -46,7 +47,7 @@ WF_HOST_DEVICE uint32_t magnitude_bits(float value) {
   return bit_cast<uint32_t>(value) & 0x7FFFFFFFU;
 }
 
-inline constexpr float kLog2E = 1.44269504F;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
 inline constexpr float kNan = __builtin_nanf("");
 
 WF_HOST_DEVICE bool is_finite(float value) { return magnitude_bits(value) < 0x7F800000U; }

@@ -37,7 +37,11 @@ def run(args: argparse.Namespace) -> int:
         raise RuntimeError("this needs `pip install 'wavefit[transformers]'`")
     import torch
 
-    model, tokenizer = _load(args.model, args.scheme, choose_device(args.device).torch_device)
+    from wavefit.integrations.transformers.text import load_with_tokenizer
+
+    device = choose_device(args.device).torch_device
+    model, tokenizer = load_with_tokenizer(args.model, args.scheme, device)
+    wavefit.torch.for_inference(model)
     options: dict[str, Any] = {"do_sample": args.temperature > 0}
     if args.temperature:
         options["temperature"] = args.temperature
@@ -54,33 +58,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _load(name: str, scheme: str | None, device: Any) -> tuple[Any, Any]:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except Exception as error:  # the hub's client, and each file format, raise their own
-        reason = str(error).strip().partition("\n")[0]
-        raise OSError(f"{name} could not be loaded: {reason}") from None
-    if scheme is None and not getattr(config, "quantization_config", None):
-        scheme = "nf4"
-    model = wavefit.torch.from_pretrained(
-        name,
-        None if scheme == "none" else scheme,
-        model_class=transformers.AutoModelForCausalLM,
-        device_map=device,
-    )
-    return wavefit.torch.for_inference(model), tokenizer
-
-
 def answer(
     model: Any, tokenizer: Any, prompt: str, limit: int, shows: bool, seed: int = 0, **options: Any
 ) -> tuple[str, int, float]:
     """The text, its number of tokens, and the seconds that they and the prompt took."""
     import torch
-    import transformers
+
+    from wavefit.integrations.transformers.text import printer
 
     if tokenizer.chat_template is None:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
@@ -98,7 +82,7 @@ def answer(
     # With the same limit, this captures the graph that the timed call starts with.
     model.generate(**options, stopping_criteria=[is_warm])
     if shows:
-        options["streamer"] = transformers.TextStreamer(tokenizer, True, skip_special_tokens=True)
+        options["streamer"] = printer(tokenizer)
     torch.manual_seed(seed)
     start = time.perf_counter()
     tokens = model.generate(**options)[0, length:].tolist()

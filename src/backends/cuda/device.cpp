@@ -79,6 +79,7 @@ class Device final : public Gpu {
   void load_kernels() override {
     const Current current(*this);
     for (const KernelEntry& entry : kernel_table()) {
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
       if (image_of(entry.module, arch_) != nullptr) loaded(entry.name.data());
     }
   }

@@ -80,7 +80,8 @@ def define_linear(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function = type(f"wavefit_{operator._opname}", (torch.autograd.Function,), methods)
     # Function.apply's own Python serves only the transforms, which get the operator.
-    record: Linear = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+    base: Any = super(torch.autograd.Function, function)
+    record: Callable[..., Tensor] = base.apply
 
     def linear(a: Tensor, weight: tuple[Any, ...], bias: Any, options: tuple[Any, ...]) -> Tensor:
         if is_traced(a) or type(bias) not in _PLAIN or needs_operator(tensors_of(weight)):
