@@ -150,7 +150,6 @@ def assert_same_logits(fast, plain, inputs=None, tolerance=1e-4, **options):
 
     found = generate(fast, inputs, logits_processor=[follow], **options)
     assert torch.equal(found.sequences, expected.sequences)
-    assert torch.equal(found.logits[0], expected.logits[0])
     for ours, theirs in zip(found.logits, expected.logits, strict=True):
         assert (ours - theirs).norm() <= tolerance * theirs.norm()
     return found, expected

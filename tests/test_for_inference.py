@@ -17,12 +17,14 @@ from recorded_graphs import (
 
 import wavefit as wf
 from support import run_python
+from wavefit.integrations.inference import choice, fused, pool
 from wavefit.integrations.inference import graphs as real_graphs
-from wavefit.integrations.inference import pool
 
 pytestmark = pytest.mark.filterwarnings("error:generate")
 
 FUSED, FORWARD = {"FusedStep"}, {"ForwardStep"}
+# A last bit can move an input to the next FP8 code, which is up to an eighth away.
+FP8_TOLERANCE = 0.2
 GROUPED = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SLIDING = GROUPED | {"sliding_window": 4}
 MIXED = SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -71,7 +73,7 @@ def test_one_graph_serves_prompts_of_any_length_and_padding(architecture, device
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
 def test_fused_layers_agree_within_rounding(architecture, scheme, dtype, device, graphs):
     plain = model_of(architecture, device, scheme, dtype, **GROUPED)
-    tolerance = {"fp8": 0.12, "int8": 0.05}.get(scheme, 4 * torch.finfo(dtype).eps)
+    tolerance = {"fp8": FP8_TOLERANCE, "int8": 0.05}.get(scheme, 4 * torch.finfo(dtype).eps)
     assert_same_logits(prepared_copy(plain), plain, tolerance=tolerance)
     assert graphs.take_steps() == FUSED
 
@@ -95,7 +97,8 @@ def test_any_projection_has_a_place_in_a_fused_layer(conversions, device, graphs
     plain = model_of("qwen2", device, None, torch.float16)
     for options in conversions:
         wf.torch.convert(plain, **options)
-    assert_same_logits(prepared_copy(plain), plain, tolerance=0.06)
+    tolerance = FP8_TOLERANCE if conversions[0]["scheme"] == "fp8" else 0.06
+    assert_same_logits(prepared_copy(plain), plain, tolerance=tolerance)
     assert graphs.take_steps() == FUSED
 
 
@@ -266,7 +269,9 @@ def test_the_returned_cache_and_scores_are_the_callers_to_keep(architecture, dev
 
     def contents(output):
         *tensors, cache = output.values()
-        return tensors, [(x.keys, x.values, x.get_seq_length()) for x in cache.layers]
+        # What the padding caches is never read, and depends on the attention kernel.
+        seen = [(x.keys[:, :, -5:], x.values[:, :, -5:]) for x in cache.layers]
+        return tensors, seen, [(x.keys.shape, x.get_seq_length()) for x in cache.layers]
 
     torch.testing.assert_close(contents(found), contents(expected), rtol=1e-4, atol=1e-4)
 
@@ -278,6 +283,28 @@ def test_the_cache_grows_with_the_text(architecture, device, graphs, monkeypatch
     assert_same_logits(prepared_copy(plain), plain, max_new_tokens=12)
     assert graphs.captures == 3  # for 12, 16 or 24 tokens
     assert graphs.take_steps() == ARCHITECTURES[architecture][1]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_one_token_needs_no_graph(architecture, device, graphs):
+    plain = model_of(architecture, device, **ARCHITECTURES[architecture][0])
+    assert_same_logits(prepared_copy(plain), plain, max_new_tokens=1)
+    assert graphs.captures == 0
+
+
+def test_a_long_prompt_is_left_to_transformers(llama, graphs, monkeypatch):
+    monkeypatch.setattr(fused, "_MAX_PROMPT_TOKENS", 17)
+    monkeypatch.setattr(fused, "PromptAttention", None)
+    found, expected = assert_same_logits(prepared_copy(llama), llama)
+    assert torch.equal(found.logits[0], expected.logits[0])
+    assert graphs.take_steps() == FUSED
+
+
+@pytest.mark.parametrize("size", [96, 1024, 1000, 1001])
+def test_the_greedy_choice_takes_the_first_of_equal_logits(size, device):
+    logits = torch.randint(0, 40, (50, size)).to(device, torch.bfloat16)
+    logits[3, 70] = torch.nan
+    assert torch.equal(choice.quick_choice([], False, logits)(logits), logits.argmax(-1))
 
 
 def test_a_large_limit_takes_no_memory(llama, graphs):
@@ -298,7 +325,6 @@ FALLBACKS = {
     "no cache": (lambda model: {"use_cache": False}, "default"),
     "hidden states": (lambda model: {"output_hidden_states": True}, "output_hidden_states"),
     "embeddings": (lambda m: {"inputs_embeds": m.model.embed_tokens.weight[None, :9]}, "embeds"),
-    "one token": (lambda model: {"max_new_tokens": 1}, "one token"),
 }
 
 

@@ -303,7 +303,7 @@ def test_no_capture_starts_while_transformers_may_be_sampling(device, graphs):
         assert torch.equal(generate(fast), generate(plain))
         return scores
 
-    generate(fast, max_new_tokens=1, do_sample=True, logits_processor=[nested])
+    generate(fast, max_new_tokens=1, use_cache=False, do_sample=True, logits_processor=[nested])
     assert (graphs.captures, graphs.take_steps()) == (0, {"no graph"})
     generate(fast)
     assert (graphs.captures, graphs.take_steps()) == (1, {"FusedStep"})

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
-from recorded_graphs import Graphs, assert_same_logits, prepared_copy
+from recorded_graphs import Graphs, assert_same_logits, prepared_copy, prompt
 from tiny_models import saved, with_bitsandbytes
 
 import wavefit as wf
@@ -118,13 +118,21 @@ def test_qlora_learns_as_with_bitsandbytes(device, saved_by_bitsandbytes):
     assert found == pytest.approx(expected, abs=0.05)
 
 
-@pytest.mark.parametrize(("scheme", "tolerance"), [("nf4", 0.05), ("fp8", 0.2)])
+@pytest.mark.parametrize("scheme", ["nf4", "fp8"])
 @pytest.mark.filterwarnings("error:generate")
-def test_a_prepared_model_gives_the_same_logits(scheme, tolerance, device, monkeypatch):
+def test_a_prepared_model_gives_the_same_logits(scheme, device, monkeypatch):
     graphs, name = Graphs(monkeypatch), os.environ.get("WAVEFIT_TEST_MODEL", DEMO_MODEL)
     model = pretrained(transformers.AutoModelForCausalLM, name, dtype=torch.bfloat16)
     wf.torch.convert(model.to(device), scheme)
-    assert_same_logits(prepared_copy(model), model, tolerance=tolerance, do_sample=False)
+    inputs = prompt(device, [9])
+    options = {"do_sample": False, "tolerance": 1}
+    found, expected = assert_same_logits(prepared_copy(model), model, inputs, **options)
+    # Rounding to 16 bits moves the plain model's own logits this far from those in fp32.
+    with torch.no_grad():
+        exact = torch.nn.Module.float(model)(expected.sequences[:, :-1]).logits[0, 8:]
+    ours, theirs = torch.cat(found.logits), torch.cat(expected.logits)
+    print(f"{relative_error(ours, theirs):.4f}, and in fp32 {relative_error(theirs, exact):.4f}")
+    assert relative_error(ours, exact) < 2 * relative_error(theirs, exact) < 0.3
     assert graphs.take_steps() == {"FusedStep"}
 
 

@@ -5,14 +5,14 @@ A PyTorch kernel between two of them would keep the second from starting early.
 
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-import wavefit as wf
+from wavefit._decoder import decode_attention, rms_norm
 from wavefit.integrations.inference.projections import (
     Input,
     Projections,
@@ -20,6 +20,7 @@ from wavefit.integrations.inference.projections import (
     make_adjacent,
     projections,
 )
+from wavefit.integrations.inference.prompt import PromptAttention
 from wavefit.integrations.inference.request import Request, Unsupported, require
 from wavefit.integrations.inference.step import Step
 from wavefit.torch.nn.linear_fp8 import LinearFP8
@@ -27,6 +28,8 @@ from wavefit.torch.nn.linear_fp8 import LinearFP8
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MAX_HEAD_SIZE = 256
+# Past this many tokens a prompt keeps the device busy anyway, and its masks would be large.
+_MAX_PROMPT_TOKENS = 4096
 _PROBE_ROWS, _PROBE_TOKENS = 5, 3
 # Of a layer's change to its input. In 8 bits, a last bit can move an input to the next code.
 _TOLERANCE, _TOLERANCE_8BIT = 0.04, 0.12
@@ -43,8 +46,7 @@ def _layers(model: Any) -> Any:
 
 
 def _normalize(x: Tensor, norm: Any, consumer: Projections) -> Input:
-    options = {"quantize": consumer.quantize, "prefetch": consumer.first_bytes}
-    return wf.rms_norm(x, norm.weight, norm.variance_epsilon, **options)
+    return rms_norm(x, norm.weight, norm.variance_epsilon, quantize=consumer.quantize)
 
 
 class _Layer:
@@ -58,23 +60,45 @@ class _Layer:
 
     def __call__(self, hidden: Tensor, keys: Tensor, values: Tensor, **where: Any) -> None:
         """Updates `hidden`. `where` has the positions, the starts and the rotation."""
-        layer, attention = self._layer, self._layer.self_attn
-        qkv, out, gate_up, down = self.groups
-        projected = qkv(_normalize(hidden, layer.input_layernorm, qkv))
-        q, k, v = (x.unflatten(-1, (-1, attention.head_dim)) for x in projected)
-        options = {"window": self._window, "scale": attention.scaling, "prefetch": out.first_bytes}
+        attention = self._layer.self_attn
+        options = {"window": self._window, "scale": attention.scaling}
         if hasattr(attention, "q_norm"):
             options |= {"q_norm": attention.q_norm.weight, "k_norm": attention.k_norm.weight}
             options["eps"] = attention.q_norm.variance_epsilon
-        attended = wf.decode_attention(q, k, v, keys, values, **where, **options)
+        q, k, v = self._heads(hidden)
+        self._finish(hidden, decode_attention(q, k, v, keys, values, **where, **options))
+
+    def prefill(
+        self, hidden: Tensor, keys: Tensor, values: Tensor, attend: PromptAttention
+    ) -> None:
+        attention, qkv = self._layer.self_attn, self._heads(hidden)
+        if hasattr(attention, "q_norm"):
+            for index, norm in enumerate((attention.q_norm, attention.k_norm)):
+                qkv[index] = rms_norm(qkv[index], norm.weight, norm.variance_epsilon)
+        self._finish(hidden, attend(qkv, keys, values, self._window, attention.scaling))
+
+    def _heads(self, hidden: Tensor) -> list[Tensor]:
+        layer, qkv = self._layer, self.groups[0]
+        projected = qkv(_normalize(hidden, layer.input_layernorm, qkv))
+        return [x.unflatten(-1, (-1, layer.self_attn.head_dim)) for x in projected]
+
+    def _finish(self, hidden: Tensor, attended: Tensor) -> None:
+        _, out, gate_up, down = self.groups
         out.add_to(hidden, out.as_input(attended.flatten(1)))
-        x = _normalize(hidden, layer.post_attention_layernorm, gate_up)
+        x = _normalize(hidden, self._layer.post_attention_layernorm, gate_up)
         down.add_to(hidden, gate_up.swiglu(x, down))
 
 
-def _update_copies(groups: Sequence[Projections]) -> None:
-    if pairs := [pair for group in groups for pair in group.copies()]:
-        torch._foreach_copy_([own for own, _ in pairs], [source for _, source in pairs])
+class _Copies:
+    """The projections' own copies of scales and biases."""
+
+    def __init__(self, groups: Iterable[Projections]) -> None:
+        pairs = [pair for group in groups for pair in group.copies()]
+        self._own, self._sources = [own for own, _ in pairs], [source for _, source in pairs]
+
+    def update(self) -> None:
+        if self._own:
+            torch._foreach_copy_(self._own, self._sources)
 
 
 def _check_architecture(model: Any) -> None:
@@ -122,7 +146,7 @@ def _probe(layer: Any, rotary: Any, like: Tensor) -> None:
 
     fused, found = _Layer(layer, like.dtype), hidden[:, 0].clone()
     fused._window = None  # the original had no mask
-    _update_copies(fused.groups)
+    _Copies(fused.groups).update()
     fused(found, keys, values, positions=positions, cos=cos[:, 0], sin=sin[:, 0])
     is_8bit = any(isinstance(module, LinearFP8) for module in layer.modules())
     written = cache.layers[attention.layer_idx]
@@ -148,6 +172,16 @@ class FusedStep(Step):
                 warnings.warn(f"generate is slower, because {reason}", stacklevel=1)
                 raise Unsupported(reason) from None
 
+    @staticmethod
+    def empty_states(request: Request) -> list[Tensor] | None:
+        if request.prompt.numel() > _MAX_PROMPT_TOKENS:
+            return None
+        like, states = request.model.model.embed_tokens.weight, []
+        for layer in _layers(request.model):
+            heads, size = layer.self_attn.config.num_key_value_heads, layer.self_attn.head_dim
+            states += [like.new_empty(len(request.prompt), heads, 0, size)] * 2
+        return states
+
     def __init__(self, request: Request, like: Sequence[Tensor], capacity: int) -> None:
         super().__init__(request, like, capacity)
         model, batch = request.model, len(self.tokens)
@@ -155,6 +189,7 @@ class FusedStep(Step):
         pairs = zip(_layers(model), request.windows, strict=True)
         self._layers = [_Layer(layer, dtype, window) for layer, window in pairs]
         self._head = head(model.lm_head, dtype)
+        self._copies = _Copies([self._head, *(x for layer in self._layers for x in layer.groups)])
         self._angles = self.states[0].new_empty(2, capacity, like[0].shape[3])
         self._starts = self.tokens.new_zeros(batch, dtype=torch.int32)
         # The index in the cache, and then each row's position id.
@@ -162,7 +197,7 @@ class FusedStep(Step):
 
     def _begin(self, request: Request) -> None:
         """What comes from the model is copied anew, so a graph sees every write to a weight."""
-        _update_copies([self._head, *(group for layer in self._layers for group in layer.groups)])
+        self._copies.update()
         positions = torch.arange(self.capacity, device=request.device)[None]
         torch.cat(request.model.model.rotary_emb(self._angles, positions), out=self._angles)
         self._starts.copy_(request.starts.int(), non_blocking=True)
@@ -170,6 +205,16 @@ class FusedStep(Step):
     def _seek(self, request: Request) -> None:
         lags = nn.functional.pad(request.lags, (1, 0))
         self._counters.copy_((self.length - lags).int(), non_blocking=True)
+
+    def prefill(self, request: Request) -> Tensor:
+        body = request.model.model
+        hidden = body.embed_tokens(request.input_ids.flatten())
+        attend = PromptAttention(request, body.rotary_emb, hidden)
+        caches = zip(self._layers, self.states[::2], self.states[1::2], strict=True)
+        for layer, keys, values in caches:
+            layer.prefill(hidden, keys, values, attend)
+        last = hidden.unflatten(0, request.prompt.shape)[:, -1]
+        return self._head(_normalize(last, body.norm, self._head))[0]
 
     def _forward(self, request: Request) -> Tensor:
         body = request.model.model

@@ -68,7 +68,7 @@ def decode(request: Request, lease: Lease) -> Any:
     last_ahead = min(request.max_length - 1, positions + min(request.lags.tolist()))
 
     while True:
-        logits = lease.logits.to(torch.float32, copy=True)
+        logits = lease.logits.to(choose.dtype, copy=True) if choose.dtype else lease.logits
         scores = choose.processors(rows.ids, logits)
         all_scores = None if all_scores is None else (*all_scores, scores)
         all_logits = None if all_logits is None else (*all_logits, logits)

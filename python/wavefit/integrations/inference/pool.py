@@ -84,26 +84,24 @@ class Pool:
         require(request.device == self.device, "the prompt is not on the model's device")
         kinds = [kind for kind in self._kinds if request.is_left_padded or kind is ForwardStep]
         require(kinds, self._reason)
-        logits, cache = request.prefill()
-        lease = Lease(self, request, self._first_step(kinds, request, cache), logits)
-        if request.config.return_dict_in_generate:
-            lease.prompt_cache = cache
-        del logits, cache
+        lease = self._start(kinds, request)
         try:
             yield lease
         finally:
             self.give_back(lease.step)
 
-    def _first_step(self, kinds: Sequence[Any], request: Request, cache: Any) -> Step:
-        length = request.prompt.shape[1]
-        states = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+    def _start(self, kinds: Sequence[Any], request: Request) -> "Lease":
         for kind in kinds:
+            empty = kind.empty_states(request)
+            logits, states = (None, empty) if empty else request.prefill()
             try:
-                if any(x is None for x in states) or cache.get_seq_length() != length:
-                    raise RuntimeError("the model does not cache each token once in each layer")
-                step = self.take(kind, request, states, length)
-                self.capture(step, request)
-                return step
+                step = self.take(kind, request, states, request.prompt.shape[1])
+                del states
+                if logits is None:
+                    logits = step.prefill(request)
+                if not request.is_one_token:
+                    self.capture(step, request)
+                return Lease(self, request, step, logits)
             except torch.OutOfMemoryError:
                 self.idle = []
                 raise Unsupported("there is no memory for a static cache") from None
@@ -155,7 +153,6 @@ class Lease:
     def __init__(self, pool: Pool, request: Request, step: Step, logits: Tensor) -> None:
         self._pool, self._request = pool, request
         self.step, self.logits = step, logits
-        self.prompt_cache: Any = None
 
     def advance(self, tokens: Tensor) -> None:
         """Queues the step that turns `tokens` into the next `logits`."""
@@ -174,7 +171,7 @@ class Lease:
 
     def cache(self, length: int) -> Any:
         """The cache that transformers would have after `length` tokens. It shares no memory."""
-        new = [x[:, :, self._request.prompt.shape[1] : length] for x in self.step.states]
-        for layer, keys, values in zip(self.prompt_cache.layers, new[::2], new[1::2], strict=True):
+        cache, states = self._request.new_cache(), [x[:, :, :length] for x in self.step.states]
+        for layer, keys, values in zip(cache.layers, states[::2], states[1::2], strict=True):
             layer.update(keys, values)
-        return self.prompt_cache
+        return cache

@@ -11,8 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import wavefit as wf
-from wavefit._preshuffled import CELL_ROWS
+from wavefit._decoder import merged_gemm_4bit, swiglu
+from wavefit._eight_bit import quantize_8bit
+from wavefit._four_bit import gemm_4bit
+from wavefit._gemm import gemm
+from wavefit._preshuffled import CELL_ROWS, PreshuffledWeight
+from wavefit._scaled import scaled_gemm
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8
 
@@ -31,11 +35,6 @@ class Projections:
     def __init__(self, layers: Sequence[Any]) -> None:
         self.layers = [weakref.proxy(layer) for layer in layers]
 
-    @property
-    def first_bytes(self) -> Tensor | None:
-        """What an earlier kernel should prefetch."""
-        return None
-
     def copies(self) -> list[tuple[Tensor, Tensor]]:
         """Its own tensors, each with the layer's tensor that it must equal during a call."""
         return []
@@ -48,23 +47,18 @@ class Projections:
 
     def swiglu(self, x: Input, down: "Projections") -> Input:
         gate, up = self(x)
-        return wf.swiglu(gate, up, quantize=down.quantize, prefetch=down.first_bytes)
+        return swiglu(gate, up, quantize=down.quantize)
 
     def as_input(self, x: Tensor) -> Input:
-        return x if self.quantize is None else wf.quantize_8bit(x, self.quantize)
+        return x if self.quantize is None else quantize_8bit(x, self.quantize)
 
     def _split(self, y: Tensor) -> Sequence[Tensor]:
         return y.split_with_sizes([layer.out_features for layer in self.layers], -1)
 
 
 class _Dense(Projections):
-    @property
-    def first_bytes(self) -> Tensor | None:
-        weight: Tensor = self.layers[0].weight
-        return weight if weight.is_contiguous() else None
-
     def __call__(self, x: Input) -> Sequence[Tensor]:
-        return [wf.gemm(x, layer.weight.T, layer.bias) for layer in self.layers]
+        return [gemm(x, layer.weight.T, layer.bias) for layer in self.layers]
 
 
 class _FourBit(Projections):
@@ -78,15 +72,10 @@ class _FourBit(Projections):
             for layer in layers
         )
 
-    @property
-    def first_bytes(self) -> Tensor | None:
-        packed: Tensor = self.layers[0].quantized.packed
-        return packed
-
     def _merged(self, x: Tensor, activation: str | None = None) -> Tensor:
         weights = [layer.quantized for layer in self.layers]
         biases = [layer.bias for layer in self.layers]
-        y: Tensor = wf.merged_gemm_4bit(x, weights, biases, activation=activation)
+        y: Tensor = merged_gemm_4bit(x, weights, biases, activation=activation)
         return y
 
     def __call__(self, x: Input) -> Sequence[Tensor]:
@@ -94,7 +83,7 @@ class _FourBit(Projections):
 
     def add_to(self, residual: Tensor, x: Input) -> None:
         (layer,) = self.layers
-        wf.gemm_4bit(x, layer.quantized, layer.bias, out=residual, accumulate=True)
+        gemm_4bit(x, layer.quantized, layer.bias, out=residual, accumulate=True)
 
     def swiglu(self, x: Input, down: Projections) -> Input:
         return down.as_input(self._merged(x, "swiglu"))
@@ -127,7 +116,7 @@ class _EightBit(Projections):
         self._bias = None if first.bias is None else first.bias.new_empty(rows)
 
     @property
-    def first_bytes(self) -> Tensor:
+    def _bytes(self) -> Tensor:
         data: Tensor = self.layers[0].quantized.data
         return data.as_strided([sum(layer.quantized.nbytes for layer in self.layers)], [1])
 
@@ -142,9 +131,9 @@ class _EightBit(Projections):
     def _multiply(self, x: Input, **options: Any) -> Tensor:
         first = self.layers[0]
         shape = len(self._scale), first.in_features
-        weight = wf.PreshuffledWeight(self.first_bytes, shape, first.quantized._dtype)
+        weight = PreshuffledWeight(self._bytes, shape, first.quantized._dtype)
         operands = x[0], weight, x[1], self._scale, self._bias
-        y: Tensor = wf.scaled_gemm(*operands, fast_accum=first.fast_accum, **options)
+        y: Tensor = scaled_gemm(*operands, fast_accum=first.fast_accum, **options)
         return y
 
     def __call__(self, x: Input) -> Sequence[Tensor]:

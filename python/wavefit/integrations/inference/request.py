@@ -50,7 +50,6 @@ class Request:
         config, ids = self.config, self.input_ids
         require(not self.model.config.is_encoder_decoder, "the model has an encoder")
         require(ids.ndim == 2 and ids.numel(), "the prompt is not a matrix of tokens")
-        require(self.max_length > ids.shape[1] + 1, "only one token is asked for")
         require(not config.is_assistant, "the model is another's assistant")
         for name, value in self.inputs.items():
             require(name in _INPUTS or value is None or value is False, f"{name} is given")
@@ -90,12 +89,24 @@ class Request:
         has_holes = (self.mask[:, :-1] > self.mask[:, 1:]).any()
         self.is_left_padded = not (has_holes or ((self.lags < 0) | (self.lags > length)).any())
 
-    def prefill(self) -> tuple[Tensor, Any]:
-        """The last logits and the cache, exactly as transformers computes them.
+    @property
+    def is_one_token(self) -> bool:
+        return self.max_length <= self.prompt.shape[1] + 1
+
+    def new_cache(self) -> Any:
+        return DynamicCache(config=self.model.config.get_text_config(decoder=True))
+
+    def prefill(self) -> tuple[Tensor, list[Tensor]]:
+        """The last logits and each layer's keys and values, exactly as transformers computes them.
 
         The call's own cache stays empty, so transformers can still take over.
         """
-        cache = DynamicCache(config=self.model.config.get_text_config(decoder=True))
+        require(not self.is_one_token, "only one token is asked for")
+        cache = self.new_cache()
         inputs = self.inputs | {self.cache_name: cache}
         logits = self.model._prefill(self.input_ids, self.config, inputs).logits
-        return logits[:, -1], cache
+        states = [x for layer in cache.layers for x in (layer.keys, layer.values)]
+        is_whole = all(x is not None for x in states)
+        is_whole = is_whole and cache.get_seq_length() == self.prompt.shape[1]
+        require(is_whole, "the model does not cache each token once in each layer")
+        return logits[:, -1], states

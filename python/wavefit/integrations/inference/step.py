@@ -46,13 +46,23 @@ class Step(ABC):
     def _forward(self, request: Request) -> Tensor:
         """The logits that follow `tokens`. It advances the counters."""
 
+    @staticmethod
+    def empty_states(request: Request) -> list[Tensor] | None:
+        """States with no tokens, if `prefill` can run this prompt."""
+        return None
+
+    def prefill(self, request: Request) -> Tensor:
+        """Writes the prompt's keys and values, and gives its last logits."""
+        raise NotImplementedError
+
     def load(self, request: Request, states: Sequence[Tensor], length: int) -> None:
         """Continues after `length` tokens. Each of `states` has the latest of them."""
         self.length = length
         self._begin(request)
-        pairs = zip(self.states, states, strict=True)
-        places = [own.narrow(2, length - x.shape[2], x.shape[2]) for own, x in pairs]
-        torch._foreach_copy_(places, list(states))
+        if states[0].shape[2]:
+            pairs = zip(self.states, states, strict=True)
+            places = [own.narrow(2, length - x.shape[2], x.shape[2]) for own, x in pairs]
+            torch._foreach_copy_(places, list(states))
         self._seek(request)
 
     def run(self, request: Request, tokens: Tensor) -> Tensor:
