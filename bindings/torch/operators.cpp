@@ -80,7 +80,11 @@ Tensor gemm_4bit(const Tensor& a, const Tensor& packed, const Tensor& absmax,
                                       .absmax = absmax.buffer(a->device),
                                       .nested_absmax = nested_absmax.buffer(a->device),
                                       .nested_code = nested_code.buffer(a->device),
-                                      .nested_offset = nested_offset.buffer(a->device)};
+                                      .nested_offset = nested_offset.buffer(a->device),
+                                      .scale_dtype = 0,
+                                      .has_zeros = 0,
+                                      .has_order = 0,
+                                      .reserved = 0};
   wavefit_gemm_4bit_options options = {};
   options.untransposed = !transpose;
   options.batch_invariant = batch_invariant;

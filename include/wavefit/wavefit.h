@@ -111,9 +111,22 @@ typedef struct wavefit_buffer {
 
 /* ---- 4-bit weights, in bitsandbytes' stored format (docs/formats.md) ---- */
 
-typedef enum wavefit_code_4bit { WAVEFIT_NF4 = 1, WAVEFIT_FP4 = 2 } wavefit_code_4bit;
+typedef enum wavefit_code_4bit {
+  /* In bitsandbytes' layout. */
+  WAVEFIT_NF4 = 1,
+  WAVEFIT_FP4 = 2,
+  /* In the packed layout, which only wavefit_pack and wavefit_cut_shard write. */
+  WAVEFIT_PACKED_INT4 = 3,  /* (code - zero) * scale */
+  WAVEFIT_PACKED_INT8 = 4,  /* the same with 8 bits. Whatever takes a 4-bit weight takes it too */
+  WAVEFIT_PACKED_MXFP4 = 5, /* e2m1(code) * 2^(scale - 127), in groups of 32 */
+  WAVEFIT_PACKED_NVFP4 = 6  /* e2m1(code) * scale * global scale, in groups of 16 */
+} wavefit_code_4bit;
 
-/* The comments give each buffer's least size, for `count` elements in `blocks` blocks. */
+/* The comments give each buffer's least size, for `count` elements in `blocks` blocks.
+ *
+ * A packed weight is [N, K] or [G, N, K], and lies wholly in `packed`, on 16 bytes. Its layout may
+ * change with any release, so store what wavefit_unpack gives. Its `block_size` is its group size
+ * along K: for integers a multiple of 32, or at least K. The last group may be short. */
 typedef struct wavefit_weight_4bit {
   size_t struct_size;
   int32_t code;       /* a wavefit_code_4bit */
@@ -127,6 +140,11 @@ typedef struct wavefit_weight_4bit {
   wavefit_buffer nested_absmax; /* ceil(blocks / 256) floats; this and the rest only if nested */
   wavefit_buffer nested_code;   /* 256 floats */
   wavefit_buffer nested_offset; /* 1 float, on the device like the others */
+  /* Only for a packed weight. */
+  int32_t scale_dtype; /* of integers: bf16, fp16 or fp32 */
+  int32_t has_zeros;   /* of integers. Without them each zero point is 8, or 128 */
+  int32_t has_order;   /* act-order */
+  int32_t reserved;
 } wavefit_weight_4bit;
 
 /* To keep a weight in one allocation: fill in all but its buffers, ask for the size, allocate that
@@ -192,6 +210,42 @@ typedef struct wavefit_dequantize_4bit_options {
 WAVEFIT_API wavefit_status wavefit_dequantize_4bit(const wavefit_weight_4bit* weight,
                                                    const wavefit_tensor* out,
                                                    const wavefit_dequantize_4bit_options* options);
+
+/* A packed weight's parts, as checkpoints hold them. They may have any strides, and have the
+ * weight's leading axis if it has three. Those that its format lacks are null. */
+typedef struct wavefit_plain_weight {
+  size_t struct_size;
+  const wavefit_tensor* codes;         /* BITS8 [N, K], or [N, ceil(K / 2)] with `nibbles` */
+  const wavefit_tensor* scales;        /* [N, groups]; BITS8 for MXFP4, and E4M3FN for NVFP4 */
+  const wavefit_tensor* zeros;         /* BITS8 [N, groups] */
+  const wavefit_tensor* global_scales; /* FP32 [N], for NVFP4 */
+  const wavefit_tensor* order; /* INT32 [K], a permutation: column order[i] is in the group of i */
+  int32_t nibbles;             /* nonzero if a byte holds two codes, the even column's low */
+  int32_t reserved;
+} wavefit_plain_weight;
+
+typedef struct wavefit_pack_options {
+  size_t struct_size;
+  void* stream;
+} wavefit_pack_options;
+
+/* Fills a packed weight. Only the low four bits of a 4-bit code or zero point count. If a scale is
+ * not finite, or one of NVFP4 is negative, all of that matrix's products may be NaN. */
+WAVEFIT_API wavefit_status wavefit_pack(const wavefit_plain_weight* plain,
+                                        const wavefit_weight_4bit* weight,
+                                        const wavefit_pack_options* options);
+
+/* Fills those tensors of `plain` that are not null, with the bits that were packed. */
+WAVEFIT_API wavefit_status wavefit_unpack(const wavefit_weight_4bit* weight,
+                                          const wavefit_plain_weight* plain,
+                                          const wavefit_pack_options* options);
+
+/* Fills `shard`, which has the format of the packed `weight`, with the part that starts at `first`:
+ * an index for each axis. Along K it starts on a group or lies within one, and with act-order it is
+ * all of K. */
+WAVEFIT_API wavefit_status wavefit_cut_shard(const wavefit_weight_4bit* weight,
+                                             const int64_t* first, const wavefit_weight_4bit* shard,
+                                             const wavefit_pack_options* options);
 
 typedef struct wavefit_gemm_4bit_options {
   size_t struct_size;
@@ -553,7 +607,7 @@ typedef struct wavefit_problem {
   int32_t extra_workgroup;
   int32_t scaling; /* 0 means WAVEFIT_PER_ROW */
   int32_t bits;
-  int32_t reserved;
+  int32_t code; /* of a 4-bit weight; 0 means WAVEFIT_NF4 */
   const int32_t* perm;
   const char* layout; /* for a, then b: 'n' if row-major, 't' if column-major; null means "nt" */
   int32_t batches;    /* or groups; 0 means 1 */

@@ -15,6 +15,7 @@ from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
 from wavefit._gemm import gemm, gemm_list, grouped_gemm
 from wavefit._library import cmake_prefix, version
+from wavefit._packed import PackedWeight, pack_4bit, pack_8bit
 from wavefit._plans import Plan, plan
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
 from wavefit._scaled import scaled_gemm, to_fnuz
@@ -31,6 +32,7 @@ _tracing.tracer.load = lambda: importlib.import_module("wavefit.torch")
 __all__ = [
     "Backend",
     "Device",
+    "PackedWeight",
     "Plan",
     "PreshuffledWeight",
     "Report",
@@ -47,6 +49,8 @@ __all__ = [
     "grouped_gemm",
     "init",
     "merged_gemm_4bit",
+    "pack_4bit",
+    "pack_8bit",
     "plan",
     "preshuffle",
     "quantize_4bit",

@@ -22,7 +22,7 @@ INT32 = 13
 RAGGED_AXES = {"m": 1, "n": 2, "k": 3, None: 0}
 SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
 ACTIVATIONS = {None: 0, "swiglu": 1}
-CODES = {"nf4": 1, "fp4": 2}
+CODES = {"nf4": 1, "fp4": 2, "int4": 3, "int8": 4, "mxfp4": 5, "nvfp4": 6}
 TUNING_CELLS = (
     *("arch", "units", "op", "dtype", "shape", "tile", "detail"),
     *("kernel", "settings", "microseconds", "default_microseconds", "source"),
@@ -40,9 +40,10 @@ def _axes(rank: int) -> str:
 
 _RANKS = range(MAX_RANK + 1)
 TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
-_WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q") for rank in _RANKS]
-_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}7i4x2Q6i") for rank in _RANKS]
+_WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q3i4x") for rank in _RANKS]
+_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}8i2Q6i") for rank in _RANKS]
 _SCALED_WEIGHT = struct.Struct(f"=Q{TENSOR[0].size}sQi4x")
+_PLAIN_WEIGHT = struct.Struct("=6Qi4x")
 _STREAM_OPTIONS = struct.Struct("=2Q")
 _WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
@@ -70,12 +71,17 @@ def weight_4bit(
     device: DeviceId,
     shape: Sequence[int],
     buffers: Sequence[tuple[int, int]],
+    packed: Sequence[int] = (0, 0, 0),
 ) -> bytes:
     """`buffers` are the addresses and sizes of two arrays, or of five if the weight is nested."""
     layout = _WEIGHT_4BIT[len(shape)]
     words = [word for buffer in buffers for word in buffer]
     header = (layout.size, CODES[code], block_size, len(buffers) > 2, len(shape))
-    return layout.pack(*header, *device, *shape, *words, *[0] * (10 - len(words)))
+    return layout.pack(*header, *device, *shape, *words, *[0] * (10 - len(words)), *packed)
+
+
+def plain_weight(tensors: Sequence[int | None], nibbles: bool) -> bytes:
+    return _PLAIN_WEIGHT.pack(_PLAIN_WEIGHT.size, *(at or 0 for at in tensors), nibbles)
 
 
 def scaled_weight(logical: bytes, stored_bytes: int, layout: int) -> bytes:

@@ -12,7 +12,7 @@ from wavefit._arrays import dtype_code, dtype_name, float_dtype_name
 from wavefit._checks import one_of
 from wavefit._devices import fp8_dtype, prepare
 from wavefit._eight_bit import checked_scaling
-from wavefit._format4bit import check_block_size
+from wavefit._format4bit import CODEBOOKS, check_block_size
 from wavefit._library import c_text, check, copy_struct, lib
 from wavefit._transpose import c_perm, checked_bits, checked_perm
 
@@ -46,7 +46,8 @@ def plan(
     dtype: Any = "bf16",
     *,
     arch: str | None = None,
-    block_size: int = 64,
+    code: str = "nf4",
+    block_size: int | None = None,
     nested: bool = True,
     transpose: bool = True,
     batch_invariant: bool = False,
@@ -72,6 +73,7 @@ def plan(
     "k" or None; the size along that axis is that of all groups together.
     "scaled", and "grouped" with an 8-bit dtype, take `scaling` and `fast_accum`, and their weight
     is `preshuffled` unless that is False. "fp8" is the e4m3 type of `arch`.
+    A 4-bit weight has a `code`, which may be a packed one, and a `block_size`.
     `arch` defaults to that of the first GPU, or else the CPU.
     """
     sizes = [operator.index(size) for size in shape]
@@ -82,20 +84,21 @@ def plan(
     axes = c_perm(checked_perm(perm, sizes) if op == "transpose" else [])
     letters = ctypes.create_string_buffer(c_text(layout, "layout"))
     one_of(_abi.RAGGED_AXES, ragged, "ragged")
-    code = _dtype_code(fp8_dtype(arch) if str(dtype) == "fp8" else dtype, op)
+    kind = _dtype_code(fp8_dtype(arch) if str(dtype) == "fp8" else dtype, op)
     if preshuffled is None:
-        preshuffled = op == "scaled" or code not in _abi.FLOAT_DTYPES.values()
+        preshuffled = op == "scaled" or kind not in _abi.FLOAT_DTYPES.values()
     problem = _abi.problem(
         ctypes.addressof(name),
-        code,
+        kind,
         sizes,
-        check_block_size(block_size),
+        _block_size(block_size, one_of(_abi.CODES, code, "code")),
         bool(nested),
         not transpose,
         bool(batch_invariant),
         _abi.switch(extra_workgroup),
         checked_scaling(_SCALING_ALIASES.get(str(scaling), scaling)),
         checked_bits(bits),
+        _abi.CODES[code],
         ctypes.addressof(axes),
         ctypes.addressof(letters),
         _count(groups, "groups") if op == "grouped" else _count(batches, "batches"),
@@ -113,6 +116,12 @@ def plan(
         return copy_struct(Plan, pointer.contents)
     finally:
         lib.wavefit_plan_destroy(pointer)
+
+
+def _block_size(size: int | None, code: str) -> int:
+    if size is None:
+        return 0
+    return check_block_size(size) if code in CODEBOOKS else _count(size, "block_size")
 
 
 def _count(count: int, name: str) -> int:

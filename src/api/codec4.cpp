@@ -4,6 +4,7 @@
 #include "api/weight4.h"
 #include "api/workspace_query.h"
 #include "backends/devices.h"
+#include "ops/pack/launch.h"
 #include "ops/quantize/launch.h"
 
 namespace wavefit {
@@ -26,9 +27,13 @@ struct Codec4Call {
   }
 
   [[nodiscard]] const Arch& arch() const { return arch_of(gpu); }
-  [[nodiscard]] Codec4Operands operands() const { return {dense.view.data, type, weight.operand}; }
+  [[nodiscard]] Codec4Operands operands() const {
+    return {dense.view.data, type, weight.operand.bnb};
+  }
   [[nodiscard]] Codec4Problem problem() const {
-    return {dense.count, weight.view.block_size, type, weight.operand.nested()};
+    if (weight.operand.packed)
+      refuse("weight.code is ", weight.view.code, ", but only NF4 and FP4 can be quantised to");
+    return {dense.count, weight.view.block_size, type, weight.operand.bnb.nested()};
   }
 };
 
@@ -48,12 +53,15 @@ void quantize(const Codec4Call& call, const wavefit_quantize_4bit_options& optio
 
 void dequantize(const Codec4Call& call, const wavefit_dequantize_4bit_options& options) {
   require_apart(call.dense.footprint, call.weight.footprints);
+  const Submission submission = {
+      options.stream, call.weight.footprints, {&call.dense.footprint, 1}};
+  if (const std::optional<PackedWeight>& packed = call.weight.operand.packed)
+    return dequantize_packed(call.gpu, {*packed, call.dense.view.data, call.type}, submission);
   if (logging_plans()) {
     log_plan("dequantize4", call.dense.shape, call.dense.view.dtype, call.arch(),
              explain_dequantize4(call.problem(), call.arch()));
   }
-  dequantize4(call.gpu, plan_dequantize4(call.problem(), call.arch()), call.operands(),
-              {options.stream, call.weight.footprints, {&call.dense.footprint, 1}});
+  dequantize4(call.gpu, plan_dequantize4(call.problem(), call.arch()), call.operands(), submission);
 }
 
 }  // namespace

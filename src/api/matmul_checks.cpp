@@ -2,7 +2,6 @@
 
 #include <string_view>
 
-#include <bit>
 #include "api/boundary.h"
 #include "api/eight_bit.h"
 #include "api/scaled_operands.h"
@@ -31,16 +30,14 @@ Ragged ragged_axis(int32_t axis) {
   return kAxes[axis];
 }
 
-// With no memory, and so as if aligned.
-Weight4bit described_weight(const wavefit_problem& problem, const MatmulSizes& sizes) {
+QuantizedWeight described_weight(const wavefit_problem& problem, const MatmulSizes& sizes) {
   if (sizes.ragged != Ragged::kM && sizes.ragged != Ragged::kNone)
     refuse("ragged is ", sizes.ragged == Ragged::kK ? "K" : "N",
            ", but with 4-bit experts it must be M or none");
-  const int64_t stored[] = {sizes.batches, sizes.n, sizes.k};
-  Weight4bit weight = {};
-  weight.count = weight_element_count(checked_shape(stored, 3, "weight"));
-  weight.block_shift = std::countr_zero<unsigned>(block_size_of(problem));
-  return weight;
+  const bool transpose = problem.untransposed == 0;
+  const int64_t stored[] = {sizes.batches, transpose ? sizes.n : sizes.k,
+                            transpose ? sizes.k : sizes.n};
+  return described_weight(problem, checked_shape(stored, 3, "weight"));
 }
 
 void describe_encodings(ScaledMatmul& matmul, const wavefit_problem& problem) {

@@ -58,10 +58,10 @@ class MergedCall {
     const CheckedWorkspace workspace = check_workspace(options_.workspace, plan_.workspace_bytes);
     const Footprint written[] = {out_, workspace.footprint};
     require_all_apart(written, read_);
-    if (logging_plans() && plan_.one_launch) {
-      const Gemm4Problem& problem = plan_.one_launch->problem;
-      const int64_t sizes[] = {problem.m, problem.n, problem.k};
-      log_plan("merged_gemm4", {sizes}, dtype_, gpu_->arch(), explain_gemm4(problem, gpu_->arch()));
+    if (logging_plans() && plan_.is_one_launch()) {
+      const Matmul& first = merged_.gemms[0].matmul;
+      const int64_t sizes[] = {first.n, columns_, first.k};
+      log_plan("merged_gemm4", {sizes}, dtype_, gpu_->arch(), explain_merged(plan_, gpu_->arch()));
     }
     run_merged(gpu_, merged_, plan_, workspace.data, {options_.stream, read_, written});
   }
@@ -83,9 +83,9 @@ class MergedCall {
   }
 
   void take_out(const CheckedTensor& a, const CheckedTensor& out) {
-    int64_t columns = 0;
-    for (const MatmulOperands& gemm : merged_.gemms) columns += gemm.matmul.m;
-    MatrixStack rows = linear_result(a, merged_.gated ? columns / 2 : columns, out).transposed();
+    for (const MatmulOperands& gemm : merged_.gemms) columns_ += gemm.matmul.m;
+    if (merged_.gated) columns_ /= 2;
+    MatrixStack rows = linear_result(a, columns_, out).transposed();
     for (MatmulOperands& gemm : merged_.gemms) {
       gemm.matmul.out = rows;
       if (!merged_.gated) rows.advance(rows.index(0, gemm.matmul.m, 0), gemm.matmul.type);
@@ -97,6 +97,7 @@ class MergedCall {
   wavefit_merged_gemm_options options_;
   wavefit_device device_;
   int32_t dtype_ = 0;
+  int64_t columns_ = 0;
   MergedGemm4 merged_{};
   std::vector<Footprint> read_;
   Footprint out_{};

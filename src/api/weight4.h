@@ -4,7 +4,7 @@
 #include <array>
 
 #include "api/tensors.h"
-#include "formats/bnb4.h"
+#include "formats/quantized_weight.h"
 
 namespace wavefit {
 
@@ -13,7 +13,7 @@ int64_t weight_element_count(Shape shape);
 
 struct CheckedWeight4 {
   wavefit_weight_4bit view;
-  Weight4bit operand;
+  QuantizedWeight operand;
   std::array<Footprint, 5> footprints;
 
   [[nodiscard]] Shape shape() const { return {{view.sizes, static_cast<size_t>(view.rank)}}; }
@@ -23,5 +23,10 @@ CheckedWeight4 check_weight4(const wavefit_weight_4bit* weight);
 
 // Of a problem to plan.
 int block_size_of(const wavefit_problem& problem);
+
+// A problem's weight of [batches, rows, columns], with no memory and so as if aligned.
+QuantizedWeight described_weight(const wavefit_problem& problem, Shape stored);
+
+int32_t dtype_of(ScaleType type);
 
 }  // namespace wavefit

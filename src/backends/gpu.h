@@ -26,6 +26,7 @@ struct TmaShape {
   int64_t batch_stride_bytes = 16;
   int box_batches = 1;
   bool reads_ahead = false;  // L2 fetches 256 bytes at a time
+  bool swizzled = true;
 };
 
 // Where a call's kernels go, and the memory that they may touch, which the simulator holds them to.

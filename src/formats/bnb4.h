@@ -74,4 +74,13 @@ struct Weight4bit {
   }
 };
 
+// For a kernel, which cannot reach codebook().
+struct CodedWeight : Weight4bit {
+  Codebook codebook;
+
+  static CodedWeight of(const Weight4bit& weight) {
+    return {weight, wavefit::codebook(weight.code)};
+  }
+};
+
 }  // namespace wavefit

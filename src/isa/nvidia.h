@@ -35,6 +35,12 @@ WF_DEVICE T opaque(T value) {
   return value;
 }
 
+template <class T>
+WF_DEVICE const T* opaque_address(const T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // The same, for a value that a whole wave shares.
 WF_DEVICE int opaque_uniform(int value) { return value; }
 
@@ -156,6 +162,28 @@ WF_DEVICE void copy_async_if(bool inside, int address, const void* source) {
       : "memory");
 }
 
+// Copies that do nothing unless `wanted`, with no branch. The second has L2 fetch the vectors
+// around it too. The third is for what other warps will soon copy, and writes zeros unless
+// `inside`.
+#define WF_COPY_WHEN(instruction, outside)                                                   \
+  asm volatile(                                                                              \
+      "{ .reg .pred wanted, outside; setp.ne.s32 wanted, %2, 0; setp.eq.s32 outside, %3, 0;" \
+      "@wanted " instruction " [%0], [%1], 16" outside "; }" ::"r"(address),                 \
+      "l"(source), "r"(static_cast<int>(wanted)), "r"(static_cast<int>(inside))              \
+      : "memory")
+WF_DEVICE void copy_when(bool wanted, int address, const void* source) {
+  constexpr bool inside = true;
+  WF_COPY_WHEN("cp.async.cg.shared.global", "");
+}
+WF_DEVICE void copy_reading_ahead_when(bool wanted, int address, const void* source) {
+  constexpr bool inside = true;
+  WF_COPY_WHEN("cp.async.cg.shared.global.L2::256B", "");
+}
+WF_DEVICE void copy_through_l1_when(bool wanted, bool inside, int address, const void* source) {
+  WF_COPY_WHEN("cp.async.ca.shared.global", ", outside");
+}
+#undef WF_COPY_WHEN
+
 WF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most `Pending` of this thread's committed groups are unfinished.
@@ -254,6 +282,58 @@ WF_DEVICE uint32_t round_pair(float low, float high) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   }
   return pair;
+}
+
+// Arithmetic on pairs of 16-bit values, which keeps subnormal numbers. Before sm_90, bf16 has only
+// the first.
+template <class T>
+WF_DEVICE uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Bf16>) {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+#define WF_PAIRS(name, instruction, bf16_before_sm_90)                           \
+  template <class T>                                                             \
+  WF_DEVICE uint32_t name(uint32_t a, uint32_t b) {                              \
+    uint32_t result;                                                             \
+    if constexpr (std::is_same_v<T, Fp16>) {                                     \
+      asm(instruction ".rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));  \
+    } else if constexpr (kHasBf16Arithmetic) {                                   \
+      asm(instruction ".rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b)); \
+    } else {                                                                     \
+      result = bf16_before_sm_90;                                                \
+    }                                                                            \
+    return result;                                                               \
+  }
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasBf16Arithmetic = true;
+#else
+inline constexpr bool kHasBf16Arithmetic = false;
+#endif
+WF_PAIRS(multiply_pairs, "mul", fma_pairs<T>(a, b, 0x80008000U))
+WF_PAIRS(subtract_pairs, "sub", fma_pairs<T>(b, 0xBF80BF80U, a))
+#undef WF_PAIRS
+
+// Half 0 or 1 of a pair, twice. As an operand of the above it costs nothing.
+WF_DEVICE uint32_t repeat_half(uint32_t pair, int half) {
+  uint32_t result;
+  if (half == 0) {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {a, a}; }" : "=r"(result) : "r"(pair));
+  } else {
+    asm("{ .reg .b16 a, b; mov.b32 {a, b}, %1; mov.b32 %0, {b, b}; }" : "=r"(result) : "r"(pair));
+  }
+  return result;
+}
+
+// (word & mask) ^ bits, which the compiler would make two instructions of.
+WF_DEVICE uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(bits));
+  return word;
 }
 
 // dot2 adds to `sum` the products of two pairs of 16-bit values. Only if has_dot2().

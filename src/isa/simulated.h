@@ -87,6 +87,11 @@ T load_if(bool inside, const void* address, WF_SITE) {
   return inside ? load<T>(address, site) : T{};
 }
 
+template <class T>
+const T* opaque_address(const T* address) {
+  return address;
+}
+
 inline Words<4> load_once(bool inside, const void* address, WF_SITE) {
   return load_if<Words<4>>(inside, address, site);
 }
@@ -124,6 +129,16 @@ inline void copy_async(int address, const void* source, WF_SITE) {
 inline void copy_async_if(bool inside, int address, const void* source, WF_SITE) {
   sim::count_bounds_check();
   sim::copy_async(address, inside ? source : sim::kZeros, site);
+}
+inline void copy_when(bool wanted, int address, const void* source, WF_SITE) {
+  if (wanted) copy_async(address, source, site);
+}
+inline void copy_reading_ahead_when(bool wanted, int address, const void* source, WF_SITE) {
+  copy_when(wanted, address, source, site);
+}
+inline void copy_through_l1_when(bool wanted, bool inside, int address, const void* source,
+                                 WF_SITE) {
+  if (wanted) copy_async_if(inside, address, source, site);
 }
 inline void commit_copies() { sim::commit_copies(); }
 
@@ -220,6 +235,31 @@ using cpu::to_float;
 template <class T>
 uint32_t round_pair(float low, float high) {
   return cpu::round_to<T>(low).bits | uint32_t{cpu::round_to<T>(high).bits} << 16;
+}
+
+template <class T>
+uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [](uint32_t bits) { return to_float(T{static_cast<uint16_t>(bits)}); };
+  return round_pair<T>(fma(half(a), half(b), half(c)),
+                       fma(half(a >> 16), half(b >> 16), half(c >> 16)));
+}
+
+template <class T>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return fma_pairs<T>(a, b, 0x80008000U);
+}
+
+template <class T>
+uint32_t subtract_pairs(uint32_t a, uint32_t b) {
+  return fma_pairs<T>(b, round_pair<T>(-1.0F, -1.0F), a);
+}
+
+inline uint32_t repeat_half(uint32_t pair, int half) {
+  return (pair >> 16 * half & 0xFFFFU) * 0x10001U;
+}
+
+inline uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
+  return (word & mask) ^ bits;
 }
 
 inline bool has_dot2() { return sim::arch().target.has_dot2; }

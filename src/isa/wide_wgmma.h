@@ -56,6 +56,10 @@ WF_DEVICE void add_in_place(float& value, float addend, float scale) {
   asm volatile("fma.rn.f32 %0, %1, %2, %0;" : "+f"(value) : "f"(addend), "f"(scale));
 }
 
+WF_DEVICE void multiply_in_place(float& value, float factor) {
+  asm volatile("mul.rn.f32 %0, %0, %1;" : "+f"(value) : "f"(factor));
+}
+
 // Waits until at most `Pending` committed groups are unfinished.
 template <int Pending>
 WF_DEVICE void wgmma_wait() {
@@ -128,13 +132,15 @@ WF_DEVICE void wgmma_wait(WideAccumulators<MaxWidth, Acc>& acc) {
                  "wgmma.fence.sync.aligned;\n"                                                     \
                  group("wgmma.mma_async.sync.aligned.m64n" #width types " {" WF_ACC_##width "}, ") \
                  "wgmma.commit_group.sync.aligned;\n}"                                             \
-                 : WF_BIND_TO_##most(as) "n"(0), "n"(0), "n"(0), __VA_ARGS__);                     \
+                 : WF_BIND_TO_##most(as) "n"(0), WF_ADDS, "n"(0), __VA_ARGS__);                    \
   }
 #define WF_WGMMA_FIXED_AS(...)                         \
   if constexpr (MaxWidth == 64) {                      \
     WF_WIDTHS_TO_64(WF_WGMMA_FIXED, 64, __VA_ARGS__)   \
-  } else {                                             \
+  } else if constexpr (MaxWidth == 128) {              \
     WF_WIDTHS_TO_128(WF_WGMMA_FIXED, 128, __VA_ARGS__) \
+  } else {                                             \
+    WF_WIDTHS_TO_256(WF_WGMMA_FIXED, 256, __VA_ARGS__) \
   }
 #define WF_WGMMA_GROUP_AS(...)            \
   if constexpr (MaxWidth == 64) {         \
@@ -203,7 +209,9 @@ WF_DEVICE void wgmma_overwrite(WideAccumulators<MaxWidth, Acc>& acc,
                                const SharedOperand<AMnMajor> (&a)[4],
                                const SharedOperand<false> (&b)[4]) {
   static_assert(Width % 16 == 0 && Width <= MaxWidth && MaxWidth <= 128);
+#define WF_ADDS "n"(0)
   WF_WGMMA_OF_BYTES(WF_WGMMA_FIXED_AS)
+#undef WF_ADDS
 }
 
 // As wgmma_group above, with `a` in registers, laid out as for mma_16x8x16.
@@ -213,6 +221,23 @@ WF_DEVICE void wgmma_group(WideAccumulators<MaxWidth>& acc, int num_n16_tiles,
                            bool accumulate) {
   WF_WGMMA_GROUP_OF_T(WF_FROM_REGISTERS, WF_WORDS(a[0]), WF_WORDS(a[1]), "l"(b[0].descriptor),
                       "l"(b[1].descriptor))
+}
+
+// The same for a fixed width and a K-major `b`.
+template <class T, int Width, int MaxWidth>
+WF_DEVICE void wgmma_fixed(WideAccumulators<MaxWidth>& acc, const Words<4> (&a)[2],
+                           const SharedOperand<false> (&b)[2], bool accumulate) {
+#define WF_ADDS "r"(int{accumulate})
+#define WF_FIXED_OF(types)                                                          \
+  WF_WGMMA_FIXED_AS("+f", types, WF_FROM_REGISTERS, WF_WORDS(a[0]), WF_WORDS(a[1]), \
+                    "l"(b[0].descriptor), "l"(b[1].descriptor))
+  if constexpr (std::is_same_v<T, Bf16>) {
+    WF_FIXED_OF("k16.f32.bf16.bf16")
+  } else {
+    WF_FIXED_OF("k16.f32.f16.f16")
+  }
+#undef WF_FIXED_OF
+#undef WF_ADDS
 }
 
 }  // namespace wavefit::isa

@@ -7,6 +7,8 @@ wavefit_module(hopper_dense matmul/hopper instances/dense.h kernel.h NEEDS wgmma
 wavefit_module(hopper_realigned matmul/hopper instances/realigned.h kernel.h loader_realigned.h NEEDS wgmma)
 wavefit_module(hopper_4bit matmul/hopper instances/4bit.h kernel.h loader_4bit.h NEEDS wgmma)
 wavefit_module(hopper_shifted matmul/hopper instances/shifted.h kernel.h loader_shifted.h NEEDS wgmma)
+wavefit_module(hopper_packed_int matmul/hopper instances/packed.h kernel.h loader_packed.h NEEDS wgmma)
+wavefit_module(hopper_packed_fp4 matmul/hopper instances/packed.h kernel.h loader_packed.h NEEDS wgmma)
 wavefit_module(hopper_8bit matmul/hopper instances/8bit.h kernel.h loader_scaled.h NEEDS wgmma)
 
 wavefit_module(gemm_portable_wide matmul/portable instances/wide.h kernel.h NEEDS wide_tiles)
@@ -26,11 +28,15 @@ wavefit_module(gemm4_merged_wgmma matmul/gemm4 instances/merged.h wgmma.h NEEDS 
 wavefit_module(gemm4_merged_mma matmul/gemm4 instances/merged.h mma.h NEEDS nvidia)
 wavefit_module(gemm4_merged_simt matmul/gemm4 instances/merged.h simt.h)
 
+wavefit_module(packed_mma matmul/packed instances.h mma_loop.h NEEDS nvidia)
+wavefit_module(packed_simt matmul/packed instances.h simt_loop.h gather.h)
+
 wavefit_module(gemm8 matmul/gemm8 instances.h kernel.h NEEDS nvidia)
 wavefit_module(gemm_fp32 matmul/fp32 instances.h kernel.h)
 wavefit_module(gemm_helpers matmul/common instances.h decode_panel.h reduce.h repack.h upload.h)
 
 wavefit_module(quantize quantize instances.h quantize4.h nest_scales.h dequantize4.h quantize8.h)
+wavefit_module(pack pack instances.h kernel.h)
 wavefit_module(norm norm instances.h kernel.h)
 wavefit_module(attention attention instances.h simt_loop.h)
 wavefit_module(attention_mma attention instances.h mma_loop.h NEEDS nvidia)

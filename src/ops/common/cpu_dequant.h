@@ -6,7 +6,9 @@
 
 #include "backends/cpu/inner_loops.h"
 #include "core/matrix.h"
-#include "formats/bnb4.h"
+#include "formats/packed_reader.h"
+#include "formats/quantized_weight.h"
+#include "ops/common/cpu_access.h"
 
 namespace wavefit::cpu {
 
@@ -19,8 +21,8 @@ class Dequant {
     float values[kMaxRun + 2 * kChunkElements + kDotMultiple];  // an odd count of cache lines
   };
 
-  explicit Dequant(const Weight4bit& weight) : weight_(weight) {
-    planes_.codebook = &codebook(weight.code);
+  explicit Dequant(const QuantizedWeight& weight) : weight_(weight.bnb), packed_(weight.packed) {
+    planes_.codebook = &codebook(weight_.code);
     for (int code = 0; code < 16; ++code) {
       const auto bits = bit_cast<uint32_t>(planes_.codebook->values[code]);
       for (int byte = 0; byte < 4; ++byte) planes_.bytes[byte][code] = bits >> (8 * byte);
@@ -29,6 +31,7 @@ class Dequant {
 
   // Gives where in `buffer` element `first` is. Zeros pad the run to a multiple of kDotMultiple.
   const float* decode(int64_t first, int length, Buffer& buffer) const {
+    if (packed_) return decode_packed(*packed_, first, length, buffer);
     const int lead = static_cast<int>(first % kChunkElements);
     const int64_t first_chunk = first / kChunkElements;
     const int chunks = ceil_div(lead + length, kChunkElements);
@@ -49,9 +52,26 @@ class Dequant {
     return run;
   }
 
-  void prefetch(int64_t element) const { __builtin_prefetch(weight_.packed + element / 2); }
+  void prefetch(int64_t element) const {
+    if (!packed_) __builtin_prefetch(weight_.packed + element / 2);
+  }
 
  private:
+  static const float* decode_packed(const PackedWeight& weight, int64_t first, int length,
+                                    Buffer& buffer) {
+    const int64_t row = first >> kPackedRowShift;
+    const PackedRow<Access> own(weight, row);
+    const int32_t* inverse =
+        weight.inverse_order(static_cast<int>(row / packed::kStripRows / weight.strips));
+    for (int i = 0; i < length; ++i) {
+      const int column = static_cast<int>(first) + i;
+      buffer.values[i] = own.value(
+          weight.format.has_order ? column_at<Access>(inverse, column, weight.columns) : column);
+    }
+    std::fill(buffer.values + length, buffer.values + round_up(length, kDotMultiple), 0.0F);
+    return buffer.values;
+  }
+
   void load_scales(int64_t first_chunk, int chunks, float* scales) const {
     const int shift = weight_.block_shift - kChunkShift;
     if (!weight_.nested()) {
@@ -69,7 +89,8 @@ class Dequant {
     }
   }
 
-  const Weight4bit& weight_;
+  Weight4bit weight_;
+  std::optional<PackedWeight> packed_;
   const InnerLoops& loops_ = inner_loops();
   BytePlanes planes_{};
 };

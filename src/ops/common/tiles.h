@@ -27,6 +27,9 @@ struct StreamTile {
   static constexpr int kBytes = 16 * kThreads * kVectors;
 };
 
+// The weights that one launch may take.
+inline constexpr int kMaxMerged = 3;
+
 // Of a grid-stride kernel.
 inline constexpr int kStridingThreads = 256;
 

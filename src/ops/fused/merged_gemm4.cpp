@@ -1,6 +1,7 @@
 #include "ops/fused/merged_gemm4.h"
 
 #include "ops/matmul/gemm4/launch.h"
+#include "ops/matmul/packed/launch.h"
 #include "ops/norm/launch.h"
 #include "tuning/plan_cache.h"
 
@@ -28,6 +29,10 @@ MatmulOperands separate(const MergedGemm4& merged, size_t index, void* workspace
 
 MatmulProblem problem_of(const MatmulOperands& gemm) { return gemm.problem(MatmulOp::kGemm4, {}); }
 
+QuantizedWeight weight_of(const MatmulOperands& gemm) {
+  return gemm.weight.value_or(QuantizedWeight());
+}
+
 template <class BytesOf>
 int64_t separate_bytes(const MergedGemm4& merged, Gpu* gpu, const BytesOf& bytes_of) {
   int64_t most = 0;
@@ -47,11 +52,19 @@ MergedPlan plan_merged(const MergedGemm4& merged, Gpu* gpu) {
     for (const MatmulOperands& gemm : merged.gemms) problems.push_back(problem_of(gemm));
     if (const auto problem = merged_problem(problems, merged.gated, gpu->arch()))
       return {SmallMPlan{*problem, cached_plan<plan_gemm4>(*problem, gpu->arch())}};
+    if (const auto problem = merged_packed_problem(problems, merged.gated, gpu->arch()))
+      return {cached_plan<plan_packed>(*problem, gpu->arch())};
   }
-  return {std::nullopt, gate_and_up_bytes(merged),
+  return {std::monostate(), gate_and_up_bytes(merged),
           separate_bytes(merged, gpu, [](const MatmulProblem& problem, const Arch& arch) {
             return cached_plan<plan_matmul>(problem, arch).workspace_bytes;
           })};
+}
+
+Explanation explain_merged(const MergedPlan& one_launch, const Arch& arch) {
+  if (const auto* small = std::get_if<SmallMPlan>(&one_launch.one_launch))
+    return explain_gemm4(small->problem, arch);
+  return explain_packed(std::get<PackedPlan>(one_launch.one_launch), arch);
 }
 
 int64_t workspace_bound(const MergedGemm4& merged, Gpu* gpu) {
@@ -62,12 +75,19 @@ int64_t workspace_bound(const MergedGemm4& merged, Gpu* gpu) {
 
 void run_merged(Gpu* gpu, const MergedGemm4& merged, const MergedPlan& plan, void* workspace,
                 const Submission& submission) {
-  if (plan.one_launch) {
+  if (const auto* small = std::get_if<SmallMPlan>(&plan.one_launch)) {
     std::vector<Gemm4Operands> gemms;
     gemms.reserve(merged.gemms.size());
     for (const MatmulOperands& gemm : merged.gemms)
-      gemms.push_back(gemm4_operands(gemm.matmul, gemm.weight.value_or(Weight4bit{}), true));
-    return launch_merged(*gpu, plan.one_launch->problem, plan.one_launch->plan, gemms, submission);
+      gemms.push_back(gemm4_operands(gemm.matmul, weight_of(gemm).bnb, true));
+    return launch_merged(*gpu, small->problem, small->plan, gemms, submission);
+  }
+  if (const auto* small = std::get_if<PackedPlan>(&plan.one_launch)) {
+    std::vector<PackedOperands> gemms;
+    gemms.reserve(merged.gemms.size());
+    for (const MatmulOperands& gemm : merged.gemms)
+      gemms.push_back({gemm.matmul, weight_of(gemm).packed.value_or(PackedWeight())});
+    return launch_packed(*gpu, *small, gemms, submission);
   }
   for (size_t index = 0; index < merged.gemms.size(); ++index) {
     const MatmulOperands gemm = separate(merged, index, workspace);

@@ -71,7 +71,7 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
 }
 
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
-                      const ScaledMatmul& matmul, const Weight4bit* weight, void* workspace,
+                      const ScaledMatmul& matmul, const QuantizedWeight* weight, void* workspace,
                       const Submission& submission) {
   const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
   const ScaledMatmul ordered = plan.swap_ab ? matmul.transposed() : matmul;
@@ -85,8 +85,8 @@ void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan
   if (plan.has(Role::kFinish))
     params.partials = static_cast<float*>(plan.step(Role::kFinish).memory(workspace));
   if (weight != nullptr) {
-    params.weight = *weight;
-    params.codebook = codebook(weight->code);
+    params.weight = weight->bnb;
+    params.codebook = codebook(weight->bnb.code);
   }
   MatrixStack& mma_a = params.matmul.mma_a;
   MatrixStack& mma_b = params.matmul.mma_b;
@@ -95,6 +95,9 @@ void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan
       mma_a = repack(gpu, step, plan.a_form, mma_a, seen.m, seen.k, workspace, submission);
     } else if (step.role == Role::kPrepareB) {
       mma_b = repack(gpu, step, plan.b_form, mma_b, seen.n, seen.k, workspace, submission);
+    } else if (step.role == Role::kMain && plan.hopper && weight != nullptr && weight->packed) {
+      launch_hopper_packed(gpu, seen, step.launch, *plan.hopper, params, *weight->packed,
+                           submission);
     } else if (step.role == Role::kMain && plan.hopper) {
       launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, nullptr, submission);
     } else {

@@ -19,7 +19,7 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch);
 
 // `weight` is mma_a if the problem is a 4-bit one, and else null.
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
-                      const ScaledMatmul& matmul, const Weight4bit* weight, void* workspace,
+                      const ScaledMatmul& matmul, const QuantizedWeight* weight, void* workspace,
                       const Submission& submission);
 
 }  // namespace wavefit

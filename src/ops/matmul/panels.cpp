@@ -25,6 +25,7 @@ int64_t row_bytes(const GemmProblem& problem) {
 }
 
 bool loop_decodes(const GemmProblem& problem, const Arch& arch) {
+  if (problem.packed) return is_for_hopper(problem, arch);
   return problem.mma_a.aligned || shifts_weight(problem, arch);
 }
 
@@ -50,7 +51,10 @@ SubGemm plan_sub_gemm(const GemmProblem& whole, const PanelPlan& panels, int row
   GemmProblem problem = whole;
   problem.m = rows;
   problem.n = tokens;
-  if (panels.panel_bytes > 0) problem.format.reset();
+  if (panels.panel_bytes > 0) {
+    problem.format.reset();
+    problem.packed.reset();
+  }
   problem.mma_a.aligned |= !problem.is_4_bit();
   if (rows == 1 || tokens == 1) problem.out_is_row_major = tokens > 1;
   const LoopPlan plan = plan_main_loop(problem, arch);
@@ -60,10 +64,10 @@ SubGemm plan_sub_gemm(const GemmProblem& whole, const PanelPlan& panels, int row
   return {problem, plan_main_loop(problem, arch)};
 }
 
-Launch plan_panel_decode(int64_t vectors, int batches) {
+Launch plan_panel_decode(const char* kernel, int64_t vectors, int batches) {
   constexpr int64_t kMaxWorkgroups = 2048;  // the kernel strides over the rest
   const int64_t grid_x = min(ceil_div(vectors, 2 * kStridingThreads), kMaxWorkgroups);
-  return {.kernel = "gemm_decode_panel",
+  return {.kernel = kernel,
           .grid = {static_cast<int>(grid_x), batches},
           .threads = {kStridingThreads},
           .shared_bytes = CodeTables::kBytes};
@@ -71,21 +75,25 @@ Launch plan_panel_decode(int64_t vectors, int batches) {
 
 // Gives the panel, as an operand.
 MatrixStack decode_panel(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
-                         const MatrixStack& stored, const Weight4bit& weight, int64_t first_row,
-                         int rows, void* workspace, const Submission& submission) {
+                         const MatrixStack& stored, const QuantizedWeight& weight,
+                         int64_t first_row, int rows, void* workspace,
+                         const Submission& submission) {
   const bool mn_major = problem.mma_a.mn_major();
-  const DecodePanelParams params = {
-      .weight = weight,
-      .codebook = codebook(weight.code),
-      .first = stored.index(0, first_row, 0),
-      .from = mn_major ? stored.transposed() : stored,
-      .to = {workspace, plan.panel_bytes / 2 / problem.batches, plan.pitch, 1},
-      .rows = mn_major ? problem.k : rows,
-      .length = mn_major ? rows : problem.k,
-      .type = problem.type};
-  const int64_t vectors = int64_t{params.rows} * ceil_div(params.length, 8);
-  gpu.launch(plan_panel_decode(vectors, problem.batches), params, submission);
-  return mn_major ? params.to.transposed() : params.to;
+  const MatrixStack panel = {workspace, plan.panel_bytes / 2 / problem.batches, plan.pitch, 1};
+  const auto decode = [&]<class Weight>(const char* kernel, const Weight& source) {
+    const DecodePanelParams<Weight> params = {.weight = source,
+                                              .first = stored.index(0, first_row, 0),
+                                              .from = mn_major ? stored.transposed() : stored,
+                                              .to = panel,
+                                              .rows = mn_major ? problem.k : rows,
+                                              .length = mn_major ? rows : problem.k,
+                                              .type = problem.type};
+    const int64_t vectors = int64_t{params.rows} * ceil_div(params.length, 8);
+    gpu.launch(plan_panel_decode(kernel, vectors, problem.batches), params, submission);
+  };
+  weight.packed ? decode("gemm_decode_packed_panel", *weight.packed)
+                : decode("gemm_decode_panel", CodedWeight::of(weight.bnb));
+  return mn_major ? panel.transposed() : panel;
 }
 
 }  // namespace
@@ -137,9 +145,10 @@ Explanation explain_panels(const GemmProblem& problem, const Arch& arch) {
       if (name == "swapped") parameter.value ^= 1;
     }
     text.parameters.push_back({"panel_n", plan.rows});
-    text.reasons = {
-        concat("the weight's stored rows do not all start on 16 bytes, so it is decoded into ",
-               "the workspace ", plan.rows, " of N at a time, and multiplied as a 16-bit operand")};
+    text.reasons = {concat(problem.packed ? "only Hopper's main loop reads a packed weight"
+                                          : "the weight's stored rows do not all start on 16 bytes",
+                           ", so it is decoded into the workspace ", plan.rows,
+                           " of N at a time, and multiplied as a 16-bit operand")};
   }
   if (plan.tokens < problem.n) {
     text.reasons.push_back(concat("a is not aligned to 16 bytes, so it goes ", plan.tokens,
@@ -149,7 +158,7 @@ Explanation explain_panels(const GemmProblem& problem, const Arch& arch) {
 }
 
 void launch_panels(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
-                   const Matmul& matmul, const Weight4bit& weight, void* workspace,
+                   const Matmul& matmul, const QuantizedWeight& weight, void* workspace,
                    const Submission& submission) {
   const bool in_loop = plan.panel_bytes == 0;
   void* rest = static_cast<char*>(workspace) + plan.panel_bytes;

@@ -24,7 +24,7 @@ bool needs_panels(const GemmProblem& problem, const Arch& arch);
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch);
 Explanation explain_panels(const GemmProblem& problem, const Arch& arch);
 void launch_panels(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
-                   const Matmul& matmul, const Weight4bit& weight, void* workspace,
+                   const Matmul& matmul, const QuantizedWeight& weight, void* workspace,
                    const Submission& submission);
 
 }  // namespace wavefit

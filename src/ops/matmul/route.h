@@ -5,6 +5,7 @@
 #include <variant>
 #include "ops/matmul/gemm4/plan.h"
 #include "ops/matmul/gemm8/plan.h"
+#include "ops/matmul/packed/plan.h"
 #include "ops/matmul/panels.h"
 
 namespace wavefit {
@@ -12,11 +13,11 @@ namespace wavefit {
 // The operands of one call.
 struct MatmulOperands {
   ScaledMatmul matmul;
-  std::optional<Weight4bit> weight;  // mma_a, if that has 4 bits
-  bool transpose = true;             // the weight is stored [N, K]
+  std::optional<QuantizedWeight> weight;  // mma_a, if that has 4 bits
+  bool transpose = true;                  // the weight is stored [N, K]
 
   // Puts a weight in the place of B, and swaps the operands, as kernels take it as mma_a.
-  void take_weight(const Weight4bit& stored, bool transposed);
+  void take_weight(const QuantizedWeight& stored, bool transposed);
 
   [[nodiscard]] MatmulProblem problem(MatmulOp op, GemmOptions options) const;
 };
@@ -26,11 +27,13 @@ struct SmallMPlan {
   Gemm4Plan plan;
 };
 
-// The route's memory starts the workspace, and that of the fp32 kernel follows.
+// The route's memory starts the workspace. That of the fp32 kernel follows, and then the gather's.
 struct MatmulPlan {
-  std::variant<LoopPlan, PanelPlan, SmallMPlan, Gemm8Plan> route;
+  std::variant<LoopPlan, PanelPlan, SmallMPlan, Gemm8Plan, PackedPlan> route;
   Plan fp32;
+  Plan gather;  // see packed/gather.h
   int64_t fp32_offset = 0;
+  int64_t gather_offset = 0;
   int64_t workspace_bytes = 0;
 };
 

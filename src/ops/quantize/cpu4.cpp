@@ -85,7 +85,7 @@ void quantize4(const Codec4Operands& operands, float* workspace) {
 }
 
 void dequantize4(const Codec4Operands& operands) {
-  const Dequant decoder(operands.weight);
+  const Dequant decoder({operands.weight, std::nullopt});
   with_type(operands.type, [&]<class T>(T) {
     run_tasks(ceil_div(operands.weight.count, Dequant::kMaxRun), [&](int64_t run) {
       const int64_t first = run * Dequant::kMaxRun;

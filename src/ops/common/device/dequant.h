@@ -222,6 +222,7 @@ WF_DEVICE Weight4bit held_in_registers(Weight4bit weight) {
 // Decodes to fp32. The tensor-core kernels split the same work: one warp takes GroupScales, and
 // others take PairTable.
 struct Dequant {
+  using Weight = CodedWeight;
   static constexpr int kVector = 8;
 
   CodeTable codes;
@@ -231,6 +232,9 @@ struct Dequant {
   // before earlier kernels have ended, and starts the shared memory that CodeTables maps.
   WF_DEVICE Dequant(const CodeTable& table, const Weight4bit& weight, int tables)
       : codes(table), scales(weight, tables + CodeTables::kScaleTable, isa::thread_x()) {}
+
+  WF_DEVICE Dequant(const Weight& weight, int tables)
+      : Dequant(CodeTable(weight.codebook, tables), weight, tables) {}
 
   // Element i of a word of packed bytes.
   [[nodiscard]] WF_DEVICE float value(uint32_t word, int i, float scale) const {

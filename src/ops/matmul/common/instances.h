@@ -5,7 +5,8 @@
 
 // clang-format off
 #define WF_KERNELS_gemm_helpers(X)      \
-  X(gemm_decode_panel, GemmDecodePanel) \
+  X(gemm_decode_panel, GemmDecodePanel, Dequant) \
+  X(gemm_decode_packed_panel, GemmDecodePanel, PackedDequant) \
   X(gemm_upload, GemmUpload)            \
   X(gemm_join, SplitKReduce)            \
   X(gemm_repack, GemmRepack)

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "core/matrix.h"
-#include "formats/bnb4.h"
 #include "formats/eight_bit.h"
+#include "formats/quantized_weight.h"
 #include "ops/matmul/common/epilogue.h"
 
 namespace wavefit {
@@ -30,7 +30,7 @@ inline constexpr int kMaxGroups = 4096;
 // have the axis have a batch stride of 0. Rows or columns past the last end become zero, unless the
 // epilogue accumulates.
 struct Matmul {
-  MatrixStack mma_a;  // of a 4-bit weight: null data, and strides in the flattened weight
+  MatrixStack mma_a;  // of a 4-bit weight: see QuantizedWeight::stack
   MatrixStack mma_b;
   MatrixStack out;
   MatrixStack bias;     // [m, n] through strides of 0; null data if there is none
@@ -75,11 +75,6 @@ struct Matmul {
     return step(out.column_stride) <= step(out.row_stride);
   }
 };
-
-// A 4-bit weight that is stored [batches, rows, k] if `transpose`, else [batches, k, rows].
-constexpr MatrixStack weight_stack(int64_t rows, int64_t k, bool transpose) {
-  return {nullptr, rows * k, transpose ? k : 1, transpose ? 1 : rows};
-}
 
 // How an 8-bit GEMM's scales vary. A 16-bit one has none.
 enum class ScaleKind : uint8_t {

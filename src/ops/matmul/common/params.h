@@ -41,10 +41,10 @@ struct UploadParams {
 };
 
 // In both stacks, a row is contiguous.
+template <class Weight>
 struct DecodePanelParams {
-  Weight4bit weight;
-  Codebook codebook;
-  int64_t first;     // element of the flattened weight
+  Weight weight;
+  int64_t first;     // see QuantizedWeight::stack
   MatrixStack from;  // only its strides
   MatrixStack to;
   int rows;

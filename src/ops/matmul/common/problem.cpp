@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/arithmetic.h"
-#include "formats/bnb4.h"
 
 namespace wavefit {
 namespace {
@@ -50,13 +49,14 @@ OperandForm form_of(const MatrixStack& operand, const Encoding& encoding, int ro
   return form;
 }
 
-OperandForm weight_form(const Matmul& matmul, const void* packed) {
+OperandForm weight_form(const Matmul& matmul, const QuantizedWeight& weight) {
   const Major major = matmul.mma_a.column_stride == 1 ? Major::kK : Major::kMN;
+  if (weight.packed) return {major, true, matmul.batches, element_type(matmul.type)};
   const int64_t stored_row = leading_stride(matmul.mma_a, major);
   const int length = major == Major::kK ? matmul.k : matmul.m;
   return {major,
-          is_aligned(packed, kChunkBytes) && (stored_row | length) % kChunkElements == 0 &&
-              stored_row < kMaxLeadingStride,
+          is_aligned(weight.bnb.packed, kChunkBytes) &&
+              (stored_row | length) % kChunkElements == 0 && stored_row < kMaxLeadingStride,
           matmul.batches, element_type(matmul.type)};
 }
 
@@ -101,9 +101,10 @@ int64_t GemmProblem::max_tiles(int tile_m, int tile_n) const {
   return min(padded / (int64_t{tile_m} * tile_n), tiles_m * tiles_n * batches);
 }
 
-GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options, const Weight4bit* weight) {
+GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options,
+                       const QuantizedWeight* weight) {
   // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
-  const bool four_bit = weight != nullptr && weight->count > 0;
+  const bool four_bit = weight != nullptr && !weight->is_empty();
   // Only FP8 with per-row scales gains from it, as those are applied after the main loop.
   options.fast_accum &=
       matmul.scale_kind == ScaleKind::kPerRow && matmul.a_encoding.type != ElementType::kInt8;
@@ -113,15 +114,18 @@ GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options, const We
                          .batches = matmul.batches,
                          .type = matmul.type,
                          .mma_a = four_bit
-                                      ? weight_form(matmul, weight->packed)
+                                      ? weight_form(matmul, *weight)
                                       : form_of(matmul.mma_a, matmul.a_encoding, matmul.m, matmul),
                          .mma_b = form_of(matmul.mma_b, matmul.b_encoding, matmul.n, matmul),
                          .out_is_row_major = matmul.out_is_row_major(),
                          .ragged = matmul.ragged,
-                         .format = four_bit ? std::optional(weight->format()) : std::nullopt,
+                         .format = {},
+                         .packed = {},
                          .options = options,
                          .list = {},
                          .scale_kind = matmul.scale_kind};
+  if (four_bit && weight->packed) problem.packed = weight->packed->format;
+  if (four_bit && !weight->packed) problem.format = weight->bnb.format();
   // No grouped loop takes MN-major tokens with a preshuffled weight, so they are copied.
   for (OperandForm* form : {&problem.mma_a, &problem.mma_b}) {
     if (problem.is_preshuffled() && problem.is_grouped() && form->mn_major()) {

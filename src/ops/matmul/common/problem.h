@@ -60,6 +60,7 @@ struct GemmProblem {
   // Of mma_a, if that has 4 bits. It is aligned if it starts on 16 bytes and its stored rows are
   // whole chunks.
   std::optional<WeightFormat> format;
+  std::optional<PackedFormat> packed;  // instead, if it is packed
   GemmOptions options;
   std::optional<ListSizes> list;
   ScaleKind scale_kind = ScaleKind::kNone;
@@ -68,7 +69,7 @@ struct GemmProblem {
 
   [[nodiscard]] GemmProblem transposed() const;
 
-  [[nodiscard]] bool is_4_bit() const { return format.has_value(); }
+  [[nodiscard]] bool is_4_bit() const { return format || packed; }  // or packed int8
   [[nodiscard]] bool is_8_bit() const { return scale_kind != ScaleKind::kNone; }
   [[nodiscard]] bool is_preshuffled() const { return mma_a.preshuffled || mma_b.preshuffled; }
 
@@ -92,6 +93,7 @@ struct MatmulProblem : GemmProblem {
   MatmulOp op = MatmulOp::kGemm;
   FloatType out_type = FloatType::kBf16;
   bool accumulate = false;
+  bool has_bias = false;  // only with act-order, since no other plan depends on it
   // The rest are only for a 4-bit weight.
   bool transpose = true;        // it is stored [N, K]
   bool aligned_weight = false;  // its packed bytes start on 16
@@ -104,7 +106,7 @@ struct MatmulProblem : GemmProblem {
 
 // `weight` is mma_a if that has 4 bits, and else null.
 GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options,
-                       const Weight4bit* weight = nullptr);
+                       const QuantizedWeight* weight = nullptr);
 
 // The leading dimension, in elements.
 int64_t leading_stride(const MatrixStack& operand, Major major);

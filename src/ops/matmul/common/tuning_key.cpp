@@ -42,6 +42,7 @@ TuningKey tuning_key(const GemmProblem& problem, const Arch& arch) {
   detail.add_if(grouped && given.ragged != Ragged::kM,
                 "ragged=", kAxes[static_cast<int>(given.ragged)]);
   detail.add_if(grouped && given.is_4_bit(), "4bit");
+  if (given.packed) detail.add_if(true, name_of(given.packed->code));
   detail.add_if(given.scale_kind == ScaleKind::kBlocks, "blockwise");
   detail.add_if(given.options.fast_accum, "fast_accum");
   key.detail = detail.text();

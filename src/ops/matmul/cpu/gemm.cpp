@@ -236,7 +236,7 @@ void multiply_groups(const ScaledMatmul& matmul, const Dequant* decoder) {
 
 }  // namespace
 
-void gemm(const ScaledMatmul& matmul, const Weight4bit* weight) {
+void gemm(const ScaledMatmul& matmul, const QuantizedWeight* weight) {
   std::optional<Dequant> dequant;
   const Dequant* decoder = weight == nullptr ? nullptr : &dequant.emplace(*weight);
   // mma_a should be the one with more rows.

@@ -6,8 +6,11 @@
 namespace wavefit {
 
 // Launches the steps that come before the main loop, and gives the parameters of the one after it.
-Fp32GemmParams prepare_fp32_gemm(Gpu& gpu, const Plan& plan, const Matmul& matmul,
-                                 const Weight4bit& weight, void* workspace,
-                                 const Submission& submission);
+Fp32Gemm prepare_fp32_gemm(Gpu& gpu, const Plan& plan, const Matmul& matmul,
+                           const QuantizedWeight& weight, void* workspace,
+                           const Submission& submission);
+
+void launch_fp32_gemm(Gpu& gpu, const Launch& launch, const Fp32Gemm& gemm,
+                      const QuantizedWeight& weight, const Submission& submission);
 
 }  // namespace wavefit

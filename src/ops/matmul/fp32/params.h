@@ -17,13 +17,16 @@ struct Fp32Tile {
   static constexpr int kSharedBytes = kTables + CodeTables::kBytes;
 };
 
-struct Fp32GemmParams {
-  Matmul matmul;  // the weight is mma_a
-  Weight4bit weight;
-  Codebook codebook;
+struct Fp32Gemm {
+  Matmul matmul;       // the weight is mma_a
   MatrixStack addend;  // what an accumulating epilogue adds, of the result's type
   uint32_t* maxima;    // [batches, splits]: the bits of each split's largest scale
   int splits;          // 0 if each workgroup reads the scales itself
+};
+
+template <class Weight>
+struct Fp32GemmParams : Fp32Gemm {
+  Weight weight;
 };
 
 }  // namespace wavefit

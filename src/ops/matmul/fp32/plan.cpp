@@ -28,18 +28,18 @@ Plan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch) {
   const int64_t tokens =
       min(ceil_div(int64_t{problem.n} * 4, ragged ? problem.batches : 4), problem.n);
   int64_t tiles = ceil_div(problem.m, Fp32Tile::kSide) * ceil_div(tokens, Fp32Tile::kSide);
+  const char* kernel = problem.packed ? "gemm_packed_fp32" : "gemm_4bit_fp32";
   Plan plan;
   if (!follows_fp16) {
-    plan.add(Role::kMain,
-             launch_of("gemm_4bit_fp32", tiles, problem.batches + (ragged ? 1 : 0), arch));
+    plan.add(Role::kMain, launch_of(kernel, tiles, problem.batches + (ragged ? 1 : 0), arch));
     return plan;
   }
   tiles = min(tiles, arch.compute_units / problem.batches);  // as it seldom has work to do
-  plan.add(Role::kMain, launch_of("gemm_4bit_fp32", tiles, problem.batches, arch));
+  plan.add(Role::kMain, launch_of(kernel, tiles, problem.batches, arch));
   const WeightFormat format = problem.format.value_or(WeightFormat());
   const int64_t scales =
       int64_t{problem.m} * problem.k / format.group_size / (format.nested ? kNestedBlocks : 1);
-  if (scales > kMaxScalesForAll) {
+  if (!problem.packed && scales > kMaxScalesForAll) {
     const int64_t splits = min(ceil_div(scales, kMaxScalesForAll / 4), kMaxSplits);
     const Launch launch = launch_of("gemm_largest_scales", splits, problem.batches, arch);
     plan.add(Role::kPrepareA, launch, round_up(4 * launch.grid.count(), kWorkspaceAlignment));

@@ -64,7 +64,6 @@ struct UntransposedTile {
 };
 
 inline constexpr int kReduceThreads = 256;
-inline constexpr int kMaxMerged = 3;
 
 enum class Gemm4Method : uint8_t { kSimt, kUntransposed, kMma, kRaggedMma, kWgmma, kUnaligned };
 

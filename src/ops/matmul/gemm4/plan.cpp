@@ -207,6 +207,7 @@ const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch) {
 }
 
 std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& gemm, const Arch& arch) {
+  if (gemm.packed) return std::nullopt;
   const bool takes = gemm.op == MatmulOp::kGemm4 ? why_main_loops(gemm, arch) == nullptr
                                                  : takes_experts(gemm, arch);
   return takes ? std::optional(gemm4_problem(gemm)) : std::nullopt;
@@ -222,7 +223,7 @@ std::optional<Gemm4Problem> merged_problem(std::span<const MatmulProblem> gemms,
   merged.gated = gated;
   for (size_t i = 0; i < gemms.size(); ++i) {
     const MatmulProblem& gemm = gemms[i];
-    if (gemm.m == 0 || gemm.format != gemms[0].format || !gemm.aligned_weight ||
+    if (gemm.m == 0 || gemm.packed || gemm.format != gemms[0].format || !gemm.aligned_weight ||
         why_main_loops(gemm, arch) != nullptr)
       return std::nullopt;
     merged.merged.at(i) = gemm.m;

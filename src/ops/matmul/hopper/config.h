@@ -4,6 +4,7 @@
 #include "arch/tensor_map.h"
 #include "core/arithmetic.h"
 #include "core/floats.h"
+#include "formats/packed.h"
 #include "ops/common/tiles.h"
 
 namespace wavefit {
@@ -24,7 +25,21 @@ struct HopperTile {
 };
 
 // How mma_a reaches the tensor cores.
-enum class LoaderKind : uint8_t { kTma, kRealigned, kFourBit, kShifted };
+enum class LoaderKind : uint8_t { kTma, kRealigned, kFourBit, kShifted, kPacked };
+
+// How the consumers turn a packed weight's codes into values.
+struct PackedDecoding {
+  PackedCode code;
+  bool splits_scales;  // into two 16-bit parts, since one would round them
+  bool subtracts;      // zero points; without, an integer's is folded into a multiply-add
+
+  // `fits` is whether the scales are exact in `type`, and for bf16 whether there are no zeros.
+  WF_HOST_DEVICE static constexpr PackedDecoding of(PackedCode code, ElementType type, bool fits) {
+    return {code, !fits, is_integer(code) && (!fits || type == ElementType::kFp16)};
+  }
+
+  bool operator==(const PackedDecoding&) const = default;
+};
 
 // What tells one compiled kernel from another.
 struct HopperVariant {
@@ -35,6 +50,7 @@ struct HopperVariant {
   bool a_mn_major = false;
   bool b_mn_major = false;
   bool promotes = false;
+  PackedDecoding packed = {};
 
   bool operator==(const HopperVariant&) const = default;
 };
@@ -145,6 +161,34 @@ struct ShiftedStage {
 // Such a stage's nibbles are counted in 32 bits.
 inline constexpr int kMaxShiftedRow = 1 << 23;
 
+// A stage of a packed weight: one K block of eight strips, whichever way it is multiplied. It has
+// their cells, then their records, then the scales as the consumers take them.
+//
+// Those are an entry for each pair of rows of each record: the pair of scales, then their second
+// parts if they are split, then the zero points if they are subtracted.
+struct PackedStage : PackedDecoding {
+  static constexpr int kStrips = HopperTile::kBlockM / packed::kStripRows;
+  static constexpr int kKBlocks = packed::kBlockK / HopperTile::kBlockK;
+  static constexpr int kMaxStages = 16;  // each has a third barrier, for its records
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int strip_bytes() const {
+    return bits_of(code) / 4 * packed::kCellBytes;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int entry_words() const {
+    return (splits_scales ? 2 : 1) * (subtracts ? 2 : 1);
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int group_bytes() const {
+    return kStrips * 8 * 4 * entry_words();
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int records() const { return kStrips * strip_bytes(); }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int entries(const PackedFormat& format) const {
+    return records() + kStrips * format.block_groups() * format.record_bytes();
+  }
+  [[nodiscard]] constexpr int bytes(const PackedFormat& format) const {
+    return round_up(entries(format) + format.block_groups() * group_bytes(), kBoxAlignment);
+  }
+};
+
 // The swizzle of the epilogue's staging buffer. It avoids bank conflicts for both output layouts,
 // and repeats every 1024 bytes.
 WF_HOST_DEVICE constexpr int staged_chunk_offset(int offset) {
@@ -210,7 +254,7 @@ struct HopperShape {
   }
   [[nodiscard]] constexpr bool decodes() const { return loader >= LoaderKind::kFourBit; }
   [[nodiscard]] constexpr int bytes() const {
-    return decodes() ? tables() + PairTables::kBytes : tables();
+    return decodes() && loader != LoaderKind::kPacked ? tables() + PairTables::kBytes : tables();
   }
 };
 

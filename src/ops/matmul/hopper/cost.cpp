@@ -23,7 +23,8 @@ struct LoaderCosts {
 constexpr LoaderCosts kLoaders[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
                                     {0.58, 1.0, 1.75, 0.0028, 2.0, 2.2, 1.13},
                                     {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
-                                    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0}};
+                                    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0},
+                                    {0.3, 1.0, 1.13, 0.0025, 0.53, 1.0, 1.0}};
 constexpr double kMmaSyncPerColumn = 0.0046;
 constexpr double kRealignedMnFactor = 1.25;  // on a wide tile's min_block
 constexpr double kUnpairedMnFactor = 1.1;    // in memory, since neighbours' boxes overlap
@@ -51,6 +52,12 @@ constexpr double kCopy = 2.0;
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.
 constexpr int kLongRounds = 4;
 
+LoaderCosts costs_of(const GemmProblem& problem, LoaderKind loader) {
+  LoaderCosts costs = kLoaders[static_cast<int>(loader)];
+  if (problem.packed) costs.element_bytes *= problem.packed->block_cells();
+  return costs;
+}
+
 // Two limits overlap, but not wholly.
 double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
 
@@ -63,7 +70,7 @@ class TileCosts {
         schedule_(schedule),
         shape_(shape),
         arch_(arch),
-        loader_(kLoaders[static_cast<int>(shape.loader)]),
+        loader_(costs_of(problem, shape.loader)),
         width_(min(schedule.tile_n, problem.n)),
         used_(problem.ragged == Ragged::kN ? min(problem.mma_a.batches, problem.n)
                                            : problem.mma_a.batches),
@@ -127,7 +134,7 @@ class TileCosts {
     double multiply = loader_.block_per_column * round_up(columns, HopperTile::kWidthStep) *
                       (rows > 64 ? 1.0 : 0.5);
     double least = loader_.min_block;
-    if (shape_.narrow && shape_.loader != LoaderKind::kTma)
+    if (shape_.narrow && shape_.loader != LoaderKind::kTma && !problem_.packed)
       multiply = kMmaSyncPerColumn * round_up(columns, 8);
     if (promotes(problem_)) {
       const double factor = kBlockScaleFactors[static_cast<int>(shape_.block_scales)];
@@ -149,7 +156,7 @@ class TileCosts {
   const GemmSchedule& schedule_;
   const HopperShape& shape_;
   const Arch& arch_;
-  const LoaderCosts& loader_;
+  LoaderCosts loader_;
   int width_;
   int used_;  // batches of mma_a
   double a_bytes_;

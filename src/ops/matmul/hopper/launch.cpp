@@ -108,7 +108,48 @@ OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& sha
   return maps;
 }
 
+void map_operands(Gpu& gpu, const GemmProblem& problem, HopperParams& hopper) {
+  const HopperShape& shape = hopper.shape;
+  const Matmul& matmul = hopper.matmul;
+  hopper.maps = maps_of(gpu, problem, shape, matmul, hopper.weight);
+  if (shape.mma_b.box_rows != PipelineShape::kPerWidth) return;
+  TmaShape boxes = boxes_of(matmul.mma_b, problem.mma_b, problem.n, shape.mma_b, matmul);
+  for (int i = 0; i < hopper.schedule.tile_n / HopperTile::kWidthStep; ++i) {
+    boxes.box_rows = (i + 1) * HopperTile::kWidthStep / shape.cluster;
+    hopper.width_maps[i] = gpu.map_tensor(boxes);
+  }
+}
+
 }  // namespace
+
+// The cells' map has two rows of a cell for each of its rows, and the strips for batches.
+void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
+                          const HopperShape& shape, const GemmParams& params,
+                          const PackedWeight& weight, const Submission& submission) {
+  const PackedFormat& format = weight.format;
+  HopperPackedParams hopper = {{params, shape, 1.0F, nullptr, {}, {}}, weight, {}};
+  map_operands(gpu, problem, hopper);
+  hopper.maps.mma_a =
+      gpu.map_tensor({.data = weight.data,
+                      .rows = weight.records / kBoxRowBytes,
+                      .row_bytes = kBoxRowBytes,
+                      .stride_bytes = kBoxRowBytes,
+                      .box_rows = format.block_cells() * packed::kCellBytes / kBoxRowBytes,
+                      .batches = weight.all_strips(),
+                      .batch_stride_bytes = weight.strip_bytes,
+                      .box_batches = PackedStage::kStrips,
+                      .reads_ahead = true});
+  hopper.record_map = gpu.map_tensor({.data = weight.data + weight.records,
+                                      .rows = weight.all_strips(),
+                                      .row_bytes = weight.global_scales - weight.records,
+                                      .stride_bytes = weight.strip_bytes,
+                                      .box_rows = PackedStage::kStrips,
+                                      .box_row_bytes = format.block_groups() * weight.record_bytes,
+                                      .element_bytes = 2,
+                                      .reads_ahead = true,
+                                      .swizzled = false});
+  gpu.launch(launch, hopper, submission);
+}
 
 void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                         const HopperShape& shape, const GemmParams& params,
@@ -118,15 +159,7 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& laun
   HopperParams hopper = {params, shape, 1 / stretch, nullptr, {}, {}};
   for (float& value : hopper.codebook.values) value *= stretch;
   if (list.empty()) {
-    hopper.maps = maps_of(gpu, problem, shape, params.matmul, params.weight);
-    if (shape.mma_b.box_rows == PipelineShape::kPerWidth) {
-      TmaShape boxes =
-          boxes_of(params.matmul.mma_b, problem.mma_b, problem.n, shape.mma_b, params.matmul);
-      for (int i = 0; i < params.schedule.tile_n / HopperTile::kWidthStep; ++i) {
-        boxes.box_rows = (i + 1) * HopperTile::kWidthStep / shape.cluster;
-        hopper.width_maps[i] = gpu.map_tensor(boxes);
-      }
-    }
+    map_operands(gpu, problem, hopper);
   } else {
     std::vector<OperandMaps> maps;
     maps.reserve(list.size());

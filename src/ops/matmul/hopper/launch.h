@@ -13,4 +13,8 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& laun
                         std::span<const Matmul> list, void* workspace,
                         const Submission& submission);
 
+void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
+                          const HopperShape& shape, const GemmParams& params,
+                          const PackedWeight& weight, const Submission& submission);
+
 }  // namespace wavefit

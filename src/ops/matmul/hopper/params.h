@@ -19,6 +19,11 @@ struct HopperParams : GemmParams {
   TensorMap width_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of mma_b
 };
 
+struct HopperPackedParams : HopperParams {
+  PackedWeight packed;
+  TensorMap record_map;
+};
+
 struct RealignedParams : HopperParams {
   TensorMap class_maps[kAlignClasses];  // of mma_a, one for each alignment class
 };

@@ -7,6 +7,7 @@
 #include "ops/matmul/hopper/instances/4bit.h"
 #include "ops/matmul/hopper/instances/8bit.h"
 #include "ops/matmul/hopper/instances/dense.h"
+#include "ops/matmul/hopper/instances/packed.h"
 #include "ops/matmul/hopper/instances/realigned.h"
 #include "ops/matmul/hopper/instances/shifted.h"
 #include "tuning/tuning.h"
@@ -38,6 +39,7 @@ bool can_run(const GemmProblem& problem, LoaderKind loader) {
   if (problem.ragged == Ragged::kN && problem.mma_b.mn_major()) return false;
   if (problem.ragged == Ragged::kK)
     return loader == LoaderKind::kTma && problem.mma_a.mn_major() && problem.mma_b.mn_major();
+  if (problem.packed) return loader == LoaderKind::kPacked && !problem.mma_b.mn_major();
   if (problem.is_4_bit())
     return loader == (problem.mma_a.aligned ? LoaderKind::kFourBit : LoaderKind::kShifted) &&
            !problem.mma_b.mn_major();
@@ -48,12 +50,6 @@ bool can_run(const GemmProblem& problem, LoaderKind loader) {
   return loader == LoaderKind::kTma;
 }
 
-// TMA checks bounds at no cost, so forcing checks means the portable loop.
-bool is_for_hopper(const GemmProblem& problem, const Arch& arch) {
-  return arch.has_wgmma && problem.k > 0 &&
-         !(problem.options.always_check && portable_loop_takes(problem));
-}
-
 constexpr Instance<HopperVariant> kInstances[] = {
     // clang-format off
     WF_KERNELS_hopper_dense(WF_INSTANCE)
@@ -61,13 +57,29 @@ constexpr Instance<HopperVariant> kInstances[] = {
     WF_KERNELS_hopper_4bit(WF_INSTANCE)
     WF_KERNELS_hopper_shifted(WF_INSTANCE)
     WF_KERNELS_hopper_8bit(WF_INSTANCE)
+    WF_KERNELS_hopper_packed_int(WF_INSTANCE)
+    WF_KERNELS_hopper_packed_fp4(WF_INSTANCE)
     // clang-format on
 };
 
+// Only int4 has kernels for both cases. NVFP4's global scales can wait for the epilogue, unless
+// they vary along K.
+PackedStage packed_stage(const GemmProblem& problem, const PackedFormat& format) {
+  const bool int4_fits = format.scale_type == static_cast<ScaleType>(problem.type) &&
+                         (problem.type == FloatType::kFp16 || !format.has_zeros);
+  const bool fits = is_integer(format.code)
+                        ? format.code == PackedCode::kInt4 && int4_fits
+                        : !format.has_global_scales() || !problem.mma_a.mn_major();
+  return {PackedDecoding::of(format.code, problem.mma_a.type, fits)};
+}
+
+// Null if there is none.
 const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow) {
+  const PackedDecoding stage =
+      problem.packed ? packed_stage(problem, *problem.packed) : PackedStage{};
   return kernel_for(
       kInstances, {problem.mma_a.type, problem.mma_b.type, loader, narrow, problem.mma_a.mn_major(),
-                   problem.mma_b.mn_major(), promotes(problem)});
+                   problem.mma_b.mn_major(), promotes(problem), stage});
 }
 
 PipelineShape tma_pipeline(int rows, int box_rows) {
@@ -80,6 +92,7 @@ PipelineShape a_pipeline(const GemmProblem& problem, const Choice& choice) {
   if (loader == LoaderKind::kRealigned)
     return {3, kAlignClasses * RealignedStage{problem.mma_a.mn_major(), choice.narrow}.box_bytes(),
             0};
+  if (problem.packed) return {2, packed_stage(problem, *problem.packed).bytes(*problem.packed), 0};
   if (loader == LoaderKind::kFourBit) return {2, FourBitStage::kBytes, 0};
   if (loader == LoaderKind::kShifted)
     return {2, problem.mma_a.mn_major() ? ShiftedStage<true>::kBytes : ShiftedStage<false>::kBytes,
@@ -136,9 +149,9 @@ void add_stages(HopperShape& shape, const GemmProblem& problem, const Arch& arch
   const int stage_k_blocks =
       a_stage_k_blocks(problem, shape) / (shape.loader == LoaderKind::kShifted ? 2 : 1);
   const int room = room_for(shape, arch);
+  const int most = problem.packed ? PackedStage::kMaxStages : PipelineShape::kMaxStages;
   const auto grow = [&](PipelineShape& pipeline) {
-    const bool fits =
-        pipeline.stages < PipelineShape::kMaxStages && shape.bytes() + pipeline.stage_bytes <= room;
+    const bool fits = pipeline.stages < most && shape.bytes() + pipeline.stage_bytes <= room;
     if (fits) ++pipeline.stages;
     return fits;
   };
@@ -191,8 +204,8 @@ class Search {
   // `problem` is after swap_ab.
   void consider(const GemmProblem& problem, bool swap_ab) {
     const int widest = min(round_up(problem.n, HopperTile::kWidthStep), HopperTile::kWide);
-    for (const LoaderKind loader :
-         {LoaderKind::kTma, LoaderKind::kRealigned, LoaderKind::kFourBit, LoaderKind::kShifted}) {
+    for (const LoaderKind loader : {LoaderKind::kTma, LoaderKind::kRealigned, LoaderKind::kFourBit,
+                                    LoaderKind::kShifted, LoaderKind::kPacked}) {
       if (!can_run(problem, loader)) continue;
       kernels_ = {kernel_of(problem, loader, false), kernel_of(problem, loader, true)};
       for (int width = widest; width > 0; width -= HopperTile::kWidthStep) {
@@ -207,7 +220,9 @@ class Search {
         if (width > promoted_loops(problem, scales, false).widest()) continue;
         for (int cluster = problem.m > HopperTile::kBlockM ? 2 : 1; cluster > 0; --cluster) {
           consider_splits(problem, swap_ab, {loader, width, cluster, 1, false});
-          if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling) continue;
+          if (width > HopperTile::kNarrow || scales == BlockScales::kStraddling ||
+              kernels_[1] == nullptr)
+            continue;
           // The narrow kernel scales accumulators, not weights, so its last bits differ.
           if (loader == LoaderKind::kFourBit && !problem.mma_a.mn_major() &&
               problem.options.batch_invariant)
@@ -303,6 +318,12 @@ class Search {
 
 }  // namespace
 
+// TMA checks bounds at no cost, so forcing checks means the portable loop.
+bool is_for_hopper(const GemmProblem& problem, const Arch& arch) {
+  return arch.has_wgmma && problem.k > 0 &&
+         !(problem.options.always_check && portable_loop_takes(problem));
+}
+
 // Where memory is the limit promoting is no slower, so `fast_accum` would only lose accuracy.
 bool promotes(const GemmProblem& problem) {
   const bool few_rows =
@@ -337,6 +358,7 @@ int units_for_clusters(int size, const Arch& arch) {
 int a_stage_k_blocks(const GemmProblem& problem, const HopperShape& shape) {
   if (shape.loader == LoaderKind::kRealigned)
     return RealignedStage{problem.mma_a.mn_major(), shape.narrow}.k_blocks();
+  if (problem.packed) return PackedStage::kKBlocks;
   return shape.decodes() ? FourBitStage::kKBlocks : 1;
 }
 
@@ -364,7 +386,8 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
         "an operand's rows are not aligned to 16 bytes, and shifting them in the kernel is quicker "
         "than a copy");
   if (shape.decodes())
-    text.reasons.emplace_back("the 4-bit weight is decoded into registers inside the main loop");
+    text.reasons.emplace_back(
+        "the quantised weight is decoded into registers inside the main loop");
   if (shape.loader == LoaderKind::kShifted)
     text.reasons.emplace_back(
         "the weight's stored rows do not all start on 16 bytes, so they are shifted in shared "

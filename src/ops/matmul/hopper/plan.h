@@ -22,6 +22,7 @@ PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, boo
 
 // Nothing, for a problem that is left to the portable loop.
 std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch);
+bool is_for_hopper(const GemmProblem& problem, const Arch& arch);
 
 // How many compute units clusters of this size can fill.
 int units_for_clusters(int size, const Arch& arch);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/common/device/dequant.h"
+#include "ops/common/device/packed_dequant.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/common/device/epilogue.h"
 #include "ops/matmul/common/device/offsets.h"
@@ -25,7 +26,7 @@ WF_DEVICE uint32_t largest_finite(const float* values, int64_t count, int scratc
   return workgroup_max<Fp32Tile::kThreads / kWarpSize>(largest, scratch);
 }
 
-WF_DEVICE ScaleBounds bounds_of(const Fp32GemmParams& p, int batch) {
+WF_DEVICE ScaleBounds bounds_of(const Fp32GemmParams<CodedWeight>& p, int batch) {
   const int64_t size = p.matmul.mma_a.batch_stride;
   return {p.weight, batch * size, (batch + 1) * size};
 }
@@ -33,7 +34,7 @@ WF_DEVICE ScaleBounds bounds_of(const Fp32GemmParams& p, int batch) {
 // Where the bounds are too many for every workgroup to read, this first finds the largest in each
 // split of them. The grid has the splits along x, and the batches along y.
 struct GemmLargestScales {
-  using Params = Fp32GemmParams;
+  using Params = Fp32GemmParams<CodedWeight>;
   static constexpr int kMaxThreads = Fp32Tile::kThreads;
   static constexpr int kMinResident = 4;
 
@@ -50,11 +51,28 @@ struct GemmLargestScales {
   }
 };
 
+// About the largest magnitude in a batch. A whole workgroup calls these.
+WF_DEVICE float largest_weight(const Fp32GemmParams<CodedWeight>& p, int batch, int scratch) {
+  const ScaleBounds bounds = bounds_of(p, batch);
+  const float offset = ScaleBounds::offset(p.weight);
+  const bool is_split = p.splits > 0;
+  const auto* maxima = reinterpret_cast<const float*>(p.maxima + batch * p.splits);
+  return offset + bit_cast<float>(largest_finite(is_split ? maxima : bounds.values,
+                                                 is_split ? p.splits : bounds.count, scratch));
+}
+
+WF_DEVICE float largest_weight(const Fp32GemmParams<PackedWeight>& p, int batch, int /*scratch*/) {
+  const PackedFormat& format = p.weight.format;
+  const int largest_code = is_integer(format.code) ? 1 << (format.bits() - 1) : 6;
+  return isa::load<float>(p.weight.largest(batch)) * static_cast<float>(largest_code);
+}
+
 // The grid has the batches along y, and then one more for what lies past the last offset. Along x
 // its workgroups stride over a batch's tiles. A thread has 4 x 4 accumulators.
+template <class Decoder>
 class Gemm4Fp32 {
  public:
-  using Params = Fp32GemmParams;
+  using Params = Fp32GemmParams<typename Decoder::Weight>;
   static constexpr int kMaxThreads = Fp32Tile::kThreads;
   static constexpr int kMinResident = 2;
 
@@ -72,8 +90,7 @@ class Gemm4Fp32 {
     const bool ragged = matmul.ragged != Ragged::kNone;
     const int begin = ragged && batch > 0 ? isa::load<int32_t>(matmul.ends + batch - 1) : 0;
     const int end = ragged && !tail ? isa::load<int32_t>(matmul.ends + batch) : matmul.n;
-    const CodeTable table(p.codebook, base + Fp32Tile::kTables);
-    const Dequant dequant(table, p.weight, base + Fp32Tile::kTables);
+    const Decoder dequant(p.weight, base + Fp32Tile::kTables);
     const auto tiles_m = ceil_div<unsigned>(matmul.m, kSide);
     const unsigned tiles = tiles_m * ceil_div<unsigned>(end - begin, kSide);
     WF_NO_UNROLL
@@ -108,13 +125,7 @@ class Gemm4Fp32 {
 
   // Past the first bound a weight overflows. Below the second, most are subnormal and lose digits.
   WF_DEVICE static bool fits_fp16(const Params& p, int batch, int scratch) {
-    const ScaleBounds bounds = bounds_of(p, batch);
-    const float offset = ScaleBounds::offset(p.weight);
-    const bool is_split = p.splits > 0;
-    const auto* maxima = reinterpret_cast<const float*>(p.maxima + batch * p.splits);
-    const float largest =
-        offset + bit_cast<float>(largest_finite(is_split ? maxima : bounds.values,
-                                                is_split ? p.splits : bounds.count, scratch));
+    const float largest = largest_weight(p, batch, scratch);
     const bool fits = largest == 0.0F || (largest < 0x1p15F && largest >= 0x1p-11F);
     return isa::wave_uniform(fits ? 1 : 0) != 0;
   }
@@ -123,22 +134,22 @@ class Gemm4Fp32 {
   WF_DEVICE static int offset_of(int k, int row) { return 4 * (k * kSide + row); }
 
   WF_DEVICE static void stage_weights(const Params& p, const GemmTile& tile, int k,
-                                      const Dequant& dequant, int address) {
+                                      const Decoder& dequant, int address) {
     const bool k_major = p.matmul.mma_a.column_stride == 1;
     const int thread = isa::thread_x();
     const int row =
-        k_major ? thread % kSide : thread % (kSide / Dequant::kVector) * Dequant::kVector;
+        k_major ? thread % kSide : thread % (kSide / Decoder::kVector) * Decoder::kVector;
     const int column =
-        k_major ? thread / kSide * Dequant::kVector : thread / (kSide / Dequant::kVector);
+        k_major ? thread / kSide * Decoder::kVector : thread / (kSide / Decoder::kVector);
     const int rows = tile.rows - row;
     const int columns = tile.k_end - k - column;
     const bool inside = rows > 0 && columns > 0;
-    float values[Dequant::kVector];
+    float values[Decoder::kVector];
     dequant.vector(values, p.weight,
                    inside ? p.matmul.mma_a.index(tile.batch, tile.row + row, k + column) : 0,
-                   inside ? min(k_major ? columns : rows, Dequant::kVector) : 1);
+                   inside ? min(k_major ? columns : rows, Decoder::kVector) : 1);
     WF_UNROLL
-    for (int i = 0; i < Dequant::kVector; ++i) {
+    for (int i = 0; i < Decoder::kVector; ++i) {
       isa::store_shared(address + offset_of(column, row) + i * (k_major ? 4 * kSide : 4),
                         inside ? values[i] : 0.0F);
     }
@@ -147,7 +158,7 @@ class Gemm4Fp32 {
   WF_DEVICE static void stage_tokens(const Params& p, const GemmTile& tile, int k, int address) {
     const Matmul& matmul = p.matmul;
     const int row = isa::thread_x() % kSide;
-    const int column = isa::thread_x() / kSide * Dequant::kVector;
+    const int column = isa::thread_x() / kSide * Decoder::kVector;
     const int length = row < tile.columns ? tile.k_end - k - column : 0;
     const int64_t first = matmul.mma_b.index(tile.batch, tile.column + row, k + column);
     const auto stage = [&]<class T>(const T* tokens, int skipped) {

@@ -11,6 +11,7 @@
 #include "ops/matmul/common/device/group_scheduler.h"
 #include "ops/matmul/hopper/device/cluster_reduce.h"
 #include "ops/matmul/hopper/device/epilogue.h"
+#include "ops/matmul/hopper/device/fixed_width_loop.h"
 #include "ops/matmul/hopper/device/load_balancer.h"
 #include "ops/matmul/hopper/device/mma_sync_loop.h"
 #include "ops/matmul/hopper/device/per_row_scales.h"
@@ -185,8 +186,10 @@ class HopperGemm {
   // Fragments in registers are read half a K block at a time, while the other half is multiplied.
   static constexpr bool kInRegisters = std::is_same_v<typename LoaderA::Fragment, Words<4>>;
   static constexpr int kGroupKSteps = kInRegisters ? kKSteps / 2 : kKSteps;
-  static constexpr bool kUsesMmaSync = kInRegisters && !kWide && !BMnMajor;
-  static constexpr bool kWgmmaInFlight = !kPromotes && !kUsesMmaSync;  // when the main loop ends
+  static constexpr bool kHasFixedWidths = requires { requires LoaderA::kDecodesQuickly; };
+  static constexpr bool kUsesMmaSync = kInRegisters && !kWide && !BMnMajor && !kHasFixedWidths;
+  // When the main loop ends.
+  static constexpr bool kWgmmaInFlight = !kPromotes && !kUsesMmaSync && !kHasFixedWidths;
   static constexpr int kEagerChunks = !kWide || kPromotes ? MaxWidth / 64 : kInRegisters ? 2 : 0;
   static constexpr bool kHasClusterReduce = has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
   static constexpr bool kPreloadsEpilogue = !kWide || kPromotes;
@@ -228,6 +231,9 @@ class HopperGemm {
       if constexpr (kPromotes) {
         Promotion<T, MaxWidth, LoaderA>(p.shape, loader, b_desc, mma_a, mma_b, held)
             .add(acc, num_n16_tiles, k_blocks);
+      } else if constexpr (kHasFixedWidths) {
+        FixedWidthLoop<T, MaxWidth, LoaderA>(loader, b_desc, mma_a, mma_b, held)
+            .add(acc, columns, k_blocks, epilogue);
       } else if constexpr (kUsesMmaSync) {
         MmaSyncLoop<T, LoaderA>::add(acc, num_n16_tiles > 0 ? columns : 0, loader, mma_a, mma_b,
                                      held, k_blocks);
@@ -244,7 +250,8 @@ class HopperGemm {
       if constexpr (kWgmmaInFlight) isa::wgmma_wait(acc);
       if (columns == 0) return;
 
-      // 6. Put the rows in order, and reduce split-K partials within the cluster.
+      // 6. Undo what the loader did to the rows, and reduce split-K partials within the cluster.
+      if constexpr (requires { loader.rescale(acc); }) loader.rescale(acc);
       if constexpr (requires { loader.reorder_rows(acc, 0, 0); }) {
         if (num_n16_tiles > 0) loader.reorder_rows(acc, columns, epilogue.scratch());
       }

@@ -31,6 +31,7 @@ class Pipeline {
   [[nodiscard]] WF_DEVICE int stage() const { return data_ + state_.stage * stage_bytes_; }
   [[nodiscard]] WF_DEVICE int full() const { return barriers_ + 16 * state_.stage; }
   [[nodiscard]] WF_DEVICE int empty() const { return full() + 8; }
+  [[nodiscard]] WF_DEVICE int parity() const { return state_.parity; }
 
   [[nodiscard]] WF_DEVICE bool is_full() const {
     return isa::phase_has_ended(full(), state_.parity);
@@ -314,8 +315,8 @@ class TmaProducer {
 
 // A loader of A has a producer side (Params, kProducerWarps, kStageKBlocks, kHasMap, arrivals,
 // produce) and a consumer side (start, read), which gives a Fragment for each MMA K step of 32
-// bytes. One that permutes rows among warps also has reorder_rows. This one takes an aligned or
-// preshuffled operand, which wgmma reads from shared memory.
+// bytes. One that permutes rows among warps also has reorder_rows, and one that scales them has
+// rescale. This one takes an aligned or preshuffled operand, which wgmma reads from shared memory.
 template <class T, bool MnMajor, bool Narrow>
 class TmaLoaderA {
  public:

@@ -1,0 +1,144 @@
+// The small-M GEMM for a packed weight. A `Loop` multiplies a warp's share, at its own pace. This
+// finds the tile, adds the slices and stores the result.
+#pragma once
+
+#include "ops/common/device/activation.h"
+#include "ops/common/prefetch.h"
+#include "ops/matmul/common/device/epilogue.h"
+#include "ops/matmul/common/device/group_scheduler.h"
+#include "ops/matmul/packed/config.h"
+
+namespace wavefit {
+
+// What one warp multiplies.
+struct PackedWork {
+  const PackedWeight* weights[StripTile::kStrips];
+  int strips[StripTile::kStrips];  // among those of all batches
+  int batch;
+  int first_token;
+  int tokens;
+  int first_block;
+  int end_block;
+
+  [[nodiscard]] WF_DEVICE const uint8_t* strip(int index) const {
+    return weights[index]->strip(strips[index]);
+  }
+};
+
+template <class Loop>
+class PackedGemm {
+ public:
+  using Params = PackedParams;
+  static constexpr int kMaxThreads = StripTile::max_warps(Loop::kTokens) * kWarpSize;
+  static constexpr int kMinResident = 1;
+
+  WF_DEVICE static void run(const Params& params) {
+    const Params& p = isa::reread(params);
+    isa::pdl_launch_dependents();
+    const int x = isa::workgroup_x();
+    const int index = (x >= p.parts[1].first_tile ? 1 : 0) + (x >= p.parts[2].first_tile ? 1 : 0);
+    const PackedPart& part = p.parts[index];
+    GemmTile tile = {};
+    if (!(p.matmul.ragged == Ragged::kNone ? find_dense(p, tile) : find_expert(p, tile))) return;
+
+    const int warp_rows = p.gated ? packed::kStripRows : StripTile::kRows;
+    tile.row =
+        (x - part.first_tile) * p.schedule.tile_m + isa::uniform(isa::thread_z()) * warp_rows;
+    tile.rows = min(part.weight.rows - tile.row, warp_rows);
+    const int strip = tile.batch * part.weight.strips + tile.row / packed::kStripRows;
+    const PackedWork work = {.weights = {&part.weight, &p.parts[p.gated ? 1 : index].weight},
+                             .strips = {strip, p.gated ? strip : strip + 1},
+                             .batch = tile.batch,
+                             .first_token = tile.column,
+                             .tokens = tile.columns,
+                             .first_block = isa::uniform(isa::thread_y()),
+                             .end_block = tile.biased ? part.weight.blocks : 0};
+    const int accumulators = isa::shared_base() + isa::thread_z() * p.slices * p.warp_bytes;
+    if (tile.rows > 0) Loop::run(p, work, accumulators + isa::thread_y() * p.warp_bytes);
+    isa::pdl_wait();
+    isa::barrier();
+    if (tile.rows > 0) finish(isa::reread(p), index, tile, accumulators);
+  }
+
+ private:
+  WF_DEVICE static bool find_dense(const Params& p, GemmTile& tile) {
+    int token_tile = isa::workgroup_y();
+    if (p.matmul.batches > 1) {
+      tile.batch = static_cast<int>(static_cast<unsigned>(token_tile) / p.schedule.tiles_n);
+      token_tile -= tile.batch * p.schedule.tiles_n;
+    }
+    tile.column = token_tile * Loop::kTokens;
+    tile.columns = min(p.matmul.n - tile.column, Loop::kTokens);
+    tile.biased = true;
+    return true;
+  }
+
+  // The experts' tiles of tokens form one sequence, which the grid may be longer than.
+  WF_DEVICE static bool find_expert(const Params& p, GemmTile& tile) {
+    isa::pdl_wait();
+    if (has_bad_offsets(p.matmul)) {
+      fill_with_nan(p.matmul, isa::thread_index(), isa::thread_count());
+      return false;
+    }
+    const int first = isa::workgroup_y() * p.schedule.tiles_m;
+    Group group;
+    if (!GroupScheduler().find(p, first, group)) return false;
+    const GemmTile found = group.tile(first, 1);
+    tile.batch = found.batch;
+    tile.column = found.column;
+    tile.columns = found.columns;
+    tile.biased = found.biased;
+    return true;
+  }
+
+  WF_DEVICE static Float4 add_slices(const Params& p, int address) {
+    Float4 sum = {};
+    WF_UNROLL_BY(4)
+    for (int slice = 0; slice < p.slices; ++slice) {
+      const auto partial = isa::load_shared<Float4>(address + slice * p.warp_bytes);
+      WF_UNROLL
+      for (int i = 0; i < kFloat4Size; ++i) sum[i] += partial[i];
+    }
+    return sum;
+  }
+
+  WF_DEVICE static TileView bias_of(const PackedPart& part, const GemmTile& tile) {
+    if (part.bias.data == nullptr || !tile.biased) return {};
+    return tile_view(part.bias, part.bias_type, tile, false);
+  }
+
+  // The slices' threads each take four rows of a token at a time.
+  WF_DEVICE static void finish(const Params& p, int index, const GemmTile& tile, int accumulators) {
+    constexpr int kQuads = StripTile::kRows / kFloat4Size;
+    const int thread = isa::thread_y() * kWarpSize + isa::thread_x();
+    const int row = thread % kQuads * kFloat4Size;
+    if (thread / kQuads >= tile.columns || row >= tile.rows) return;
+    OutputTile output = {.out = tile_view(p.parts[index].out, p.matmul.out_type, tile, false),
+                         .bias = bias_of(p.parts[index], tile),
+                         .outer = tile.columns,
+                         .inner = tile.rows,
+                         .row_major = false,
+                         .epilogue = p.matmul.epilogue};
+    if (p.gated) output.bias = {};
+    WF_NO_UNROLL
+    for (int token = thread / kQuads; token < tile.columns;
+         token += p.slices * kWarpSize / kQuads) {
+      const int address = accumulators + token * StripTile::kTokenBytes + 4 * row;
+      const epilogue::VectorCoords coords = {token, row, 0};
+      Float4 values[1] = {add_slices(p, address)};
+      if (p.gated) {
+        Float4 up[1] = {add_slices(p, address + 4 * packed::kStripRows)};
+        const auto add_bias = [&](Float4(&sums)[1], const TileView& bias) {
+          if (bias.data != nullptr) epilogue::add<true>(sums, output, bias, coords);
+        };
+        add_bias(values, bias_of(isa::reread(p).parts[0], tile));
+        add_bias(up, bias_of(isa::reread(p).parts[1], tile));
+        WF_UNROLL
+        for (int i = 0; i < kFloat4Size; ++i) values[0][i] = swiglu(values[0][i], up[0][i]);
+      }
+      finish_vectors<true>(values, output, coords);
+    }
+  }
+};
+
+}  // namespace wavefit

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "formats/packed.h"
+#include "ops/common/instances.h"
+
+// clang-format off
+#define WF_PACKED_MMA(name, code, X)                                                   \
+  WF_FOR_16_BIT(X, gemm_##name##_mma_m8, PackedMmaKernel, PackedVariant, code, 8)   \
+  WF_FOR_16_BIT(X, gemm_##name##_mma_m16, PackedMmaKernel, PackedVariant, code, 16) \
+  WF_FOR_16_BIT(X, gemm_##name##_mma_m32, PackedMmaKernel, PackedVariant, code, 32)
+
+#define WF_KERNELS_packed_mma(X) WF_FOR_PACKED_CODES(WF_PACKED_MMA, X)
+
+#define WF_PACKED_SIMT(X) WF_FOR_FLOATS(X, gemm_packed_simt, ByType<PackedSimtKernel>::For, FloatType)
+
+#define WF_KERNELS_packed_simt(X) WF_PACKED_SIMT(X) X(gemm_gather_columns, GatherColumns)
+// clang-format on

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "backends/gpu.h"
+#include "ops/matmul/packed/plan.h"
+
+namespace wavefit {
+
+struct PackedOperands {
+  Matmul matmul;  // the weight is mma_a
+  PackedWeight weight;
+};
+
+// One GEMM, or several of one input.
+void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOperands> gemms,
+                   const Submission& submission);
+
+}  // namespace wavefit
