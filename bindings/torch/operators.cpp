@@ -56,40 +56,57 @@ Tensor gemm(const Tensor& a, const Tensor& b, const OptionalTensor& bias, int64_
                                                    options, a.view(), b.view(), bias.view());
 }
 
+// `weight` has only what its layout adds.
+Tensor quantized(const Tensor& a, wavefit_weight_4bit weight, const Tensor& packed,
+                 const OptionalTensor& bias, std::array<int64_t, 2> sizes, int64_t code,
+                 int64_t block_size, bool transpose, bool batch_invariant) {
+  // The kernel, and so the last bits, would otherwise depend on the view's strides and alignment.
+  if (!a.is_contiguous() || reinterpret_cast<uintptr_t>(a->data) % 16 != 0) return {};
+  if (!std::in_range<int32_t>(code) || !std::in_range<int32_t>(block_size)) return {};
+  weight.struct_size = sizeof(weight);
+  weight.code = static_cast<int32_t>(code);
+  weight.block_size = static_cast<int32_t>(block_size);
+  weight.rank = 2;
+  weight.device = a->device;
+  std::ranges::copy(sizes, weight.sizes);
+  weight.packed = packed.buffer(a->device);
+  wavefit_gemm_4bit_options options = {};
+  options.untransposed = !transpose;
+  options.batch_invariant = batch_invariant;
+  return run<wavefit_gemm_4bit_workspace, wavefit_gemm_4bit>(
+      result_for(a, sizes[transpose ? 0 : 1], a->dtype), options, a.view(), &weight, bias.view());
+}
+
 Tensor gemm_4bit(const Tensor& a, const Tensor& packed, const Tensor& absmax,
                  const OptionalTensor& nested_absmax, const OptionalTensor& nested_code,
                  const OptionalTensor& nested_offset, const OptionalTensor& bias, int64_t rows,
                  int64_t columns, int64_t code, int64_t block_size, bool transpose,
                  bool batch_invariant) {
-  // The kernel, and so the last bits, would otherwise depend on the view's strides and alignment.
-  if (!a.is_contiguous() || reinterpret_cast<uintptr_t>(a->data) % 16 != 0) return {};
   const bool nested = absmax->dtype == WAVEFIT_BITS8;
-  if (!nested && absmax->dtype != WAVEFIT_FP32) return {};
+  if (code > WAVEFIT_FP4 || (!nested && absmax->dtype != WAVEFIT_FP32)) return {};
   for (const Tensor* array : {&nested_absmax, &nested_code, &nested_offset}) {
     if (nested ? (*array)->dtype != WAVEFIT_FP32 : array->view() != nullptr) return {};
   }
-  if (!std::in_range<int32_t>(code) || !std::in_range<int32_t>(block_size)) return {};
-  const wavefit_weight_4bit weight = {.struct_size = sizeof(weight),
-                                      .code = static_cast<int32_t>(code),
-                                      .block_size = static_cast<int32_t>(block_size),
-                                      .nested = nested,
-                                      .rank = 2,
-                                      .device = a->device,
-                                      .sizes = {rows, columns},
-                                      .packed = packed.buffer(a->device),
-                                      .absmax = absmax.buffer(a->device),
-                                      .nested_absmax = nested_absmax.buffer(a->device),
-                                      .nested_code = nested_code.buffer(a->device),
-                                      .nested_offset = nested_offset.buffer(a->device),
-                                      .scale_dtype = 0,
-                                      .has_zeros = 0,
-                                      .has_order = 0,
-                                      .reserved = 0};
-  wavefit_gemm_4bit_options options = {};
-  options.untransposed = !transpose;
-  options.batch_invariant = batch_invariant;
-  return run<wavefit_gemm_4bit_workspace, wavefit_gemm_4bit>(
-      result_for(a, transpose ? rows : columns, a->dtype), options, a.view(), &weight, bias.view());
+  wavefit_weight_4bit weight = {};
+  weight.nested = nested;
+  weight.absmax = absmax.buffer(a->device);
+  weight.nested_absmax = nested_absmax.buffer(a->device);
+  weight.nested_code = nested_code.buffer(a->device);
+  weight.nested_offset = nested_offset.buffer(a->device);
+  return quantized(a, weight, packed, bias, {rows, columns}, code, block_size, transpose,
+                   batch_invariant);
+}
+
+Tensor gemm_packed(const Tensor& a, const Tensor& packed, const OptionalTensor& bias, int64_t rows,
+                   int64_t columns, int64_t group_size, int64_t code, int64_t scale_dtype,
+                   bool has_zeros, bool has_order, bool transpose, bool batch_invariant) {
+  if (packed->dtype != WAVEFIT_BITS8 || !std::in_range<int32_t>(scale_dtype)) return {};
+  wavefit_weight_4bit weight = {};
+  weight.scale_dtype = static_cast<int32_t>(scale_dtype);
+  weight.has_zeros = has_zeros;
+  weight.has_order = has_order;
+  return quantized(a, weight, packed, bias, {rows, columns}, code, group_size, transpose,
+                   batch_invariant);
 }
 
 wavefit_scaled_weight preshuffled(const Tensor& data, wavefit_device device, int64_t n, int64_t k,
@@ -151,6 +168,11 @@ constexpr struct {
      "Tensor? nested_code, Tensor? nested_offset, Tensor? bias, int rows, int columns, int code, "
      "int block_size, bool transpose, bool batch_invariant) -> Tensor?",
      boxed<gemm_4bit>},
+    {"gemm_packed",
+     "gemm_packed(Tensor a, Tensor packed, Tensor? bias, int rows, int columns, int group_size, "
+     "int code, int scale_dtype, bool has_zeros, bool has_order, bool transpose, "
+     "bool batch_invariant) -> Tensor?",
+     boxed<gemm_packed>},
     {"scaled_gemm", "scaled_gemm" WF_SCALED,
      boxed<scaled<wavefit_scaled_gemm_workspace, wavefit_scaled_gemm>>},
     {"gemm_8bit", "gemm_8bit" WF_SCALED,

@@ -12,7 +12,7 @@ from wavefit import _tracing
 from wavefit._decoder import decode_attention, merged_gemm_4bit, rms_norm, swiglu
 from wavefit._devices import Backend, Device, backends, fp8_dtype, init
 from wavefit._eight_bit import cast_transpose, quantize_8bit
-from wavefit._four_bit import dequantize_4bit, gemm_4bit, quantize_4bit
+from wavefit._four_bit import dequantize_4bit, gemm_4bit, linear, quantize_4bit
 from wavefit._gemm import gemm, gemm_list, grouped_gemm
 from wavefit._library import cmake_prefix, version
 from wavefit._packed import PackedWeight, pack_4bit, pack_8bit
@@ -48,6 +48,7 @@ __all__ = [
     "gemm_list",
     "grouped_gemm",
     "init",
+    "linear",
     "merged_gemm_4bit",
     "pack_4bit",
     "pack_8bit",

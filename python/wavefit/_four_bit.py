@@ -93,6 +93,10 @@ def gemm_4bit(
     return delivered(target, out, framework)
 
 
+linear = gemm_4bit
+"""The same operation, under a name that also suits a weight from `pack_8bit`."""
+
+
 def _location_of(q: Weight4bit) -> tuple[Framework, Placement]:
     if not isinstance(q, Weight4bit):
         raise TypeError(f"q is a {type(q).__name__}, but must be a Weight4bit")

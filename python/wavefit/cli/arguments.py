@@ -7,6 +7,7 @@ from typing import Any
 
 import wavefit
 from wavefit import _abi
+from wavefit._packed_format import FP4_GROUPS, PACKED_CODES, USUAL_GROUP
 
 GEMMS = ("gemm", "grouped", "scaled", "gemm4")
 TUNABLE = (*GEMMS, "transpose")
@@ -38,8 +39,9 @@ def add_problem_options(parser: argparse.ArgumentParser) -> None:
         "--dtype",
         help="of the input, such as bf16, fp16, fp32, fp8, e5m2 or int8; bf16, or fp8 for scaled",
     )
-    add("--code", choices=("nf4", "fp4"), default="nf4")
-    add("--block-size", type=int, default=64, help="weights for each scale; default 64")
+    add("--code", choices=_abi.CODES, default="nf4", help="of a quantised weight; default nf4")
+    add("--block-size", type=int, help="weights for each scale; default 64, or 128 for integers")
+    add("--zeros", action="store_true", help="an integer weight with zero points")
     add("--plain", action="store_true", help="fp32 scales instead of nested ones")
     add("--untransposed", action="store_true", help="a x W, with a 4-bit weight of KxN")
     add("--batch-invariant", action="store_true", help="the same bits for every M")
@@ -77,7 +79,7 @@ class Problem:
     shape: tuple[int, ...]
     dtype: str = "bf16"
     code: str = "nf4"
-    block_size: int = 64
+    block_size: int | None = None
     nested: bool = True
     transpose: bool = True
     batch_invariant: bool = False
@@ -93,6 +95,7 @@ class Problem:
     always_check: bool = False
     preshuffled: bool | None = None
     fast_accum: bool = False
+    zeros: bool = False
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace, op: str, shape: tuple[int, ...]) -> "Problem":
@@ -109,10 +112,20 @@ class Problem:
         given: dict[str, Any] = vars(args) | special
         return cls(**{field.name: given[field.name] for field in fields(cls)})
 
+    @property
+    def is_packed(self) -> bool:
+        return self.code in PACKED_CODES
+
+    @property
+    def weights_per_scale(self) -> int:
+        if self.block_size is not None:
+            return self.block_size
+        return FP4_GROUPS.get(self.code, USUAL_GROUP) if self.is_packed else 64
+
     def plan(self, arch: str | None) -> wavefit.Plan:
         # A plan does not depend on these, which only the operands' values show.
         options = {
-            name: value for name, value in vars(self).items() if name not in ("code", "skewed")
+            name: value for name, value in vars(self).items() if name not in ("skewed", "zeros")
         }
         return wavefit.plan(**options, arch=arch)
 

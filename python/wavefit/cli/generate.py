@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="a chat model gets it as the user's message")
     parser.add_argument(
         "--scheme",
-        choices=("nf4", "fp4", "fp8", "int8", "none"),
+        choices=("nf4", "fp4", "fp8", "int8", "int4", "mxfp4", "nvfp4", "none"),
         help="for a plain checkpoint; default nf4",
     )
     parser.add_argument("--tokens", type=int, default=256, help="the most to generate; default 256")

@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from wavefit._abi import CODES
 from wavefit.cli.arguments import OPS, Problem, parse_count, parse_perm, parse_shape
 from wavefit.cli.spreadsheet import read_sheet
 
 _WORDS: dict[str, dict[str, Any]] = {
     **{layout: {"layout": layout} for layout in ("nn", "nt", "tn", "tt")},
-    **{code: {"code": code} for code in ("nf4", "fp4")},
+    **{code: {"code": code} for code in CODES},
+    "zeros": {"zeros": True},
     "nested": {"nested": True},
     "plain": {"nested": False, "preshuffled": False},
     "preshuffled": {"preshuffled": True},

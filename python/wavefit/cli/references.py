@@ -21,16 +21,16 @@ def _module_of(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
-def _cast(array: Array, dtype: str) -> Array:
+def cast(array: Array, dtype: str) -> Array:
     kind = getattr(_module_of(array), dtype)
     return array.astype(kind) if isinstance(array, np.ndarray) else array.to(kind)
 
 
 def exact(array: Array) -> Array:
-    return _cast(array, "float64")
+    return cast(array, "float64")
 
 
-def _repeated(array: Array, times: int, length: int, axis: int = -1) -> Array:
+def repeated(array: Array, times: int, length: int, axis: int = -1) -> Array:
     """Each element along `axis` so many times, and the first `length` of all those."""
     repeat = array.repeat if isinstance(array, np.ndarray) else array.repeat_interleave
     return repeat(times, axis).swapaxes(axis, 0)[:length].swapaxes(axis, 0)
@@ -55,13 +55,13 @@ def decoded_rows(q: wavefit.Weight4bit, rows: slice) -> Array:
     scales = arrays["absmax"][blocks]
     if q.nested:
         outer = arrays["nested_absmax"][blocks // NESTED_BLOCKS]
-        scales = arrays["nested_code"][_cast(scales, "int32")] * outer + arrays["nested_offset"]
+        scales = arrays["nested_code"][cast(scales, "int32")] * outer + arrays["nested_offset"]
     skipped = first % q.block_size
-    packed = _cast(arrays["packed"][(first - skipped) // 2 : (end + 1) // 2], "int32")
+    packed = cast(arrays["packed"][(first - skipped) // 2 : (end + 1) // 2], "int32")
     codes = _module_of(packed).stack([packed >> 4, packed & 15], 1).reshape(-1)
     count = skipped + end - first
     codebook = q._framework.from_values(CODEBOOKS[q.code], "float32", q.device)
-    values = codebook[codes[:count]] * _repeated(scales, q.block_size, count)
+    values = codebook[codes[:count]] * repeated(scales, q.block_size, count)
     return exact(values[skipped:]).reshape(rows.stop - rows.start, q.shape[-1])
 
 
@@ -104,7 +104,7 @@ def grouped_matmul(a: Array, b: Array, ends: list[int] | None) -> Array:
 def rescale(values: Array, scales: Array, scaling: str) -> Array:
     """Multiplies 8-bit values by their scales."""
     for axis in {"1x128": [-1], "128x128": [-2, -1]}.get(scaling, []):
-        scales = _repeated(scales, 128, values.shape[axis], axis)
+        scales = repeated(scales, 128, values.shape[axis], axis)
     return exact(values) * scales
 
 
@@ -127,7 +127,7 @@ def permuted(array: Array, perm: list[int]) -> Array:
 
 def share_unlike(found: Array, expected: Array) -> float:
     runs = row_slices(len(found), math.prod(found.shape[1:]))
-    unlike = (_cast(found[run], "float32") != _cast(expected[run], "float32") for run in runs)
+    unlike = (cast(found[run], "float32") != cast(expected[run], "float32") for run in runs)
     return sum(int(each.sum()) for each in unlike) / math.prod(found.shape)
 
 

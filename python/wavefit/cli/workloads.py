@@ -10,12 +10,17 @@ import numpy as np
 
 import wavefit
 from wavefit._arrays import Array, Framework, dtype_name
+from wavefit._checks import one_of
 from wavefit._eight_bit import scales_shape
 from wavefit._numpy_arrays import NUMPY
+from wavefit._packed import pack
+from wavefit._packed_format import FP4_SCALES, PackedFormat
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
 from wavefit.cli.arguments import GEMMS, Problem
+from wavefit.cli.packed_weights import plain_rows, random_plain
 from wavefit.cli.references import (
+    Rows,
     decoded_rows,
     error_by_rows,
     grouped_matmul,
@@ -163,7 +168,20 @@ class Workload:
 
     def _quantize(self, w: Array) -> wavefit.Weight4bit:
         p = self.problem
-        return wavefit.quantize_4bit(w, code=p.code, block_size=p.block_size, nested=p.nested)
+        return wavefit.quantize_4bit(
+            w, code=p.code, block_size=p.weights_per_scale, nested=p.nested
+        )
+
+    def _weight(self, w: Array) -> tuple[wavefit.Weight4bit, Rows]:
+        """A quantised one of the shape of `w`, and its exact values. Packed codes are random."""
+        p = self.problem
+        if not p.is_packed:
+            q = self._quantize(w)
+            return q, partial(decoded_rows, q)
+        scale_dtype = FP4_SCALES.get(p.code, self.dtype)
+        form = PackedFormat(tuple(w.shape), p.code, p.weights_per_scale, scale_dtype, p.zeros)
+        plain = random_plain(form, self.framework, self.device)
+        return pack(plain), partial(plain_rows, plain)
 
     def _matrices(self, batches: tuple[int, ...], rows: int, columns: int, order: str) -> Array:
         if order == "n":
@@ -211,12 +229,10 @@ class Workload:
 
     def _four_bit(self, a: Array, b: Array) -> tuple[partial[Array], Reference, float]:
         p = self.problem
-        q = self._quantize(b.swapaxes(-1, -2) if p.transpose else b)
+        q, values = self._weight(b.swapaxes(-1, -2) if p.transpose else b)
 
         def reference(rows: slice, ends: list[int] | None) -> Array:
-            return weight_matmul(
-                a[..., rows, :], q.shape, partial(decoded_rows, q), ends, p.transpose
-            )
+            return weight_matmul(a[..., rows, :], q.shape, values, ends, p.transpose)
 
         last = "always_check" if self.is_grouped else "extra_workgroup"
         options = {name: getattr(p, name) for name in ("transpose", "batch_invariant", last)}
@@ -245,6 +261,7 @@ class Workload:
         )
 
     def _quantize4(self) -> Case:
+        one_of(_QUANTIZE_LIMITS, self.problem.code, "the code of quantize4")
         w = self._random(self.problem.shape)
         limit, traffic = _QUANTIZE_LIMITS[self.problem.code], w.nbytes + self._quantize(w).nbytes
         return Case(
@@ -256,11 +273,11 @@ class Workload:
 
     def _dequantize4(self) -> Case:
         w = self._random(self.problem.shape)
-        q, limit = self._quantize(w), _ROUNDING_LIMITS[self.dtype]
+        (q, values), limit = self._weight(w), _ROUNDING_LIMITS[self.dtype]
         call = partial(wavefit.dequantize_4bit, q)
 
         def error(y: Array) -> float:
-            return error_by_rows(q.shape, rows_of(y), partial(decoded_rows, q))
+            return error_by_rows(q.shape, rows_of(y), values)
 
         return Case(call, error, limit, w.nbytes + q.nbytes)
 

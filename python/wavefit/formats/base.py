@@ -3,7 +3,7 @@
 import math
 import re
 from abc import abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -34,9 +34,21 @@ class Weight(NamedTuple):
     """[N, K] or [E, N, K], as the operations take it."""
 
     quantized: Any
-    """A Weight4bit, or else a plain or preshuffled 8-bit weight with a `scale`."""
+    """A Weight4bit, a PlainWeight, or else a plain or preshuffled 8-bit weight with a `scale`."""
     scale: Any = None
     activation_scale: Tensor | None = None
+
+
+class Note(NamedTuple):
+    """How an entry was stored, so that it can be saved alike. Only a scalar has a `value`."""
+
+    shape: Shape
+    dtype: torch.dtype | None
+    value: Any
+
+
+Notes = Mapping[str, Note]
+"""For one matrix, by the ends of its entries' keys."""
 
 
 class Model(NamedTuple):
@@ -49,6 +61,13 @@ class Model(NamedTuple):
     dense_experts: list[str]
     splits_into_matrices: Callable[[int], bool]
     """Whether every weight can be saved as matrices of [N, K], cut at multiples of so many rows."""
+    architecture: str
+    names: list[str]
+    """Of `weights`, as the dense model has them."""
+    dense_matrices: list[str]
+    """The same for those that stay dense. Routers and experts count, and embeddings do not."""
+    modules_of: Callable[[str], list[str]]
+    """A checkpoint's module for each matrix of such a weight; none if its experts stay stacked."""
 
 
 class UnsupportedFormatError(ValueError):
@@ -70,6 +89,8 @@ class Format:
     """For the list of formats that can be read."""
     splits_experts = False
     """Whether experts are saved as a matrix each, where the architecture's checkpoints are."""
+    side_file = ""
+    """Where old checkpoints have their config, and nothing in config.json."""
 
     @classmethod
     def read_config(cls, fields: dict[str, Any], config: dict[str, Any], name: str) -> Self | None:
@@ -81,9 +102,25 @@ class Format:
         """The `quantization_config`, or None if this format cannot hold the model."""
         return None
 
+    @classmethod
+    def read_side_file(cls, contents: dict[str, Any]) -> dict[str, Any]:
+        """As a `quantization_config`."""
+        return contents
+
+    def write_side_file(self) -> dict[str, Any] | None:
+        """Its contents, if other programs still look for it."""
+        return None
+
     def key_of(self, entry: str) -> str:
         """The weight's key if `entry` holds its codes, and else `entry`."""
         return entry
+
+    def check_keys(self, tensors: Tensors) -> None:
+        """Raises UnsupportedFormatError if the entries show a variant that cannot run."""
+
+    def spare(self, tensors: Tensors, unused: Collection[str]) -> dict[str, Tensor]:
+        """Those of the entries that the model has no place for which are harmless to skip."""
+        return {}
 
     def check(self, tensors: Tensors) -> None:
         """Raises if the entries' shapes contradict the config."""
@@ -107,13 +144,22 @@ class Format:
         """In float32."""
         raise NotImplementedError
 
-    def can_stack(self, tensors: Tensors, key: str, shape: Shape, parts: int) -> bool:
+    def can_stack(self, tensors: Tensors, keys: Sequence[str], shape: Shape, parts: int) -> bool:
         """Whether experts of `shape`, each saved in `parts` matrices, join with no rounding."""
         return False
 
     def stack(self, weights: Mapping[str, Weight], shape: Shape) -> Weight:
-        """Joins matrices, whose rows follow one another, into experts of `shape`."""
+        """Joins matrices, whose rows follow one another, into experts of `shape`.
+
+        Where gate and up cannot share a matrix, it gives [2E, N / 2, K].
+        """
         raise NotImplementedError
+
+
+def check_weight_shape(found: Sequence[int], expected: Shape | None, key: str) -> None:
+    """Experts may have gate and up as matrices of their own."""
+    in_halves = len(found) == 3 and expected == (found[0] / 2, 2 * found[1], found[2])
+    check_shape(found, None if in_halves else expected, key)
 
 
 def check_shape(found: Sequence[int], expected: Sequence[int] | None, key: str) -> None:

@@ -1,6 +1,6 @@
 """bitsandbytes' NF4 and FP4."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -39,7 +39,7 @@ class Bitsandbytes(Format):
     @classmethod
     def write_config(cls, model: Model) -> dict[str, Any] | None:
         weights = [weight.quantized for weight in model.weights]
-        if not all(isinstance(q, Weight4bit) and len(q.shape) == 2 for q in weights):
+        if not all(type(q) is Weight4bit and len(q.shape) == 2 for q in weights):
             return None
         return {
             "quant_method": "bitsandbytes",
@@ -67,8 +67,8 @@ class Bitsandbytes(Format):
         dense: Tensor = dequantize_4bit(self.read(tensors, key).quantized, dtype=torch.float32)
         return dense
 
-    def can_stack(self, tensors: Tensors, key: str, shape: Shape, parts: int) -> bool:
-        block_size = Weight4bit.from_state_dict(tensors, key).block_size
+    def can_stack(self, tensors: Tensors, keys: Sequence[str], shape: Shape, parts: int) -> bool:
+        block_size = Weight4bit.from_state_dict(tensors, keys[0]).block_size
         return shape[1] // parts * shape[2] % block_size == 0
 
     def stack(self, weights: Mapping[str, Weight], shape: Shape) -> Weight:

@@ -1,6 +1,6 @@
 """transformers' FP8 in blocks. wavefit's own format has its entries for every 8-bit weight."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,6 +16,7 @@ from wavefit.formats.base import (
     UnsupportedFormatError,
     Weight,
     check_shape,
+    check_weight_shape,
 )
 from wavefit.formats.scales import check_stored_scale, dequantized, scaling_of
 
@@ -28,11 +29,11 @@ class BlockFP8(Format):
 
     @classmethod
     def read_config(cls, fields: dict[str, Any], config: dict[str, Any], name: str) -> Self | None:
-        if fields.get("quant_method") != "fp8":
-            return None
         blocks = fields.get("weight_block_size")
+        if fields.get("quant_method") != "fp8" or not blocks:
+            return None
         if blocks != [BLOCK, BLOCK]:
-            raise UnsupportedFormatError(f"FP8 {blocks} block" if blocks else "per-tensor FP8")
+            raise UnsupportedFormatError(f"FP8 {blocks} block")
         if fields.get("expert_dtype", config.get("expert_dtype", "fp8")) != "fp8":
             raise UnsupportedFormatError("FP8 with FP4 experts")
         return cls("fp8")
@@ -65,14 +66,14 @@ class BlockFP8(Format):
         return needs_scales or super().holds(tensors, key)
 
     def entries(self, tensors: Container[str], key: str) -> list[str]:
-        possible = key, key + SCALE_SUFFIX, _activation_scale_key(key)
+        possible = key, key + SCALE_SUFFIX, activation_scale_key(key)
         return [each for each in possible if each in tensors]
 
     def read(self, tensors: Tensors, key: str, shape: Shape | None = None) -> Weight:
         if (kind := tensors.type_name(key)) not in ("F8_E4M3", "F8_E5M2", "I8"):
             raise ValueError(f"{key!r} is {kind}, but a weight with scales must be FP8 or int8")
         w8, scale = tensors[key], entry(tensors, key + SCALE_SUFFIX)
-        check_shape(w8.shape, shape, key)
+        check_weight_shape(w8.shape, shape, key)
         check_stored_scale(scale, w8.shape, key + SCALE_SUFFIX)
         scaling_of(scale, w8.shape, repr(key + SCALE_SUFFIX))
         if scale.dtype is torch.uint8:  # ue8m0: an exponent alone
@@ -81,13 +82,13 @@ class BlockFP8(Format):
             raise ValueError(f"{key + SCALE_SUFFIX!r} is {scale.dtype}, but must be a float type")
         if (w8.ndim, *scale.shape) == (2, 1):  # a linear layer keeps one scale as a scalar
             scale = scale.reshape(())
-        return Weight(w8, scale.float(), tensors.get(_activation_scale_key(key)))
+        return Weight(w8, scale.float(), tensors.get(activation_scale_key(key)))
 
     def dequantize(self, tensors: Tensors, key: str) -> Tensor:
         w8, scale, _ = self.read(tensors, key)
         return dequantized(w8, scale, torch.float32)
 
-    def can_stack(self, tensors: Tensors, key: str, shape: Shape, parts: int) -> bool:
+    def can_stack(self, tensors: Tensors, keys: Sequence[str], shape: Shape, parts: int) -> bool:
         return parts == 1 or shape[1] // parts % BLOCK == 0
 
     def stack(self, weights: Mapping[str, Weight], shape: Shape) -> Weight:
@@ -101,6 +102,6 @@ class BlockFP8(Format):
         return Weight(codes.view(first.dtype).view(shape), scales.unflatten(0, (shape[0], -1)))
 
 
-def _activation_scale_key(key: str) -> str:
+def activation_scale_key(key: str) -> str:
     stem = key.removesuffix("weight") if key.endswith(".weight") else f"{key}_"
     return f"{stem}activation_scale"

@@ -1,30 +1,41 @@
 """Finds the format of a config, of a weight, and of a model that is to be saved."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
+from wavefit.formats.awq import AWQ
 from wavefit.formats.base import Format, Model, Tensors, UnsupportedFormatError
 from wavefit.formats.bitsandbytes import Bitsandbytes
+from wavefit.formats.compressed_tensors import CompressedTensors
 from wavefit.formats.fp8 import BlockFP8
+from wavefit.formats.gpt_oss import GptOss
+from wavefit.formats.gptq import GPTQ
+from wavefit.formats.modelopt import ModelOpt
 from wavefit.formats.native import Native
+from wavefit.formats.packed import PackedEntries
+from wavefit.formats.plain_fp8 import PlainFP8
+from wavefit.formats.quark import Quark
 
-FORMATS: list[type[Format]] = [Bitsandbytes, BlockFP8, Native]
-"""A model is saved in the first that can hold it."""
+FORMATS: list[type[Format]] = [
+    *(Bitsandbytes, BlockFP8, CompressedTensors, GptOss),
+    *(GPTQ, AWQ, ModelOpt, Quark, PlainFP8, Native),
+]
+"""A model that was not read from one of them is saved in the first that offers to hold it."""
 
 # The layers' state dicts have these entries, which need no config.
-_SELF_DESCRIBING = Bitsandbytes(), BlockFP8()
-_SPELLINGS = {"gptq": "GPTQ", "awq": "AWQ", "gguf": "GGUF", "hqq": "HQQ", "aqlm": "AQLM"}
+_SELF_DESCRIBING = PackedEntries(), Bitsandbytes(), BlockFP8()
+_SPELLINGS = {"gguf": "GGUF", "hqq": "HQQ", "aqlm": "AQLM"}
 # Endings of keys that show a format which config.json does not declare.
-_FOREIGN_ENDINGS = {
+_UNDECLARED_ENDINGS = {
     ".g_idx": "GPTQ",
     ".qweight": "GPTQ or AWQ",
-    ".SCB": "bitsandbytes 8-bit",
     ".weight_packed": "compressed-tensors",
     ".weight_scale_2": "NVFP4",
     "_proj_blocks": "mxfp4",
-    ".W_q": "HQQ",
-    ".biases": "MLX",
 }
+_UNSUPPORTED_ENDINGS = {".SCB": "bitsandbytes 8-bit", ".W_q": "HQQ", ".biases": "MLX"}
+# Only a checkpoint with one of these is worth a look for a side file, which may need the network.
+_OLD_ENDINGS = (".qweight", ".weight_scale")
 
 
 def read_config(config: dict[str, Any], name: str) -> Format:
@@ -46,12 +57,20 @@ def read_config(config: dict[str, Any], name: str) -> Format:
 
     method = fields.get("quant_method")
     if method is None and {"bits", "group_size"} <= fields.keys():
-        method = "GPTQ" if "desc_act" in fields else "MLX"
-    elif method is None and "quant_algo" in fields:
-        method = f"ModelOpt {fields['quant_algo']}"
+        method = "MLX"
     if not isinstance(method, str):
         raise _unsupported(f"quantization_config of {name} has no quant_method")
     raise _unsupported(f"{name} is in the {_SPELLINGS.get(method.lower(), method)} format")
+
+
+def read_side_files(
+    tensors: Tensors, read: Callable[[str], dict[str, Any] | None], name: str
+) -> Format:
+    """For a config.json with no quantisation. `read` gives a file's object, if there is one."""
+    for kind in FORMATS if any(key.endswith(_OLD_ENDINGS) for key in tensors) else ():
+        if kind.side_file and (contents := read(kind.side_file)) is not None:
+            return read_config({"quantization_config": kind.read_side_file(contents)}, name)
+    return Format()
 
 
 def write_config(model: Model) -> dict[str, Any]:
@@ -78,10 +97,18 @@ class Checkpoint(NamedTuple):
         return companions(self.declared, self.tensors, key)
 
     def check_keys(self, name: str) -> None:
-        foreign = [key for key in self.keys() if key.endswith(tuple(_FOREIGN_ENDINGS))]
-        for ending, form in _FOREIGN_ENDINGS.items():
+        try:
+            self.declared.check_keys(self.tensors)
+        except UnsupportedFormatError as error:
+            raise _unsupported(f"{name} is in the {error} format") from None
+        endings = _UNDECLARED_ENDINGS | _UNSUPPORTED_ENDINGS
+        foreign = [key for key in self.keys() if key.endswith(tuple(endings))]
+        for ending, form in endings.items():
             if any(key.endswith(ending) for key in foreign):
-                raise _unsupported(f"{name} is in the {form} format")
+                problem = f"{name} is in the {form} format"
+                if ending in _UNSUPPORTED_ENDINGS:
+                    raise _unsupported(problem)
+                raise ValueError(f"{problem}, but no quantization_config or side file says so")
 
     def format_of(self, key: str) -> Format | None:
         """None for a dense weight. Any entry of integers passes for a quantised one."""

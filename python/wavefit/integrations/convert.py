@@ -26,19 +26,22 @@ def convert(
     compute_dtype: torch.dtype | None = None,
     scaling: str = "row",
     trainable: bool = False,
+    group_size: int | None = None,
 ) -> Model:
     """Replaces each linear layer of `model`, in place, and returns the model.
 
     `scheme` is "nf4" or "fp4" for a `Linear4bit`, which takes `block_size`, `nested` and
     `compute_dtype`, or "fp8" or "int8" for a `LinearFP8`, which takes `scaling` and `trainable`.
-    Fused experts are quantised as by `convert_experts`, unless `trainable` is set.
+    "int4", "mxfp4" and "nvfp4" round to nearest for a `LinearPacked`, which takes `compute_dtype`,
+    and with "int4" `group_size`. Fused experts are quantised as by `convert_experts`, unless
+    `trainable` is set.
 
     `skip` names modules to leave, with all that they contain, by any run of the parts of their
     dotted names. Also left are a transformers model's head, unless `quantize_head` is set, PEFT's
     adapters, what the architecture keeps in fp32, and weights that are tied to a dense one. A
     warning names any other large weight that stays dense.
     """
-    recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable)
+    recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable, group_size)
     selection = select(model, skip, quantize_head, kept_wide(model))
     if trainable:
         selection.experts = {}

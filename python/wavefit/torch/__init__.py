@@ -9,6 +9,7 @@ from wavefit.torch import _pickles, _tracer, functional
 from wavefit.torch.nn.experts import convert_experts, is_experts
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.linear_packed import LinearPacked
 from wavefit.torch.nn.routing import routed_experts
 from wavefit.torch.nn.weight import QuantizedWeight
 from wavefit.torch.parallel.experts import ParallelExperts
@@ -18,6 +19,7 @@ __all__ = [
     "ColumnParallelLinear",
     "Linear4bit",
     "LinearFP8",
+    "LinearPacked",
     "ParallelExperts",
     "QuantizedWeight",
     "RowParallelLinear",

@@ -31,6 +31,7 @@ __all__ = [
     "gemm_4bit",
     "gemm_list",
     "grouped_gemm",
+    "linear",
     "preshuffle",
     "quantize_4bit",
     "quantize_8bit",
@@ -144,6 +145,9 @@ def gemm_4bit(
 ) -> Tensor:
     """Gradients reach `a` and `bias`."""
     return four_bit.linear(a, four_bit.weight_arguments(q), bias, (transpose, batch_invariant))
+
+
+linear = gemm_4bit
 
 
 def gemm(

@@ -25,10 +25,13 @@ def dense(a: Tensor, b: Tensor) -> Peer:
 
 def four_bit(problem: Problem, a: Tensor, w: Tensor) -> Peer:
     bnb = _bitsandbytes()
-    if not bnb:
+    if not bnb or problem.is_packed:
         return "torch.mm unquantised", partial(torch.mm, a, w.t() if problem.transpose else w)
     packed, state = bnb.functional.quantize_4bit(
-        w, blocksize=problem.block_size, quant_type=problem.code, compress_statistics=problem.nested
+        w,
+        blocksize=problem.weights_per_scale,
+        quant_type=problem.code,
+        compress_statistics=problem.nested,
     )
     if problem.transpose:
         return "bitsandbytes", partial(bnb.matmul_4bit, a, packed, state)

@@ -19,6 +19,7 @@ from wavefit._preshuffled import CELL_ROWS, PreshuffledWeight
 from wavefit._scaled import scaled_gemm
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.linear_packed import LinearPacked
 
 Input = Any
 """[batch, K], or with `quantize` set, that in 8 bits and its rows' scales."""
@@ -65,7 +66,7 @@ class _FourBit(Projections):
     @staticmethod
     def suits(layers: Sequence[Any], dtype: torch.dtype) -> bool:
         return all(
-            type(layer) is Linear4bit
+            type(layer) in (Linear4bit, LinearPacked)
             and layer.stored is not None
             and layer.stored.layout == layers[0].stored.layout
             and (layer.compute_dtype or layer.dense_dtype) is dtype

@@ -61,6 +61,9 @@ class Source:
             raise ValueError(f"{file} of {self.name} is too large; the limit is 256 MiB")
         return json_object(path.read_bytes(), f"{file} of {self.name}")
 
+    def read_optional_json(self, file: str) -> dict[str, Any] | None:
+        return None if self.find(file) is None else self.read_json(file)
+
     def _listing(self) -> list[str]:
         """Only to explain an error, so a hub that does not answer has no files."""
         if Path(self.name).is_dir():

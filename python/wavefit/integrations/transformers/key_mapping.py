@@ -95,9 +95,9 @@ def stays_quantized(checkpoint: Checkpoint, origin: Origin, shape: Shape) -> boo
     """Whether the entries make one quantised weight of `shape` as they are."""
     if origin.converter is None or not origin.is_simple:
         return origin.is_simple
-    key = origin.keys[0]
-    form = checkpoint.format_of(key)
-    return form is not None and form.can_stack(checkpoint.tensors, key, shape, len(origin.parts))
+    keys = origin.keys
+    form = checkpoint.format_of(keys[0])
+    return form is not None and form.can_stack(checkpoint.tensors, keys, shape, len(origin.parts))
 
 
 def read_quantized(checkpoint: Checkpoint, origin: Origin, shape: Shape) -> Weight:

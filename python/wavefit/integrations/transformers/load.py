@@ -11,18 +11,22 @@ import transformers
 
 from wavefit._transpose import transpose
 from wavefit.formats import native
-from wavefit.formats.base import Tensors, check_shape
-from wavefit.formats.registry import Checkpoint, read_config
+from wavefit.formats.base import Format, Tensors, Weight, check_shape
+from wavefit.formats.foreign import Foreign
+from wavefit.formats.registry import Checkpoint, read_config, read_side_files
 from wavefit.integrations.transformers.files import HUB_OPTIONS, Safetensors, Source
 from wavefit.integrations.transformers.key_mapping import read_dense, read_quantized
 from wavefit.integrations.transformers.load_plan import Plan, make_plan, quantized_shape
+from wavefit.integrations.transformers.provenance import Provenance, layout_of
 from wavefit.integrations.transformers.quantizer import Job, WavefitConfig, attach, is_transposed
+from wavefit.integrations.transformers.save import by_dense_names, quantized_layers
 from wavefit.torch.nn import experts
 from wavefit.torch.nn.experts import ExpertsWeight
 from wavefit.torch.nn.recipe import Recipe, linear_for
 from wavefit.torch.nn.replace import replace_layer
 from wavefit.torch.nn.selection import kept_wide, select
-from wavefit.torch.nn.storage import Stored, store
+from wavefit.torch.nn.storage import Stored
+from wavefit.torch.nn.weight import store
 
 _UNSUPPORTED = {
     "gguf_file": "wavefit does not read the GGUF format",
@@ -42,6 +46,7 @@ _DEFAULTS = {
     "block_size": 64,
     "nested": True,
     "scaling": None,
+    "group_size": None,
 }
 
 
@@ -63,12 +68,14 @@ def load(
     recipe = Recipe("nf4" if scheme is None else scheme, **choices)
     source = Source(name, {key: options.pop(key) for key in HUB_OPTIONS if key in options})
     declared = read_config(source.read_json("config.json"), name)
-    if scheme is not None and declared.scheme not in (None, scheme):
-        raise ValueError(f"scheme is {scheme!r}, but {name} is already in {declared.scheme}")
     wants_report = options.pop("output_loading_info", False)
 
     with contextlib.ExitStack() as stack:
         tensors = Safetensors(source, options.pop("variant", None), stack)
+        if type(declared) is Format:
+            declared = read_side_files(tensors, source.read_optional_json, name)
+        if scheme is not None and declared.scheme not in (None, scheme):
+            raise ValueError(f"scheme is {scheme!r}, but {name} is already in {declared.scheme}")
         checkpoint = Checkpoint(declared, tensors)
         checkpoint.check_keys(name)
         meta_model = _meta_model(source, tensors, model_class, options)
@@ -84,7 +91,7 @@ def load(
             raise ValueError(f"compute_dtype is set, but no layer of {name} would be quantised")
         if wanted is not None:
             wanted.warn_of_dense_weights(stacklevel=3)
-        if declared.scheme is not None and not plan.found_quantized:
+        if declared.scheme is not None and not plan.quantized:
             raise ValueError(
                 f"config.json of {name} says {declared.scheme}, but no weight is quantised"
             )
@@ -106,6 +113,8 @@ def load(
         for key in sorted(job.element_sizes, key=lambda key: -model.get_parameter(key).numel()):
             _install(model, key, checkpoint, plan, job, compute_dtype)
             _release_freed_memory()
+        if isinstance(declared, Foreign) and plan.stored:
+            model._wavefit_provenance = _provenance(model, declared, tensors, plan)
 
     if job.element_sizes:
         del model.hf_quantizer  # and with it the job
@@ -114,6 +123,20 @@ def load(
         _check_agrees(model, recipe, skip, name)
     model.name_or_path = model.config.name_or_path = name
     return (model, report) if wants_report else model
+
+
+def _provenance(model: Any, declared: Foreign, tensors: Tensors, plan: Plan) -> Provenance:
+    layers = by_dense_names(quantized_layers(model), model)
+    kept = [
+        x for x, keys in plan.quantized.items() if x in layers and declared.holds(tensors, keys[0])
+    ]
+    return Provenance(
+        declared,
+        plan.spare,
+        {x: [key.rpartition(".")[0] for key in keys] for x, keys in plan.quantized.items()},
+        {x: [declared.notes(tensors, key) for key in plan.quantized[x]] for x in kept},
+        {x: layout_of(layers[x]) for x in kept},
+    )
 
 
 def _check_agrees(model: Any, recipe: Recipe, skip: Any, name: str) -> None:
@@ -149,7 +172,7 @@ def _meta_model(source: Source, tensors: Tensors, model_class: Any, options: dic
         for key in options.keys() - rest.keys():
             del options[key]
     for each in (config, config.get_text_config(decoder=True)):
-        for key in ("quantization_config", *native.NOTICE):
+        for key in ("quantization_config", "compression_config", *native.NOTICE):
             vars(each).pop(key, None)
     if dtype in (None, "auto"):
         dtype = config.dtype or _stored_dtype(tensors)
@@ -212,6 +235,13 @@ def _quantize(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> 
     return job.recipe.quantized(dense)
 
 
+def _store(weight: Weight, device: torch.device, name: str) -> Stored:
+    try:
+        return store(weight.quantized.to(device), weight.scale)
+    except ValueError as error:  # the values are checked only now
+        raise ValueError(f"{name}: {error}") from None
+
+
 def _install(
     model: Any, name: str, checkpoint: Checkpoint, plan: Plan, job: Job, compute_dtype: Any
 ) -> None:
@@ -222,15 +252,16 @@ def _install(
     stored: Stored | None
     if name in plan.stored:
         weight = read_quantized(checkpoint, plan.stored[name], quantized_shape(model, name))
-        stored = store(weight.quantized.to(dense.device), weight.scale)
+        stored = _store(weight, dense.device, name)
         settings["activation_scale"] = weight.activation_scale
     elif (stored := _quantize(model, name, checkpoint.tensors, plan, job)) and job.recipe:
         settings["scaling"] = job.recipe.scaling
     else:
         return
     if dense.ndim == 3:
-        experts.adopt(module, attribute, ExpertsWeight(stored, dense.dtype, compute_dtype))
+        parts = stored.shape[0] // len(dense)
+        experts.adopt(module, attribute, ExpertsWeight(stored, dense.dtype, compute_dtype, parts))
     else:
-        layer = linear_for(stored.scheme).from_stored(stored, module.bias, dense.dtype, **settings)
+        layer = linear_for(stored).from_stored(stored, module.bias, dense.dtype, **settings)
         layer.dense_dtype = dense.dtype
         replace_layer(model, path, layer)

@@ -51,7 +51,8 @@ class Plan:
     state: dict[str, Any]
     stored: dict[str, Origin]  # quantised already
     plain: dict[str, Origin]  # to quantise
-    found_quantized: bool
+    quantized: dict[str, list[str]]  # the keys of all that the checkpoint has quantised
+    spare: dict[str, Tensor]  # entries that the model has no use for
 
 
 def make_plan(
@@ -93,7 +94,10 @@ def make_plan(
         for key in origin.keys:
             del state[key]
         state[name] = _Unplaced(expected[name].shape)
-    return Plan(state, stored, plain, bool(quantized))
+    used = {key for origin in origins.values() for key in origin.keys}
+    spare = checkpoint.declared.spare(tensors, checkpoint.keys() - used)
+    state = {key: entry for key, entry in state.items() if key not in spare}
+    return Plan(state, stored, plain, {k: list(keys) for k, keys in quantized.items()}, spare)
 
 
 def _kept_as_stored(

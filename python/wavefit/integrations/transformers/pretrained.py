@@ -20,11 +20,12 @@ def from_pretrained(
     nested: bool = True,
     compute_dtype: torch.dtype | None = None,
     scaling: str | None = None,
+    group_size: int | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model whose quantised layers are wavefit's.
 
-    The checkpoint may be plain, bitsandbytes 4-bit, block-scaled FP8, or from `save_pretrained`.
+    The checkpoint may be plain, or in any of the formats that docs/formats.md lists.
     `scheme` quantises a plain one while it loads, a layer at a time, with the options of `convert`;
     here `scaling` is "block" by default for "fp8". Of a quantised checkpoint it quantises only
     experts that are still dense. `model_class` is a model's class or an auto class, and by default
@@ -40,6 +41,7 @@ def from_pretrained(
         "nested": nested,
         "compute_dtype": compute_dtype,
         "scaling": scaling,
+        "group_size": group_size,
     }
     return load(os.fspath(name_or_folder), model_class, scheme, choices, options)
 
@@ -47,8 +49,8 @@ def from_pretrained(
 def save_pretrained(model: Any, folder: str | os.PathLike[str], **options: Any) -> None:
     """`model.save_pretrained`, which then leaves `folder` whole even for a model that is all dense.
 
-    It writes bitsandbytes' format or transformers' FP8 one if that can hold the model, and
-    otherwise wavefit's own.
+    It writes the format that the model was read from, or else the most widely read one that can
+    hold the model.
     """
     if not hasattr(model, "save_pretrained"):
         raise TypeError(f"model is a {type(model).__name__}, but must be a transformers model")

@@ -15,6 +15,7 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from wavefit.formats import native
+from wavefit.formats.registry import read_config
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import staged
 from wavefit.torch.nn.experts import dequantize_experts, quantized_experts
@@ -180,7 +181,7 @@ def attach(model: Any) -> None:
             # Or flash attention takes the type for fp32 queries from a weight that PEFT widened.
             module.config._is_quantized = True
     # PEFT then turns on activation checkpointing, and Trainer keeps off DataParallel.
-    model.is_loaded_in_4bit = any(m.stored.BITS == 4 for m in layers.values())
+    model.is_loaded_in_4bit = any(m.stored.bits == 4 for m in layers.values())
 
 
 def save_whole(
@@ -194,7 +195,7 @@ def save_whole(
         upload = model._upload_modified_files
 
         def upload_marked(*args: Any, **options: Any) -> Any:
-            _mark_own_format(staging)
+            _finish_config(staging, model)
             return upload(*args, **options)
 
         model._upload_modified_files = upload_marked  # for push_to_hub=True
@@ -202,11 +203,19 @@ def save_whole(
             write(staging, *args, **options)
         finally:
             del model._upload_modified_files
-        _mark_own_format(staging)
+        _finish_config(staging, model)
 
 
-def _mark_own_format(folder: Path) -> None:
-    file = folder / "config.json"
-    config = json.loads(file.read_bytes()) if file.exists() else {}
-    if config.get("quantization_config", {}).get("quant_method") == native.METHOD:
-        file.write_text(json.dumps(config | native.NOTICE, indent=2, sort_keys=True) + "\n")
+def _finish_config(folder: Path, model: Any) -> None:
+    """Marks wavefit's own format, and gives others their side files."""
+    file, quantizer = folder / "config.json", getattr(model, "hf_quantizer", None)
+    if not (file.exists() and isinstance(quantizer, WavefitQuantizer)):
+        return
+    config, fields = json.loads(file.read_bytes()), quantizer.quantization_config.to_dict()
+    form = read_config({"quantization_config": fields}, "the model")
+    if isinstance(form, native.Native):
+        config |= native.NOTICE
+    # transformers sorts keys, but the first of GPTQ's patterns that matches is the one that counts.
+    file.write_text(json.dumps(config | {"quantization_config": fields}, indent=2) + "\n")
+    if (contents := form.write_side_file()) is not None:
+        (folder / form.side_file).write_text(json.dumps(contents, indent=2) + "\n")

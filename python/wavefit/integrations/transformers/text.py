@@ -4,6 +4,8 @@ from typing import Any
 
 import transformers
 
+from wavefit.formats.registry import FORMATS
+from wavefit.integrations.transformers.files import Source
 from wavefit.integrations.transformers.pretrained import from_pretrained
 
 
@@ -16,7 +18,7 @@ def load_with_tokenizer(name: str, scheme: str | None, device: Any) -> tuple[Any
     except Exception as error:  # the hub's client, and each file format, raise their own
         reason = str(error).strip().partition("\n")[0]
         raise OSError(f"{name} could not be loaded: {reason}") from None
-    if scheme is None and not getattr(config, "quantization_config", None):
+    if scheme is None and not _is_quantized(name, config):
         scheme = "nf4"
     model = from_pretrained(
         name,
@@ -25,6 +27,12 @@ def load_with_tokenizer(name: str, scheme: str | None, device: Any) -> tuple[Any
         device_map=device,
     )
     return model, tokenizer
+
+
+def _is_quantized(name: str, config: Any) -> bool:
+    if getattr(config, "quantization_config", None):
+        return True
+    return any(Source(name, {}).find(kind.side_file) for kind in FORMATS if kind.side_file)
 
 
 def printer(tokenizer: Any) -> Any:

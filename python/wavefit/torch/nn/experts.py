@@ -1,6 +1,7 @@
 """transformers' mixture-of-experts layers on wavefit's grouped GEMMs, in 16, 8 or 4 bits."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,8 @@ from wavefit._arrays import float_dtype_name
 from wavefit._frameworks import framework_of
 from wavefit.torch.functional import grouped_gemm
 from wavefit.torch.nn.recipe import Recipe
-from wavefit.torch.nn.routing import Projection, routed_experts
+from wavefit.torch.nn.routing import Projection, by_halves, routed_experts
+from wavefit.torch.nn.shards import Part
 from wavefit.torch.nn.storage import Stored
 from wavefit.torch.nn.weight import QuantizedWeight, stored_of
 from wavefit.torch.nn.weight_module import WeightModule, autocasts
@@ -25,16 +27,25 @@ _FLAGS = ("has_gate", "has_bias", "is_transposed", "config", "_apply_gate")
 
 
 class ExpertsWeight(WeightModule):
-    """`weight` is [E, N, K]."""
+    """`weight` is [E, N, K].
+
+    Where gate and up cannot share a matrix, as when their act-orders differ, `parts` is 2 and
+    `weight` is [2E, N / 2, K].
+    """
 
     _kind = Stored
     weight: QuantizedWeight
+    parts = 1
 
     def __init__(
-        self, stored: Stored, dense_dtype: torch.dtype, compute_dtype: torch.dtype | None = None
+        self,
+        stored: Stored,
+        dense_dtype: torch.dtype,
+        compute_dtype: torch.dtype | None = None,
+        parts: int = 1,
     ) -> None:
         super().__init__()
-        self.dense_dtype, self.compute_dtype = dense_dtype, compute_dtype
+        self.dense_dtype, self.compute_dtype, self.parts = dense_dtype, compute_dtype, parts
         self._adopt(stored, dense_dtype)
 
     @property
@@ -43,8 +54,21 @@ class ExpertsWeight(WeightModule):
         return scale
 
     def forward(self, rows: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
-        y: Tensor = stored_of(self.weight).grouped(rows, offs, bias)
-        return y
+        grouped: Callable[..., Tensor] = stored_of(self.weight).grouped
+        if self.parts == 1:
+            return grouped(rows, offs, bias)
+        return by_halves(grouped, rows, offs, bias)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The weight's values, as [E, N, K]."""
+        values = super().dequantize(dtype)
+        return values.view(len(values) // self.parts, self.parts * values.shape[1], values.shape[2])
+
+    def shard(self, part: Part) -> "ExpertsWeight":
+        """That part of the experts."""
+        matrices = part._replace(sizes=tuple(size * self.parts for size in part.sizes))
+        stored = self.stored.shard(matrices)
+        return ExpertsWeight(stored, self.dense_dtype, self.compute_dtype, self.parts)
 
     def operand_dtype(self, given: torch.dtype) -> torch.dtype:
         """As a Linear4bit chooses it."""
@@ -52,7 +76,11 @@ class ExpertsWeight(WeightModule):
 
     def register_parameter(self, name: str, param: torch.nn.Parameter | None) -> None:
         if name == "weight" and param is not None and not isinstance(param, QuantizedWeight):
-            stored = self.stored.encode(param.detach())
+            stored = self.stored.encode(
+                param.detach().reshape(-1, *self.stored.shape[1:])
+                if self.parts > 1
+                else param.detach()
+            )
             param = QuantizedWeight(QuantizedWeight(stored, param.dtype))  # type: ignore[assignment]
         super().register_parameter(name, param)
 
@@ -92,13 +120,14 @@ def convert_experts(
     nested: bool = True,
     compute_dtype: torch.dtype | None = None,
     scaling: str = "row",
+    group_size: int | None = None,
 ) -> Experts:
     """Quantises a layer of fused experts in place, and returns it. The options are `convert`'s.
 
     Its weights become the frozen modules `packed_up` and `packed_down`. Its biases and its gate
     stay, and it runs on wavefit whatever the model's `experts_implementation`.
     """
-    recipe = Recipe(kind, block_size, nested, compute_dtype, scaling)
+    recipe = Recipe(kind, block_size, nested, compute_dtype, scaling, group_size=group_size)
     if not is_experts(module):
         raise TypeError(
             f"module is a {type(module).__name__}, but must be transformers' fused experts"
@@ -150,7 +179,7 @@ def experts_forward(
         hidden_states,
         top_k_index,
         top_k_weights,
-        _count(module),
+        expert_count(module),
         projection(module, up),
         module._apply_gate if module.has_gate else module.act_fn,
         projection(module, down),
@@ -189,7 +218,7 @@ def operand_dtype(module: Any, x: Tensor) -> torch.dtype:
     return dtype
 
 
-def _count(module: Any) -> int:
+def expert_count(module: Any) -> int:
     """From the weights, as expert parallelism leaves each process only some of them."""
     quantized = "packed_down" in module._modules
     count: int = (module.packed_down.weight if quantized else module.down_proj).shape[0]

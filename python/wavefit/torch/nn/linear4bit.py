@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from wavefit._format4bit import check_block_size, check_code
-from wavefit._weight4bit import Weight4bit
-from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.storage import FourBit
-from wavefit.torch.nn.weight import QuantizedWeight, stored_of
-from wavefit.torch.nn.weight_module import autocasts
+from wavefit.torch.nn.weight_only_linear import WeightOnlyLinear
 
 
-class Linear4bit(QuantizedLinear):
+class Linear4bit(WeightOnlyLinear):
     """`nn.Linear` with a frozen 4-bit weight. Its arguments and state dict are bitsandbytes'.
 
     A new layer holds a dense weight, so that one can be loaded or copied into it. That is
@@ -43,34 +40,6 @@ class Linear4bit(QuantizedLinear):
         self.quant_type = check_code(quant_type, "quant_type")
         self.quant_storage = quant_storage
         self.block_size = check_block_size(block_size)
-
-    @classmethod
-    def from_quantized(
-        cls,
-        q: Weight4bit,
-        bias: Tensor | None = None,
-        *,
-        compute_dtype: torch.dtype | None = None,
-    ) -> "Linear4bit":
-        """A layer that shares the memory of `q`, which is [out_features, in_features]."""
-        if len(q.shape) != 2:
-            raise ValueError(f"q has shape {list(q.shape)}, but must have two axes")
-        return cls.from_stored(FourBit(q), bias, q.dtype, compute_dtype=compute_dtype)
-
-    def forward(self, input: Tensor) -> Tensor:
-        parameters = self._parameters  # quicker than Module.__getattr__
-        weight: Any = parameters.get("weight")
-        if type(weight) is not QuantizedWeight:
-            return self._first_call(input)
-        bias, given = parameters["bias"], input.dtype
-        # PEFT widens a 16-bit model's other parameters, and so this input, without a module's cast.
-        dtype = self.compute_dtype or (self.dense_dtype if given is torch.float32 else given)
-        stored: FourBit = stored_of(weight)
-        if dtype is given or autocasts(input):
-            return stored.linear(input, bias)
-        if not given.is_floating_point:
-            raise TypeError(f"input is {given}, but must be of a floating-point type")
-        return stored.linear(input.to(dtype), bias).to(given)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, in `dtype` or else the type that they were quantised from."""

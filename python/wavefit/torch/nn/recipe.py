@@ -10,8 +10,10 @@ from torch import Tensor
 from wavefit._arrays import dtype_name, float_dtype_name
 from wavefit._checks import one_of
 from wavefit._format4bit import check_block_size
+from wavefit.formats.rounding import check_group_size
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8
+from wavefit.torch.nn.linear_packed import LinearPacked
 from wavefit.torch.nn.storage import SCALINGS, Stored
 
 
@@ -24,12 +26,14 @@ class _Scheme(NamedTuple):
 _SCHEMES = {
     **dict.fromkeys(("nf4", "fp4"), _Scheme(Linear4bit, ("block_size", "nested"))),
     **dict.fromkeys(("fp8", "int8"), _Scheme(LinearFP8, ("scaling",))),
+    "int4": _Scheme(LinearPacked, ("group_size",)),
+    **dict.fromkeys(("mxfp4", "nvfp4"), _Scheme(LinearPacked, ())),
 }
 LINEARS = {scheme.linear for scheme in _SCHEMES.values()}
 
 
-def linear_for(scheme: str) -> Any:
-    return _SCHEMES[scheme].linear
+def linear_for(stored: Stored) -> Any:
+    return next(kind for kind in LINEARS if isinstance(stored, kind._kind))
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,12 @@ class Recipe:
     compute_dtype: torch.dtype | None = None
     scaling: str = "row"
     trainable: bool = False
+    group_size: int | None = None
 
     def __post_init__(self) -> None:
         one_of(_SCHEMES, self.scheme, "scheme")
         check_block_size(self.block_size)
+        check_group_size(self.group_size)
         one_of(SCALINGS, self.scaling, "scaling")
         if self.compute_dtype is not None:
             float_dtype_name(self.compute_dtype, "compute_dtype")
@@ -59,27 +65,32 @@ class Recipe:
                 warnings.warn(message, stacklevel=4)
 
     @property
+    def _linear(self) -> Any:
+        return _SCHEMES[self.scheme].linear
+
+    @property
     def _options(self) -> list[Any]:
         return [getattr(self, name) for name in _SCHEMES[self.scheme].options]
 
     @property
     def element_size(self) -> float:
         """About how many bytes a weight's element takes."""
-        size: float = linear_for(self.scheme)._kind.element_size(*self._options)
+        size: float = self._linear._kind.element_size(self.scheme, *self._options)
         return size
 
     def empty_layer(self, in_features: int, out_features: int) -> Any:
         """On the meta device, with no bias."""
         settings = vars(self) | {
+            "code": self.scheme,
             "quant_type": self.scheme,
             "compress_statistics": self.nested,
             "weight_dtype": getattr(torch, dtype_name(self.scheme), None),
         }
-        return linear_for(self.scheme).empty(in_features, out_features, **settings)
+        return self._linear.empty(in_features, out_features, **settings)
 
     def quantized(self, dense: Tensor) -> Stored:
         """From [N, K] or [E, N, K]."""
-        kind = linear_for(self.scheme)._kind
+        kind = self._linear._kind
         stored: Stored = kind.from_dense(dense.detach(), self.scheme, *self._options)
         return stored
 

@@ -81,6 +81,24 @@ def route(indices: Tensor, count: int) -> Routing:
     return Routing(experts, slots, slots // indices.shape[1], places, offs)
 
 
+def by_halves(
+    grouped: Callable[..., Tensor], rows: Tensor, offs: Tensor, bias: Tensor | None
+) -> Tensor:
+    """A grouped GEMM in which each expert has two matrices, whose results lie side by side."""
+    count = rows.shape[0]
+    index = torch.arange(2 * count, dtype=torch.int32, device=rows.device)
+    bounds = torch.cat([offs.new_zeros(1), offs, offs.new_full((1,), count)])
+    experts = torch.searchsorted(offs, index[:count], right=True)
+    # Each expert's rows come twice in a row.
+    places = (torch.stack([bounds[experts], bounds[experts + 1]], 1) + index[:count, None]).long()
+    slots = torch.empty_like(places.view(-1)).scatter_(0, places.view(-1), index.long())
+    doubled = _Gather.apply(rows, slots // 2, places, rows.dtype)
+    ends = torch.stack([bounds[:-2] + offs, 2 * offs], 1).flatten()
+    y = grouped(doubled, ends, None if bias is None else bias.reshape(ends.shape[0], -1))
+    halves: Tensor = _Gather.apply(y, places.view(-1), slots, y.dtype)
+    return halves.view(count, 2 * y.shape[1])
+
+
 def routed_experts(
     x: Tensor,
     indices: Tensor,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from wavefit._eight_bit import BLOCK
 from wavefit._format4bit import BLOCK_SIZES, NESTED_BLOCKS
+from wavefit._packed import PackedWeight
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
 from wavefit._weight4bit import Weight4bit
 from wavefit.formats.bitsandbytes import plain_scales
@@ -78,6 +79,12 @@ def shard_4bit(q: Weight4bit, part: Part) -> Weight4bit:
     sizes = (*shape[: part.axis], part.size, *shape[part.axis + 1 :])
     form = dataclasses.replace(q._format, shape=sizes, block_size=block_size, nested=nested)
     return Weight4bit(form, arrays)
+
+
+def shard_packed(q: PackedWeight, part: Part) -> PackedWeight:
+    if part.axis == len(q.shape) - 1 and q._format.groups > 1 and not q._format.has_order:
+        _require_multiples(part, q.block_size, "the weight's groups")
+    return q.shard(part.axis, part.start, part.size)
 
 
 def _require_multiples(part: Part, multiple: int, subject: str) -> None:

@@ -1,5 +1,6 @@
 """The ways in which a layer's weight is stored. Each reads, writes, cuts and multiplies its own."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Self
@@ -28,10 +29,9 @@ Move = Callable[[Tensor], Tensor]
 class Stored(ABC):
     """A weight of [N, K] or [E, N, K]. `tensors["packed"]` has its codes; the rest are scales.
 
-    Each kind also has `from_dense(dense, scheme, *options)` and `element_size(*options)`.
+    Each kind also has `from_dense(dense, scheme, *options)` and `element_size(scheme, *options)`.
     """
 
-    BITS: ClassVar[int]
     SCALES: ClassVar[tuple[str, ...]]
     """The tensors that, all multiplied by a number, multiply the weight by it."""
     SAVES_COPIES = False
@@ -70,6 +70,10 @@ class Stored(ABC):
     @abstractmethod
     def scheme(self) -> str: ...
 
+    @property
+    @abstractmethod
+    def bits(self) -> int: ...
+
     @abstractmethod
     def difference_from(self, *options: Any) -> str | None:
         """How it differs from what `from_dense` makes with these options."""
@@ -102,19 +106,49 @@ class Stored(ABC):
             return self
         return self.of(self.form, tensors)
 
+    def multiply(self, factor: float) -> None:
+        """In place."""
+        for name, x in self.tensors.items():
+            if name in self.SCALES and x.is_floating_point():
+                x.mul_(factor)
+
+    def reusable(self) -> dict[str, Tensor]:
+        """Those of its tensors that are as large in any format of its kind."""
+        return {"packed": self.tensors["packed"]}
+
+    def spoil(self) -> None:
+        """Whatever still reads its scales gives NaN."""
+        self.multiply(math.nan)
+
     def note_write(self, holder: "Stored") -> None:  # noqa: B027
         """Its tensors were written, and `holder` now describes them."""
 
 
-class FourBit(Stored):
-    BITS = 4
-    SCALES = ("absmax", "nested_absmax", "nested_offset")
+class WeightOnly(Stored):
+    """What the 4-bit operations take. Inputs are not rounded."""
+
     quantized: Weight4bit
 
     def __init__(self, quantized: Weight4bit) -> None:
         self.quantized, self.form, self.tensors = quantized, quantized._format, quantized._arrays
         self._arguments = four_bit.weight_arguments(quantized)
-        self._text: Tensor | None = None
+
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        return functional.dequantize_4bit(self.quantized, dtype=dtype)
+
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return four_bit.linear(x, self._arguments, bias, (True, False))
+
+    def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.grouped_gemm(rows, self.quantized, offs, bias)
+
+
+class FourBit(WeightOnly):
+    """bitsandbytes' NF4 or FP4."""
+
+    SCALES = ("absmax", "nested_absmax", "nested_offset")
+    bits = 4
+    _text: Tensor | None = None
 
     @classmethod
     def of(cls, form: Any, tensors: dict[str, Tensor]) -> Self:
@@ -128,7 +162,7 @@ class FourBit(Stored):
         return cls(q.stored_as(storage))
 
     @staticmethod
-    def element_size(block_size: int, nested: bool) -> float:
+    def element_size(code: str, block_size: int, nested: bool) -> float:
         return 0.5 + (1 if nested else 4) / block_size
 
     @classmethod
@@ -168,21 +202,12 @@ class FourBit(Stored):
             return None
         return f"quantised with block_size={q.block_size} and nested={q.nested}"
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        return functional.dequantize_4bit(self.quantized, dtype=dtype)
-
     def encode(self, dense: Tensor) -> Self:
         q = self.quantized
         return self.from_dense(dense, q.code, q.block_size, q.nested, q.packed.dtype)
 
     def shard(self, part: Part) -> Self:
         return type(self)(shard_4bit(self.quantized, part))
-
-    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return four_bit.linear(x, self._arguments, bias, (True, False))
-
-    def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.grouped_gemm(rows, self.quantized, offs, bias)
 
 
 class EightBit(Stored):
@@ -192,7 +217,7 @@ class EightBit(Stored):
     NaN. On that card a weight that is free of those is read as both types, with no second copy.
     """
 
-    BITS = 8
+    bits = 8
     SCALES = ("scale",)
     SAVES_COPIES = True
     quantized: PreshuffledWeight
@@ -237,7 +262,7 @@ class EightBit(Stored):
         return cls.adopt(w8, scale.reshape(()) if (scaling, w8.ndim) == ("tensor", 2) else scale)
 
     @staticmethod
-    def element_size(scaling: str) -> float:
+    def element_size(dtype: Any, scaling: str) -> float:
         return 1
 
     @classmethod
@@ -310,13 +335,6 @@ class EightBit(Stored):
         if self._fnuz is not None:
             return functional.grouped_gemm(rows, self._fnuz, offs, bias, scale_b=2 * self.scale)
         return functional.grouped_gemm(rows, self.quantized, offs, bias, scale_b=self.scale)
-
-
-def store(quantized: Any, scale: Any) -> Stored:
-    """From a weight as the operations take it."""
-    if isinstance(quantized, Weight4bit):
-        return FourBit(quantized)
-    return EightBit.adopt(quantized, scale)
 
 
 def _make_fnuz_too(q: PreshuffledWeight) -> bool:

@@ -13,7 +13,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from wavefit.torch.nn.storage import EightBit, FourBit, Stored, store
+from wavefit._packed import PackedWeight, pack
+from wavefit._plain_weight import PlainWeight
+from wavefit._weight4bit import Weight4bit
+from wavefit.torch.nn.packed_storage import Packed
+from wavefit.torch.nn.storage import EightBit, FourBit, Stored
 
 aten = torch.ops.aten
 
@@ -176,10 +180,10 @@ class QuantizedWeight(_Decoded):
         if new.layout == old.layout:
             places = old.tensors
         else:
-            places = self._retired.pop(new.layout, {}) | {"packed": old.tensors["packed"]}
+            places = self._retired.pop(new.layout, {}) | old.reusable()
         tensors = {name: _copied(x, places.get(name)) for name, x in new.tensors.items()}
         if new.layout != old.layout:
-            _scale(old, math.nan)
+            old.spoil()
             if self.is_cuda:
                 self._retired[old.layout] = old.tensors
         if new.form != old.form or any(
@@ -212,7 +216,7 @@ class QuantizedWeight(_Decoded):
         elif packet in (aten.fill_, aten.zero_):
             self._copy(torch.as_tensor(args[0] if args else 0.0))
         elif packet in (aten.mul_, aten.div_) and isinstance(args[0], numbers.Real) and not kwargs:
-            _scale(stored, float(args[0]) if packet is aten.mul_ else 1 / float(args[0]))
+            stored.multiply(float(args[0]) if packet is aten.mul_ else 1 / float(args[0]))
             stored.note_write(stored)
         else:
             return NotImplemented
@@ -310,11 +314,21 @@ class QuantizedWeight(_Decoded):
     # attributes. These lead it away, as a `quant_state` here would pass for bitsandbytes' weight.
     _entries = SimpleNamespace(
         **dict.fromkeys(("absmax", "quant_map", "nested_absmax", "nested_quant_map")),
+        **dict.fromkeys(("scales", "zeros", "global_scale", "order", "packed_state")),
         quant_state=SimpleNamespace(bitsandbytes__nf4=None, bitsandbytes__fp4=None),
     )
 
     def _fqn_modifiers(self) -> dict[str, str]:
         return dict.fromkeys(vars(self._entries), "_entries")
+
+
+def store(quantized: Any, scale: Any) -> Stored:
+    """From a weight as the operations take it, or one that is still to pack."""
+    if isinstance(quantized, PlainWeight):
+        quantized = pack(quantized)
+    if isinstance(quantized, Weight4bit):
+        return Packed(quantized) if isinstance(quantized, PackedWeight) else FourBit(quantized)
+    return EightBit.adopt(quantized, scale)
 
 
 def stored_of(weight: Any) -> Any:
@@ -342,9 +356,3 @@ def _copied(source: Tensor, place: Tensor | None) -> Tensor:
     if (place.dtype, place.shape) != (source.dtype, source.shape):
         place = place.reshape(-1).view(source.dtype).view(source.shape)
     return place.copy_(source)
-
-
-def _scale(stored: Stored, factor: float) -> None:
-    for name, x in stored.tensors.items():
-        if name in stored.SCALES and x.is_floating_point():
-            x.mul_(factor)

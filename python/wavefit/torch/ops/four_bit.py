@@ -12,6 +12,8 @@ from wavefit import _four_bit
 from wavefit._abi import CODES
 from wavefit._arrays import float_dtype_name
 from wavefit._format4bit import Format4bit, check_block_size, check_code
+from wavefit._packed import PackedWeight
+from wavefit._packed_format import PackedFormat
 from wavefit._torch_arrays import TORCH
 from wavefit._tracing import untraced
 from wavefit._weight4bit import Weight4bit
@@ -27,7 +29,7 @@ _bound_gemm_4bit = untraced(_four_bit.gemm_4bit)
 
 ARRAYS = ("packed", "absmax", "nested_absmax", "nested_code", "nested_offset")
 _WEIGHT = (
-    "Tensor packed, Tensor absmax, Tensor? nested_absmax, Tensor? nested_code, "
+    "Tensor packed, Tensor? absmax, Tensor? nested_absmax, Tensor? nested_code, "
     "Tensor? nested_offset, SymInt[] shape, str code, int block_size"
 )
 _ARGUMENTS = (*ARRAYS, "shape", "code", "block_size")
@@ -35,11 +37,21 @@ _saved_weight = attrgetter(*_ARGUMENTS)
 
 
 def weight_arguments(q: Weight4bit) -> tuple[Any, ...]:
-    """`q` as the eight arguments that the 4-bit operators take."""
+    """`q` as the eight arguments that the 4-bit operators take.
+
+    A packed weight has only the first array, and its code says the rest of its format.
+    """
     if not isinstance(q, Weight4bit):
         raise TypeError(f"q is a {type(q).__name__}, but must be a Weight4bit")
     form = q._format
-    return (*[q._arrays.get(name) for name in ARRAYS], form.shape, form.code, form.block_size)
+    code = q._format.label if isinstance(q, PackedWeight) else form.code
+    return (*[q._arrays.get(name) for name in ARRAYS], form.shape, code, form.block_size)
+
+
+@functools.lru_cache(maxsize=256)
+def _native_code(label: str) -> tuple[int, ...]:
+    form = PackedFormat.from_label((), label, 0)
+    return CODES[form.code], *form.details
 
 
 @functools.lru_cache(maxsize=256)
@@ -50,6 +62,9 @@ def _format(shape: tuple[int, ...], code: str, block_size: int, nested: bool) ->
 def _weight(*arguments: Any) -> Weight4bit:
     packed, absmax, *nested, shape, code, block_size = arguments
     TORCH.require(packed, "packed")
+    if absmax is None:
+        require_on(packed.device, packed, "packed", torch.uint8)
+        return PackedWeight(PackedFormat.from_label(shape, code, block_size), packed.contiguous())
     is_nested = absmax.dtype is torch.uint8
     device = packed.device
     require_on(device, absmax, "absmax", None if is_nested else torch.float32)
@@ -76,7 +91,7 @@ def _quantize_fake(
 def gemm_kernel(
     a: Tensor,
     packed: Tensor,
-    absmax: Tensor,
+    absmax: Tensor | None,
     nested_absmax: Tensor | None,
     nested_code: Tensor | None,
     nested_offset: Tensor | None,
@@ -88,8 +103,11 @@ def gemm_kernel(
     batch_invariant: bool = False,
 ) -> Tensor:
     arrays = packed, absmax, nested_absmax, nested_code, nested_offset
-    form = *shape, CODES.get(code), block_size
-    y = native.gemm_4bit(a, *arrays, bias, *form, transpose, batch_invariant)
+    options = transpose, batch_invariant
+    if absmax is None:
+        y = native.gemm_packed(a, packed, bias, *shape, block_size, *_native_code(code), *options)
+    else:
+        y = native.gemm_4bit(a, *arrays, bias, *shape, CODES.get(code), block_size, *options)
     if y is None:
         q = _weight(*arrays, shape, code, block_size)
         y = _bound_gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)

@@ -38,6 +38,7 @@ def _operator(name: str) -> Callable[..., Tensor | None]:
 
 gemm = _operator("gemm")
 gemm_4bit = _operator("gemm_4bit")
+gemm_packed = _operator("gemm_packed")
 gemm_8bit = _operator("gemm_8bit")
 scaled_gemm = _operator("scaled_gemm")
 unshuffle = _operator("unshuffle")

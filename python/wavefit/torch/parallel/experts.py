@@ -74,7 +74,7 @@ def _shard_experts(experts: Any, part: Part) -> nn.Module:
         parameters[name] = None if x is None else part.of_parameter(x)
     for name, child in experts._modules.items():
         if isinstance(child, ExpertsWeight):
-            child = ExpertsWeight(child.stored.shard(part), child.dense_dtype, child.compute_dtype)
+            child = child.shard(part)
         elif list(child.parameters()):
             raise _cannot_shard(name)
         modules[name] = child

@@ -32,7 +32,7 @@ class _ParallelLinear(Sharded):
         super().__init__()
         if type(layer) not in (nn.Linear, *LINEARS):
             kind = type(layer).__name__
-            raise TypeError(f"layer is a {kind}, but must be an nn.Linear, Linear4bit or LinearFP8")
+            raise TypeError(f"layer is a {kind}, but must be an nn.Linear or one of wavefit's")
         float_dtype_name(reduce_dtype, "reduce_dtype")
         rank, count = rank_and_size(group)
         self.in_features, self.out_features = layer.in_features, layer.out_features

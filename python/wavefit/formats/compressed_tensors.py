@@ -1,0 +1,215 @@
+"""compressed-tensors, which llmcompressor writes."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from wavefit._eight_bit import BLOCK
+from wavefit._packed import PackedWeight
+from wavefit._packed_format import FP4_GROUPS, GROUP_MULTIPLE, USUAL_GROUP, PackedFormat, Parts
+from wavefit._plain_weight import PlainWeight
+from wavefit.formats import words
+from wavefit.formats.base import Model, Notes, UnsupportedFormatError, Weight
+from wavefit.formats.foreign import (
+    FLOATS,
+    Entries,
+    Foreign,
+    eight_bit_entries,
+    one_global_scale,
+    one_scheme,
+    section,
+)
+
+METHOD = "compressed-tensors"
+_MIXED, _PACKED = "mixed-precision", "pack-quantized"
+_FP4 = {f"{code}-{_PACKED}": code for code in FP4_GROUPS}
+_EIGHT_BIT = ("float-quantized", "int-quantized", "naive-quantized")
+
+
+class CompressedTensors(Foreign):
+    """The tensors say which of the config's groups a weight is in, so targets are not matched."""
+
+    description = METHOD
+    MARKS = ("weight_packed", "weight_scale", "weight_shape", "weight_global_scale")
+    OTHERS = (
+        *("weight", "weight_zero_point", "weight_g_idx"),
+        *("input_scale", "input_zero_point", "input_global_scale"),
+    )
+    EXCLUSIONS = "ignore"
+
+    @classmethod
+    def read_config(cls, fields: dict[str, Any], config: dict[str, Any], name: str) -> Self | None:
+        if fields.get("quant_method") not in (METHOD, "compressed_tensors"):
+            return None
+        if fields.get("transform_config"):
+            raise UnsupportedFormatError(f"{METHOD} with transforms")
+        if (sparsity := section(fields, "sparsity_config").get("format", "dense")) != "dense":
+            raise UnsupportedFormatError(f"{METHOD} {sparsity}")
+        schemes = [_scheme(kind, weights) for kind, weights in _groups(fields)]
+        return cls(one_scheme(schemes) if schemes else None, fields=fields)
+
+    @classmethod
+    def write_config(cls, model: Model) -> dict[str, Any] | None:
+        if not all(isinstance(weight.quantized, PackedWeight) for weight in model.weights):
+            return None
+        if not model.splits_into_matrices(1):
+            return None
+        modules = [model.modules_of(name) for name in model.names]
+        groups: dict[Any, list[str]] = defaultdict(list)
+        for (q, _, _), names in zip(model.weights, modules, strict=True):
+            if not names or not _can_hold(q, len(names)):
+                return None
+            groups[tuple(_arguments(q._format).items())] += names
+        commonest = max(groups, key=lambda arguments: len(groups[arguments]))
+        described = [
+            _group(dict(arguments), ["Linear"] if arguments == commonest else names)
+            for arguments, names in groups.items()
+        ]
+        kinds = {group["format"] for group in described}
+        return {
+            "quant_method": METHOD,
+            "quantization_status": "compressed",
+            "format": kinds.pop() if len(kinds) == 1 else _MIXED,
+            "config_groups": {f"group_{i}": group for i, group in enumerate(described)},
+            "ignore": [each for name in model.dense_matrices for each in model.modules_of(name)],
+        }
+
+    def decode(self, entries: Entries) -> Weight:
+        if not entries.has("weight_packed") and entries.has("weight"):
+            return entries.eight_bit()
+        if entries.type_name("weight_packed") != "U8":
+            return Weight(self._integers(entries))
+        if entries.type_name("weight_scale") != "F8_E4M3":
+            return entries.fp4("weight_packed", "mxfp4")
+        return entries.fp4("weight_packed", "nvfp4", 1 / entries.scalar("weight_global_scale"))
+
+    def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
+        plain = weight.quantized
+        if not isinstance(plain, PlainWeight):
+            return eight_bit_entries(weight, notes)
+        form, (codes, scales, zeros, _, order) = plain.form, plain.parts
+        entries = {"weight_packed": codes, "weight_scale": scales}
+        if form.code == "nvfp4":
+            ours, note = one_global_scale(plain), notes.get("weight_global_scale")
+            # Two divisors can have one reciprocal, so the one that was read comes first.
+            if note is None or 1 / torch.tensor(note.value, dtype=torch.float32) != ours:
+                entries["weight_global_scale"] = 1 / ours.reshape(1)
+        if form.code not in FP4_GROUPS:
+            entries["weight_packed"] = words.as_words(codes)
+            entries["weight_shape"] = torch.tensor(form.shape)
+        if zeros is not None:
+            entries["weight_zero_point"] = words.words_of(zeros.T, form.bits).T
+        if order is not None or "weight_g_idx" in notes:
+            entries["weight_g_idx"] = words.g_idx_of(order, form.shape[1], form.block_size)
+        return entries
+
+    def _integers(self, entries: Entries) -> PlainWeight:
+        n, k = entries.read("weight_shape", ["I64", "I32"], (2,)).tolist()
+        declared = [weights for kind, weights in _groups(self.fields) if kind == _PACKED]
+        if not declared or min(n, k) < 1:
+            raise entries.error("weight_shape", f"is {[n, k]}, but the config has no such weight")
+        widths = {(n, words.word_count(k, x["num_bits"])): x["num_bits"] for x in declared}
+        stored = entries.read("weight_packed", ["I32"], *widths)
+        bits, size = widths[n, stored.shape[1]], k
+        if entries.shape("weight_scale") not in ((), (1,)):
+            size = entries.group_size("weight_scale", 1, k, set(map(_group_size, declared)))
+        groups = -(-k // size)
+        scales = entries.read("weight_scale", FLOATS, (n, groups), (), (1,)).expand(n, groups)
+        zeros = g_idx = None
+        if entries.has("weight_zero_point"):
+            zeros = _zero_points(entries, bits, (n, groups))
+        elif not any(each.get("symmetric", True) for each in declared):
+            entries.shape("weight_zero_point")  # which raises
+        if entries.has("weight_g_idx"):
+            g_idx = entries.read("weight_g_idx", ["I32", "I64"], (k,))
+        order = words.order_of(g_idx, size, f"{entries.stem}weight_g_idx")
+        parts = Parts(words.as_bytes(stored)[:, : -(-k * bits // 8)], scales, zeros, None, order)
+        return PlainWeight.of(parts, f"int{bits}", size, k if bits == 4 else None)
+
+
+def _zero_points(entries: Entries, bits: int, shape: tuple[int, int]) -> Tensor:
+    (n, groups), name = shape, "weight_zero_point"
+    if entries.type_name(name) == "I8":  # older files do not pack them
+        return (entries.read(name, ["I8"], shape).int() + (1 << bits - 1)).byte()
+    stored = entries.read(name, ["I32"], (words.word_count(n, bits), groups))
+    return words.fields_of(stored.T, bits, n).T
+
+
+def _groups(fields: dict[str, Any]) -> Sequence[tuple[str, dict[str, Any]]]:
+    """The format and the arguments of each group that quantises weights."""
+    groups = section(fields, "config_groups")
+    described = (section(groups, name) for name in groups)
+    return [
+        (str(group.get("format") or fields.get("format")), section(group, "weights"))
+        for group in described
+        if group.get("weights")
+    ]
+
+
+def _group_size(weights: dict[str, Any]) -> int:
+    size = weights.get("group_size") if weights.get("strategy", "group") == "group" else None
+    return words.checked_group(size or -1, METHOD)
+
+
+def _scheme(kind: str, weights: dict[str, Any]) -> str:
+    """Raises for what cannot run."""
+    name, strategy = f"{METHOD} {kind}", weights.get("strategy") or "tensor"
+    if kind in _FP4:
+        if (size := weights.get("group_size")) != FP4_GROUPS[_FP4[kind]]:
+            raise UnsupportedFormatError(f"{name} group_size={size!r}")
+        return _FP4[kind]
+    if kind == _PACKED and weights.get("type", "int") == "int":
+        if strategy not in ("tensor", "channel", "group"):
+            raise UnsupportedFormatError(f"{name} per-{strategy}")
+        _group_size(weights)
+        return "int4" if words.checked_bits(weights.get("num_bits"), name) == 4 else "w8a16"
+    if kind not in _EIGHT_BIT:
+        raise UnsupportedFormatError(name)
+    words.checked_bits(weights.get("num_bits"), name, [8])
+    if strategy == "block" and (block := weights.get("block_structure")) != [BLOCK, BLOCK]:
+        raise UnsupportedFormatError(f"{name} {block} block")
+    if strategy not in ("tensor", "channel", "block"):
+        raise UnsupportedFormatError(f"{name} per-{strategy}")
+    if not weights.get("symmetric", True):
+        raise UnsupportedFormatError(f"{name} asymmetric")
+    return "fp8" if weights.get("type") == "float" else "int8"
+
+
+def _is_by_row(form: PackedFormat) -> bool:
+    size, k = form.block_size, form.shape[-1]
+    is_usual_group = size == k <= USUAL_GROUP and k % GROUP_MULTIPLE == 0
+    return form.code not in FP4_GROUPS and form.groups == 1 and not is_usual_group
+
+
+def _can_hold(q: PackedWeight, matrices: int) -> bool:
+    """Its groups must be whole, and each matrix of NVFP4 has one global scale."""
+    form = q._format
+    if 0 in form.shape or (form.shape[-1] % form.block_size and not _is_by_row(form)):
+        return False
+    if form.code == "nvfp4" and str(q.device) != "meta":
+        rows = q._part("global_scale").view(matrices, -1)
+        if not ((rows == rows[:, :1]) & (1 / (1 / rows) == rows)).all():
+            return False
+    return not (form.has_order and form.code in FP4_GROUPS)
+
+
+def _arguments(form: PackedFormat) -> dict[str, Any]:
+    by_row = _is_by_row(form)
+    return {
+        "num_bits": form.bits,
+        "type": "float" if form.code in FP4_GROUPS else "int",
+        "symmetric": not form.has_zeros,
+        "strategy": "tensor_group" if form.code == "nvfp4" else "channel" if by_row else "group",
+        "group_size": None if by_row else form.block_size,
+        "dynamic": False,
+        "actorder": "group" if form.has_order else None,
+    } | ({"scale_dtype": f"torch.{form.scale_dtype}"} if form.code in FP4_GROUPS else {})
+
+
+def _group(weights: dict[str, Any], targets: list[str]) -> dict[str, Any]:
+    fp4 = {FP4_GROUPS[code]: kind for kind, code in _FP4.items()}
+    kind = fp4[weights["group_size"]] if weights["type"] == "float" else _PACKED
+    return {"targets": targets, "format": kind, "weights": weights, "input_activations": None}
