@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from packed_weights import FORMATS, random_plain
 from scaled import scales_for
 
 import wavefit as wf
@@ -72,9 +73,14 @@ def joined(results):
     return torch.cat([y.flatten() for y in results])
 
 
-def four_bit_case(device, groups=(), transpose=True, nested=True):
-    q = random_weight((*groups, 40, 96) if transpose else (*groups, 96, 40), device, nested=nested)
-    w, offs = decode(q).double(), ends_on(device)
+def four_bit_case(device, groups=(), transpose=True, nested=True, packed=None):
+    shape, offs = (*groups, 40, 96) if transpose else (*groups, 96, 40), ends_on(device)
+    if packed:
+        plain = random_plain(shape, device, **FORMATS[packed])
+        q, w = plain.pack(), plain.values()
+    else:
+        q = random_weight(shape, device, nested=nested)
+        w = decode(q).double()
     w = w.mT if transpose else w
     inputs = [normal(device, 24, 96), normal(device, *groups, 40, dtype=torch.float32)]
     if groups:
@@ -142,6 +148,8 @@ CASES = {
     "4bit-untransposed": lambda d: four_bit_case(d, transpose=False, nested=False),
     "grouped-4bit": lambda d: four_bit_case(d, (3,)),
     "grouped-4bit-untransposed": lambda d: four_bit_case(d, (3,), transpose=False),
+    "packed": lambda d: four_bit_case(d, packed="int4 g32 zeros fp16"),
+    "grouped-packed": lambda d: four_bit_case(d, (3,), packed="nvfp4"),
     "scaled-block": lambda d: scaled_case(d, FP8, "block"),
     "scaled-int8": lambda d: scaled_case(d, torch.int8, "row", shuffled=False),
     "scaled-int8-static": lambda d: scaled_case(d, torch.int8, "row", static=True),
@@ -154,7 +162,7 @@ CASES = {
 }
 ONE_OF_EACH = [
     *("transpose", "gemm-linear", "grouped-m", "list"),
-    *("4bit", "grouped-4bit", "scaled-block", "grouped-block"),
+    *("4bit", "grouped-4bit", "packed", "grouped-packed", "scaled-block", "grouped-block"),
 ]
 
 

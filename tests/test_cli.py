@@ -45,6 +45,10 @@ def test_plan_prints_the_same_plan_in_every_form(command):
     "problem",
     [
         "gemm4 3x70x129 1x1x1",
+        "gemm4 3x70x129 --code int4 --zeros --block-size 32",
+        "gemm4 3x70x129 --code int8 --untransposed --dtype fp16",
+        "grouped 50x24x64 --four-bit --code nvfp4",
+        "dequantize4 30x99 --code mxfp4",
         "gemm 33x70x129 1x1x1 --layout tn --batches 2",
         "grouped 50x24x40 --groups 5 --skewed",
         "grouped 50x24x64 --four-bit --untransposed --dtype fp16",

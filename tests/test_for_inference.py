@@ -69,7 +69,7 @@ def test_one_graph_serves_prompts_of_any_length_and_padding(architecture, device
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("scheme", [None, "nf4", "fp8", "int8"])
+@pytest.mark.parametrize("scheme", [None, "nf4", "fp8", "int8", "int4"])
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
 def test_fused_layers_agree_within_rounding(architecture, scheme, dtype, device, graphs):
     plain = model_of(architecture, device, scheme, dtype, **GROUPED)
@@ -90,8 +90,12 @@ def test_fused_layers_agree_within_rounding(architecture, scheme, dtype, device,
             {"scheme": "nf4", "skip": ["v_proj", "down_proj"]},
             {"scheme": "int8", "skip": ["q_proj", "k_proj", "o_proj", "gate_proj", "up_proj"]},
         ],
+        [
+            {"scheme": "mxfp4", "skip": "up_proj"},
+            {"scheme": "nvfp4", "skip": ["self_attn", "gate_proj", "down_proj"]},
+        ],
     ],
-    ids=["tensor", "block", "fp4", "partly dense", "compute type", "two schemes"],
+    ids=["tensor", "block", "fp4", "partly dense", "compute type", "two schemes", "packed"],
 )
 def test_any_projection_has_a_place_in_a_fused_layer(conversions, device, graphs):
     plain = model_of("qwen2", device, None, torch.float16)
@@ -105,6 +109,8 @@ def test_any_projection_has_a_place_in_a_fused_layer(conversions, device, graphs
 @pytest.mark.parametrize(
     ("scheme", "launches"),
     [
+        ("nvfp4", "rms_norm merged_gemm_4bit decode_attention gemm_4bit rms_norm merged_gemm_4bit "
+         "gemm_4bit"),
         ("nf4", "rms_norm merged_gemm_4bit decode_attention gemm_4bit rms_norm merged_gemm_4bit "
          "gemm_4bit"),
         ("fp8", "rms_norm scaled_gemm decode_attention quantize_8bit scaled_gemm rms_norm "

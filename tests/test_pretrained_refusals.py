@@ -49,16 +49,12 @@ def edit_tensors(folder, changes):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "the GPTQ format"),
-        ({"bits": 4, "group_size": 128, "desc_act": False}, "the GPTQ format"),
-        ({"quant_method": "awq"}, "the AWQ format"),
+        ({"quant_method": "gptq", "bits": 4}, "says int4, but no weight is quantised"),
+        ({"bits": 3, "group_size": 128, "desc_act": False}, "the GPTQ 3-bit format"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "the bitsandbytes 8-bit format"),
-        ({"quant_method": "compressed-tensors"}, "the compressed-tensors format"),
-        ({"quant_method": "mxfp4"}, "the mxfp4 format"),
         ({"quant_method": "not-yet-invented"}, "the not-yet-invented format"),
         ({"bits": 4, "group_size": 64}, "the MLX format"),
-        ({"quant_algo": "NVFP4"}, "the ModelOpt NVFP4 format"),
-        ({"quant_method": "fp8"}, "the per-tensor FP8 format"),
+        ({"quant_algo": "NVFP4_AWQ"}, "the ModelOpt NVFP4_AWQ format"),
         ({"quant_method": "fp8", "weight_block_size": [1, 32]}, "the FP8 [1, 32] block format"),
         ({"quant_method": "wavefit", "format_version": 2}, "2, but this wavefit reads 1: upgrade"),
         ({"quant_method": "wavefit"}, "format_version None"),
@@ -178,7 +174,7 @@ def test_a_config_of_another_model(copy_of, kind, changes, message):
 
 def test_arguments(originals):
     refused(originals / "absent", "there is no folder", error=FileNotFoundError)
-    refused(originals / "plain", "scheme is 'int4'", "int4")
+    refused(originals / "plain", "scheme is 'int3'", "int3")
     refused(originals / "plain", "no module of that name", "nf4", skip="lm_haed")
     refused(originals / "plain", "give a scheme instead", quantization_config={"bits": 4})
     refused(originals / "plain", "GGUF", gguf_file="a.gguf")

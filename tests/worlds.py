@@ -31,6 +31,7 @@ SCHEMES = {
     "nf4": {"scheme": "nf4"},
     "fp8-block": {"scheme": "fp8", "scaling": "block"},
     "int8": {"scheme": "int8"},
+    "int4": {"scheme": "int4"},
     "fp8-training": {"scheme": "fp8", "trainable": True},
 }
 # A part's own largest magnitude rounds it otherwise than the whole's does.
@@ -189,12 +190,16 @@ CHECKS = {
     **{f"columns-{scheme}": partial(check_columns, scheme) for scheme in SCHEMES},
     **{f"rows-{scheme}": partial(check_rows, scheme) for scheme in SCHEMES},
     **{f"mlp-{scheme}": partial(check_mlp, scheme) for scheme in ("nf4", "fp8-block")},
-    **{f"data-{scheme}": partial(check_data_parallel, scheme) for scheme in ("nf4", "int8")},
+    **{
+        f"data-{scheme}": partial(check_data_parallel, scheme)
+        for scheme in ("nf4", "int8", "mxfp4")
+    },
     "foreign-parts": check_foreign_parts,
     "subgroup": check_a_subgroup,
     "refusals": check_refusals,
     "experts-bf16": partial(check_experts, "qwen3_moe", None),
     "experts-nf4": partial(check_experts, "qwen3_moe", "nf4"),
+    "experts-nvfp4": partial(check_experts, "qwen3_moe", "nvfp4"),
     "experts-fp8-block": partial(check_experts, "qwen3_moe", "fp8", scaling="block"),
     "experts-int8-biased": partial(check_experts, "gpt_oss", "int8"),
     "experts-crowded": partial(check_experts, "gpt_oss", None, crowded=True),

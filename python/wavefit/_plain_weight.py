@@ -1,6 +1,6 @@
 """A weight's codes and scales before they are packed: their checks, and their state dict."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,12 +59,16 @@ class PlainWeight:
         arrays = {
             name: entry(tensors, key + SUFFIXES[name], framework) for name in form.arrays(nibbles)
         }
+        if form.code == "nvfp4" and dtype_name(arrays["scales"].dtype) == "uint8":
+            arrays["scales"] = _relabelled(arrays["scales"], form.scale_dtype)
         plain = cls(form, Parts(**arrays), nibbles)
         plain._check_arrays({name: repr(key + suffix) for name, suffix in SUFFIXES.items()})
         return plain
 
     def state_dict(self, key: str) -> dict[str, Array]:
         form, arrays = self.form, self.parts._asdict()
+        if form.code == "nvfp4":  # PyTorch cannot unpickle an FP8 tensor
+            arrays["scales"] = _relabelled(arrays["scales"], "uint8")
         state = {
             "version": STATE_VERSION,
             "format": form.label,
@@ -79,12 +83,10 @@ class PlainWeight:
     def shape(self) -> tuple[int, ...]:
         return self.form.shape
 
-    def mapped(self, function: Callable[[Array], Array]) -> Parts:
-        return Parts(*(x if x is None else function(x) for x in self.parts))
-
     def to(self, device: Any) -> "PlainWeight":
         """For tensors."""
-        return PlainWeight(self.form, self.mapped(lambda x: x.to(device)), self.nibbles)
+        parts = Parts(*(x if x is None else x.to(device) for x in self.parts))
+        return PlainWeight(self.form, parts, self.nibbles)
 
     def check_values(self) -> None:
         """What the library would pack without a word. On a GPU this waits for the stream."""
@@ -94,9 +96,8 @@ class PlainWeight:
         for name, x in (("codes", None if self.nibbles else codes), ("zeros", zeros)):
             if form.bits == 4 and x is not None and (top := int(x.max())) > 15:
                 raise ValueError(f"{name} holds {top}, but must be from 0 to 15")
-        framework = framework_of(codes, "codes")
         if global_scale is not None:
-            if int(framework.relabel(framework.dense(scales, 1), "uint8").max()) >= _E4M3_NAN:
+            if int(_relabelled(scales, "uint8").max()) >= _E4M3_NAN:
                 raise ValueError("scales holds a NaN or a negative value, which NVFP4 has not")
             if not ((global_scale >= 0) & (global_scale < float("inf"))).all():
                 raise ValueError("global_scale must be finite and not negative")
@@ -122,6 +123,10 @@ def entries(tensors: Container[str], key: str) -> list[str]:
     """Those that are present of a state dict's entries for the weight `key`."""
     possible = (key + suffix for suffix in (*SUFFIXES.values(), STATE_SUFFIX))
     return [each for each in possible if each in tensors]
+
+
+def _relabelled(scales: Array, dtype: str) -> Array:
+    return framework_of(scales, "scales").relabel(scales, dtype).reshape(scales.shape)
 
 
 def _format_of(parts: Parts, code: str, group_size: int | None, k: int | None) -> PackedFormat:

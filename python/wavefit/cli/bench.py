@@ -4,6 +4,7 @@ import argparse
 from dataclasses import replace
 
 import wavefit
+from wavefit._packed_format import PACKED_CODES
 from wavefit.cli import sweep
 from wavefit.cli.arguments import (
     GEMMS,
@@ -64,9 +65,10 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
     many = 128 if device.id == "cpu" else 2048
     tokens = {"gemm": (16, many), "grouped": (16, many), "scaled": (16, many), "gemm4": (1, 16)}
     gemms = {op: [(m, *weight) for weight in weights for m in tokens[op]] for op in GEMMS}
+    every = [op for op in OPS if op != "quantize4" or args.code not in PACKED_CODES]
     return [
         Problem.from_arguments(args, op, shape)
-        for op in (OPS if args.op == "all" else [args.op or "gemm4"])
+        for op in (every if args.op == "all" else [args.op or "gemm4"])
         for shape in args.shapes or gemms.get(op, weights)
     ]
 

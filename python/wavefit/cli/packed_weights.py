@@ -52,6 +52,6 @@ def plain_rows(plain: PlainWeight, rows: slice) -> Array:
         values = table[cast(codes, "int32")]
     if form.code == "mxfp4":
         scales = 2 ** (scales - 127)
-    elif form.code == "nvfp4":
+    elif parts.global_scale is not None:
         scales = scales * exact(taken(parts.global_scale[..., None]))
     return exact(cast(values * scales, "float32"))

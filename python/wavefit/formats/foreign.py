@@ -228,10 +228,10 @@ def eight_bit_entries(weight: Weight, notes: Notes) -> dict[str, Tensor]:
 
 
 def one_global_scale(plain: PlainWeight) -> Tensor:
-    rows: Tensor = plain.parts.global_scale
+    rows: Any = plain.parts.global_scale
     if (rows != rows[0]).any():
         raise ValueError("its rows have different global scales")
-    return rows[0].clone()
+    return torch.clone(rows[0])
 
 
 def section(fields: Mapping[str, Any], name: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,9 +23,8 @@ def stack(weights: Mapping[str, Weight], shape: Shape) -> Weight:
     codes = codes.view(matrices[0].quantized.dtype)
     scales = torch.stack([weight.scale for weight in matrices])
     if scaling_of(matrices[0].scale, codes.shape[1:]) == "block":
-        return (
-            Weight(codes, scales) if codes.shape[1] % BLOCK else _as_experts(codes, scales, shape)
-        )
+        blocks_join = codes.shape[1] % BLOCK == 0
+        return _as_experts(codes, scales, shape) if blocks_join else Weight(codes, scales)
     # As a scale for each row, gate and up each keep their own.
     rows = scales.view(len(codes), -1, 1).expand(*codes.shape[:2], 1).contiguous()
     return _as_experts(codes, rows, shape)
@@ -38,7 +38,7 @@ def _stack_plain(matrices: Sequence[PlainWeight], shape: Shape) -> PlainWeight:
     first = matrices[0]
     form, (_, scales, *_) = first.form, first.parts
     columns = torch.arange(shape[-1], dtype=torch.int32)
-    defaults = Parts(None, None, torch.full(scales.shape, form.middle).byte(), None, columns)
+    defaults: Any = Parts(None, None, torch.full(scales.shape, form.middle).byte(), None, columns)
 
     def stacked(field: int) -> Tensor | None:
         arrays = [each.parts[field] for each in matrices]
