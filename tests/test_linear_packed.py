@@ -144,8 +144,10 @@ def test_each_value_is_the_nearest_that_its_scale_allows(device, scheme, k):
         scales = 2 ** (scales - 127) if scheme == "mxfp4" else scales * parts.global_scale[:, None]
     least = (scales[..., None] * grid.to(device) - w[..., None]).abs().amin(-1)
     found = wf.dequantize_4bit(q, dtype=torch.float32)
-    assert ((found - w).abs() <= least + 1e-5 * scales).all()
+    assert ((found - w).abs() <= least + 1e-5 * scales.abs()).all()
     assert relative_error(found, w) < 0.13
+    dense.weight.data = found
+    assert relative_error(convert(nn.Sequential(dense), scheme)[0].dequantize(), found) < 0.01
 
 
 @pytest.mark.parametrize(

@@ -192,7 +192,7 @@ CHECKS = {
     **{f"mlp-{scheme}": partial(check_mlp, scheme) for scheme in ("nf4", "fp8-block")},
     **{
         f"data-{scheme}": partial(check_data_parallel, scheme)
-        for scheme in ("nf4", "int8", "mxfp4")
+        for scheme in ("nf4", "int8", "int4")
     },
     "foreign-parts": check_foreign_parts,
     "subgroup": check_a_subgroup,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from wavefit._eight_bit import BLOCK
 from wavefit._packed import PackedWeight
-from wavefit._packed_format import FP4_GROUPS, GROUP_MULTIPLE, USUAL_GROUP, PackedFormat, Parts
+from wavefit._packed_format import FP4_GROUPS, PackedFormat, Parts
 from wavefit._plain_weight import PlainWeight
 from wavefit.formats import words
 from wavefit.formats.base import Model, Notes, UnsupportedFormatError, Weight
@@ -58,11 +58,12 @@ class CompressedTensors(Foreign):
         if not model.splits_into_matrices(1):
             return None
         modules = [model.modules_of(name) for name in model.names]
+        sizes = {q.block_size for q, _, _ in model.weights if q._format.groups > 1}
         groups: dict[Any, list[str]] = defaultdict(list)
         for (q, _, _), names in zip(model.weights, modules, strict=True):
             if not names or not _can_hold(q, len(names)):
                 return None
-            groups[tuple(_arguments(q._format).items())] += names
+            groups[tuple(_arguments(q._format, sizes).items())] += names
         commonest = max(groups, key=lambda arguments: len(groups[arguments]))
         described = [
             _group(dict(arguments), ["Linear"] if arguments == commonest else names)
@@ -178,16 +179,14 @@ def _scheme(kind: str, weights: dict[str, Any]) -> str:
     return "fp8" if weights.get("type") == "float" else "int8"
 
 
-def _is_by_row(form: PackedFormat) -> bool:
-    size, k = form.block_size, form.shape[-1]
-    is_usual_group = size == k <= USUAL_GROUP and k % GROUP_MULTIPLE == 0
-    return form.code not in FP4_GROUPS and form.groups == 1 and not is_usual_group
+def _is_one_group(form: PackedFormat) -> bool:
+    return form.code not in FP4_GROUPS and form.groups == 1
 
 
 def _can_hold(q: PackedWeight, matrices: int) -> bool:
     """Its groups must be whole, and each matrix of NVFP4 has one global scale."""
     form = q._format
-    if 0 in form.shape or (form.shape[-1] % form.block_size and not _is_by_row(form)):
+    if 0 in form.shape or (form.shape[-1] % form.block_size and not _is_one_group(form)):
         return False
     if form.code == "nvfp4" and str(q.device) != "meta":
         rows = q._part("global_scale").view(matrices, -1)
@@ -196,8 +195,9 @@ def _can_hold(q: PackedWeight, matrices: int) -> bool:
     return not (form.has_order and form.code in FP4_GROUPS)
 
 
-def _arguments(form: PackedFormat) -> dict[str, Any]:
-    by_row = _is_by_row(form)
+def _arguments(form: PackedFormat, sizes: set[int]) -> dict[str, Any]:
+    """A row that is one group joins the weights with groups of its size, if `sizes` has that."""
+    by_row = _is_one_group(form) and not (form.shape[-1] == form.block_size in sizes)
     return {
         "num_bits": form.bits,
         "type": "float" if form.code in FP4_GROUPS else "int",

@@ -95,17 +95,20 @@ def _largest(groups: Tensor) -> Tensor:
 
 
 def _divided(values: Tensor, scales: Tensor) -> Tensor:
-    return values / scales.where(scales > 0, math.inf)
+    return values / scales.where(scales != 0, math.inf)
 
 
 def _integers(groups: Tensor, form: PackedFormat) -> Rounded:
+    """Without zero points, the extreme takes the one code that has no opposite.
+
+    So a scale may be negative. No code is wasted, and rounding the result again changes nothing.
+    """
     top, dtype = 2**form.bits - 1, getattr(torch, form.scale_dtype)
-    if form.has_zeros:
-        low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
-    else:
-        high = _largest(groups)
-        low = -high
-    scales = (high / top - low / top).clamp(max=torch.finfo(dtype).max).to(dtype)
+    low, high = groups.amin(-1, True).clamp(max=0), groups.amax(-1, True).clamp(min=0)
+    steps = (
+        high / top - low / top if form.has_zeros else low.where(-low >= high, high) / -form.middle
+    )
+    scales = steps.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
     zeros = _divided(-low, scales.float()).round_().clamp_(0, top) if form.has_zeros else None
     codes = _divided(groups, scales.float()).round_().add_(form.middle if zeros is None else zeros)
     return codes.clamp_(0, top), scales, zeros
