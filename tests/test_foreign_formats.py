@@ -34,6 +34,7 @@ import wavefit as wf
 from support import ROOT, assert_same_bits, relative_error
 from wavefit.formats.foreign import Foreign
 from wavefit.torch import LinearFP8, LinearPacked, QuantizedWeight, from_pretrained
+from wavefit.torch.nn.shards import Part
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:wavefit", "error:.*full precision")
 
@@ -160,6 +161,12 @@ def test_experts_in_halves_have_gradients_and_compile(device, tmp_path):
         assert relative_error(found, expected) < 1e-5
         grads = [torch.autograd.grad(y.sum(), x, retain_graph=True)[0] for y in (found, expected)]
         assert relative_error(*grads) < 1e-5
+
+
+def test_experts_in_halves_are_sharded_whole(tmp_path):
+    VARIANTS["ct act-order experts"].write(tmp_path)
+    up = from_pretrained(tmp_path).model.layers[0].mlp.experts.packed_up
+    assert torch.equal(up.shard(Part(0, (1, 3), 1)).dequantize(), up.dequantize()[1:])
 
 
 def test_experts_of_unlike_formats_are_dequantised_with_a_warning(tmp_path):

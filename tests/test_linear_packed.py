@@ -165,9 +165,12 @@ def test_bad_options_and_weights():
         convert(copy.deepcopy(model), "mxfp4", group_size=64)
     with pytest.raises(ValueError, match="already quantised with group_size=128"):
         convert(convert(copy.deepcopy(model), "int4"), "int4", group_size=32)
-    model[0].weight.data[1, 1] = math.inf
-    with pytest.raises(ValueError, match="holds inf, which nvfp4 cannot"):
+    model.append(nn.Linear(8, 8))[1].weight.data[1, 1] = math.inf
+    with pytest.raises(ValueError, match=r"1\.weight holds inf, which nvfp4 cannot"):
         convert(model, "nvfp4")
+    assert type(model[0]) is nn.Linear
+    with pytest.raises(ValueError, match="the weight is on meta"):
+        LinearPacked(8, 8, device="meta").quantize()
 
 
 def config_of(folder):
@@ -208,7 +211,7 @@ def test_the_config_names_each_group_and_what_stays_dense(tmp_path):
     assert {x["weights"]["group_size"]: x["targets"] for x in config["config_groups"].values()} == {
         16: [f"{attention}.q_proj"],
         64: [f"{moe}.experts.0.w2", f"{moe}.experts.1.w2"],
-        128: ["Linear"],
+        None: ["Linear"],
     }
     stored = load_file(tmp_path / "model.safetensors")[f"{moe}.experts.1.w3.weight_packed"]
     assert (stored.dtype, stored.shape) == (torch.int32, (192, 16))

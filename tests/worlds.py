@@ -191,8 +191,7 @@ CHECKS = {
     **{f"rows-{scheme}": partial(check_rows, scheme) for scheme in SCHEMES},
     **{f"mlp-{scheme}": partial(check_mlp, scheme) for scheme in ("nf4", "fp8-block")},
     **{
-        f"data-{scheme}": partial(check_data_parallel, scheme)
-        for scheme in ("nf4", "int8", "int4")
+        f"data-{scheme}": partial(check_data_parallel, scheme) for scheme in ("nf4", "int8", "int4")
     },
     "foreign-parts": check_foreign_parts,
     "subgroup": check_a_subgroup,

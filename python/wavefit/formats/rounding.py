@@ -17,6 +17,7 @@ from wavefit._packed_format import (
     Parts,
 )
 from wavefit._plain_weight import PlainWeight
+from wavefit._torch_arrays import TORCH
 
 _E2M1_MAX, _E4M3_MAX = 6, 448
 # Rows are rounded a run at a time, so that the copies in fp32 stay smaller than the weight.
@@ -48,6 +49,7 @@ def format_for(dense: Tensor, code: str, group_size: int | None) -> PackedFormat
 
 def rounded(dense: Tensor, form: PackedFormat, order: Tensor | None = None) -> PlainWeight:
     """`dense` is [N, K] or [E, N, K]. Each matrix of NVFP4 gets one global scale."""
+    TORCH.placement(dense, "the weight")
     nibbles, (n, k) = form.bits == 4, form.shape[-2:]
     arrays = {
         name: dense.new_zeros(shape, dtype=getattr(torch, dtype))
@@ -58,14 +60,20 @@ def rounded(dense: Tensor, form: PackedFormat, order: Tensor | None = None) -> P
     step = max(max(dense.numel() // _RUNS, _LEAST_RUN) // max(k, 1), 1)
     for index in [] if 0 in form.shape else range(len(dense)) if dense.ndim == 3 else [...]:
         matrix, out = dense.detach()[index], {name: x[index] for name, x in arrays.items()}
-        largest = torch.maximum(matrix.amax(), -matrix.amin()).float()
-        if not largest.isfinite():
-            raise ValueError(f"the weight holds {largest.item()}, which {form.code} cannot")
+        largest = largest_finite(matrix, "the weight", form.code)
         if form.code == "nvfp4":
             out["global_scale"][...] = _global_scale(largest)
         for first in range(0, n, step):
             _round_rows(matrix, slice(first, first + step), form, out)
     return PlainWeight(form, Parts(**arrays), nibbles)
+
+
+def largest_finite(dense: Tensor, name: str, code: str) -> Tensor:
+    """Its largest magnitude. One bad scale would spoil the whole matrix's products."""
+    largest = torch.maximum(dense.detach().amax(), -dense.detach().amin()).float()
+    if not largest.isfinite():
+        raise ValueError(f"{name} holds {largest.item()}, which {code} cannot")
+    return largest
 
 
 def _round_rows(matrix: Tensor, rows: slice, form: PackedFormat, out: dict[str, Tensor]) -> None:

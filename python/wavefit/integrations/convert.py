@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from wavefit.integrations.transformers.pretrained import announce
-from wavefit.torch.nn.experts import check_dense, quantize_experts
+from wavefit.torch.nn.experts import quantize_experts
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import inherit
 from wavefit.torch.nn.selection import Selection, Skip, is_conv1d, kept_wide, select
@@ -60,7 +60,7 @@ def _check(model: nn.Module, selection: Selection, recipe: Recipe) -> None:
     """First, so that an error leaves the model as it was."""
     weights = selection.weights()
     for name in weights:
-        check_dense(model.get_parameter(name.lstrip(".")), name)
+        recipe.check(model.get_parameter(name.lstrip(".")), name)
     for name in selection.layers:
         if getattr(model.get_submodule(name.rpartition(".")[0]), "merged_adapters", None):
             raise ValueError(f"{name} has an adapter merged into it; unmerge or unload that first")

@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from wavefit._arrays import float_dtype_name
-from wavefit._frameworks import framework_of
 from wavefit.torch.functional import grouped_gemm
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.routing import Projection, by_halves, routed_experts
@@ -133,16 +131,11 @@ def convert_experts(
             f"module is a {type(module).__name__}, but must be transformers' fused experts"
         )
     for name in dense_weights(module):
-        check_dense(getattr(module, name), name)
+        recipe.check(getattr(module, name), name)
     if not dense_weights(module) and (difference := recipe.difference_from(module.packed_down)):
         raise ValueError(f"module is already {difference}, and is not converted again")
     quantize_experts(module, recipe)
     return module
-
-
-def check_dense(weight: Tensor, name: str) -> None:
-    float_dtype_name(weight.dtype, name)
-    framework_of(weight, name).placement(weight, name)
 
 
 def quantize_experts(module: Any, recipe: Recipe) -> None:

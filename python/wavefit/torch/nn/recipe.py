@@ -10,7 +10,8 @@ from torch import Tensor
 from wavefit._arrays import dtype_name, float_dtype_name
 from wavefit._checks import one_of
 from wavefit._format4bit import check_block_size
-from wavefit.formats.rounding import check_group_size
+from wavefit._frameworks import framework_of
+from wavefit.formats.rounding import check_group_size, largest_finite
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8
 from wavefit.torch.nn.linear_packed import LinearPacked
@@ -87,6 +88,13 @@ class Recipe:
             "weight_dtype": getattr(torch, dtype_name(self.scheme), None),
         }
         return self._linear.empty(in_features, out_features, **settings)
+
+    def check(self, dense: Tensor, name: str) -> None:
+        """Raises if `quantized` would."""
+        float_dtype_name(dense.dtype, name)
+        framework_of(dense, name).placement(dense, name)
+        if self._linear is LinearPacked and dense.numel():
+            largest_finite(dense, name, self.scheme)
 
     def quantized(self, dense: Tensor) -> Stored:
         """From [N, K] or [E, N, K]."""

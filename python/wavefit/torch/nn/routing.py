@@ -24,7 +24,8 @@ def _gather(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
         total = rows.index_select(0, places[:, 0]).float()
         for slot in range(1, places.shape[1]):
             total = total + rows.index_select(0, places[:, slot]).float()
-        return total.to(dtype)
+        # PyTorch 2.11 loses the gradient of a Function whose last step returns its operand.
+        return total if total.dtype is dtype else total.to(dtype)
     gathered = rows.index_select(0, places.flatten()).view(*places.shape, rows.shape[1])
     return gathered.sum(1, dtype=torch.promote_types(rows.dtype, dtype)).to(dtype)
 
