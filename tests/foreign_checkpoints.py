@@ -122,9 +122,10 @@ def gptq_config(**fields):
     return {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True} | fields
 
 
-def ct_group(kind, **weights):
+def ct_group(kind, inputs=None, **weights):
     usual = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group"}
-    return {"targets": ["Linear"], "format": kind, "weights": usual | weights}
+    group = {"targets": ["Linear"], "format": kind, "weights": usual | weights}
+    return group | {"input_activations": inputs}
 
 
 def ct_config(*groups, **fields):
@@ -136,10 +137,10 @@ def ct_config(*groups, **fields):
     } | fields
 
 
-def quark_config(**weight):
+def quark_config(inputs=None, **weight):
     return {
         "quant_method": "quark",
-        "global_quant_config": {"weight": weight},
+        "global_quant_config": {"weight": weight, "input_tensors": inputs},
         "exclude": ["lm_head"],
         "export": {"weight_format": "real_quantized", "pack_method": "reorder"},
     }
@@ -205,7 +206,26 @@ def read_tensors(folder):
 PACKED = "pack-quantized"
 CT_NVFP4 = ct_group(f"nvfp4-{PACKED}", type="float", strategy="tensor_group", group_size=16)
 CT_MXFP4 = ct_group(f"mxfp4-{PACKED}", type="float", group_size=32)
-ct_fp8 = partial(ct_group, "float-quantized", num_bits=8, type="float")
+BY_TOKEN = {"num_bits": 8, "strategy": "token", "dynamic": True}
+ct_fp8 = partial(ct_group, "float-quantized", inputs=BY_TOKEN, num_bits=8, type="float")
+CT_BLOCKS = {"num_bits": 8, "strategy": "block", "block_structure": [128, 128]}
+QUARK_ROWS = {"qscheme": "per_channel", "ch_axis": 0}
+int8 = partial(eight_bit, dtype=torch.int8)
+
+
+def modelopt_blocks(name, shape):
+    entries, values = eight_bit(name, shape, "block")
+    return entries | {"weight_scale": entries["weight_scale"][:, None, :, None].float()}, values
+
+
+def quark_int8(name, shape):
+    return int8(name, shape, "vector", weight_zero_point=torch.zeros(shape[0], dtype=torch.int8))
+
+
+def modelopt_config(algorithm, **fields):
+    return {"quant_method": "modelopt", "quant_algo": algorithm} | fields
+
+
 ROUNDED = {"quant_method": "auto-round", "bits": 4, "group_size": 64, "data_type": "int"}
 STATIC = {"input_scale": torch.tensor(0.03)}
 modelopt_nvfp4 = partial(nvfp4, divides=False)
@@ -280,8 +300,47 @@ WEIGHT_ONLY = {
         by_name(experts=partial(mxfp4, codes="weight"), proj=None),
         quark_config(dtype="fp4", qscheme="per_group", group_size=32, scale_format="e8m0"),
     ),
+    **{
+        f"ct int8 weights by {scales}": Variant(
+            "qwen3_moe",
+            partial(int8, scales=scales),
+            ct_config(ct_group(kind, **CT_BLOCKS | {"strategy": strategy})),
+            sizes={"moe_intermediate_size": 192},
+        )
+        for kind, scales, strategy in [
+            ("int-quantized", "row", "channel"),
+            ("naive-quantized", "one", "tensor"),
+            ("int-quantized", "block", "block"),
+        ]
+    },
+    "ct fp8 weights, some for 8-bit inputs": Variant(
+        "qwen2",
+        partial(eight_bit, scales="row"),
+        ct_config(ct_fp8(strategy="channel"), ct_fp8(inputs=None, strategy="channel")),
+    ),
+    "modelopt fp8 weights": Variant("qwen2", eight_bit, modelopt_config("FP8")),
+    "modelopt blocks": Variant("qwen2", modelopt_blocks, modelopt_config("FP8_PB_WO")),
+    "modelopt int8": Variant("qwen2", partial(int8, scales="vector"), modelopt_config("W8A16")),
+    "quark int8 weights": Variant("mixtral", quark_int8, quark_config(dtype="int8", **QUARK_ROWS)),
+    "quark fp8 weights": Variant(
+        "qwen2", eight_bit, quark_config(dtype="fp8_e4m3", qscheme="per_tensor")
+    ),
+}
+BFLOAT16_INPUTS = {
+    "ct fp8 weights, experts": Variant(
+        "qwen3_moe",
+        partial(eight_bit, scales="block"),
+        ct_config(ct_fp8(inputs=None, **CT_BLOCKS)),
+        sizes={"moe_intermediate_size": 192},
+    ),
 }
 ROUNDING_INPUTS = {
+    "modelopt by row": Variant(
+        "qwen2", partial(eight_bit, scales="vector"), modelopt_config("FP8_PER_CHANNEL_PER_TOKEN")
+    ),
+    "quark int8": Variant(
+        "qwen2", quark_int8, quark_config({"dtype": "int8"}, dtype="int8", **QUARK_ROWS)
+    ),
     "ct mixed": Variant(
         "qwen3_moe",
         by_name(down=nvfp4, experts=ct_integers, proj=partial(eight_bit, scales="row")),
@@ -305,7 +364,7 @@ ROUNDING_INPUTS = {
             input_scale=torch.tensor([1e-3]),
             input_zero_point=torch.tensor([-9], dtype=torch.int8),
         ),
-        ct_config(ct_group("int-quantized", num_bits=8, strategy="channel")),
+        ct_config(ct_group("int-quantized", BY_TOKEN, num_bits=8, strategy="channel")),
     ),
     "modelopt mixed": Variant(
         "qwen2",
@@ -322,7 +381,7 @@ ROUNDING_INPUTS = {
     "quark by row": Variant(
         "qwen3_moe",
         partial(eight_bit, scales="vector"),
-        quark_config(dtype="fp8_e4m3", qscheme="per_channel", ch_axis=0),
+        quark_config({"dtype": "fp8_e4m3"}, dtype="fp8_e4m3", **QUARK_ROWS),
     ),
     "fp8 static experts": Variant(
         "mixtral",
@@ -330,4 +389,9 @@ ROUNDING_INPUTS = {
         {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
     ),
 }
-VARIANTS = WEIGHT_ONLY | ROUNDING_INPUTS
+VARIANTS = WEIGHT_ONLY | BFLOAT16_INPUTS | ROUNDING_INPUTS
+
+
+def tolerance(name):
+    """Of the logits of a model in fp32."""
+    return 1e-4 if name in WEIGHT_ONLY else 0.01 if name in BFLOAT16_INPUTS else 0.2

@@ -15,8 +15,8 @@ from foreign_checkpoints import (
     CT_MXFP4,
     PACKED,
     ROUNDED,
+    ROUNDING_INPUTS,
     VARIANTS,
-    WEIGHT_ONLY,
     Variant,
     by_name,
     ct_config,
@@ -26,6 +26,7 @@ from foreign_checkpoints import (
     gptq_config,
     quark_config,
     read_tensors,
+    tolerance,
 )
 from safetensors.torch import load_file, save_file
 from tiny_models import edit_config, logits, saved, tiny_model, tokens
@@ -87,7 +88,8 @@ def test_a_variant_opens_and_is_saved_with_the_same_bits(device, tmp_path, name)
     assert_same_weights(model, exact)
     # In fp32, so that rounding cannot change which experts are chosen.
     error = relative_error(logits(torch.nn.Module.float(copy.deepcopy(model))).cpu(), logits(exact))
-    assert error < (1e-4 if name in WEIGHT_ONLY else 0.2)
+    assert error < tolerance(name)
+    assert (error > 0.01) == (name in ROUNDING_INPUTS)
 
     ours = saved(pickle.loads(pickle.dumps(model)), tmp_path / "ours", max_shard_size="100KB")
     assert_same_tensors(read_tensors(ours), stored)
@@ -115,6 +117,8 @@ def test_the_side_file_that_is_saved_is_enough(tmp_path, name):
         ("quark by row", "exclude"),
         ("fp8 static experts", "ignored_layers"),
         ("gpt-oss", None),
+        ("ct fp8 weights, experts", "ignore"),
+        ("quark int8 weights", "exclude"),
     ],
 )
 def test_lora_trains_and_merges_and_the_format_stays(device, tmp_path, name, exclusions):
@@ -132,14 +136,16 @@ def test_lora_trains_and_merges_and_the_format_stays(device, tmp_path, name, exc
         losses.append(loss.item())
     assert losses[2] < losses[0] - 0.05
     before, merged = logits(model), model.merge_and_unload()
-    assert relative_error(logits(merged), before) < (1e-4 if name in WEIGHT_ONLY else 0.2)
+    assert relative_error(logits(merged), before) < tolerance(name)
     config = config_of(saved(merged, tmp_path / "ours"))
     assert config["quant_method"] == method
     assert exclusions is None or Q in json.dumps(config[exclusions]).replace("\\", "")
     assert_same_bits(logits(from_pretrained(tmp_path / "ours", device_map=device)), logits(merged))
 
 
-@pytest.mark.parametrize("name", ["gptq experts, own orders", "ct fp8 experts of 192"])
+@pytest.mark.parametrize(
+    "name", ["gptq experts, own orders", "ct fp8 experts of 192", "ct fp8 weights, experts"]
+)
 def test_a_layer_that_the_format_lacks_makes_it_wavefits_own(tmp_path, name):
     VARIANTS[name].write(tmp_path / "theirs")
     model = from_pretrained(tmp_path / "theirs")
@@ -147,6 +153,27 @@ def test_a_layer_that_the_format_lacks_makes_it_wavefits_own(tmp_path, name):
     wf.torch.convert(model, "nf4", quantize_head=True, skip="layers")
     assert config_of(saved(model, tmp_path / "ours"))["quant_method"] == "wavefit"
     assert_same_bits(logits(from_pretrained(tmp_path / "ours")), logits(model))
+
+
+def test_fp8_weights_with_wide_inputs_are_not_kept_dense_for_the_backward_pass(device, tmp_path):
+    exact = VARIANTS["ct fp8 weights, experts"].write(tmp_path).to(device)
+    model = from_pretrained(tmp_path, dtype=torch.float32, device_map=device)
+    x, sizes = torch.randn(1, 3, 128, device=device).requires_grad_(), []
+
+    def note(saved):
+        sizes.append(saved.numel())
+        return saved
+
+    for path in (Q, "model.layers.0.mlp"):
+        ours, (expected,) = (
+            model.get_submodule(path),
+            torch.autograd.grad(exact.get_submodule(path)(x).sum(), x),
+        )
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            eager = ours(x)
+        for y in (eager, torch.compile(ours, fullgraph=True, backend="aot_eager")(x)):
+            assert relative_error(torch.autograd.grad(y.sum(), x)[0], expected) < 0.01
+    assert max(sizes) < 128 * 128
 
 
 def test_experts_in_halves_have_gradients_and_compile(device, tmp_path):

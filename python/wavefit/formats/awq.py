@@ -11,7 +11,8 @@ from wavefit._plain_weight import PlainWeight
 from wavefit._transpose import transpose
 from wavefit.formats import auto_round, words
 from wavefit.formats.base import Notes, UnsupportedFormatError, Weight
-from wavefit.formats.foreign import FLOATS, Entries, Foreign
+from wavefit.formats.entries import FLOATS, Entries
+from wavefit.formats.foreign import Foreign
 
 _OLD_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 

@@ -62,6 +62,8 @@ class Model(NamedTuple):
     splits_into_matrices: Callable[[int], bool]
     """Whether every weight can be saved as matrices of [N, K], cut at multiples of so many rows."""
     architecture: str
+    rounds_inputs: bool
+    """Whether all its FP8 layers do."""
     names: list[str]
     """Of `weights`, as the dense model has them."""
     dense_matrices: list[str]
@@ -84,6 +86,8 @@ class Format:
 
     scheme: str | None = None
     compute_dtype: torch.dtype | None = None
+    dynamic_inputs: bool = True
+    """Whether every weight of a byte each that has no static scale is for 8-bit inputs."""
 
     description = ""
     """For the list of formats that can be read."""
@@ -131,6 +135,10 @@ class Format:
     def holds(self, tensors: Tensors, key: str) -> bool:
         """Whether the weight is quantised in this format, even if some entries are missing."""
         return any(entry != key for entry in self.entries(tensors, key))
+
+    def rounds_inputs(self, tensors: Container[str], key: str) -> bool:
+        """Whether a weight of a byte each is for 8-bit inputs."""
+        return self.dynamic_inputs
 
     def entries(self, tensors: Container[str], key: str) -> list[str]:
         """Those that are present of a weight's codes, scales and state."""

@@ -11,15 +11,13 @@ from wavefit._eight_bit import BLOCK
 from wavefit._packed import PackedWeight
 from wavefit._packed_format import FP4_GROUPS, PackedFormat, Parts
 from wavefit._plain_weight import PlainWeight
-from wavefit.formats import words
+from wavefit.formats import byte_weights, words
 from wavefit.formats.base import Model, Notes, UnsupportedFormatError, Weight
+from wavefit.formats.entries import FLOATS, Entries
 from wavefit.formats.foreign import (
-    FLOATS,
-    Entries,
+    WEIGHT_ONLY,
     Foreign,
-    eight_bit_entries,
     one_global_scale,
-    one_scheme,
     section,
 )
 
@@ -48,8 +46,7 @@ class CompressedTensors(Foreign):
             raise UnsupportedFormatError(f"{METHOD} with transforms")
         if (sparsity := section(fields, "sparsity_config").get("format", "dense")) != "dense":
             raise UnsupportedFormatError(f"{METHOD} {sparsity}")
-        schemes = [_scheme(kind, weights) for kind, weights in _groups(fields)]
-        return cls(one_scheme(schemes) if schemes else None, fields=fields)
+        return cls.of([_scheme(*group) for group in _groups(fields)], fields)
 
     @classmethod
     def write_config(cls, model: Model) -> dict[str, Any] | None:
@@ -80,7 +77,7 @@ class CompressedTensors(Foreign):
 
     def decode(self, entries: Entries) -> Weight:
         if not entries.has("weight_packed") and entries.has("weight"):
-            return entries.eight_bit()
+            return self.decode_bytes(entries)
         if entries.type_name("weight_packed") != "U8":
             return Weight(self._integers(entries))
         if entries.type_name("weight_scale") != "F8_E4M3":
@@ -89,8 +86,8 @@ class CompressedTensors(Foreign):
 
     def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
         plain = weight.quantized
-        if not isinstance(plain, PlainWeight):
-            return eight_bit_entries(weight, notes)
+        if not isinstance(plain, PlainWeight) or "weight" in notes:
+            return byte_weights.encode(weight, notes)
         form, (codes, scales, zeros, _, order) = plain.form, plain.parts
         entries = {"weight_packed": codes, "weight_scale": scales}
         if form.code == "nvfp4":
@@ -109,7 +106,7 @@ class CompressedTensors(Foreign):
 
     def _integers(self, entries: Entries) -> PlainWeight:
         n, k = entries.read("weight_shape", ["I64", "I32"], (2,)).tolist()
-        declared = [weights for kind, weights in _groups(self.fields) if kind == _PACKED]
+        declared = [weights for kind, weights, _ in _groups(self.fields) if kind == _PACKED]
         if not declared or min(n, k) < 1:
             raise entries.error("weight_shape", f"is {[n, k]}, but the config has no such weight")
         widths = {(n, words.word_count(k, x["num_bits"])): x["num_bits"] for x in declared}
@@ -139,12 +136,16 @@ def _zero_points(entries: Entries, bits: int, shape: tuple[int, int]) -> Tensor:
     return words.fields_of(stored.T, bits, n).T
 
 
-def _groups(fields: dict[str, Any]) -> Sequence[tuple[str, dict[str, Any]]]:
-    """The format and the arguments of each group that quantises weights."""
+def _groups(fields: dict[str, Any]) -> Sequence[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """The format, and the arguments for weights and inputs, of each group that has weights."""
     groups = section(fields, "config_groups")
     described = (section(groups, name) for name in groups)
     return [
-        (str(group.get("format") or fields.get("format")), section(group, "weights"))
+        (
+            str(group.get("format") or fields.get("format")),
+            section(group, "weights"),
+            section(group, "input_activations"),
+        )
         for group in described
         if group.get("weights")
     ]
@@ -155,7 +156,7 @@ def _group_size(weights: dict[str, Any]) -> int:
     return words.checked_group(size or -1, METHOD)
 
 
-def _scheme(kind: str, weights: dict[str, Any]) -> str:
+def _scheme(kind: str, weights: dict[str, Any], inputs: dict[str, Any]) -> str:
     """Raises for what cannot run."""
     name, strategy = f"{METHOD} {kind}", weights.get("strategy") or "tensor"
     if kind in _FP4:
@@ -166,7 +167,7 @@ def _scheme(kind: str, weights: dict[str, Any]) -> str:
         if strategy not in ("tensor", "channel", "group"):
             raise UnsupportedFormatError(f"{name} per-{strategy}")
         _group_size(weights)
-        return "int4" if words.checked_bits(weights.get("num_bits"), name) == 4 else "w8a16"
+        return words.SCHEMES[words.checked_bits(weights.get("num_bits"), name)]
     if kind not in _EIGHT_BIT:
         raise UnsupportedFormatError(name)
     words.checked_bits(weights.get("num_bits"), name, [8])
@@ -176,7 +177,8 @@ def _scheme(kind: str, weights: dict[str, Any]) -> str:
         raise UnsupportedFormatError(f"{name} per-{strategy}")
     if not weights.get("symmetric", True):
         raise UnsupportedFormatError(f"{name} asymmetric")
-    return "fp8" if weights.get("type") == "float" else "int8"
+    scheme = "fp8" if weights.get("type") == "float" else "int8"
+    return scheme if inputs and inputs.get("num_bits", 8) == 8 else WEIGHT_ONLY[scheme]
 
 
 def _is_one_group(form: PackedFormat) -> bool:

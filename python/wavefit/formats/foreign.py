@@ -3,15 +3,13 @@
 import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
-from wavefit._eight_bit import scales_shape
-from wavefit._packed_format import FP4_GROUPS, Parts
 from wavefit._plain_weight import PlainWeight
-from wavefit.formats import matrices
+from wavefit.formats import byte_weights, matrices
 from wavefit.formats.base import (
     Format,
     Note,
@@ -22,11 +20,11 @@ from wavefit.formats.base import (
     Weight,
     check_shape,
 )
+from wavefit.formats.entries import EIGHT_BIT, Entries
 from wavefit.formats.packed import pop_weight, values_of
 
-FLOATS = ("BF16", "F16", "F32")
-EIGHT_BIT = ("F8_E4M3", "F8_E5M2", "I8")
-_SCALE_TYPES = {"mxfp4": ("U8", "F8_E8M0"), "nvfp4": ("F8_E4M3",)}
+WEIGHT_ONLY = {"fp8": "fp8 weights", "int8": "w8a16"}
+"""The schemes of 8-bit weights whose inputs are not rounded."""
 _DTYPES = {
     **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32},
     **{"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32},
@@ -37,76 +35,6 @@ _CACHE_SCALES = tuple(
     for name in ("k", "v", "kv", "q", "output", "prob_output")
     for kind in ("scale", "zero_point")
 )
-
-
-class Entries(NamedTuple):
-    """Those of one weight, by the ends of their keys. Errors name the whole key."""
-
-    tensors: Tensors
-    stem: str
-
-    def has(self, name: str) -> bool:
-        return self.stem + name in self.tensors
-
-    def shape(self, name: str, rank: int | None = None) -> Shape:
-        if not self.has(name):
-            raise ValueError(f"{self.stem + name!r} is missing from the checkpoint")
-        shape = self.tensors.shape(self.stem + name)
-        if rank not in (None, len(shape)) or 0 in shape:
-            raise self.error(name, f"has shape {list(shape)}, which no weight of this format has")
-        return shape
-
-    def type_name(self, name: str) -> str:
-        self.shape(name)
-        return self.tensors.type_name(self.stem + name)
-
-    def read(self, name: str, types: Sequence[str], *shapes: Shape) -> Tensor:
-        """It must have one of `shapes`, if there are any."""
-        if (kind := self.type_name(name)) not in types:
-            raise self.error(name, f"is {kind}, but must be {' or '.join(types)}")
-        if shapes and self.shape(name) not in shapes:
-            wanted = " or ".join(str(list(shape)) for shape in dict.fromkeys(shapes))
-            raise self.error(name, f"has shape {list(self.shape(name))}, but must have {wanted}")
-        return self.tensors[self.stem + name]
-
-    def scalar(self, name: str) -> Tensor:
-        return self.read(name, FLOATS, (), (1,), (1, 1)).float().reshape(())
-
-    def group_size(self, name: str, axis: int, k: int, declared: Collection[int]) -> int:
-        """That of the config's sizes which gives the scales `name` their number of groups."""
-        groups = self.shape(name, 2)[axis]
-        sizes = [k if size == -1 else size for size in declared]
-        if fitting := [size for size in sizes if -(-k // size) == groups]:
-            return min(fitting, key=lambda size: (k % size, size))
-        problem = f"has {groups} groups of K = {k}, but the config's sizes are {sorted(declared)}"
-        raise self.error(name, problem)
-
-    def fp4(self, name: str, code: str, global_scale: Tensor | None = None) -> Weight:
-        """Every format has the same bytes, and calls their scales weight_scale."""
-        n, width = self.shape(name, 2)
-        groups = n, -(-2 * width // FP4_GROUPS[code])
-        scales = self.read("weight_scale", _SCALE_TYPES[code], groups)
-        scales = scales.view(torch.uint8) if code == "mxfp4" else scales
-        parts = Parts(self.read(name, ["U8"]), scales, None, global_scale)
-        return Weight(PlainWeight.of(parts, code, k=2 * width))
-
-    def eight_bit(self) -> Weight:
-        """Inputs whose static scale has a zero point get dynamic scales instead."""
-        n, k = self.shape("weight", 2)
-        w8, blocks = self.read("weight", EIGHT_BIT), scales_shape((n, k), "128x128")
-        shapes = (), (1,), (n,), (n, 1), blocks, (blocks[0], 1, blocks[1], 1)
-        scale = self.read("weight_scale", FLOATS, *shapes).float()
-        if self._is_set("weight_zero_point"):
-            raise self.error("weight_zero_point", "is not zero, but the weight must be symmetric")
-        static = self.has("input_scale") and not self._is_set("input_zero_point")
-        shape = () if scale.numel() == 1 else blocks if scale.ndim == 4 else (len(scale), -1)
-        return Weight(w8, scale.reshape(shape), self.scalar("input_scale") if static else None)
-
-    def error(self, name: str, problem: str) -> ValueError:
-        return ValueError(f"{self.stem + name!r} {problem}")
-
-    def _is_set(self, name: str) -> bool:
-        return self.has(name) and bool(self.tensors[self.stem + name].float().any())
 
 
 @dataclass(frozen=True)
@@ -125,12 +53,31 @@ class Foreign(Format):
     """Endings of keys, with the name of the variant that they show."""
     splits_experts = True
 
+    @classmethod
+    def of(cls, schemes: Collection[str], fields: dict[str, Any]) -> Self:
+        """From the schemes of the config's groups.
+
+        If one of them is for 16-bit inputs, no layer makes dynamic 8-bit ones. That is right for
+        every layer, and needs no matching of the groups' patterns.
+        """
+        names = {"fp8" if each == WEIGHT_ONLY["fp8"] else each for each in schemes}
+        scheme = "mixed precision" if len(names) > 1 else next(iter(names), None)
+        dynamic_inputs = set(schemes).isdisjoint(WEIGHT_ONLY.values())
+        return cls(scheme, dynamic_inputs=dynamic_inputs, fields=fields)
+
     def decode(self, entries: Entries) -> Weight:
         raise NotImplementedError
 
     def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
         """By the ends of their keys."""
         raise NotImplementedError
+
+    def decode_bytes(self, entries: Entries) -> Weight:
+        rounds = self.rounds_inputs(entries.tensors, f"{entries.stem}weight")
+        return byte_weights.decode(entries, rounds)
+
+    def rounds_inputs(self, tensors: Container[str], key: str) -> bool:
+        return self.dynamic_inputs or f"{self.stem(key)}input_scale" in tensors
 
     def stem(self, key: str) -> str | None:
         """What the keys of its entries start with, or None if this format cannot quantise it."""
@@ -183,12 +130,13 @@ class Foreign(Format):
         return values_of(self.read(tensors, key))
 
     def can_stack(self, tensors: Tensors, keys: Sequence[str], shape: Shape, parts: int) -> bool:
-        """If their codes and scales have one shape and type."""
+        """If their codes and scales have one shape and type, and their inputs one width."""
         shaping = ("weight", "qweight", "weight_packed", "scales", "weight_scale")
 
         def layout(key: str) -> tuple[Any, ...]:
             present = [x for x in self.entries(tensors, key) if x.rpartition(".")[2] in shaping]
-            return tuple((tensors.shape(x), tensors.type_name(x)) for x in present)
+            arrays = ((tensors.shape(x), tensors.type_name(x)) for x in present)
+            return *arrays, self.rounds_inputs(tensors, key)
 
         return len(set(map(layout, keys))) == 1
 
@@ -218,15 +166,6 @@ class Foreign(Format):
         state_dict |= {stem + name: x.contiguous() for name, x in entries.items()}
 
 
-def eight_bit_entries(weight: Weight, notes: Notes) -> dict[str, Tensor]:
-    entries = {"weight": weight.quantized, "weight_scale": weight.scale}
-    if weight.activation_scale is not None:
-        entries["input_scale"] = weight.activation_scale
-    if zeros := notes.get("weight_zero_point"):
-        entries["weight_zero_point"] = torch.zeros(zeros.shape, dtype=zeros.dtype)
-    return entries
-
-
 def one_global_scale(plain: PlainWeight) -> Tensor:
     rows: Any = plain.parts.global_scale
     if (rows != rows[0]).any():
@@ -240,10 +179,6 @@ def section(fields: Mapping[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{name} of quantization_config is {value!r}, but must be an object")
     return value
-
-
-def one_scheme(schemes: Collection[str]) -> str:
-    return next(iter(schemes)) if len(set(schemes)) == 1 else "mixed precision"
 
 
 def _as_noted(x: Tensor, note: Note) -> Tensor:

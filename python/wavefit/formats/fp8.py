@@ -45,7 +45,7 @@ class BlockFP8(Format):
                 return None
             if scale.shape != scales_shape(q.shape, "128x128"):
                 return None
-        if not model.splits_into_matrices(BLOCK):
+        if not (model.rounds_inputs and model.splits_into_matrices(BLOCK)):
             return None
         return {
             "quant_method": "fp8",

@@ -8,7 +8,8 @@ from wavefit._packed import PackedWeight
 from wavefit._packed_format import FP4_GROUPS, Parts
 from wavefit._plain_weight import PlainWeight
 from wavefit.formats.base import Model, Notes, Tensors, Weight
-from wavefit.formats.foreign import Entries, Foreign
+from wavefit.formats.entries import Entries
+from wavefit.formats.foreign import Foreign
 
 _GROUP = FP4_GROUPS["mxfp4"]
 

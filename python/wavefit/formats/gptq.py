@@ -11,7 +11,8 @@ from wavefit._packed_format import Parts
 from wavefit._plain_weight import PlainWeight
 from wavefit.formats import auto_round, words
 from wavefit.formats.base import Notes, UnsupportedFormatError, Weight
-from wavefit.formats.foreign import FLOATS, Entries, Foreign, one_scheme, section
+from wavefit.formats.entries import FLOATS, Entries
+from wavefit.formats.foreign import Foreign, section
 
 # Version 1 subtracts these from whole words of zero points, so a 0 borrows from its neighbour.
 _ONES = {4: 0x11111111, 8: 0x01010101}
@@ -41,8 +42,7 @@ class GPTQ(Foreign):
                 raise ValueError(f"dynamic of {name} has {pattern!r}: {error}") from None
         widths = [words.checked_bits(each.get("bits"), "GPTQ") for each in gptq._settings]
         gptq._group_sizes()
-        scheme = one_scheme(["int4" if bits == 4 else "w8a16" for bits in widths])
-        return cls(scheme, fields=gptq.fields)
+        return cls.of([words.SCHEMES[bits] for bits in widths], gptq.fields)
 
     @classmethod
     def read_side_file(cls, contents: dict[str, Any]) -> dict[str, Any]:

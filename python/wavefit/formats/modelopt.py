@@ -1,26 +1,30 @@
-"""NVIDIA ModelOpt's NVFP4 and FP8."""
+"""NVIDIA ModelOpt's NVFP4, FP8 and int8."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
+from wavefit._eight_bit import BLOCK
 from wavefit._packed_format import FP4_GROUPS
-from wavefit._plain_weight import PlainWeight
+from wavefit.formats import byte_weights
 from wavefit.formats.base import Notes, UnsupportedFormatError, Weight
+from wavefit.formats.entries import Entries
 from wavefit.formats.foreign import (
-    Entries,
+    WEIGHT_ONLY,
     Foreign,
-    eight_bit_entries,
     one_global_scale,
-    one_scheme,
     section,
 )
 
 _SCHEMES = {
     **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), "nvfp4"),
-    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"), "fp8"),
+    **dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN"), "fp8"),
+    "FP8_PB_WO": WEIGHT_ONLY["fp8"],
+    "W8A16": WEIGHT_ONLY["int8"],
 }
+_GROUPS = dict.fromkeys(("NVFP4", "W4A16_NVFP4"), FP4_GROUPS["nvfp4"]) | {"FP8_PB_WO": BLOCK}
 _LAYERS = "quantized_layers"
 
 
@@ -45,9 +49,10 @@ class ModelOpt(Foreign):
         layers = section(fields, _LAYERS)
         is_mixed = fields.get("quant_algo") == "MIXED_PRECISION" and layers
         settings = [section(layers, layer) for layer in layers] if is_mixed else [fields]
-        return cls(
-            one_scheme(list(map(_scheme, settings))), fields={"quant_method": method} | fields
-        )
+        declared = cls.of(list(map(_scheme, settings)), {"quant_method": method} | fields)
+        # "FP8" also names weights that were quantised alone, which have no input_scale.
+        may_be_alone = any(each["quant_algo"] == "FP8" for each in settings)
+        return replace(declared, dynamic_inputs=False) if may_be_alone else declared
 
     @classmethod
     def read_side_file(cls, contents: dict[str, Any]) -> dict[str, Any]:
@@ -73,13 +78,13 @@ class ModelOpt(Foreign):
 
     def decode(self, entries: Entries) -> Weight:
         if entries.type_name("weight") != "U8":
-            return entries.eight_bit()
+            return self.decode_bytes(entries)
         return entries.fp4("weight", "nvfp4", entries.scalar("weight_scale_2"))
 
     def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
+        if not byte_weights.is_fp4(weight):
+            return byte_weights.encode(weight, notes)
         plain = weight.quantized
-        if not isinstance(plain, PlainWeight):
-            return eight_bit_entries(weight, notes)
         return {
             "weight": plain.parts.codes,
             "weight_scale": plain.parts.scales,
@@ -91,6 +96,6 @@ def _scheme(settings: dict[str, Any]) -> str:
     algorithm, size = str(settings.get("quant_algo")), settings.get("group_size")
     if algorithm not in _SCHEMES:
         raise UnsupportedFormatError(f"ModelOpt {algorithm}")
-    if _SCHEMES[algorithm] == "nvfp4" and size not in (None, FP4_GROUPS["nvfp4"]):
+    if algorithm in _GROUPS and size not in (None, _GROUPS[algorithm]):
         raise UnsupportedFormatError(f"ModelOpt {algorithm} group_size={size!r}")
     return _SCHEMES[algorithm]

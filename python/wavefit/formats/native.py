@@ -23,7 +23,8 @@ class Native(Format):
             raise ValueError(
                 f"{name} has format_version {version!r}, but this wavefit reads {VERSION}{advice}"
             )
-        return cls(fields.get("scheme"), COMPUTE_DTYPES.get(str(fields.get("compute_dtype"))))
+        compute_dtype = COMPUTE_DTYPES.get(str(fields.get("compute_dtype")))
+        return cls(fields.get("scheme"), compute_dtype, fields.get("round_inputs") is not False)
 
     @classmethod
     def write_config(cls, model: Model) -> dict[str, Any]:
@@ -32,4 +33,4 @@ class Native(Format):
             "format_version": VERSION,
             "scheme": model.scheme,
             "compute_dtype": model.compute_dtype,
-        }
+        } | ({} if model.rounds_inputs else {"round_inputs": False})

@@ -4,8 +4,10 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from wavefit.formats import byte_weights
 from wavefit.formats.base import Notes, Weight
-from wavefit.formats.foreign import Entries, Foreign, eight_bit_entries
+from wavefit.formats.entries import Entries
+from wavefit.formats.foreign import Foreign
 
 
 class PlainFP8(Foreign):
@@ -17,10 +19,11 @@ class PlainFP8(Foreign):
     @classmethod
     def read_config(cls, fields: dict[str, Any], config: dict[str, Any], name: str) -> Self | None:
         is_ours = fields.get("quant_method") == "fp8" and not fields.get("weight_block_size")
-        return cls("fp8", fields=fields) if is_ours else None
+        rounds = fields.get("activation_scheme", "dynamic") in ("dynamic", "static")
+        return cls("fp8", dynamic_inputs=rounds, fields=fields) if is_ours else None
 
     def decode(self, entries: Entries) -> Weight:
-        return entries.eight_bit()
+        return self.decode_bytes(entries)
 
     def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
-        return eight_bit_entries(weight, notes)
+        return byte_weights.encode(weight, notes)

@@ -6,11 +6,13 @@ from typing import Any, ClassVar, Self
 from torch import Tensor
 
 from wavefit._packed_format import FP4_GROUPS
-from wavefit._plain_weight import PlainWeight
+from wavefit.formats import byte_weights
 from wavefit.formats.base import Notes, UnsupportedFormatError, Weight
-from wavefit.formats.foreign import Entries, Foreign, eight_bit_entries, one_scheme, section
+from wavefit.formats.entries import Entries
+from wavefit.formats.foreign import WEIGHT_ONLY, Foreign, section
 
 _EIGHT_BIT = {"fp8_e4m3": "fp8", "fp8_e5m2": "fp8", "int8": "int8"}
+_INPUTS = (*_EIGHT_BIT, "uint8")
 
 
 class Quark(Foreign):
@@ -30,21 +32,22 @@ class Quark(Foreign):
         for overrides in ("layer_quant_config", "layer_type_quant_config"):
             layers = section(fields, overrides)
             settings += [section(layers, pattern) for pattern in layers]
-        schemes = [_scheme(each["weight"]) for each in settings if each.get("weight")]
-        return cls(one_scheme(schemes) if schemes else None, fields=fields)
+        schemes = [_scheme(each) for each in settings if each.get("weight")]
+        return cls.of(schemes, fields)
 
     def decode(self, entries: Entries) -> Weight:
         is_fp4 = entries.type_name("weight") == "U8"
-        return entries.fp4("weight", "mxfp4") if is_fp4 else entries.eight_bit()
+        return entries.fp4("weight", "mxfp4") if is_fp4 else self.decode_bytes(entries)
 
     def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
+        if not byte_weights.is_fp4(weight):
+            return byte_weights.encode(weight, notes)
         plain = weight.quantized
-        if not isinstance(plain, PlainWeight):
-            return eight_bit_entries(weight, notes)
         return {"weight": plain.parts.codes, "weight_scale": plain.parts.scales}
 
 
-def _scheme(weight: Any) -> str:
+def _scheme(settings: dict[str, Any]) -> str:
+    weight, inputs = settings["weight"], settings.get("input_tensors")
     if not isinstance(weight, dict):
         raise UnsupportedFormatError("Quark with two-stage scales")
     dtype, grain = str(weight.get("dtype")), weight.get("qscheme")
@@ -54,5 +57,6 @@ def _scheme(weight: Any) -> str:
     by_rows = grain == "per_channel" and weight.get("ch_axis") in (0, None)
     is_symmetric = weight.get("symmetric") is not False
     if dtype in _EIGHT_BIT and (grain == "per_tensor" or by_rows) and is_symmetric:
-        return _EIGHT_BIT[dtype]
+        rounds_inputs = isinstance(inputs, dict) and inputs.get("dtype") in _INPUTS
+        return _EIGHT_BIT[dtype] if rounds_inputs else WEIGHT_ONLY[_EIGHT_BIT[dtype]]
     raise UnsupportedFormatError(f"Quark {'' if is_symmetric else 'asymmetric '}{dtype} {grain}")

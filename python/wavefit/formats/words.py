@@ -9,6 +9,9 @@ from torch.nn.functional import pad
 from wavefit._packed_format import GROUP_MULTIPLE
 from wavefit.formats.base import UnsupportedFormatError
 
+SCHEMES = {4: "int4", 8: "w8a16"}
+"""By the width of the codes."""
+
 
 def as_bytes(words: Tensor) -> Tensor:
     """The lowest bits of a word come first, so its bytes are codes, or pairs of nibbles."""

@@ -102,6 +102,7 @@ class _EightBit(Projections):
             and layer.weight_dtype in _EIGHT_BIT
             and layer.stored.scaling != "block"
             and layer.stored._fnuz is None
+            and layer.round_inputs
             and layer.activation_scale is None
             and (layer.weight_dtype, layer.fast_accum) == (first.weight_dtype, first.fast_accum)
             and (layer.bias is None) == (first.bias is None)

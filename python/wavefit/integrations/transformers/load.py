@@ -248,20 +248,26 @@ def _install(
     """Replaces a placeholder by its quantised weight."""
     path, _, attribute = name.rpartition(".")
     module, dense = model.get_submodule(path), model.get_parameter(name)
-    settings = {"compute_dtype": compute_dtype}
+    settings, rounds = {"compute_dtype": compute_dtype}, True
     stored: Stored | None
     if name in plan.stored:
         weight = read_quantized(checkpoint, plan.stored[name], quantized_shape(model, name))
         stored = _store(weight, dense.device, name)
         settings["activation_scale"] = weight.activation_scale
+        if stored.scale is not None and weight.activation_scale is None:
+            rounds = checkpoint.declared.rounds_inputs(
+                checkpoint.tensors, plan.stored[name].keys[0]
+            )
     elif (stored := _quantize(model, name, checkpoint.tensors, plan, job)) and job.recipe:
         settings["scaling"] = job.recipe.scaling
     else:
         return
     if dense.ndim == 3:
         parts = stored.shape[0] // len(dense)
-        experts.adopt(module, attribute, ExpertsWeight(stored, dense.dtype, compute_dtype, parts))
+        packed = ExpertsWeight(stored, dense.dtype, compute_dtype, parts, rounds)
+        experts.adopt(module, attribute, packed)
     else:
+        settings["round_inputs"] = rounds
         layer = linear_for(stored).from_stored(stored, module.bias, dense.dtype, **settings)
         layer.dense_dtype = dense.dtype
         replace_layer(model, path, layer)

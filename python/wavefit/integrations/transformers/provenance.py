@@ -34,7 +34,8 @@ def layout_of(layer: Any) -> Hashable:
     stored = layer.stored
     # An 8-bit weight's own layout changes when it moves to gfx942.
     details = stored.layout if stored.scale is None else (stored.scheme, stored.scale.shape)
-    return stored.shape, details, getattr(layer, "activation_scale", None) is None
+    inputs = getattr(layer, "activation_scale", None) is None, getattr(layer, "round_inputs", True)
+    return stored.shape, details, inputs
 
 
 def provenance_of(model: Any) -> Provenance | None:

@@ -79,6 +79,7 @@ def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
         ],
         splits_into_matrices=partial(_splits_into_matrices, model),
         architecture=model.config.model_type,
+        rounds_inputs=all(getattr(m, "round_inputs", True) for m in layers.values()),
         names=[_dense_name(model, path) for path in layers],
         dense_matrices=_dense_matrices(modules, layers),
         modules_of=_Modules(model),

@@ -1,13 +1,14 @@
 """transformers' mixture-of-experts layers on wavefit's grouped GEMMs, in 16, 8 or 4 bits."""
 
 import copy
-from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from wavefit.torch.functional import grouped_gemm
+from wavefit.torch.nn import widened
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.routing import Projection, by_halves, routed_experts
 from wavefit.torch.nn.shards import Part
@@ -28,12 +29,13 @@ class ExpertsWeight(WeightModule):
     """`weight` is [E, N, K].
 
     Where gate and up cannot share a matrix, as when their act-orders differ, `parts` is 2 and
-    `weight` is [2E, N / 2, K].
+    `weight` is [2E, N / 2, K]. `round_inputs` is as in a LinearFP8.
     """
 
     _kind = Stored
     weight: QuantizedWeight
     parts = 1
+    round_inputs = True
 
     def __init__(
         self,
@@ -41,9 +43,11 @@ class ExpertsWeight(WeightModule):
         dense_dtype: torch.dtype,
         compute_dtype: torch.dtype | None = None,
         parts: int = 1,
+        round_inputs: bool = True,
     ) -> None:
         super().__init__()
         self.dense_dtype, self.compute_dtype, self.parts = dense_dtype, compute_dtype, parts
+        self.round_inputs = round_inputs
         self._adopt(stored, dense_dtype)
 
     @property
@@ -52,7 +56,8 @@ class ExpertsWeight(WeightModule):
         return scale
 
     def forward(self, rows: Tensor, offs: Tensor, bias: Tensor | None = None) -> Tensor:
-        grouped: Callable[..., Tensor] = stored_of(self.weight).grouped
+        stored: Stored = stored_of(self.weight)
+        grouped = stored.grouped if self.round_inputs else partial(widened.grouped, stored)
         if self.parts == 1:
             return grouped(rows, offs, bias)
         return by_halves(grouped, rows, offs, bias)
@@ -66,7 +71,9 @@ class ExpertsWeight(WeightModule):
         """That part of the experts."""
         matrices = part._replace(sizes=tuple(size * self.parts for size in part.sizes))
         stored = self.stored.shard(matrices)
-        return ExpertsWeight(stored, self.dense_dtype, self.compute_dtype, self.parts)
+        return ExpertsWeight(
+            stored, self.dense_dtype, self.compute_dtype, self.parts, self.round_inputs
+        )
 
     def operand_dtype(self, given: torch.dtype) -> torch.dtype:
         """As a Linear4bit chooses it."""

@@ -9,6 +9,7 @@ from wavefit._arrays import dtype_name
 from wavefit._checks import one_of
 from wavefit._eight_bit import target_name
 from wavefit._preshuffled import PreshuffledWeight
+from wavefit.torch.nn import widened
 from wavefit.torch.nn.fp8_training import fp8_linear
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.shards import Part
@@ -25,13 +26,15 @@ class LinearFP8(QuantizedLinear):
     A new layer holds a dense weight until `quantize()`, a move to another device, or its first
     call. From then on `weight` is a QuantizedWeight, which holds the PreshuffledWeight `quantized`.
     `scaling` gives the weight one scale for the "tensor", each "row" or each 128x128 "block".
-    Inputs are scaled by row or block as they come, unless `activation_scale` is set.
+    Inputs are scaled by row or block as they come, unless `activation_scale` is set. If
+    `round_inputs` is cleared they stay as they are, and each call dequantises the weight.
 
     A `trainable` layer keeps its dense weight, and casts it for each call, until `quantize()`.
     """
 
-    SETTINGS = ("weight_dtype", "scaling", "trainable", "fast_accum")
+    SETTINGS = ("weight_dtype", "scaling", "trainable", "fast_accum", "round_inputs")
     _kind = EightBit
+    round_inputs = True
     activation_scale: Tensor | None
 
     def __init__(
@@ -92,6 +95,8 @@ class LinearFP8(QuantizedLinear):
         parameters = self._parameters  # quicker than Module.__getattr__
         weight: Any = parameters.get("weight")
         if type(weight) is QuantizedWeight:
+            if not self.round_inputs:
+                return widened.linear(stored_of(weight), input, parameters["bias"])
             static = self._buffers[_ACTIVATION_SCALE]
             y: Tensor = stored_of(weight).linear(input, static, parameters["bias"], self.fast_accum)
             return y
@@ -103,6 +108,7 @@ class LinearFP8(QuantizedLinear):
 
     def extra_repr(self) -> str:
         state = "trainable=True" if self.trainable else f"scaling={self.scaling}"
+        state += "" if self.round_inputs else ", round_inputs=False"
         return f"{super().extra_repr()}, weight_dtype={dtype_name(self.weight_dtype)}, {state}"
 
     def _encode(self, dense: Tensor) -> EightBit:
