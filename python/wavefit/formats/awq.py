@@ -36,7 +36,7 @@ class AWQ(Foreign):
             raise UnsupportedFormatError(f"AWQ {'llm-awq' if version == 'gemm' else version}")
         for each in auto_round.settings(fields):
             words.checked_bits(each.get("bits", 4), "AWQ", [4])
-        awq = cls("int4", fields=fields)
+        awq = cls.of(["int4"], fields)
         awq._group_sizes()
         return awq
 

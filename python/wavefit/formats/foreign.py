@@ -29,12 +29,15 @@ _DTYPES = {
     **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32},
     **{"F8_E4M3": torch.float8_e4m3fn, "I8": torch.int8, "U8": torch.uint8, "I32": torch.int32},
 }
+# With these, GPTQModel and AutoRound rotate some layers' inputs as the model runs.
+_ROTATIONS = ("rotation", "rotation_config", "spinquant_config")
 # A 16-bit KV cache needs none of these.
 _CACHE_SCALES = tuple(
     f".{name}_{kind}"
     for name in ("k", "v", "kv", "q", "output", "prob_output")
-    for kind in ("scale", "zero_point")
+    for kind in ("scale", "zero_point", "bias")
 )
+_STATISTICS = "._amax"  # of ModelOpt's calibration
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class Foreign(Format):
         If one of them is for 16-bit inputs, no layer makes dynamic 8-bit ones. That is right for
         every layer, and needs no matching of the groups' patterns.
         """
+        if rotation := next(filter(fields.get, _ROTATIONS), None):
+            raise UnsupportedFormatError(f"{cls.description} with {rotation}")
         names = {"fp8" if each == WEIGHT_ONLY["fp8"] else each for each in schemes}
         scheme = "mixed precision" if len(names) > 1 else next(iter(names), None)
         dynamic_inputs = set(schemes).isdisjoint(WEIGHT_ONLY.values())
@@ -98,14 +103,20 @@ class Foreign(Format):
                 raise UnsupportedFormatError(variant)
 
     def spare(self, tensors: Tensors, unused: Collection[str]) -> dict[str, Tensor]:
-        """The scales of a KV cache, and the zeros that old writers gave layers with no bias."""
-        spare = {key: tensors[key] for key in unused if key.endswith(_CACHE_SCALES)}
-        for key in unused:
-            weight = key.removesuffix("bias") + "weight"
-            if key.endswith(".bias") and weight not in unused and self.entries(tensors, weight):
-                spare[key] = tensors[key]
-                if spare[key].any():
-                    raise ValueError(f"{key!r} is not zero, but the config gives its layer no bias")
+        """The scales of a KV cache, and the zeros that old writers gave layers with no bias.
+
+        Any other entry of a quantised layer may change its result, and is refused.
+        """
+        spare = {key: tensors[key] for key in unused if key.endswith((*_CACHE_SCALES, _STATISTICS))}
+        for key in sorted(set(unused) - spare.keys()):
+            weight = key.rpartition(".")[0] + ".weight"
+            if weight in unused or not self.entries(tensors, weight):
+                continue
+            if not key.endswith(".bias"):
+                raise ValueError(f"{key!r} is no entry of {self.description} that wavefit can run")
+            spare[key] = tensors[key]
+            if spare[key].any():
+                raise ValueError(f"{key!r} is not zero, but the config gives its layer no bias")
         return spare
 
     def holds(self, tensors: Tensors, key: str) -> bool:
