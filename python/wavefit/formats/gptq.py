@@ -68,9 +68,15 @@ class GPTQ(Foreign):
         size = entries.group_size("scales", 0, k, self._group_sizes())
         groups, zeros = -(-k // size), None
         scales = entries.read("scales", FLOATS, (groups, n))
-        if not self._is_symmetric(entries.stem.removesuffix(".")):
+        is_symmetric = self._is_symmetric(entries.stem.removesuffix("."))
+        if entries.has("qzeros") or not is_symmetric:
             stored = entries.read("qzeros", ["I32"], (groups, words.word_count(n, bits)))
             zeros = words.fields_of(stored + self._offset(bits), bits, n).T
+            # Some symmetric files have the other version's zero points, and some files that pass
+            # for symmetric are not.
+            fields = words.fields_of(stored, bits, n)
+            if is_symmetric and (fields == fields[0, 0]).all():
+                zeros = None
         g_idx = entries.read("g_idx", ["I32", "I64"]) if entries.has("g_idx") else None
         order = words.order_of(g_idx, size, f"{entries.stem}g_idx")
         codes = words.as_bytes(entries.read("qweight", ["I32"], (words.word_count(k, bits), n)).T)
@@ -86,7 +92,7 @@ class GPTQ(Foreign):
             "qzeros": words.words_of(zeros.T, form.bits) - self._offset(form.bits),
             "scales": scales.T,
         }
-        if order is not None or "g_idx" in notes:
+        if words.is_shuffled(order) or "g_idx" in notes:
             entries["g_idx"] = words.g_idx_of(order, form.shape[1], form.block_size)
         return entries
 
@@ -109,7 +115,6 @@ class GPTQ(Foreign):
         return {words.checked_group(each.get("group_size", -1), "GPTQ") for each in self._settings}
 
     def _is_symmetric(self, module: str) -> bool:
-        """Then qzeros is not read, as some files have the other version's."""
         dynamic = section(self.fields, "dynamic")
         matches = (section(dynamic, each) for each in dynamic if re.match(_regex(each), module))
         if any("sym" in each for each in section(self.fields, "extra_config").values()):

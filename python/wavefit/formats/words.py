@@ -53,6 +53,10 @@ def order_of(g_idx: Tensor | None, group_size: int, key: str) -> Tensor | None:
     return order.int()
 
 
+def is_shuffled(order: Tensor | None) -> bool:
+    return order is not None and bool((order.diff() < 0).any())
+
+
 def g_idx_of(order: Tensor | None, columns: int, group_size: int) -> Tensor:
     places = torch.arange(columns) if order is None else order.argsort()
     return (places // group_size).int()
