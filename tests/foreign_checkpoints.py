@@ -269,6 +269,32 @@ WEIGHT_ONLY = {
         by_name(k_proj=partial(gptq, bits=8, group=64), proj=partial(gptq, group=64)),
         ROUNDED | {"sym": True, "extra_config": {"model.layers.0.self_attn.k_proj": {"bits": 8}}},
     ),
+    **{
+        f"auto-round {packing}": Variant(
+            "qwen2",
+            partial(gptq, group=64, sym=False, version=version),
+            ROUNDED | {"sym": False, field: packing},
+        )
+        for field, packing, version in [
+            ("packing_format", "auto_round", 2),
+            ("packing_format", "auto_round:gptqmodel", 2),
+            ("packing_format", "auto_round:gptq", 1),
+            ("backend", "auto_round:exllamav2", 2),
+            ("backend", "auto_round:gptq:exllamav2", 1),
+        ]
+    },
+    "gptq that passes for symmetric": Variant("qwen2", partial(gptq, sym=False), gptq_config()),
+    "ct experts, one asymmetric and in act-order": Variant(
+        "mixtral",
+        by_name(
+            **{"1.w2": partial(ct_integers, sym=False, orders="own")},
+            **{"": ct_integers},
+        ),
+        ct_config(
+            ct_group(PACKED, group_size=128),
+            ct_group(PACKED, group_size=128, symmetric=False, actorder="group"),
+        ),
+    ),
     "auto-round awq": Variant("qwen2", awq, ROUNDED | {"packing_format": "auto_round:auto_awq"}),
     "awq side file, experts": Variant(
         "mixtral",

@@ -22,8 +22,11 @@ from foreign_checkpoints import (
     ct_config,
     ct_fp8,
     ct_group,
+    ct_integers,
     gptq,
     gptq_config,
+    modelopt_config,
+    mxfp4,
     quark_config,
     read_tensors,
     tolerance,
@@ -196,14 +199,40 @@ def test_experts_in_halves_are_sharded_whole(tmp_path):
     assert torch.equal(up.shard(Part(0, (1, 3), 1)).dequantize(), up.dequantize()[1:])
 
 
-def test_experts_of_unlike_formats_are_dequantised_with_a_warning(tmp_path):
-    writer = by_name(**{"1.w3": partial(gptq, bits=8), "": gptq})
-    config = gptq_config(dynamic={".*1.w3": {"bits": 8}})
+@pytest.mark.parametrize(
+    ("usual", "odd", "config"),
+    [
+        (gptq, partial(gptq, bits=8), gptq_config(dynamic={".*1.w3": {"bits": 8}})),
+        (gptq, partial(gptq, group=32), gptq_config(dynamic={".*1.w3": {"group_size": 32}})),
+        (gptq, None, gptq_config(dynamic={"-:.*1.w3": {}})),
+        (mxfp4, ct_integers, ct_config(CT_MXFP4, ct_group(PACKED, group_size=128))),
+    ],
+)
+def test_experts_of_unlike_formats_are_dequantised_with_a_warning(tmp_path, usual, odd, config):
+    writer = by_name(**{"1.w3": odd, "": usual})
     exact = Variant("mixtral", writer, config).write(tmp_path / "theirs")
     with pytest.warns(UserWarning, match="loaded in full precision"):
         model = from_pretrained(tmp_path / "theirs", dtype=torch.float32)
     assert_same_weights(model, exact)
     assert_same_bits(logits(from_pretrained(saved(model, tmp_path / "ours"))), logits(model))
+    excluded = json.dumps(config_of(tmp_path / "ours")).replace("\\", "")
+    dense = [x for x in read_tensors(tmp_path / "ours") if re.search(r"experts.*\.weight$", x)]
+    assert len(dense) == 12
+    assert all(key.removesuffix(".weight") in excluded for key in dense if "1.w3" not in key)
+
+
+def test_rounded_experts_have_one_group_size_and_a_pattern_of_their_own(tmp_path):
+    """transformers reads compressed-tensors' experts only so."""
+    dense = saved(tiny_model("qwen3_moe", num_experts=2, moe_intermediate_size=192), tmp_path / "a")
+    loaded, converted = from_pretrained(dense, "int4"), from_pretrained(dense)
+    wf.torch.convert(converted, "int4")
+    assert_same_bits(logits(loaded), logits(converted))
+    linear, experts = config_of(saved(converted, tmp_path / "b"))["config_groups"].values()
+    assert linear["targets"] == ["Linear"]
+    assert (experts["targets"], experts["weights"]["group_size"]) == (
+        [r"re:.*\.experts\.\d+\."],
+        64,
+    )
 
 
 def test_a_symmetric_files_zero_points_are_not_trusted(tmp_path):
@@ -235,6 +264,11 @@ def plain(tmp_path_factory):
         (ROUNDED | {"data_type": "mx_fp"}, "AutoRound mx_fp"),
         (ROUNDED | {"extra_config": {"lm_head": {"bits": 2}}}, "GPTQ 2-bit"),
         ({"quant_method": "awq", "version": "GEMV"}, "AWQ gemv"),
+        (ROUNDED | {"extra_config": {"lm_head": {"data_type": "nv_fp"}}}, "AutoRound nv_fp"),
+        (ROUNDED | {"packing_format": "auto_round:fake"}, "AutoRound auto_round:fake"),
+        (ROUNDED | {"rotation_config": {"block_size": 32}}, "GPTQ with rotation_config"),
+        (gptq_config(rotation="hadamard"), "GPTQ with rotation"),
+        (modelopt_config("FP8_PB_WO", group_size=64), "ModelOpt FP8_PB_WO group_size=64"),
         ({"quant_method": "awq", "bits": 8}, "AWQ 8-bit"),
         (ct_config(CT_MXFP4, transform_config={"a": 1}), "compressed-tensors with transforms"),
         (
@@ -287,6 +321,7 @@ def test_what_only_the_keys_show_is_refused_first(tmp_path, monkeypatch, name, k
         ("gptq by row", "qweight", lambda x: x.long(), "is I64, but must be I32"),
         ("gptq by row", "scales", lambda x: x.repeat(2, 1), "has 2 groups of K = 128"),
         ("gptq by row", "g_idx", lambda x: x + 1, "must put 128 columns in each group"),
+        ("gptq by row", "smooth_scale", torch.ones(128), "smooth_scale' is no entry of GPTQ"),
         ("gptq side file", "bias", lambda x: x + 1, "is not zero, but the config gives its layer"),
         ("auto-round awq", "qzeros", lambda x: x[:1], "has shape [1, 16], but must have [2, 16]"),
         ("ct 8-bit by row", "weight_zero_point", None, "weight_zero_point' is missing"),

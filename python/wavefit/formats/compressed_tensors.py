@@ -1,5 +1,6 @@
 """compressed-tensors, which llmcompressor writes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, Self
@@ -25,6 +26,7 @@ METHOD = "compressed-tensors"
 _MIXED, _PACKED = "mixed-precision", "pack-quantized"
 _FP4 = {f"{code}-{_PACKED}": code for code in FP4_GROUPS}
 _EIGHT_BIT = ("float-quantized", "int-quantized", "naive-quantized")
+_EXPERT = re.compile(r".*\.experts\.\d+\.")
 
 
 class CompressedTensors(Foreign):
@@ -61,11 +63,7 @@ class CompressedTensors(Foreign):
             if not names or not _can_hold(q, len(names)):
                 return None
             groups[tuple(_arguments(q._format, sizes).items())] += names
-        commonest = max(groups, key=lambda arguments: len(groups[arguments]))
-        described = [
-            _group(dict(arguments), ["Linear"] if arguments == commonest else names)
-            for arguments, names in groups.items()
-        ]
+        described = [_group(dict(each), targets) for each, targets in _targets(groups)]
         kinds = {group["format"] for group in described}
         return {
             "quant_method": METHOD,
@@ -98,9 +96,11 @@ class CompressedTensors(Foreign):
         if form.code not in FP4_GROUPS:
             entries["weight_packed"] = words.as_words(codes)
             entries["weight_shape"] = torch.tensor(form.shape)
-        if zeros is not None:
+        # A symmetric expert has zero points in memory if its neighbours do.
+        was_symmetric = notes and "weight_zero_point" not in notes
+        if zeros is not None and not (was_symmetric and (zeros == form.middle).all()):
             entries["weight_zero_point"] = words.words_of(zeros.T, form.bits).T
-        if order is not None or "weight_g_idx" in notes:
+        if words.is_shuffled(order) or "weight_g_idx" in notes:
             entries["weight_g_idx"] = words.g_idx_of(order, form.shape[1], form.block_size)
         return entries
 
@@ -209,6 +209,22 @@ def _arguments(form: PackedFormat, sizes: set[int]) -> dict[str, Any]:
         "dynamic": False,
         "actorder": "group" if form.has_order else None,
     } | ({"scale_dtype": f"torch.{form.scale_dtype}"} if form.code in FP4_GROUPS else {})
+
+
+def _targets(groups: dict[Any, list[str]]) -> list[tuple[Any, list[str]]]:
+    """The arguments of each group, with short targets for its modules.
+
+    transformers gives all experts the arguments of the group that has a pattern for them.
+    """
+    experts = [each for each, names in groups.items() if any(map(_EXPERT.match, names))]
+    patterns = []
+    if len(groups) > 1 == len(experts):
+        patterns = [(experts[0], [f"re:{_EXPERT.pattern}"])]
+        groups = {
+            each: [x for x in names if not _EXPERT.match(x)] for each, names in groups.items()
+        }
+    commonest, *others = sorted(groups, key=lambda each: -len(groups[each]))
+    return [(commonest, ["Linear"]), *((x, groups[x]) for x in others if groups[x]), *patterns]
 
 
 def _group(weights: dict[str, Any], targets: list[str]) -> dict[str, Any]:

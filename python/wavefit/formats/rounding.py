@@ -35,13 +35,17 @@ def check_group_size(size: int | None) -> int | None:
     )
 
 
+def default_group(k: int) -> int:
+    """The largest of 128, 64 and 32 that divides `k`, or else 128."""
+    return USUAL_GROUP if k % GROUP_MULTIPLE else math.gcd(k, USUAL_GROUP)
+
+
 def format_for(dense: Tensor, code: str, group_size: int | None) -> PackedFormat:
-    """By default, integers get the largest group of 128, 64 and 32 that divides K."""
     k, dtype = dense.shape[-1], float_dtype_name(dense.dtype, "the weight")
     if one_of(PACKED_CODES, code, "code") in FP4_GROUPS:
         group_size = FP4_GROUPS[code]
     elif group_size is None:
-        group_size = USUAL_GROUP if k % GROUP_MULTIPLE else math.gcd(k, USUAL_GROUP)
+        group_size = default_group(k)
     elif group_size == -1:
         group_size = max(k, 1)
     return PackedFormat(tuple(dense.shape), code, group_size, FP4_SCALES.get(code, dtype))

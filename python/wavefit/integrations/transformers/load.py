@@ -229,10 +229,10 @@ def _quantize(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> 
     if name not in plan.plain:
         return job.done.pop(name, None)
     dense = read_dense(tensors, plan.plain[name], model.get_parameter(name))
-    if is_transposed(model.get_submodule(name.rpartition(".")[0])):
+    module = model.get_submodule(name.rpartition(".")[0])
+    if is_transposed(module):
         dense = transpose(dense)  # here, so that the original goes before the result comes
-    assert job.recipe is not None
-    return job.recipe.quantized(dense)
+    return job.quantized(dense, module)
 
 
 def _store(weight: Weight, device: torch.device, name: str) -> Stored:

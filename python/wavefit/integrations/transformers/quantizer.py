@@ -18,7 +18,7 @@ from wavefit.formats import native
 from wavefit.formats.registry import read_config
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import staged
-from wavefit.torch.nn.experts import dequantize_experts, quantized_experts
+from wavefit.torch.nn.experts import dequantize_experts, quantized_experts, recipe_for
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import dense_layer, replace_layer
 from wavefit.torch.nn.selection import is_conv1d
@@ -36,6 +36,13 @@ class Job:
     to_quantize: set[str] = field(default_factory=set)
     element_sizes: dict[str, float] = field(default_factory=dict)
     done: dict[str, Stored] = field(default_factory=dict)
+
+    def quantized(self, dense: Tensor, module: nn.Module) -> Stored:
+        """`dense` is a weight of `module`, as [..., N, K]."""
+        assert self.recipe is not None
+        return (recipe_for(module, self.recipe) if dense.ndim == 3 else self.recipe).quantized(
+            dense
+        )
 
 
 def placeholder(shape: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
@@ -68,12 +75,11 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
         return self
 
     def convert(self, tensors: dict[str, Any], model: Any, **_: Any) -> dict[str, Any]:
-        assert self.job.recipe is not None
         for name in self.job.to_quantize.intersection(tensors):
             dense = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
             module = model.get_submodule(name.rpartition(".")[0])
-            self.job.done[name] = self.job.recipe.quantized(
-                dense.mT if is_transposed(module) else dense
+            self.job.done[name] = self.job.quantized(
+                dense.mT if is_transposed(module) else dense, module
             )
             tensors[name] = placeholder(dense.shape, dense.dtype, dense.device)
         return tensors

@@ -145,7 +145,13 @@ def convert_experts(
     return module
 
 
+def recipe_for(module: Any, recipe: Recipe) -> Recipe:
+    """Other programs need both weights of a layer of experts to have one group size."""
+    return recipe.for_depths(*_down_weight(module).shape[1:])
+
+
 def quantize_experts(module: Any, recipe: Recipe) -> None:
+    recipe = recipe_for(module, recipe)
     for name in dense_weights(module):
         dense = getattr(module, name)
         quantized = recipe.quantized(dense.mT if module.is_transposed else dense)
@@ -220,6 +226,10 @@ def operand_dtype(module: Any, x: Tensor) -> torch.dtype:
 
 def expert_count(module: Any) -> int:
     """From the weights, as expert parallelism leaves each process only some of them."""
+    return _down_weight(module).shape[0]
+
+
+def _down_weight(module: Any) -> Tensor:
     quantized = "packed_down" in module._modules
-    count: int = (module.packed_down.weight if quantized else module.down_proj).shape[0]
-    return count
+    weight: Tensor = module.packed_down.weight if quantized else module.down_proj
+    return weight

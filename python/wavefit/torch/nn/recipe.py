@@ -1,7 +1,8 @@
 """How to quantise a model's layers."""
 
+import math
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from wavefit._arrays import dtype_name, float_dtype_name
 from wavefit._checks import one_of
 from wavefit._format4bit import check_block_size
 from wavefit._frameworks import framework_of
-from wavefit.formats.rounding import check_group_size, largest_finite
+from wavefit.formats.rounding import check_group_size, default_group, largest_finite
 from wavefit.torch.nn.linear4bit import Linear4bit
 from wavefit.torch.nn.linear_fp8 import LinearFP8
 from wavefit.torch.nn.linear_packed import LinearPacked
@@ -95,6 +96,13 @@ class Recipe:
         framework_of(dense, name).placement(dense, name)
         if self._linear is LinearPacked and dense.numel():
             largest_finite(dense, name, self.scheme)
+
+    def for_depths(self, *depths: int) -> "Recipe":
+        """With one group size for weights of each of these K, if none was chosen."""
+        if self.scheme != "int4" or self.group_size is not None:
+            return self
+        with warnings.catch_warnings(action="ignore"):  # they were given when it was made
+            return replace(self, group_size=default_group(math.gcd(*depths)))
 
     def quantized(self, dense: Tensor) -> Stored:
         """From [N, K] or [E, N, K]."""
