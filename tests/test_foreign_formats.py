@@ -255,7 +255,7 @@ def plain(tmp_path_factory):
 @pytest.mark.parametrize(
     ("fields", "name"),
     [
-        *[(gptq_config(bits=bits), f"GPTQ {bits}-bit") for bits in (2, 3, "4", None)],
+        *[(gptq_config(bits=bits), f"GPTQ {bits!r}-bit") for bits in (2, 3, "4", None)],
         *[(gptq_config(format=x), f"GPTQ {x}") for x in ("marlin", "bitblas", "gptq_p")],
         (gptq_config(is_marlin_format=True), "GPTQ marlin"),
         (gptq_config(group_size=16), "GPTQ group_size=16"),

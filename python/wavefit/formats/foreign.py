@@ -37,7 +37,8 @@ _CACHE_SCALES = tuple(
     for name in ("k", "v", "kv", "q", "output", "prob_output")
     for kind in ("scale", "zero_point", "bias")
 )
-_STATISTICS = "._amax"  # of ModelOpt's calibration
+# Nor are ModelOpt's statistics needed, or the inputs' scale under AutoFP8's first name for it.
+_SPARE = (*_CACHE_SCALES, "._amax", ".act_scale")
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Foreign(Format):
 
         Any other entry of a quantised layer may change its result, and is refused.
         """
-        spare = {key: tensors[key] for key in unused if key.endswith((*_CACHE_SCALES, _STATISTICS))}
+        spare = {key: tensors[key] for key in unused if key.endswith(_SPARE)}
         for key in sorted(set(unused) - spare.keys()):
             weight = key.rpartition(".")[0] + ".weight"
             if weight in unused or not self.entries(tensors, weight):

@@ -64,7 +64,7 @@ def g_idx_of(order: Tensor | None, columns: int, group_size: int) -> Tensor:
 
 def checked_bits(bits: object, name: str, allowed: Collection[int] = (4, 8)) -> int:
     if type(bits) is not int or bits not in allowed:
-        raise UnsupportedFormatError(f"{name} {bits}-bit")
+        raise UnsupportedFormatError(f"{name} {bits!r}-bit")
     return bits
 
 
