@@ -3,26 +3,23 @@
 import contextlib
 import sys
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from wavefit._arrays import dtype_name
 from wavefit.formats.base import Format, Model, Notes, Weight
 from wavefit.formats.foreign import Foreign
 from wavefit.formats.matrices import unstack
 from wavefit.formats.packed import entries_of, pop_weight
-from wavefit.formats.registry import companions, read_config, write_config
+from wavefit.formats.registry import read_config, write_config
+from wavefit.integrations.transformers import saved_keys
 from wavefit.integrations.transformers.key_mapping import stacks_experts
 from wavefit.integrations.transformers.provenance import provenance_of
 from wavefit.torch.nn.experts import (
     QUANTIZED_NAMES,
     dense_weights,
-    expert_count,
     is_experts,
     quantized_experts,
     weight_names,
@@ -82,7 +79,7 @@ def describe(model: Any, layers: dict[str, Any]) -> dict[str, Any]:
         rounds_inputs=all(getattr(m, "round_inputs", True) for m in layers.values()),
         names=[_dense_name(model, path) for path in layers],
         dense_matrices=_dense_matrices(modules, layers),
-        modules_of=_Modules(model),
+        modules_of=saved_keys.ModuleNames(model),
     )
     return write_config(summary)
 
@@ -99,38 +96,13 @@ def _dense_matrices(modules: dict[str, Any], layers: dict[str, Any]) -> list[str
     return names
 
 
-class _Modules:
-    """Names a weight's matrices as a checkpoint of the model would."""
-
-    def __init__(self, model: Any) -> None:
-        self.model = model
-
-    @cached_property
-    def _converters(self) -> list[Any]:
-        return _converters(get_model_conversion_mapping(self.model))
-
-    @cached_property
-    def _renamings(self) -> list[Any]:
-        undone = reversed(_conversions_to_undo(self.model))
-        return [x.reverse_transform() for x in undone if isinstance(x, loading.WeightRenaming)]
-
-    def __call__(self, name: str) -> list[str]:
-        keys = [name]
-        if not name.endswith(".weight"):
-            converter = next((each for each in self._converters if _made_by(each, [name])), None)
-            keys = _pieces(self.model, name, converter) if stacks_experts(converter) else []
-        for renaming in self._renamings:
-            keys = [renaming.rename_source_key(key)[0] for key in keys]
-        return [key.removesuffix(".weight") for key in keys]
-
-
 def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
     form = read_config({"quantization_config": description}, "model")
     layers, source = quantized_layers(model), provenance_of(model)
     if source and source.config(by_dense_names(layers, model)) is None:
         source = None
-    experts = _experts_weights(model) if form.splits_experts else []
-    pieces = {key: _pieces(model, name, converter) for key, name, converter in experts}
+    experts = saved_keys.experts_weights(model) if form.splits_experts else []
+    pieces = {key: saved_keys.pieces(model, name, converter) for key, name, converter in experts}
     if source and isinstance(form, Foreign):
         kept: dict[str, Notes] = {}
         for path, layer in model.named_modules(remove_duplicate=False):
@@ -146,9 +118,9 @@ def state_dict(model: Any, description: dict[str, Any]) -> dict[str, Tensor]:
         tensors: dict[str, Tensor] = model.state_dict()
     keys = [f"{name}.weight" for name in layers]
     # On saving, transformers undoes what it did to the dense weights that it loaded.
-    conversions = _sparing_bytes(_conversions_to_undo(model), keys)
+    conversions = saved_keys.sparing_bytes(saved_keys.conversions_to_undo(model), keys)
     keys = [piece for key in keys for piece in pieces.get(key, [key])]
-    model._weight_conversions = _keeping_together(form, conversions, keys, tensors)
+    model._weight_conversions = saved_keys.keeping_together(form, conversions, keys, tensors)
     return (source.spare if source else {}) | tensors
 
 
@@ -186,7 +158,7 @@ def _splits_into_matrices(model: Any, row_multiple: int) -> bool:
     """transformers has no such form of Conv1D, nor of experts that are biased or transposed."""
     if may_have_conv1d(model):
         return False
-    for key, name, converter in _experts_weights(model):
+    for key, name, converter in saved_keys.experts_weights(model):
         experts = model.get_submodule(name.rpartition(".")[0])
         if experts.has_bias or experts.is_transposed:
             return False
@@ -196,82 +168,3 @@ def _splits_into_matrices(model: Any, row_multiple: int) -> bool:
             if not stacks_experts(converter) or (parts > 1 and rows % (parts * row_multiple)):
                 return False
     return True
-
-
-def _converters(conversions: list[Any]) -> list[Any]:
-    return [each for each in conversions if isinstance(each, loading.WeightConverter)]
-
-
-def _made_by(converter: Any, names: list[str]) -> list[str]:
-    try:
-        reverse = converter.reverse_transform()
-    except NotImplementedError:  # then transformers cannot undo it either
-        return []
-    return [name for name in names if reverse.rename_source_key(name)[1] is not None]
-
-
-def _experts_weights(model: Any) -> list[tuple[str, str, Any]]:
-    """Each quantised weight's key, its dense name, and the converter that would make that."""
-    keys = {
-        f"{path}.{name}": f"{path}.{QUANTIZED_NAMES[name]}.weight"
-        for path, module in quantized_experts(model).items()
-        for name in weight_names(module)
-    }
-    converters = _converters(get_model_conversion_mapping(model))
-    makers = {name: each for each in reversed(converters) for name in _made_by(each, list(keys))}
-    return [(key, name, makers.get(name)) for name, key in keys.items()]
-
-
-def _pieces(model: Any, name: str, converter: Any) -> list[str]:
-    """The keys of the experts' matrices in the order of their rows, or `name` if they have none."""
-    if converter is None:
-        return [name]
-    count, parts = (
-        expert_count(model.get_submodule(name.rpartition(".")[0])),
-        len(converter.source_patterns),
-    )
-    reverse = converter.reverse_transform()
-    first, pattern = reverse.rename_source_key(name)
-    reverse.add_tensor(first, name, pattern, torch.arange(count * parts).view(count, parts, 1))
-    places = reverse.convert(first)
-    return sorted(places, key=lambda key: int(places[key]))
-
-
-def _conversions_to_undo(model: Any) -> list[Any]:
-    used: list[Any] | None = getattr(model, "_weight_conversions", None)
-    if used is not None:
-        return used
-    known = get_model_conversion_mapping(model, add_legacy=False)
-    return [each for each in known if not isinstance(each, loading.PrefixChange)]
-
-
-def _sparing_bytes(conversions: list[Any], keys: list[str]) -> list[Any]:
-    """Less the converters that would rearrange a quantised weight."""
-    kept = list(conversions)
-    for converter in _converters(conversions):
-        key = next(iter(_made_by(converter, keys)), None)
-        if key is not None and converter.rename_source_key(key)[1] is not None:
-            raise ValueError(
-                f"{key} cannot be saved quantised, as transformers rearranges it on every load; "
-                "name it in skip"
-            )
-        if key is not None:
-            kept.remove(converter)
-    return kept
-
-
-def _keeping_together(
-    form: Format, conversions: list[Any], keys: list[str], tensors: dict[str, Tensor]
-) -> list[Any]:
-    """Less the renamings that would part a weight from its scales."""
-    kept = list(conversions)
-    groups = [[key, *companions(form, tensors, key)] for key in keys]
-    for renaming in reversed(conversions):
-        if isinstance(renaming, loading.WeightRenaming):
-            rename = renaming.reverse_transform().rename_source_key
-            renamed = [[rename(key)[0] for key in group] for group in groups]
-            if all(companions(form, others, weight) == others for weight, *others in renamed):
-                groups = renamed
-            else:
-                kept.remove(renaming)
-    return kept
