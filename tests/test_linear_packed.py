@@ -210,7 +210,7 @@ def test_the_config_names_each_group_and_what_stays_dense(tmp_path):
     assert set(config["ignore"]) == {"lm_head", f"{moe}.gate", f"{attention}.k_proj"}
     assert {x["weights"]["group_size"]: x["targets"] for x in config["config_groups"].values()} == {
         16: [f"{attention}.q_proj"],
-        64: [f"{moe}.experts.0.w2", f"{moe}.experts.1.w2"],
+        64: [r"re:.*\.experts\.\d+\."],
         None: ["Linear"],
     }
     stored = load_file(tmp_path / "model.safetensors")[f"{moe}.experts.1.w3.weight_packed"]
