@@ -240,6 +240,15 @@ def test_a_symmetric_files_zero_points_are_not_trusted(tmp_path):
     assert_same_weights(from_pretrained(tmp_path), exact)
 
 
+@pytest.mark.parametrize("name", [None, "mistral-4bit"])
+def test_autogptqs_name_for_the_file_is_found(tmp_path, name):
+    config = gptq_config(model_file_base_name=name)
+    exact = Variant("mistral", gptq, config, "quantize_config.json").write(tmp_path)
+    file = tmp_path / "model.safetensors"
+    file.rename(file.with_stem(name or "gptq_model-4bit-128g"))
+    assert_same_weights(from_pretrained(tmp_path), exact)
+
+
 def test_only_a_shuffled_g_idx_makes_act_order(tmp_path):
     Variant("qwen2", gptq, gptq_config(desc_act=True)).write(tmp_path)
     layer = from_pretrained(tmp_path).get_submodule(Q)

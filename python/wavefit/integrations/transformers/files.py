@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from wavefit._checkpoints import json_object
 from wavefit.formats.base import Tensors
+from wavefit.formats.gptq import GPTQ
 
 HUB_OPTIONS = (
     "cache_dir",
@@ -92,7 +93,9 @@ class Safetensors(Tensors):
         self._stored_keys: dict[str, str] = {}
         tag = f".{variant}" if variant else ""
         whole, index = f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"
-        if source.find(whole) is not None or source.find(index) is None:
+        is_whole = source.find(whole) is not None
+        if is_whole or source.find(index) is None:
+            whole = whole if is_whole or variant else _autogptq_file(source) or whole
             file = _open(source.require(whole), stack)
             self._files = dict.fromkeys(file.keys(), file)
             return
@@ -138,6 +141,14 @@ class Safetensors(Tensors):
 
     def type_name(self, key: str) -> str:
         return str(self._header(key).get_dtype())
+
+
+def _autogptq_file(source: Source) -> str | None:
+    """AutoGPTQ names the file after its settings, unless it is given a name."""
+    fields = source.read_optional_json(GPTQ.side_file) or {}
+    usual = f"gptq_model-{fields.get('bits')}bit-{fields.get('group_size')}g"
+    names = [f"{base}.safetensors" for base in (fields.get("model_file_base_name"), usual) if base]
+    return next((name for name in names if fields and _is_shard(name) and source.find(name)), None)
 
 
 def _is_shard(name: object) -> bool:
