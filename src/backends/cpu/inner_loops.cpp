@@ -1,23 +1,23 @@
 #include "backends/cpu/inner_loops.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "backends/cpu/convert.h"
+#include "backends/cpu/plain_tiles.h"
 
 namespace wavefit::cpu {
 namespace {
 
-void decode(const BytePlanes& planes, const uint8_t* packed, const float* scales, int chunks,
-            float* out) {
-  for (int i = 0; i < chunks * kChunkBytes; ++i, out += 2) {
-    out[0] = planes.codebook->values[packed[i] >> 4] * scales[i / kChunkBytes];
-    out[1] = planes.codebook->values[packed[i] & 15] * scales[i / kChunkBytes];
-  }
-}
-
 void widen(const void* elements, FloatType type, int count, float* out) {
   with_type(type, [&]<class T>(T) {
     for (int i = 0; i < count; ++i) out[i] = to_float(static_cast<const T*>(elements)[i]);
+  });
+}
+
+void narrow(const float* values, FloatType type, int count, void* out) {
+  with_type(type, [&]<class T>(T) {
+    std::transform(values, values + count, static_cast<T*>(out), round_to<T>);
   });
 }
 
@@ -54,14 +54,15 @@ bool has_tiny(const float* values, int count) {
 
 const InnerLoops& choose_loops() {
 #ifdef WF_HAVE_HIGHWAY
-  static constexpr InnerLoops kPlain = {"no SIMD", decode, widen, interleave, dot, has_tiny};
+  constexpr const char* kName = "no SIMD";
   const char* most = std::getenv("WAVEFIT_SIMD");
   if (const InnerLoops* simd = simd_loops(most == nullptr ? "" : most)) return *simd;
 #else
-  static constexpr InnerLoops kPlain = {
-      "no SIMD (built without Highway)", decode, widen, interleave, dot, has_tiny};
+  constexpr const char* kName = "no SIMD (built without Highway)";
 #endif
-  return kPlain;
+  static const InnerLoops plain = {kName,   plain_tile_loops(), widen, narrow, interleave, dot,
+                                   has_tiny};
+  return plain;
 }
 
 }  // namespace

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
+#include "backends/cpu/weight_tile.h"
 #include "core/floats.h"
-#include "formats/bnb4.h"
 
 namespace wavefit::cpu {
 
@@ -19,33 +19,45 @@ inline constexpr float kTiny = 0x1p-63F;
 struct DotOperands {
   const float* weights[kDotRows];
   const float* activations;
-  int activation_pitch;
+  int64_t activation_pitch;
   int tokens;
   int length;
   float* acc;  // token t and row r add to acc[t * acc_pitch + r]
   int acc_pitch;
 };
 
-// Byte b of each value of a codebook, for table lookups a byte at a time.
-struct BytePlanes {
-  const Codebook* codebook;
-  alignas(16) uint8_t bytes[4][16];
+// Decoding a vector of codes gives a vector of even columns, and one of odd columns. So the loops
+// over a quantised weight keep columns in *split order*: of each two vectors, the even ones first.
+struct TileLoops {
+  // Fills scratch.values, in the columns' own order and with the bits that a GPU's decoder gives.
+  void (*dequantize)(const WeightTile& tile, TileScratch& scratch);
+
+  // a @ w.T: sums[row] += the tile's row times the activations, which are in split order.
+  void (*multiply_rows)(const WeightTile& tile, const TileProduct& product, TileScratch& scratch);
+
+  // a @ w: sums[column] += the tile's column times the activations. The sums are in split order.
+  void (*multiply_columns)(const WeightTile& tile, const TileProduct& product,
+                           TileScratch& scratch);
+
+  // These put a multiple of kChunkElements floats into split order, and back.
+  void (*split)(float* values, int64_t count);
+  void (*join)(float* values, int64_t count);
 };
 
+// In every loop, a token's results do not depend on the other tokens, or on how many there are.
 struct InnerLoops {
   const char* name;
-
-  // Expands whole chunks, each under its own scale.
-  void (*decode)(const BytePlanes& planes, const uint8_t* packed, const float* scales, int chunks,
-                 float* out);
+  TileLoops tiles;
 
   // Widens 16-bit elements, of which there are a multiple of kDotMultiple.
   void (*widen)(const void* elements, FloatType type, int count, float* out);
 
+  // Rounds any number of floats to `type`, as round_to does.
+  void (*narrow)(const float* values, FloatType type, int count, void* out);
+
   // Puts element i of each of kInterleavedRuns runs side by side, at out + i * pitch.
   void (*interleave)(const float* const* runs, int length, float* out, int pitch);
 
-  // A token's results do not depend on the other tokens, or on how many there are.
   void (*dot)(const DotOperands& operands);
 
   // Whether any of a multiple of kDotMultiple floats is below kTiny, but not zero.

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 
 #include "backends/cpu/cpu.h"
 
@@ -28,6 +29,19 @@ void run_tasks_by_thread(int64_t count, const Task& task) {
 template <class Task>
 void run_tasks(int64_t count, const Task& task) {
   run_tasks_by_thread(count, [&](int64_t index, int /*thread*/) { task(index); });
+}
+
+// One for each thread. The caller's thread keeps them, since new pages would cost a small GEMM more
+// than its work.
+template <class Scratch>
+Scratch* scratch_for_threads() {
+  thread_local std::unique_ptr<Scratch[]> memory;
+  thread_local int count = 0;
+  if (count < thread_count()) {
+    memory = std::make_unique_for_overwrite<Scratch[]>(thread_count());
+    count = thread_count();
+  }
+  return memory.get();
 }
 
 }  // namespace wavefit::cpu

@@ -1,7 +1,7 @@
 #include "ops/pack/launch.h"
 
+#include "backends/cpu/access.h"
 #include "backends/cpu/threads.h"
-#include "ops/common/cpu_access.h"
 #include "ops/common/tiles.h"
 
 namespace wavefit {

@@ -1,11 +1,12 @@
 // Quantises and dequantises 4-bit weights, to the same bits as the GPU kernels.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "backends/cpu/convert.h"
+#include "backends/cpu/inner_loops.h"
 #include "backends/cpu/threads.h"
 #include "formats/bnb4_rounding.h"
-#include "ops/common/cpu_dequant.h"
 #include "ops/quantize/launch.h"
 
 namespace wavefit::cpu {
@@ -85,15 +86,21 @@ void quantize4(const Codec4Operands& operands, float* workspace) {
 }
 
 void dequantize4(const Codec4Operands& operands) {
-  const Dequant decoder({operands.weight, std::nullopt});
-  with_type(operands.type, [&]<class T>(T) {
-    run_tasks(ceil_div(operands.weight.count, Dequant::kMaxRun), [&](int64_t run) {
-      const int64_t first = run * Dequant::kMaxRun;
-      const int length = static_cast<int>(min(operands.weight.count - first, Dequant::kMaxRun));
-      Dequant::Buffer buffer;
-      const float* values = decoder.decode(first, length, buffer);
-      std::transform(values, values + length, static_cast<T*>(operands.dense) + first, round_to<T>);
-    });
+  // The weight is flat, so any width will do for its rows.
+  const Weight4bit& weight = operands.weight;
+  constexpr int kTileElements = kTileRows * kTileColumns;
+  TileScratch* const scratch = scratch_for_threads<TileScratch>();
+  run_tasks_by_thread(ceil_div(weight.count, kTileElements), [&](int64_t index, int thread) {
+    const int64_t origin = index * kTileElements;
+    const auto count = static_cast<int>(min(weight.count - origin, kTileElements));
+    const WeightTile tile = {
+        nullptr, &weight, origin, kTileColumns, ceil_div(count, kTileColumns), 0, kTileColumns};
+    inner_loops().tiles.dequantize(tile, scratch[thread]);
+    for (int row = 0; row < tile.rows; ++row) {
+      inner_loops().narrow(
+          scratch[thread].values[row], operands.type, min(count - row * kTileColumns, kTileColumns),
+          static_cast<char*>(operands.dense) + tile.first_element(row) * size_of(operands.type));
+    }
   });
 }
 

@@ -1,12 +1,12 @@
 // Each task converts a few rows of mma_b to fp32, and passes the rows of mma_a over them. The
 // accumulation order is the same whatever the task's position or size.
-#include <memory>
-#include <optional>
 #include <span>
 
 #include "backends/cpu/threads.h"
 #include "ops/matmul/cpu/gemm.h"
 #include "ops/matmul/cpu/operand_loader.h"
+#include "ops/matmul/cpu/output.h"
+#include "ops/matmul/cpu/quantized_gemm.h"
 
 namespace wavefit::cpu {
 namespace {
@@ -14,53 +14,24 @@ namespace {
 constexpr int kTaskColumns = 48;
 constexpr int kMaxTaskRows = 2 * OperandLoader::kMaxRows;
 
-struct Span {
-  int64_t begin;
-  int64_t end;
-
-  [[nodiscard]] int length() const { return static_cast<int>(end - begin); }
-
-  // Tile `index`, of tiles that are `size` long.
-  [[nodiscard]] Span tile(int64_t index, int size) const {
-    return {begin + index * size, min(begin + (index + 1) * size, end)};
-  }
-};
-
-struct Block {
-  int batch;
-  Span rows;
-  Span columns;
-};
-
 using Accumulators = float[kTaskColumns][kMaxTaskRows];
 
 // One thread's working memory, which is far too much for a stack.
 struct Scratch {
-  Dequant::Buffer b_rows[kTaskColumns];
-  Dequant::Buffer a_rows[OperandLoader::kMaxRows];
+  OperandLoader::Buffer b_rows[kTaskColumns];
+  OperandLoader::Buffer a_rows[OperandLoader::kMaxRows];
   Accumulators acc;  // of one K block
   double wide_acc[kTaskColumns][kMaxTaskRows];
   double row_factors[kMaxTaskRows];  // what acc is multiplied by
   double column_factors[kTaskColumns];
 };
 
-// The calling thread keeps it, since new pages would cost a small GEMM more than its work.
-Scratch* scratch_for_threads() {
-  thread_local std::unique_ptr<Scratch[]> memory;
-  thread_local int count = 0;
-  if (count < thread_count()) {
-    memory = std::make_unique_for_overwrite<Scratch[]>(thread_count());
-    count = thread_count();
-  }
-  return memory.get();
-}
-
 class Gemm {
  public:
-  Gemm(const ScaledMatmul& matmul, const Dequant* decoder)
+  explicit Gemm(const ScaledMatmul& matmul)
       : matmul_(matmul),
-        mma_a_(matmul.mma_a, matmul.type, matmul.a_encoding, decoder),
-        mma_b_(matmul.mma_b, matmul.type, matmul.b_encoding, nullptr) {}
+        mma_a_(matmul.mma_a, matmul.type, matmul.a_encoding),
+        mma_b_(matmul.mma_b, matmul.type, matmul.b_encoding) {}
 
   // Covers `batches` blocks like `first`.
   void run(const Block& first, int batches) const {
@@ -72,7 +43,7 @@ class Gemm {
     if (batches == 1) tiles_m = round_up(tiles_m, thread_count());
     const auto task_rows = static_cast<int>(round_up(ceil_div(rows, tiles_m), kDotRows));
     tiles_m = ceil_div(rows, task_rows);
-    Scratch* const scratch = scratch_for_threads();
+    Scratch* const scratch = scratch_for_threads<Scratch>();
     run_tasks_by_thread(batches * tiles_n * tiles_m, [&](int64_t index, int thread) {
       run_task({first.batch + static_cast<int>(index / (tiles_n * tiles_m)),
                 first.rows.tile(index % tiles_m, task_rows),
@@ -114,16 +85,7 @@ class Gemm {
       acc[c][r] =
           static_cast<float>(per_row ? scratch.wide_acc[c][r] * factor : scratch.wide_acc[c][r]);
     });
-    const auto add = [](float& sum, auto value) { sum += to_float(value); };
-    matmul_.epilogue.apply(
-        acc,
-        [&](Accumulators& values) {
-          if (matmul_.bias.data != nullptr)
-            visit(task, matmul_.bias, matmul_.bias_type, values, add);
-        },
-        [&](Accumulators& values) { visit(task, matmul_.out, matmul_.out_type, values, add); });
-    visit(task, matmul_.out, matmul_.out_type, acc,
-          []<class T>(float sum, T& out) { out = round_to<T>(sum); });
+    Output(matmul_, task).store(acc);
   }
 
   template <class T>
@@ -162,12 +124,11 @@ class Gemm {
                       Scratch& scratch) const {
     auto& [b_rows, a_rows, acc, wide_acc, row_factors, column_factors] = scratch;
     bool amplified = false;
-    const float* starts[OperandLoader::kMaxRows];
     const auto read = [&](const OperandLoader& loader, const OperandLoader::Window& window,
-                          Dequant::Buffer* buffers, double* factors) {
-      loader.read(window, buffers, starts);
+                          OperandLoader::Buffer* buffers, double* factors) {
+      loader.read(window, buffers);
       for (int i = 0; i < window.rows; ++i) {
-        factors[i] = amplifies ? loader.amplify(buffers[i], length) : 1.0;
+        factors[i] = amplifies ? loader.amplify(buffers[i].values, length) : 1.0;
         amplified |= factors[i] != 1.0;
       }
     };
@@ -187,33 +148,11 @@ class Gemm {
                            .length = round_up(length, kDotMultiple),
                            .acc = &acc[0][first + row],
                            .acc_pitch = kMaxTaskRows};
-        for (int r = 0; r < kDotRows; ++r) dot.weights[r] = starts[min(row + r, rows - 1)];
+        for (int r = 0; r < kDotRows; ++r) dot.weights[r] = a_rows[min(row + r, rows - 1)].values;
         inner_loops().dot(dot);
       }
     }
     return amplified;
-  }
-
-  // Pairs each accumulator with its element of `stack`, in the order of the output's memory.
-  template <class Visitor>
-  void visit(const Block& task, const MatrixStack& stack, FloatType type, Accumulators& acc,
-             const Visitor& visitor) const {
-    const int rows = task.rows.length();
-    const int columns = task.columns.length();
-    with_type(type, [&]<class T>(T) {
-      const auto pair = [&](int r, int c) {
-        visitor(acc[c][r], *stack.at<T>(task.batch, task.rows.begin + r, task.columns.begin + c));
-      };
-      if (matmul_.out_is_row_major()) {
-        for (int r = 0; r < rows; ++r) {
-          for (int c = 0; c < columns; ++c) pair(r, c);
-        }
-      } else {
-        for (int c = 0; c < columns; ++c) {
-          for (int r = 0; r < rows; ++r) pair(r, c);
-        }
-      }
-    });
   }
 
   const ScaledMatmul& matmul_;
@@ -221,33 +160,37 @@ class Gemm {
   OperandLoader mma_b_;
 };
 
+// Covers `batches` blocks like `first`.
+void multiply(const ScaledMatmul& matmul, const QuantizedWeight* weight, Block first, int batches) {
+  if (weight == nullptr || matmul.k == 0) return Gemm(matmul).run(first, batches);
+  for (int i = 0; i < batches; ++i, ++first.batch) quantized_gemm(matmul, *weight, first);
+}
+
 // Groups along the columns, and then zeros for what lies past the last.
-void multiply_groups(const ScaledMatmul& matmul, const Dequant* decoder) {
+void multiply_groups(const ScaledMatmul& matmul, const QuantizedWeight* weight) {
   const Span rows = {0, matmul.m};
   int begin = 0;
   for (int group = 0; group < matmul.batches; begin = matmul.ends[group++])
-    Gemm(matmul, decoder).run({group, rows, {begin, matmul.ends[group]}}, 1);
+    multiply(matmul, weight, {group, rows, {begin, matmul.ends[group]}}, 1);
   ScaledMatmul tail = matmul;
   tail.scale_kind = ScaleKind::kNone;
   tail.k = 0;
   tail.bias = {};
-  Gemm(tail, decoder).run({0, rows, {begin, matmul.n}}, 1);
+  Gemm(tail).run({0, rows, {begin, matmul.n}}, 1);
 }
 
 }  // namespace
 
 void gemm(const ScaledMatmul& matmul, const QuantizedWeight* weight) {
-  std::optional<Dequant> dequant;
-  const Dequant* decoder = weight == nullptr ? nullptr : &dequant.emplace(*weight);
   // mma_a should be the one with more rows.
   const bool has_groups = matmul.ragged == Ragged::kM || matmul.ragged == Ragged::kN;
   const bool swap =
       weight == nullptr && (has_groups ? matmul.ragged == Ragged::kM : matmul.n > matmul.m);
   const ScaledMatmul seen = swap ? matmul.transposed() : matmul;
   if (has_groups) {
-    multiply_groups(seen, decoder);
+    multiply_groups(seen, weight);
   } else {
-    Gemm(seen, decoder).run({0, {0, seen.m}, {0, seen.n}}, seen.batches);
+    multiply(seen, weight, {0, {0, seen.m}, {0, seen.n}}, seen.batches);
   }
 }
 

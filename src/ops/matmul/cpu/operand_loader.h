@@ -1,21 +1,27 @@
 // Reads a GEMM's operand as K-major floats, whatever its type and layout are.
 #pragma once
 
+#include <algorithm>
+#include <cstring>
+
 #include "backends/cpu/byte_values.h"
 #include "backends/cpu/convert.h"
+#include "backends/cpu/inner_loops.h"
 #include "formats/preshuffle.h"
-#include "ops/common/cpu_dequant.h"
 #include "ops/matmul/common/matmul.h"
 
 namespace wavefit::cpu {
 
 class OperandLoader {
  public:
-  static constexpr int kMaxK = Dequant::kMaxRun;
+  static constexpr int kMaxK = 512;
   static constexpr int kMaxRows = 64;
 
   // A buffer's padding also keeps rows out of each other's cache sets.
-  static constexpr int kPitch = sizeof(Dequant::Buffer) / sizeof(float);
+  struct alignas(64) Buffer {
+    float values[kMaxK + kDotMultiple];
+  };
+  static constexpr int kPitch = sizeof(Buffer) / sizeof(float);
 
   // Some rows, and `length` of K from `k` on.
   struct Window {
@@ -26,15 +32,13 @@ class OperandLoader {
     int length;
   };
 
-  // `decoder` is null unless the operand is a 4-bit weight. Scales are left to the caller.
-  OperandLoader(const MatrixStack& stack, FloatType type, const Encoding& encoding,
-                const Dequant* decoder)
+  // Scales are left to the caller.
+  OperandLoader(const MatrixStack& stack, FloatType type, const Encoding& encoding)
       : stack_(stack),
         type_(type),
         byte_values_(byte_values(encoding.type)),
         element_bytes_(byte_values_ == nullptr ? size_of(type) : 1),
-        preshuffled_(encoding.preshuffled),
-        decoder_(decoder) {}
+        preshuffled_(encoding.preshuffled) {}
 
   // If so, it pays to read many rows at once.
   [[nodiscard]] bool is_mn_major() const {
@@ -42,52 +46,46 @@ class OperandLoader {
   }
 
   // Leaves each row in a buffer of its own, followed by zeros up to a multiple of kDotMultiple.
-  // `starts` get where: at the buffer's beginning, except for a 4-bit weight.
-  void read(const Window& window, Dequant::Buffer* buffers, const float** starts) const {
+  void read(const Window& window, Buffer* buffers) const {
     const bool mn_major = is_mn_major();
     if (mn_major) read_mn_major(window, buffers);
     for (int i = 0; i < window.rows; ++i) {
-      const int64_t first = stack_.index(window.batch, window.row + i, window.k);
       float* values = buffers[i].values;
-      starts[i] = values;
       if (preshuffled_) {
         read_preshuffled(window, window.row + i, values);
       } else if (!mn_major) {
-        starts[i] = read_run(first, stack_.column_stride, window.length, buffers[i]);
+        read_run(stack_.index(window.batch, window.row + i, window.k), stack_.column_stride,
+                 window.length, values);
       }
-      if (starts[i] == values)
-        std::fill(values + window.length, values + round_up(window.length, kDotMultiple), 0.0F);
+      std::fill(values + window.length, values + round_up(window.length, kDotMultiple), 0.0F);
     }
+  }
+
+  // Widens `length` elements of an operand that is not preshuffled.
+  void read_run(int64_t first, int64_t stride, int length, float* values) const {
+    widen(static_cast<const uint8_t*>(stack_.data) + first * element_bytes_, stride, length,
+          values);
   }
 
   // Many processors multiply subnormals a hundred times more slowly, so a row with tiny values is
   // scaled up by a power of two. Gives the factor that undoes it.
-  double amplify(Dequant::Buffer& buffer, int length) const {
+  double amplify(float* values, int length) const {
     constexpr float kGain = 0x1p48F;
-    const bool may_be_tiny =
-        decoder_ == nullptr && byte_values_ == nullptr && type_ != FloatType::kFp16;
+    const bool may_be_tiny = byte_values_ == nullptr && type_ != FloatType::kFp16;
     length = round_up(length, kDotMultiple);
-    if (!may_be_tiny || !loops_.has_tiny(buffer.values, length)) return 1.0;
+    if (!may_be_tiny || !loops_.has_tiny(values, length)) return 1.0;
     for (int i = 0; i < length; ++i) {
       // A subnormal's bits count steps of 2^-149, so it need not be multiplied as it is.
-      const auto bits = bit_cast<uint32_t>(buffer.values[i]);
+      const auto bits = bit_cast<uint32_t>(values[i]);
       const uint32_t subnormal = (bits & 0x7F800000U) == 0 ? bits & 0x7FFFFFFFU : 0;
       const float steps = static_cast<float>(static_cast<int32_t>(subnormal)) * 0x1p-101F;
-      buffer.values[i] =
-          bit_cast<float>(bit_cast<uint32_t>(bit_cast<float>(bits ^ subnormal) * kGain) |
-                          bit_cast<uint32_t>(steps));
+      values[i] = bit_cast<float>(bit_cast<uint32_t>(bit_cast<float>(bits ^ subnormal) * kGain) |
+                                  bit_cast<uint32_t>(steps));
     }
     return 1.0 / kGain;
   }
 
  private:
-  const float* read_run(int64_t first, int64_t stride, int length, Dequant::Buffer& buffer) const {
-    if (decoder_ != nullptr) return decoder_->decode(first, length, buffer);
-    widen(static_cast<const uint8_t*>(stack_.data) + first * element_bytes_, stride, length,
-          buffer.values);
-    return buffer.values;
-  }
-
   // A window of a preshuffled operand starts at a 16-byte vector.
   void read_preshuffled(const Window& window, int64_t row, float* values) const {
     using preshuffle::kVectorBytes;
@@ -122,9 +120,9 @@ class OperandLoader {
     });
   }
 
-  void read_mn_major(const Window& window, Dequant::Buffer* buffers) const {
+  void read_mn_major(const Window& window, Buffer* buffers) const {
     constexpr int kAhead = 16;  // each run lies in another page, where no prefetcher follows
-    Dequant::Buffer scratch[kInterleavedRuns];
+    Buffer scratch[kInterleavedRuns];
     for (int k = 0; k < window.length; k += kInterleavedRuns) {
       const float* runs[kInterleavedRuns];
       for (int i = 0; i < kInterleavedRuns; ++i) {
@@ -132,17 +130,14 @@ class OperandLoader {
             stack_.index(window.batch, window.row, window.k + min(k + i, window.length - 1));
         if (k + i + kAhead < window.length)
           prefetch(first + kAhead * stack_.column_stride, window.rows);
-        runs[i] = read_run(first, 1, window.rows, scratch[i]);
+        read_run(first, 1, window.rows, scratch[i].values);
+        runs[i] = scratch[i].values;
       }
       loops_.interleave(runs, window.rows, buffers[0].values + k, kPitch);
     }
   }
 
   void prefetch(int64_t first, int length) const {
-    if (decoder_ != nullptr) {
-      decoder_->prefetch(first);
-      return;
-    }
     const char* start = static_cast<const char*>(stack_.data) + first * element_bytes_;
     for (int byte = 0; byte < length * element_bytes_; byte += 64) __builtin_prefetch(start + byte);
   }
@@ -152,7 +147,6 @@ class OperandLoader {
   const float* byte_values_;  // null unless the elements are 8-bit
   int element_bytes_;
   bool preshuffled_;
-  const Dequant* decoder_;
   const InnerLoops& loops_ = inner_loops();
 };
 
