@@ -28,8 +28,9 @@ struct DotOperands {
 
 // Decoding a vector of codes gives a vector of even columns, and one of odd columns. So the loops
 // over a quantised weight keep columns in *split order*: of each two vectors, the even ones first.
+// They all leave NVFP4's global scales to the caller.
 struct TileLoops {
-  // Fills scratch.values, in the columns' own order and with the bits that a GPU's decoder gives.
+  // Fills scratch.values, in the columns' own order.
   void (*dequantize)(const WeightTile& tile, TileScratch& scratch);
 
   // a @ w.T: sums[row] += the tile's row times the activations, which are in split order.

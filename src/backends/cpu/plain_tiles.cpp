@@ -20,11 +20,19 @@ void decode_bnb(const Weight4bit& weight, int64_t first, int count, float* out) 
   }
 }
 
-void decode_packed(const PackedRow<Access>& row, int first, int count, float* out) {
-  for (int i = 0; i < count; i += packed::kOctet) {
+void decode_packed(const WeightTile& tile, int index, int count, float* out) {
+  const PackedRow<Access> row(*tile.packed, tile.origin * kTileRows + index);
+  const PackedFormat& format = tile.packed->format;
+  for (int first = 0; first < count; first += packed::kOctet) {
+    const int column = tile.column + first;
     float values[packed::kOctet];
-    row.octet(values, first + i);
-    std::ranges::copy(values, out + i);
+    if (is_integer(format.code)) {
+      row.octet(values, column);
+    } else {
+      const float scale = scale_value<Access>(row.scale_bits(column), format.scale_type);
+      for (int i = 0; i < packed::kOctet; ++i) values[i] = e2m1_value(row.code(column + i)) * scale;
+    }
+    std::ranges::copy(values, out + first);
   }
 }
 
@@ -33,7 +41,7 @@ void dequantize(const WeightTile& tile, TileScratch& scratch) {
     float* out = scratch.values[row];
     const int count = row < tile.rows ? tile.columns : 0;
     if (tile.packed != nullptr) {
-      decode_packed({*tile.packed, tile.origin * kTileRows + row}, tile.column, count, out);
+      decode_packed(tile, row, count, out);
     } else {
       decode_bnb(*tile.bnb, tile.first_element(row), count, out);
     }

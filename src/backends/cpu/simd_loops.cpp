@@ -4,10 +4,8 @@
 #include <cstring>
 #include <string_view>
 
-#include "backends/cpu/access.h"
 #include "backends/cpu/convert.h"
 #include "backends/cpu/inner_loops.h"
-#include "formats/packed_reader.h"
 
 #define HWY_IS_DEBUG_BUILD 0
 #define HWY_COMPILE_ALL_ATTAINABLE

@@ -41,16 +41,16 @@ HWY_INLINE void add_by_lanes(const Floats (&acc)[Tokens][Vectors], float* sums, 
 
 // Fills out[0] to out[rows - 1], in split order.
 template <class Decoder>
-HWY_NOINLINE void decode_rows(const Decoder& given, int first, int rows, int columns,
+HWY_NOINLINE void decode_rows(const Decoder& decoder, int first, int rows, int columns,
                               float (*HWY_RESTRICT out)[kTilePitch]) {
-  const Decoder decoder = given;  // which no store can alias
   for (int r = 0; r < rows; ++r) {
+    const Decoder row = decoder.from(first + r);
     for (ptrdiff_t block = 0; block < columns / packed::kBlockK; ++block) {
-      decoder.prefetch(first + r, block);
+      row.prefetch(0, block);
       WF_UNROLL_SIMD
       for (int chunk = 0; chunk < kBlockChunks; ++chunk) {
         float* to = out[r] + block * packed::kBlockK + chunk * kChunkElements;
-        decoder.decode(first + r, block, chunk, [&](int offset, Floats even, Floats odd) HWY_ATTR {
+        row.decode(0, block, chunk, [&](int offset, Floats even, Floats odd) HWY_ATTR {
           store(even, to + offset);
           store(odd, to + offset + kLanes);
         });
@@ -71,10 +71,11 @@ HWY_NOINLINE void dot_floats(const float* const* rows, int length, const TilePro
   do {
     Floats x[Tokens];
     WF_UNROLL_SIMD
-    for (int t = 0; t < Tokens; ++t) x[t] = load(activations + t * product.activation_pitch + k);
+    for (int t = 0; t < Tokens; ++t)
+      x[t] = load_once(activations + t * product.activation_pitch + k);
     WF_UNROLL_SIMD
     for (int r = 0; r < Rows; ++r) {
-      const Floats weights = load(rows[r] + k);
+      const Floats weights = load_once(rows[r] + k);
       WF_UNROLL_SIMD
       for (int t = 0; t < Tokens; ++t) acc[t][r] = hn::MulAdd(weights, x[t], acc[t][r]);
     }
@@ -92,8 +93,10 @@ void dot_rows(const float* const* rows, int length, const TileProduct& product) 
 template <int Tokens, class Decoder>
 HWY_NOINLINE void dot_codes(const Decoder& decoder, const WeightTile& tile,
                             const TileProduct& product) {
-  constexpr int kRows = 4;
+  constexpr int kRows = Tokens == 1 ? kPassRows : 4;
+  ptrdiff_t step = 0;
   for (int first = 0; first < tile.rows; first += kRows) {
+    const Decoder rows = decoder.from(first);
     Floats acc[Tokens][kRows];
     clear(acc);
     for (ptrdiff_t block = 0; block < tile.padded_columns() / packed::kBlockK; ++block) {
@@ -101,18 +104,16 @@ HWY_NOINLINE void dot_codes(const Decoder& decoder, const WeightTile& tile,
       for (int chunk = 0; chunk < kBlockChunks; ++chunk) {
         const float* activations =
             product.activations + block * packed::kBlockK + chunk * kChunkElements;
-        decoder.prefetch(first + chunk, block);
         WF_UNROLL_SIMD
         for (int r = 0; r < kRows; ++r) {
-          decoder.decode(
-              first + r, block, chunk, [&](int offset, Floats even, Floats odd) HWY_ATTR {
-                WF_UNROLL_SIMD
-                for (int t = 0; t < Tokens; ++t) {
-                  const float* x = activations + t * product.activation_pitch + offset;
-                  acc[t][r] =
-                      hn::MulAdd(odd, load(x + kLanes), hn::MulAdd(even, load(x), acc[t][r]));
-                }
-              });
+          if (r * kBlockChunks / kRows == chunk) decoder.prefetch_in_order(step++);
+          rows.decode(r, block, chunk, [&](int offset, Floats even, Floats odd) HWY_ATTR {
+            WF_UNROLL_SIMD
+            for (int t = 0; t < Tokens; ++t) {
+              const float* x = activations + t * product.activation_pitch + offset;
+              acc[t][r] = hn::MulAdd(odd, load(x + kLanes), hn::MulAdd(even, load(x), acc[t][r]));
+            }
+          });
         }
       }
     }
@@ -122,7 +123,7 @@ HWY_NOINLINE void dot_codes(const Decoder& decoder, const WeightTile& tile,
 
 inline void multiply_rows(const WeightTile& tile, const TileProduct& product,
                           TileScratch& scratch) {
-  with_decoder(tile, scratch, true, [&](const auto& decoder) HWY_ATTR {
+  with_decoder(tile, scratch, [&](const auto& decoder) HWY_ATTR {
     if (product.tokens <= kFewTokens) {
       return in_pieces<kFewTokens>(product.tokens, [&]<int Tokens>(int /*token*/) HWY_ATTR {
         dot_codes<Tokens>(decoder, tile, product);
@@ -155,7 +156,8 @@ HWY_NOINLINE void combine_floats(const TileScratch& scratch, const WeightTile& t
         const Floats x = broadcast(activations[t * product.activation_pitch + row]);
         WF_UNROLL_SIMD
         for (int i = 0; i < kVectors; ++i)
-          acc[t][i] = hn::MulAdd(load(scratch.values[row] + column + i * kLanes), x, acc[t][i]);
+          acc[t][i] =
+              hn::MulAdd(load_once(scratch.values[row] + column + i * kLanes), x, acc[t][i]);
       }
     } while (++row < tile.rows);
     add_by_lanes(acc, product.sums + token * product.sum_pitch + column, product.sum_pitch);
@@ -174,11 +176,12 @@ HWY_NOINLINE void combine_codes(const Decoder& decoder, const WeightTile& tile,
       Floats acc[1][kVectors];
       clear(acc);
       for (int row = 0; row < tile.rows; ++row) {
-        if (first == 0) decoder.prefetch(row, block);
+        const Decoder own_row = decoder.from(row);
+        if (first == 0) own_row.prefetch(0, block);
         const Floats x = broadcast(product.activations[row]);
         WF_UNROLL_SIMD
         for (int chunk = 0; chunk < kChunks; ++chunk) {
-          decoder.decode(row, block, first + chunk,
+          own_row.decode(0, block, first + chunk,
                          [&](int offset, Floats even, Floats odd) HWY_ATTR {
                            Floats* own = acc[0] + (chunk * kChunkElements + offset) / kLanes;
                            own[0] = hn::MulAdd(even, x, own[0]);
@@ -193,7 +196,7 @@ HWY_NOINLINE void combine_codes(const Decoder& decoder, const WeightTile& tile,
 
 inline void multiply_columns(const WeightTile& tile, const TileProduct& product,
                              TileScratch& scratch) {
-  with_decoder(tile, scratch, true, [&](const auto& decoder) HWY_ATTR {
+  with_decoder(tile, scratch, [&](const auto& decoder) HWY_ATTR {
     if (product.tokens == 1) return combine_codes(decoder, tile, product);
     decode_rows(decoder, 0, tile.rows, tile.padded_columns(), scratch.values);
     in_pieces<6>(product.tokens, [&]<int Tokens>(int token) HWY_ATTR {
@@ -220,18 +223,10 @@ inline void join(float* values, int64_t count) {
 
 inline void dequantize(const WeightTile& tile, TileScratch& scratch) {
   const int columns = tile.padded_columns();
-  with_decoder(tile, scratch, false, [&](const auto& decoder) HWY_ATTR {
+  with_decoder(tile, scratch, [&](const auto& decoder) HWY_ATTR {
     decode_rows(decoder, 0, tile.rows, columns, scratch.values);
   });
-  for (int row = 0; row < tile.rows; ++row) {
-    float* values = scratch.values[row];
-    join(values, columns);
-    if (tile.packed == nullptr || !tile.packed->format.has_global_scales()) continue;
-    // Last, so that each value is rounded only once.
-    const Floats global =
-        broadcast(PackedRow<Access>(*tile.packed, tile.origin * kTileRows + row).global_scale());
-    for (int i = 0; i < columns; i += kLanes) store(hn::Mul(load(values + i), global), values + i);
-  }
+  for (int row = 0; row < tile.rows; ++row) join(scratch.values[row], columns);
 }
 
 }  // namespace wavefit::cpu::HWY_NAMESPACE

@@ -28,6 +28,15 @@ HWY_INLINE Floats to_floats(Words small) {
   return hn::ConvertTo(kFloats, hn::BitCast(kInts, small));
 }
 
+// For a vector with several uses. GCC would load it again for each, and run out of load ports.
+HWY_INLINE Floats load_once(const float* values) {
+  Floats vector = load(values);
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+  asm("" : "+v"(vector.raw));
+#endif
+  return vector;
+}
+
 // Loads a T for each lane.
 template <class T>
 HWY_INLINE Words load_words(const uint8_t* bytes) {
@@ -84,6 +93,29 @@ class Table {
 
   Floats parts_[kParts];
 };
+
+#if HWY_TARGET == HWY_AVX3
+// Looks up in 32 floats by the low five bits of each lane.
+HWY_INLINE Floats look_up_in_two(Floats low, Floats high, Words indices) {
+  return Floats{_mm512_permutex2var_ps(low.raw, indices.raw, high.raw)};
+}
+#endif
+
+// Looks up in `Size` floats. With AVX-512, permutes are faster than a gather.
+template <int Size>
+HWY_INLINE Floats look_up(const float* table, Words indices) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (Size == 2 * kLanes) {
+    return look_up_in_two(load(table), load(table + kLanes), indices);
+  } else {
+    return hn::IfThenElse(hn::RebindMask(kFloats, hn::TestBit(indices, hn::Set(kWords, Size / 2))),
+                          look_up<Size / 2>(table + Size / 2, indices),
+                          look_up<Size / 2>(table, indices));
+  }
+#else
+  return hn::GatherIndex(kFloats, table, hn::BitCast(kInts, indices));
+#endif
+}
 
 // Adds up a vector's 128-bit blocks.
 template <class Tag>

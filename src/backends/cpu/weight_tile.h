@@ -44,6 +44,10 @@ struct alignas(64) TileScratch {
   float values[kTileRows][kTilePitch];
   float scales[kTileRows * kTileColumns / 16];
   float zeros[kTileRows * kTileColumns / 32];
+
+  // For bitsandbytes' layout.
+  const uint8_t* codes[kTileRows];
+  int leads[kTileRows];  // how far into a chunk each row starts
   uint8_t last_bytes[kTileRows][kTileColumns / 2 + kChunkBytes];  // of rows at the weight's end
 };
 

@@ -3,6 +3,7 @@
 #include "backends/cpu/access.h"
 #include "backends/cpu/threads.h"
 #include "ops/common/tiles.h"
+#include "ops/pack/cpu.h"
 
 namespace wavefit {
 namespace {
@@ -32,7 +33,11 @@ void run(Gpu* gpu, const char* kernel, const Task& task, const Submission& submi
 void pack(Gpu* gpu, const PackSource& source, const PackedWeight& to,
           const Submission& submission) {
   if (to.columns == 0) return;
-  run(gpu, "pack_codes", PackCodes{source, to}, submission);
+  if (gpu == nullptr) {
+    cpu::pack_codes({source, to});
+  } else {
+    run(gpu, "pack_codes", PackCodes{source, to}, submission);
+  }
   run(gpu, "pack_scales", PackScales{source, to}, submission);
 }
 
@@ -41,6 +46,7 @@ void unpack(Gpu* gpu, const Unpack& task, const Submission& submission) {
 }
 
 void dequantize_packed(Gpu* gpu, const DequantizePacked& task, const Submission& submission) {
+  if (gpu == nullptr) return cpu::dequantize_packed(task);
   run(gpu, "dequantize_packed", task, submission);
 }
 

@@ -1,6 +1,8 @@
 // Packing, cutting, unpacking and dequantising, as tasks of independent items. A GPU's threads and
-// the CPU's run the same code, each with its own `Access`.
+// the CPU's run the same code, each with its own `Access`, except where cpu.h has a faster way.
 #pragma once
+
+#include <cstddef>
 
 #include "core/matrix.h"
 #include "formats/packed_reader.h"

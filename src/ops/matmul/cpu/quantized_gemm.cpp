@@ -124,7 +124,15 @@ class QuantizedGemm {
                      gathers ? spare : values);
     for (int i = 0; gathers && i < k; ++i) values[i] = spare[column_at<Access>(order_, i, k)];
     std::fill(values + k, values + padded_k_, 0.0F);
-    if (is_transposed_) loops_.split(values, padded_k_);
+    if (is_transposed_) return loops_.split(values, padded_k_);
+    apply_global_scales({0, k}, values);
+  }
+
+  // To a value for each of some stored rows: their sums, or for a @ w their activations.
+  void apply_global_scales(const Span& rows, float* values) const {
+    if (!weight_.packed || !weight_.packed->format.has_global_scales()) return;
+    for (int64_t row = rows.begin; row < rows.end; ++row)
+      *values++ *= PackedRow<Access>(*weight_.packed, origin_ * kTileRows + row).global_scale();
   }
 
   void run_task(const Block& task, int64_t first_slot, Scratch& scratch) const {
@@ -180,6 +188,8 @@ class QuantizedGemm {
         for (int strip = 0; strip < strips; ++strip) multiply_tile(strip, step);
       }
     }
+    for (int t = 0; t < product.tokens; ++t)
+      apply_global_scales(outputs, product.sums + t * kSumPitch);
   }
 
   [[nodiscard]] WeightTile tile_of(const Span& rows, const Span& columns) const {
