@@ -48,6 +48,7 @@ static inline void release(wavefit_device device, wavefit_buffer buffer) {
 
 /* Either way between the host and the device. It waits for work on the default stream. */
 static inline void copy_bytes(wavefit_device device, void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return;
   if (device.type == WAVEFIT_CPU) memcpy(to, from, bytes);
 #ifdef HAVE_CUDA
   if (device.type == WAVEFIT_CUDA) cudaMemcpy(to, from, bytes, cudaMemcpyDefault);

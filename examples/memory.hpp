@@ -1,7 +1,9 @@
-// What the C++ examples share: memory on any device, and bf16 values.
+// What the C++ examples share: memory on any device, bf16 values, and the check of a result.
 #pragma once
 
 #include <bit>
+#include <cmath>
+#include <iostream>
 #include <random>
 #include <span>
 #include <vector>
@@ -48,4 +50,20 @@ inline std::vector<Bf16> random_bf16(int64_t count) {
   std::vector<Bf16> values(count);
   for (Bf16& value : values) value = std::bit_cast<uint32_t>(normal(generator)) >> 16;
   return values;
+}
+
+// Prints the relative L2 error, and gives the program's exit status.
+inline int report(const std::vector<Bf16>& found, const std::vector<double>& expected, double limit,
+                  wf::Device device) {
+  double error = 0;
+  double norm = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += std::pow(widen(found[i]) - expected[i], 2);
+    norm += expected[i] * expected[i];
+  }
+  const double relative = error == 0 ? 0 : std::sqrt(error / norm);
+  const bool correct = relative < limit;
+  std::cout << "relative error " << relative << ": " << (correct ? "correct" : "WRONG") << " on "
+            << device_label(device) << '\n';
+  return correct ? EXIT_SUCCESS : EXIT_FAILURE;
 }

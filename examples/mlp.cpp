@@ -2,10 +2,9 @@
 //   mlp_cpp FOLDER   which holds config.json and a model.safetensors in bf16, as SmolLM2-135M does
 #include <cmath>
 #include <filesystem>
-#include <fstream>
 #include <iostream>
-#include <nlohmann/json.hpp>
 
+#include "checkpoint.hpp"
 #include "memory.hpp"
 
 namespace {
@@ -15,34 +14,9 @@ struct HostTensor {
   std::vector<Bf16> values;
 };
 
-std::ifstream open(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) throw std::runtime_error("cannot open " + path.string());
-  file.exceptions(std::ios::failbit);
-  return file;
-}
-
-// A safetensors file is the length of a JSON header, that header, and the tensors' bytes.
 HostTensor read_tensor(const std::filesystem::path& path, const std::string& name) {
-  std::ifstream file = open(path);
-  uint64_t length = 0;
-  file.read(reinterpret_cast<char*>(&length), sizeof(length));
-  const uintmax_t file_bytes = std::filesystem::file_size(path);
-  if (length > file_bytes) throw std::runtime_error(path.string() + " is no safetensors file");
-  std::string header(length, ' ');
-  file.read(header.data(), std::ssize(header));
-  const nlohmann::json entry = nlohmann::json::parse(header).at("model.layers.0." + name);
-  if (entry.at("dtype") != "BF16") throw std::runtime_error(name + " is not bf16");
-
-  HostTensor tensor = {entry.at("shape"), {}};
-  double bytes = sizeof(Bf16);
-  for (const int64_t size : tensor.sizes) bytes *= static_cast<double>(size);
-  if (bytes <= 0 || bytes > static_cast<double>(file_bytes))
-    throw std::runtime_error("the file cannot hold " + name);
-  tensor.values.resize(static_cast<size_t>(bytes) / sizeof(Bf16));
-  file.seekg(entry.at("data_offsets").at(0).get<int64_t>(), std::ios::cur);
-  file.read(reinterpret_cast<char*>(tensor.values.data()), static_cast<std::streamsize>(bytes));
-  return tensor;
+  const StoredTensor stored = Safetensors(path).read("model.layers.0." + name, {"BF16"});
+  return {stored.sizes, stored.values<Bf16>()};
 }
 
 // A weight in NF4, with the memory that holds it.
@@ -77,7 +51,7 @@ class Mlp {
  public:
   Mlp(const std::filesystem::path& folder, wf::Device device)
       : device_(device),
-        eps_(nlohmann::json::parse(open(folder / "config.json")).at("rms_norm_eps")),
+        eps_(read_json(folder / "config.json").at("rms_norm_eps")),
         norm_(read_tensor(folder / kFile, "post_attention_layernorm.weight")),
         gate_(read_tensor(folder / kFile, "mlp.gate_proj.weight"), device),
         up_(read_tensor(folder / kFile, "mlp.up_proj.weight"), device),
@@ -148,20 +122,13 @@ int main(int argc, char** argv) try {
   const std::vector<Bf16> input = random_bf16(4 * mlp.width());
   const std::vector<Bf16> output = mlp.run(input);
 
-  double error = 0;
-  double norm = 0;
+  std::vector<double> expected;
   for (int64_t first = 0; first < std::ssize(input); first += mlp.width()) {
     const std::vector<double> added = mlp.reference(std::span(input).subspan(first, mlp.width()));
-    for (int64_t i = 0; i < mlp.width(); ++i) {
-      const double expected = widen(input[first + i]) + added[i];
-      error += std::pow(widen(output[first + i]) - expected, 2);
-      norm += expected * expected;
-    }
+    for (int64_t i = 0; i < mlp.width(); ++i)
+      expected.push_back(widen(input[first + i]) + added[i]);
   }
-  const bool correct = std::sqrt(error / norm) < 0.01;
-  std::cout << "relative error " << std::sqrt(error / norm) << ": "
-            << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';
-  return correct ? EXIT_SUCCESS : EXIT_FAILURE;
+  return report(output, expected, 0.01, device);
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return EXIT_FAILURE;

@@ -200,6 +200,34 @@ bool eight_bit_agrees(wf::Device device, int64_t rows, int64_t columns) {
   return layouts_agree && scale.read<float>()[0] == amax.read<float>()[0] / 448;
 }
 
+// Packs an MXFP4 weight, cuts out its lower right quarter, and unpacks that.
+bool shard_agrees(wf::Device device, int64_t n, int64_t k) {
+  std::vector<uint8_t> bytes(n * k / 2);
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i % 251;
+  const Memory codes(device, bytes);
+  const Memory scales(device, std::vector<uint8_t>(n * k / 32, 127));
+  const Memory cut_codes(device, bytes.size() / 4);
+  const wf::Tensor codes_view = wf::tensor(codes.data(), WAVEFIT_BITS8, {n, k / 2}, device);
+  const wf::Tensor scales_view = wf::tensor(scales.data(), WAVEFIT_BITS8, {n, k / 32}, device);
+  const wf::Tensor cut_view = wf::tensor(cut_codes.data(), WAVEFIT_BITS8, {n / 2, k / 4}, device);
+  wf::Weight4bit whole = wf::packed_weight({n, k}, {WAVEFIT_PACKED_MXFP4}, device);
+  wf::Weight4bit shard = wf::packed_weight({n / 2, k / 2}, {WAVEFIT_PACKED_MXFP4}, device);
+  const Memory whole_storage(device, wf::storage_bytes(whole));
+  const Memory shard_storage(device, wf::storage_bytes(shard));
+  wf::bind_storage(whole, whole_storage.buffer());
+  wf::bind_storage(shard, shard_storage.buffer());
+
+  wf::pack({.codes = &codes_view, .scales = &scales_view, .nibbles = true}, whole);
+  wf::cut_shard(whole, {n / 2, k / 2}, shard);
+  wf::unpack(shard, {.codes = &cut_view, .nibbles = true});
+
+  std::vector<uint8_t> expected;
+  for (int64_t row = n / 2; row < n; ++row) {
+    for (int64_t i = k / 4; i < k / 2; ++i) expected.push_back(bytes[row * k / 2 + i]);
+  }
+  return cut_codes.read<uint8_t>() == expected;
+}
+
 }  // namespace
 
 int main() try {
@@ -212,8 +240,8 @@ int main() try {
   const double error = four_bit_error(device, 16, 512, 2048);
   const double experts = experts_error(device, {37, 37, 150, 200}, 96, 256);
   const double fp8 = fp8_error(device, 16, 200, 320);
-  const bool correct =
-      error < 3.5e-3 && experts < 3.5e-3 && fp8 < 0.05 && eight_bit_agrees(device, 300, 200);
+  const bool correct = error < 3.5e-3 && experts < 3.5e-3 && fp8 < 0.05 &&
+                       eight_bit_agrees(device, 300, 200) && shard_agrees(device, 40, 192);
   std::cout << "4-bit error " << error << ", experts' error " << experts << ", FP8 error " << fp8
             << ": " << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';
   return correct ? EXIT_SUCCESS : EXIT_FAILURE;

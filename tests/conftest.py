@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from support import TARGETS
+import wavefit as wf
+from support import ROOT, TARGETS, run
 
 settings.register_profile(
     "seeded",
@@ -40,3 +41,12 @@ def device(request):
 def place(request):
     """A device, or a simulated target."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def examples(tmp_path_factory):
+    """The folder of the built C and C++ examples."""
+    build = tmp_path_factory.mktemp("examples")
+    run("cmake", "-S", ROOT / "examples", "-B", build, f"-DCMAKE_PREFIX_PATH={wf.cmake_prefix()}")
+    run("cmake", "--build", build, "--parallel", 2)
+    return build

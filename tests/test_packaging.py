@@ -59,14 +59,6 @@ def test_a_git_url_installs_without_nvcc_and_says_so(tmp_path):
     assert "built without nvcc" in output
 
 
-@pytest.fixture(scope="module")
-def examples(tmp_path_factory):
-    build = tmp_path_factory.mktemp("examples")
-    run("cmake", "-S", ROOT / "examples", "-B", build, f"-DCMAKE_PREFIX_PATH={wf.cmake_prefix()}")
-    run("cmake", "--build", build, "--parallel", 2)
-    return build
-
-
 @pytest.mark.parametrize("program", ["multiply_c", "operations_cpp"])
 def test_outside_programs_build_with_find_package_and_are_right(examples, device, program):
     environment = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}

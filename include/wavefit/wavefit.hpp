@@ -165,6 +165,93 @@ inline void dequantize_4bit(const Weight4bit& weight, const Tensor& out,
   check(wavefit_dequantize_4bit(&weight, &out, &c_options));
 }
 
+struct PackedFormat {
+  wavefit_code_4bit code = WAVEFIT_PACKED_INT4;
+  int32_t group_size = 0;  // 0 is the format's own for MXFP4 and NVFP4, and all of K for integers
+  wavefit_dtype scale_dtype = WAVEFIT_FP16;  // of integers
+  bool has_zeros = false;
+  bool has_order = false;
+};
+
+// A packed weight of [N, K] or [G, N, K], with no memory yet: bind some, and then pack it.
+inline Weight4bit packed_weight(std::span<const int64_t> sizes, PackedFormat format,
+                                Device device = cpu()) {
+  if (format.group_size == 0) {
+    const int64_t k = sizes.empty() ? 1 : std::clamp<int64_t>(sizes.back(), 1, INT32_MAX);
+    format.group_size = format.code == WAVEFIT_PACKED_MXFP4   ? 32
+                        : format.code == WAVEFIT_PACKED_NVFP4 ? 16
+                                                              : static_cast<int32_t>(k);
+  }
+  Weight4bit weight = weight_4bit(sizes, {format.code, format.group_size, false}, device);
+  weight.scale_dtype = format.scale_dtype;
+  weight.has_zeros = format.has_zeros ? 1 : 0;
+  weight.has_order = format.has_order ? 1 : 0;
+  return weight;
+}
+
+inline Weight4bit packed_weight(Sizes sizes, PackedFormat format, Device device = cpu()) {
+  return packed_weight(std::span(sizes), format, device);
+}
+
+// wavefit_plain_weight gives each one's type and shape.
+struct PlainParts {
+  const Tensor* codes = nullptr;
+  const Tensor* scales = nullptr;
+  const Tensor* zeros = nullptr;
+  const Tensor* global_scales = nullptr;
+  const Tensor* order = nullptr;
+  bool nibbles = false;
+};
+
+struct PackOptions {
+  void* stream = nullptr;
+};
+
+namespace detail {
+
+inline wavefit_plain_weight to_c(const PlainParts& parts) {
+  return {sizeof(wavefit_plain_weight), parts.codes, parts.scales,          parts.zeros,
+          parts.global_scales,          parts.order, parts.nibbles ? 1 : 0, 0};
+}
+
+inline wavefit_pack_options to_c(const PackOptions& options) {
+  return {sizeof(wavefit_pack_options), options.stream};
+}
+
+}  // namespace detail
+
+inline void pack(const PlainParts& parts, const Weight4bit& weight,
+                 const PackOptions& options = {}) {
+  const auto c_parts = detail::to_c(parts);
+  const auto c_options = detail::to_c(options);
+  check(wavefit_pack(&c_parts, &weight, &c_options));
+}
+
+// Fills those parts that are not null.
+inline void unpack(const Weight4bit& weight, const PlainParts& parts,
+                   const PackOptions& options = {}) {
+  const auto c_parts = detail::to_c(parts);
+  const auto c_options = detail::to_c(options);
+  check(wavefit_unpack(&weight, &c_parts, &c_options));
+}
+
+// Fills `shard` with the part of `weight` that starts at `first`.
+inline void cut_shard(const Weight4bit& weight, std::span<const int64_t> first,
+                      const Weight4bit& shard, const PackOptions& options = {}) {
+  if (std::ssize(first) != weight.rank) {
+    throw Error(WAVEFIT_INVALID_VALUE, "first has " + std::to_string(first.size()) +
+                                           " entries, but the weight has " +
+                                           std::to_string(weight.rank) + " axes");
+  }
+  const auto c_options = detail::to_c(options);
+  check(wavefit_cut_shard(&weight, first.data(), &shard, &c_options));
+}
+
+inline void cut_shard(const Weight4bit& weight, Sizes first, const Weight4bit& shard,
+                      const PackOptions& options = {}) {
+  cut_shard(weight, std::span(first), shard, options);
+}
+
 struct Gemm4bitOptions {
   const Tensor* bias = nullptr;
   void* stream = nullptr;

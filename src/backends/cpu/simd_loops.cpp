@@ -50,8 +50,8 @@ void narrow(const float* values, FloatType type, int count, void* out) {
     const Words bits = hn::BitCast(kWords, value);
     if (type == FloatType::kFp16) {
       const hn::Rebind<hwy::float16_t, FloatTag> halves;
-      hn::StoreU(hn::DemoteTo(halves, as_floats(hn::IfThenElse(is_nan, nan, bits))), halves,
-                 static_cast<hwy::float16_t*>(out) + i);
+      hn::StoreU(hn::DemoteTo(halves, as_floats(hn::Or(bits, hn::IfThenElseZero(is_nan, nan)))),
+                 halves, static_cast<hwy::float16_t*>(out) + i);
     } else {
       const hn::Rebind<uint16_t, FloatTag> halves;
       const Words odd = hn::And(hn::ShiftRight<16>(bits), hn::Set(kWords, 1));

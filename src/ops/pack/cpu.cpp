@@ -12,24 +12,33 @@ namespace {
 using BlockCodes = uint8_t[packed::kBlockK];
 
 // One row's codes from packed column `first` on. Their high bits may hold anything.
-void read_block(const PackCodes& task, int batch, int row, int first, BlockCodes& codes) {
-  const PlainWeight& plain = task.source.plain;
+void read_block(const PackCodes& task, int batch, int row, int first, uint8_t* __restrict codes) {
+  const SourceRow<Access> from(task.source, task.to, batch, row);
   const int count = min(task.to.columns - first, packed::kBlockK);
-  const bool is_contiguous = task.source.whole.data == nullptr && !task.to.format.has_order &&
-                             plain.codes.column_stride == 1 && count == packed::kBlockK;
-  if (!is_contiguous) {
-    const SourceRow<Access> from(task.source, task.to, batch, row);
-    BlockCodes own = {};  // which cannot alias the task
-    for (int i = 0; i < count; ++i) own[i] = from.code(first + i);
-    std::ranges::copy(own, codes);
+  if (task.source.whole.data != nullptr) {
+    for (int i = 0; i < count; ++i) codes[i] = from.code(first + i);
+    return;
+  }
+  const PlainWeight& plain = task.source.plain;
+  const uint8_t* bytes = plain.codes.at<uint8_t>(batch, row, 0);
+  const int64_t stride = plain.codes.column_stride;
+  const int shift = plain.nibbles ? 1 : 0;
+  const auto code = [&](int column) {
+    return bytes[(column >> shift) * stride] >> (column & shift) * 4;
+  };
+  if (task.to.format.has_order) {
+    const int32_t* order = task.to.order(batch) + first;
+    for (int i = 0; i < count; ++i) codes[i] = code(order[i]);
+  } else if (stride != 1 || count < packed::kBlockK) {
+    for (int i = 0; i < count; ++i) codes[i] = code(first + i);
   } else if (plain.nibbles) {
-    const uint8_t* bytes = plain.codes.at<uint8_t>(batch, row, first / 2);
+    bytes += first / 2;
     for (int i = 0; i < packed::kBlockK / 2; ++i) {
       codes[2 * i] = bytes[i];
       codes[2 * i + 1] = bytes[i] >> 4;
     }
   } else {
-    std::copy_n(plain.codes.at<uint8_t>(batch, row, first), packed::kBlockK, codes);
+    std::copy_n(bytes + first, packed::kBlockK, codes);
   }
 }
 
@@ -48,14 +57,16 @@ void write_block(const BlockCodes& codes, uint8_t* cell_row) {
   }
 }
 
+void run_items(const PackCodes& task, int64_t strip, int first) {
+  for (int item = first; item < task.width(); ++item) task.run<Access>(strip, item);
+}
+
 void pack_strip(const PackCodes& task, int64_t strip) {
   const PackedWeight& to = task.to;
   const auto batch = static_cast<int>(strip / to.strips);
   const int first_row = static_cast<int>(strip % to.strips) * packed::kStripRows;
-  // The items of a batch's first strip also write its order.
-  const int blocks = first_row == 0 ? 0 : to.blocks;
   const int block_bytes = to.format.block_cells() * packed::kCellBytes;
-  for (int block = 0; block < blocks; ++block) {
+  for (int block = 0; block < to.blocks; ++block) {
     for (int row = 0; row < packed::kStripRows; ++row) {
       BlockCodes codes = {};
       if (first_row + row < to.rows)
@@ -64,8 +75,7 @@ void pack_strip(const PackCodes& task, int64_t strip) {
       (to.format.bits() == 4 ? write_block<4> : write_block<8>)(codes, cell_row);
     }
   }
-  for (int item = blocks * block_bytes / packed::kUnitBytes; item < task.width(); ++item)
-    task.run<Access>(strip, item);
+  run_items(task, strip, to.records / packed::kUnitBytes);
 }
 
 // Rounds one row of a tile into the result.
@@ -91,7 +101,13 @@ void store_row(const DequantizePacked& task, const WeightTile& tile, int batch, 
 }  // namespace
 
 void pack_codes(const PackCodes& task) {
-  run_tasks(task.count(), [&](int64_t strip) { pack_strip(task, strip); });
+  // A batch's first strip goes item by item, which also writes the order that the others read.
+  const int strips = task.to.strips;
+  if (strips == 0) return;
+  run_tasks(task.to.batches, [&](int64_t batch) { run_items(task, batch * strips, 0); });
+  run_tasks(task.count(), [&](int64_t strip) {
+    if (strip % strips != 0) pack_strip(task, strip);
+  });
 }
 
 void dequantize_packed(const DequantizePacked& task) {
