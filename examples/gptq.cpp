@@ -154,7 +154,7 @@ class GptqLayer {
     const auto group = [&](int32_t column) { return group_of_[column]; };
     order.resize(k);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, {}, group);
+    std::ranges::sort(order, {}, [&](int32_t column) { return std::pair(group(column), column); });
     require(std::ranges::equal(order, in_order, {}, group),
             prefix_ + "g_idx must give each group " + std::to_string(group_size) + " columns");
   }

@@ -37,7 +37,7 @@ template <class Scratch>
 Scratch* scratch_for_threads() {
   thread_local std::unique_ptr<Scratch[]> memory;
   thread_local int count = 0;
-  if (count < thread_count()) {
+  if (memory == nullptr || count < thread_count()) {
     memory = std::make_unique_for_overwrite<Scratch[]>(thread_count());
     count = thread_count();
   }

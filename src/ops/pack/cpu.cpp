@@ -113,7 +113,7 @@ void pack_codes(const PackCodes& task) {
 void dequantize_packed(const DequantizePacked& task) {
   const PackedWeight& weight = task.from;
   const int strips = ceil_div(weight.rows, kTileRows);
-  TileScratch* const scratch = scratch_for_threads<TileScratch>();
+  auto* const scratch = scratch_for_threads<TileScratch>();
   run_tasks_by_thread(int64_t{weight.batches} * strips, [&](int64_t index, int thread) {
     const auto batch = static_cast<int>(index / strips);
     const auto strip = static_cast<int>(index % strips);

@@ -89,7 +89,7 @@ void dequantize4(const Codec4Operands& operands) {
   // The weight is flat, so any width will do for its rows.
   const Weight4bit& weight = operands.weight;
   constexpr int kTileElements = kTileRows * kTileColumns;
-  TileScratch* const scratch = scratch_for_threads<TileScratch>();
+  auto* const scratch = scratch_for_threads<TileScratch>();
   run_tasks_by_thread(ceil_div(weight.count, kTileElements), [&](int64_t index, int thread) {
     const int64_t origin = index * kTileElements;
     const auto count = static_cast<int>(min(weight.count - origin, kTileElements));

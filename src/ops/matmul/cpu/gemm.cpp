@@ -43,7 +43,7 @@ class Gemm {
     if (batches == 1) tiles_m = round_up(tiles_m, thread_count());
     const auto task_rows = static_cast<int>(round_up(ceil_div(rows, tiles_m), kDotRows));
     tiles_m = ceil_div(rows, task_rows);
-    Scratch* const scratch = scratch_for_threads<Scratch>();
+    auto* const scratch = scratch_for_threads<Scratch>();
     run_tasks_by_thread(batches * tiles_n * tiles_m, [&](int64_t index, int thread) {
       run_task({first.batch + static_cast<int>(index / (tiles_n * tiles_m)),
                 first.rows.tile(index % tiles_m, task_rows),

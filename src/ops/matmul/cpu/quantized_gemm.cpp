@@ -91,7 +91,7 @@ class QuantizedGemm {
     const int task_outputs =
         round_up(ceil_div(matmul_.m, round_up(ceil_div(matmul_.m, kTaskOutputs), threads)),
                  is_transposed_ ? kTileRows : packed::kBlockK);
-    Scratch* const scratch = scratch_for_threads<Scratch>();
+    auto* const scratch = scratch_for_threads<Scratch>();
     run_tasks_by_thread(
         int64_t{ceil_div(matmul_.m, task_outputs)} * token_tiles, [&](int64_t index, int thread) {
           const Block task = {batch_, Span{0, matmul_.m}.tile(index / token_tiles, task_outputs),
