@@ -14,6 +14,7 @@ BITSANDBYTES = {
     "nf4 32": {"block_size": 32, "nested": False},
     "fp4 32 nested": {"code": "fp4", "block_size": 32},
     "fp4 64": {"code": "fp4", "nested": False},
+    "nf4 128": {"block_size": 128},
     "nf4 512": {"block_size": 512},
 }
 PACKED = FORMATS | {"int8 g64": {"code": "int8", "group": 64}}

@@ -324,7 +324,9 @@ HWY_INLINE void with_decoder(const WeightTile& tile, TileScratch& scratch,
     if (tile.pitch % 32 != 0) return function(BnbDecoder<0>(tile, scratch));
     if (tile.pitch % 64 != 0 || tile.bnb->block_shift == 5)
       return function(BnbDecoder<5>(tile, scratch));
-    return function(BnbDecoder<6>(tile, scratch));
+    if (tile.pitch % 128 != 0 || tile.bnb->block_shift == 6)
+      return function(BnbDecoder<6>(tile, scratch));
+    return function(BnbDecoder<7>(tile, scratch));
   }
   switch (tile.packed->format.code) {
     case PackedCode::kInt4: return with_integer_decoder<PackedCode::kInt4>(tile, scratch, function);
