@@ -28,8 +28,8 @@ PACKED_TENSOR = _abi.tensor(11, 12, (21, 22), (31, 32, 33), (41, 42, 43))
 BUFFERS = ("packed", "absmax", "nested_absmax", "nested_code", "nested_offset")
 PROBLEM_DETAILS = (
     *("block_size", "nested", "untransposed", "batch_invariant", "extra_workgroup", "scaling"),
-    *("bits", "perm", "layout", "batches", "ragged", "four_bit", "always_check", "preshuffled"),
-    "fast_accum",
+    *("bits", "code", "perm", "layout", "batches", "ragged", "four_bit", "always_check"),
+    *("preshuffled", "fast_accum"),
 )
 PREFETCH = ("prefetch.data", "prefetch.bytes")
 ATTENTION_FIELDS = (*PREFETCH, "starts", "cos", "sin", "q_norm", "k_norm", "eps", "scale", "window")

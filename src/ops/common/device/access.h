@@ -1,4 +1,4 @@
-// How code that the kernels share with the CPU reaches memory. cpu_access.h is the CPU's.
+// How code that the kernels share with the CPU reaches memory. backends/cpu/access.h is its twin.
 #pragma once
 
 #include "ops/common/device/elements.h"

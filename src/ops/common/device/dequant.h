@@ -1,5 +1,5 @@
 // Turns a 4-bit weight's packed bytes into values. Only this file knows, on the device, what its
-// codes and its scales mean. cpu_dequant.h is the CPU's counterpart.
+// codes and its scales mean. backends/cpu/simd_decoders.h is the CPU's counterpart.
 #pragma once
 
 #include "isa/isa.h"
