@@ -1,4 +1,4 @@
-"""Times the dense, grouped and many-token 4-bit GEMMs on a GPU beside their peers, to a CSV.
+"""Times the dense, grouped, packed and many-token NF4 GEMMs on a GPU beside their peers, to a CSV.
 
 Run the part "checks" with WAVEFIT_ARCH=sm_80, to time the main loop that AMD shares.
 """
@@ -13,7 +13,11 @@ import torch
 
 import wavefit as wf
 from recording import Row, Times, write_results
+from wavefit._frameworks import framework_of
+from wavefit._packed import pack
+from wavefit._packed_format import PackedFormat
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
+from wavefit.cli.packed_weights import plain_rows, random_plain
 from wavefit.cli.workloads import group_ends
 
 Shape = tuple[int, int, int]
@@ -38,6 +42,15 @@ FOUR_BIT: list[Shape] = [
     (1024, 4096, 14336),
     (4096, 4097, 4099),
 ]
+# The code, its group size and the type of its scales, for one layer.
+PACKED = [
+    ("int4", 128, "bfloat16"),
+    ("mxfp4", 32, "uint8"),
+    ("nvfp4", 16, "float8_e4m3fn"),
+    ("int8", 4096, "bfloat16"),
+]
+PACKED_LAYER = 28672, 4096
+PACKED_TOKENS = {True: (1, 16, 64, 256, 4096), False: (1024, 4096)}  # by `transpose`
 # The shape has all groups' tokens as M. Then the groups, and whether they are skewed.
 GROUPED: list[tuple[Shape, int, bool]] = [
     ((8192, 14336, 4096), 8, False),
@@ -121,21 +134,40 @@ def dense() -> Iterator[Row]:
         yield f"gemm {layout}", shape, checked_and_timed(contenders, a.float() @ b.float())
 
 
+def quantized(q: wf.Weight4bit, w: torch.Tensor, m: int, transpose: bool) -> Times:
+    """`w` has the values of `q`."""
+    n, k = w.shape
+    pairs = operand_pairs((m, n, k), "nt") if transpose else operand_pairs((m, k, n), "nn")
+    a = pairs[0][0]
+    ours = partial(wf.gemm_4bit, a, transpose=transpose)
+    copies = cold_copies(q.nbytes, on_gpu=True)
+    contenders: dict[str, Calls] = {
+        "wavefit": [partial(ours, q.to("cuda", copy=True)) for _ in copies],
+        "cublas": [partial(torch.mm, *pair) for pair in pairs],
+    }
+    if m <= 64:
+        contenders["floor"] = reads(q.nbytes)
+    return checked_and_timed(contenders, a.float() @ (w.t() if transpose else w))
+
+
 def four_bit() -> Iterator[Row]:
     for transpose in (True, False):
         for m, n, k in FOUR_BIT:
-            pairs = operand_pairs((m, n, k), "nt" if transpose else "nn")
-            a, b = pairs[0]
-            q = wf.quantize_4bit(b.t() if transpose else b)
-            w = wf.dequantize_4bit(q, dtype=torch.float32)
-            ours = partial(wf.gemm_4bit, a, transpose=transpose)
-            copies = cold_copies(q.nbytes, on_gpu=True)
-            contenders: dict[str, Calls] = {
-                "wavefit": [partial(ours, q.to("cuda", copy=True)) for _ in copies],
-                "cublas": [partial(torch.mm, *pair) for pair in pairs],
-            }
-            times = checked_and_timed(contenders, a.float() @ (w.t() if transpose else w))
+            q = wf.quantize_4bit(random(n, k) if transpose else random(k, n))
+            times = quantized(q, wf.dequantize_4bit(q, dtype=torch.float32), m, transpose)
             yield "gemm4" if transpose else "gemm4 untransposed", (m, n, k), times
+
+
+def packed() -> Iterator[Row]:
+    n, k = PACKED_LAYER
+    for code, group_size, scale_dtype in PACKED:
+        form = PackedFormat((n, k), code, group_size, scale_dtype)
+        plain = random_plain(form, framework_of(random(1), "w"), "cuda")
+        q, w = pack(plain), plain_rows(plain, slice(None)).float()
+        for m in PACKED_TOKENS[True]:
+            yield code, (m, n, k), quantized(q, w, m, True)
+        for m in PACKED_TOKENS[False]:
+            yield f"{code} untransposed", (m, k, n), quantized(q, w, m, False)
 
 
 def grouped() -> Iterator[Row]:
@@ -198,7 +230,7 @@ def checks() -> Iterator[Row]:
 
 def main() -> None:
     parts: dict[str, Callable[[], Iterator[Row]]] = {
-        part.__name__: part for part in (dense, four_bit, grouped, four_bit_experts, checks)
+        part.__name__: part for part in (dense, four_bit, packed, grouped, four_bit_experts, checks)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
