@@ -50,7 +50,9 @@ class Plain:
         scales = spread(self.scales)
         if self.code.startswith("int"):
             middle = 8 if self.code == "int4" else 128
-            return (self.codes.double() - (middle if self.zeros is None else spread(self.zeros))) * scales
+            return (
+                self.codes.double() - (middle if self.zeros is None else spread(self.zeros))
+            ) * scales
         numbers = torch.cat([E2M1, -E2M1]).to(scales.device)[self.codes.long()]
         if self.code == "mxfp4":
             return numbers * 2 ** (scales - 127)
@@ -58,7 +60,15 @@ class Plain:
 
 
 def random_plain(
-    shape, device="cpu", *, code, group=128, zeros=False, scale=torch.bfloat16, ordered=False, exponent=-6
+    shape,
+    device="cpu",
+    *,
+    code,
+    group=128,
+    zeros=False,
+    scale=torch.bfloat16,
+    ordered=False,
+    exponent=-6,
 ):
     """Its values are about 2^exponent."""
     group = {"mxfp4": 32, "nvfp4": 16}.get(code, group or max(shape[-1], 1))

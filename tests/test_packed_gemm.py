@@ -86,7 +86,9 @@ def test_every_candidate(name, m, transpose):
     trial.run(call)
     assert len(trial.candidates()) > 5
     for row in trial.candidates():
-        assert_near(Trial(row.kernel, row.settings).run(call), a.double() @ (w.T if transpose else w))
+        assert_near(
+            Trial(row.kernel, row.settings).run(call), a.double() @ (w.T if transpose else w)
+        )
 
 
 @pytest.mark.parametrize("name", ["int4", "int8 g32 zeros", "mxfp4", "nvfp4"])

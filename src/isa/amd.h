@@ -103,7 +103,16 @@ WF_DEVICE int opaque_uniform(int value) {
 // Position in the launch.
 
 WF_DEVICE int thread_x() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
-WF_DEVICE int thread_count() { return __builtin_amdgcn_workgroup_size_x(); }  // no kernel has a y
+WF_DEVICE int thread_y() { return static_cast<int>(__builtin_amdgcn_workitem_id_y()); }
+WF_DEVICE int thread_z() { return static_cast<int>(__builtin_amdgcn_workitem_id_z()); }
+WF_DEVICE int thread_index() {
+  const int row = thread_z() * __builtin_amdgcn_workgroup_size_y() + thread_y();
+  return row * __builtin_amdgcn_workgroup_size_x() + thread_x();
+}
+WF_DEVICE int thread_count() {
+  return __builtin_amdgcn_workgroup_size_x() * __builtin_amdgcn_workgroup_size_y() *
+         __builtin_amdgcn_workgroup_size_z();
+}
 WF_DEVICE int workgroup_x() { return static_cast<int>(__builtin_amdgcn_workgroup_id_x()); }
 WF_DEVICE int workgroup_y() { return static_cast<int>(__builtin_amdgcn_workgroup_id_y()); }
 WF_DEVICE int grid_x() { return detail::grid_size(0); }

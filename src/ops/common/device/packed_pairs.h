@@ -12,31 +12,28 @@ struct PackedPairs {
   static constexpr int kBits = bits_of(Code);
   static constexpr int kFields = 16 / kBits;
 
-  // E2M1's bits go to the low end of T's exponent, where they are worth 2^-kDeficit of their value.
-  static constexpr int kDeficit = is_integer(Code) ? 0 : kIsBf16 ? 126 : 14;
+  // A raw pair is worth 2^-kDeficit of its values. E2M1's bits go to the low end of T's exponent.
+  // Integers are subnormal in bf16, and in an odd field of int4 worth sixteen times as much.
+  static constexpr bool kIsSubnormal = is_integer(Code) && kIsBf16;
+  static constexpr int kDeficit = is_integer(Code) ? (kIsBf16 ? 133 : 0) : kIsBf16 ? 126 : 14;
 
   // E4M3's largest value, times two to this, still fits T.
   static constexpr int kNvfp4Headroom = kIsBf16 ? 118 : 7;
 
-  // An integer's bits go to the low end of the mantissa of this power of two: 128, or 1024.
-  static constexpr uint32_t kOffset = kIsBf16 ? 0x43004300U : 0x64006400U;
+  // In fp16, an integer's bits go to the low end of the mantissa of 1024.
+  static constexpr uint32_t kOffset = 0x64006400U;
 
-  // The pair in `field` of a word, with an offset if they are integers. So do their zero points.
+  // The pair in `field` of a word.
   WF_DEVICE static uint32_t raw(uint32_t word, int field) {
-    if constexpr (Code == PackedCode::kInt4 && !kIsBf16) {
+    if constexpr (Code == PackedCode::kInt4 && kIsBf16) {
+      return word >> field / 2 * 8 & 0x000F000FU << field % 2 * 4;
+    } else if constexpr (Code == PackedCode::kInt4) {
       // An odd field is as well placed for an offset of 64, which saves its shift.
       const bool odd = field % 2 == 1;
       return isa::and_xor(word >> field / 2 * 8, odd ? 0x00F000F0U : 0x000F000FU,
                           odd ? 0x54005400U : kOffset);
-    } else if constexpr (Code == PackedCode::kInt4) {
-      return isa::and_xor(word >> 4 * field, 0x000F000FU, kOffset);
-    } else if constexpr (Code == PackedCode::kInt8 && !kIsBf16) {
-      return isa::permute_bytes(word, kOffset, field == 0 ? 0x5250 : 0x5351);
     } else if constexpr (Code == PackedCode::kInt8) {
-      // bf16 has room for seven bits. The eighth decides between subtracting 128 and 256.
-      word >>= 8 * field;
-      return isa::subtract_pairs<T>(isa::and_xor(word, 0x007F007FU, kOffset),
-                                    isa::and_xor(word, 0x00800080U, kOffset | 0x00800080U));
+      return isa::permute_bytes(word, kIsBf16 ? 0 : kOffset, field == 0 ? 0x5250 : 0x5351);
     } else if constexpr (kIsBf16) {
       // One product copies the nibble to where its sign belongs, and to where the rest does.
       const int odd = field % 2 * 4;
@@ -47,20 +44,22 @@ struct PackedPairs {
     }
   }
 
-  // What to subtract from raw(word, field), from a zero point in the low bits of each half.
+  // The last argument of `centred`, from a zero point in the low bits of each half.
   WF_DEVICE static uint32_t zeros(uint32_t halves, int field) {
-    const bool is_odd = Code == PackedCode::kInt4 && !kIsBf16 && field % 2 == 1;
-    return is_odd ? raw(halves << 4, 1) : raw(halves, 0);
+    if constexpr (kIsSubnormal) return isa::multiply_pairs<T>(halves, 0xFF00FF00U);  // -2^127
+    return is_odd(field) ? raw(halves << 4, 1) : raw(halves, 0);
   }
   static constexpr uint32_t kDefaultZeros = 0x10001U << (kBits - 1);
 
-  // Integers that are about to be scaled can be subnormal bf16 instead, and need no offset. A pair
-  // is worth 2^-133 of its codes, or in an odd field of int4 sixteen times that.
-  static constexpr int kSubnormalDeficit = 133;
-  WF_DEVICE static uint32_t subnormal(uint32_t word, int field) {
-    if constexpr (kBits == 8) return isa::permute_bytes(word, 0, field == 0 ? 0x4240 : 0x4341);
-    return word >> field / 2 * 8 & 0x000F000FU << field % 2 * 4;
+  // A pair of integers less their zero points, exactly, and divided by kCentredDivisor.
+  static constexpr float kCentredDivisor = kIsSubnormal ? 64.0F : 1.0F;
+  WF_DEVICE static uint32_t centred(uint32_t word, int field, uint32_t zero_points) {
+    if constexpr (!kIsSubnormal) return isa::subtract_pairs<T>(raw(word, field), zero_points);
+    const uint32_t factor = is_odd(field) ? 0x7D007D00U : 0x7F007F00U;  // 2^123, or 2^127
+    return isa::fma_pairs<T>(raw(word, field), factor, zero_points);
   }
+
+  WF_HOST_DEVICE static constexpr bool is_odd(int field) { return kBits == 4 && field % 2 == 1; }
 };
 
 // Bytes `first` and `second` of a word, each in a half of its own.

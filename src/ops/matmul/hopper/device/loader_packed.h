@@ -83,7 +83,7 @@ class PackedLoaderA {
 
   template <class Accumulators>
   WF_DEVICE void rescale(Accumulators& acc) const {
-    constexpr float kGain = power_of_two(kDeficit - kHeadroom);
+    constexpr float kGain = power_of_two(Pairs::kDeficit - kHeadroom);
     const float common = kScalesRows ? range_.checked(kGain) : range_.up() * kGain;
     const float factors[] = {common * global_scales_[0], common * global_scales_[1]};
     WF_UNROLL
@@ -99,11 +99,10 @@ class PackedLoaderA {
   static constexpr int kZeroWord = Stage.entry_words() / 2;
   static constexpr int kFixedGroupShift = kCode == PackedCode::kNvfp4 ? 4 : 5;
 
-  // A decoded code is worth 2^-kDeficit of its value, and the largest scale about 2^kHeadroom.
+  // The largest scale is brought to about 2^kHeadroom.
   // NVFP4's own scales need no ScaleRange for that, where its global ones wait for the epilogue.
-  static constexpr bool kIsSubnormal = is_integer(kCode) && Pairs::kIsBf16;
+  static constexpr bool kIsSubnormal = Pairs::kIsSubnormal;
   static constexpr bool kScalesRows = kCode == PackedCode::kNvfp4 && !MnMajor;
-  static constexpr int kDeficit = kIsSubnormal ? Pairs::kSubnormalDeficit : Pairs::kDeficit;
   static constexpr int kHeadroom = kScalesRows         ? Pairs::kNvfp4Headroom
                                    : Pairs::kIsBf16    ? 126
                                    : is_integer(kCode) ? 7
@@ -277,7 +276,7 @@ class PackedLoaderA {
     if constexpr (kIsSubnormal && !Stage.subtracts)
       own.second = isa::multiply_pairs<T>(entry[0], Pairs::kDefaultZeros | 0x80008000U);
     if constexpr (!kIsSubnormal && Stage.subtracts) own.zeros = Pairs::zeros(own.zeros, field);
-    if (kIsSubnormal && Pairs::kBits == 4 && field % 2 == 1) {
+    if (kIsSubnormal && Pairs::is_odd(field)) {
       constexpr uint32_t kSixteenths = 0x3D803D80U;
       own.scales = isa::multiply_pairs<T>(own.scales, kSixteenths);
       if (Stage.splits_scales) own.second = isa::multiply_pairs<T>(own.second, kSixteenths);
@@ -290,7 +289,7 @@ class PackedLoaderA {
   template <class Pick>
   WF_DEVICE static uint32_t decode(uint32_t word, int field, const Operands& own,
                                    const Pick& pick) {
-    uint32_t pair = kIsSubnormal ? Pairs::subnormal(word, field) : Pairs::raw(word, field);
+    uint32_t pair = Pairs::raw(word, field);
     if constexpr (Stage.subtracts) pair = isa::subtract_pairs<T>(pair, pick(own.zeros));
     if constexpr (Stage.splits_scales) {
       return isa::fma_pairs<T>(pair, pick(own.scales),

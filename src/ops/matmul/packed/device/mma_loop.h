@@ -168,9 +168,9 @@ class PackedMmaLoop {
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
         const uint32_t own = isa::repeat_half(operand, i % 2);
-        const uint32_t raw = Pairs::raw(units[i % 2][2 * step + i / 2], field);
-        a[i] =
-            is_integer(Code) ? isa::subtract_pairs<T>(raw, own) : isa::multiply_pairs<T>(raw, own);
+        const uint32_t word = units[i % 2][2 * step + i / 2];
+        a[i] = is_integer(Code) ? Pairs::centred(word, field, own)
+                                : isa::multiply_pairs<T>(Pairs::raw(word, field), own);
       }
       WF_UNROLL
       for (int t = 0; t < kTokenTiles; ++t)
@@ -193,7 +193,8 @@ class PackedMmaLoop {
 
   // Of rows r and r + 8.
   [[nodiscard]] WF_DEVICE Vector<float, 2> row_factors(int s) const {
-    if (is_integer(Code) || work_.end_block == 0) return {{1.0F, 1.0F}};
+    if (is_integer(Code) || work_.end_block == 0)
+      return {{Pairs::kCentredDivisor, Pairs::kCentredDivisor}};
     if (Code == PackedCode::kMxfp4) return {{ranges_[s].up(), ranges_[s].up()}};
     const float factor = ranges_[s].checked(power_of_two(Pairs::kDeficit - Pairs::kNvfp4Headroom));
     return {{global_scales_[s][0] * factor, global_scales_[s][1] * factor}};

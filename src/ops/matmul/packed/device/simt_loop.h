@@ -30,7 +30,7 @@ struct PackedSimtLoop {
       for (int t = 0; t < kTokens; ++t) {
         acc[t] += isa::shuffle_xor(acc[t], 1);
         acc[t] += isa::shuffle_xor(acc[t], 2);
-        if (lane % 4 == t)
+        if (lane % 4 == 0)
           isa::store_shared(accumulators + t * StripTile::kTokenBytes + 4 * row, acc[t]);
       }
     }
