@@ -50,3 +50,9 @@ def examples(tmp_path_factory):
     run("cmake", "-S", ROOT / "examples", "-B", build, f"-DCMAKE_PREFIX_PATH={wf.cmake_prefix()}")
     run("cmake", "--build", build, "--parallel", 2)
     return build
+
+
+@pytest.fixture
+def unchecked_values(monkeypatch):
+    """Lets a test pack the scales that only Python refuses, as a caller in C can."""
+    monkeypatch.setattr("wavefit._plain_weight.PlainWeight.check_values", lambda _: None)

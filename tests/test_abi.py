@@ -49,9 +49,16 @@ STREAM_OPTIONS = _abi.stream_options(11), {"stream": 11}
 PACKED = {
     "tensor": (PACKED_TENSOR, TENSOR),
     "weight_4bit": (
-        _abi.weight_4bit("fp4", 64, (21, 22), (31, 32, 33), [(i, i + 1) for i in range(51, 61, 2)]),
+        _abi.weight_4bit(
+            "fp4", 64, (21, 22), (31, 32, 33), [(i, i + 1) for i in range(51, 61, 2)], (71, 72, 73)
+        ),
         {"code": "WAVEFIT_FP4", "block_size": 64, "nested": 1, **DEVICE, **SIZES}
-        | numbered(f"{name}.{part}" for name in BUFFERS for part in ("data", "bytes")),
+        | numbered(f"{name}.{part}" for name in BUFFERS for part in ("data", "bytes"))
+        | {"scale_dtype": 71, "has_zeros": 72, "has_order": 73},
+    ),
+    "plain_weight": (
+        _abi.plain_weight(range(51, 56), True),
+        numbered(["codes", "scales", "zeros", "global_scales", "order"]) | {"nibbles": 1},
     ),
     "scaled_weight": (
         _abi.scaled_weight(PACKED_TENSOR, 51, 52),
@@ -66,6 +73,7 @@ PACKED = {
         {"stream": 11, "bits": 4, "low_nibble_first": 1},
     ),
     "dequantize_4bit_options": STREAM_OPTIONS,
+    "pack_options": STREAM_OPTIONS,
     "convert_options": STREAM_OPTIONS,
     "cast_transpose_options": STREAM_OPTIONS,
     "quantize_4bit_options": workspace_options(),

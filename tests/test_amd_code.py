@@ -199,6 +199,8 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
     # Attention's waves take different parts of the new token, so the totals are no one wave's. Its
     # reduction never runs without them.
     exempt += "|attention_.*"
+    # These stride over a weight, so their waves' shares differ.
+    exempt += "|pack_(codes|scales)|unpack|dequantize_packed"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked
 
 

@@ -74,6 +74,7 @@ def test_dequantising_rounds_each_value_once(name, dtype):
 
 
 @pytest.mark.parametrize("code", ["mxfp4", "nvfp4"])
+@pytest.mark.usefixtures("unchecked_values")
 def test_every_byte_of_scale(code):
     plain = random_plain((256, 16), code=code)
     plain.scales.view(torch.uint8)[:, 0] = torch.arange(256)

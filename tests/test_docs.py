@@ -54,8 +54,9 @@ def assert_arguments_are_accepted(start, monkeypatch):
 def test_every_block_is_of_a_kind_that_is_tested():
     kinds = {kind for text in PAGES.values() for kind, _ in FENCE.findall(text)}
     assert kinds == {"python", "sh", "cmake", "csv", "text"}
-    # Nothing runs a text block, so only the architecture's diagram may be one.
-    assert [page for page in PAGES if blocks("text", [page])] == ["docs/dev/architecture.md"]
+    # Nothing runs a text block, so only diagrams may be one.
+    drawn = {page for page in PAGES if blocks("text", [page])}
+    assert drawn == {"docs/dev/architecture.md", "docs/dev/packed.md"}
 
 
 @pytest.mark.subprocess

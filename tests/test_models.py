@@ -130,7 +130,11 @@ def test_a_prepared_model_gives_the_same_logits(scheme, device, monkeypatch):
     # Rounding to 16 bits moves the plain model's own logits this far from those in fp32.
     with torch.no_grad():
         exact = torch.nn.Module.float(model)(expected.sequences[:, :-1]).logits[0, 8:]
-    ours, theirs = torch.cat(found.logits), torch.cat(expected.logits)
+    # A shift of all of a step's logits changes no probability, and varies widely with rounding.
+    ours, theirs, exact = (
+        logits - logits.mean(-1, keepdim=True)
+        for logits in (torch.cat(found.logits), torch.cat(expected.logits), exact)
+    )
     print(f"{relative_error(ours, theirs):.4f}, and in fp32 {relative_error(theirs, exact):.4f}")
     assert relative_error(ours, exact) < 2 * relative_error(theirs, exact) < 0.3
     assert graphs.take_steps() == {"FusedStep"}

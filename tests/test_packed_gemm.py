@@ -101,9 +101,8 @@ def test_fp16_inputs_take_weights_beyond_fp16(name, exponent, gain, place):
 
 
 @pytest.mark.parametrize(("name", "bits"), [("int4", 0xFF), ("mxfp4", 0xFF), ("nvfp4", 0x7F)])
-def test_a_scale_that_is_nan_spoils_its_column(name, bits, place, monkeypatch):
-    # Only Python refuses such a scale of NVFP4, and a caller in C can pack one.
-    monkeypatch.setattr("wavefit._plain_weight.PlainWeight.check_values", lambda _: None)
+@pytest.mark.usefixtures("unchecked_values")
+def test_a_scale_that_is_nan_spoils_its_column(name, bits, place):
     device, context = at(place)
     plain = random_plain((32, 128), device, **FORMATS[name])
     plain.scales[5].view(torch.uint8)[:2] = bits

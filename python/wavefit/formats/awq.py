@@ -56,7 +56,9 @@ class AWQ(Foreign):
         stored = entries.read("qzeros", ["I32"], (len(scales), width))
         zeros = _interleaved(words.fields_of(stored, 4, 8 * width).T, 2)
         codes = _transposed(words.as_bytes(entries.read("qweight", ["I32"])))
-        parts = Parts(_interleaved(codes, 2), scales.T, zeros)
+        for rows in codes.split(256):  # in place, or a third copy would raise the peak
+            rows.copy_(_interleaved(rows, 2))
+        parts = Parts(codes, scales.T, zeros)
         return Weight(PlainWeight.of(parts, "int4", size, k))
 
     def encode(self, weight: Weight, notes: Notes) -> dict[str, Tensor]:
