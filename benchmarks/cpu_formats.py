@@ -72,7 +72,8 @@ FORMATS: dict[str, tuple[int, Callable[[int, int, int], Any]]] = {
 
 @cache
 def pytorch_codes(n: int, k: int) -> torch.Tensor:
-    return torch.ops.aten._convert_weight_to_int4pack_for_cpu(random_codes(n, k).int() & 15, 1)
+    codes = random_codes(n, k).int() & 15
+    return torch.as_tensor(torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes, 1))
 
 
 def pytorch_int4(n: int, k: int, group: int) -> Callable[[torch.Tensor], object]:
