@@ -91,7 +91,8 @@ void check_cut(const CheckedWeight4& whole, const int64_t* first, const CheckedW
   const bool in_one_group = column % group + to.columns <= group;
   if (!in_one_group && column % group != 0)
     refuse("a shard starts at column ", column, ", but must start at a multiple of ", group);
-  if (part.view.block_size != group && !(in_one_group && part.view.block_size >= to.columns))
+  const bool covers_shard = in_one_group && part.view.block_size >= to.columns;
+  if (part.view.block_size != group && !covers_shard)
     refuse("shard.block_size is ", part.view.block_size, ", but the weight's is ", group);
 }
 
