@@ -2,7 +2,7 @@
 
 #include "backends/cpu/access.h"
 #include "backends/cpu/threads.h"
-#include "ops/common/tiles.h"
+#include "ops/common/striding.h"
 #include "ops/pack/cpu.h"
 
 namespace wavefit {
@@ -14,8 +14,8 @@ void run(Gpu* gpu, const char* kernel, const Task& task, const Submission& submi
   if (gpu != nullptr) {
     const int threads = min(round_up(task.width(), 64), kStridingThreads);
     const int grid_x = ceil_div(task.width(), threads);
-    const int64_t room = min(gpu->arch().max_workgroups(threads) / grid_x, kMaxGridY);
-    const Launch launch = {kernel, {grid_x, static_cast<int>(min(task.count(), room))}, {threads}};
+    const Launch launch = {
+        kernel, striding_grid(grid_x, task.count(), threads, gpu->arch()), {threads}};
     return gpu->launch(launch, task, submission);
   }
   constexpr int kTaskItems = 1024;

@@ -1,7 +1,7 @@
 #include "ops/matmul/gemm4/plan.h"
 
 #include "core/error.h"
-#include "ops/common/tiles.h"
+#include "ops/common/striding.h"
 #include "ops/matmul/common/matmul.h"
 #include "ops/matmul/gemm4/instances/merged.h"
 #include "ops/matmul/gemm4/instances/simt.h"
@@ -28,12 +28,6 @@ const char* why_ragged(const Gemm4Problem& problem) {
   if (problem.block_size < 64) return "blocks of 32 need a scale every 32 weights";
   if (!problem.vector_activations) return "rows of the activations are strided or unaligned";
   return nullptr;
-}
-
-// Kernels stride over the tokens that the grid has no room for.
-Extent grid_over_tokens(int grid_x, int64_t m, int tile_tokens, int threads, const Arch& arch) {
-  const int64_t room = min(arch.max_workgroups(threads) / grid_x, kMaxGridY);
-  return {grid_x, static_cast<int>(min(ceil_div(m, tile_tokens), room))};
 }
 
 // On RDNA3 and RDNA4, bitsandbytes found its kernel of this shape up to 3.5 times slower with such
@@ -67,12 +61,12 @@ Gemm4Plan plan_simt(const Gemm4Problem& problem, const Arch& arch) {
   if (problem.gated) plan.up_table = CodeTables::kBytes;
   plan.has_extra_workgroup = wants_extra_workgroup(row_tiles * plan.classes, problem, arch);
   const int grid_x = row_tiles * plan.classes + (plan.has_extra_workgroup ? 1 : 0);
-  plan.add(Role::kMain,
-           {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens, tile.rows,
-                                         problem.is_merged()}),
-            .grid = grid_over_tokens(grid_x, problem.m, plan.tile_tokens, SimtTile::kThreads, arch),
-            .threads = {SimtTile::kThreads},
-            .shared_bytes = plan.up_table + CodeTables::kBytes});
+  plan.add(Role::kMain, {.kernel = kernel_for(kSimt, {problem.type, Gemm4Method::kSimt, tile.tokens,
+                                                      tile.rows, problem.is_merged()}),
+                         .grid = striding_grid(grid_x, ceil_div(problem.m, plan.tile_tokens),
+                                               SimtTile::kThreads, arch),
+                         .threads = {SimtTile::kThreads},
+                         .shared_bytes = plan.up_table + CodeTables::kBytes});
   return plan;
 }
 
@@ -82,11 +76,12 @@ Gemm4Plan plan_untransposed(const Gemm4Problem& problem, const Arch& arch) {
   plan.method = Gemm4Method::kUntransposed;
   plan.tile_tokens = Tile::kTokens;
   plan.schedule.tile_rows = Tile::kColumns;
-  plan.add(Role::kMain, {.kernel = kernel_for(kUntransposed, problem.type),
-                         .grid = grid_over_tokens(ceil_div(problem.n, Tile::kColumns), problem.m,
-                                                  Tile::kTokens, Tile::kThreads, arch),
-                         .threads = {Tile::kThreads},
-                         .shared_bytes = Tile::kSharedBytes});
+  plan.add(Role::kMain,
+           {.kernel = kernel_for(kUntransposed, problem.type),
+            .grid = striding_grid(ceil_div(problem.n, Tile::kColumns),
+                                  ceil_div(problem.m, Tile::kTokens), Tile::kThreads, arch),
+            .threads = {Tile::kThreads},
+            .shared_bytes = Tile::kSharedBytes});
   return plan;
 }
 

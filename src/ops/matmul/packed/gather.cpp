@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "ops/common/striding.h"
+
 namespace wavefit {
 namespace {
 
@@ -35,11 +37,11 @@ Plan plan_gather(const MatmulProblem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.n == 0 || !(has_order(problem) || aligns)) return {};
   const Copy copy(problem);
   const int grid_x = ceil_div(copy.pitch, kFloat4Size * kStridingThreads);
-  const int64_t room = min(arch.max_workgroups(kStridingThreads) / grid_x, kMaxGridY);
-  const auto grid_y = static_cast<int>(min(int64_t{problem.n} * copy.batches, room));
+  const Extent grid =
+      striding_grid(grid_x, int64_t{problem.n} * copy.batches, kStridingThreads, arch);
   Plan plan;
   plan.add(problem.transpose ? Role::kPrepareB : Role::kFinish,
-           {"gemm_gather_columns", {grid_x, grid_y}, {kStridingThreads}}, copy.bytes(problem.n));
+           {"gemm_gather_columns", grid, {kStridingThreads}}, copy.bytes(problem.n));
   return plan;
 }
 
