@@ -45,6 +45,7 @@ class Format4bit:
     code: str
     block_size: int
     nested: bool
+    details = (0, 0, 0)  # the fields that only a packed weight has
 
     def __post_init__(self) -> None:
         _abi.check_rank(self.shape, "the weight")

@@ -82,13 +82,6 @@ class PackedWeight(Weight4bit):
     def _mapped(self, function: Callable[[Array], Array]) -> "PackedWeight":
         return PackedWeight(self._format, function(self.packed))
 
-    def _describe(self) -> bytes:
-        addresses = [self._framework.address(self.packed)]
-        if addresses != self._described[0]:
-            memory = addresses[0], self.packed.nbytes
-            self._described = addresses, self._format.describe(self._placement.id, memory)
-        return self._described[1]
-
 
 def pack_4bit(
     codes: Array,

@@ -81,15 +81,12 @@ class PackedFormat:
         """The fields of a wavefit_weight_4bit that only a packed weight has."""
         return _abi.FLOAT_DTYPES.get(self.scale_dtype, 0), self.has_zeros, self.has_order
 
-    def describe(self, device: _abi.DeviceId, memory: tuple[int, int]) -> bytes:
-        buffers = [memory, (0, 0)]
-        return _abi.weight_4bit(
-            self.code, self.block_size, device, self.shape, buffers, self.details
-        )
-
     def nbytes(self) -> int:
+        unbound = _abi.weight_4bit(
+            self.code, self.block_size, _abi.CPU, self.shape, [], self.details
+        )
         size = ctypes.c_size_t()
-        check(lib.wavefit_weight_4bit_bytes(self.describe(_abi.CPU, (0, 0)), size))
+        check(lib.wavefit_weight_4bit_bytes(unbound, size))
         return size.value
 
     def arrays(self, nibbles: bool) -> dict[str, tuple[tuple[int, ...], str]]:

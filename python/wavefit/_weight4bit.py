@@ -93,7 +93,12 @@ class Weight4bit(StoredWeight):
         if addresses != known_addresses:
             buffers = [(at, array.nbytes) for at, array in zip(addresses, arrays, strict=True)]
             description = _abi.weight_4bit(
-                self.code, self.block_size, self._placement.id, self.shape, buffers
+                self.code,
+                self.block_size,
+                self._placement.id,
+                self.shape,
+                buffers,
+                self._format.details,
             )
             self._described = addresses, description
         return description
