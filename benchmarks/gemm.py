@@ -15,7 +15,7 @@ import wavefit as wf
 from recording import Row, Times, write_results
 from wavefit._frameworks import framework_of
 from wavefit._packed import pack
-from wavefit._packed_format import PackedFormat
+from wavefit._packed_format import FP4_GROUPS, FP4_SCALES, PackedFormat
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit.cli.packed_weights import plain_rows, random_plain
 from wavefit.cli.workloads import group_ends
@@ -42,15 +42,10 @@ FOUR_BIT: list[Shape] = [
     (1024, 4096, 14336),
     (4096, 4097, 4099),
 ]
-# The code, its group size and the type of its scales, for one layer.
-PACKED = [
-    ("int4", 128, "bfloat16"),
-    ("mxfp4", 32, "uint8"),
-    ("nvfp4", 16, "float8_e4m3fn"),
-    ("int8", 4096, "bfloat16"),
-]
+PACKED_GROUPS = {"int4": 128, **FP4_GROUPS, "int8": 4096}
 PACKED_LAYER = 28672, 4096
-PACKED_TOKENS = {True: (1, 16, 64, 256, 4096), False: (1024, 4096)}  # by `transpose`
+PACKED_TOKENS = 1, 16, 64, 256, 4096
+PACKED_BACKWARD_TOKENS = 1024, 4096
 # The shape has all groups' tokens as M. Then the groups, and whether they are skewed.
 GROUPED: list[tuple[Shape, int, bool]] = [
     ((8192, 14336, 4096), 8, False),
@@ -160,13 +155,13 @@ def four_bit() -> Iterator[Row]:
 
 def packed() -> Iterator[Row]:
     n, k = PACKED_LAYER
-    for code, group_size, scale_dtype in PACKED:
-        form = PackedFormat((n, k), code, group_size, scale_dtype)
+    for code, group_size in PACKED_GROUPS.items():
+        form = PackedFormat((n, k), code, group_size, FP4_SCALES.get(code, "bfloat16"))
         plain = random_plain(form, framework_of(random(1), "w"), "cuda")
         q, w = pack(plain), plain_rows(plain, slice(None)).float()
-        for m in PACKED_TOKENS[True]:
+        for m in PACKED_TOKENS:
             yield code, (m, n, k), quantized(q, w, m, True)
-        for m in PACKED_TOKENS[False]:
+        for m in PACKED_BACKWARD_TOKENS:
             yield f"{code} untransposed", (m, k, n), quantized(q, w, m, False)
 
 
