@@ -157,7 +157,8 @@ def packed() -> Iterator[Row]:
     n, k = PACKED_LAYER
     for code, group_size in PACKED_GROUPS.items():
         form = PackedFormat((n, k), code, group_size, FP4_SCALES.get(code, "bfloat16"))
-        plain = random_plain(form, framework_of(random(1), "w"), "cuda")
+        codes = torch.randint(256, (n, k), device="cuda", dtype=torch.uint8)
+        plain = random_plain(form, codes, framework_of(codes, "codes"), "cuda")
         q, w = pack(plain), plain_rows(plain, slice(None)).float()
         for m in PACKED_TOKENS:
             yield code, (m, n, k), quantized(q, w, m, True)

@@ -57,7 +57,7 @@ def test_each_form_is_checked_and_timed(form, device, monkeypatch):
         monkeypatch.setattr(peers, "_bitsandbytes", lambda: None)
     for shape in ((200, 131, 77), (32, 128, 256)):
         problem = replace(form, shape=shape[1:] if form.op == "transpose" else shape)
-        timing = measure.time_problem(problem, choose_device(device))
+        timing = measure.time_problem(problem, choose_device(device), False)
         assert timing.result == "ok"
         assert timing.microseconds > 0
     assert timing.peer_microseconds or form.scaling == "block"
@@ -76,17 +76,17 @@ def test_a_wrong_result_is_found_and_has_no_time(fault, monkeypatch):
             (out[-1] if fault == "last row" else out[:, -1]).mul_(1.2)
 
     monkeypatch.setattr(wf, "gemm", wrong)
-    timing = measure.time_problem(Problem("gemm", (300, 40, 64)), choose_device("cpu"))
+    timing = measure.time_problem(Problem("gemm", (300, 40, 64)), choose_device("cpu"), False)
     assert (timing.result, timing.microseconds) == ("WRONG", None)
 
 
 def test_a_peer_that_faults_costs_its_process_but_not_the_time(in_process, monkeypatch):
     stream = mock.Mock(**{"synchronize.side_effect": RuntimeError("misaligned address")})
-    pools, prepare, _ = measure._equipment("cpu")
-    monkeypatch.setattr(measure, "_equipment", lambda _: (pools, prepare, stream))
+    pools, prepare, _ = measure.equipment("cpu")
+    monkeypatch.setattr(measure, "equipment", lambda _: (pools, prepare, stream))
     monkeypatch.setattr(measure.torch.cuda, "stream", contextlib.nullcontext)
     with mock.patch.object(Worker, "stop") as stop:
-        timing = sweep._time_in(Worker(), Problem("gemm", (8, 40, 64)), choose_device("cpu"))
+        timing = sweep.time_in(Worker(), Problem("gemm", (8, 40, 64)), choose_device("cpu"))
     assert (timing.result, timing.peer, timing.peer_microseconds) == ("ok", "the peer faults", None)
     assert timing.microseconds > 0
     stop.assert_called_once()

@@ -96,6 +96,9 @@ class Problem:
     preshuffled: bool | None = None
     fast_accum: bool = False
     zeros: bool = False
+    bias: bool = False
+    accumulate: bool = False
+    """Only `bench --models` times these two."""
 
     @classmethod
     def from_arguments(cls, args: argparse.Namespace, op: str, shape: tuple[int, ...]) -> "Problem":
@@ -110,7 +113,7 @@ class Problem:
             "ragged": None if args.ragged == "none" else args.ragged,
         }
         given: dict[str, Any] = vars(args) | special
-        return cls(**{field.name: given[field.name] for field in fields(cls)})
+        return cls(**{field.name: given.get(field.name, False) for field in fields(cls)})
 
     @property
     def is_packed(self) -> bool:
@@ -123,10 +126,8 @@ class Problem:
         return FP4_GROUPS.get(self.code, USUAL_GROUP) if self.is_packed else 64
 
     def plan(self, arch: str | None) -> wavefit.Plan:
-        # A plan does not depend on these, which only the operands' values show.
-        options = {
-            name: value for name, value in vars(self).items() if name not in ("skewed", "zeros")
-        }
+        unplanned = ("skewed", "zeros", "bias", "accumulate")
+        options = {name: value for name, value in vars(self).items() if name not in unplanned}
         return wavefit.plan(**options, arch=arch)
 
     def label(self) -> dict[str, str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import wavefit
 from wavefit._packed_format import PACKED_CODES
-from wavefit.cli import sweep
+from wavefit.cli import models, sweep
 from wavefit.cli.arguments import (
     GEMMS,
     OPS,
@@ -30,14 +30,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_option(parser)
     add_problem_options(parser)
     sweep.add_arguments(parser)
+    models.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.models is not None and args.sweep is not None:
+        raise ValueError("--models and --sweep choose their shapes in different ways, so give one")
+    if args.models is not None:
+        return models.run(args)
+    _refuse(args, models.OPTIONS, "--models")
     if args.sweep is not None:
         return sweep.run(args)
-    for name in sweep.OPTIONS:
-        if vars(args)[name] is not None:
-            raise ValueError(f"--{name} needs --sweep")
+    _refuse(args, sweep.OPTIONS, "--sweep")
     from wavefit.cli.workloads import Workload  # imports NumPy, which other commands do without
 
     device = choose_device(args.device)
@@ -54,6 +58,12 @@ def run(args: argparse.Namespace) -> int:
         rows.append(label | facts | workload.measure())
     print_rows(rows, args.format)
     return 0 if all(row["result"] == "ok" for row in rows) else 1
+
+
+def _refuse(args: argparse.Namespace, options: tuple[str, ...], needed: str) -> None:
+    for name in options:
+        if vars(args)[name] is not None:
+            raise ValueError(f"--{name} needs {needed}")
 
 
 def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]:

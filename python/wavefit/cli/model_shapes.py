@@ -16,7 +16,9 @@ Layer = tuple[int, int]
 """N and K."""
 
 
-class _Model:
+class Model:
+    """One rank's share of the layers of a config."""
+
     def __init__(self, config: dict[str, Any], tp: int) -> None:
         self.config, self.tp = config, tp
         self.hidden = self.size("hidden_size")
@@ -101,7 +103,7 @@ def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 
 def _problems(config: dict[str, Any], args: argparse.Namespace) -> list[Problem]:
-    model = _Model(config, args.tp)
+    model = Model(config, args.tp)
     half = "fp16" if (config.get("dtype") or config.get("torch_dtype")) == "float16" else "bf16"
     linear = _linear(_section(config, "quantization_config"), half, args)
     experts = replace(linear, op="grouped", four_bit=linear.op == "gemm4", groups=model.experts)

@@ -42,6 +42,14 @@ def print_rows(rows: Sequence[Row], form: str) -> None:
             print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
+def print_table(title: str, rows: Sequence[Row]) -> None:
+    """Nothing if there are no rows."""
+    if rows:
+        print(title)
+        print_rows(rows, "table")
+        print()
+
+
 def print_record(record: Row, form: str) -> None:
     """One row, whose values may be lists or dicts."""
     if form == "json":

@@ -12,11 +12,15 @@ from wavefit.cli.references import cast, exact, repeated
 _FP4_SCALE_BYTES = {"mxfp4": (124, 127), "nvfp4": (0x20, 0x30)}
 
 
-def random_plain(form: PackedFormat, framework: Framework, device: str) -> PlainWeight:
-    """With a byte for each code. Its values are about 1."""
-    generator, arrays = np.random.default_rng(form.shape), {}
+def random_plain(form: PackedFormat, random_bytes: Array, framework: Framework, device: str) -> PlainWeight:
+    """With a code for each of the bytes. Its values are about 1."""
+    generator = np.random.default_rng(form.shape)
+    codes = framework.relabel(random_bytes, "uint8").reshape(form.shape)
+    arrays = {"codes": codes & (2**form.bits - 1)}
     for name, (shape, dtype) in form.arrays(nibbles=False).items():
-        if name in ("codes", "zeros"):
+        if name == "codes":
+            continue
+        if name == "zeros":
             values = generator.integers(0, 2**form.bits, shape, np.uint8)
         elif name == "scales" and form.code in FP4_GROUPS:
             values = generator.integers(*_FP4_SCALE_BYTES[form.code], shape, np.uint8)

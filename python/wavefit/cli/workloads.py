@@ -180,7 +180,7 @@ class Workload:
             return q, partial(decoded_rows, q)
         scale_dtype = FP4_SCALES.get(p.code, self.dtype)
         form = PackedFormat(tuple(w.shape), p.code, p.weights_per_scale, scale_dtype, p.zeros)
-        plain = random_plain(form, self.framework, self.device)
+        plain = random_plain(form, self._random(form.shape, "int8"), self.framework, self.device)
         return pack(plain), partial(plain_rows, plain)
 
     def _matrices(self, batches: tuple[int, ...], rows: int, columns: int, order: str) -> Array:

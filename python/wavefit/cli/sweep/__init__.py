@@ -35,13 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    ops = _operations(args)
+    ops = checked_operations(args, args.sweep)
     if args.plot and not args.plot.parent.is_dir():
         raise ValueError(f"--plot is {str(args.plot)!r}, but its folder does not exist")
     if args.load:
         if args.shapes or args.output:
             raise ValueError("--load measures nothing, so it takes no shapes and no --output")
-        points = list(recorded(read_points(args.load, ops), None, args.format))
+        points = list(recorded(read_points(args.load, ops), Point, None, args.format))
     else:
         points = _measure(args, ops)
     report.print_report(points, args.format)
@@ -54,10 +54,10 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(point.result == "ok" for point in points) else 1
 
 
-def _operations(args: argparse.Namespace) -> list[str]:
+def checked_operations(args: argparse.Namespace, listed: list[str]) -> list[str]:
     if args.op not in (None, "all", *TUNABLE):
         raise ValueError(f"the operation is {args.op}, but a sweep takes {', '.join(TUNABLE)}")
-    named = list(dict.fromkeys([*([args.op] if args.op in TUNABLE else []), *args.sweep]))
+    named = list(dict.fromkeys([*([args.op] if args.op in TUNABLE else []), *listed]))
     if args.shapes and len(named) != 1:
         raise ValueError("a sweep around shapes takes one operation")
     plain = argparse.ArgumentParser()
@@ -70,9 +70,13 @@ def _operations(args: argparse.Namespace) -> list[str]:
     return named or list(TUNABLE)
 
 
-def _measure(args: argparse.Namespace, ops: list[str]) -> list[Point]:
+def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise ValueError("a sweep needs PyTorch, which has the peers")
+        raise ValueError("--sweep and --models need PyTorch, which has the peers")
+
+
+def _measure(args: argparse.Namespace, ops: list[str]) -> list[Point]:
+    require_torch()
     deadline = time.monotonic() + (args.seconds or math.inf)
     with Worker() as worker:
         device = worker.call(choose_device, args.device)
@@ -82,7 +86,7 @@ def _measure(args: argparse.Namespace, ops: list[str]) -> list[Point]:
         else:
             walks = [walk for op in ops for walk in default_walks(op, device)]
         points = _walk(walks, device, worker, deadline)
-        return list(recorded(points, args.output, args.format))
+        return list(recorded(points, Point, args.output, args.format))
 
 
 def _walk(
@@ -93,7 +97,7 @@ def _walk(
 
     def timed(problem: Problem) -> Timing:
         if problem not in timings:
-            timings[problem] = _time_in(worker, problem, device)
+            timings[problem] = time_in(worker, problem, device)
         return timings[problem]
 
     start = time.monotonic()
@@ -112,9 +116,11 @@ def _walk(
             yield previous
 
 
-def _time_in(worker: Worker, problem: Problem, device: wavefit.Device) -> Timing:
+def time_in(
+    worker: Worker, problem: Problem, device: wavefit.Device, beside_floor: bool = False
+) -> Timing:
     try:
-        timing = worker.call(_time, problem, device)
+        timing = worker.call(_time, problem, device, beside_floor)
     except Exception as error:
         timing = Timing(result=f"failed: {type(error).__name__}: {error}".splitlines()[0])
         worker.stop_unless(_synchronize, device)  # a GPU's fault spoils its whole process
@@ -126,10 +132,10 @@ def _time_in(worker: Worker, problem: Problem, device: wavefit.Device) -> Timing
 
 
 # Only the worker imports PyTorch, which takes seconds.
-def _time(problem: Problem, device: wavefit.Device) -> Timing:
+def _time(problem: Problem, device: wavefit.Device, beside_floor: bool) -> Timing:
     from wavefit.cli.sweep.measure import time_problem
 
-    return time_problem(problem, device)
+    return time_problem(problem, device, beside_floor)
 
 
 def _synchronize(device: wavefit.Device) -> None:

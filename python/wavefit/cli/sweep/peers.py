@@ -19,14 +19,22 @@ def _bitsandbytes() -> Any:
     return importlib.util.find_spec("bitsandbytes") and importlib.import_module("bitsandbytes")
 
 
-def dense(a: Tensor, b: Tensor) -> Peer:
-    return "torch.mm", partial(torch.mm, a, b)
+def dense(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bool) -> Peer:
+    if accumulate:
+        return "torch.Tensor.addmm_", partial(out.addmm_, a, b)
+    if bias is not None:
+        return "torch.addmm", partial(torch.addmm, bias, a, b)
+    return ("torch.mm", partial(torch.mm, a, b)) if a.ndim == 2 else ("torch.bmm", partial(a.bmm, b))
+
+
+def unquantised(a: Tensor, b: Tensor) -> Peer:
+    return "torch.mm unquantised", partial(torch.mm, a, b)
 
 
 def four_bit(problem: Problem, a: Tensor, w: Tensor) -> Peer:
     bnb = _bitsandbytes()
     if not bnb or problem.is_packed:
-        return "torch.mm unquantised", partial(torch.mm, a, w.t() if problem.transpose else w)
+        return unquantised(a, w.t() if problem.transpose else w)
     packed, state = bnb.functional.quantize_4bit(
         w,
         blocksize=problem.weights_per_scale,

@@ -6,13 +6,18 @@ import sys
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import wavefit
 from wavefit.cli.arguments import TUNABLE, Problem, parse_shape
 from wavefit.cli.output import as_given, write_csv_line
 from wavefit.cli.spreadsheet import read_sheet
 from wavefit.cli.sweep.walks import Walk, describe_form
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Record = TypeVar("Record", bound="DataclassInstance")
 
 MIN_MICROSECONDS, MAX_OVER_ROUNDED = 20, 1.4
 """The goal: no shape that takes longer than the first costs more than the second."""
@@ -98,8 +103,10 @@ _COLUMNS = [field.name for field in fields(Point)]
 _NUMBERS = [field.name for field in fields(Point) if field.type is not str]
 
 
-def recorded(points: Iterable[Point], path: Path | None, form: str) -> Iterator[Point]:
-    """Writes each point as it passes: to `path`, and to standard output if that is to be CSV."""
+def recorded(
+    rows: Iterable[Record], kind: type[Record], path: Path | None, form: str
+) -> Iterator[Record]:
+    """Writes each row as it passes: to `path`, and to standard output if that is to be CSV."""
     with contextlib.ExitStack() as stack:
         files = [sys.stdout] if form == "csv" else []
         if path:
@@ -110,10 +117,10 @@ def recorded(points: Iterable[Point], path: Path | None, form: str) -> Iterator[
                 write_csv_line(cells, file)
                 file.flush()
 
-        write(_COLUMNS)
-        for point in points:
-            write(astuple(point))
-            yield point
+        write(field.name for field in fields(kind))
+        for row in rows:
+            write(astuple(row))
+            yield row
 
 
 def read_points(path: Path, ops: Collection[str]) -> list[Point]:

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
-from wavefit.cli.output import Row, print_rows
+from wavefit.cli.output import Row, print_rows, print_table
 from wavefit.cli.sweep.points import MAX_OVER_ROUNDED, MIN_MICROSECONDS, Point
 from wavefit.cli.sweep.walks import ROUNDING
 
@@ -22,30 +22,23 @@ def print_report(points: Sequence[Point], form: str) -> None:
 def _print_tables(points: Sequence[Point]) -> None:
     shapes = list({(p.op, p.form, p.shape): p for p in points}.values())  # walks cross
     forms = dict.fromkeys((p.op, p.form) for p in shapes)
-    _table(
+    print_table(
         f"On {', '.join(dict.fromkeys(p.device for p in shapes))}:",
         [_summary([p for p in shapes if (p.op, p.form) == form]) for form in forms],
     )
-    _table(
+    print_table(
         f"The worst against the same shape with N and K rounded up to multiples of {ROUNDING}:",
         _worst(shapes, "over_rounded", "peer_microseconds"),
     )
-    _table("The worst steps between neighbours:", _worst(points, "step", "previous"))
+    print_table("The worst steps between neighbours:", _worst(points, "step", "previous"))
     failed = [_columns(p, "error", "result") for p in shapes if p.result != "ok"]
-    _table("Wrong or failed:", failed)
+    print_table("Wrong or failed:", failed)
     print(
         f"{len(shapes)} shapes, {len(failed)} wrong or failed. "
         f"Of the {sum(p.is_long for p in shapes)} that take over {MIN_MICROSECONDS} us, "
         f"{sum(p.misses_goal for p in shapes)} cost more than {MAX_OVER_ROUNDED} times "
         "their rounded shape."
     )
-
-
-def _table(title: str, rows: Sequence[Row]) -> None:
-    if rows:
-        print(title)
-        print_rows(rows, "table")
-        print()
 
 
 def _summary(points: Sequence[Point]) -> Row:
