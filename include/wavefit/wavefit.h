@@ -616,6 +616,7 @@ typedef struct wavefit_problem {
   int32_t always_check;
   int32_t preshuffled; /* nonzero for "scaled" or "grouped" with a preshuffled weight */
   int32_t fast_accum;
+  int64_t accumulate; /* nonzero if a GEMM adds to its output */
 } wavefit_problem;
 
 typedef struct wavefit_parameter {

@@ -63,6 +63,7 @@ def plan(
     always_check: bool = False,
     preshuffled: bool | None = None,
     fast_accum: bool = False,
+    accumulate: bool = False,
 ) -> Plan:
     """The plan for contiguous, aligned operands. It needs no GPU.
 
@@ -73,7 +74,7 @@ def plan(
     "k" or None; the size along that axis is that of all groups together.
     "scaled", and "grouped" with an 8-bit dtype, take `scaling` and `fast_accum`, and their weight
     is `preshuffled` unless that is False. "fp8" is the e4m3 type of `arch`.
-    A 4-bit weight has a `code`, which may be a packed one, and a `block_size`.
+    Those three take `accumulate`. A 4-bit weight has a `code`, which may be a packed one, and a `block_size`.
     `arch` defaults to that of the first GPU, or else the CPU.
     """
     sizes = [operator.index(size) for size in shape]
@@ -107,6 +108,7 @@ def plan(
         bool(always_check),
         bool(preshuffled),
         bool(fast_accum),
+        bool(accumulate),
     )
     if arch is None:
         prepare()

@@ -61,7 +61,7 @@ class ListCall {
         const GemmProblem& problem = launch.problem;
         const int64_t sizes[] = {problem.batches, problem.m, problem.n, problem.k};
         log_plan("gemm_list", {sizes}, dtype_, arch_of(gpu_),
-                 explain_main_loop(problem, arch_of(gpu_)));
+                 explain_main_loop(problem, launch.plan, arch_of(gpu_)));
       }
       run_list_launch(gpu_, launch, workspace.data, {options_.stream, read_, written_});
     }

@@ -187,6 +187,7 @@ MatmulProblem described_problem(const wavefit_problem& problem) {
   matmul.mma_a = contiguous_stack(sizes.m, sizes.k, layout[0] == 'n');
   matmul.mma_b = contiguous_stack(sizes.n, sizes.k, layout[1] == 't');
   matmul.out = contiguous_stack(sizes.m, sizes.n, true);
+  matmul.epilogue.accumulate = problem.accumulate != 0 && !gemm4;
   if (sizes.ragged == Ragged::kM || sizes.ragged == Ragged::kK || gemm4)
     matmul.mma_a.batch_stride = 0;
   if (sizes.ragged == Ragged::kN || sizes.ragged == Ragged::kK) matmul.mma_b.batch_stride = 0;

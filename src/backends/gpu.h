@@ -20,7 +20,7 @@ struct TmaShape {
   int64_t row_bytes;
   int64_t stride_bytes;
   int box_rows;
-  int box_row_bytes = kBoxRowBytes;  // or half that; longer rows are not swizzled
+  int box_row_bytes = kBoxRowBytes;  // or a half or a quarter; longer rows are not swizzled
   int element_bytes = 1;             // what a position in a row counts
   int64_t batches = 1;
   int64_t batch_stride_bytes = 16;

@@ -86,12 +86,15 @@ WF_DEVICE void arrive_after_copies(int barrier) {
 }
 
 // Synchronises the cluster's running threads, and publishes the barriers that they initialised.
+WF_DEVICE void arrive_in_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed.aligned;" ::
+                   : "memory");
+}
+WF_DEVICE void wait_in_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
+
 WF_DEVICE void cluster_barrier() {
-  asm volatile(
-      "fence.mbarrier_init.release.cluster;\n"
-      "barrier.cluster.arrive.relaxed.aligned;\n"
-      "barrier.cluster.wait.aligned;" ::
-          : "memory");
+  arrive_in_cluster();
+  wait_in_cluster();
 }
 
 WF_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
@@ -167,10 +170,10 @@ WF_DEVICE bool elected() {
   return chosen != 0;
 }
 
-WF_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(~0U, vote); }
 WF_DEVICE bool all_agree(bool vote) { return __all_sync(~0U, vote) != 0; }
-WF_DEVICE int count_bits(uint32_t bits) { return __popc(bits); }
-WF_DEVICE int min_in_warp(int value) { return __reduce_min_sync(~0U, value); }
+
+// Gives the count before.
+WF_DEVICE int atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
 
 // A whole warpgroup gives up registers, or waits for those that others give up.
 template <int Registers>
@@ -296,14 +299,14 @@ WF_DEVICE void tma_load(int address, const TensorMap& map, TmaCoords coords, int
       : "memory");
 }
 
-// The same, to the same address and barrier in both workgroups of a cluster.
+// The same, to the same address and barrier in the workgroups of a cluster whose bits are set.
 WF_DEVICE void tma_load_multicast(int address, const TensorMap& map, TmaCoords coords, int barrier,
-                                  uint64_t policy) {
+                                  uint64_t policy, uint16_t ranks = 3) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(address),
-      "l"(&map), "r"(coords.element), "r"(coords.row), "r"(coords.batch), "r"(barrier),
-      "h"(uint16_t{3}), "l"(policy)
+      "l"(&map), "r"(coords.element), "r"(coords.row), "r"(coords.batch), "r"(barrier), "h"(ranks),
+      "l"(policy)
       : "memory");
 }
 
@@ -343,6 +346,12 @@ WF_DEVICE uint64_t box_descriptor(int address, int offset = 0) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   return kSwizzle128 | kEightRowStride |
          ((static_cast<uint32_t>(address) & 0x3FFFFU) / 16 + (kBoxStride + offset / 16));
+}
+
+// The same for boxes of `box_bytes` whose rows have 32, 64 or 128 bytes.
+WF_DEVICE uint64_t swizzled_descriptor(int offset, unsigned row_bytes, unsigned box_bytes) {
+  const uint64_t swizzle = 3 - row_bytes / 64;
+  return swizzle << 62 | uint64_t{8 * row_bytes / 16} << 32 | box_bytes / 16 << 16 | offset / 16U;
 }
 
 // Moves a descriptor on by `address` bytes and `offset16` units of 16 bytes.

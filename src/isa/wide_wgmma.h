@@ -142,6 +142,22 @@ WF_DEVICE void wgmma_wait(WideAccumulators<MaxWidth, Acc>& acc) {
   } else {                                             \
     WF_WIDTHS_TO_256(WF_WGMMA_FIXED, 256, __VA_ARGS__) \
   }
+#define WF_WGMMA_STEP(width, most, as, types, end)                                       \
+  if constexpr (Width == (width)) {                                                      \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %128, 0;\n"                       \
+                 "wgmma.mma_async.sync.aligned.m64n" #width types " {" WF_ACC_##width    \
+                 "}, %129, %130, add" end ";\n}"                                         \
+                 : WF_BIND_TO_##most(as) "r"(int{accumulate}), "l"(a), "l"(b),           \
+                   "n"(int{AMnMajor}), "n"(int{BMnMajor}));                              \
+  }
+#define WF_WGMMA_STEP_AS(...)                         \
+  if constexpr (MaxWidth == 64) {                     \
+    WF_WIDTHS_TO_64(WF_WGMMA_STEP, 64, __VA_ARGS__)   \
+  } else if constexpr (MaxWidth == 128) {             \
+    WF_WIDTHS_TO_128(WF_WGMMA_STEP, 128, __VA_ARGS__) \
+  } else {                                            \
+    WF_WIDTHS_TO_256(WF_WGMMA_STEP, 256, __VA_ARGS__) \
+  }
 #define WF_WGMMA_GROUP_AS(...)            \
   if constexpr (MaxWidth == 64) {         \
     WF_WGMMA_GROUP(64, __VA_ARGS__);      \
@@ -203,7 +219,27 @@ WF_DEVICE void wgmma_group(WideAccumulators<MaxWidth, Acc>& acc, int num_n16_til
   }
 }
 
-// The same for 8-bit operands and a fixed width, without accumulating.
+// One such K step of a fixed width, from two descriptors, with no fence and no commit.
+template <class T, int Width, bool AMnMajor, bool BMnMajor, int MaxWidth, class Acc>
+WF_DEVICE void wgmma_step(WideAccumulators<MaxWidth, Acc>& acc, uint64_t a, uint64_t b,
+                          bool accumulate) {
+  if constexpr (std::is_same_v<T, Bf16>) {
+    WF_WGMMA_STEP_AS("+f", "k16.f32.bf16.bf16", ", 1, 1, %131, %132")
+  } else if constexpr (std::is_same_v<T, Fp16>) {
+    WF_WGMMA_STEP_AS("+f", "k16.f32.f16.f16", ", 1, 1, %131, %132")
+  } else if constexpr (T::kTypeA == ElementType::kInt8) {
+    WF_WGMMA_STEP_AS("+r", "k32.s32.s8.s8", "")
+  } else if constexpr (T::kTypeA == ElementType::kE5m2) {
+    static_assert(T::kTypeB == ElementType::kE4m3fn);
+    WF_WGMMA_STEP_AS("+f", "k32.f32.e5m2.e4m3", ", 1, 1")
+  } else if constexpr (T::kTypeB == ElementType::kE5m2) {
+    WF_WGMMA_STEP_AS("+f", "k32.f32.e4m3.e5m2", ", 1, 1")
+  } else {
+    WF_WGMMA_STEP_AS("+f", "k32.f32.e4m3.e4m3", ", 1, 1")
+  }
+}
+
+// As wgmma_group, for 8-bit operands and a fixed width, without accumulating.
 template <class T, int Width, int MaxWidth, class Acc, bool AMnMajor>
 WF_DEVICE void wgmma_overwrite(WideAccumulators<MaxWidth, Acc>& acc,
                                const SharedOperand<AMnMajor> (&a)[4],

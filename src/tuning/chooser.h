@@ -2,6 +2,8 @@
 // time unless a tuning table, or a tuner's trial, selects another.
 #pragma once
 
+#include <concepts>
+#include <functional>
 #include <initializer_list>
 #include <limits>
 #include <optional>
@@ -16,6 +18,7 @@ struct OfferedPlan {
   const char* kernel;
   std::vector<wavefit_parameter> settings;
   double microseconds;
+  std::function<double()> estimate;  // if a fitted model gave it, with the constants of the moment
 };
 
 class Chooser {
@@ -30,11 +33,23 @@ class Chooser {
                double microseconds) {
     const size_t index = count_++;
     if (wanted_) return index == *wanted_;
-    if (offers_ != nullptr) offers_->push_back({kernel, settings, microseconds});
+    if (offers_ != nullptr) offers_->push_back({kernel, settings, microseconds, {}});
     if (microseconds >= least_) return false;
     least_ = microseconds;
     return true;
   }
+
+  // The same for a fitted model. `estimate` holds copies of all that it reads.
+  template <std::invocable Estimate>
+  bool prefers(const char* kernel, std::initializer_list<wavefit_parameter> settings,
+               const Estimate& estimate) {
+    const bool preferred = prefers(kernel, settings, estimate());
+    if (offers_ != nullptr) offers_->back().estimate = estimate;
+    return preferred;
+  }
+
+  // The estimate of the best candidate so far.
+  [[nodiscard]] double least() const { return least_; }
 
   // Whether the search may skip a candidate whose estimate is at least this.
   [[nodiscard]] bool rules_out(double microseconds) const {

@@ -81,20 +81,6 @@ std::vector<Setting> tile_of(const OfferedPlan& offer) {
   return tile;
 }
 
-// The cheapest of those that `selection` allows.
-std::optional<size_t> select(const std::vector<OfferedPlan>& offers, const Selection& selection) {
-  std::optional<size_t> best;
-  for (size_t i = 0; i < offers.size(); ++i) {
-    const OfferedPlan& offer = offers[i];
-    if (best && offer.microseconds >= offers[*best].microseconds) continue;
-    const auto has = [&](const Setting& own) { return setting_of(offer, own.name) == own.value; };
-    if ((selection.kernel.empty() || selection.kernel == offer.kernel) &&
-        std::ranges::all_of(selection.settings, has))
-      best = i;
-  }
-  return best;
-}
-
 std::string no_candidate(const Selection& selection) {
   const std::string settings = text_of(selection.settings);
   return concat("this problem has no candidate '", selection.kernel,
@@ -164,6 +150,19 @@ bool may_be_tuned(const TuningKey& key) {
     return !row.tile.empty() || serves_shape(row.key, key);
   };
   return selected_trial != nullptr || !find_rows(key, applies).empty();
+}
+
+std::optional<size_t> select(const std::vector<OfferedPlan>& offers, const Selection& selection) {
+  std::optional<size_t> best;
+  for (size_t i = 0; i < offers.size(); ++i) {
+    const OfferedPlan& offer = offers[i];
+    if (best && offer.microseconds >= offers[*best].microseconds) continue;
+    const auto has = [&](const Setting& own) { return setting_of(offer, own.name) == own.value; };
+    if ((selection.kernel.empty() || selection.kernel == offer.kernel) &&
+        std::ranges::all_of(selection.settings, has))
+      best = i;
+  }
+  return best;
 }
 
 size_t cheapest(const std::vector<OfferedPlan>& offers) { return select(offers, {}).value_or(0); }

@@ -36,6 +36,8 @@ struct Decision {
   const TuningRow* row;  // null if none decided
 };
 
+// The cheapest of those that `selection` allows.
+std::optional<size_t> select(const std::vector<OfferedPlan>& offers, const Selection& selection);
 size_t cheapest(const std::vector<OfferedPlan>& offers);
 Decision decide(const TuningKey& key, const std::vector<OfferedPlan>& offers);
 

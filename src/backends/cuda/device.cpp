@@ -99,8 +99,9 @@ class Device final : public Gpu {
         tensor.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
     const auto swizzle = tensor.box_row_bytes > kBoxRowBytes || !tensor.swizzled
                              ? CU_TENSOR_MAP_SWIZZLE_NONE
-                         : tensor.box_row_bytes == kBoxRowBytes ? CU_TENSOR_MAP_SWIZZLE_128B
-                                                                : CU_TENSOR_MAP_SWIZZLE_64B;
+                         : tensor.box_row_bytes == kBoxRowBytes     ? CU_TENSOR_MAP_SWIZZLE_128B
+                         : 2 * tensor.box_row_bytes == kBoxRowBytes ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                    : CU_TENSOR_MAP_SWIZZLE_32B;
     const auto fetch = tensor.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                           : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
     CUtensorMap map;

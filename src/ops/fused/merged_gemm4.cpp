@@ -51,7 +51,7 @@ MergedPlan plan_merged(const MergedGemm4& merged, Gpu* gpu) {
     problems.reserve(merged.gemms.size());
     for (const MatmulOperands& gemm : merged.gemms) problems.push_back(problem_of(gemm));
     if (const auto problem = merged_problem(problems, merged.gated, gpu->arch()))
-      return {SmallMPlan{*problem, cached_plan<plan_gemm4>(*problem, gpu->arch())}};
+      return {SmallMPlan{cached_plan<plan_gemm4>(*problem, gpu->arch()), *problem}};
     if (const auto problem = merged_packed_problem(problems, merged.gated, gpu->arch()))
       return {cached_plan<plan_packed>(*problem, gpu->arch())};
   }
@@ -63,7 +63,7 @@ MergedPlan plan_merged(const MergedGemm4& merged, Gpu* gpu) {
 
 Explanation explain_merged(const MergedPlan& one_launch, const Arch& arch) {
   if (const auto* small = std::get_if<SmallMPlan>(&one_launch.one_launch))
-    return explain_gemm4(small->problem, arch);
+    return explain_gemm4(small->problem, *small, arch);
   return explain_packed(std::get<PackedPlan>(one_launch.one_launch), arch);
 }
 
@@ -80,7 +80,7 @@ void run_merged(Gpu* gpu, const MergedGemm4& merged, const MergedPlan& plan, voi
     gemms.reserve(merged.gemms.size());
     for (const MatmulOperands& gemm : merged.gemms)
       gemms.push_back(gemm4_operands(gemm.matmul, weight_of(gemm).bnb, true));
-    return launch_merged(*gpu, small->problem, small->plan, gemms, submission);
+    return launch_merged(*gpu, small->problem, *small, gemms, submission);
   }
   if (const auto* small = std::get_if<PackedPlan>(&plan.one_launch)) {
     std::vector<PackedOperands> gemms;

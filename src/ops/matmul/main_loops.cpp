@@ -1,7 +1,9 @@
 #include "ops/matmul/main_loops.h"
 #include "ops/matmul/common/launch.h"
+#include "ops/matmul/hopper/cost.h"
 #include "ops/matmul/hopper/launch.h"
-#include "ops/matmul/hopper/plan.h"
+#include "ops/matmul/hopper_small/cost.h"
+#include "ops/matmul/hopper_small/launch.h"
 #include "ops/matmul/portable/plan.h"
 #include "ops/matmul/portable/scaled_plan.h"
 
@@ -19,20 +21,39 @@ void require_own_fp8(const GemmProblem& problem, const Arch& arch) {
 
 }  // namespace
 
+LoopPlan search_hopper_loops(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  const HopperPlan persistent = search_hopper_gemm(problem, arch, chooser);
+  const SmallPlan small = search_hopper_small(problem, arch, chooser);
+  if (small.has(Role::kMain)) return {static_cast<const GemmPlan&>(small), {}, small.shape};
+  return {static_cast<const GemmPlan&>(persistent), persistent.shape, {}};
+}
+
+double hopper_loop_microseconds(const GemmProblem& problem, const LoopPlan& plan,
+                                const Arch& arch) {
+  const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
+  const GemmPlan& steps = plan;
+  return plan.small ? small_microseconds(seen, {steps, *plan.small}, arch)
+                    : hopper_microseconds(seen, {steps, plan.hopper.value_or(HopperShape())}, arch);
+}
+
 LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.batches == 0 ||
       problem.type == FloatType::kFp32)
     return {};
   require_own_fp8(problem, arch);
-  if (const std::optional<HopperPlan> plan = plan_hopper_gemm(problem, arch))
-    return {static_cast<const GemmPlan&>(*plan), plan->shape};
+  if (is_for_hopper(problem, arch)) {
+    const LoopPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
+      return search_hopper_loops(problem, arch, chooser);
+    });
+    if (plan.has(Role::kMain)) return plan;
+  }
   const auto search = portable_loop_takes(problem) ? plan_portable_gemm : plan_scaled_gemm;
   return {tuned(problem, arch, [&](Chooser& chooser) { return search(problem, arch, chooser); }),
+          {},
           {}};
 }
 
-Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
-  const LoopPlan plan = plan_main_loop(problem, arch);
+Explanation explain_main_loop(const GemmProblem& problem, const LoopPlan& plan, const Arch& arch) {
   Explanation text = outline(plan, arch, "gemm");
   if (!plan.has(Role::kMain)) return text;
   const GemmSchedule& schedule = plan.schedule;
@@ -46,6 +67,8 @@ Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch) {
   const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
   if (plan.hopper) {
     explain_hopper_gemm(text, seen, plan, *plan.hopper, arch);
+  } else if (plan.small) {
+    explain_hopper_small(text, seen, plan, *plan.small);
   } else if (!portable_loop_takes(problem)) {
     explain_scaled_gemm(text, seen, plan, arch);
   } else {
@@ -96,10 +119,12 @@ void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan
     } else if (step.role == Role::kPrepareB) {
       mma_b = repack(gpu, step, plan.b_form, mma_b, seen.n, seen.k, workspace, submission);
     } else if (step.role == Role::kMain && plan.hopper && weight != nullptr && weight->packed) {
-      launch_hopper_packed(gpu, seen, step.launch, *plan.hopper, params, *weight->packed,
+      launch_hopper_packed(gpu, seen, step.launch, *plan.hopper, params, *weight->packed, workspace,
                            submission);
     } else if (step.role == Role::kMain && plan.hopper) {
-      launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, nullptr, submission);
+      launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, workspace, submission);
+    } else if (step.role == Role::kMain && plan.small) {
+      launch_hopper_small(gpu, seen, step.launch, *plan.small, params, submission);
     } else {
       gpu.launch(step.launch, params, submission);
     }

@@ -7,15 +7,21 @@
 #include "ops/matmul/common/params.h"
 #include "ops/matmul/common/plan.h"
 #include "ops/matmul/hopper/config.h"
+#include "ops/matmul/hopper_small/config.h"
 
 namespace wavefit {
 
 struct LoopPlan : GemmPlan {
-  std::optional<HopperShape> hopper;  // if it is for that loop
+  std::optional<HopperShape> hopper;  // if it is for that kernel
+  std::optional<SmallShape> small;    // likewise
 };
 
+// Has no steps unless the chooser prefers one of the Hopper kernels' candidates.
+LoopPlan search_hopper_loops(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
+double hopper_loop_microseconds(const GemmProblem& problem, const LoopPlan& plan, const Arch& arch);
+
 LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch);
-Explanation explain_main_loop(const GemmProblem& problem, const Arch& arch);
+Explanation explain_main_loop(const GemmProblem& problem, const LoopPlan& plan, const Arch& arch);
 
 // `weight` is mma_a if the problem is a 4-bit one, and else null.
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,

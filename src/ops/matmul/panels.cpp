@@ -12,6 +12,15 @@ namespace {
 constexpr int64_t kRoomBytes = kPanelWorkspaceBytes - 4096;  // less the padding for alignment
 constexpr int kCacheLine = 64;                               // in elements
 
+// Microseconds on an H100, from scripts/fit-costs.
+struct Constants {
+  double start = 1.0;  // of each panel
+  double per_weight = 0.75e-6;
+  double packed_factor = 1.0;
+  double gemm_factor = 0.98;  // since the panel is mostly in L2
+  double range_check = 1.2;   // which only a packed weight in fp16 would otherwise do without
+} costs;
+
 // The size of the fewest equal shares of `length` up to `limit`, in whole tiles if they can be.
 int even_share(int length, int64_t limit) {
   if (length <= limit) return length;
@@ -41,13 +50,7 @@ int tokens_at_a_time(const GemmProblem& problem, bool has_panel) {
 }
 
 // A panel times some of the tokens.
-struct SubGemm {
-  GemmProblem problem;
-  LoopPlan plan;
-};
-
-SubGemm plan_sub_gemm(const GemmProblem& whole, const PanelPlan& panels, int rows, int tokens,
-                      const Arch& arch) {
+GemmProblem sub_problem(const GemmProblem& whole, const PanelPlan& panels, int rows, int tokens) {
   GemmProblem problem = whole;
   problem.m = rows;
   problem.n = tokens;
@@ -57,11 +60,63 @@ SubGemm plan_sub_gemm(const GemmProblem& whole, const PanelPlan& panels, int row
   }
   problem.mma_a.aligned |= !problem.is_4_bit();
   if (rows == 1 || tokens == 1) problem.out_is_row_major = tokens > 1;
-  const LoopPlan plan = plan_main_loop(problem, arch);
-  if (!plan.has(Role::kFinish) || panels.panel_bytes + plan.workspace_bytes() <= kRoomBytes)
-    return {problem, plan};
-  problem.options.batch_invariant = true;  // which rules out split-K
-  return {problem, plan_main_loop(problem, arch)};
+  return problem;
+}
+
+PanelPlan divide(const GemmProblem& problem, bool decodes) {
+  PanelPlan plan;
+  plan.rows = problem.m;
+  plan.tokens = tokens_at_a_time(problem, decodes);
+  if (!decodes) return plan;
+  const int64_t copy =
+      problem.mma_b.aligned ? 0 : copy_bytes(problem.mma_b, plan.tokens, problem.k);
+  const int64_t room = kRoomBytes - min(copy, kRoomBytes / 2);
+  const bool mn_major = problem.mma_a.mn_major();
+  plan.rows = even_share(problem.m, room / (row_bytes(problem) * problem.batches) / 8 * 8);
+  plan.pitch = mn_major ? round_up(plan.rows, 8) : row_bytes(problem) / 2;
+  plan.panel_bytes = 2 * plan.pitch * (mn_major ? problem.k : plan.rows) * problem.batches;
+  return plan;
+}
+
+// `plan_sub` takes a sub-GEMM's problem, and gives its LoopPlan.
+template <class PlanSub>
+void plan_sub_gemms(PanelPlan& plan, const GemmProblem& problem, const PlanSub& plan_sub) {
+  int64_t max_bytes = 0;
+  for (const int rows : {plan.rows, problem.m % plan.rows}) {
+    for (const int tokens : {plan.tokens, problem.n % plan.tokens}) {
+      if (rows == 0 || tokens == 0) continue;
+      GemmProblem sub = sub_problem(problem, plan, rows, tokens);
+      LoopPlan& loop = plan.sub_plans[rows < plan.rows ? 1 : 0][tokens < plan.tokens ? 1 : 0];
+      loop = plan_sub(sub);
+      sub.options.batch_invariant = true;  // which rules out split-K
+      if (loop.has(Role::kFinish) && plan.panel_bytes + loop.workspace_bytes() > kRoomBytes)
+        loop = plan_sub(sub);
+      max_bytes = max(max_bytes, loop.workspace_bytes());
+    }
+  }
+  plan.add(Role::kMain, plan.sub_plans[0][0].main(), plan.panel_bytes + max_bytes);
+}
+
+double decoding_microseconds(const GemmProblem& problem, int panels) {
+  const bool checks_range = problem.packed && problem.type == FloatType::kFp16;
+  return costs.start * panels + (checks_range ? costs.range_check : 0.0) +
+         costs.per_weight * problem.m * problem.k * (problem.packed ? costs.packed_factor : 1.0);
+}
+
+double panel_microseconds(const GemmProblem& problem, const PanelPlan& plan, const Arch& arch) {
+  const auto gemm = [&](int rows, const LoopPlan& loop) {
+    return rows > 0
+               ? hopper_loop_microseconds(sub_problem(problem, plan, rows, problem.n), loop, arch)
+               : 0.0;
+  };
+  const int whole_panels = problem.m / plan.rows;
+  return decoding_microseconds(problem, ceil_div(problem.m, plan.rows)) +
+         costs.gemm_factor * (whole_panels * gemm(plan.rows, plan.sub_plans[0][0]) +
+                              gemm(problem.m % plan.rows, plan.sub_plans[1][0]));
+}
+
+const char* decoder_of(const GemmProblem& problem) {
+  return problem.packed ? "gemm_decode_packed_panel" : "gemm_decode_panel";
 }
 
 Launch plan_panel_decode(const char* kernel, int64_t vectors, int batches) {
@@ -80,7 +135,7 @@ MatrixStack decode_panel(Gpu& gpu, const GemmProblem& problem, const PanelPlan& 
                          const Submission& submission) {
   const bool mn_major = problem.mma_a.mn_major();
   const MatrixStack panel = {workspace, plan.panel_bytes / 2 / problem.batches, plan.pitch, 1};
-  const auto decode = [&]<class Weight>(const char* kernel, const Weight& source) {
+  const auto decode = [&]<class Weight>(const Weight& source) {
     const DecodePanelParams<Weight> params = {.weight = source,
                                               .first = stored.index(0, first_row, 0),
                                               .from = mn_major ? stored.transposed() : stored,
@@ -89,10 +144,10 @@ MatrixStack decode_panel(Gpu& gpu, const GemmProblem& problem, const PanelPlan& 
                                               .length = mn_major ? rows : problem.k,
                                               .type = problem.type};
     const int64_t vectors = int64_t{params.rows} * ceil_div(params.length, 8);
-    gpu.launch(plan_panel_decode(kernel, vectors, problem.batches), params, submission);
+    gpu.launch(plan_panel_decode(decoder_of(problem), vectors, problem.batches), params,
+               submission);
   };
-  weight.packed ? decode("gemm_decode_packed_panel", *weight.packed)
-                : decode("gemm_decode_panel", CodedWeight::of(weight.bnb));
+  weight.packed ? decode(*weight.packed) : decode(CodedWeight::of(weight.bnb));
   return mn_major ? panel.transposed() : panel;
 }
 
@@ -104,35 +159,31 @@ bool needs_panels(const GemmProblem& problem, const Arch& arch) {
 }
 
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
-  PanelPlan plan;
-  plan.rows = problem.m;
-  plan.tokens = tokens_at_a_time(problem, !loop_decodes(problem, arch));
-  if (!loop_decodes(problem, arch)) {
-    const int64_t copy =
-        problem.mma_b.aligned ? 0 : copy_bytes(problem.mma_b, plan.tokens, problem.k);
-    const int64_t room = kRoomBytes - min(copy, kRoomBytes / 2);
-    const bool mn_major = problem.mma_a.mn_major();
-    plan.rows = even_share(problem.m, room / (row_bytes(problem) * problem.batches) / 8 * 8);
-    plan.pitch = mn_major ? round_up(plan.rows, 8) : row_bytes(problem) / 2;
-    plan.panel_bytes = 2 * plan.pitch * (mn_major ? problem.k : plan.rows) * problem.batches;
-  }
-
-  int64_t max_bytes = 0;
-  for (const int rows : {plan.rows, problem.m % plan.rows}) {
-    for (const int tokens : {plan.tokens, problem.n % plan.tokens}) {
-      const LoopPlan sub = plan_sub_gemm(problem, plan, rows, tokens, arch).plan;
-      max_bytes = max(max_bytes, sub.workspace_bytes());
-      if (!plan.has(Role::kMain)) plan.add(Role::kMain, sub.main());
-    }
-  }
-  plan.reserve(plan.panel_bytes + max_bytes);
+  PanelPlan plan = divide(problem, !loop_decodes(problem, arch));
+  plan_sub_gemms(plan, problem, [&](const GemmProblem& sub) { return plan_main_loop(sub, arch); });
   return plan;
 }
 
-Explanation explain_panels(const GemmProblem& problem, const Arch& arch) {
-  const PanelPlan plan = plan_panels(problem, arch);
-  const GemmProblem sub = plan_sub_gemm(problem, plan, plan.rows, plan.tokens, arch).problem;
-  Explanation text = explain_main_loop(sub, arch);
+PanelPlan search_panels(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  constexpr double kPeakPerUnit = 3.2e6;  // multiply-adds in a microsecond
+  PanelPlan plan = divide(problem, true);
+  const double floor = decoding_microseconds(problem, ceil_div(problem.m, plan.rows)) +
+                       1.0 * problem.m * problem.n * problem.k / kPeakPerUnit / arch.compute_units;
+  if (plan.panel_bytes > kRoomBytes || chooser.rules_out(floor)) return {};
+  plan_sub_gemms(plan, problem, [&](const GemmProblem& sub) {
+    Chooser by_estimate;
+    return search_hopper_loops(sub, arch, by_estimate);
+  });
+  const bool preferred = chooser.prefers(decoder_of(problem), {{"panel_n", plan.rows}},
+                                         [=] { return panel_microseconds(problem, plan, arch); });
+  return preferred ? plan : PanelPlan();
+}
+
+CostModel panel_cost_model() { return CostModel::of(__FILE__, costs); }
+
+Explanation explain_panels(const GemmProblem& problem, const PanelPlan& plan, const Arch& arch) {
+  const GemmProblem sub = sub_problem(problem, plan, plan.rows, plan.tokens);
+  Explanation text = explain_main_loop(sub, plan.sub_plans[0][0], arch);
   text.main = plan.main();
   text.workspace_bytes = plan.workspace_bytes();
   text.parameters.push_back({"panel_m", plan.tokens});
@@ -142,13 +193,17 @@ Explanation explain_panels(const GemmProblem& problem, const Arch& arch) {
       const std::string_view name = parameter.name;
       if (name == "tile_m") parameter.name = "tile_n";
       if (name == "tile_n") parameter.name = "tile_m";
+      if (name == "cluster_m") parameter.name = "cluster_n";
+      if (name == "cluster_n") parameter.name = "cluster_m";
       if (name == "swapped") parameter.value ^= 1;
     }
     text.parameters.push_back({"panel_n", plan.rows});
-    text.reasons = {concat(problem.packed ? "only Hopper's main loop reads a packed weight"
-                                          : "the weight's stored rows do not all start on 16 bytes",
-                           ", so it is decoded into the workspace ", plan.rows,
-                           " of N at a time, and multiplied as a 16-bit operand")};
+    const char* cause = loop_decodes(problem, arch) ? "many tiles share each part of the weight"
+                        : problem.packed ? "only Hopper's main loop reads a packed weight"
+                                         : "the weight's stored rows do not all start on 16 bytes";
+    text.reasons = outline(plan, arch, "gemm").reasons;
+    text.reasons.push_back(concat(cause, ", so it is decoded into the workspace ", plan.rows,
+                                  " of N at a time, and multiplied as a 16-bit operand"));
   }
   if (plan.tokens < problem.n) {
     text.reasons.push_back(concat("a is not aligned to 16 bytes, so it goes ", plan.tokens,
@@ -175,9 +230,9 @@ void launch_panels(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
       tile.mma_b.advance(tile.mma_b.index(0, token, 0), tile.type);
       tile.out.advance(tile.out.index(0, row, token), tile.out_type);
       tile.bias.advance(tile.bias.index(0, row, token), tile.bias_type);
-      const SubGemm sub = plan_sub_gemm(problem, plan, tile.m, tile.n, gpu.arch());
-      launch_main_loop(gpu, sub.problem, sub.plan, tile, in_loop ? &weight : nullptr, rest,
-                       submission);
+      launch_main_loop(gpu, sub_problem(problem, plan, tile.m, tile.n),
+                       plan.sub_plans[tile.m < plan.rows ? 1 : 0][tile.n < plan.tokens ? 1 : 0],
+                       tile, in_loop ? &weight : nullptr, rest, submission);
     }
   }
 }

@@ -27,29 +27,83 @@ int64_t append(MatmulPlan& plan, int64_t bytes) {
   return offset;
 }
 
+// An aligned 4-bit product on Hopper, for which every route has an estimate.
+struct Contest {
+  const MatmulProblem& problem;
+
+  static bool is_open(const MatmulProblem& problem, const Arch& arch) {
+    return problem.op == MatmulOp::kGemm4 && problem.is_4_bit() && problem.n > 0 &&
+           problem.type != FloatType::kFp32 && is_for_hopper(problem, arch) &&
+           !problem.options.batch_invariant && problem.mma_a.aligned && has_whole_octets(problem) &&
+           problem.n <= kMaxExtent;
+  }
+};
+
+const char* tuning_op(const Contest& contest) { return tuning_op(contest.problem); }
+
+// Stored tables have the small-M kernels' key for the counts of tokens that those usually take.
+TuningKey tuning_key(const Contest& contest, const Arch& arch) {
+  const MatmulProblem& problem = contest.problem;
+  if (const auto small = small_packed_problem(problem, arch)) return tuning_key(*small, arch);
+  if (const auto small = small_m_problem(problem, arch)) return tuning_key(*small, arch);
+  return tuning_key(problem, arch);
+}
+
+struct Winner {
+  Route route;
+  const TuningRow* tuned_by = nullptr;
+};
+
+Winner search_routes(const MatmulProblem& problem, const Arch& arch, Chooser& chooser) {
+  // Beyond these counts of tokens a route has no chance, and is not worth the time to plan.
+  constexpr int kMaxForSmallM = 256;
+  constexpr int kMaxForSmallPacked = 128;
+  constexpr int kMinForPanels = 64;
+  Winner winner;
+  const auto enter = [&](const auto& plan) {
+    if (plan.has(Role::kMain)) winner.route = plan;
+  };
+  if (problem.transpose && problem.packed && problem.n <= kMaxForSmallPacked)
+    enter(search_packed(packed_problem(problem), arch, chooser));
+  if (problem.transpose && !problem.packed && problem.n <= kMaxForSmallM) {
+    const Gemm4Problem small = gemm4_problem(problem);
+    enter(SmallMPlan{search_gemm4(small, arch, chooser), small});
+  }
+  enter(search_hopper_loops(problem, arch, chooser));
+  if (problem.n >= kMinForPanels) enter(search_panels(problem, arch, chooser));
+  return winner;
+}
+
+Route choose_route(const MatmulProblem& problem, const Arch& arch) {
+  if (const std::optional<Gemm8Plan> small = plan_gemm8(problem, arch)) return *small;
+  if (Contest::is_open(problem, arch)) {
+    Winner winner = tuned(Contest{problem}, arch,
+                          [&](Chooser& chooser) { return search_routes(problem, arch, chooser); });
+    std::visit([&](Plan& plan) { plan.tuned_by = winner.tuned_by; }, winner.route);
+    return winner.route;
+  }
+  if (const auto small = small_packed_problem(problem, arch)) return plan_packed(*small, arch);
+  if (const auto small = small_m_problem(problem, arch))
+    return SmallMPlan{plan_gemm4(*small, arch), *small};
+  if (needs_panels(problem, arch)) return plan_panels(problem, arch);
+  return plan_main_loop(problem, arch);
+}
+
+// Whether a route rounds weights to the inputs' type as they are. The Hopper loop that reads a
+// packed weight first brings it into fp16's range.
+bool rounds_weights(const Route& route, const MatmulProblem& problem) {
+  if (const auto* panels = std::get_if<PanelPlan>(&route))
+    return !problem.packed || panels->panel_bytes > 0;
+  const auto* loop = std::get_if<LoopPlan>(&route);
+  return loop != nullptr && !(problem.packed && loop->hopper);
+}
+
 MatmulPlan plan_route(const MatmulProblem& problem, const Arch& arch) {
   MatmulPlan plan;
-  if (const std::optional<Gemm8Plan> small = plan_gemm8(problem, arch)) {
-    plan.route = *small;
-    return plan;
-  }
-  if (const std::optional<PackedProblem> small = small_packed_problem(problem, arch)) {
-    plan.route = plan_packed(*small, arch);
-    return plan;
-  }
-  if (const std::optional<Gemm4Problem> small = small_m_problem(problem, arch)) {
-    plan.workspace_bytes =
-        plan.route.emplace<SmallMPlan>(SmallMPlan{*small, plan_gemm4(*small, arch)})
-            .plan.workspace_bytes();
-    return plan;
-  }
+  plan.route = choose_route(problem, arch);
   plan.workspace_bytes =
-      needs_panels(problem, arch)
-          ? plan.route.emplace<PanelPlan>(plan_panels(problem, arch)).workspace_bytes()
-          : plan.route.emplace<LoopPlan>(plan_main_loop(problem, arch)).workspace_bytes();
-  // The loop that reads a packed weight brings it into fp16's range itself.
-  if (problem.packed && problem.type == FloatType::kFp16 && is_for_hopper(problem, arch))
-    return plan;
+      std::visit([](const Plan& own) { return own.workspace_bytes(); }, plan.route);
+  if (!rounds_weights(plan.route, problem)) return plan;
   plan.fp32 = plan_fp32_gemm(problem, arch);
   plan.fp32_offset = append(plan, plan.fp32.workspace_bytes());
   return plan;
@@ -57,19 +111,24 @@ MatmulPlan plan_route(const MatmulProblem& problem, const Arch& arch) {
 
 Explanation explain_route(const MatmulProblem& problem, const MatmulPlan& plan, const Arch& arch) {
   if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
-    return explain_gemm4(small->problem, arch);
+    return explain_gemm4(small->problem, *small, arch);
   if (const auto* small = std::get_if<Gemm8Plan>(&plan.route)) return explain_gemm8(*small, arch);
   if (const auto* small = std::get_if<PackedPlan>(&plan.route)) return explain_packed(*small, arch);
-  Explanation text = needs_panels(problem, arch) ? explain_panels(problem, arch)
-                                                 : explain_main_loop(problem, arch);
+  const auto* panels = std::get_if<PanelPlan>(&plan.route);
+  Explanation text = panels != nullptr
+                         ? explain_panels(problem, *panels, arch)
+                         : explain_main_loop(problem, std::get<LoopPlan>(plan.route), arch);
   if (plan.fp32.has(Role::kMain) && problem.type == FloatType::kFp32) {
     text = outline(plan.fp32, arch, "gemm");
+    text.parameters = {{"tile_m", plan.fp32.schedule.tile_n},
+                       {"tile_n", plan.fp32.schedule.tile_m},
+                       {"splits", plan.fp32.schedule.splits}};
     text.reasons = {"the matrix units would round fp32 inputs, so plain multiply-adds take them"};
   } else if (plan.fp32.has(Role::kMain)) {
     text.reasons.emplace_back(
         "a last kernel repeats the GEMM in fp32 if the weight's values do not fit fp16");
   }
-  if (problem.op == MatmulOp::kGemm4 && !problem.packed)
+  if (problem.op == MatmulOp::kGemm4 && !problem.packed && !Contest::is_open(problem, arch))
     text.reasons.insert(text.reasons.begin(), why_main_loops(problem, arch));
   return text;
 }
@@ -78,8 +137,7 @@ void launch_route(Gpu& gpu, const MatmulProblem& problem, const MatmulPlan& plan
                   const ScaledMatmul& matmul, const QuantizedWeight& weight, void* workspace,
                   const Submission& submission) {
   if (const auto* small = std::get_if<SmallMPlan>(&plan.route))
-    return launch_gemm4(gpu, small->problem, small->plan, matmul, weight.bnb, workspace,
-                        submission);
+    return launch_gemm4(gpu, small->problem, *small, matmul, weight.bnb, workspace, submission);
   if (const auto* small = std::get_if<Gemm8Plan>(&plan.route))
     return launch_gemm8(gpu, *small, matmul, submission);
   if (const auto* small = std::get_if<PackedPlan>(&plan.route)) {
@@ -98,7 +156,7 @@ void launch_route(Gpu& gpu, const MatmulProblem& problem, const MatmulPlan& plan
     launch_main_loop(gpu, problem, std::get<LoopPlan>(plan.route), matmul,
                      problem.is_4_bit() ? &weight : nullptr, workspace, submission);
   }
-  if (fp32) launch_fp32_gemm(gpu, plan.fp32.main(), *fp32, weight, submission);
+  if (fp32) launch_fp32_gemm(gpu, plan.fp32, *fp32, weight, submission);
 }
 
 }  // namespace
@@ -115,7 +173,6 @@ MatmulProblem MatmulOperands::problem(MatmulOp op, GemmOptions options) const {
   return {problem_of(matmul, options, &*weight),
           op,
           matmul.out_type,
-          matmul.epilogue.accumulate,
           weight->packed && weight->packed->format.has_order && matmul.bias.data != nullptr,
           transpose,
           is_aligned(weight->bnb.packed, kChunkBytes),

@@ -22,15 +22,16 @@ struct MatmulOperands {
   [[nodiscard]] MatmulProblem problem(MatmulOp op, GemmOptions options) const;
 };
 
-struct SmallMPlan {
+struct SmallMPlan : Gemm4Plan {
   Gemm4Problem problem;
-  Gemm4Plan plan;
 };
+
+using Route = std::variant<LoopPlan, PanelPlan, SmallMPlan, Gemm8Plan, PackedPlan>;
 
 // The route's memory starts the workspace. That of the fp32 kernel follows, and then the gather's.
 struct MatmulPlan {
-  std::variant<LoopPlan, PanelPlan, SmallMPlan, Gemm8Plan, PackedPlan> route;
-  Plan fp32;
+  Route route;
+  GemmPlan fp32;
   Plan gather;  // see packed/gather.h
   int64_t fp32_offset = 0;
   int64_t gather_offset = 0;

@@ -1,5 +1,7 @@
-// Chooses the box of a gathered tile.
+// Chooses the box of a gathered tile, and how it lies in shared memory.
 #include <algorithm>
+#include <bit>
+#include <numeric>
 #include <utility>
 
 #include "ops/transpose/plan.h"
@@ -18,95 +20,234 @@ struct RunAxes {
   [[nodiscard]] bool has(int axis) const {
     return std::find(axes.begin(), axes.begin() + rank, axis) != axes.begin() + rank;
   }
+  [[nodiscard]] int last() const { return axes[rank - 1]; }
+  void add(int axis, int64_t extent) {
+    axes[rank++] = axis;
+    length *= extent;
+  }
 };
 
 class Box {
  public:
-  explicit Box(const Permutation& p) : p_(p) {
+  // The input's runs get about `in_bytes`. The rest of the room goes to the output's, whose ends
+  // cost more.
+  Box(const Permutation& p, const GatherChoice& choice)
+      : p_(p), room_(choice.staged_bytes / (p.bits == 4 ? 2 : 1)) {
     extents_.fill(1);
     if (p.bits == 4) extents_[0] = extents_[p.axis_with_in_stride(1)] = 2;  // whole bytes
-    // Lengthen the shorter run for as long as either can grow.
-    while (true) {
-      const RunAxes in = in_run();
-      const RunAxes out = out_run(kMaxTransposeElements);
-      const bool in_first = in.length < out.length;
-      if (!grow(in_first ? in : out) && !grow(in_first ? out : in)) break;
+    const int64_t wanted = max(choice.in_bytes * 8 / p.bits, 1);
+    for (RunAxes in = in_run(); in.rank > 0 && !whole(in.last()); in = in_run()) {
+      const int64_t inner = in.length / extents_[in.last()];
+      if (inner > wanted / 2 && in.rank > 1) break;
+      const bool takes_all = 2 * in.length / extents_[in.last()] * size(in.last()) <= 3 * wanted;
+      cut(in.last(), takes_all ? size(in.last()) : wanted / inner, inner);
+      if (!whole(in.last())) break;
     }
+    for (int axis = 0; axis < p.rank; ++axis) {
+      cut(axis, most_that_fits(axis), p.axes[axis].out_stride);
+      if (!whole(axis)) break;
+    }
+    lay_out(0);
   }
 
-  void describe(TransposePlan& plan) {
+  void describe(TransposePlan& plan, bool input_first) {
     GatherTile& tile = plan.gather;
-    describe_walk(plan.walk, tile);
+    describe_walk(plan.walk, tile, input_first);
     const RunAxes in = in_run();
-    const RunAxes out = out_run(GatherTile::kLongRunBytes);
+    const auto [padding, shift] = fewest_conflicts();
+    tile.swizzle_shift = shift;
+    tile.staged_bytes = static_cast<int>(lay_out(padding));
+    tile.in = side(in, &Permutation::Axis::in_stride);
+    tile.in_vectors = SmallDivisor::of(ceil_div(p_.bytes(in.length) + misalignment(in), 16));
 
-    // Shared memory holds the input's runs one after another, each in whole vectors.
-    int64_t step = 1;
-    for (int i = 0; i < in.rank; ++i)
-      staged_steps_[in.axes[i]] = std::exchange(step, step * extents_[in.axes[i]]);
-    step = round_up(p_.bytes(in.length), 16) * 8 / p_.bits;
-    for (int axis = 0; axis < p_.rank; ++axis) {
-      if (!in.has(axis)) staged_steps_[axis] = std::exchange(step, step * extents_[axis]);
-    }
-
-    tile.in = side(in, &Permutation::Axis::in_stride, p_.alignment, 16);
-    tile.in.accesses = SmallDivisor::of(ceil_div(p_.bytes(in.length), 16));
-    const int word_bytes = max(p_.bits / 8, 4);
-    tile.out = side(out, &Permutation::Axis::out_stride, p_.out_alignment, word_bytes);
-    tile.out.accesses =
-        SmallDivisor::of(ceil_div(p_.bytes(out.length) + (tile.out.aligned ? 0 : 3), word_bytes));
-    for (int i = 0; i + 1 < out.rank; ++i)
-      tile.out_inner.axes[tile.out_inner.rank++] = tile_axis(out.axes[i], 0);
+    const RunAxes out = out_run();
+    const int last = out.last();
+    tile.out = side(out, &Permutation::Axis::out_stride);
+    tile.out.stretch = static_cast<int>(stretch_of(out));
+    for (int i = 0; i < out.rank; ++i) tile.out_run.axes[tile.out_run.rank++] = tile_axis(i, 0);
+    if (tile.out.stretch == extents_[last]) return;
+    // Its pieces come first, so that neighbouring warps store neighbours.
+    GatherTile::Axis pieces = tile_axis(last, p_.axes[last].out_stride * tile.out.stretch);
+    pieces.extent = SmallDivisor::of(ceil_div(extents_[last], tile.out.stretch));
+    tile.out.pieces = pieces.extent;
+    pieces.edge_step = tile.out.stretch;
+    pieces.staged_step *= tile.out.stretch;
+    GatherTile::Axes& runs = tile.out.runs;
+    std::shift_right(runs.axes, runs.axes + ++runs.rank, 1);
+    runs.axes[0] = pieces;
+    tile.out.run_count *= static_cast<int>(pieces.extent.divisor);
   }
 
  private:
-  [[nodiscard]] bool whole(int axis) const { return extents_[axis] == p_.axes[axis].size; }
+  [[nodiscard]] int64_t size(int axis) const { return p_.axes[axis].size; }
+  [[nodiscard]] bool whole(int axis) const { return extents_[axis] == size(axis); }
+  [[nodiscard]] int64_t count() const {
+    return std::reduce(extents_.begin(), extents_.end(), int64_t{1}, std::multiplies());
+  }
 
-  // Gives whether the run may go on past this axis.
-  bool extend(RunAxes& run, int axis) const {
-    run.axes[run.rank++] = axis;
-    run.length *= extents_[axis];
-    return whole(axis);
+  // The fewest steps of `inner` elements that make whole sectors.
+  [[nodiscard]] int64_t sector_steps(int64_t inner) const {
+    constexpr int64_t kSectorBits = 8 * GatherTile::kSectorBytes;
+    return kSectorBits / std::gcd(inner * p_.bits, kSectorBits);
+  }
+
+  // Lengthens an axis to even shares of at most `most`, in whole sectors if that adds few tiles.
+  void cut(int axis, int64_t most, int64_t inner) {
+    const int64_t least_step = p_.bits == 4 && inner % 2 != 0 ? 2 : 1;
+    const int64_t sector = sector_steps(inner);
+    const bool aligns = most >= sector && 4 * (most / sector * sector) >= 3 * most;
+    const int64_t step = aligns ? sector : least_step;
+    const int64_t tiles = ceil_div(size(axis), max(most / step, 1) * step);
+    const int64_t extent =
+        most >= size(axis) ? size(axis) : round_up(ceil_div(size(axis), tiles), step);
+    if (extent > extents_[axis]) extents_[axis] = min(extent, size(axis));
+  }
+
+  int64_t most_that_fits(int axis) {
+    const int64_t before = extents_[axis];
+    int64_t low = before;
+    int64_t high = min(size(axis), room_ * 2);
+    while (low < high) {
+      extents_[axis] = (low + high + 1) / 2;
+      const RunAxes out = out_run();
+      const int64_t out_runs =
+          count() / out.length * ceil_div(extents_[out.last()], stretch_of(out));
+      const bool fits = count() / in_run().length <= GatherTile::kMaxRuns &&
+                        out_runs <= GatherTile::kMaxRuns && lay_out(0) <= room_;
+      fits ? low = extents_[axis] : high = extents_[axis] - 1;
+    }
+    extents_[axis] = before;
+    return low;
   }
 
   [[nodiscard]] RunAxes in_run() const {
     RunAxes run;
-    int axis = p_.axis_with_in_stride(1);
-    while (axis >= 0 && !run.has(axis) && extend(run, axis))
-      axis = p_.axis_with_in_stride(run.length);
-    return run;
-  }
-
-  [[nodiscard]] RunAxes out_run(int64_t enough_bytes) const {
-    RunAxes run;
-    while (run.rank < p_.rank && p_.bytes(run.length) < enough_bytes && extend(run, run.rank)) {
+    for (int axis = p_.axis_with_in_stride(1); axis >= 0 && !run.has(axis);
+         axis = p_.axis_with_in_stride(run.length)) {
+      run.add(axis, extents_[axis]);
+      if (!whole(axis)) break;
     }
     return run;
   }
 
-  bool grow(const RunAxes& run) {
-    if (run.rank == 0 || whole(run.axes[run.rank - 1])) return false;
-    const int axis = run.axes[run.rank - 1];
-    const int64_t before =
-        std::exchange(extents_[axis], min(2 * extents_[axis], p_.axes[axis].size));
-    int64_t count = 1;
-    for (const int64_t extent : extents_) count *= extent;
-    const int64_t in_length = in_run().length;
-    const bool fits =
-        count / in_length * round_up(p_.bytes(in_length), 16) <= GatherTile::kStagedBytes &&
-        count / out_run(GatherTile::kLongRunBytes).length <= GatherTile::kMaxOutRuns;
-    if (!fits) extents_[axis] = before;
-    return fits;
+  [[nodiscard]] int64_t max_out_run() const {
+    constexpr int kMaxBytes = 2048;  // so that every warp has some
+    return min(GatherTile::kMaxRunElements, kMaxBytes * 8 / p_.bits);
   }
 
-  // Only the last axis of each run can be cut, so there are at most two edge axes.
-  void describe_walk(TileWalk& walk, GatherTile& tile) {
+  // It may be too long by its last axis, and is then stored in pieces.
+  [[nodiscard]] RunAxes out_run() const {
+    RunAxes run;
+    do {
+      run.add(run.rank, extents_[run.rank]);
+    } while (whole(run.last()) && run.rank < p_.rank && 2 * run.length <= max_out_run());
+    return run;
+  }
+
+  // Of each piece.
+  [[nodiscard]] int64_t stretch_of(const RunAxes& out) const {
+    const int64_t extent = extents_[out.last()];
+    const int64_t inner = out.length / extent;
+    const int64_t most = max_out_run() / inner;
+    if (extent <= most) return extent;
+    const int64_t sector = sector_steps(inner);
+    const int64_t step = most >= sector ? sector : 1;
+    return round_up(ceil_div(extent, ceil_div(extent, most / step * step)), step);
+  }
+
+  // The most bytes into a vector at which a run may start.
+  [[nodiscard]] int64_t misalignment(const RunAxes& in) const {
+    int64_t alignment = p_.alignment;
+    for (int axis = 0; axis < p_.rank; ++axis) {
+      const int64_t step = !in.has(axis) ? 1 : whole(axis) ? 0 : extents_[axis];
+      alignment = std::gcd(alignment, p_.bytes(p_.axes[axis].in_stride * step));
+    }
+    return 16 - alignment;
+  }
+
+  // Gives the bytes. No two runs share a vector, and each step equals the input's modulo 16.
+  int64_t lay_out(int padding) {
+    const int places_per_byte = p_.bits == 4 ? 2 : 1;
+    const RunAxes in = in_run();
+    for (int i = 0; i < in.rank; ++i)
+      staged_steps_[in.axes[i]] = p_.axes[in.axes[i]].in_stride * max(p_.bits / 8, 1);
+    const int64_t gap = misalignment(in);
+    int64_t span = p_.bytes(in.length);
+    for (int axis = 0; axis < p_.rank; ++axis) {
+      if (in.has(axis)) continue;
+      const int64_t least = span + gap + std::exchange(padding, 0);
+      const int64_t step = least + ((p_.bytes(p_.axes[axis].in_stride) - least) & 15);
+      staged_steps_[axis] = step * places_per_byte;
+      span += (extents_[axis] - 1) * step;
+    }
+    return round_up(span + gap, kPanelBytes);
+  }
+
+  // The passes over the banks that a warp makes for one element of each word, at a few places.
+  [[nodiscard]] int conflicts(int shift) const {
+    constexpr int kSamples = 3;
+    const RunAxes out = out_run();
+    const int word_bytes = max(p_.bits / 8, 4);
+    const int word_elements = max(32 / p_.bits, 1);
+    const int lanes = kPanelBytes / word_bytes;
+    int passes = 0;
+    for (int sample = 0; sample < kSamples; ++sample) {
+      std::array<int64_t, kGroupThreads> words{};
+      for (int lane = 0; lane < lanes; ++lane) {
+        int64_t position = (int64_t{sample * lanes + lane} * word_elements + sample) % out.length;
+        int64_t place = 0;
+        for (int axis = 0; axis < out.rank; position /= extents_[axis++])
+          place += position % extents_[axis] * staged_steps_[axis];
+        const auto byte = static_cast<unsigned>(p_.bits == 4 ? place / 2 : place);
+        words[lane] =
+            (shift == 0 ? byte : GatherTile::swizzled(byte, shift, word_bytes)) / word_bytes;
+      }
+      std::sort(words.begin(), words.begin() + lanes);
+      std::array<int, kGroupThreads> in_bank{};
+      std::for_each(words.begin(), std::unique(words.begin(), words.begin() + lanes),
+                    [&](int64_t word) { ++in_bank[word % lanes]; });
+      passes += std::ranges::max(in_bank);
+    }
+    return passes;
+  }
+
+  // The padding of a run, and the swizzle's shift. Swizzling costs instructions, so it must gain.
+  std::pair<int, int> fewest_conflicts() {
+    constexpr int kSwizzleCost = 2;
+    const int least_shift = 7 - std::countr_zero(static_cast<unsigned>(max(p_.bits / 8, 4)));
+    std::pair best(0, 0);
+    int fewest = INT32_MAX;
+    for (const int padding : {0, 16}) {
+      if (lay_out(padding) > room_ + room_ / 4) break;
+      for (int shift = 0; shift < least_shift + 6; shift = max(shift + 1, least_shift)) {
+        const int cost = conflicts(shift) + (shift > 0 ? kSwizzleCost : 0);
+        if (cost >= fewest) continue;
+        fewest = cost;
+        best = {padding, shift};
+      }
+    }
+    return best;
+  }
+
+  // Only the last axis of each run can be cut. Tiles that share cache lines follow each other.
+  void describe_walk(TileWalk& walk, GatherTile& tile, bool input_first) {
     edges_.fill(GatherTile::kNoEdge);
+    std::ranges::fill(tile.edge_sizes, 1);
+    std::ranges::fill(tile.edge_extents, 1);
     walk.edge_axes[0] = walk.edge_axes[1] = -1;
+    std::array<int, kMaxAxes> order{};
+    std::iota(order.begin(), order.end(), 0);
+    const RunAxes in = in_run();
+    if (in.rank > 0) {
+      const int out_cut = *std::find_if(order.begin(), order.begin() + p_.rank - 1,
+                                        [&](int axis) { return !whole(axis); });
+      const int to = input_first ? 0 : min(out_cut + 1, in.last());
+      std::rotate(order.begin() + to, order.begin() + in.last(), order.begin() + in.last() + 1);
+    }
     int edges = 0;
-    for (int i = 0; i < p_.rank; ++i) {
-      if (whole(i)) continue;
+    for (const int i : std::span(order).first(p_.rank)) {
       const Permutation::Axis& axis = p_.axes[i];
+      if (whole(i)) continue;
       if (axis.size % extents_[i] != 0) {
         edges_[i] = edges;
         tile.edge_sizes[edges] = axis.size;
@@ -120,29 +261,20 @@ class Box {
   }
 
   [[nodiscard]] GatherTile::Axis tile_axis(int axis, int64_t stride) const {
-    return {SmallDivisor::of(extents_[axis]), edges_[axis], static_cast<int>(staged_steps_[axis]),
-            p_.bytes(stride)};
+    return {SmallDivisor::of(extents_[axis]), edges_[axis], 1,
+            static_cast<int>(staged_steps_[axis]), p_.bytes(stride)};
   }
 
-  [[nodiscard]] GatherTile::Side side(const RunAxes& run, int64_t Permutation::Axis::* stride,
-                                      int alignment, int access_bytes) const {
-    GatherTile::Side side = {
-        .runs = {},
-        .run_count = 1,
-        .inner = SmallDivisor::of(1),
-        .stretch = {SmallDivisor::of(1), GatherTile::kNoEdge, 0, 0},
-        .accesses = {},
-        .aligned = alignment >= access_bytes && p_.bytes(run.length) % access_bytes == 0};
+  [[nodiscard]] GatherTile::Side side(const RunAxes& run,
+                                      int64_t Permutation::Axis::* stride) const {
+    GatherTile::Side side = {{}, 1, 1, 1, GatherTile::kNoEdge, 1, SmallDivisor::of(1)};
     if (run.rank > 0) {
-      const int last = run.axes[run.rank - 1];
-      side.inner = SmallDivisor::of(run.length / extents_[last]);
-      side.stretch = tile_axis(last, 0);
-      side.aligned &= p_.bytes(side.inner.divisor * p_.axes[last].size) % access_bytes == 0;
+      side.extent = side.stretch = static_cast<int>(extents_[run.last()]);
+      side.inner = static_cast<int>(run.length / side.stretch);
+      side.stretch_edge = edges_[run.last()];
     }
     for (int axis = 0; axis < p_.rank; ++axis) {
-      if (run.has(axis)) continue;
-      side.aligned &= p_.bytes(p_.axes[axis].*stride) % access_bytes == 0;
-      if (extents_[axis] == 1) continue;
+      if (run.has(axis) || extents_[axis] == 1) continue;
       side.runs.axes[side.runs.rank++] = tile_axis(axis, p_.axes[axis].*stride);
       side.run_count *= static_cast<int>(extents_[axis]);
     }
@@ -150,6 +282,7 @@ class Box {
   }
 
   const Permutation& p_;
+  int64_t room_;
   Extents extents_{};
   Extents staged_steps_{};
   std::array<int, kMaxAxes> edges_{};
@@ -157,8 +290,8 @@ class Box {
 
 }  // namespace
 
-void plan_gather(const Permutation& permutation, TransposePlan& plan) {
-  Box(permutation).describe(plan);
+void plan_gather(const Permutation& permutation, const GatherChoice& choice, TransposePlan& plan) {
+  Box(permutation, choice).describe(plan, choice.input_first);
 }
 
 }  // namespace wavefit

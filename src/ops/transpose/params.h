@@ -3,7 +3,7 @@
 
 #include "core/matrix.h"
 #include "formats/eight_bit.h"
-#include "ops/transpose/config.h"
+#include "ops/transpose/gather_config.h"
 
 namespace wavefit {
 
@@ -12,8 +12,7 @@ struct TransposeParams {
   uint8_t* out;
   ByteRange readable;  // loads of aligned vectors are clipped to it
   TileWalk walk;
-  uint32_t first_tile;  // of this launch
-  int nibble_flip;      // 1 if elements are nibbles and the high one comes first
+  int nibble_flip;  // 1 if elements are nibbles and the high one comes first
 };
 
 // The walk's edge axes are the rows', then the columns'.
@@ -27,6 +26,7 @@ struct PackedMatrix {
 
 struct PackedTransposeParams : TransposeParams {
   PackedMatrix matrix;
+  uint32_t first_tile = 0;  // of this launch
 };
 
 struct GatherTransposeParams : TransposeParams {

@@ -15,6 +15,8 @@ struct Permutation {
     int64_t size;
     int64_t in_stride;
     int64_t out_stride;
+
+    bool operator==(const Axis&) const = default;
   };
 
   int bits = 0;
@@ -22,6 +24,8 @@ struct Permutation {
   std::array<Axis, kMaxAxes> axes{};
   int alignment = 0;  // in bytes, up to 16, of the input's address
   int out_alignment = 0;
+
+  bool operator==(const Permutation&) const = default;
 
   [[nodiscard]] int64_t count() const;
 

@@ -99,9 +99,28 @@ TransposePlan search(const Permutation& p, const Arch& arch, Chooser& chooser) {
     }
   }
   const char* gather = kernel_for(kGather, p.bits);
-  if (chooser.prefers(gather, {}, copy_us)) {
-    plan_gather(p, plan);
-    add_launch(plan, gather, GatherTile::kThreads, GatherTile::kSharedBytes, arch);
+  for (const int in_bytes : {128, 64, 256, 512}) {
+    for (const int staged_kb : {32, 16}) {
+      for (const int input_first : {1, 0}) {
+        for (const int repeats : {0, 1, 2}) {
+          if (!chooser.prefers(gather,
+                               {{"in_bytes", in_bytes},
+                                {"staged_kb", staged_kb},
+                                {"input_first", input_first},
+                                {"repeats", repeats}},
+                               copy_us))
+            continue;
+          plan = {};
+          plan_gather(p, {in_bytes, 1024 * staged_kb, input_first != 0}, plan);
+          add_launch(plan, gather, GatherTile::kThreads, plan.gather.shared_bytes(), arch);
+          plan.gather.tiles = static_cast<uint32_t>(plan.tiles);
+          const int64_t most =
+              repeats == 0 ? 4 * arch.compute_units : ceil_div(plan.tiles, repeats);
+          plan.main().grid.x = static_cast<int>(
+              min(ceil_div(plan.tiles, ceil_div(plan.tiles, most)), plan.main().grid.x));
+        }
+      }
+    }
   }
   return plan;
 }

@@ -42,8 +42,14 @@ struct CastTransposePlan : TransposePlan {
 CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
 Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
 
+struct GatherChoice {
+  int in_bytes;  // of a run
+  int staged_bytes;
+  bool input_first;  // tiles follow the input's runs, and then the output's
+};
+
 // Chooses the box of a gathered tile, and fills in the plan's walk and tile.
-void plan_gather(const Permutation& permutation, TransposePlan& plan);
+void plan_gather(const Permutation& permutation, const GatherChoice& choice, TransposePlan& plan);
 
 inline const char* tuning_op(const Permutation& /*problem*/) { return "transpose"; }
 TuningKey tuning_key(const Permutation& problem, const Arch& arch);

@@ -253,8 +253,15 @@ struct Dequant {
   // The first `count`, at least 1, are the weight's from element `first` on. The rest are zeros.
   WF_DEVICE void vector(float (&values)[kVector], const Weight4bit& weight, int64_t first,
                         int count) const {
-    const int odd = static_cast<int>(first & 1);
     const uint8_t* source = weight.packed + (first >> 1);
+    if (count == kVector && first % kVector == 0 && is_aligned(source, 4)) {
+      const auto word = isa::load<uint32_t>(source);
+      const float scale = scale_of(weight, first);
+      WF_UNROLL
+      for (int i = 0; i < kVector; ++i) values[i] = value(word, i, scale);
+      return;
+    }
+    const int odd = static_cast<int>(first & 1);
     const int bytes = (odd + count + 1) / 2;
     uint32_t word = gather_word(source, bytes);
     const uint32_t fifth = isa::load_if<uint8_t>(bytes > 4, source + 4);

@@ -56,6 +56,7 @@ struct GemmProblem {
   OperandForm mma_a;
   OperandForm mma_b;
   bool out_is_row_major = true;
+  bool accumulate = false;
   Ragged ragged = Ragged::kNone;
   // Of mma_a, if that has 4 bits. It is aligned if it starts on 16 bytes and its stored rows are
   // whole chunks.
@@ -92,7 +93,6 @@ enum class MatmulOp : uint8_t { kGemm, kGemm4, kGrouped, kScaled };
 struct MatmulProblem : GemmProblem {
   MatmulOp op = MatmulOp::kGemm;
   FloatType out_type = FloatType::kBf16;
-  bool accumulate = false;
   bool has_bias = false;  // only with act-order, since no other plan depends on it
   // The rest are only for a 4-bit weight.
   bool transpose = true;        // it is stored [N, K]

@@ -5,13 +5,12 @@
 // ends at once unless that is outside fp16's range.
 #pragma once
 
-#include "backends/plan.h"
-#include "ops/matmul/common/problem.h"
+#include "ops/matmul/common/plan.h"
 
 namespace wavefit {
 
 // Before the main loop, steps may find the scales' maxima and save the old output. The kMain step
 // follows the main loop. There are no steps if the problem has no use for this kernel.
-Plan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch);
+GemmPlan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch);
 
 }  // namespace wavefit

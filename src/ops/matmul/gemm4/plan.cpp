@@ -137,6 +137,18 @@ void explain_tiles(Explanation& text, const Gemm4Problem& problem, const Gemm4Pl
   }
 }
 
+bool takes_experts(const MatmulProblem& gemm, const Arch& arch) {
+  if (!gemm.is_4_bit() || gemm.type == FloatType::kFp32 || gemm.ragged != Ragged::kN ||
+      gemm.accumulate || gemm.out_type != gemm.type || !gemm.aligned_weight ||
+      gemm.options.always_check || !gemm.transpose || gemm.n == 0 || gemm.k > kMaxGemm4Extent ||
+      gemm.batches > kMaxExperts || int64_t{gemm.batches} * gemm.m > kMaxGemm4Extent)
+    return false;
+  const Gemm4Problem problem = gemm4_problem(gemm);
+  return fits_unaligned(problem, arch) && small_m_is_faster(problem, arch);
+}
+
+}  // namespace
+
 Gemm4Problem gemm4_problem(const MatmulProblem& gemm) {
   return {.m = gemm.n,
           .n = gemm.m,
@@ -151,18 +163,6 @@ Gemm4Problem gemm4_problem(const MatmulProblem& gemm) {
           .experts = gemm.op == MatmulOp::kGrouped ? gemm.batches : 0};
 }
 
-bool takes_experts(const MatmulProblem& gemm, const Arch& arch) {
-  if (!gemm.is_4_bit() || gemm.type == FloatType::kFp32 || gemm.ragged != Ragged::kN ||
-      gemm.accumulate || gemm.out_type != gemm.type || !gemm.aligned_weight ||
-      gemm.options.always_check || !gemm.transpose || gemm.n == 0 || gemm.k > kMaxGemm4Extent ||
-      gemm.batches > kMaxExperts || int64_t{gemm.batches} * gemm.m > kMaxGemm4Extent)
-    return false;
-  const Gemm4Problem problem = gemm4_problem(gemm);
-  return fits_unaligned(problem, arch) && small_m_is_faster(problem, arch);
-}
-
-}  // namespace
-
 const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch) {
   const Gemm4Problem problem = gemm4_problem(gemm);
   // Up to these counts of tokens, it is quicker to read the weight again for every few of them.
@@ -170,9 +170,16 @@ const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch) {
   constexpr int kMaxForSimt = 8;
   constexpr int kMaxForSimtBesidePanels = 16;
   constexpr int kMaxPanelK = 1 << 19;  // past this, 8 rows and 8 tokens overflow the workspace
-  if (!arch.is_gpu() || problem.type == FloatType::kFp32 || problem.m == 0 || problem.n == 0 ||
-      problem.k == 0 || problem.m > kMaxExtent)
+  constexpr int kMaxUntransposedFp32 = 2;
+  if (!arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.k == 0 ||
+      problem.m > kMaxExtent)
     return nullptr;
+  if (problem.type == FloatType::kFp32) {
+    const bool has_many = problem.m > (problem.transpose ? kMaxForSimt : kMaxUntransposedFp32);
+    return has_many && !problem.batch_invariant ? "with this many tokens arithmetic is the limit, "
+                                                  "so tiles decode each weight once for many"
+                                                : nullptr;
+  }
   const bool on_tensor_cores = problem.transpose && why_simt(problem, arch) == nullptr;
   const int stored_row = problem.transpose ? problem.k : problem.n;
   const bool decodes_in_loop = problem.aligned_weight && stored_row % kChunkElements == 0;
@@ -227,15 +234,25 @@ std::optional<Gemm4Problem> merged_problem(std::span<const MatmulProblem> gemms,
   return merged.n <= kMaxGemm4Extent ? std::optional(merged) : std::nullopt;
 }
 
+Gemm4Plan search_gemm4(const Gemm4Problem& problem, const Arch& arch, Chooser& chooser) {
+  return search_gemm4_tiles(problem, arch, problem.experts > 0 || why_ragged(problem) != nullptr,
+                            chooser);
+}
+
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0) return {};
   if (!problem.transpose) return plan_untransposed(problem, arch);
   if (why_simt(problem, arch) != nullptr) return plan_simt(problem, arch);
-  return plan_gemm4_tiles(problem, arch, problem.experts > 0 || why_ragged(problem) != nullptr);
+  const Gemm4Plan plan =
+      tuned(problem, arch, [&](Chooser& chooser) { return search_gemm4(problem, arch, chooser); });
+  if (!plan.has(Role::kMain)) {
+    fail(WAVEFIT_UNAVAILABLE, "no 4-bit GEMM fits in this device's ", arch.shared_bytes,
+         " bytes of shared memory");
+  }
+  return plan;
 }
 
-Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch) {
-  const Gemm4Plan plan = plan_gemm4(problem, arch);
+Explanation explain_gemm4(const Gemm4Problem& problem, const Gemm4Plan& plan, const Arch& arch) {
   Explanation text = outline(plan, arch, "gemm4");
   if (!plan.has(Role::kMain)) return text;
   text.parameters = {

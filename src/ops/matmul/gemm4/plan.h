@@ -60,15 +60,20 @@ struct Gemm4Plan : Plan {
 // Why a call of wavefit_gemm_4bit goes to the main loops, or null if these kernels take it.
 const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch);
 
-// The problem as these kernels see it, or nothing if it is for the main loops.
+// The problem as these kernels see it.
+Gemm4Problem gemm4_problem(const MatmulProblem& gemm);
+
+// That problem, or nothing if it is for the main loops.
 std::optional<Gemm4Problem> small_m_problem(const MatmulProblem& gemm, const Arch& arch);
 
 // Several GEMMs of one input as one launch, or nothing if these kernels cannot merge them.
 std::optional<Gemm4Problem> merged_problem(std::span<const MatmulProblem> gemms, bool gated,
                                            const Arch& arch);
 
+// For the tensor cores. Has no steps unless the chooser prefers one of these kernels' candidates.
+Gemm4Plan search_gemm4(const Gemm4Problem& problem, const Arch& arch, Chooser& chooser);
 Gemm4Plan plan_gemm4(const Gemm4Problem& problem, const Arch& arch);
-Explanation explain_gemm4(const Gemm4Problem& problem, const Arch& arch);
+Explanation explain_gemm4(const Gemm4Problem& problem, const Gemm4Plan& plan, const Arch& arch);
 
 inline const char* tuning_op(const Gemm4Problem& problem) {
   return problem.experts > 0 ? "grouped" : "gemm4";

@@ -4,7 +4,6 @@
 #include <limits>
 #include <optional>
 
-#include "core/error.h"
 #include "ops/common/striding.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/gemm4/cost.h"
@@ -33,7 +32,6 @@ constexpr int64_t kMaxShiftedTokenBytes = 15'000'000;
 constexpr int kUnalignedMaxM = 128;
 constexpr int kMaxScattered = 1 << 15;  // up to here, scattered stores beat a second kernel
 constexpr int kMinTileRows = 16;
-constexpr int kInvariantReferenceTokens = 32;
 
 // What fixes the order in which an unsplit row is accumulated.
 struct ReduceOrder {
@@ -90,10 +88,6 @@ class Search {
         candidate.method >= Gemm4Method::kWgmma ? try_wgmma(candidate, splits)
                                                 : try_mma(candidate, splits);
       }
-    }
-    if (!best_.has(Role::kMain)) {
-      fail(WAVEFIT_UNAVAILABLE, "no 4-bit GEMM fits in this device's ", arch_.shared_bytes,
-           " bytes of shared memory");
     }
     return best_;
   }
@@ -197,12 +191,13 @@ class Search {
     const int shared_bytes =
         max(main_loop_bytes + up_table_bytes, reserved + acc_map.bytes(slices));
     if (shared_bytes > arch_.shared_bytes) return;
-    const double time = estimate_microseconds(problem_, plan, block_k, arch_);
     if (!chooser_.prefers(plan.main().kernel,
                           {{"row_warps", plan.schedule.warps.row_warps},
                            {"slices", slices},
                            {"splits", plan.schedule.splits}},
-                          time))
+                          [problem = problem_, plan, block_k, arch = arch_] {
+                            return estimate_microseconds(problem, plan, block_k, arch);
+                          }))
       return;
     best_ = plan;
     best_.up_table = main_loop_bytes;
@@ -216,6 +211,33 @@ class Search {
   const char* kernel_ = nullptr;  // of the candidate that is being tried
   Gemm4Plan best_;
 };
+
+// The order that loses least at its worst M, beside the best order for that M.
+std::optional<ReduceOrder> invariant_order(Gemm4Problem problem, const Arch& arch, bool ragged) {
+  constexpr int kTokens[] = {1, 32, 256, 4096};
+  const auto time = [&](int tokens, std::optional<ReduceOrder> order) {
+    problem.m = tokens;
+    Chooser by_estimate;
+    Search(problem, arch, order, by_estimate).cheapest(ragged);
+    return by_estimate.least();
+  };
+  double best_times[std::size(kTokens)];
+  std::ranges::transform(kTokens, best_times, [&](int tokens) { return time(tokens, {}); });
+  std::optional<ReduceOrder> best;
+  double least_loss = std::numeric_limits<double>::infinity();
+  for (const Gemm4Method method :
+       {Gemm4Method::kMma, Gemm4Method::kRaggedMma, Gemm4Method::kWgmma}) {
+    for (const int slices : kSliceCounts) {
+      double loss = 0;
+      for (size_t i = 0; i < std::size(kTokens) && loss < least_loss; ++i)
+        loss = max(loss, time(kTokens[i], ReduceOrder{method, slices}) / best_times[i]);
+      if (loss >= least_loss) continue;
+      least_loss = loss;
+      best = {method, slices};
+    }
+  }
+  return best;
+}
 
 void add_gemm4_helpers(Gemm4Plan& plan, const Gemm4Problem& problem) {
   const bool unaligned = plan.method == Gemm4Method::kUnaligned;
@@ -247,18 +269,12 @@ bool fits_unaligned(const Gemm4Problem& problem, const Arch& arch) {
          partial_bytes(problem, Gemm4Method::kUnaligned, 1) <= kMaxSmallMPartialBytes;
 }
 
-Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged) {
-  std::optional<ReduceOrder> order;
-  if (problem.batch_invariant) {
-    Gemm4Problem reference = problem;
-    reference.m = kInvariantReferenceTokens;
-    Chooser by_estimate;
-    const Gemm4Plan model = Search(reference, arch, std::nullopt, by_estimate).cheapest(ragged);
-    order = {model.method, model.schedule.warps.slices};
-  }
-  Gemm4Plan plan = tuned(problem, arch, [&](Chooser& chooser) {
-    return Search(problem, arch, order, chooser).cheapest(ragged);
-  });
+Gemm4Plan search_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged,
+                             Chooser& chooser) {
+  const std::optional<ReduceOrder> order =
+      problem.batch_invariant ? invariant_order(problem, arch, ragged) : std::nullopt;
+  Gemm4Plan plan = Search(problem, arch, order, chooser).cheapest(ragged);
+  if (!plan.has(Role::kMain)) return plan;
 
   // PDL would put two workgroups on a compute unit that happens to be free, and leave another idle.
   // Asking for over half of the shared memory keeps a single wave at one workgroup per unit.

@@ -8,7 +8,8 @@ namespace wavefit {
 // Whether Hopper's unaligned kernel takes a problem, within the workspace's limit.
 bool fits_unaligned(const Gemm4Problem& problem, const Arch& arch);
 
-// Lists every schedule that fits the architecture, and takes the one of least estimated time.
-Gemm4Plan plan_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged);
+// Offers every schedule that fits the architecture. Has no steps unless the chooser prefers one.
+Gemm4Plan search_gemm4_tiles(const Gemm4Problem& problem, const Arch& arch, bool ragged,
+                             Chooser& chooser);
 
 }  // namespace wavefit

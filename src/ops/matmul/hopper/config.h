@@ -215,12 +215,11 @@ struct HopperShape {
   int k_shift;  // log2 of a K block's elements
   PipelineShape mma_a;
   PipelineShape mma_b;
-  bool balances;                // grouped tiles are assigned by cost, not in turn
   bool streaming_stores;        // the output would only push the operands out of L2
   bool cluster_reduce = false;  // a cluster holds a tile's splits, and reduces them
   int pdl_k_blocks = 0;         // of mma_a, prefetched into L2 under PDL
+  int64_t counter_offset = -1;  // in the workspace, if tiles are scheduled dynamically
 
-  static constexpr int kMaxBalanced = 160;     // workers
   static constexpr int kMaxClusterSplits = 8;  // the largest cluster that every card takes
   static constexpr int kQueueStages = 8;
   static constexpr int kQueueStageBytes = 192;
@@ -233,8 +232,13 @@ struct HopperShape {
   static constexpr int kQueueBarriers = 2 * kBarriersB;
   static constexpr int kQueue = kQueueBarriers + 16 * kQueueStages;
   static constexpr int kReduceBarriers = kQueue + kQueueStages * kQueueStageBytes;
+  static constexpr int kNearTileEnd = kReduceBarriers + 8 * HopperTile::kConsumerWarps;
+  static constexpr int kIndexBarrier = kNearTileEnd + 8;
+  static constexpr int kIndex = kIndexBarrier + 8;
   static constexpr int kSmemA = 3 * kBoxAlignment;
-  static_assert(kReduceBarriers + 8 * HopperTile::kConsumerWarps <= kSmemA);
+  static_assert(kIndex % 16 == 0 && kIndex + 16 <= kSmemA);
+
+  [[nodiscard]] constexpr bool is_dynamic() const { return counter_offset >= 0; }
 
   // Block scales end each stage of mma_a.
   [[nodiscard]] WF_HOST_DEVICE constexpr int scales_in_stage() const {

@@ -1,6 +1,3 @@
-// The constants are microseconds on an H100, fitted to the times of about 2400 plans of 100 shapes.
-// The plan that they choose is 1 to 3% slower than the best that was timed on average, and 24% at
-// worst. Those of copying and mma.sync come from a few shapes.
 #include "ops/matmul/hopper/cost.h"
 
 #include <cmath>
@@ -9,57 +6,70 @@
 namespace wavefit {
 namespace {
 
+// Times are for one K block, but for the last three.
 struct LoaderCosts {
   double min_block;
   double narrow_factor;  // on min_block, alone on a unit
   double shared_factor;  // with two workgroups on a unit
   double block_per_column;
-  double element_bytes;
   double fetch_factor;  // on its requests to L2
   double memory_factor;
+  double start;
+  double tile;
+  double mn_major_factor;
 };
 
-// In the order of LoaderKind. Times are for one K block.
-constexpr LoaderCosts kLoaders[] = {{0.215, 1.0, 1.13, 0.00236, 2.0, 1.0, 1.0},
-                                    {0.58, 1.0, 1.75, 0.0028, 2.0, 2.2, 1.13},
-                                    {0.444, 1.0, 1.13, 0.00264, 0.52, 1.0, 1.0},
-                                    {0.695, 1.46, 1.67, 0.0034, 0.52, 1.0, 1.0},
-                                    {0.3, 1.0, 1.13, 0.0025, 0.53, 1.0, 1.0}};
-constexpr double kMmaSyncPerColumn = 0.0046;
-constexpr double kRealignedMnFactor = 1.25;  // on a wide tile's min_block
-constexpr double kUnpairedMnFactor = 1.1;    // in memory, since neighbours' boxes overlap
-constexpr double kPromotedPerColumn = 0.00273;
-constexpr double kMinPromotedBlock = 0.267;
-constexpr double kBlockScaleFactors[] = {1.0, 1.35, 1.06, 1.11};  // in the order of BlockScales
-constexpr double kFetchPerByte = 10.6e-6;                         // from L2, with every unit asking
-constexpr double kCopyLatency = 1.28;
-constexpr double kTile = 1.22;
-constexpr double kStart = 2.0;
-constexpr double kPdlOverlap = 1.4;  // saved where the next kernel has room beside this one
-constexpr double kClusterStart = 0.3;
-constexpr double kStorePerColumn = 0.004;
-constexpr double kColumnMajorFactor = 1.5;
-constexpr double kReduce = 1.33;
-constexpr double kReducePerByte = 0.49e-6;
-constexpr double kClusterReducePerColumn = 0.0129;
-constexpr double kClusterReducePerSplit = 0.132;
-constexpr double kLargeCluster = 0.7;  // of more than four
-constexpr double kMemoryFactor = 1.15;
-constexpr double kSecondRead = 0.25;    // of an operand that several workers read, from memory
-constexpr double kPdlPrefetch = 0.972;  // on the time in memory
-constexpr double kPdlPrefetchWhenFull = 0.916;  // with most units running two workgroups
-constexpr double kCopy = 2.0;
+// Microseconds on an H100, from scripts/fit-costs.
+struct Constants {
+  // In the order of LoaderKind.
+  LoaderCosts loaders[5] = {{0.215, 1.0, 1.13, 0.00236, 1.0, 1.0, 2.0, 1.22, 1.0},
+                            {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0},
+                            {0.444, 1.0, 1.13, 0.00264, 1.0, 1.0, 3.0, 1.22, 1.15},
+                            {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0},
+                            {0.3, 1.0, 1.13, 0.0025, 1.0, 1.0, 2.5, 1.22, 1.05}};
+  double block_scale_factors[4] = {1.0, 1.35, 1.06, 1.11};  // in the order of BlockScales
+  double split_scale_factor = 1.1;
+  double accumulate_per_column = 0.006;
+  double mma_sync_per_column = 0.0046;
+  double realigned_mn_factor = 1.25;  // on a wide tile's min_block
+  double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
+  double promoted_per_column = 0.00273;
+  double min_promoted_block = 0.267;
+  double fetch_per_byte = 10.6e-6;  // from L2, with every unit asking
+  double copy_latency = 1.28;
+  double pdl_overlap = 1.4;  // saved where the next kernel has room beside this one
+  double cluster_start = 0.3;
+  double store_per_column = 0.004;
+  double column_major_factor = 1.5;
+  double reduce = 1.33;
+  double reduce_per_byte = 0.49e-6;
+  double cluster_reduce_per_column = 0.0129;
+  double cluster_reduce_per_split = 0.132;
+  double large_cluster = 0.7;  // of more than four
+  double memory_factor = 1.15;
+  double second_read = 0.25;              // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.972;            // on the time in memory
+  double pdl_prefetch_when_full = 0.916;  // with most units running two workgroups
+  double copy = 2.0;
+} costs;
+
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.
 constexpr int kLongRounds = 4;
 
-LoaderCosts costs_of(const GemmProblem& problem, LoaderKind loader) {
-  LoaderCosts costs = kLoaders[static_cast<int>(loader)];
-  if (problem.packed) costs.element_bytes *= problem.packed->block_cells();
-  return costs;
+LoaderCosts costs_of(const GemmProblem& problem, LoaderKind kind) {
+  LoaderCosts loader = costs.loaders[static_cast<int>(kind)];
+  const double factor = (problem.mma_a.mn_major() ? loader.mn_major_factor : 1.0) *
+                        (splits_scales(problem) ? costs.split_scale_factor : 1.0);
+  loader.min_block *= factor;
+  loader.block_per_column *= factor;
+  return loader;
 }
 
-// Two limits overlap, but not wholly.
-double overlapped(double a, double b) { return std::sqrt(std::hypot(a * a, b * b)); }
+// Of mma_a, with its scales. An 8-bit element counts as two bytes of a K that is half as long.
+double element_bytes(const GemmProblem& problem) {
+  if (problem.packed) return 0.53 * problem.packed->block_cells();
+  return problem.is_4_bit() ? 0.52 : 2.0;
+}
 
 // The terms that depend on neither the stages, the grid nor the splits.
 class TileCosts {
@@ -74,7 +84,7 @@ class TileCosts {
         width_(min(schedule.tile_n, problem.n)),
         used_(problem.ragged == Ragged::kN ? min(problem.mma_a.batches, problem.n)
                                            : problem.mma_a.batches),
-        a_bytes_(loader_.element_bytes * narrowing() * problem.m * problem.k * used_),
+        a_bytes_(element_bytes(problem_) * narrowing() * problem.m * problem.k * used_),
         b_bytes_(2.0 * narrowing() * problem.n * problem.k * problem.mma_b.batches),
         out_bytes_(2.0 * problem.m * problem.n *
                    (problem.ragged == Ragged::kN ? 1 : problem.batches)) {}
@@ -97,29 +107,30 @@ class TileCosts {
   }
 
   [[nodiscard]] double moving(double bytes) const {
-    return kMemoryFactor * bytes / arch_.bytes_per_us;
+    return costs.memory_factor * bytes / arch_.bytes_per_us;
   }
 
   [[nodiscard]] double dense_memory() const {
     const double again =
         (schedule_.tiles_n > 1 ? a_bytes_ : 0) + (schedule_.tiles_m > 1 ? b_bytes_ : 0);
-    const double time =
-        moving(loader_.memory_factor * (a_bytes_ + b_bytes_ + out_bytes_) + kSecondRead * again);
-    return realigns_mn_major() && shape_.cluster == 1 ? time * kUnpairedMnFactor : time;
+    const double time = moving(loader_.memory_factor * (a_bytes_ + b_bytes_ + out_bytes_) +
+                               costs.second_read * again);
+    return realigns_mn_major() && shape_.cluster == 1 ? time * costs.unpaired_mn_factor : time;
   }
 
   [[nodiscard]] double store() const {
-    return kStorePerColumn * width_ * (problem_.out_is_row_major ? 1.0 : kColumnMajorFactor);
+    return costs.store_per_column * width_ *
+           (problem_.out_is_row_major ? 1.0 : costs.column_major_factor);
   }
 
   [[nodiscard]] double reduce_per_partial() const {
-    return kReducePerByte * 4 * min(schedule_.tile_m, problem_.m) * width_;
+    return costs.reduce_per_byte * 4 * min(schedule_.tile_m, problem_.m) * width_;
   }
 
   [[nodiscard]] double copy_a() const {
-    return kCopy + moving(2 * a_bytes_ * problem_.mma_a.batches / used_);
+    return costs.copy + moving(2 * a_bytes_ * problem_.mma_a.batches / used_);
   }
-  [[nodiscard]] double copy_b() const { return kCopy + moving(2 * b_bytes_); }
+  [[nodiscard]] double copy_b() const { return costs.copy + moving(2 * b_bytes_); }
 
   // The columns of a last wave of few tiles. The narrow tiles come last, unless a raster group
   // mixes them with others.
@@ -135,20 +146,20 @@ class TileCosts {
                       (rows > 64 ? 1.0 : 0.5);
     double least = loader_.min_block;
     if (shape_.narrow && shape_.loader != LoaderKind::kTma && !problem_.packed)
-      multiply = kMmaSyncPerColumn * round_up(columns, 8);
+      multiply = costs.mma_sync_per_column * round_up(columns, 8);
     if (promotes(problem_)) {
-      const double factor = kBlockScaleFactors[static_cast<int>(shape_.block_scales)];
-      multiply = factor * kPromotedPerColumn *
+      const double factor = costs.block_scale_factors[static_cast<int>(shape_.block_scales)];
+      multiply = factor * costs.promoted_per_column *
                  promoted_loops(problem_, shape_.block_scales, shape_.narrow).width_for(columns);
-      least = factor * kMinPromotedBlock;
+      least = factor * costs.min_promoted_block;
     }
-    if (realigns_mn_major() && !shape_.narrow) least *= kRealignedMnFactor;
+    if (realigns_mn_major() && !shape_.narrow) least *= costs.realigned_mn_factor;
     if (shape_.narrow) least *= shares_unit ? loader_.shared_factor : loader_.narrow_factor;
     // An MN-major box takes its whole time however few of its rows exist.
     const int copied =
         problem_.mma_b.mn_major() ? round_up(columns, HopperTile::kMnBoxRows) : columns;
     return {multiply, least,
-            HopperTile::kBlockK * (rows * loader_.element_bytes * loader_.fetch_factor +
+            HopperTile::kBlockK * (rows * element_bytes(problem_) * loader_.fetch_factor +
                                    2.0 * copied / shape_.cluster)};
   }
 
@@ -165,8 +176,8 @@ class TileCosts {
 };
 
 double cluster_reduce_time(int width, int splits) {
-  return kClusterReducePerColumn * width + kClusterReducePerSplit * splits +
-         (splits > 4 ? kLargeCluster : 0.0);
+  return costs.cluster_reduce_per_column * width + costs.cluster_reduce_per_split * splits +
+         (splits > 4 ? costs.large_cluster : 0.0);
 }
 
 class Estimate : TileCosts {
@@ -186,12 +197,14 @@ class Estimate : TileCosts {
     const double memory = problem_.is_grouped()
                               ? (problem_.list ? 0.0 : moving(a_bytes_ + b_bytes_ + out_bytes_))
                               : dense_memory() * pdl_factor();
-    double time = kStart + std::sqrt(overlapped(loop * loop, memory * memory)) +
-                  kClusterStart * (shape_.cluster - 1) + store();
-    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= kPdlOverlap;
+    double time = loader_.start + std::sqrt(overlapped(loop * loop, memory * memory)) +
+                  costs.cluster_start * (shape_.cluster - 1) + store();
+    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= costs.pdl_overlap;
     if (plan_.has(Role::kFinish))
-      time += kReduce + reduce_per_partial() * schedule_.split_tiles * schedule_.splits;
+      time += costs.reduce + reduce_per_partial() * schedule_.split_tiles * schedule_.splits;
     if (shape_.cluster_reduce) time += cluster_reduce_time(width_, schedule_.splits);
+    if (problem_.accumulate)
+      time += costs.accumulate_per_column * width_ * ceil_div(schedule_.whole_tiles, workers_);
     if (plan_.has(Role::kPrepareA)) time += copy_a();
     if (plan_.has(Role::kPrepareB)) time += copy_b();
     return time;
@@ -200,7 +213,8 @@ class Estimate : TileCosts {
  private:
   [[nodiscard]] double pdl_factor() const {
     if (shape_.pdl_k_blocks == 0 || a_bytes_ < b_bytes_) return 1.0;
-    return 2 * workgroups_ > 3 * arch_.compute_units ? kPdlPrefetchWhenFull : kPdlPrefetch;
+    return 2 * workgroups_ > 3 * arch_.compute_units ? costs.pdl_prefetch_when_full
+                                                     : costs.pdl_prefetch;
   }
 
   [[nodiscard]] double tile(int columns, double k) const {
@@ -208,14 +222,14 @@ class Estimate : TileCosts {
     // Two workgroups of a narrow kernel may land on one unit, unless it starts under PDL.
     const bool crowds = shape_.narrow && shape_.pdl_k_blocks == 0 && !problem_.is_grouped();
     const int sharing = crowds ? 2 : busiest_;
-    const double fetch = kFetchPerByte * bytes * sharing * min(workgroups_, arch_.compute_units) /
-                         arch_.compute_units;
+    const double fetch = costs.fetch_per_byte * bytes * sharing *
+                         min(workgroups_, arch_.compute_units) / arch_.compute_units;
     const bool holds_a_stage = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
     const int stages =
         min(shape_.mma_a.stages * a_stage_k_blocks(problem_, shape_), shape_.mma_b.stages);
-    const double latency = kCopyLatency / (stages - (holds_a_stage ? 1 : 0));
-    return kTile + max(overlapped(overlapped(multiply * sharing, least), fetch), latency) *
-                       std::ceil(k * narrowing() / HopperTile::kBlockK);
+    const double latency = costs.copy_latency / (stages - (holds_a_stage ? 1 : 0));
+    return loader_.tile + max(overlapped(overlapped(multiply * sharing, least), fetch), latency) *
+                              std::ceil(k * narrowing() / HopperTile::kBlockK);
   }
 
   [[nodiscard]] double dense_loop() const {
@@ -271,7 +285,7 @@ TimeFloor TileCosts::floor(int per_unit) const {
   const auto loops_of = [&](int columns) {
     const auto [multiply, least, bytes] = block(columns, per_unit > 1);
     const double alone = fourth(multiply * per_unit) + fourth(least);
-    const double full = alone + fourth(kFetchPerByte * bytes * per_unit);
+    const double full = alone + fourth(costs.fetch_per_byte * bytes * per_unit);
     return std::pair(k_blocks * std::sqrt(std::sqrt(full)), k_blocks * std::sqrt(std::sqrt(alone)));
   };
   const int tiles = schedule_.whole_tiles;
@@ -286,13 +300,13 @@ TimeFloor TileCosts::floor(int per_unit) const {
   const int waves = rounds + (last_wave > 0 ? 1 : 0);
   const double power = waves >= kLongRounds ? (1.0 + tiles * share / waves) / 2 : 1.0;
   const double work = (tiles - schedule_.tiles_m) * full + schedule_.tiles_m * edge_full;
-  const double loop = power * (waves * kTile + work * share);
+  const double loop = power * (waves * loader_.tile + work * share);
   double memory = dense_memory();
   if (shape_.narrow && a_bytes_ >= b_bytes_)
-    memory *= per_unit > 1 ? kPdlPrefetchWhenFull : kPdlPrefetch;
+    memory *= per_unit > 1 ? costs.pdl_prefetch_when_full : costs.pdl_prefetch;
 
-  double fixed = kStart + kClusterStart * (shape_.cluster - 1) + store();
-  if (shape_.narrow && per_unit == 1) fixed -= kPdlOverlap;
+  double fixed = loader_.start + costs.cluster_start * (shape_.cluster - 1) + store();
+  if (shape_.narrow && per_unit == 1) fixed -= costs.pdl_overlap;
   if (copies_a(problem_, shape_.loader)) fixed += copy_a();
   if (!problem_.mma_b.aligned) fixed += copy_b();
   const double overlap =
@@ -300,7 +314,7 @@ TimeFloor TileCosts::floor(int per_unit) const {
   // Rounding must not lift it above an estimate that it equals.
   fixed -= 1e-9 * (fixed + overlap + waves * full);
   return {.any = fixed + overlap,
-          .before_last_wave = fixed + power * (waves * kTile + (waves - 1) * alone),
+          .before_last_wave = fixed + power * (waves * loader_.tile + (waves - 1) * alone),
           .last_wave = power * edge_alone,
           .reduce_per_split = reduce_per_partial() * last_wave,
           .width = width_,
@@ -311,7 +325,7 @@ TimeFloor TileCosts::floor(int per_unit) const {
 
 double TimeFloor::reduction(int splits) const {
   if (splits == 1) return 0.0;
-  const double by_kernel = kReduce + reduce_per_split * splits;
+  const double by_kernel = costs.reduce + reduce_per_split * splits;
   return may_cluster_reduce && splits <= HopperShape::kMaxClusterSplits
              ? min(by_kernel, cluster_reduce_time(width, splits))
              : by_kernel;
@@ -326,5 +340,7 @@ TimeFloor hopper_floor(const GemmProblem& problem, const GemmSchedule& schedule,
 double hopper_microseconds(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch) {
   return Estimate(problem, plan, arch).total();
 }
+
+CostModel hopper_cost_model() { return CostModel::of(__FILE__, costs); }
 
 }  // namespace wavefit

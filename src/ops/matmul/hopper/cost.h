@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/matmul/hopper/plan.h"
+#include "tuning/cost_model.h"
 
 namespace wavefit {
 
@@ -30,5 +31,7 @@ struct TimeFloor {
 // `schedule` has whole tiles, and `shape` needs no pipelines yet. A grouped GEMM's floor is zero.
 TimeFloor hopper_floor(const GemmProblem& problem, const GemmSchedule& schedule,
                        const HopperShape& shape, int per_unit, const Arch& arch);
+
+CostModel hopper_cost_model();
 
 }  // namespace wavefit

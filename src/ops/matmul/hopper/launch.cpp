@@ -1,39 +1,10 @@
 #include "ops/matmul/hopper/launch.h"
 
-#include "formats/preshuffle.h"
 #include "ops/matmul/common/launch.h"
+#include "ops/matmul/hopper/tensor_maps.h"
 
 namespace wavefit {
 namespace {
-
-// A stride that is never used must still be a multiple of 16 bytes.
-int64_t usable_stride(int64_t bytes, int64_t count) { return count > 1 ? bytes : 16; }
-
-TmaShape boxes_of(const MatrixStack& operand, const OperandForm& form, int rows,
-                  const PipelineShape& pipeline, const Matmul& matmul) {
-  const bool mn_major = form.mn_major();
-  const int64_t bytes = size_of(form.type);
-  const int stored_rows = mn_major ? matmul.k : rows;
-  const int batches = operand.batch_stride != 0 ? matmul.batches : 1;
-  TmaShape boxes = {
-      .data = operand.data,
-      .rows = stored_rows,
-      .row_bytes = bytes * (mn_major ? rows : matmul.k),
-      .stride_bytes = usable_stride(bytes * leading_stride(operand, form.major), stored_rows),
-      .box_rows = mn_major ? HopperTile::kBlockK : pipeline.box_rows,
-      .element_bytes = size_of(form.type),
-      .batches = batches,
-      .batch_stride_bytes = usable_stride(bytes * operand.batch_stride, batches),
-      .reads_ahead = matmul.ragged == Ragged::kNone};
-  // Where rows start inside a sector, reading ahead is a fifth slower.
-  boxes.reads_ahead &= is_aligned(operand.data, 32) && boxes.stride_bytes % 32 == 0;
-  if (matmul.ragged == Ragged::kK) {  // see TmaProducer::load_tile
-    boxes.batches = boxes.rows;
-    boxes.batch_stride_bytes = boxes.stride_bytes;
-    boxes.rows = HopperTile::kBlockK;
-  }
-  return boxes;
-}
 
 TmaShape packed_boxes(const Weight4bit& weight, const OperandForm& form, const Matmul& matmul) {
   const bool mn_major = form.mn_major();
@@ -46,24 +17,6 @@ TmaShape packed_boxes(const Weight4bit& weight, const OperandForm& form, const M
           .box_row_bytes = box_row_bytes,
           .batches = matmul.batches,
           .batch_stride_bytes = usable_stride(matmul.mma_a.batch_stride / 2, matmul.batches),
-          .reads_ahead = true};
-}
-
-// A preshuffled operand. The map's rows are the cells of all batches, and its batches are 16-byte
-// vectors along K. The workgroups of a cluster divide a K block's vectors.
-TmaShape cell_boxes(const MatrixStack& operand, const OperandForm& form, int rows,
-                    const PipelineShape& pipeline, int cluster_size, const Matmul& matmul) {
-  using namespace preshuffle;
-  const int64_t row_pitch = pitch(matmul.k, size_of(form.type));
-  return {.data = operand.data,
-          .rows = padded_rows(rows) / kCellRows * form.batches,
-          .row_bytes = kCellBytes,
-          .stride_bytes = kCellRows * row_pitch,
-          .box_rows = pipeline.box_rows / kCellRows,
-          .box_row_bytes = kCellBytes,
-          .batches = row_pitch / kVectorBytes,
-          .batch_stride_bytes = kCellBytes,
-          .box_batches = kBoxRowBytes / kVectorBytes / cluster_size,
           .reads_ahead = true};
 }
 
@@ -94,9 +47,10 @@ OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& sha
                     const Matmul& matmul, const Weight4bit& weight) {
   const auto map = [&](const MatrixStack& operand, const OperandForm& form, int rows,
                        const PipelineShape& pipeline, int cluster_size) {
-    return gpu.map_tensor(form.preshuffled
-                              ? cell_boxes(operand, form, rows, pipeline, cluster_size, matmul)
-                              : boxes_of(operand, form, rows, pipeline, matmul));
+    // The workgroups of a cluster divide the vectors of a preshuffled K block.
+    const Box box = {form.mn_major() ? HopperTile::kBlockK : pipeline.box_rows,
+                     kBoxRowBytes / (form.preshuffled ? cluster_size : 1)};
+    return gpu.map_tensor(operand_boxes(operand, form, rows, box, matmul));
   };
   OperandMaps maps = {};
   if (problem.mma_a.preshuffled || shape.loader == LoaderKind::kTma)
@@ -113,11 +67,21 @@ void map_operands(Gpu& gpu, const GemmProblem& problem, HopperParams& hopper) {
   const Matmul& matmul = hopper.matmul;
   hopper.maps = maps_of(gpu, problem, shape, matmul, hopper.weight);
   if (shape.mma_b.box_rows != PipelineShape::kPerWidth) return;
-  TmaShape boxes = boxes_of(matmul.mma_b, problem.mma_b, problem.n, shape.mma_b, matmul);
+  TmaShape boxes = operand_boxes(matmul.mma_b, problem.mma_b, problem.n, {}, matmul);
   for (int i = 0; i < hopper.schedule.tile_n / HopperTile::kWidthStep; ++i) {
     boxes.box_rows = (i + 1) * HopperTile::kWidthStep / shape.cluster;
     hopper.width_maps[i] = gpu.map_tensor(boxes);
   }
+}
+
+// Null if tiles are dealt in advance.
+int32_t* cleared_counter(Gpu& gpu, const HopperShape& shape, void* workspace,
+                         const Submission& submission) {
+  if (!shape.is_dynamic()) return nullptr;
+  void* counter = static_cast<char*>(workspace) + shape.counter_offset;
+  const uint64_t zero = 0;
+  upload(gpu, std::as_bytes(std::span(&zero, 1)), counter, submission);
+  return static_cast<int32_t*>(counter);
 }
 
 }  // namespace
@@ -125,9 +89,10 @@ void map_operands(Gpu& gpu, const GemmProblem& problem, HopperParams& hopper) {
 // The cells' map has two rows of a cell for each of its rows, and the strips for batches.
 void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                           const HopperShape& shape, const GemmParams& params,
-                          const PackedWeight& weight, const Submission& submission) {
+                          const PackedWeight& weight, void* workspace,
+                          const Submission& submission) {
   const PackedFormat& format = weight.format;
-  HopperPackedParams hopper = {{params, shape, 1.0F, nullptr, {}, {}}, weight, {}};
+  HopperPackedParams hopper = {{params, shape, 1.0F, nullptr, nullptr, {}, {}}, weight, {}};
   map_operands(gpu, problem, hopper);
   hopper.maps.mma_a =
       gpu.map_tensor({.data = weight.data,
@@ -148,6 +113,7 @@ void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& la
                                       .element_bytes = 2,
                                       .reads_ahead = true,
                                       .swizzled = false});
+  hopper.tile_counter = cleared_counter(gpu, shape, workspace, submission);
   gpu.launch(launch, hopper, submission);
 }
 
@@ -156,7 +122,7 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& laun
                         std::span<const Matmul> list, void* workspace,
                         const Submission& submission) {
   const float stretch = codebook_stretch(params.weight.code);
-  HopperParams hopper = {params, shape, 1 / stretch, nullptr, {}, {}};
+  HopperParams hopper = {params, shape, 1 / stretch, nullptr, nullptr, {}, {}};
   for (float& value : hopper.codebook.values) value *= stretch;
   if (list.empty()) {
     map_operands(gpu, problem, hopper);
@@ -170,6 +136,7 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& laun
     upload(gpu, std::as_bytes(std::span(maps)), table, submission);
     hopper.listed_maps = static_cast<const OperandMaps*>(table);
   }
+  hopper.tile_counter = cleared_counter(gpu, shape, workspace, submission);
   if (shape.loader != LoaderKind::kRealigned) return gpu.launch(launch, hopper, submission);
   RealignedParams realigned = {hopper, {}};
   const RealignedStage stage = {problem.mma_a.mn_major(), shape.narrow};

@@ -15,6 +15,7 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& laun
 
 void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                           const HopperShape& shape, const GemmParams& params,
-                          const PackedWeight& weight, const Submission& submission);
+                          const PackedWeight& weight, void* workspace,
+                          const Submission& submission);
 
 }  // namespace wavefit

@@ -15,6 +15,7 @@ struct HopperParams : GemmParams {
   HopperShape shape;
   float scale_factor;              // undoes the stretch that a 4-bit codebook was given
   const OperandMaps* listed_maps;  // on the device, for each entry of a list
+  int32_t* tile_counter;           // or null, if tiles are dealt in advance
   OperandMaps maps;
   TensorMap width_maps[HopperTile::kWide / HopperTile::kWidthStep];  // of mma_b
 };

@@ -131,7 +131,6 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
       .k_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.mma_b.type)),
       .mma_a = a_pipeline(problem, choice),
       .mma_b = b_pipeline(problem, choice),
-      .balances = false,
       .streaming_stores = problem.is_grouped()};
   if (!problem.is_grouped() && problem.batches == 1) {
     shape.mma_a.read_once = schedule.tiles_n == 1 && schedule.tiles_m > 1;
@@ -194,6 +193,19 @@ int pdl_k_blocks_of(const GemmProblem& problem, const HopperPlan& plan) {
                        !plan.has(Role::kFinish) && !plan.has(Role::kPrepareA) &&
                        plan.schedule.work_tiles() * shape.cluster <= plan.main().grid.x;
   return fetches ? 2 : 0;
+}
+
+// Clearing the counter takes a microsecond, and taking a tile from it about as long.
+bool schedules_dynamically(const GemmProblem& problem, const HopperPlan& plan, const Arch& arch) {
+  constexpr double kMinTileMicroseconds = 4;
+  const double least = problem.ragged == Ragged::kK || problem.list ? 30 : 80;
+  const double time = hopper_microseconds(problem, plan, arch);
+  const int64_t tiles = problem.is_grouped()
+                            ? problem.max_tiles(plan.schedule.tile_m, plan.schedule.tile_n)
+                            : plan.schedule.work_tiles();
+  const int64_t waves = ceil_div(tiles * plan.shape.cluster, plan.main().grid.x);
+  if (const char* env = std::getenv("DYN")) return waves > 1 && *env == '1';
+  return waves > 1 && time >= max(least, kMinTileMicroseconds * static_cast<double>(waves));
 }
 
 class Search {
@@ -292,21 +304,20 @@ class Search {
     // One more map leaves room to align the rest.
     if (problem.list) plan.reserve(int64_t{sizeof(TensorMap)} * (2 * problem.batches + 1));
     shape.pdl_k_blocks = pdl_k_blocks_of(problem, plan);
-    const double time = hopper_microseconds(problem, plan, arch_);
-    // Tiles of equal K cost about the same, and balancing takes nearly a microsecond a group.
-    shape.balances = (problem.ragged == Ragged::kK || problem.list) && time > problem.batches &&
-                     launch.grid.x <= HopperShape::kMaxBalanced;
     const CallerTile tile = caller_tile(problem, plan.swap_ab, schedule.tile_m, schedule.tile_n);
-    if (chooser_.prefers(launch.kernel,
-                         {{"tile_m", tile.m},
-                          {"tile_n", tile.n},
-                          {"tile_k", 1 << shape.k_shift},
-                          {"swapped", tile.swap_ab},
-                          {"splits", schedule.splits},
-                          {"per_unit", per_unit},
-                          {"joined", shape.cluster_reduce ? 1 : 0}},
-                         time)) {
+    if (chooser_.prefers(
+            launch.kernel,
+            {{"tile_m", tile.m},
+             {"tile_n", tile.n},
+             {"tile_k", 1 << shape.k_shift},
+             {"swapped", tile.swap_ab},
+             {"splits", schedule.splits},
+             {"per_unit", per_unit},
+             {"joined", shape.cluster_reduce ? 1 : 0}},
+            [problem, plan, arch = arch_] { return hopper_microseconds(problem, plan, arch); })) {
       best_ = plan;
+      if (schedules_dynamically(problem, plan, arch_))
+        best_.shape.counter_offset = best_.reserve(16);
     }
   }
 
@@ -332,20 +343,20 @@ bool promotes(const GemmProblem& problem) {
          (is_ocp_fp8(problem.mma_a.type) && (!problem.options.fast_accum || few_rows));
 }
 
+bool splits_scales(const GemmProblem& problem) {
+  return problem.packed && packed_stage(problem, *problem.packed).splits_scales;
+}
+
 PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow) {
   return {scales, narrow, problem.mma_a.type == ElementType::kInt8};
 }
 
-std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch) {
-  if (!is_for_hopper(problem, arch)) return {};
-  const HopperPlan plan = tuned(problem, arch, [&](Chooser& chooser) {
-    HopperPlan best;
-    Search search(arch, chooser, best);
-    search.consider(problem, false);
-    if (!problem.is_4_bit()) search.consider(problem.transposed(), true);
-    return best;
-  });
-  return plan.has(Role::kMain) ? std::optional(plan) : std::nullopt;
+HopperPlan search_hopper_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  HopperPlan best;
+  Search search(arch, chooser, best);
+  search.consider(problem, false);
+  if (!problem.is_4_bit()) search.consider(problem.transposed(), true);
+  return best;
 }
 
 // A cluster stays inside one GPC. Those have 16 or 18 compute units, and some have fewer.
@@ -375,6 +386,7 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
                           {"cluster", shape.cluster},
                           {"per_unit", ceil_div(plan.main().grid.x, arch.compute_units)},
                           {"joined", shape.cluster_reduce ? 1 : 0},
+                          {"dynamic", shape.is_dynamic() ? 1 : 0},
                           {"stages", shape.mma_b.stages},
                           {"left_stages", shape.mma_a.stages}});
   text.reasons.push_back(
@@ -399,13 +411,11 @@ void explain_hopper_gemm(Explanation& text, const GemmProblem& problem, const Ge
     text.reasons.emplace_back("TMA reads the preshuffled weight as it is");
   if (promotes(problem))
     text.reasons.emplace_back("each 128 of K is promoted to fp32 accumulators");
-  if (!problem.is_grouped()) return;
-  text.parameters.push_back({"balanced", shape.balances ? 1 : 0});
-  text.reasons.emplace_back(
-      "TMA checks bounds at no cost, and a short tile takes a narrower instruction");
-  if (shape.balances)
+  if (problem.is_grouped())
     text.reasons.emplace_back(
-        "tiles differ in cost, so each goes to a compute unit with the least work so far");
+        "TMA checks bounds at no cost, and a short tile takes a narrower instruction");
+  if (shape.is_dynamic())
+    text.reasons.emplace_back("each workgroup takes its next tile from a counter when it is free");
 }
 
 }  // namespace wavefit

@@ -1,7 +1,6 @@
 // Plans the Hopper kernel.
 #pragma once
 
-#include <optional>
 #include "ops/matmul/common/plan.h"
 #include "ops/matmul/hopper/config.h"
 
@@ -14,14 +13,19 @@ struct HopperPlan : GemmPlan {
 // Whether each K block is promoted: accumulated apart, then added in fp32.
 bool promotes(const GemmProblem& problem);
 
+// Whether a packed weight's scales take two 16-bit parts.
+bool splits_scales(const GemmProblem& problem);
+
 // Whether an earlier kernel makes an aligned copy of mma_a.
 inline bool copies_a(const GemmProblem& problem, LoaderKind loader) {
   return loader == LoaderKind::kTma && !problem.mma_a.aligned;
 }
 PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, bool narrow);
 
-// Nothing, for a problem that is left to the portable loop.
-std::optional<HopperPlan> plan_hopper_gemm(const GemmProblem& problem, const Arch& arch);
+// Has no steps unless the chooser prefers one of this kernel's candidates.
+HopperPlan search_hopper_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
+
+// Whether the Hopper kernels are tried before the portable loop.
 bool is_for_hopper(const GemmProblem& problem, const Arch& arch);
 
 // How many compute units clusters of this size can fill.

@@ -1,5 +1,3 @@
-// The constants are microseconds on an H100. Other cards use them with their own compute units and
-// bandwidth.
 #include "ops/matmul/packed/cost.h"
 
 #include <cmath>
@@ -8,21 +6,24 @@
 namespace wavefit {
 namespace {
 
-constexpr double kStart = 1.5;
-constexpr double kPerWave = 0.8;
-constexpr double kLeastBlock = 0.62;   // for one warp, however few others there are
-constexpr double kBlockPerWarp = 0.2;  // the warps of one of the four schedulers take turns
-constexpr double kBlockPerToken = 0.02;
-constexpr double kWideCodeFactor = 1.4;
-constexpr double kPerSlice = 0.04;
+// Microseconds on an H100, from scripts/fit-costs.
+struct Constants {
+  double start = 1.5;
+  double per_wave = 0.8;
+  double least_block = 0.62;    // for one warp, however few others there are
+  double block_per_warp = 0.2;  // the warps of one of the four schedulers take turns
+  double block_per_token = 0.02;
+  double wide_code_factor = 1.4;
+  double per_slice = 0.04;
+  double loss_per_cell = 0.004;
+  // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
+  // unit should have one, and has room for two.
+  double shared_unit_factor = 1.06;
+  double spare_room_factor = 1.12;
+} costs;
 
 // Memory is at its best with about this many cells in flight for each stage of a unit.
 constexpr int kBestCells = 24;
-constexpr double kLossPerCell = 0.004;
-// Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
-// unit should have one, and has room for two.
-constexpr double kSharedUnitFactor = 1.06;
-constexpr double kSpareRoomFactor = 1.12;
 
 }  // namespace
 
@@ -39,22 +40,25 @@ double packed_microseconds(const PackedProblem& problem, const PackedPlan& plan,
                        arch.shared_bytes * arch.shared_multiple / launch.shared_bytes);
   const auto resident = static_cast<int>(min(per_unit, room));
 
-  const double block = max(kLeastBlock, kBlockPerWarp * ceil_div(resident * warps, 4)) *
-                       (1 + kBlockPerToken * tokens) * (cells > 1 ? kWideCodeFactor : 1.0);
+  const double block =
+      max(costs.least_block, costs.block_per_warp * ceil_div(resident * warps, 4)) *
+      (1 + costs.block_per_token * tokens) * (cells > 1 ? costs.wide_code_factor : 1.0);
   const int blocks = ceil_div(ceil_div(problem.k, packed::kBlockK), plan.slices);
   const double loop =
-      static_cast<double>(ceil_div(per_unit, resident)) * (kPerWave + blocks * block);
+      static_cast<double>(ceil_div(per_unit, resident)) * (costs.per_wave + blocks * block);
 
   const double rows = std::reduce(problem.n.begin(), problem.n.end()) * (problem.gated ? 2.0 : 1.0);
   const double bytes = rows * problem.k * matrices *
                        (cells * packed::kCellBytes + plan.stage.record_bytes) /
                        (packed::kStripRows * packed::kBlockK);
   const int excess = max(resident * warps * StripTile::kStrips * cells - kBestCells, 0);
-  const double memory = bytes / arch.bytes_per_us * (1 + kLossPerCell * excess);
-  // The two overlap, but not wholly.
-  const double both = std::sqrt(std::hypot(loop * loop, memory * memory));
-  const double spread = per_unit > 1 ? kSharedUnitFactor : room > 1 ? kSpareRoomFactor : 1.0;
-  return kStart + kPerSlice * plan.slices + both * spread;
+  const double memory = bytes / arch.bytes_per_us * (1 + costs.loss_per_cell * excess);
+  const double spread = per_unit > 1 ? costs.shared_unit_factor
+                        : room > 1   ? costs.spare_room_factor
+                                     : 1.0;
+  return costs.start + costs.per_slice * plan.slices + overlapped(loop, memory) * spread;
 }
+
+CostModel packed_cost_model() { return CostModel::of(__FILE__, costs); }
 
 }  // namespace wavefit

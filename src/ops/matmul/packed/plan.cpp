@@ -31,17 +31,6 @@ int64_t token_tiles(const PackedProblem& problem, int tokens) {
   return problem.ragged ? min(tiles + problem.batches, problem.m) : tiles * problem.batches;
 }
 
-PackedProblem packed_problem(const MatmulProblem& gemm) {
-  return {.m = gemm.n,
-          .n = {gemm.m},
-          .k = gemm.k,
-          .batches = gemm.batches,
-          .type = gemm.type,
-          .format = gemm.packed.value_or(PackedFormat()),
-          .ragged = gemm.ragged != Ragged::kNone,
-          .gated = false};
-}
-
 PackedPlan plan_with(const PackedProblem& problem, int tokens, int row_warps, int slices,
                      const Arch& arch) {
   PackedPlan plan;
@@ -67,6 +56,17 @@ PackedPlan plan_with(const PackedProblem& problem, int tokens, int row_warps, in
 }
 
 }  // namespace
+
+PackedProblem packed_problem(const MatmulProblem& gemm) {
+  return {.m = gemm.n,
+          .n = {gemm.m},
+          .k = gemm.k,
+          .batches = gemm.batches,
+          .type = gemm.type,
+          .format = gemm.packed.value_or(PackedFormat()),
+          .ragged = gemm.ragged != Ragged::kNone,
+          .gated = false};
+}
 
 bool has_small_m(const MatmulProblem& gemm, const Arch& arch) {
   if (!gemm.packed || !gemm.transpose || !arch.is_gpu() || gemm.n == 0) return false;
@@ -99,23 +99,26 @@ std::optional<PackedProblem> merged_packed_problem(std::span<const MatmulProblem
   return merged;
 }
 
-PackedPlan plan_packed(const PackedProblem& problem, const Arch& arch) {
-  return tuned(problem, arch, [&](Chooser& chooser) {
-    const int tokens = tile_tokens(problem, arch);
-    PackedPlan best;
-    for (int row_warps = 1; row_warps <= StripTile::max_warps(tokens); ++row_warps) {
-      for (int slices = 1; slices * row_warps <= StripTile::max_warps(tokens); ++slices) {
-        // A wave of 64 is two warps.
-        if (slices * row_warps * 32 % arch.target.wave_size != 0) continue;
-        const PackedPlan plan = plan_with(problem, tokens, row_warps, slices, arch);
-        if (plan.main().shared_bytes > arch.shared_bytes) break;
-        if (chooser.prefers(plan.main().kernel, {{"row_warps", row_warps}, {"slices", slices}},
-                            packed_microseconds(problem, plan, arch)))
-          best = plan;
-      }
+PackedPlan search_packed(const PackedProblem& problem, const Arch& arch, Chooser& chooser) {
+  const int tokens = tile_tokens(problem, arch);
+  PackedPlan best;
+  for (int row_warps = 1; row_warps <= StripTile::max_warps(tokens); ++row_warps) {
+    for (int slices = 1; slices * row_warps <= StripTile::max_warps(tokens); ++slices) {
+      // A wave of 64 is two warps.
+      if (slices * row_warps * 32 % arch.target.wave_size != 0) continue;
+      const PackedPlan plan = plan_with(problem, tokens, row_warps, slices, arch);
+      if (plan.main().shared_bytes > arch.shared_bytes) break;
+      if (chooser.prefers(plan.main().kernel, {{"row_warps", row_warps}, {"slices", slices}},
+                          [=] { return packed_microseconds(problem, plan, arch); }))
+        best = plan;
     }
-    return best;
-  });
+  }
+  return best;
+}
+
+PackedPlan plan_packed(const PackedProblem& problem, const Arch& arch) {
+  return tuned(problem, arch,
+               [&](Chooser& chooser) { return search_packed(problem, arch, chooser); });
 }
 
 Explanation explain_packed(const PackedPlan& plan, const Arch& arch) {

@@ -28,10 +28,13 @@ struct PackedPlan : Plan {
   bool on_tensor_cores = false;
 };
 
+// The problem as these kernels see it.
+PackedProblem packed_problem(const MatmulProblem& gemm);
+
 // Whether these kernels should take it, once its activations are as they need them.
 bool has_small_m(const MatmulProblem& gemm, const Arch& arch);
 
-// The problem as these kernels see it, or nothing if it is not for them.
+// That problem, or nothing if it is not for them.
 std::optional<PackedProblem> small_packed_problem(const MatmulProblem& gemm, const Arch& arch);
 
 // Several GEMMs of one input as one launch, or nothing if they cannot be merged.
@@ -43,6 +46,8 @@ inline bool has_whole_octets(const MatmulProblem& gemm) {
   return gemm.vector_activations && gemm.mma_b.aligned && gemm.k % packed::kOctet == 0;
 }
 
+// Has no steps unless the chooser prefers one of these kernels' candidates.
+PackedPlan search_packed(const PackedProblem& problem, const Arch& arch, Chooser& chooser);
 PackedPlan plan_packed(const PackedProblem& problem, const Arch& arch);
 Explanation explain_packed(const PackedPlan& plan, const Arch& arch);
 

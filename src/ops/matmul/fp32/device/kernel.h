@@ -1,5 +1,5 @@
-// Multiplies a 4-bit weight in fp32, with no matrix instructions and any strides. It serves experts
-// with fp32 inputs, and repeats an fp16 GEMM whose weights do not fit fp16.
+// Multiplies a 4-bit weight in fp32, with no matrix instructions and any strides. It serves
+// fp32 inputs, and repeats an fp16 GEMM whose weights do not fit fp16.
 #pragma once
 
 #include "ops/common/device/dequant.h"
@@ -42,12 +42,12 @@ struct GemmLargestScales {
     isa::pdl_wait();
     isa::pdl_launch_dependents();
     const ScaleBounds bounds = bounds_of(p, isa::workgroup_y());
-    const int64_t length = ceil_div(static_cast<uint32_t>(bounds.count), p.splits);
+    const int64_t length = ceil_div(static_cast<uint32_t>(bounds.count), p.scale_splits);
     const int64_t first = isa::workgroup_x() * length;
     const uint32_t largest = largest_finite(bounds.values + first,
                                             min(bounds.count - first, length), isa::shared_base());
     if (isa::thread_x() == 0)
-      isa::store(p.maxima + isa::workgroup_y() * p.splits + isa::workgroup_x(), largest);
+      isa::store(p.maxima + isa::workgroup_y() * p.scale_splits + isa::workgroup_x(), largest);
   }
 };
 
@@ -55,10 +55,11 @@ struct GemmLargestScales {
 WF_DEVICE float largest_weight(const Fp32GemmParams<CodedWeight>& p, int batch, int scratch) {
   const ScaleBounds bounds = bounds_of(p, batch);
   const float offset = ScaleBounds::offset(p.weight);
-  const bool is_split = p.splits > 0;
-  const auto* maxima = reinterpret_cast<const float*>(p.maxima + batch * p.splits);
-  return offset + bit_cast<float>(largest_finite(is_split ? maxima : bounds.values,
-                                                 is_split ? p.splits : bounds.count, scratch));
+  const bool is_split = p.scale_splits > 0;
+  const auto* maxima = reinterpret_cast<const float*>(p.maxima + batch * p.scale_splits);
+  return offset +
+         bit_cast<float>(largest_finite(is_split ? maxima : bounds.values,
+                                        is_split ? p.scale_splits : bounds.count, scratch));
 }
 
 WF_DEVICE float largest_weight(const Fp32GemmParams<PackedWeight>& p, int batch, int /*scratch*/) {
@@ -68,13 +69,15 @@ WF_DEVICE float largest_weight(const Fp32GemmParams<PackedWeight>& p, int batch,
 }
 
 // The grid has the batches along y, and then one more for what lies past the last offset. Along x
-// its workgroups stride over a batch's tiles. A thread has 4 x 4 accumulators.
-template <class Decoder>
+// its workgroups stride over a batch's tiles, and then over their splits of K.
+template <Fp32Variant V>
 class Gemm4Fp32 {
+  using Decoder = std::conditional_t<V.packed, PackedDequant, Dequant>;
+
  public:
   using Params = Fp32GemmParams<typename Decoder::Weight>;
   static constexpr int kMaxThreads = Fp32Tile::kThreads;
-  static constexpr int kMinResident = 2;
+  static constexpr int kMinResident = V.resident();
 
   WF_DEVICE static void run(const Params& params) {
     const Params& p = isa::reread(params);
@@ -91,37 +94,61 @@ class Gemm4Fp32 {
     const int begin = ragged && batch > 0 ? isa::load<int32_t>(matmul.ends + batch - 1) : 0;
     const int end = ragged && !tail ? isa::load<int32_t>(matmul.ends + batch) : matmul.n;
     const Decoder dequant(p.weight, base + Fp32Tile::kTables);
-    const auto tiles_m = ceil_div<unsigned>(matmul.m, kSide);
-    const unsigned tiles = tiles_m * ceil_div<unsigned>(end - begin, kSide);
+    const unsigned tiles_m = p.schedule.tiles_m;
+    const unsigned tiles = tiles_m * ceil_div<unsigned>(end - begin, V.tokens);
     WF_NO_UNROLL
-    for (unsigned index = isa::workgroup_x(); index < tiles; index += isa::grid_x()) {
-      const auto row = static_cast<int>(index % tiles_m * kSide);
-      const auto column = static_cast<int>(begin + index / tiles_m * kSide);
-      const GemmTile tile = {.batch = tail ? 0 : batch,
-                             .row = row,
-                             .column = column,
-                             .rows = min(matmul.m - row, kSide),
-                             .columns = min(end - column, kSide),
-                             .k_begin = 0,
-                             .k_end = tail ? 0 : matmul.k,
-                             .partial = GemmTile::kWhole,
-                             .biased = !tail};
-      Float4 acc[kFloat4Size] = {};
+    for (unsigned index = isa::workgroup_x(); index < tiles * p.schedule.splits;
+         index += isa::grid_x()) {
+      // In the order in which the reduction takes them.
+      const TileCoords coords =
+          rasterize(index % tiles, tiles_m, tiles / tiles_m, p.schedule.raster_group);
+      const int row = coords.m * Fp32Tile::kRows;
+      const int column = begin + coords.n * V.tokens;
+      const int k_begin = static_cast<int>(index / tiles) * p.schedule.k_per_split;
+      const GemmTile tile = {
+          .batch = tail ? 0 : batch,
+          .row = row,
+          .column = column,
+          .rows = min(matmul.m - row, Fp32Tile::kRows),
+          .columns = min(end - column, V.tokens),
+          .k_begin = k_begin,
+          .k_end = tail ? 0 : k_begin + min(matmul.k - k_begin, p.schedule.k_per_split),
+          .partial = p.schedule.splits > 1 ? static_cast<int>(index) : GemmTile::kWhole,
+          .biased = !tail};
+      Accumulators acc = {};
       WF_NO_UNROLL
-      for (int k = 0; k < tile.k_end; k += Fp32Tile::kBlockK) {
+      for (int k = tile.k_begin; k < tile.k_end; k += Fp32Tile::kBlockK) {
         isa::barrier();
         stage_weights(isa::reread(p), tile, k, dequant, base + Fp32Tile::kWeights);
         stage_tokens(isa::reread(p), tile, k, base + Fp32Tile::kTokens);
         isa::barrier();
         multiply(acc, base);
       }
-      store(isa::reread(p), tile, acc);
+      WF_UNROLL
+      for (int i = 0; i < kRowQuads * kTokenQuads; ++i) {
+        store(isa::reread(p), tile, acc[i], first_row(i % kRowQuads), first_token(i / kRowQuads));
+      }
     }
   }
 
  private:
-  static constexpr int kSide = Fp32Tile::kSide;
-  static constexpr int kRowThreads = kSide / kFloat4Size;
+  // A thread has some blocks of 4 x 4 accumulators.
+  static constexpr int kRowQuads = V.tokens > 32 ? 2 : 1;
+  static constexpr int kTokenQuads = V.tokens > 64 ? 2 : 1;
+  static constexpr int kRowWarps = Fp32Tile::kRows / kRowQuads / 32;
+  static constexpr int kVector = Decoder::kVector;
+  static constexpr int kRowVectors = Fp32Tile::kBlockK / kVector;
+  using Accumulators = Float4[kRowQuads * kTokenQuads][kFloat4Size];
+
+  // A warp has 32 rows by 16 tokens of each block, so that it reads few words of either.
+  WF_DEVICE static int first_row(int quad) {
+    const unsigned thread = isa::thread_x();
+    return static_cast<int>(thread % 8 * 4 + thread / 32 % kRowWarps * 32) + quad * 32 * kRowWarps;
+  }
+  WF_DEVICE static int first_token(int quad) {
+    const unsigned thread = isa::thread_x();
+    return static_cast<int>(thread / 8 % 4 * 4 + thread / 32 / kRowWarps * 16) + quad * 64;
+  }
 
   // Past the first bound a weight overflows. Below the second, most are subnormal and lose digits.
   WF_DEVICE static bool fits_fp16(const Params& p, int batch, int scratch) {
@@ -130,92 +157,130 @@ class Gemm4Fp32 {
     return isa::wave_uniform(fits ? 1 : 0) != 0;
   }
 
-  // Both operands lie in shared memory as [K, 64].
-  WF_DEVICE static int offset_of(int k, int row) { return 4 * (k * kSide + row); }
+  // Both operands lie in shared memory as [K, 128]. Each vector along K starts eight banks on, so
+  // that the lanes that read one row can store together.
+  WF_DEVICE static int offset_of(unsigned k, unsigned row) {
+    return static_cast<int>(4 * (k * Fp32Tile::kRows + k / kVector * kVector + row));
+  }
+
+  WF_DEVICE static void store_along_k(int address, const float (&values)[kVector]) {
+    WF_UNROLL
+    for (int i = 0; i < kVector; ++i) isa::store_shared(address + offset_of(i, 0), values[i]);
+  }
 
   WF_DEVICE static void stage_weights(const Params& p, const GemmTile& tile, int k,
                                       const Decoder& dequant, int address) {
+    constexpr unsigned kColumnVectors = Fp32Tile::kRows / kVector;
     const bool k_major = p.matmul.mma_a.column_stride == 1;
-    const int thread = isa::thread_x();
-    const int row =
-        k_major ? thread % kSide : thread % (kSide / Decoder::kVector) * Decoder::kVector;
-    const int column =
-        k_major ? thread / kSide * Decoder::kVector : thread / (kSide / Decoder::kVector);
-    const int rows = tile.rows - row;
-    const int columns = tile.k_end - k - column;
-    const bool inside = rows > 0 && columns > 0;
-    float values[Decoder::kVector];
-    dequant.vector(values, p.weight,
-                   inside ? p.matmul.mma_a.index(tile.batch, tile.row + row, k + column) : 0,
-                   inside ? min(k_major ? columns : rows, Decoder::kVector) : 1);
-    WF_UNROLL
-    for (int i = 0; i < Decoder::kVector; ++i) {
-      isa::store_shared(address + offset_of(column, row) + i * (k_major ? 4 * kSide : 4),
-                        inside ? values[i] : 0.0F);
+    WF_NO_UNROLL
+    for (unsigned vector = isa::thread_x(); vector < Fp32Tile::kRows * kRowVectors;
+         vector += kMaxThreads) {
+      const auto row =
+          static_cast<int>(k_major ? vector / kRowVectors : vector % kColumnVectors * kVector);
+      const auto column =
+          static_cast<int>(k_major ? vector % kRowVectors * kVector : vector / kColumnVectors);
+      const int rows = tile.rows - row;
+      const int columns = tile.k_end - k - column;
+      float values[kVector] = {};
+      if (rows > 0 && columns > 0) {
+        dequant.vector(values, p.weight,
+                       p.matmul.mma_a.index(tile.batch, tile.row + row, k + column),
+                       min(k_major ? columns : rows, kVector));
+      }
+      const int own = address + offset_of(column, row);
+      if (k_major) {
+        store_along_k(own, values);
+      } else {
+        WF_UNROLL
+        for (int i = 0; i < kVector; i += kFloat4Size)
+          isa::store_shared(own + 4 * i,
+                            Float4{{values[i], values[i + 1], values[i + 2], values[i + 3]}});
+      }
     }
   }
 
   WF_DEVICE static void stage_tokens(const Params& p, const GemmTile& tile, int k, int address) {
     const Matmul& matmul = p.matmul;
-    const int row = isa::thread_x() % kSide;
-    const int column = isa::thread_x() / kSide * Decoder::kVector;
-    const int length = row < tile.columns ? tile.k_end - k - column : 0;
-    const int64_t first = matmul.mma_b.index(tile.batch, tile.column + row, k + column);
-    const auto stage = [&]<class T>(const T* tokens, int skipped) {
-      const Words<4> vector =
-          gather_vector(tokens + first, matmul.mma_b.column_stride, skipped, length);
-      WF_UNROLL
-      for (int i = 0; i < kVectorElements<T>; ++i)
-        isa::store_shared(address + offset_of(column + skipped + i, row), element_of<T>(vector, i));
-    };
-    if (matmul.type == FloatType::kFp16) {
-      stage(static_cast<const Fp16*>(matmul.mma_b.data), 0);
-    } else {
-      stage(static_cast<const Fp32*>(matmul.mma_b.data), 0);
-      stage(static_cast<const Fp32*>(matmul.mma_b.data), kVectorElements<Fp32>);
+    WF_NO_UNROLL
+    for (unsigned vector = isa::thread_x(); vector < V.tokens * kRowVectors;
+         vector += kMaxThreads) {
+      const auto row = static_cast<int>(vector / kRowVectors);
+      const auto column = static_cast<int>(vector % kRowVectors * kVector);
+      const int length = row < tile.columns ? tile.k_end - k - column : 0;
+      const int64_t first = matmul.mma_b.index(tile.batch, tile.column + row, k + column);
+      const int64_t stride = matmul.mma_b.column_stride;
+      float values[kVector];
+      const auto load = [&]<class T>(const T* tokens) {
+        const bool whole = stride == 1 && length >= kVector && is_aligned(tokens + first, 16);
+        WF_UNROLL
+        for (int skipped = 0; skipped < kVector; skipped += kVectorElements<T>) {
+          const Words<4> words = whole ? isa::load<Words<4>>(tokens + first + skipped)
+                                       : gather_vector(tokens + first, stride, skipped, length);
+          WF_UNROLL
+          for (int i = 0; i < kVectorElements<T>; ++i)
+            values[skipped + i] = element_of<T>(words, i);
+        }
+      };
+      if (matmul.type == FloatType::kFp16) {
+        load(static_cast<const Fp16*>(matmul.mma_b.data));
+      } else {
+        load(static_cast<const Fp32*>(matmul.mma_b.data));
+      }
+      store_along_k(address + offset_of(column, row), values);
     }
   }
 
-  // Each K block is accumulated apart, which keeps the error of a long K small.
-  WF_DEVICE static void multiply(Float4 (&acc)[kFloat4Size], int base) {
-    const int weights =
-        base + Fp32Tile::kWeights + isa::thread_x() % kRowThreads * int{sizeof(Float4)};
-    const int tokens =
-        base + Fp32Tile::kTokens + isa::thread_x() / kRowThreads * int{sizeof(Float4)};
-    Float4 block_acc[kFloat4Size] = {};
-    WF_UNROLL_BY(8)
-    for (int k = 0; k < Fp32Tile::kBlockK; ++k) {
-      const auto w = isa::load_shared<Float4>(weights + offset_of(k, 0));
-      const auto x = isa::load_shared<Float4>(tokens + offset_of(k, 0));
+  WF_DEVICE static void multiply(Accumulators& acc, int base) {
+    const int weights = base + Fp32Tile::kWeights + offset_of(0, first_row(0));
+    const int tokens = base + Fp32Tile::kTokens + offset_of(0, first_token(0));
+    WF_NO_UNROLL
+    for (int octet = 0; octet < offset_of(Fp32Tile::kBlockK, 0); octet += offset_of(kVector, 0)) {
       WF_UNROLL
-      for (int i = 0; i < kFloat4Size * kFloat4Size; ++i) {
-        float& sum = block_acc[i / kFloat4Size][i % kFloat4Size];
-        sum = isa::fma(x[i / kFloat4Size], w[i % kFloat4Size], sum);
+      for (int k = 0; k < kVector; ++k) {
+        WF_UNROLL
+        for (int quad = 0; quad < kRowQuads * kTokenQuads; ++quad) {
+          const auto w = isa::load_shared<Float4>(weights + octet +
+                                                  offset_of(k, quad % kRowQuads * 32 * kRowWarps));
+          const auto x =
+              isa::load_shared<Float4>(tokens + octet + offset_of(k, quad / kRowQuads * 64));
+          WF_UNROLL
+          for (int i = 0; i < kFloat4Size * kFloat4Size; ++i) {
+            float& sum = acc[quad][i / kFloat4Size][i % kFloat4Size];
+            sum = isa::fma(x[i / kFloat4Size], w[i % kFloat4Size], sum);
+          }
+        }
       }
     }
-    WF_UNROLL
-    for (int i = 0; i < kFloat4Size * kFloat4Size; ++i)
-      acc[i / kFloat4Size][i % kFloat4Size] += block_acc[i / kFloat4Size][i % kFloat4Size];
   }
 
-  WF_DEVICE static void store(const Params& p, const GemmTile& tile, Float4 (&acc)[kFloat4Size]) {
+  // The reduction takes a partial in the output's own order.
+  WF_DEVICE static TileView partial_view(const Params& p, const GemmTile& tile) {
+    const bool row_major = p.matmul.out_is_row_major();
+    return {
+        reinterpret_cast<char*>(p.partials + int64_t{tile.partial} * p.schedule.tile_elements()),
+        row_major ? 4 : 4 * Fp32Tile::kRows, row_major ? 4 * V.tokens : 4, FloatType::kFp32};
+  }
+
+  WF_DEVICE static void store(const Params& p, const GemmTile& tile, Float4 (&acc)[kFloat4Size],
+                              int row, int token) {
     const Matmul& matmul = p.matmul;
-    const OutputTile output = {.out = tile_view(matmul.out, matmul.out_type, tile, false),
+    const bool is_partial = tile.partial != GemmTile::kWhole;
+    const OutputTile output = {.out = is_partial
+                                          ? partial_view(p, tile)
+                                          : tile_view(matmul.out, matmul.out_type, tile, false),
                                .bias = {},
                                .outer = tile.columns,
                                .inner = tile.rows,
                                .row_major = false,
-                               .epilogue = matmul.epilogue};
-    const epilogue::VectorCoords coords = {.outer = isa::thread_x() / kRowThreads * kFloat4Size,
-                                           .inner = isa::thread_x() % kRowThreads * kFloat4Size,
-                                           .outer_step = 1};
+                               .epilogue = {matmul.epilogue.accumulate && !is_partial}};
+    const epilogue::VectorCoords coords = {.outer = token, .inner = row, .outer_step = 1};
     const auto add = [&](auto& values, const MatrixStack& stack, FloatType type) {
       epilogue::add<true>(values, output, tile_view(stack, type, tile, false), coords);
     };
     output.epilogue.apply(
         acc,
         [&](auto& values) {
-          if (tile.biased && matmul.bias.data != nullptr)
+          if (tile.biased && !is_partial && matmul.bias.data != nullptr)
             add(values, matmul.bias, matmul.bias_type);
         },
         [&](auto& values) { add(values, p.addend, matmul.out_type); });

@@ -2,11 +2,13 @@
 //
 //   kRoundedVectors, kStreamingVectors  16-bit, aligned; the second with streaming stores
 //   kShiftedVectors, kRoundedElements   16-bit, unaligned; the first only for wide tiles
+//   kAccumulatedVectors                 the first, after adding what the output held
 //   kExact                              fp32, or more than a vector of bias to apply
 //   kPartial                            split-K partials, to the workspace
 #pragma once
 
 #include "ops/common/device/unaligned.h"
+#include "ops/matmul/hopper/device/exact_store.h"
 #include "ops/matmul/hopper/device/pipeline.h"
 
 namespace wavefit {
@@ -16,9 +18,13 @@ WF_DEVICE StorePath path_for(const HopperShape& shape, const GemmTile& tile,
   if (tile.partial != GemmTile::kWhole) return StorePath::kPartial;
   const bool full_bias =
       output.bias.data != nullptr && output.bias.outer_stride != 0 && output.bias.inner_stride != 0;
-  if (output.out.type == FloatType::kFp32 || !output.epilogue.adds_only_bias() || full_bias)
-    return StorePath::kExact;
-  if (output.inner % 8 == 0 && output.out.has_vectors(16))
+  if (output.out.type == FloatType::kFp32 || full_bias) return StorePath::kExact;
+  const bool has_vectors = output.inner % 8 == 0 && output.out.has_vectors(16);
+  if (!output.epilogue.adds_only_bias()) {
+    return has_vectors && shape.loader == LoaderKind::kTma ? StorePath::kAccumulatedVectors
+                                                           : StorePath::kExact;
+  }
+  if (has_vectors)
     return shape.streaming_stores ? StorePath::kStreamingVectors : StorePath::kRoundedVectors;
   // Shifting column-major output takes all the consumers, and a cluster reduction leaves only some.
   const bool shifts =
@@ -215,7 +221,7 @@ WF_DEVICE void store_unaligned(const uint32_t (&pairs)[Pairs], const OutputTile&
 // into half as many registers, which frees the accumulators, and is stored a chunk at a time during
 // the next tile. The first `Eager` chunks go at once, where the main loop has no registers for
 // them.
-template <int MaxWidth, int Eager>
+template <int MaxWidth, int Eager, bool AccumulatesVectors>
 class WarpEpilogue {
  public:
   using Accumulators = isa::WideAccumulators<MaxWidth>;
@@ -227,6 +233,24 @@ class WarpEpilogue {
 
   // Room for a float for each column, beside the bias, while nothing is pending.
   [[nodiscard]] WF_DEVICE int scratch() const { return staging_ + HopperShape::kStagingBytes / 2; }
+
+  // Asks L2 for the output that take() will add.
+  WF_DEVICE void prefetch_output(int work) const {
+    const WorkTile& whole = WorkTile::at(work);
+    if (!AccumulatesVectors || whole.tile.columns == 0 ||
+        whole.path != StorePath::kAccumulatedVectors)
+      return;
+    const OutputTile& output = whole.output;
+    const int line_shift = output.row_major ? 2 : 1;
+    WF_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int line = 4 * first_row_ + i * kWarpSize + isa::fresh_lane();
+      const int outer = line >> line_shift;
+      const int inner = (line - (outer << line_shift)) * kChunkColumns;
+      if (outer < output.outer && inner < output.inner)
+        isa::prefetch_line(output.out.at(outer, inner));
+    }
+  }
 
   // Nothing may be pending.
   WF_DEVICE void stage_bias(int work) {
@@ -271,6 +295,13 @@ class WarpEpilogue {
     }
     if (output.bias.data != nullptr)
       add_bias(acc, (output.bias.outer_stride != 0) == output.row_major);
+    if (AccumulatesVectors && taken.path == StorePath::kAccumulatedVectors) {
+      if (output.row_major) {
+        add_output<true>(acc, taken);
+      } else {
+        add_output<false>(acc, taken);
+      }
+    }
     if (output.out.type == FloatType::kBf16) {
       round<Bf16>(acc);
     } else {
@@ -311,6 +342,7 @@ class WarpEpilogue {
   }
 
  private:
+  static_assert(HopperShape::kStagingBytes == kExactStagingBytes);
   static constexpr int kNoWork = -1;
   static constexpr int kPairs = Accumulators::kCount / 2;
   static constexpr int kChunkColumns = HopperShape::kStagingBytes / (16 * 2);
@@ -321,8 +353,55 @@ class WarpEpilogue {
   [[nodiscard]] WF_DEVICE int rounded_at(int own, int constant) const {
     return staging_ + (staged_chunk_offset(own) ^ staged_chunk_offset(constant));
   }
-  [[nodiscard]] WF_DEVICE int exact_at(int offset) const {
-    return staging_ + (offset ^ (offset >> 2 & 0x60));
+
+  // This lane's part of a staged chunk's offsets, for stmatrix and ldmatrix.
+  template <bool RowMajor>
+  [[nodiscard]] WF_DEVICE int matrix_row() const {
+    const int row = lane_ / 8 % 2 * 8;
+    const int column = lane_ / 16 * 8;
+    return RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
+  }
+
+  // The old output comes through the staging buffer a chunk at a time, while the next is loaded.
+  template <bool RowMajor>
+  WF_DEVICE void add_output(Accumulators& acc, const WorkTile& work) {
+    constexpr int kRowLanes = RowMajor ? kChunkColumns / 8 : 2;
+    constexpr int kOuterStep = kWarpSize / kRowLanes;
+    constexpr int kAhead = min(kChunks, 2);
+    lane_ = isa::fresh_lane();
+    const OutputTile& output = work.output;
+    const int outer = lane_ / kRowLanes + (RowMajor ? first_row_ : 0);
+    const int inner = lane_ % kRowLanes * 8 + (RowMajor ? 0 : first_row_);
+    Words<4> vectors[kAhead][4];
+    const auto load = [&](int chunk) {
+      WF_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int own_outer = outer + i * kOuterStep + (RowMajor ? 0 : chunk * kChunkColumns);
+        const int own_inner = inner + (RowMajor ? chunk * kChunkColumns : 0);
+        vectors[chunk % kAhead][i] =
+            isa::load_once(own_outer < output.outer && own_inner < output.inner,
+                           output.out.at(own_outer, own_inner));
+      }
+    };
+    WF_UNROLL
+    for (int chunk = 0; chunk < kAhead; ++chunk) load(chunk);
+    WF_UNROLL
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      WF_UNROLL
+      for (int i = 0; i < 4; ++i)
+        isa::store_shared(rounded_at(16 * lane_, 512 * i), vectors[chunk % kAhead][i]);
+      if (chunk + kAhead < kChunks) load(chunk + kAhead);
+      isa::warp_barrier();
+      const auto add = [&]<class T>(T) {
+        WF_UNROLL
+        for (int i = 0; i < kChunkPairs; i += 4) {
+          add_staged<T, RowMajor>(acc.values + 2 * (chunk * kChunkPairs + i),
+                                  rounded_at(matrix_row<RowMajor>(), i * (RowMajor ? 8 : 128)));
+        }
+      };
+      output.out.type == FloatType::kBf16 ? add(Bf16()) : add(Fp16());
+      isa::warp_barrier();
+    }
   }
 
   WF_DEVICE void add_bias(Accumulators& acc, bool by_row) const {
@@ -352,10 +431,7 @@ class WarpEpilogue {
 
   template <bool RowMajor, int First, int End>
   WF_DEVICE void stage_rounded() const {
-    const int row = lane_ / 8 % 2 * 8;
-    const int column = lane_ / 16 * 8;
-    const int own =
-        RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
+    const int own = matrix_row<RowMajor>();
     WF_UNROLL
     for (int first = First * kChunkPairs; first < End * kChunkPairs; first += kChunkPairs) {
       if (4 * first != column_) continue;
@@ -425,7 +501,9 @@ class WarpEpilogue {
     if (taken.path == StorePath::kPartial) {
       store_partial<RowMajor>(acc, taken);
     } else {
-      store_exactly<RowMajor>(acc, work);
+      store_exactly<RowMajor, MaxWidth == HopperTile::kWide ? 4 : 1>(
+          acc, taken.tile.columns, first_row_, staging_,
+          [work]() -> const OutputTile& { return WorkTile::at(work).output; });
     }
   }
 
@@ -451,54 +529,6 @@ class WarpEpilogue {
         for (int j = 0; j < 4; ++j) isa::store((j % 2 == 0 ? first : second) + j / 2 * 8, four[j]);
         first += 8 * pitch;
         second += 8 * pitch;
-      }
-    }
-  }
-
-  // For fp32 results, accumulation, and a bias that is a matrix.
-  template <bool RowMajor>
-  WF_DEVICE void store_exactly(const Accumulators& acc, int work) {
-    constexpr int kColumns = kChunkColumns / 2;
-    constexpr int kValues = kColumns / 2;
-    constexpr int kInnerLanes = (RowMajor ? kColumns : 16) / kFloat4Size;
-    const int columns = WorkTile::at(work).tile.columns;
-    WF_NO_UNROLL
-    for (int column = 0; column < columns; column += kColumns) {
-      lane_ = isa::fresh_lane();
-      WF_UNROLL
-      for (int first = 0; first < Accumulators::kCount; first += kValues) {
-        if (2 * first == column) stage_exactly<RowMajor, kValues>(acc.values + first);
-      }
-      isa::warp_barrier();
-      constexpr int kVectors = MaxWidth == HopperTile::kWide ? 4 : 1;  // as many as registers allow
-      WF_NO_UNROLL
-      for (int first = 0; first < 4; first += kVectors) {
-        lane_ = isa::fresh_lane();
-        Float4 vectors[kVectors];
-        WF_UNROLL
-        for (int i = 0; i < kVectors; ++i)
-          vectors[i] = isa::load_shared<Float4>(exact_at(16 * lane_) + 512 * (first + i));
-        // Read again, or the addresses that the compiler hoists would spill.
-        finish_vectors<true>(
-            vectors, WorkTile::at(work).output,
-            {(RowMajor ? first_row_ : column) + (first * kWarpSize + lane_) / kInnerLanes,
-             (RowMajor ? column : first_row_) + lane_ % kInnerLanes * kFloat4Size,
-             kWarpSize / kInnerLanes});
-      }
-      isa::warp_barrier();
-    }
-  }
-
-  template <bool RowMajor, int Count>
-  WF_DEVICE void stage_exactly(const float* acc) const {
-    const int first = RowMajor ? lane_ / 4 * 128 + lane_ % 4 * 8 : lane_ % 4 * 128 + lane_ / 4 * 4;
-    WF_UNROLL
-    for (int i = 0; i < Count; i += RowMajor ? 2 : 1) {
-      if constexpr (RowMajor) {
-        isa::store_shared(exact_at(first + i / 4 * 32) + i % 4 * 512,
-                          Vector<float, 2>{{acc[i], acc[i + 1]}});
-      } else {
-        isa::store_shared(exact_at(first + i % 2 * 64 + i / 2 % 2 * 32) + i / 4 * 512, acc[i]);
       }
     }
   }

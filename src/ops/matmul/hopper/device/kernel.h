@@ -12,11 +12,11 @@
 #include "ops/matmul/hopper/device/cluster_reduce.h"
 #include "ops/matmul/hopper/device/epilogue.h"
 #include "ops/matmul/hopper/device/fixed_width_loop.h"
-#include "ops/matmul/hopper/device/load_balancer.h"
 #include "ops/matmul/hopper/device/mma_sync_loop.h"
 #include "ops/matmul/hopper/device/per_row_scales.h"
 #include "ops/matmul/hopper/device/pipeline.h"
 #include "ops/matmul/hopper/device/promotion.h"
+#include "ops/matmul/hopper/device/tile_counter.h"
 
 namespace wavefit {
 
@@ -48,11 +48,13 @@ class TileScheduler {
     const int worker = worker_index(p);
     const int workers = isa::grid_x() >> (p.shape.cluster - 1);
     if (is_dense(p)) {
+      TileCounter counter;
       WF_NO_UNROLL
-      for (int index = worker; index < p.schedule.work_tiles(); index += workers) {
+      for (int index = worker; index < p.schedule.work_tiles();) {
         GemmTile tile = dense_tile(p, index);
         if (p.shape.cluster_reduce) tile.partial = GemmTile::kWhole;  // reduced before it is stored
         write(p, queue, tile);
+        index = p.tile_counter != nullptr ? counter.next(p, base, workers) : index + workers;
       }
     } else {
       const int group = isa::thread_x() % kWarpSize * kWarpSize;
@@ -61,7 +63,7 @@ class TileScheduler {
       if (has_bad_offsets(p.matmul)) {
         fill_with_nan(isa::opaque_reference(p.matmul), isa::fresh_lane(), kWarpSize);
       } else {
-        write_groups(p, queue, worker, workers);
+        write_groups(p, base, queue, worker, workers);
       }
     }
     queue.wait_until_empty();
@@ -72,32 +74,18 @@ class TileScheduler {
   }
 
  private:
-  WF_DEVICE static void write_groups(const HopperParams& p, Pipeline& queue, int worker,
+  WF_DEVICE static void write_groups(const HopperParams& p, int base, Pipeline& queue, int worker,
                                      int workers) {
     GroupScheduler<true> groups;
     Group group;
-    LoadBalancer balancer;
-    int index = p.shape.balances ? 0 : worker;
+    TileCounter counter;
     int stride = 2 * (workers - worker) - 1;
     WF_NO_UNROLL
-    while (groups.find(p, index, group)) {
-      int own = index;
-      if (p.shape.balances) {
-        own = balancer.assign(index, group.end_tile(), cost_of(p.shape, group), worker, workers);
-      } else {
-        // Back and forth, so that no worker keeps getting the same part of each round.
-        index += stride;
-        stride = 2 * workers - stride;
-      }
-      if (own != LoadBalancer::kNone) write(p, queue, group.tile(own, p.schedule.raster_group));
+    for (int index = worker; groups.find(p, index, group); stride = 2 * workers - stride) {
+      write(p, queue, group.tile(index, p.schedule.raster_group));
+      // Back and forth, so that no worker keeps getting the same part of each round.
+      index = p.tile_counter != nullptr ? counter.next(p, base, workers) : index + stride;
     }
-  }
-
-  // A K block has a fixed cost beside its columns. Storing a column costs about six K blocks of it.
-  WF_DEVICE static int cost_of(const HopperShape& shape, const Group& group) {
-    const int k_blocks = min(k_blocks_of(shape, group.whole), 1 << 16);
-    const int width = min(group.tile_n, group.whole.columns);
-    return k_blocks * (width + 100) + 6 * width;
   }
 
   WF_DEVICE static void write(const HopperParams& p, Pipeline& queue, const GemmTile& tile) {
@@ -142,6 +130,7 @@ class HopperGemm {
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
 
     // 2. Set up the barriers, and prefetch the tensor maps.
+    if (isa::thread_x() == 0) TileCounter::init(base);
     if (warp == 0) a_pipeline(p.shape, base).init(LoaderA::arrivals(p), kConsumers);
     if (warp == 1) b_pipeline(p.shape, base).init(1, kConsumers * p.shape.cluster);
     if (warp == 2) work_queue(base).init(1, kConsumers + 1 + LoaderA::kProducerWarps);
@@ -202,7 +191,7 @@ class HopperGemm {
     const int first_rank = isa::uniform(p.shape.cluster_reduce ? isa::rank_in_cluster() : 0);
     Pipeline mma_a = a_pipeline(p.shape, base);
     Pipeline mma_b = b_pipeline(p.shape, base);
-    WarpEpilogue<MaxWidth, kEagerChunks> epilogue(base + p.shape.staging(), warp);
+    WarpEpilogue<MaxWidth, kEagerChunks, !kInRegisters> epilogue(base + p.shape.staging(), warp);
     Accumulators acc = {};
     isa::pdl_wait();
     WF_NO_UNROLL
@@ -224,6 +213,7 @@ class HopperGemm {
         if (columns > 0) epilogue.stage_bias(queue.stage());
         scale.load(p, tile, k_blocks, 16 * warp, epilogue.scratch());
       };
+      epilogue.prefetch_output(queue.stage());
       if constexpr (kPreloadsEpilogue) preload_epilogue();
 
       // 5. The main loop. The last form is the usual one: wgmma, with the previous tile's stores

@@ -94,6 +94,7 @@ enum class StorePath : uint8_t {
   kStreamingVectors,
   kShiftedVectors,
   kRoundedElements,
+  kAccumulatedVectors,
   kExact,
   kPartial
 };
@@ -182,6 +183,14 @@ class SmemDesc {
   int row_stride_ = kBoxRowBytes / 16;
 };
 
+// In the map of a preshuffled operand of so many rows. That has the cells of all batches for rows,
+// and 16-byte vectors along K for batches.
+WF_DEVICE isa::TmaCoords cell_coords(unsigned rows, int batch, unsigned row, unsigned k_bytes) {
+  using namespace preshuffle;
+  return {0, static_cast<int>(batch * ceil_div(rows, kCellRows) + row / kCellRows),
+          static_cast<int>(k_bytes / kVectorBytes)};
+}
+
 enum class MmaOperand : uint8_t { kA, kB };
 
 // The warp that fills one operand's pipeline by TMA.
@@ -192,10 +201,11 @@ class TmaProducer {
     Pipeline pipeline = kIsA ? a_pipeline(p.shape, base) : b_pipeline(p.shape, base);
     if (kIsA && !MnMajor) prefetch_for_pdl(p, first_tile);
     for_each_work_tile(base, first_tile, [&](const GemmTile& tile) {
+      const int near_end = base + HopperShape::kNearTileEnd;
       if (is_multicast(p)) {
-        load_tile<true>(p, tile, pipeline);
+        load_tile<true>(p, tile, pipeline, near_end);
       } else {
-        load_tile<false>(p, tile, pipeline);
+        load_tile<false>(p, tile, pipeline, near_end);
       }
     });
     if (is_multicast(p)) pipeline.wait_until_all_empty();
@@ -223,11 +233,10 @@ class TmaProducer {
     return batched ? tile.batch : 0;
   }
 
-  // A preshuffled operand's map has cells for rows, and 16-byte vectors along K for batches.
   WF_DEVICE static int first_cell(const HopperParams& p, const GemmTile& tile) {
-    const int rows = kIsA ? p.matmul.m : p.matmul.n;
-    return static_cast<int>(batch_of(p, tile) * ceil_div<unsigned>(rows, preshuffle::kCellRows) +
-                            (kIsA ? tile.row : tile.column) / preshuffle::kCellRows);
+    return cell_coords(kIsA ? p.matmul.m : p.matmul.n, batch_of(p, tile),
+                       kIsA ? tile.row : tile.column, 0)
+        .row;
   }
   WF_DEVICE static int vector_at(const HopperParams& p, int k) {
     return (k >> p.shape.k_shift) * kBlockVectors;
@@ -252,7 +261,8 @@ class TmaProducer {
   // For ragged K, the map's batches start one row apart. A group's last box starts above its
   // batch's first row, so TMA pads it with zeros and never reads the next group.
   template <bool Multicast>
-  WF_DEVICE static void load_tile(const HopperParams& p, const GemmTile& tile, Pipeline& pipeline) {
+  WF_DEVICE static void load_tile(const HopperParams& p, const GemmTile& tile, Pipeline& pipeline,
+                                  int near_end) {
     constexpr int kTurns = Multicast ? 2 : 1;
     constexpr int kMaxBoxes =
         MnMajor ? (kIsA ? HopperTile::kBlockM : HopperTile::kWide) / HopperTile::kMnBoxRows / kTurns
@@ -283,8 +293,10 @@ class TmaProducer {
     const int cell = in_cells ? first_cell(p, tile) : 0;
     const int first_vector = Multicast ? cluster_rank(p.shape) * kBlockVectors / kTurns : 0;
     const int block_k = 1 << p.shape.k_shift;
-    // The next kernel takes about as long to start as the last K blocks take to arrive.
-    const int last_k = tile.k_begin + max(k_blocks_of(p.shape, tile) - 3, 0) * block_k;
+    // The next kernel takes about as long to start, and the next work tile to be found, as the last
+    // K blocks take to arrive.
+    const int last_k = tile.k_begin + max(k_blocks_of(p.shape, tile) - (kIsA ? 3 : 8), 0) * block_k;
+    if (!kIsA && copies && tile.k_begin == tile.k_end) isa::arrive(near_end);
 
     WF_NO_UNROLL
     for (int k = tile.k_begin; k < tile.k_end; k += block_k, pipeline.advance()) {
@@ -294,6 +306,7 @@ class TmaProducer {
         coords = {origin, ragged ? min(tile.k_end - k - HopperTile::kBlockK, 0) : k,
                   ragged ? k : batch};
       if (kIsA && !MnMajor && k == last_k && p.shape.pdl_k_blocks > 0) isa::pdl_launch_dependents();
+      if (!kIsA && copies && k == last_k) isa::arrive(near_end);
       int address = pipeline.stage() + first_row * kBoxRowBytes;
       pipeline.wait_until_empty();
       WF_UNROLL

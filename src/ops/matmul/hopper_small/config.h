@@ -1,0 +1,83 @@
+// The small Hopper kernel's tiles, clusters and shared-memory map.
+#pragma once
+
+#include "arch/tensor_map.h"
+#include "core/arithmetic.h"
+#include "core/floats.h"
+
+namespace wavefit {
+
+// A tile has 64 rows of mma_a for each consumer warpgroup, and a width that is a multiple of 16.
+struct SmallTile {
+  static constexpr int kWarpgroupRows = 64;
+  static constexpr int kWidthStep = 16;
+  static constexpr int kMaxSide = 256;
+  static constexpr int kMaxStages = 32;
+  static constexpr int kKStepBytes = 32;  // of one wgmma
+
+  // Two more warps load the operands, and what the epilogue adds.
+  WF_HOST_DEVICE static constexpr int threads(int warpgroups) { return 128 * warpgroups + 64; }
+};
+
+// What tells one compiled kernel from another.
+struct SmallVariant {
+  ElementType mma_a;
+  ElementType mma_b;
+  int max_width;
+  bool a_mn_major = false;
+  bool b_mn_major = false;
+  bool promotes = false;
+
+  bool operator==(const SmallVariant&) const = default;
+
+  // Registers set these two.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int max_warpgroups() const {
+    return max_width == 128 && !promotes ? 4 : 2;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int resident_warps() const {
+    const int accumulators = promotes ? max_width : max_width / 2;
+    return accumulators <= 32 ? 32 : accumulators <= 64 ? 20 : 12;
+  }
+};
+
+// How one K block of an operand lies in a stage.
+struct SmallOperand {
+  int row_bytes;  // of a box, which is also the span of its swizzle
+  int box_rows;
+  int boxes;  // side by side along M or N, if that axis is contiguous
+  int bytes;  // that arrive
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int box_bytes() const { return row_bytes * box_rows; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int room() const { return round_up(bytes, kBoxAlignment); }
+};
+
+struct SmallShape {
+  int cluster_m;  // these workgroups share a tile of mma_b
+  int cluster_n;  // and these one of mma_a
+  int per_unit;   // workgroups that a compute unit has room for
+  int block_k;    // shorter than usual if all of K is, since TMA is slow to pad
+  int k_steps;    // in a K block
+  SmallOperand mma_a;
+  SmallOperand mma_b;
+  int stages;
+  int staging;       // its offset. It is over the stages, unless it must first hold the old output
+  int pdl_k_blocks;  // prefetched into L2 under PDL
+
+  // Offsets in shared memory.
+  static constexpr int kBarriers = 0;
+  static constexpr int kOutputTile = 16 * SmallTile::kMaxStages;
+  static constexpr int kBias = 1024;
+  static constexpr int kRowScales = kBias + 4 * SmallTile::kMaxSide;
+  static constexpr int kColumnScales = kRowScales + 4 * SmallTile::kMaxSide;
+  static constexpr int kStages = kColumnScales + 4 * SmallTile::kMaxSide;
+
+  // A staged row of the output has one spare vector, against bank conflicts.
+  WF_HOST_DEVICE static constexpr int staged_pitch(int elements) { return 2 * elements + 16; }
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int cluster() const { return cluster_m * cluster_n; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int stage_bytes() const {
+    return mma_a.room() + mma_b.room();
+  }
+};
+
+}  // namespace wavefit

@@ -1,0 +1,38 @@
+#include "ops/matmul/hopper_small/launch.h"
+
+#include "ops/matmul/hopper/tensor_maps.h"
+#include "ops/matmul/hopper_small/params.h"
+
+namespace wavefit {
+namespace {
+
+// Whether the output is 16-bit in aligned rows of whole vectors, and any bias is a vector.
+bool has_vector_output(const Matmul& matmul) {
+  const MatrixStack out = matmul.out_is_row_major() ? matmul.out : matmul.out.transposed();
+  const int rows = matmul.out_is_row_major() ? matmul.m : matmul.n;
+  const int64_t strides =
+      (rows > 1 ? out.row_stride : 0) | (matmul.batches > 1 ? out.batch_stride : 0);
+  return matmul.out_type != FloatType::kFp32 && out.column_stride == 1 && strides % 8 == 0 &&
+         is_aligned(out.data, 16) &&
+         (matmul.bias.data == nullptr || matmul.bias.row_stride == 0 ||
+          matmul.bias.column_stride == 0);
+}
+
+}  // namespace
+
+void launch_hopper_small(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
+                         const SmallShape& shape, const GemmParams& params,
+                         const Submission& submission) {
+  const Matmul& matmul = params.matmul;
+  const auto map = [&](const MatrixStack& operand, const OperandForm& form, int rows,
+                       const SmallOperand& box) {
+    return gpu.map_tensor(
+        operand_boxes(operand, form, rows, {box.box_rows, box.row_bytes}, matmul));
+  };
+  const SmallParams small = {params, shape, has_vector_output(matmul),
+                             map(matmul.mma_a, problem.mma_a, matmul.m, shape.mma_a),
+                             map(matmul.mma_b, problem.mma_b, matmul.n, shape.mma_b)};
+  gpu.launch(launch, small, submission);
+}
+
+}  // namespace wavefit

@@ -1,0 +1,16 @@
+// Launches the small Hopper kernel.
+#pragma once
+
+#include "backends/gpu.h"
+#include "ops/matmul/common/params.h"
+#include "ops/matmul/common/problem.h"
+#include "ops/matmul/hopper_small/config.h"
+
+namespace wavefit {
+
+// `problem` is after swap_ab.
+void launch_hopper_small(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
+                         const SmallShape& shape, const GemmParams& params,
+                         const Submission& submission);
+
+}  // namespace wavefit
