@@ -616,7 +616,8 @@ typedef struct wavefit_problem {
   int32_t always_check;
   int32_t preshuffled; /* nonzero for "scaled" or "grouped" with a preshuffled weight */
   int32_t fast_accum;
-  int64_t accumulate; /* nonzero if a GEMM adds to its output */
+  int32_t accumulate; /* nonzero if a GEMM adds to its output */
+  int32_t zeros;      /* nonzero for an integer weight with zero points */
 } wavefit_problem;
 
 typedef struct wavefit_parameter {

@@ -41,7 +41,7 @@ def _axes(rank: int) -> str:
 _RANKS = range(MAX_RANK + 1)
 TENSOR = [struct.Struct(f"=Q4i{_axes(rank)}{_axes(rank)}") for rank in _RANKS]
 _WEIGHT_4BIT = [struct.Struct(f"=Q6i{_axes(rank)}10Q3i4x") for rank in _RANKS]
-_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}8i2Q6iq") for rank in _RANKS]
+_PROBLEM = [struct.Struct(f"=2Q2i{_axes(rank)}8i2Q8i") for rank in _RANKS]
 _SCALED_WEIGHT = struct.Struct(f"=Q{TENSOR[0].size}sQi4x")
 _PLAIN_WEIGHT = struct.Struct("=6Qi4x")
 _STREAM_OPTIONS = struct.Struct("=2Q")

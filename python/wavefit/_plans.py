@@ -64,6 +64,7 @@ def plan(
     preshuffled: bool | None = None,
     fast_accum: bool = False,
     accumulate: bool = False,
+    zeros: bool = False,
 ) -> Plan:
     """The plan for contiguous, aligned operands. It needs no GPU.
 
@@ -74,7 +75,8 @@ def plan(
     "k" or None; the size along that axis is that of all groups together.
     "scaled", and "grouped" with an 8-bit dtype, take `scaling` and `fast_accum`, and their weight
     is `preshuffled` unless that is False. "fp8" is the e4m3 type of `arch`.
-    Those three take `accumulate`. A 4-bit weight has a `code`, which may be a packed one, and a `block_size`.
+    Those three take `accumulate`. A 4-bit weight has a `code`, which may be a packed one,
+    a `block_size`, and with an integer code perhaps `zeros`.
     `arch` defaults to that of the first GPU, or else the CPU.
     """
     sizes = [operator.index(size) for size in shape]
@@ -109,6 +111,7 @@ def plan(
         bool(preshuffled),
         bool(fast_accum),
         bool(accumulate),
+        bool(zeros),
     )
     if arch is None:
         prepare()

@@ -5,6 +5,7 @@
 #include "ops/matmul/hopper_small/cost.h"
 #include "ops/matmul/packed/cost.h"
 #include "ops/matmul/panels.h"
+#include "ops/transpose/cost.h"
 
 using namespace wavefit;
 
@@ -23,7 +24,7 @@ extern "C" {
 WAVEFIT_API size_t wavefit_internal_cost_model(size_t index, const char** file,
                                                double** constants) {
   const CostModel models[] = {hopper_cost_model(), small_cost_model(), gemm4_cost_model(),
-                              packed_cost_model(), panel_cost_model()};
+                              packed_cost_model(), panel_cost_model(), transpose_cost_model()};
   if (index >= std::size(models)) return 0;
   *file = models[index].file;
   *constants = models[index].constants.data();

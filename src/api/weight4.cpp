@@ -161,6 +161,7 @@ QuantizedWeight described_weight(const wavefit_problem& problem, Shape stored) {
   view.block_size = problem.block_size != 0 ? problem.block_size : fixed_group_size(problem.code);
   if (view.block_size == 0) view.block_size = packed::kBlockK;
   view.scale_dtype = problem.dtype;
+  view.has_zeros = problem.zeros;
   view.rank = 3;
   std::ranges::copy(stored.sizes, view.sizes);
   weight.packed = packed_weight(view);

@@ -26,6 +26,7 @@ struct Launch {
   Extent threads;
   int shared_bytes = 0;
   int cluster = 1;  // neighbours along x that start together and can reach each other's memory
+  int cluster_y = 1;
 };
 
 // Any address will do for a workspace, because its size includes room to align it to this.

@@ -26,6 +26,39 @@ WF_HOST_DEVICE float scale_value(uint32_t bits, ScaleType type) {
   return bit_cast<float>(type == ScaleType::kBf16 ? bits << 16 : bits);
 }
 
+// What eight neighbouring values are made of.
+struct StoredOctet {
+  struct alignas(packed::kUnitBytes) Unit {
+    uint32_t words[4];
+  };
+
+  Unit unit;
+  float global_scale;
+  uint32_t zero;
+  uint32_t scale_bits;
+
+  template <class Access>
+  WF_HOST_DEVICE void decode(float (&values)[packed::kOctet], const PackedFormat& format,
+                             unsigned column) const {
+    constexpr uint32_t kOffset = 0x4B000000U;  // 2^23, whose mantissa counts ones
+    const unsigned shift = packed::place_of(column, format.bits()).shift;
+    const float scale = scale_value<Access>(scale_bits, format.scale_type);
+    const auto field = [&](int i) { return unit.words[i / 2] >> shift >> i % 2 * 16; };
+    if (is_integer(format.code)) {
+      const uint32_t mask = (1U << format.bits()) - 1;
+      WF_UNROLL
+      for (int i = 0; i < packed::kOctet; ++i)
+        values[i] =
+            (bit_cast<float>((field(i) & mask) | kOffset) - bit_cast<float>(zero | kOffset)) *
+            scale;
+    } else {
+      WF_UNROLL
+      for (int i = 0; i < packed::kOctet; ++i)
+        values[i] = e2m1_value(field(i)) * scale * global_scale;
+    }
+  }
+};
+
 // One row. Its columns are the packed ones, whatever the act-order.
 template <class Access>
 class PackedRow {
@@ -70,25 +103,18 @@ class PackedRow {
     return unscaled(code(column), zero(column)) * scale(column) * global_scale();
   }
 
-  // Eight values from `column` on, which is a multiple of 8.
-  WF_HOST_DEVICE void octet(float (&values)[packed::kOctet], unsigned column) const {
+  // Of the eight values from `column` on, which is a multiple of 8.
+  [[nodiscard]] WF_HOST_DEVICE StoredOctet stored_octet(unsigned column) const {
     const packed::Place place = packed::place_of(column, weight_.format.bits());
-    const auto words = Access::template load<Unit>(unit(place));
-    const float group_scale = scale(column);
-    const float row_scale = global_scale();
-    const uint32_t zero_point = zero(column);
-    WF_UNROLL
-    for (int i = 0; i < packed::kOctet; ++i) {
-      const uint32_t own = words.words[i / 2] >> (place.shift + i % 2 * 16) & mask();
-      values[i] = unscaled(own, zero_point) * group_scale * row_scale;
-    }
+    return {Access::template load<StoredOctet::Unit>(unit(place)), global_scale(), zero(column),
+            scale_bits(column)};
+  }
+
+  WF_HOST_DEVICE void octet(float (&values)[packed::kOctet], unsigned column) const {
+    stored_octet(column).template decode<Access>(values, weight_.format, column);
   }
 
  private:
-  struct alignas(packed::kUnitBytes) Unit {
-    uint32_t words[4];
-  };
-
   [[nodiscard]] WF_HOST_DEVICE uint32_t mask() const { return (1U << weight_.format.bits()) - 1; }
 
   [[nodiscard]] WF_HOST_DEVICE const uint8_t* unit(packed::Place place) const {

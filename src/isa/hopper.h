@@ -98,6 +98,9 @@ WF_DEVICE void cluster_barrier() {
 }
 
 WF_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
+WF_DEVICE int x_in_cluster() { return static_cast<int>(__clusterRelativeBlockIdx().x); }
+WF_DEVICE int y_in_cluster() { return static_cast<int>(__clusterRelativeBlockIdx().y); }
+WF_DEVICE int workgroup_z() { return static_cast<int>(blockIdx.z); }
 WF_DEVICE int cluster_index() { return static_cast<int>(__clusterIdx().x); }
 
 // Maps a shared-memory address to workgroup `rank` of the cluster.
@@ -337,6 +340,9 @@ WF_DEVICE void wgmma_wait(Vector<float, 4> (&acc)[Tiles]) {
     asm volatile("" : "+f"(tile[0]), "+f"(tile[1]), "+f"(tile[2]), "+f"(tile[3]));
   }
 }
+
+// A shared-memory address without the workgroup's rank in its cluster.
+WF_DEVICE int descriptor_address(int address) { return address & 0x3FFFF; }
 
 // The wgmma descriptor of what starts `offset` bytes into a box at `address`. In an MN-major
 // operand, further boxes of 64 rows follow it.

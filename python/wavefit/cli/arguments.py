@@ -126,7 +126,7 @@ class Problem:
         return FP4_GROUPS.get(self.code, USUAL_GROUP) if self.is_packed else 64
 
     def plan(self, arch: str | None) -> wavefit.Plan:
-        unplanned = ("skewed", "zeros", "bias")
+        unplanned = ("skewed", "bias")
         options = {name: value for name, value in vars(self).items() if name not in unplanned}
         return wavefit.plan(**options, arch=arch)
 

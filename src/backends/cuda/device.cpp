@@ -182,9 +182,10 @@ class Device final : public Gpu {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes[count++].value.programmaticStreamSerializationAllowed = 1;
     }
-    if (launch.cluster > 1) {
+    if (launch.cluster * launch.cluster_y > 1) {
       attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-      attributes[count++].value.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
+      attributes[count++].value.clusterDim = {static_cast<unsigned>(launch.cluster),
+                                              static_cast<unsigned>(launch.cluster_y), 1};
     }
     CUlaunchConfig config{};
     config.gridDimX = launch.grid.x;

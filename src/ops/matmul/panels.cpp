@@ -120,11 +120,10 @@ const char* decoder_of(const GemmProblem& problem) {
 }
 
 Launch plan_panel_decode(const char* kernel, int64_t vectors, int batches) {
-  constexpr int64_t kMaxWorkgroups = 2048;  // the kernel strides over the rest
-  const int64_t grid_x = min(ceil_div(vectors, 2 * kStridingThreads), kMaxWorkgroups);
+  const int64_t grid_x = ceil_div(16 * vectors, StreamTile::kBytes);
   return {.kernel = kernel,
           .grid = {static_cast<int>(grid_x), batches},
-          .threads = {kStridingThreads},
+          .threads = {StreamTile::kThreads},
           .shared_bytes = CodeTables::kBytes};
 }
 

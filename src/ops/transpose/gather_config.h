@@ -29,66 +29,66 @@ struct SmallDivisor {
 // input's modulo 16, so nothing is shifted. Places there count bytes, or nibbles for such elements.
 struct GatherTile {
   static constexpr int kThreads = 256;
-  static constexpr int kMaxStagedBytes = 32768;
-  static constexpr int kMaxRuns = 1024;
+  static constexpr int kMaxRuns = 512;
   static constexpr int kMaxRunElements = 1024;  // of the output
   static constexpr int kSectorBytes = 32;
+  static constexpr int kRunBytes = 16;  // in a table
 
   // An axis may be cut in two places, each of which has a shorter last tile.
   static constexpr int kNoEdge = 2;
 
   struct Axis {
     SmallDivisor extent;
-    int edge;       // its place in TileWalk::edge_axes, or kNoEdge
-    int edge_step;  // 1, unless it counts the pieces of an output run that was too long
+    int edge;  // its place in TileWalk::edge_axes, or kNoEdge
     int staged_step;
     int64_t step;  // in bytes, on its side
   };
 
   struct Axes {
     int rank;
-    Axis axes[kMaxAxes + 1];
+    Axis axes[kMaxAxes];
   };
 
-  // Where a run starts, on its own side and in shared memory, and along each edge axis.
-  struct alignas(16) Run {
-    int64_t offset;
-    uint16_t staged;
-    uint16_t stretch;
-    uint16_t edge_places[2];
-  };
-
-  // A run is whole inner axes, times a stretch of one more. Where that axis is too long for one
-  // run, the first of `runs` counts its pieces.
+  // A run is whole inner axes, times a stretch of one more. Where the tile's extent along that axis
+  // is too long for one run, it is taken in pieces.
   struct Side {
     Axes runs;
     int run_count;
     int inner;
     int stretch;
-    int stretch_edge;
-    int extent;  // of all pieces
+    Axis stretch_axis;  // whose `step` is a whole piece's
     SmallDivisor pieces;
   };
 
   Side in;
   Side out;
   SmallDivisor in_vectors;  // that may be needed to cover a run
-  Axes out_run;             // the axes within one
+  Axes out_inner;
   int64_t edge_sizes[2];
   int edge_extents[2];
   int staged_bytes;
-  int swizzle_shift;  // or 0 for none
-  uint32_t tiles;
+  int swizzle_shift;     // or 0 for none
+  bool has_whole_words;  // in each output run
+
+  WF_HOST_DEVICE static constexpr int word_elements(int bits) { return max(32 / bits, 1); }
+  WF_HOST_DEVICE static constexpr int place_row_bytes(int bits) {
+    return 4 * (2 * word_elements(bits) - 1);
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr unsigned out_elements() const {
+    return out.inner * out.stretch;
+  }
 
   // Offsets in shared memory, after the staged input.
   [[nodiscard]] WF_HOST_DEVICE constexpr int in_runs() const { return staged_bytes; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int out_runs() const {
-    return in_runs() + int{sizeof(Run)} * in.run_count;
+    return in_runs() + kRunBytes * in.run_count;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int places() const {
-    return out_runs() + int{sizeof(Run)} * out.run_count;
+    return out_runs() + kRunBytes * out.run_count;
   }
-  [[nodiscard]] constexpr int shared_bytes() const { return places() + 4 * kMaxRunElements; }
+  [[nodiscard]] constexpr int shared_bytes(int bits) const {
+    return places() + ceil_div<int>(out_elements(), word_elements(bits)) * place_row_bytes(bits);
+  }
 
   // A gather steps through the stage at any stride, so each word is moved within its panel by
   // higher bits of its address. The planner chooses which.

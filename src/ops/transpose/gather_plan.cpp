@@ -31,8 +31,7 @@ class Box {
  public:
   // The input's runs get about `in_bytes`. The rest of the room goes to the output's, whose ends
   // cost more.
-  Box(const Permutation& p, const GatherChoice& choice)
-      : p_(p), room_(choice.staged_bytes / (p.bits == 4 ? 2 : 1)) {
+  Box(const Permutation& p, const GatherChoice& choice) : p_(p), room_(choice.staged_bytes) {
     extents_.fill(1);
     if (p.bits == 4) extents_[0] = extents_[p.axis_with_in_stride(1)] = 2;  // whole bytes
     const int64_t wanted = max(choice.in_bytes * 8 / p.bits, 1);
@@ -50,32 +49,23 @@ class Box {
     lay_out(0);
   }
 
-  void describe(TransposePlan& plan, bool input_first) {
+  void describe(TransposePlan& plan, bool avoids_conflicts) {
     GatherTile& tile = plan.gather;
-    describe_walk(plan.walk, tile, input_first);
+    describe_walk(plan.walk, tile);
     const RunAxes in = in_run();
-    const auto [padding, shift] = fewest_conflicts();
+    const auto [padding, shift] = avoids_conflicts ? fewest_conflicts() : std::pair(0, 0);
     tile.swizzle_shift = shift;
     tile.staged_bytes = static_cast<int>(lay_out(padding));
-    tile.in = side(in, &Permutation::Axis::in_stride);
+    tile.in = side(in, &Permutation::Axis::in_stride, in.rank > 0 ? extents_[in.last()] : 1);
     tile.in_vectors = SmallDivisor::of(ceil_div(p_.bytes(in.length) + misalignment(in), 16));
 
     const RunAxes out = out_run();
-    const int last = out.last();
-    tile.out = side(out, &Permutation::Axis::out_stride);
-    tile.out.stretch = static_cast<int>(stretch_of(out));
-    for (int i = 0; i < out.rank; ++i) tile.out_run.axes[tile.out_run.rank++] = tile_axis(i, 0);
-    if (tile.out.stretch == extents_[last]) return;
-    // Its pieces come first, so that neighbouring warps store neighbours.
-    GatherTile::Axis pieces = tile_axis(last, p_.axes[last].out_stride * tile.out.stretch);
-    pieces.extent = SmallDivisor::of(ceil_div(extents_[last], tile.out.stretch));
-    tile.out.pieces = pieces.extent;
-    pieces.edge_step = tile.out.stretch;
-    pieces.staged_step *= tile.out.stretch;
-    GatherTile::Axes& runs = tile.out.runs;
-    std::shift_right(runs.axes, runs.axes + ++runs.rank, 1);
-    runs.axes[0] = pieces;
-    tile.out.run_count *= static_cast<int>(pieces.extent.divisor);
+    tile.out = side(out, &Permutation::Axis::out_stride, stretch_of(out));
+    for (int i = 0; i + 1 < out.rank; ++i)
+      tile.out_inner.axes[tile.out_inner.rank++] = tile_axis(i, 0);
+    const int64_t ends = tile.out.stretch | extents_[out.last()] | size(out.last());
+    tile.has_whole_words =
+        p_.out_alignment >= 4 && tile.out.inner * (ends & -ends) * p_.bits % 32 == 0;
   }
 
  private:
@@ -218,7 +208,7 @@ class Box {
     std::pair best(0, 0);
     int fewest = INT32_MAX;
     for (const int padding : {0, 16}) {
-      if (lay_out(padding) > room_ + room_ / 4) break;
+      if (lay_out(padding) > room_ + room_ / 8) break;
       for (int shift = 0; shift < least_shift + 6; shift = max(shift + 1, least_shift)) {
         const int cost = conflicts(shift) + (shift > 0 ? kSwizzleCost : 0);
         if (cost >= fewest) continue;
@@ -229,8 +219,9 @@ class Box {
     return best;
   }
 
-  // Only the last axis of each run can be cut. Tiles that share cache lines follow each other.
-  void describe_walk(TileWalk& walk, GatherTile& tile, bool input_first) {
+  // Only the last axis of each run can be cut. The tiles that share the input's cache lines follow
+  // each other.
+  void describe_walk(TileWalk& walk, GatherTile& tile) {
     edges_.fill(GatherTile::kNoEdge);
     std::ranges::fill(tile.edge_sizes, 1);
     std::ranges::fill(tile.edge_extents, 1);
@@ -238,12 +229,8 @@ class Box {
     std::array<int, kMaxAxes> order{};
     std::iota(order.begin(), order.end(), 0);
     const RunAxes in = in_run();
-    if (in.rank > 0) {
-      const int out_cut = *std::find_if(order.begin(), order.begin() + p_.rank - 1,
-                                        [&](int axis) { return !whole(axis); });
-      const int to = input_first ? 0 : min(out_cut + 1, in.last());
-      std::rotate(order.begin() + to, order.begin() + in.last(), order.begin() + in.last() + 1);
-    }
+    if (in.rank > 0)
+      std::rotate(order.begin(), order.begin() + in.last(), order.begin() + in.last() + 1);
     int edges = 0;
     for (const int i : std::span(order).first(p_.rank)) {
       const Permutation::Axis& axis = p_.axes[i];
@@ -261,17 +248,21 @@ class Box {
   }
 
   [[nodiscard]] GatherTile::Axis tile_axis(int axis, int64_t stride) const {
-    return {SmallDivisor::of(extents_[axis]), edges_[axis], 1,
-            static_cast<int>(staged_steps_[axis]), p_.bytes(stride)};
+    return {SmallDivisor::of(extents_[axis]), edges_[axis], static_cast<int>(staged_steps_[axis]),
+            p_.bytes(stride)};
   }
 
-  [[nodiscard]] GatherTile::Side side(const RunAxes& run,
-                                      int64_t Permutation::Axis::* stride) const {
-    GatherTile::Side side = {{}, 1, 1, 1, GatherTile::kNoEdge, 1, SmallDivisor::of(1)};
+  [[nodiscard]] GatherTile::Side side(const RunAxes& run, int64_t Permutation::Axis::* stride,
+                                      int64_t stretch) const {
+    const SmallDivisor one = SmallDivisor::of(1);
+    GatherTile::Side side = {{}, 1, 1, static_cast<int>(stretch), {one, GatherTile::kNoEdge, 0, 0},
+                             one};
     if (run.rank > 0) {
-      side.extent = side.stretch = static_cast<int>(extents_[run.last()]);
-      side.inner = static_cast<int>(run.length / side.stretch);
-      side.stretch_edge = edges_[run.last()];
+      const int last = run.last();
+      side.inner = static_cast<int>(run.length / extents_[last]);
+      side.pieces = SmallDivisor::of(ceil_div(extents_[last], stretch));
+      side.run_count = static_cast<int>(side.pieces.divisor);
+      side.stretch_axis = tile_axis(last, p_.axes[last].*stride * stretch);
     }
     for (int axis = 0; axis < p_.rank; ++axis) {
       if (run.has(axis) || extents_[axis] == 1) continue;
@@ -291,7 +282,7 @@ class Box {
 }  // namespace
 
 void plan_gather(const Permutation& permutation, const GatherChoice& choice, TransposePlan& plan) {
-  Box(permutation, choice).describe(plan, choice.input_first);
+  Box(permutation, choice).describe(plan, choice.avoids_conflicts);
 }
 
 }  // namespace wavefit

@@ -19,12 +19,18 @@ void transpose(Gpu* gpu, const Permutation& permutation, const TransposeOperands
                const Submission& submission) {
   if (gpu == nullptr) return cpu::transpose(permutation, operands);
   const TransposePlan plan = cached_plan<plan_transpose>(permutation, gpu->arch());
-  const TransposeParams params = {operands.in, operands.out, operands.readable, plan.walk,
+  const TransposeParams params = {operands.in,
+                                  operands.out,
+                                  operands.readable,
+                                  plan.walk,
+                                  0,
                                   operands.high_nibble_first ? 1 : 0};
   if (plan.packed) {
     launch_tiles(*gpu, plan, PackedTransposeParams{params, plan.matrix}, submission);
-  } else if (plan.tiles > 0) {
-    gpu->launch(plan.main(), GatherTransposeParams{params, plan.gather}, submission);
+  } else {
+    const bool whole =
+        is_aligned(operands.readable.begin, 16) && is_aligned(operands.readable.end, 16);
+    launch_tiles(*gpu, plan, GatherTransposeParams{params, plan.gather, whole}, submission);
   }
 }
 
@@ -34,8 +40,8 @@ void cast_transpose(Gpu* gpu, const CastTransposeProblem& problem,
   const CastTransposePlan plan = plan_cast_transpose(problem, gpu->arch());
   auto* amax = reinterpret_cast<uint32_t*>(operands.amax);
   gpu->launch(plan.step(Role::kPrepareOut).launch, ClearParams{amax}, submission);
-  const TransposeParams params = {operands.x.bytes.begin, operands.transposed, operands.x.bytes,
-                                  plan.walk, 0};
+  const TransposeParams params = {
+      operands.x.bytes.begin, operands.transposed, operands.x.bytes, plan.walk, 0, 0};
   launch_tiles(*gpu, plan,
                CastTransposeParams{{params, plan.matrix},
                                    operands.plain,

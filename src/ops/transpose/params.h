@@ -12,7 +12,8 @@ struct TransposeParams {
   uint8_t* out;
   ByteRange readable;  // loads of aligned vectors are clipped to it
   TileWalk walk;
-  int nibble_flip;  // 1 if elements are nibbles and the high one comes first
+  uint32_t first_tile;  // of this launch
+  int nibble_flip;      // 1 if elements are nibbles and the high one comes first
 };
 
 // The walk's edge axes are the rows', then the columns'.
@@ -26,11 +27,11 @@ struct PackedMatrix {
 
 struct PackedTransposeParams : TransposeParams {
   PackedMatrix matrix;
-  uint32_t first_tile = 0;  // of this launch
 };
 
 struct GatherTransposeParams : TransposeParams {
   GatherTile tile;
+  bool has_whole_vectors;  // `readable` starts and ends on 16 bytes
 };
 
 // The walk and the matrix describe the 8-bit result, as if it were the input.

@@ -4,6 +4,7 @@
 
 #include <numeric>
 #include "core/error.h"
+#include "ops/transpose/cost.h"
 #include "ops/transpose/instances.h"
 #include "tuning/tuning.h"
 
@@ -54,6 +55,7 @@ void plan_packed(const Permutation& p, int column_axis, const PackedTile& tile, 
   const int halo_bytes = outputs_aligned(p) ? 0 : kHaloBytes;
   const int halo_rows = halo_bytes * 8 / p.bits;
   plan.packed = true;
+  plan.ragged = tile.ragged;
   plan.matrix = {rows.size, columns.size, p.bytes(rows.in_stride), p.bytes(columns.out_stride),
                  halo_bytes};
   TileWalk& walk = plan.walk;
@@ -84,45 +86,40 @@ void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared
                          .shared_bytes = shared_bytes});
 }
 
-// There is no model to tell the candidates apart, so the first stands unless a tuning row objects.
-TransposePlan search(const Permutation& p, const Arch& arch, Chooser& chooser) {
-  const double copy_us = 2.0 * static_cast<double>(p.bytes(p.count())) / arch.bytes_per_us;
+TransposePlan gather_plan(const Permutation& p, const GatherChoice& choice, const Arch& arch) {
   TransposePlan plan;
+  plan_gather(p, choice, plan);
+  add_launch(plan, kernel_for(kGather, p.bits), GatherTile::kThreads,
+             plan.gather.shared_bytes(p.bits), arch);
+  return plan;
+}
+
+TransposePlan search(const Permutation& p, const Arch& arch, Chooser& chooser) {
+  TransposePlan best;
+  const auto prefers = [&](const TransposePlan& plan,
+                           std::initializer_list<wavefit_parameter> settings) {
+    return chooser.prefers(plan.main().kernel, settings,
+                           [=] { return transpose_microseconds(p, plan, arch); });
+  };
   if (why_gather(p) == nullptr) {
     const int column_axis = p.axis_with_in_stride(1);
     const PackedTile tile = tile_for(p, column_axis);
-    const char* kernel = kernel_for(kPacked, tile);
     for (const bool columns_first : {false, true}) {
-      if (!chooser.prefers(kernel, {{"columns_first", columns_first ? 1 : 0}}, copy_us)) continue;
+      TransposePlan plan;
       plan_packed(p, column_axis, tile, columns_first, plan);
-      add_launch(plan, kernel, tile.threads, tile.shared_bytes(), arch);
+      add_launch(plan, kernel_for(kPacked, tile), tile.threads, tile.shared_bytes(), arch);
+      if (prefers(plan, {{"columns_first", columns_first ? 1 : 0}})) best = plan;
     }
   }
-  const char* gather = kernel_for(kGather, p.bits);
-  for (const int in_bytes : {128, 64, 256, 512}) {
-    for (const int staged_kb : {32, 16}) {
-      for (const int input_first : {1, 0}) {
-        for (const int repeats : {0, 1, 2}) {
-          if (!chooser.prefers(gather,
-                               {{"in_bytes", in_bytes},
-                                {"staged_kb", staged_kb},
-                                {"input_first", input_first},
-                                {"repeats", repeats}},
-                               copy_us))
-            continue;
-          plan = {};
-          plan_gather(p, {in_bytes, 1024 * staged_kb, input_first != 0}, plan);
-          add_launch(plan, gather, GatherTile::kThreads, plan.gather.shared_bytes(), arch);
-          plan.gather.tiles = static_cast<uint32_t>(plan.tiles);
-          const int64_t most =
-              repeats == 0 ? 4 * arch.compute_units : ceil_div(plan.tiles, repeats);
-          plan.main().grid.x = static_cast<int>(
-              min(ceil_div(plan.tiles, ceil_div(plan.tiles, most)), plan.main().grid.x));
-        }
-      }
+  std::optional<GatherChoice> gathered;
+  for (const int staged_kb : {20, 40}) {
+    for (const int in_bytes : {64, 128, 256, 512}) {
+      const GatherChoice choice = {in_bytes, 1024 * staged_kb, false};
+      if (prefers(gather_plan(p, choice, arch), {{"in_bytes", in_bytes}, {"staged_kb", staged_kb}}))
+        gathered = {in_bytes, choice.staged_bytes, true};
     }
   }
-  return plan;
+  return gathered ? gather_plan(p, *gathered, arch) : best;
 }
 
 void explain_packed(Explanation& text, const TransposePlan& plan, const PackedTile& tile) {

@@ -13,6 +13,7 @@ inline constexpr int64_t kMaxTransposeElements = int64_t{1} << 38;
 // The launch's grid is one slice of the tiles, which may be more than a grid can hold.
 struct TransposePlan : Plan {
   bool packed = false;
+  bool ragged = false;  // if packed
   int64_t tiles = 0;
   TileWalk walk{};
   PackedMatrix matrix{};  // if packed
@@ -45,7 +46,7 @@ Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Ar
 struct GatherChoice {
   int in_bytes;  // of a run
   int staged_bytes;
-  bool input_first;  // tiles follow the input's runs, and then the output's
+  bool avoids_conflicts;  // which takes long to plan, and changes no estimate
 };
 
 // Chooses the box of a gathered tile, and fills in the plan's walk and tile.

@@ -250,18 +250,38 @@ struct Dequant {
     return scale[0];
   }
 
+  // Whether fetch() takes the vectors of stored rows of this length.
+  WF_DEVICE static bool has_whole_vectors(const Weight4bit& weight, int length) {
+    return length % kVector == 0 && is_aligned(weight.packed, 4);
+  }
+
+  // Fetching and decoding are apart, so that several vectors can be in flight.
+  struct Fetched {
+    uint32_t word;
+    GroupScales::Stored scale[1];
+  };
+
+  WF_DEVICE static Fetched fetch(const Weight4bit& weight, int64_t first) {
+    Fetched fetched;
+    fetched.word = isa::load<uint32_t>(weight.packed + (first >> 1));
+    GroupScales::load(fetched.scale, weight,
+                      [&](int) { return static_cast<uint32_t>(first >> kChunkShift); });
+    return fetched;
+  }
+
+  WF_DEVICE void decode(float (&values)[kVector], const Fetched& fetched,
+                        const Weight4bit& /*weight*/, int64_t /*first*/) const {
+    float scale[1];
+    scales(scale, fetched.scale);
+    WF_UNROLL
+    for (int i = 0; i < kVector; ++i) values[i] = value(fetched.word, i, scale[0]);
+  }
+
   // The first `count`, at least 1, are the weight's from element `first` on. The rest are zeros.
   WF_DEVICE void vector(float (&values)[kVector], const Weight4bit& weight, int64_t first,
                         int count) const {
-    const uint8_t* source = weight.packed + (first >> 1);
-    if (count == kVector && first % kVector == 0 && is_aligned(source, 4)) {
-      const auto word = isa::load<uint32_t>(source);
-      const float scale = scale_of(weight, first);
-      WF_UNROLL
-      for (int i = 0; i < kVector; ++i) values[i] = value(word, i, scale);
-      return;
-    }
     const int odd = static_cast<int>(first & 1);
+    const uint8_t* source = weight.packed + (first >> 1);
     const int bytes = (odd + count + 1) / 2;
     uint32_t word = gather_word(source, bytes);
     const uint32_t fifth = isa::load_if<uint8_t>(bytes > 4, source + 4);

@@ -57,18 +57,19 @@ constexpr Instance<HopperVariant> kInstances[] = {
     WF_KERNELS_hopper_4bit(WF_INSTANCE)
     WF_KERNELS_hopper_shifted(WF_INSTANCE)
     WF_KERNELS_hopper_8bit(WF_INSTANCE)
-    WF_KERNELS_hopper_packed_int(WF_INSTANCE)
+    WF_KERNELS_hopper_packed_int4(WF_INSTANCE)
+    WF_KERNELS_hopper_packed_int8(WF_INSTANCE)
     WF_KERNELS_hopper_packed_fp4(WF_INSTANCE)
     // clang-format on
 };
 
-// Only int4 has kernels for both cases. NVFP4's global scales can wait for the epilogue, unless
-// they vary along K.
+// Only integers have kernels for both cases. NVFP4's global scales can wait for the epilogue,
+// unless they vary along K.
 PackedStage packed_stage(const GemmProblem& problem, const PackedFormat& format) {
-  const bool int4_fits = format.scale_type == static_cast<ScaleType>(problem.type) &&
-                         (problem.type == FloatType::kFp16 || !format.has_zeros);
+  const bool integer_fits = format.scale_type == static_cast<ScaleType>(problem.type) &&
+                            (problem.type == FloatType::kFp16 || !format.has_zeros);
   const bool fits = is_integer(format.code)
-                        ? format.code == PackedCode::kInt4 && int4_fits
+                        ? integer_fits
                         : !format.has_global_scales() || !problem.mma_a.mn_major();
   return {PackedDecoding::of(format.code, problem.mma_a.type, fits)};
 }

@@ -15,7 +15,7 @@ struct SmallTile {
   static constexpr int kMaxStages = 32;
   static constexpr int kKStepBytes = 32;  // of one wgmma
 
-  // Two more warps load the operands, and what the epilogue adds.
+  // Two more warps load the operands.
   WF_HOST_DEVICE static constexpr int threads(int warpgroups) { return 128 * warpgroups + 64; }
 };
 
@@ -40,32 +40,44 @@ struct SmallVariant {
   }
 };
 
-// How one K block of an operand lies in a stage.
+// How an operand is loaded. The host works all this out, since the kernel's start is most of a
+// small product's time.
 struct SmallOperand {
+  // One K block.
   int row_bytes;  // of a box, which is also the span of its swizzle
   int box_rows;
   int boxes;  // side by side along M or N, if that axis is contiguous
   int bytes;  // that arrive
 
+  int tile_rows = 0;
+  int offset = 0;      // of its part of the first stage
+  int batch_step = 0;  // in its tensor map
+  bool in_cells = false;
+
+  // The workgroups of the cluster that have the same tile.
+  int sharers = 1;
+  int sharer_ranks = 1;  // a bit for each, from the first's on
+
   [[nodiscard]] WF_HOST_DEVICE constexpr int box_bytes() const { return row_bytes * box_rows; }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int room() const { return round_up(bytes, kBoxAlignment); }
+  [[nodiscard]] constexpr int room() const { return round_up(bytes, kBoxAlignment); }
 };
 
 struct SmallShape {
-  int cluster_m;  // these workgroups share a tile of mma_b
-  int cluster_n;  // and these one of mma_a
-  int per_unit;   // workgroups that a compute unit has room for
-  int block_k;    // shorter than usual if all of K is, since TMA is slow to pad
-  int k_steps;    // in a K block
+  int warpgroups;
+  int block_k;  // shorter than usual if all of K is, since TMA is slow to pad
+  int k_steps;  // in a K block
+  int k_blocks;
+  int stages;
+  int stage_bytes;
+  int staging;   // its offset. It is over the stages, unless it must first hold the old output
+  int per_unit;  // workgroups that a compute unit has room for
   SmallOperand mma_a;
   SmallOperand mma_b;
-  int stages;
-  int staging;       // its offset. It is over the stages, unless it must first hold the old output
-  int pdl_k_blocks;  // prefetched into L2 under PDL
 
   // Offsets in shared memory.
-  static constexpr int kBarriers = 0;
-  static constexpr int kOutputTile = 16 * SmallTile::kMaxStages;
+  static constexpr int kFullBarriers = 0;
+  static constexpr int kEmptyBarriers = 8 * SmallTile::kMaxStages;
+  static constexpr int kOutputTile = 2 * kEmptyBarriers;
   static constexpr int kBias = 1024;
   static constexpr int kRowScales = kBias + 4 * SmallTile::kMaxSide;
   static constexpr int kColumnScales = kRowScales + 4 * SmallTile::kMaxSide;
@@ -74,10 +86,9 @@ struct SmallShape {
   // A staged row of the output has one spare vector, against bank conflicts.
   WF_HOST_DEVICE static constexpr int staged_pitch(int elements) { return 2 * elements + 16; }
 
-  [[nodiscard]] WF_HOST_DEVICE constexpr int cluster() const { return cluster_m * cluster_n; }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int stage_bytes() const {
-    return mma_a.room() + mma_b.room();
-  }
+  [[nodiscard]] constexpr int cluster_m() const { return mma_b.sharers; }
+  [[nodiscard]] constexpr int cluster_n() const { return mma_a.sharers; }
+  [[nodiscard]] constexpr int cluster() const { return cluster_m() * cluster_n(); }
 };
 
 }  // namespace wavefit

@@ -38,7 +38,7 @@ double small_microseconds(const GemmProblem& problem, const SmallPlan& plan, con
   const SmallShape& shape = plan.shape;
   const int rows = plan.schedule.tile_m;
   const int width = plan.schedule.tile_n;
-  const int tiles = plan.main().grid.x;
+  const int tiles = plan.schedule.whole_tiles;
   const int units = units_for_clusters(shape.cluster(), arch);
   const double rounds = ceil_div(tiles, units);
   const double waves = ceil_div(tiles, units * shape.per_unit);
@@ -46,9 +46,9 @@ double small_microseconds(const GemmProblem& problem, const SmallPlan& plan, con
   double multiply = multiply_time(problem, rows, width) / k_blocks;
   if (promotes(problem) && rows == SmallTile::kWarpgroupRows) multiply += costs.promote * width;
   const double receive = costs.receive_per_kb * (shape.mma_a.bytes + shape.mma_b.bytes) / 1024;
-  const double fetch = costs.fetch_per_kb *
-                       (shape.mma_a.bytes / shape.cluster_n + shape.mma_b.bytes / shape.cluster_m) /
-                       1024;
+  const double fetch =
+      costs.fetch_per_kb *
+      (shape.mma_a.bytes / shape.cluster_n() + shape.mma_b.bytes / shape.cluster_m()) / 1024;
   const double busy = overlapped(overlapped(multiply, receive), fetch) * rounds *
                       (shape.per_unit > 1 && rounds == 1 ? costs.crowding : 1.0);
   const double issue =

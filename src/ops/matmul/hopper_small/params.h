@@ -6,9 +6,9 @@
 
 namespace wavefit {
 
-// The schedule counts whole clusters' tiles, but has the sizes of one workgroup's.
+// The grid has the tiles of mma_a along x, those of mma_b along y, and the batches along z.
 struct SmallParams : GemmParams {
-  SmallShape shape;
+  alignas(64) SmallShape shape;
   bool stores_vectors;  // see has_vector_output
   TensorMap a_map;
   TensorMap b_map;

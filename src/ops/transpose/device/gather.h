@@ -2,8 +2,8 @@
 //
 // A tile spans as many axes as it takes to make long runs in both the input and the output. The
 // input's runs are staged as they are. Each output word then gathers its elements from there, so
-// global memory sees only wide accesses, however short the axes. All tiles are alike, so tables in
-// shared memory hold what would take divisions.
+// global memory sees only wide accesses, however short the axes. Instructions are the limit, so one
+// thread works out each run, and tables in shared memory pass it on.
 #pragma once
 
 #include <type_traits>
@@ -20,146 +20,161 @@ class GatherTranspose {
   static constexpr int kMaxThreads = GatherTile::kThreads;
   static constexpr int kMinResident = 4;
 
-  WF_DEVICE static void run(const Params& p) {
-    const int base = isa::shared_base();
-    fill_tables(p.tile, base);
-    isa::pdl_wait();
-    isa::pdl_launch_dependents();
-    WF_NO_UNROLL
-    for (uint64_t index = isa::workgroup_x(); index < p.tile.tiles; index += isa::grid_x()) {
-      const GatherTranspose tile(p, static_cast<uint32_t>(index), base);
-      isa::barrier();
-      tile.stage();
-      isa::barrier();
-      p.tile.swizzle_shift == 0 ? tile.template store<false>() : tile.template store<true>();
-    }
-  }
+  WF_DEVICE static void run(const Params& p) { GatherTranspose(p).move(); }
 
  private:
   static constexpr int kWordBytes = max(Bits / 8, 4);
-  static constexpr int kWordElements = max(32 / Bits, 1);
+  static constexpr int kWordElements = GatherTile::word_elements(Bits);
   static constexpr int kPlacesPerByte = Bits == 4 ? 2 : 1;
+  static constexpr int kRowBytes = GatherTile::place_row_bytes(Bits);
   using Word = Words<kWordBytes / 4>;
-  using Run = GatherTile::Run;
 
-  WF_DEVICE GatherTranspose(const Params& p, uint32_t index, int base)
-      : p_(p), tile_(p.tile), origin_(find_origin(p.walk, index)), base_(base) {
-    WF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int64_t left =
-          tile_.edge_sizes[i] - int64_t{origin_.edge_tiles[i]} * tile_.edge_extents[i];
-      edge_lengths_[i] = static_cast<int>(min(left, tile_.edge_extents[i]));
-    }
-  }
+  struct alignas(16) Run {
+    uint8_t* start;
+    int staged;  // its place
+    int bytes;   // 0 if an edge tile lacks it
+  };
+  static_assert(sizeof(Run) == GatherTile::kRunBytes);
 
-  WF_DEVICE static Run locate(const GatherTile::Axes& axes, uint32_t index) {
-    Run run = {};
-    WF_NO_UNROLL
-    for (int i = 0; i < axes.rank; ++i) {
-      const GatherTile::Axis& axis = axes.axes[i];
-      const uint32_t digit = axis.extent.take(index);
-      run.offset += digit * axis.step;
-      run.staged += digit * axis.staged_step;
-      if (axis.edge == 0) run.edge_places[0] += digit * axis.edge_step;
-      if (axis.edge == 1) run.edge_places[1] += digit * axis.edge_step;
-    }
-    return run;
-  }
+  WF_DEVICE explicit GatherTranspose(const Params& p)
+      : p_(p), tile_(p.tile), base_(isa::shared_base()) {}
 
-  WF_DEVICE static Run run_of(const GatherTile::Side& side, uint32_t index) {
-    Run run = locate(side.runs, index);
-    const auto before = static_cast<int>(side.pieces.take(index)) * side.stretch;
-    run.stretch = static_cast<uint16_t>(min(side.extent - before, side.stretch));
-    return run;
-  }
-
-  // Where the table has the place of an element of an output run. The lanes of a warp read the
-  // same element of neighbouring words, so those lie together.
-  WF_DEVICE static int place_entry(int position) {
-    constexpr int kShift = kWordElements == 8 ? 3 : kWordElements / 2;
-    return 4 * ((position & (kWordElements - 1)) * (GatherTile::kMaxRunElements / kWordElements) +
-                (position >> kShift));
-  }
-
-  WF_DEVICE static void fill_tables(const GatherTile& tile, int base) {
-    const auto fill = [](int count, const auto& store) {
-      WF_NO_UNROLL
-      for (int i = isa::thread_x(); i < count; i += kMaxThreads) store(i);
-    };
-    fill(tile.in.run_count,
-         [&](int i) { isa::store_shared(base + tile.in_runs() + 16 * i, run_of(tile.in, i)); });
-    fill(tile.out.run_count,
-         [&](int i) { isa::store_shared(base + tile.out_runs() + 16 * i, run_of(tile.out, i)); });
-    fill(tile.out.inner * tile.out.stretch, [&](int i) {
-      isa::store_shared(base + tile.places() + place_entry(i), int{locate(tile.out_run, i).staged});
+  WF_DEVICE void move() const {
+    const TileOrigin origin = find_origin(p_);
+    const uint8_t* in = p_.in + origin.in_offset;
+    const int lead = static_cast<int>(reinterpret_cast<uintptr_t>(in) % 16) * kPlacesPerByte;
+    fill_runs(tile_.in, tile_.in_runs(), origin, const_cast<uint8_t*>(in), lead);
+    isa::barrier();
+    isa::pdl_wait();
+    isa::pdl_launch_dependents();
+    stage([&] {
+      fill_runs(tile_.out, tile_.out_runs(), origin, p_.out + origin.out_offset, lead);
+      fill_places();
     });
+    isa::barrier();
+    tile_.swizzle_shift == 0 ? store<false>() : store<true>();
   }
 
-  // Of a run that this tile may have only in part, or not at all.
-  [[nodiscard]] WF_DEVICE int bytes_of(const GatherTile::Side& side, const Run& run) const {
-    const int left[] = {edge_lengths_[0] - run.edge_places[0],
-                        edge_lengths_[1] - run.edge_places[1]};
-    const int stretch = side.stretch_edge == 0   ? left[0]
-                        : side.stretch_edge == 1 ? left[1]
-                                                 : side.stretch;
-    const unsigned elements = side.inner * min(stretch, run.stretch);
-    return min(left[0], left[1]) > 0 ? static_cast<int>(elements * Bits / 8) : 0;
+  [[nodiscard]] WF_DEVICE Run run_at(int table, unsigned index) const {
+    return isa::load_shared<Run>(base_ + table + static_cast<int>(index) * GatherTile::kRunBytes);
   }
 
-  [[nodiscard]] WF_DEVICE int lead() const {
-    return static_cast<int>((reinterpret_cast<uintptr_t>(p_.in) + origin_.in_offset) % 16);
+  WF_DEVICE void fill_runs(const GatherTile::Side& side, int table, const TileOrigin& origin,
+                           uint8_t* start, int lead) const {
+    WF_NO_UNROLL
+    for (int own = isa::thread_x(); own < side.run_count; own += kMaxThreads) {
+      int left[2];
+      WF_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int64_t before = int64_t{origin.edge_tiles[i]} * tile_.edge_extents[i];
+        left[i] = static_cast<int>(min(tile_.edge_sizes[i] - before, tile_.edge_extents[i]));
+      }
+      uint32_t index = own;
+      const auto piece = static_cast<int>(side.pieces.take(index));
+      const int before = piece * side.stretch;
+      Run run = {start + piece * side.stretch_axis.step,
+                 lead + before * side.stretch_axis.staged_step, 0};
+      WF_NO_UNROLL
+      for (int i = 0; i < side.runs.rank; ++i) {
+        const GatherTile::Axis& axis = side.runs.axes[i];
+        const auto digit = static_cast<int>(axis.extent.take(index));
+        run.start += digit * axis.step;
+        run.staged += digit * axis.staged_step;
+        left[0] -= axis.edge == 0 ? digit : 0;
+        left[1] -= axis.edge == 1 ? digit : 0;
+      }
+      const int edge = side.stretch_axis.edge;
+      const int extent = edge == 0   ? left[0]
+                         : edge == 1 ? left[1]
+                                     : static_cast<int>(side.stretch_axis.extent.divisor);
+      if (min(left[0], left[1]) > 0)
+        run.bytes = side.inner * clamp(extent - before, 0, side.stretch) * Bits / 8;
+      isa::store_shared(base_ + table + own * GatherTile::kRunBytes, run);
+    }
   }
 
-  WF_DEVICE void stage() const {
-    constexpr int kInFlight = 4;
+  // The table has a row for each word of an output run, with the places of its elements and of all
+  // but the last of the next word's. So a word that starts anywhere has its places in one row.
+  WF_DEVICE void fill_places() const {
+    WF_NO_UNROLL
+    for (unsigned position = isa::thread_x(); position < tile_.out_elements();
+         position += kMaxThreads) {
+      int place = 0;
+      uint32_t index = position;
+      WF_NO_UNROLL
+      for (int i = 0; i < tile_.out_inner.rank; ++i) {
+        const GatherTile::Axis& axis = tile_.out_inner.axes[i];
+        place += static_cast<int>(axis.extent.take(index)) * axis.staged_step;
+      }
+      place += static_cast<int>(index) * tile_.out.stretch_axis.staged_step;
+      const int entry = place_entry(static_cast<int>(position));
+      isa::store_shared(entry, place);
+      if (position >= kWordElements && (position + 1) % kWordElements != 0)
+        isa::store_shared(entry - kRowBytes + 4 * kWordElements, place);
+    }
+  }
+
+  [[nodiscard]] WF_DEVICE int place_entry(int position) const {
+    constexpr int kShift = kWordElements == 8 ? 3 : kWordElements / 2;
+    return base_ + tile_.places() + (position >> kShift) * kRowBytes +
+           4 * (position & (kWordElements - 1));
+  }
+
+  // `meanwhile` runs while the first vectors are on their way.
+  template <class Meanwhile>
+  WF_DEVICE void stage(const Meanwhile& meanwhile) const {
+    constexpr int kInFlight = 5;
     constexpr int kNone = -1;
-    const uint8_t* in = p_.in + origin_.in_offset - lead();
     const int count = tile_.in.run_count * tile_.in_vectors.divisor;
     WF_NO_UNROLL
-    for (int first = isa::thread_x(); first < count; first += kInFlight * kMaxThreads) {
+    for (int first = 0; first < count; first += kInFlight * kMaxThreads) {
       Words<4> vectors[kInFlight];
       int staged[kInFlight];
       WF_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        uint32_t index = min(first + i * kMaxThreads, count - 1);
-        const int byte = 16 * tile_.in_vectors.take(index);
-        const auto run = isa::load_shared<Run>(base_ + tile_.in_runs() + 16 * index);
-        const int start = static_cast<unsigned>(run.staged) / kPlacesPerByte + lead();
-        const int bytes = bytes_of(tile_.in, run);
-        const bool wanted =
-            bytes > 0 && byte < (start & 15) + bytes && first + i * kMaxThreads < count;
-        staged[i] = wanted ? (start & -16) + byte : kNone;
-        if (wanted)
-          vectors[i] = load_clipped(in + run.offset + (lead() - (start & 15) + byte), p_.readable);
+        const int item = first + i * kMaxThreads + isa::thread_x();
+        staged[i] = kNone;
+        if (item >= count) continue;
+        uint32_t index = item;
+        const int byte = 16 * static_cast<int>(tile_.in_vectors.take(index));
+        const Run run = run_at(tile_.in_runs(), index);
+        const int own = static_cast<unsigned>(run.staged) / kPlacesPerByte;
+        const int skipped = byte - (own & 15);
+        if (max(skipped, 0) >= run.bytes) continue;
+        staged[i] = own + skipped;
+        vectors[i] = p_.has_whole_vectors ? isa::load<Words<4>>(run.start + skipped)
+                                          : load_clipped(run.start + skipped, p_.readable);
       }
+      if (first == 0) meanwhile();
       WF_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        if (staged[i] == kNone) continue;
-        if (tile_.swizzle_shift == 0) {
-          isa::store_shared(base_ + staged[i], vectors[i]);
-          continue;
-        }
-        const auto words = bit_cast<Vector<Word, 16 / kWordBytes>>(vectors[i]);
-        const unsigned own = GatherTile::swizzled(staged[i], tile_.swizzle_shift, kWordBytes);
-        WF_UNROLL
-        for (int w = 0; w < 16 / kWordBytes; ++w)
-          isa::store_shared(base_ + static_cast<int>(own ^ w * kWordBytes), words[w]);
+        if (staged[i] != kNone) store_staged(staged[i], vectors[i]);
       }
     }
   }
 
-  // So many elements of a run that is staged at `first`. `entry` gives each one's in the table.
-  template <bool Swizzled, int Count, class Entry>
-  [[nodiscard]] WF_DEVICE Word gather(int first, const Entry& entry) const {
+  WF_DEVICE void store_staged(int offset, const Words<4>& vector) const {
+    if (tile_.swizzle_shift == 0) return isa::store_shared(base_ + offset, vector);
+    const auto words = bit_cast<Vector<Word, 16 / kWordBytes>>(vector);
+    const unsigned own = GatherTile::swizzled(offset, tile_.swizzle_shift, kWordBytes);
+    WF_UNROLL
+    for (int i = 0; i < 16 / kWordBytes; ++i)
+      isa::store_shared(base_ + static_cast<int>(own ^ i * kWordBytes), words[i]);
+  }
+
+  // So many elements of a run, from the one whose place is at `entry`.
+  template <bool Swizzled, int Count>
+  [[nodiscard]] WF_DEVICE Word gather(const Run& run, int entry) const {
     const int flip = Bits == 4 ? p_.nibble_flip : 0;
     Word word = {};
     WF_UNROLL
     for (int i = 0; i < Count; ++i) {
-      const unsigned place = first + isa::load_shared<int>(entry(i));
+      const unsigned place = run.staged + isa::load_shared<int>(entry + 4 * i);
       const unsigned byte = place / kPlacesPerByte;
-      const int address = Swizzled
-                              ? base_ + GatherTile::swizzled(byte, tile_.swizzle_shift, kWordBytes)
-                              : base_ + byte;
+      const int address =
+          base_ + static_cast<int>(Swizzled
+                                       ? GatherTile::swizzled(byte, tile_.swizzle_shift, kWordBytes)
+                                       : byte);
       if constexpr (Bits >= 32) {
         word = isa::load_shared<Word>(address);
       } else {
@@ -176,62 +191,59 @@ class GatherTranspose {
   // takes far longer.
   template <bool Swizzled>
   WF_DEVICE void store() const {
-    const int lane = static_cast<int>(isa::thread_x() % unsigned{kWarpSize});
-    const int places = base_ + tile_.places();
+    const int own = static_cast<int>(isa::thread_x() % unsigned{kWarpSize}) * kWordBytes;
     WF_NO_UNROLL
     for (int index = isa::thread_x() / unsigned{kWarpSize}; index < tile_.out.run_count;
          index += kMaxThreads / kWarpSize) {
-      const auto run = isa::load_shared<Run>(base_ + tile_.out_runs() + 16 * index);
-      const int bytes = bytes_of(tile_.out, run);
-      const int first = run.staged + lead() * kPlacesPerByte;
-      uint8_t* start = p_.out + origin_.out_offset + run.offset;
-      const int early =
-          static_cast<int>(reinterpret_cast<uintptr_t>(start) % GatherTile::kSectorBytes);
-      int byte = kWordBytes * lane - early;
-      int entries[kWordElements];
-      WF_UNROLL
-      for (int i = 0; i < kWordElements; ++i)
-        entries[i] = places + place_entry(position_of(byte) + i);
-      WF_UNROLL_BY(2)
-      for (int further = 0; byte + kWordBytes <= bytes;
-           byte += kWarpSize * kWordBytes, further += 4 * kWarpSize) {
-        if (byte < 0) continue;
-        isa::store(start + byte, gather<Swizzled, kWordElements>(
-                                     first, [&](int i) { return entries[i] + further; }));
+      const Run run = run_at(tile_.out_runs(), index);
+      int byte =
+          own - static_cast<int>(reinterpret_cast<uintptr_t>(run.start) % GatherTile::kSectorBytes);
+      int entry = place_entry(position_of(byte));
+      uint8_t* target = run.start + byte;
+      WF_NO_UNROLL
+      for (; byte <= run.bytes - kWordBytes; byte += kWarpSize * kWordBytes) {
+        if (byte >= 0) isa::store(target, gather<Swizzled, kWordElements>(run, entry));
+        entry += kWarpSize * kRowBytes;
+        target += kWarpSize * kWordBytes;
       }
-      if constexpr (Bits < 32) {
-        if ((early | bytes) % 4 != 0) store_ends<Swizzled>(start, bytes, first, lane);
-      }
+    }
+    if constexpr (Bits < 32) {
+      if (!tile_.has_whole_words) store_ends<Swizzled>();
     }
   }
 
   WF_DEVICE static int position_of(int byte) {
-    if constexpr (Bits <= 8) {
-      return byte * (8 / Bits);
-    } else {
-      return byte >> (Bits == 16 ? 1 : Bits == 32 ? 2 : Bits == 64 ? 3 : 4);
-    }
+    return Bits <= 8 ? byte * (8 / min(Bits, 8))
+                     : byte >> (Bits == 16   ? 1
+                                : Bits == 32 ? 2
+                                : Bits == 64 ? 3
+                                             : 4);
   }
 
-  // Stores what lies before a run's first whole word, and after its last.
+  // Stores what lies before each run's first whole word, and after its last.
   template <bool Swizzled>
-  WF_DEVICE void store_ends(uint8_t* start, int bytes, int first, int lane) const {
+  WF_DEVICE void store_ends() const {
     using Piece = std::conditional_t<Bits == 16, uint16_t, uint8_t>;
-    constexpr int kPieces = 4 / sizeof(Piece);
-    const int head = static_cast<int>(-reinterpret_cast<uintptr_t>(start) % 4);
-    const int tail = head + (max(bytes - head, 0) & -4);
-    const int byte = lane % kPieces * int{sizeof(Piece)} + (lane < kPieces ? 0 : tail);
-    if (lane >= 2 * kPieces || byte >= (lane < kPieces ? min(head, bytes) : bytes)) return;
-    const Word piece = gather<Swizzled, kPlacesPerByte>(
-        first, [&](int i) { return base_ + tile_.places() + place_entry(position_of(byte) + i); });
-    isa::store(start + byte, static_cast<Piece>(piece[0]));
+    constexpr unsigned kPieces = Bits == 16 ? 1 : 4;  // at each end
+    const unsigned thread = isa::thread_x();
+    const bool is_head = thread / kPieces % 2 == 0;
+    WF_NO_UNROLL
+    for (int index = thread / (2 * kPieces); index < tile_.out.run_count;
+         index += kMaxThreads / (2 * kPieces)) {
+      const Run run = run_at(tile_.out_runs(), index);
+      const int head =
+          min(static_cast<int>(-reinterpret_cast<uintptr_t>(run.start) % 4), run.bytes);
+      const int byte =
+          static_cast<int>(thread % kPieces) + (is_head ? 0 : head + ((run.bytes - head) & -4));
+      if (byte >= (is_head ? head : run.bytes)) continue;
+      const Word piece = gather<Swizzled, kPlacesPerByte>(run, place_entry(position_of(byte)));
+      isa::store(run.start + byte, static_cast<Piece>(piece[0]));
+    }
   }
 
   const Params& p_;
   const GatherTile& tile_;
-  TileOrigin origin_;
   int base_;
-  int edge_lengths_[2];
 };
 
 }  // namespace wavefit

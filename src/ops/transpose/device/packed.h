@@ -37,7 +37,7 @@ class PackedTileMover {
  public:
   WF_DEVICE explicit PackedTileMover(const PackedTransposeParams& p)
       : p_(p),
-        origin_(find_origin(p.walk, p.first_tile + isa::workgroup_x())),
+        origin_(find_origin(p)),
         halo_bytes_(Tile.ragged ? p.matrix.halo_bytes : 0),
         halo_rows_(halo_bytes_ * 8 / Tile.bits),
         first_row_(int64_t{origin_.edge_tiles[0]} * (Tile.rows() - halo_rows_) - halo_rows_),

@@ -12,18 +12,19 @@ struct TileOrigin {
   uint32_t edge_tiles[2] = {};  // how far along each of the walk's edge axes it is
 };
 
-WF_DEVICE TileOrigin find_origin(const TileWalk& walk, uint32_t index) {
+WF_DEVICE TileOrigin find_origin(const TransposeParams& p) {
   TileOrigin origin;
+  uint32_t index = p.first_tile + isa::workgroup_x();
   WF_NO_UNROLL
-  for (int i = 0; i < walk.rank; ++i) {
-    const TileWalk::Axis& axis = walk.axes[i];
-    const uint32_t rest = i + 1 < walk.rank ? index / axis.tiles : 0;
+  for (int i = 0; i < p.walk.rank; ++i) {
+    const TileWalk::Axis& axis = p.walk.axes[i];
+    const uint32_t rest = i + 1 < p.walk.rank ? index / axis.tiles : 0;
     const uint32_t digit = index - rest * axis.tiles;
     index = rest;
     origin.in_offset += digit * axis.in_step;
     origin.out_offset += digit * axis.out_step;
-    if (i == walk.edge_axes[0]) origin.edge_tiles[0] = digit;
-    if (i == walk.edge_axes[1]) origin.edge_tiles[1] = digit;
+    if (i == p.walk.edge_axes[0]) origin.edge_tiles[0] = digit;
+    if (i == p.walk.edge_axes[1]) origin.edge_tiles[1] = digit;
   }
   return origin;
 }

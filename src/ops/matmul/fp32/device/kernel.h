@@ -88,45 +88,27 @@ class Gemm4Fp32 {
     isa::pdl_launch_dependents();
     if (matmul.type == FloatType::kFp16 && fits_fp16(p, batch, base)) return;
     if (has_bad_offsets(matmul)) return fill_with_nan(matmul, isa::thread_x(), kMaxThreads);
-    const bool tail = batch == matmul.batches;
-    if (tail && matmul.epilogue.accumulate) return;
-    const bool ragged = matmul.ragged != Ragged::kNone;
-    const int begin = ragged && batch > 0 ? isa::load<int32_t>(matmul.ends + batch - 1) : 0;
-    const int end = ragged && !tail ? isa::load<int32_t>(matmul.ends + batch) : matmul.n;
+    if (batch == matmul.batches && matmul.epilogue.accumulate) return;
     const Decoder dequant(p.weight, base + Fp32Tile::kTables);
-    const unsigned tiles_m = p.schedule.tiles_m;
-    const unsigned tiles = tiles_m * ceil_div<unsigned>(end - begin, V.tokens);
     WF_NO_UNROLL
-    for (unsigned index = isa::workgroup_x(); index < tiles * p.schedule.splits;
-         index += isa::grid_x()) {
-      // In the order in which the reduction takes them.
-      const TileCoords coords =
-          rasterize(index % tiles, tiles_m, tiles / tiles_m, p.schedule.raster_group);
-      const int row = coords.m * Fp32Tile::kRows;
-      const int column = begin + coords.n * V.tokens;
-      const int k_begin = static_cast<int>(index / tiles) * p.schedule.k_per_split;
-      const GemmTile tile = {
-          .batch = tail ? 0 : batch,
-          .row = row,
-          .column = column,
-          .rows = min(matmul.m - row, Fp32Tile::kRows),
-          .columns = min(end - column, V.tokens),
-          .k_begin = k_begin,
-          .k_end = tail ? 0 : k_begin + min(matmul.k - k_begin, p.schedule.k_per_split),
-          .partial = p.schedule.splits > 1 ? static_cast<int>(index) : GemmTile::kWhole,
-          .biased = !tail};
+    for (unsigned index = isa::workgroup_x();; index += isa::grid_x()) {
+      const GemmTile tile = tile_at(isa::reread(p), index);
+      if (tile.rows == 0) return;
       Accumulators acc = {};
+      int k = tile.k_begin;
+      if (is_aligned_gemm(p)) k = add_whole_blocks(acc, isa::reread(p), tile, dequant, base);
+      const GemmTile again =
+          tile_at(isa::reread(p), isa::opaque(index));  // or that loop would keep it
       WF_NO_UNROLL
-      for (int k = tile.k_begin; k < tile.k_end; k += Fp32Tile::kBlockK) {
+      for (; k < again.k_end; k += Fp32Tile::kBlockK) {
         isa::barrier();
-        stage_weights(isa::reread(p), tile, k, dequant, base + Fp32Tile::kWeights);
-        stage_tokens(isa::reread(p), tile, k, base + Fp32Tile::kTokens);
+        stage_any(isa::reread(p), again, k, dequant, base);
         isa::barrier();
         multiply(acc, base);
       }
       WF_UNROLL
       for (int i = 0; i < kRowQuads * kTokenQuads; ++i) {
-        store(isa::reread(p), tile, acc[i], first_row(i % kRowQuads), first_token(i / kRowQuads));
+        store(isa::reread(p), again, acc[i], first_row(i % kRowQuads), first_token(i / kRowQuads));
       }
     }
   }
@@ -140,13 +122,41 @@ class Gemm4Fp32 {
   static constexpr int kRowVectors = Fp32Tile::kBlockK / kVector;
   using Accumulators = Float4[kRowQuads * kTokenQuads][kFloat4Size];
 
+  // One with no rows if the batch has too few. The reduction takes partials in the same order.
+  WF_DEVICE static GemmTile tile_at(const Params& p, unsigned index) {
+    const Matmul& matmul = p.matmul;
+    const GemmSchedule& schedule = p.schedule;
+    const int batch = isa::opaque(isa::workgroup_y());
+    const bool tail = batch == matmul.batches;
+    const bool ragged = matmul.ragged != Ragged::kNone;
+    const int begin = ragged && batch > 0 ? isa::load<int32_t>(matmul.ends + batch - 1) : 0;
+    const int end = ragged && !tail ? isa::load<int32_t>(matmul.ends + batch) : matmul.n;
+    const auto tiles_n = ceil_div<unsigned>(end - begin, V.tokens);
+    const unsigned tiles = schedule.tiles_m * tiles_n;
+    if (isa::wave_uniform(index >= tiles * schedule.splits ? 1 : 0) != 0) return {};
+    const TileCoords coords =
+        rasterize(index % tiles, schedule.tiles_m, tiles_n, schedule.raster_group);
+    const int row = coords.m * Fp32Tile::kRows;
+    const int column = begin + coords.n * V.tokens;
+    const int k_begin = static_cast<int>(index / tiles) * schedule.k_per_split;
+    return {.batch = tail ? 0 : batch,
+            .row = row,
+            .column = column,
+            .rows = min(matmul.m - row, Fp32Tile::kRows),
+            .columns = min(end - column, V.tokens),
+            .k_begin = k_begin,
+            .k_end = tail ? 0 : k_begin + min(matmul.k - k_begin, schedule.k_per_split),
+            .partial = schedule.splits > 1 ? static_cast<int>(index) : GemmTile::kWhole,
+            .biased = !tail};
+  }
+
   // A warp has 32 rows by 16 tokens of each block, so that it reads few words of either.
   WF_DEVICE static int first_row(int quad) {
-    const unsigned thread = isa::thread_x();
+    const unsigned thread = isa::opaque(isa::thread_x());
     return static_cast<int>(thread % 8 * 4 + thread / 32 % kRowWarps * 32) + quad * 32 * kRowWarps;
   }
   WF_DEVICE static int first_token(int quad) {
-    const unsigned thread = isa::thread_x();
+    const unsigned thread = isa::opaque(isa::thread_x());
     return static_cast<int>(thread / 8 % 4 * 4 + thread / 32 / kRowWarps * 16) + quad * 64;
   }
 
@@ -163,70 +173,137 @@ class Gemm4Fp32 {
     return static_cast<int>(4 * (k * Fp32Tile::kRows + k / kVector * kVector + row));
   }
 
-  WF_DEVICE static void store_along_k(int address, const float (&values)[kVector]) {
+  template <class Value>
+  WF_DEVICE static void store_along_k(int address, const Value& value) {
     WF_UNROLL
-    for (int i = 0; i < kVector; ++i) isa::store_shared(address + offset_of(i, 0), values[i]);
+    for (int i = 0; i < kVector; ++i) isa::store_shared(address + offset_of(i, 0), value(i));
   }
 
-  WF_DEVICE static void stage_weights(const Params& p, const GemmTile& tile, int k,
-                                      const Decoder& dequant, int address) {
-    constexpr unsigned kColumnVectors = Fp32Tile::kRows / kVector;
-    const bool k_major = p.matmul.mma_a.column_stride == 1;
+  // Where a vector lies in a K block.
+  struct Place {
+    int row;
+    int column;
+
+    WF_DEVICE static Place of(unsigned vector, bool along_k) {
+      constexpr unsigned kColumnVectors = Fp32Tile::kRows / kVector;
+      return {static_cast<int>(along_k ? vector / kRowVectors : vector % kColumnVectors * kVector),
+              static_cast<int>(along_k ? vector % kRowVectors * kVector : vector / kColumnVectors)};
+    }
+  };
+
+  WF_DEVICE static bool weight_is_along_k(const Params& p) {
+    return p.matmul.mma_a.column_stride == 1;
+  }
+
+  WF_DEVICE static void store_weights(const Params& p, int base, unsigned vector,
+                                      const float (&values)[kVector]) {
+    const Place place = Place::of(vector, weight_is_along_k(p));
+    const int address = base + Fp32Tile::kWeights + offset_of(place.column, place.row);
+    if (weight_is_along_k(p)) return store_along_k(address, [&](int i) { return values[i]; });
+    WF_UNROLL
+    for (int i = 0; i < kVector; i += kFloat4Size)
+      isa::store_shared(address + 4 * i,
+                        Float4{{values[i], values[i + 1], values[i + 2], values[i + 3]}});
+  }
+
+  WF_DEVICE static bool is_aligned_gemm(const Params& p) {
+    const Matmul& matmul = p.matmul;
+    const MatrixStack& tokens = matmul.mma_b;
+    return matmul.type == FloatType::kFp32 && tokens.column_stride == 1 &&
+           is_aligned(tokens.data, 16) &&
+           (tokens.row_stride | tokens.batch_stride) % kFloat4Size == 0 &&
+           Decoder::has_whole_vectors(p.weight, weight_is_along_k(p) ? matmul.k : matmul.m);
+  }
+
+  // The main loop of an aligned GEMM, which has no checks. Rows past the tile's last repeat that
+  // one. Gives the K that it has reached.
+  WF_DEVICE static int add_whole_blocks(Accumulators& acc, const Params& p, const GemmTile& tile,
+                                        const Decoder& dequant, int base) {
+    constexpr int kWeightVectors = Fp32Tile::kRows * kRowVectors / kMaxThreads;
+    constexpr int kTokenVectors = ceil_div(V.tokens * kRowVectors, kMaxThreads);
+    const auto vector = [](int i) {
+      return static_cast<unsigned>(i * kMaxThreads + isa::thread_x());
+    };
+    const bool has_tokens = vector(0) < V.tokens * kRowVectors;
+    int64_t weights[kWeightVectors];
+    WF_UNROLL
+    for (int i = 0; i < kWeightVectors; ++i) {
+      const Place place = Place::of(vector(i), weight_is_along_k(p));
+      const int row = min(place.row, tile.rows - (weight_is_along_k(p) ? 1 : kVector));
+      weights[i] = p.matmul.mma_a.index(tile.batch, tile.row + row, tile.k_begin + place.column);
+    }
+    const float* tokens[kTokenVectors];
+    WF_UNROLL
+    for (int i = 0; i < kTokenVectors; ++i) {
+      const Place place = Place::of(vector(i), true);
+      tokens[i] = p.matmul.mma_b.template at<const float>(
+          tile.batch, tile.column + min(place.row, tile.columns - 1), tile.k_begin + place.column);
+    }
+    int k = tile.k_begin;
     WF_NO_UNROLL
-    for (unsigned vector = isa::thread_x(); vector < Fp32Tile::kRows * kRowVectors;
+    for (; k + Fp32Tile::kBlockK <= tile.k_end; k += Fp32Tile::kBlockK) {
+      typename Decoder::Fetched fetched[kWeightVectors];
+      Float4 quads[kTokenVectors][2];
+      WF_UNROLL
+      for (int i = 0; i < kWeightVectors; ++i) fetched[i] = Decoder::fetch(p.weight, weights[i]);
+      WF_UNROLL
+      for (int i = 0; i < 2 * kTokenVectors; ++i)
+        quads[i / 2][i % 2] = isa::load<Float4>(tokens[i / 2] + i % 2 * kFloat4Size);
+      isa::barrier();
+      WF_UNROLL
+      for (int i = 0; i < kTokenVectors; ++i) {
+        const Place place = Place::of(vector(i), true);
+        if (has_tokens)
+          store_along_k(base + Fp32Tile::kTokens + offset_of(place.column, place.row),
+                        [&](int j) { return quads[i][j / kFloat4Size][j % kFloat4Size]; });
+        tokens[i] += Fp32Tile::kBlockK;
+      }
+      WF_UNROLL
+      for (int i = 0; i < kWeightVectors; ++i) {
+        float values[kVector];
+        dequant.decode(values, fetched[i], p.weight, weights[i]);
+        store_weights(p, base, vector(i), values);
+        weights[i] += Fp32Tile::kBlockK * p.matmul.mma_a.column_stride;
+      }
+      isa::barrier();
+      multiply(acc, base);
+    }
+    return k;
+  }
+
+  // For any strides and types, and the end of K.
+  WF_DEVICE static void stage_any(const Params& p, const GemmTile& tile, int k,
+                                  const Decoder& dequant, int base) {
+    const Matmul& matmul = p.matmul;
+    WF_NO_UNROLL
+    for (unsigned vector = isa::opaque(isa::thread_x()); vector < Fp32Tile::kRows * kRowVectors;
          vector += kMaxThreads) {
-      const auto row =
-          static_cast<int>(k_major ? vector / kRowVectors : vector % kColumnVectors * kVector);
-      const auto column =
-          static_cast<int>(k_major ? vector % kRowVectors * kVector : vector / kColumnVectors);
-      const int rows = tile.rows - row;
-      const int columns = tile.k_end - k - column;
+      const Place place = Place::of(vector, weight_is_along_k(p));
+      const int rows = tile.rows - place.row;
+      const int columns = tile.k_end - k - place.column;
       float values[kVector] = {};
       if (rows > 0 && columns > 0) {
         dequant.vector(values, p.weight,
-                       p.matmul.mma_a.index(tile.batch, tile.row + row, k + column),
-                       min(k_major ? columns : rows, kVector));
+                       matmul.mma_a.index(tile.batch, tile.row + place.row, k + place.column),
+                       min(weight_is_along_k(p) ? columns : rows, kVector));
       }
-      const int own = address + offset_of(column, row);
-      if (k_major) {
-        store_along_k(own, values);
-      } else {
-        WF_UNROLL
-        for (int i = 0; i < kVector; i += kFloat4Size)
-          isa::store_shared(own + 4 * i,
-                            Float4{{values[i], values[i + 1], values[i + 2], values[i + 3]}});
-      }
+      store_weights(p, base, vector, values);
     }
-  }
-
-  WF_DEVICE static void stage_tokens(const Params& p, const GemmTile& tile, int k, int address) {
-    const Matmul& matmul = p.matmul;
     WF_NO_UNROLL
-    for (unsigned vector = isa::thread_x(); vector < V.tokens * kRowVectors;
+    for (unsigned vector = isa::opaque(isa::thread_x()); vector < V.tokens * kRowVectors;
          vector += kMaxThreads) {
-      const auto row = static_cast<int>(vector / kRowVectors);
-      const auto column = static_cast<int>(vector % kRowVectors * kVector);
-      const int length = row < tile.columns ? tile.k_end - k - column : 0;
-      const int64_t first = matmul.mma_b.index(tile.batch, tile.column + row, k + column);
-      const int64_t stride = matmul.mma_b.column_stride;
-      float values[kVector];
-      const auto load = [&]<class T>(const T* tokens) {
-        const bool whole = stride == 1 && length >= kVector && is_aligned(tokens + first, 16);
-        WF_UNROLL
-        for (int skipped = 0; skipped < kVector; skipped += kVectorElements<T>) {
-          const Words<4> words = whole ? isa::load<Words<4>>(tokens + first + skipped)
-                                       : gather_vector(tokens + first, stride, skipped, length);
-          WF_UNROLL
-          for (int i = 0; i < kVectorElements<T>; ++i)
-            values[skipped + i] = element_of<T>(words, i);
-        }
+      const Place place = Place::of(vector, true);
+      const int length = place.row < tile.columns ? tile.k_end - k - place.column : 0;
+      const int64_t first =
+          matmul.mma_b.index(tile.batch, tile.column + place.row, k + place.column);
+      const auto stage = [&]<class T>(const T* tokens) {
+        store_along_k(base + Fp32Tile::kTokens + offset_of(place.column, place.row), [&](int i) {
+          return isa::to_float(
+              isa::load_if<T>(i < length, tokens + first + i * matmul.mma_b.column_stride));
+        });
       };
-      if (matmul.type == FloatType::kFp16) {
-        load(static_cast<const Fp16*>(matmul.mma_b.data));
-      } else {
-        load(static_cast<const Fp32*>(matmul.mma_b.data));
-      }
-      store_along_k(address + offset_of(column, row), values);
+      matmul.type == FloatType::kFp16 ? stage(static_cast<const Fp16*>(matmul.mma_b.data))
+                                      : stage(static_cast<const Fp32*>(matmul.mma_b.data));
     }
   }
 

@@ -130,14 +130,21 @@ class HopperGemm {
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
 
     // 2. Set up the barriers, and prefetch the tensor maps.
-    if (isa::thread_x() == 0) TileCounter::init(base);
-    if (warp == 0) a_pipeline(p.shape, base).init(LoaderA::arrivals(p), kConsumers);
-    if (warp == 1) b_pipeline(p.shape, base).init(1, kConsumers * p.shape.cluster);
-    if (warp == 2) work_queue(base).init(1, kConsumers + 1 + LoaderA::kProducerWarps);
-    if (warp == 3 && p.list == nullptr && isa::elected()) {
-      if (LoaderA::kHasMap) isa::prefetch_map(p.maps.mma_a);
-      if (p.shape.mma_b.box_rows != PipelineShape::kPerWidth) isa::prefetch_map(p.maps.mma_b);
+    if (warp < kConsumers && isa::elected()) {
+      a_pipeline(p.shape, base).init(warp, LoaderA::arrivals(p), kConsumers);
+      b_pipeline(p.shape, base).init(kConsumers - 1 - warp, 1, kConsumers * p.shape.cluster);
+      work_queue(base).init(warp, 1, kConsumers + 1 + LoaderA::kProducerWarps);
+      if constexpr (requires { LoaderA::init_barriers(p, base, warp); })
+        LoaderA::init_barriers(p, base, warp);
+      isa::publish_to_async_units();
     }
+    if (warp == kConsumers && isa::elected()) {
+      TileCounter::init(base);
+      if (LoaderA::kHasMap && p.list == nullptr) isa::prefetch_map(p.maps.mma_a);
+      if (p.shape.mma_b.box_rows != PipelineShape::kPerWidth && p.list == nullptr)
+        isa::prefetch_map(p.maps.mma_b);
+    }
+    isa::warp_barrier();
     const GemmTile first_tile = warp > kConsumers ? first_tile_of(p) : GemmTile{};
     if (p.shape.cluster > 1) {
       isa::cluster_barrier();
@@ -199,7 +206,7 @@ class HopperGemm {
       // 4. Take the next work tile.
       queue.wait_until_full();
       const GemmTile& tile = WorkTile::at(queue.stage()).tile;
-      const int columns = isa::uniform(tile.columns);
+      int columns = isa::uniform(tile.columns);
       const int k_blocks = columns > 0 ? isa::uniform(k_blocks_of(p.shape, tile)) : 0;
       const int num_n16_tiles =
           isa::uniform(tile.rows) > warp / 4 * 64 ? ceil_div<unsigned>(columns, 16) : 0;
@@ -227,6 +234,7 @@ class HopperGemm {
       } else if constexpr (kUsesMmaSync) {
         MmaSyncLoop<T, LoaderA>::add(acc, num_n16_tiles > 0 ? columns : 0, loader, mma_a, mma_b,
                                      held, k_blocks);
+        columns = isa::uniform(tile.columns);  // that loop has no register to keep it in
       } else {
         WF_NO_UNROLL
         for (int k_block = 0; k_block < k_blocks || epilogue.pending();

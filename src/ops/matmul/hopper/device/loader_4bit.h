@@ -56,11 +56,12 @@ class FourBitLoaderA {
 
   WF_DEVICE static int arrivals(const HopperParams& /*p*/) { return 1 + kProducerWarps; }
 
-  WF_DEVICE static void produce(const HopperParams& p, int base, const GemmTile& /*first_tile*/,
+  WF_DEVICE static void produce(const HopperParams& p, int base, const GemmTile& first_tile,
                                 int thread) {
+    prefetch(p, first_tile, thread);
     const GroupScales decode = make_scale_decoder(p, base, thread);
     Pipeline pipeline = a_pipeline(p.shape, base);
-    for_each_work_tile(base, {},
+    for_each_work_tile(base, first_tile,
                        [&](const GemmTile& tile) { load_tile(p, tile, decode, pipeline, thread); });
   }
 
@@ -153,14 +154,31 @@ class FourBitLoaderA {
                     : row / 16 * 512 + row % 8 * 8 + row / 8 % 2 * 4);
   }
 
+  WF_DEVICE static isa::TmaCoords coords_of(const HopperParams& p, const GemmTile& tile, int k) {
+    return {(MnMajor ? tile.row : k) / 2, MnMajor ? k : tile.row,
+            p.matmul.mma_a.batch_stride != 0 ? tile.batch : 0};
+  }
+
   WF_DEVICE static void start_copy(const HopperParams& p, const GemmTile& tile, int k,
                                    const Pipeline& pipeline) {
     isa::arrive_expecting(pipeline.full(), tile.rows > 0 ? FourBitStage::kPackedBytes : 0);
     if (tile.rows == 0) return;
-    const int batch = p.matmul.mma_a.batch_stride != 0 ? tile.batch : 0;
-    isa::tma_load(pipeline.stage(), p.maps.mma_a,
-                  {(MnMajor ? tile.row : k) / 2, MnMajor ? k : tile.row, batch}, pipeline.full(),
+    isa::tma_load(pipeline.stage(), p.maps.mma_a, coords_of(p, tile, k), pipeline.full(),
                   isa::cache_policy(p.shape.mma_a.read_once));
+  }
+
+  // Or the first stage would wait for memory twice: for the nested code, and then for itself.
+  WF_DEVICE static void prefetch(const HopperParams& p, const GemmTile& tile, int thread) {
+    if (tile.columns == 0 || tile.rows == 0) return;
+    if (thread == 0) isa::tma_prefetch(p.maps.mma_a, coords_of(p, tile, tile.k_begin));
+    const auto first = static_cast<uint32_t>(
+        p.matmul.mma_a.index(tile.batch, tile.row, tile.k_begin) >> kChunkShift);
+    const int rows = MnMajor ? min(tile.k_end - tile.k_begin, kBoxRows) : tile.rows;
+    WF_NO_UNROLL
+    for (int row = thread; row < rows; row += kProducerWarps * kWarpSize) {
+      const uint32_t chunk = first + row * row_chunks(p);
+      GroupScales::prefetch(p.weight, chunk, chunk, 0, 1);
+    }
   }
 
   // A thread takes an even chunk of eight rows, then the odd one if its scale differs. Scales past

@@ -22,13 +22,14 @@ class PackedLoaderA {
 
   WF_DEVICE static int arrivals(const Params& /*p*/) { return kProducerWarps; }
 
+  WF_DEVICE static void init_barriers(const Params& p, int base, int warp) {
+    a_pipeline(p.shape, base).for_share_of_stages(warp, [](int full) {
+      isa::init_barrier(full + kRecordBarriers, 1);
+    });
+  }
+
   WF_DEVICE static void produce(const Params& p, int base, const GemmTile& first_tile, int thread) {
     Pipeline pipeline = a_pipeline(p.shape, base);
-    if (thread < p.shape.mma_a.stages) {
-      isa::init_barrier(records_barrier(pipeline) + 16 * thread, 1);
-      isa::publish_to_async_units();
-    }
-    isa::team_barrier(1, kProducerWarps * kWarpSize);
     if (thread < kWarpSize) {
       if (isa::elected()) prefetch(p, first_tile);
       for_each_work_tile(base, first_tile, [&](const GemmTile& tile) { copy(p, tile, pipeline); });
@@ -95,6 +96,7 @@ class PackedLoaderA {
   static constexpr PackedCode kCode = Stage.code;
   using Pairs = PackedPairs<T, kCode>;
   using Entry = Words<Stage.entry_words()>;
+  static constexpr int kRecordBarriers = 16 * PackedStage::kMaxStages;  // from the "full" ones
   static constexpr int kEntryBytes = sizeof(Entry);
   static constexpr int kZeroWord = Stage.entry_words() / 2;
   static constexpr int kFixedGroupShift = kCode == PackedCode::kNvfp4 ? 4 : 5;
@@ -113,7 +115,7 @@ class PackedLoaderA {
   }
 
   WF_DEVICE static int records_barrier(const Pipeline& pipeline) {
-    return pipeline.full() + 16 * PackedStage::kMaxStages;
+    return pipeline.full() + kRecordBarriers;
   }
 
   // Where TMA puts a unit of a cell.

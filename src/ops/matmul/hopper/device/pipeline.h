@@ -19,13 +19,19 @@ class Pipeline {
   WF_DEVICE Pipeline(int barriers, int data, int stages, int stage_bytes)
       : barriers_(barriers), data_(data), stages_(stages), stage_bytes_(stage_bytes) {}
 
-  // One warp calls this.
-  WF_DEVICE void init(int producers, int consumers) const {
-    const int stage = isa::thread_x() % kWarpSize;
-    if (stage >= stages_) return;
-    isa::init_barrier(barriers_ + 16 * stage, producers);
-    isa::init_barrier(barriers_ + 16 * stage + 8, consumers);
-    isa::publish_to_async_units();
+  // A warp initialises one barrier at a time, so one thread of each consumer warp takes a share.
+  template <class Init>
+  WF_DEVICE void for_share_of_stages(int warp, const Init& init) const {
+    WF_NO_UNROLL
+    for (int stage = warp; stage < stages_; stage += HopperTile::kConsumerWarps)
+      init(barriers_ + 16 * stage);
+  }
+
+  WF_DEVICE void init(int warp, int producers, int consumers) const {
+    for_share_of_stages(warp, [&](int full) {
+      isa::init_barrier(full, producers);
+      isa::init_barrier(full + 8, consumers);
+    });
   }
 
   [[nodiscard]] WF_DEVICE int stage() const { return data_ + state_.stage * stage_bytes_; }
@@ -183,14 +189,6 @@ class SmemDesc {
   int row_stride_ = kBoxRowBytes / 16;
 };
 
-// In the map of a preshuffled operand of so many rows. That has the cells of all batches for rows,
-// and 16-byte vectors along K for batches.
-WF_DEVICE isa::TmaCoords cell_coords(unsigned rows, int batch, unsigned row, unsigned k_bytes) {
-  using namespace preshuffle;
-  return {0, static_cast<int>(batch * ceil_div(rows, kCellRows) + row / kCellRows),
-          static_cast<int>(k_bytes / kVectorBytes)};
-}
-
 enum class MmaOperand : uint8_t { kA, kB };
 
 // The warp that fills one operand's pipeline by TMA.
@@ -233,10 +231,11 @@ class TmaProducer {
     return batched ? tile.batch : 0;
   }
 
+  // A preshuffled operand's map has cells for rows, and 16-byte vectors along K for batches.
   WF_DEVICE static int first_cell(const HopperParams& p, const GemmTile& tile) {
-    return cell_coords(kIsA ? p.matmul.m : p.matmul.n, batch_of(p, tile),
-                       kIsA ? tile.row : tile.column, 0)
-        .row;
+    const int rows = kIsA ? p.matmul.m : p.matmul.n;
+    return static_cast<int>(batch_of(p, tile) * ceil_div<unsigned>(rows, preshuffle::kCellRows) +
+                            (kIsA ? tile.row : tile.column) / preshuffle::kCellRows);
   }
   WF_DEVICE static int vector_at(const HopperParams& p, int k) {
     return (k >> p.shape.k_shift) * kBlockVectors;

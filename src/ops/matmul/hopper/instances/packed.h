@@ -17,10 +17,13 @@
   WF_HOPPER_PACKED_TYPES(X, gemm_hopper_##name##_narrow_dd, true, false, code, fits) \
   WF_HOPPER_PACKED_TYPES(X, gemm_hopper_##name##_wide_ld, false, true, code, fits_mn_major)
 
-#define WF_KERNELS_hopper_packed_int(X)                \
-  WF_HOPPER_PACKED(X, int4, kInt4, true, true)         \
-  WF_HOPPER_PACKED(X, int4_split, kInt4, false, false) \
-  WF_HOPPER_PACKED(X, int8, kInt8, false, false)
+#define WF_KERNELS_hopper_packed_int4(X)       \
+  WF_HOPPER_PACKED(X, int4, kInt4, true, true) \
+  WF_HOPPER_PACKED(X, int4_split, kInt4, false, false)
+
+#define WF_KERNELS_hopper_packed_int8(X)       \
+  WF_HOPPER_PACKED(X, int8, kInt8, true, true) \
+  WF_HOPPER_PACKED(X, int8_split, kInt8, false, false)
 
 #define WF_KERNELS_hopper_packed_fp4(X)          \
   WF_HOPPER_PACKED(X, mxfp4, kMxfp4, true, true) \

@@ -16,40 +16,41 @@ class SmallEpilogue {
         tile_(tile),
         base_(base),
         row_major_(p.matmul.out_is_row_major()),
-        pitch_(SmallShape::staged_pitch(row_major_ ? p.schedule.tile_n : p.schedule.tile_m)) {}
+        pitch_(SmallShape::staged_pitch((row_major_ ? p.shape.mma_b : p.shape.mma_a).tile_rows)) {}
 
-  // One warp brings the scales, the bias and the old output to shared memory, beside the main loop.
+  // Brings the scales, the bias and the old output to shared memory, while the first stage arrives.
   WF_DEVICE void load_addends() const {
     const Matmul& matmul = p_.matmul;
-    if (isa::elected()) output() = output_of(p_, matmul, tile_);
-    isa::warp_barrier();
+    const OutputTile own = output_of(p_, matmul, tile_);
+    if (isa::thread_x() == 0) output() = own;
     if (p_.stores_vectors && matmul.epilogue.accumulate) {
-      for_each_vector(isa::fresh_lane(), kWarpSize,
-                      [](int staged, const char* stored) { isa::copy_async(staged, stored); });
+      for_each_vector(own, [](int staged, const char* stored) { isa::copy_async(staged, stored); });
       isa::commit_copies();
     }
-    if constexpr (Scaled) {
-      stage(SmallShape::kRowScales, tile_.rows, [&](int i) {
-        return isa::load<float>(p_.a_encoding.scale(tile_.batch, tile_.row + i, 0));
-      });
-      stage(SmallShape::kColumnScales, tile_.columns, [&](int i) {
-        return isa::load<float>(p_.b_encoding.scale(tile_.batch, tile_.column + i, 0));
-      });
+    const bool has_bias = p_.stores_vectors && matmul.bias.data != nullptr;
+    if (!Scaled && !has_bias) return;
+    const Bias bias = {has_bias ? own.bias.data : nullptr,
+                       matmul.bias.row_stride + matmul.bias.column_stride, own.bias.type};
+    WF_NO_UNROLL
+    for (int i = isa::thread_x(); i < max(tile_.rows, tile_.columns); i += consumers()) {
+      const int row = min(i, tile_.rows - 1);
+      const int column = min(i, tile_.columns - 1);
+      float scales[2] = {};
+      if constexpr (Scaled) {
+        scales[0] = isa::load<float>(p_.a_encoding.scale(tile_.batch, tile_.row + row, 0));
+        scales[1] = isa::load<float>(p_.b_encoding.scale(tile_.batch, tile_.column + column, 0));
+      }
+      isa::store_shared(base_ + SmallShape::kBias + 4 * i,
+                        load_bias(bias, bias_is_by_row() ? row : column));
+      isa::store_shared(base_ + SmallShape::kRowScales + 4 * i, scales[0]);
+      isa::store_shared(base_ + SmallShape::kColumnScales + 4 * i, scales[1]);
     }
-    if (p_.stores_vectors && matmul.bias.data != nullptr) {
-      const TileView view = output().bias;
-      const Bias bias = {view.data, matmul.bias.row_stride + matmul.bias.column_stride, view.type};
-      stage(SmallShape::kBias, bias_is_by_row() ? tile_.rows : tile_.columns,
-            [&](int i) { return load_bias(bias, i); });
-    }
-    isa::wait_for_copies<0>();
   }
-
-  // The warps that have called load_addends() or finished the main loop meet here.
-  WF_DEVICE void meet() const { isa::team_barrier(0, consumers() + kWarpSize); }
 
   template <class Acc>
   WF_DEVICE void store(const isa::WideAccumulators<MaxWidth, Acc>& acc, int warp) const {
+    isa::wait_for_copies<0>();
+    isa::team_barrier(0, consumers());
     Accumulators values;
     WF_UNROLL
     for (int i = 0; i < Accumulators::kCount; ++i)
@@ -63,8 +64,8 @@ class SmallEpilogue {
     } else {
       stage_rounded<Fp16>(values, first_row);
     }
-    isa::team_barrier(1, consumers());
-    for_each_vector(isa::thread_x(), consumers(), [](int staged, char* stored) {
+    isa::team_barrier(0, consumers());
+    for_each_vector(OutputTile(output()), [](int staged, char* stored) {
       isa::store(stored, isa::load_shared<Words<4>>(staged));
     });
   }
@@ -73,27 +74,17 @@ class SmallEpilogue {
   [[nodiscard]] WF_DEVICE OutputTile& output() const {
     return isa::shared_object<OutputTile>(base_ + SmallShape::kOutputTile);
   }
-  [[nodiscard]] WF_DEVICE int consumers() const { return 2 * p_.schedule.tile_m; }
+  [[nodiscard]] WF_DEVICE int consumers() const { return 128 * p_.shape.warpgroups; }
   [[nodiscard]] WF_DEVICE bool bias_is_by_row() const { return p_.matmul.bias.row_stride != 0; }
-
-  template <class Value>
-  WF_DEVICE void stage(int offset, int count, const Value& value) const {
-    constexpr int kPerLane = SmallTile::kMaxSide / kWarpSize;
-    const int lane = isa::fresh_lane();
-    float values[kPerLane];
-    WF_UNROLL
-    for (int i = 0; i < kPerLane; ++i) values[i] = value(min(lane + i * kWarpSize, count - 1));
-    WF_UNROLL
-    for (int i = 0; i < kPerLane; ++i)
-      isa::store_shared(base_ + offset + 4 * (lane + i * kWarpSize), values[i]);
-  }
 
   // Calls visit(staged, stored) for this thread's share of the tile's 16-byte vectors.
   template <class Visit>
-  WF_DEVICE void for_each_vector(unsigned thread, unsigned threads, const Visit& visit) const {
-    const TileView out = output().out;
-    const unsigned row_vectors = output().inner / 8U;
-    const unsigned rows = output().outer;
+  WF_DEVICE void for_each_vector(const OutputTile& tile, const Visit& visit) const {
+    const TileView& out = tile.out;
+    const unsigned thread = isa::thread_x();
+    const unsigned threads = consumers();
+    const unsigned row_vectors = tile.inner / 8U;
+    const unsigned rows = tile.outer;
     const unsigned step = threads / row_vectors;
     unsigned row = thread / row_vectors;
     if (row >= step) return;

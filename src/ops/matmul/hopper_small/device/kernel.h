@@ -3,10 +3,10 @@
 // enough to fill the card without split-K.
 //
 //   1 to 4 warpgroups   consumers, which each multiply 64 rows of the tile
-//   one warp            the producer of both operands, by TMA
-//   one warp            loads what the epilogue needs
+//   2 warps             the producers of mma_a and mma_b, by TMA
 #pragma once
 
+#include "ops/common/device/pipeline_state.h"
 #include "ops/matmul/hopper_small/device/epilogue.h"
 #include "ops/matmul/hopper_small/device/producer.h"
 
@@ -22,41 +22,26 @@ class HopperSmall {
   WF_DEVICE static void run(const Params& p) {
     const int base = isa::shared_base();
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
-    const int consumer_warps = static_cast<int>(p.schedule.tile_m / 16U);
-    const Pipeline pipeline = small_pipeline(p.shape, base);
-    if (warp == 0) {
-      // Each consumer warpgroup releases a stage to every workgroup that fills it.
-      pipeline.init(1, consumer_warps / 4 * (p.shape.cluster_m + p.shape.cluster_n - 1));
-    }
-    if (warp == 1 && isa::elected()) {
-      isa::prefetch_map(p.a_map);
-      isa::prefetch_map(p.b_map);
+    const int producer = warp - 4 * p.shape.warpgroups;
+    if (producer < 0) {
+      init_small_barriers(p.shape, base, warp);
+    } else if (isa::elected()) {
+      isa::prefetch_map(producer == 0 ? p.a_map : p.b_map);
     }
     isa::warp_barrier();
     isa::arrive_in_cluster();
     isa::pdl_launch_dependents();
-    const ClusterCoords own = ClusterCoords::of(p.shape, isa::rank_in_cluster());
-    const GemmTile tile = small_tile(p, own);
-    const SmallEpilogue<V.max_width, kIsEightBit> epilogue(p, tile, base);
+    if (producer == 0) return produce<true, V.a_mn_major>(p, base);
+    if (producer == 1) return produce<false, V.b_mn_major>(p, base);
 
-    if (warp == consumer_warps) {
-      SmallProducer<V> producer(p, tile, own);
-      if (isa::elected()) producer.prefetch();
-      isa::warp_barrier();
-      isa::wait_in_cluster();
-      isa::pdl_wait();
-      if (isa::elected()) producer.load(pipeline, p.matmul.k);
-      return;
-    }
+    const GemmTile tile = own_tile(p);
+    const SmallEpilogue<V.max_width, kIsEightBit> epilogue(p, tile, base);
+    Consumer consumer(p.shape, base, warp);
     isa::wait_in_cluster();
     isa::pdl_wait();
-    if (warp > consumer_warps) {
-      epilogue.load_addends();
-      return epilogue.meet();
-    }
+    epilogue.load_addends();
     Accumulators acc = {};
-    Consumer(p, pipeline, own, warp).multiply(acc);
-    epilogue.meet();
+    consumer.multiply(acc);
     epilogue.store(acc, warp);
   }
 
@@ -68,14 +53,37 @@ class HopperSmall {
       isa::WideAccumulators<V.max_width,
                             std::conditional_t<V.mma_a == ElementType::kInt8, int32_t, float>>;
 
-  // An operand's wgmma descriptor in a stage at address 0, and how far it moves with each K step.
+  template <bool IsA, bool MnMajor>
+  WF_DEVICE static void produce(const Params& p, int base) {
+    SmallProducer<IsA, MnMajor, kIsEightBit> producer(p, base);
+    isa::wait_in_cluster();
+    isa::pdl_wait();
+    if (isa::elected()) producer.run();
+  }
+
+  WF_DEVICE static GemmTile own_tile(const Params& p) {
+    const int row = isa::workgroup_x() * p.shape.mma_a.tile_rows;
+    const int column = isa::workgroup_y() * p.shape.mma_b.tile_rows;
+    return {.batch = isa::workgroup_z(),
+            .row = row,
+            .column = column,
+            .rows = min(p.matmul.m - row, p.shape.mma_a.tile_rows),
+            .columns = min(p.matmul.n - column, p.shape.mma_b.tile_rows),
+            .k_begin = 0,
+            .k_end = p.matmul.k,
+            .partial = GemmTile::kWhole,
+            .biased = true};
+  }
+
+  // An operand's wgmma descriptor in the first stage, and how far it moves with each K step.
   struct Descriptor {
     uint64_t first;
     int k_step_stride;
 
-    WF_DEVICE static Descriptor of(const SmallOperand& operand, bool mn_major, bool in_cells,
-                                   int offset, int first_row) {
-      if (kIsEightBit && in_cells) {
+    WF_DEVICE static Descriptor of(const SmallOperand& operand, bool mn_major, int base,
+                                   int first_row) {
+      int offset = isa::descriptor_address(base) + operand.offset;
+      if (kIsEightBit && operand.in_cells) {
         const int vector_stride = operand.box_rows * preshuffle::kVectorBytes;
         return {isa::block_descriptor(offset + first_row * preshuffle::kVectorBytes, vector_stride),
                 2 * vector_stride / 16};
@@ -88,25 +96,19 @@ class HopperSmall {
 
   class Consumer {
    public:
-    WF_DEVICE Consumer(const Params& p, const Pipeline& pipeline, ClusterCoords own, int warp)
-        : p_(p),
-          pipeline_(pipeline),
-          mma_a_(Descriptor::of(p.shape.mma_a, V.a_mn_major, p.a_encoding.preshuffled, 0,
+    WF_DEVICE Consumer(const SmallShape& shape, int base, int warp)
+        : shape_(shape),
+          base_(base),
+          releaser_(shape, base),
+          mma_a_(Descriptor::of(shape.mma_a, V.a_mn_major, base,
                                 warp / 4 * SmallTile::kWarpgroupRows)),
-          mma_b_(Descriptor::of(p.shape.mma_b, V.b_mn_major, p.b_encoding.preshuffled,
-                                p.shape.mma_a.room(), 0)),
-          rank_(2 * isa::fresh_lane() + warp % 2 + (warp % 4 < 2 ? 0 : kWarpSize)) {
-      const ClusterCoords other = ClusterCoords::of(p.shape, rank_);
-      const bool signals = rank_ < p.shape.cluster() && (other.m == own.m || other.n == own.n);
-      // A stage that is not filled again is not released, so no workgroup need outlast another.
-      refilled_above_ = signals ? p.shape.stages * p.shape.block_k : INT32_MAX;
-    }
+          mma_b_(Descriptor::of(shape.mma_b, V.b_mn_major, base, 0)) {}
 
     // Each width has a loop of its own. A narrower one has a kernel with fewer registers.
     template <int Width = V.max_width == 256 ? 128 + SmallTile::kWidthStep : SmallTile::kWidthStep>
     WF_DEVICE void multiply(Accumulators& acc) {
       if constexpr (Width < V.max_width) {
-        if (p_.schedule.tile_n > Width) return multiply<Width + SmallTile::kWidthStep>(acc);
+        if (shape_.mma_b.tile_rows > Width) return multiply<Width + SmallTile::kWidthStep>(acc);
       }
       if constexpr (V.promotes) {
         promote<Width>(acc);
@@ -119,14 +121,12 @@ class HopperSmall {
     template <int Width>
     WF_DEVICE void accumulate(Accumulators& acc) {
       int held = 0;
-      int held_k = 0;
       WF_NO_UNROLL
-      for (int k = p_.matmul.k; k > 0; k -= p_.shape.block_k, pipeline_.advance()) {
+      for (int k_block = 0; k_block < shape_.k_blocks; ++k_block, state_.advance(shape_.stages)) {
         start_k_block<Width>(acc, true);
         isa::wgmma_wait<1>();
-        release(held, held_k);
-        held = pipeline_.empty();
-        held_k = k;
+        releaser_.release(held, k_block - 1);
+        held = state_.stage;
       }
       isa::wgmma_wait(acc);
     }
@@ -136,12 +136,12 @@ class HopperSmall {
     WF_DEVICE void promote(Accumulators& acc) {
       Accumulators block_acc = {};
       WF_NO_UNROLL
-      for (int k = p_.matmul.k; k > 0; k -= p_.shape.block_k) {
+      for (int k_block = 0; k_block < shape_.k_blocks; ++k_block) {
         start_k_block<Width>(block_acc, false);
-        const int held = pipeline_.empty();
-        pipeline_.advance();
+        const int held = state_.stage;
+        state_.advance(shape_.stages);
         isa::wgmma_wait(block_acc);
-        release(held, k);
+        releaser_.release(held, k_block);
         WF_UNROLL
         for (int i = 0; i < Width / 2; ++i) isa::add_in_place(acc.values[i], block_acc.values[i]);
       }
@@ -149,40 +149,30 @@ class HopperSmall {
 
     template <int Width>
     WF_DEVICE void start_k_block(Accumulators& acc, bool accumulates) const {
-      uint64_t a = isa::moved_descriptor(mma_a_.first, pipeline_.stage(), 0);
-      uint64_t b = isa::moved_descriptor(mma_b_.first, pipeline_.stage(), 0);
-      const auto step = [&](bool adds) {
-        isa::wgmma_step<T, Width, V.a_mn_major, V.b_mn_major>(acc, a, b, adds);
-        a = isa::moved_descriptor(a, 0, mma_a_.k_step_stride);
-        b = isa::moved_descriptor(b, 0, mma_b_.k_step_stride);
-      };
-      pipeline_.wait_until_full();
-      if (p_.shape.k_steps == 4) {
+      const int stage = state_.stage * (shape_.stage_bytes >> 4);
+      const auto start_steps = [&](int first, int end) {
         isa::wgmma_fence();
         WF_UNROLL
-        for (int i = 0; i < 4; ++i) step(accumulates || i > 0);
-        isa::wgmma_commit();
-      } else {
-        WF_NO_UNROLL
-        for (int i = 0; i < p_.shape.k_steps; ++i) {
-          isa::wgmma_fence();
-          step(accumulates || i > 0);
-          isa::wgmma_commit();
+        for (int i = first; i < end; ++i) {
+          isa::wgmma_step<T, Width, V.a_mn_major, V.b_mn_major>(
+              acc, isa::moved_descriptor(mma_a_.first, 0, stage + i * mma_a_.k_step_stride),
+              isa::moved_descriptor(mma_b_.first, 0, stage + i * mma_b_.k_step_stride),
+              accumulates || i > 0);
         }
-      }
+        isa::wgmma_commit();
+      };
+      isa::wait_for_phase(full_barrier(base_, state_.stage), state_.parity);
+      if (shape_.k_steps == 4) return start_steps(0, 4);
+      start_steps(0, 1);
+      if (shape_.k_steps == 2) start_steps(1, 2);
     }
 
-    // `k` is what remained of K at the stage's start.
-    WF_DEVICE void release(int barrier, int k) const {
-      if (k > refilled_above_) isa::arrive_at(rank_, barrier);
-    }
-
-    const Params& p_;
-    Pipeline pipeline_;
+    const SmallShape& shape_;
+    int base_;
+    StageReleaser releaser_;
     Descriptor mma_a_;
     Descriptor mma_b_;
-    int rank_;  // of the workgroup that this thread may signal
-    int refilled_above_;
+    PipelineState state_;
   };
 };
 

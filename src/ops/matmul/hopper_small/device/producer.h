@@ -1,145 +1,144 @@
-// Where a workgroup of the small kernel is, and the warp that fills its stages.
+// The small kernel's pipeline, and the warps that fill it.
+//
+// The workgroups of a cluster that share an operand's tile take its K blocks in turn, and multicast
+// each. A stage is free once the consumers of every workgroup in its row and column of the cluster
+// have released it. The consumers also announce each stage's bytes, since no producer has every
+// turn.
 #pragma once
 
 #include "formats/preshuffle.h"
-#include "ops/matmul/common/device/tile.h"
-#include "ops/matmul/hopper/device/pipeline.h"
+#include "isa/cluster_tmp.h"
 #include "ops/matmul/hopper_small/params.h"
 
 namespace wavefit {
 
-struct ClusterCoords {
-  int m;
-  int n;
+WF_DEVICE int full_barrier(int base, int stage) {
+  return base + SmallShape::kFullBarriers + 8 * stage;
+}
 
-  WF_DEVICE static ClusterCoords of(const SmallShape& shape, unsigned rank) {
-    const auto n = static_cast<int>(rank / shape.cluster_m);
-    return {static_cast<int>(rank) - n * shape.cluster_m, n};
+WF_DEVICE int empty_barrier(int base, int stage) {
+  return base + SmallShape::kEmptyBarriers + 8 * stage;
+}
+
+// A warp initialises one barrier at a time, so all the consumers share the work.
+WF_DEVICE void init_small_barriers(const SmallShape& shape, int base, int warp) {
+  if (!isa::elected()) return;
+  WF_NO_UNROLL
+  for (int stage = warp; stage < shape.stages; stage += 4 * shape.warpgroups) {
+    isa::init_barrier(full_barrier(base, stage), 1);
+    isa::init_barrier(empty_barrier(base, stage),
+                      shape.warpgroups * (shape.mma_a.sharers + shape.mma_b.sharers - 1));
+    isa::arrive_expecting(full_barrier(base, stage), shape.mma_a.bytes + shape.mma_b.bytes);
   }
-};
-
-WF_DEVICE GemmTile small_tile(const SmallParams& p, ClusterCoords own) {
-  const GemmSchedule& schedule = p.schedule;
-  const auto index = static_cast<unsigned>(isa::cluster_index());
-  const unsigned batch = index / (schedule.tiles_m * schedule.tiles_n);
-  const TileCoords coords = rasterize(index - batch * schedule.tiles_m * schedule.tiles_n,
-                                      schedule.tiles_m, schedule.tiles_n, schedule.raster_group);
-  const int row = (coords.m * p.shape.cluster_m + own.m) * schedule.tile_m;
-  const int column = (coords.n * p.shape.cluster_n + own.n) * schedule.tile_n;
-  return {.batch = static_cast<int>(batch),
-          .row = row,
-          .column = column,
-          .rows = min(p.matmul.m - row, schedule.tile_m),
-          .columns = min(p.matmul.n - column, schedule.tile_n),
-          .k_begin = 0,
-          .k_end = p.matmul.k,
-          .partial = GemmTile::kWhole,
-          .biased = true};
+  isa::publish_to_async_units();
 }
 
-// One pipeline has both operands.
-WF_DEVICE Pipeline small_pipeline(const SmallShape& shape, int base) {
-  return {base + SmallShape::kBarriers, base + SmallShape::kStages, shape.stages,
-          shape.stage_bytes()};
-}
-
-// The workgroups that share an operand's tile take its K blocks in turn, and multicast each.
-template <MmaOperand Operand, bool MnMajor, bool MayBeCells>
-class SharedTileLoader {
+// A consumer thread's part in releasing stages, which is one instruction. Some threads of each
+// warpgroup signal the workgroups that fill the stage, and one of all announces its next bytes.
+class StageReleaser {
  public:
-  WF_DEVICE SharedTileLoader(const SmallParams& p, const GemmTile& tile, ClusterCoords own)
-      : map_(kIsA ? p.a_map : p.b_map),
-        operand_(kIsA ? p.shape.mma_a : p.shape.mma_b),
-        sharers_(kIsA ? p.shape.cluster_n : p.shape.cluster_m),
-        turn_(kIsA ? own.n : own.m),
-        k_step_(sharers_ * p.shape.block_k) {
-    for (int i = 0; i < sharers_; ++i)
-      ranks_ |= 1 << (kIsA ? own.m + i * p.shape.cluster_m : own.n * p.shape.cluster_m + i);
-    const int row = kIsA ? tile.row : tile.column;
-    const int batch = (kIsA ? p.matmul.mma_a : p.matmul.mma_b).batch_stride != 0 ? tile.batch : 0;
-    const int k = turn_ * p.shape.block_k;
-    coords_ = MnMajor ? isa::TmaCoords{row, k, batch} : isa::TmaCoords{k, row, batch};
-    in_cells_ = MayBeCells && (kIsA ? p.a_encoding : p.b_encoding).preshuffled;
-    if (in_cells_) coords_ = cell_coords(kIsA ? p.matmul.m : p.matmul.n, batch, row, k);
+  WF_DEVICE StageReleaser(const SmallShape& shape, int base) {
+    const unsigned thread = isa::thread_x() % 128U;
+    const int turn = static_cast<int>(thread % kWarpSize);
+    const unsigned warp = thread / kWarpSize;
+    const int cluster_m = shape.mma_b.sharers;
+    const int x = warp == 1 ? turn : isa::x_in_cluster();
+    const int y = warp == 0 ? turn : isa::y_in_cluster();
+    const bool announces = isa::thread_x() == 2 * kWarpSize;
+    const bool signals = warp == 0 ? y < shape.mma_a.sharers
+                                   : warp == 1 && x < cluster_m && x != isa::x_in_cluster();
+    // A stage that is not filled again is not released.
+    refills_ = signals || announces ? shape.k_blocks - shape.stages : 0;
+    barriers_ = isa::address_in(signals || announces ? x + y * cluster_m : 0,
+                                announces ? full_barrier(base, 0) : empty_barrier(base, 0));
+    bytes_ = announces ? shape.mma_a.bytes + shape.mma_b.bytes : 0;
   }
 
-  // Moves on by one K block. If that is this workgroup's turn, calls visit(offset, box) for each
-  // box.
-  template <class Visit>
-  WF_DEVICE void next(const Visit& visit) {
-    if (turn_-- > 0) return;
-    turn_ = sharers_ - 1;
-    isa::TmaCoords box = coords_;
-    WF_NO_UNROLL
-    for (int i = 0; i < (MnMajor ? operand_.boxes : 1); ++i) {
-      visit(i * operand_.box_bytes(), box);
-      box.element += operand_.row_bytes / 2;
-    }
-    if (MayBeCells && in_cells_) {
-      coords_.batch += k_step_ / preshuffle::kVectorBytes;
-    } else {
-      (MnMajor ? coords_.row : coords_.element) += k_step_;
-    }
-  }
-
-  WF_DEVICE void prefetch_next() {
-    next([&](int, isa::TmaCoords box) { isa::tma_prefetch(map_, box); });
-  }
-
-  WF_DEVICE void load_next(int address, int barrier) {
-    next([&](int offset, isa::TmaCoords box) {
-      if (sharers_ == 1) return isa::tma_load(address + offset, map_, box, barrier);
-      isa::tma_load_multicast(address + offset, map_, box, barrier, isa::cache_policy(false),
-                              ranks_);
-    });
+  // Does nothing for K block -1.
+  WF_DEVICE void release(int stage, int k_block) const {
+    isa::arrive_expecting_if(static_cast<unsigned>(k_block) < static_cast<unsigned>(refills_),
+                             barriers_ + 8 * stage, bytes_);
   }
 
  private:
-  static constexpr bool kIsA = Operand == MmaOperand::kA;
-
-  const TensorMap& map_;
-  const SmallOperand& operand_;
-  int sharers_;
-  int turn_;  // K blocks until this workgroup's
-  int k_step_;
-  uint16_t ranks_ = 0;
-  bool in_cells_;
-  isa::TmaCoords coords_;
+  int refills_;
+  int barriers_;
+  int bytes_;
 };
 
-template <SmallVariant V>
+template <bool IsA, bool MnMajor, bool MayBeCells>
 class SmallProducer {
  public:
-  WF_DEVICE SmallProducer(const SmallParams& p, const GemmTile& tile, ClusterCoords own)
-      : shape_(p.shape), mma_a_(p, tile, own), mma_b_(p, tile, own) {}
-
-  // Memory would otherwise be idle while the previous kernel ends and this one starts.
-  WF_DEVICE void prefetch() const {
-    SmallProducer ahead = *this;
-    WF_NO_UNROLL
-    for (int k_block = 0; k_block < shape_.pdl_k_blocks; ++k_block) {
-      ahead.mma_a_.prefetch_next();
-      ahead.mma_b_.prefetch_next();
-    }
+  WF_DEVICE SmallProducer(const SmallParams& p, int base)
+      : shape_(p.shape),
+        operand_(IsA ? p.shape.mma_a : p.shape.mma_b),
+        map_(IsA ? p.a_map : p.b_map),
+        base_(base),
+        stage_(IsA ? isa::y_in_cluster() : isa::x_in_cluster()) {
+    const int row = (IsA ? isa::workgroup_x() : isa::workgroup_y()) * operand_.tile_rows;
+    const int batch = isa::workgroup_z() * operand_.batch_step;
+    const int k = stage_ * shape_.block_k;
+    coords_ = MnMajor ? isa::TmaCoords{row, k, batch} : isa::TmaCoords{k, row, batch};
+    if (in_cells())
+      coords_ = {0, batch + row / preshuffle::kCellRows, k / preshuffle::kVectorBytes};
   }
 
   // One thread calls this.
-  WF_DEVICE void load(Pipeline pipeline, int k) {
-    WF_NO_UNROLL
-    for (; k > 0; k -= shape_.block_k, pipeline.advance()) {
-      pipeline.wait_until_empty();
-      mma_a_.load_next(pipeline.stage(), pipeline.full());
-      mma_b_.load_next(pipeline.stage() + shape_.mma_a.room(), pipeline.full());
-      isa::arrive_expecting(pipeline.full(), shape_.mma_a.bytes + shape_.mma_b.bytes);
-    }
+  WF_DEVICE void run() {
+    if (operand_.sharers == 1) return load<false>(0);
+    const int first_rank = IsA ? isa::x_in_cluster() : isa::y_in_cluster() * operand_.sharers;
+    load<true>(static_cast<uint16_t>(operand_.sharer_ranks << first_rank));
   }
 
  private:
-  static constexpr bool kIsEightBit = size_of(V.mma_a) == 1;
+  [[nodiscard]] WF_DEVICE bool in_cells() const { return MayBeCells && operand_.in_cells; }
+
+  template <bool Multicast>
+  WF_DEVICE void load(uint16_t ranks) {
+    const int turns = Multicast ? operand_.sharers : 1;
+    const int k_step = turns * shape_.block_k;
+    const isa::TmaCoords step = in_cells() ? isa::TmaCoords{0, 0, k_step / preshuffle::kVectorBytes}
+                                : MnMajor  ? isa::TmaCoords{0, k_step}
+                                           : isa::TmaCoords{k_step, 0};
+    const uint64_t policy = isa::cache_policy(false);
+    int parity = 1;
+    WF_NO_UNROLL
+    for (int k_block = stage_; k_block < shape_.k_blocks; k_block += turns) {
+      int address = base_ + operand_.offset + stage_ * shape_.stage_bytes;
+      const int barrier = full_barrier(base_, stage_);
+      if (k_block >= shape_.stages) isa::wait_for_phase(empty_barrier(base_, stage_), parity);
+      isa::TmaCoords box = coords_;
+      int boxes = MnMajor ? operand_.boxes : 1;
+      WF_NO_UNROLL
+      do {
+        if constexpr (Multicast) {
+          isa::tma_load_multicast(address, map_, box, barrier, policy, ranks);
+        } else {
+          isa::tma_load(address, map_, box, barrier, policy);
+        }
+        address += operand_.box_bytes();
+        box.element += operand_.row_bytes >> 1;
+      } while (--boxes > 0);
+      coords_ = {coords_.element + step.element, coords_.row + step.row,
+                 coords_.batch + step.batch};
+      stage_ += turns;
+      if (stage_ < shape_.stages) continue;
+      stage_ -= shape_.stages;
+      parity ^= 1;
+    }
+    // Other workgroups signal this one, so it must outlast the last release.
+    const unsigned last = shape_.k_blocks - 1;
+    if (IsA && last >= static_cast<unsigned>(shape_.stages))
+      isa::wait_for_phase(empty_barrier(base_, static_cast<int>(last % shape_.stages)),
+                          static_cast<int>(last / shape_.stages + 1) % 2);
+  }
 
   const SmallShape& shape_;
-  SharedTileLoader<MmaOperand::kA, V.a_mn_major, kIsEightBit> mma_a_;
-  SharedTileLoader<MmaOperand::kB, V.b_mn_major, kIsEightBit> mma_b_;
+  const SmallOperand& operand_;
+  const TensorMap& map_;
+  int base_;
+  int stage_;
+  isa::TmaCoords coords_;
 };
 
 }  // namespace wavefit

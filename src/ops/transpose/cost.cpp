@@ -1,0 +1,99 @@
+#include "ops/transpose/cost.h"
+
+#include <numeric>
+
+namespace wavefit {
+namespace {
+
+// Microseconds on an H100, from scripts/fit-costs. Those for a part of a tile are of one unit.
+struct Constants {
+  double start = 2.0;
+  double memory = 1.1;
+  double tail_per_kb = 0.02;
+
+  // Extra bytes at each run's ends.
+  double in_run = 8.0;
+  double unaligned_in_run = 16.0;
+  double out_run = 8.0;
+  double unaligned_out_run = 60.0;
+
+  double gather_tile = 0.25;
+  double per_in_run = 0.0003;
+  double per_in_vector = 0.00014;
+  double per_out_run = 0.003;
+  double per_place = 0.0002;
+  double per_store = 0.001;
+  double per_gathered_element = 0.0008;
+
+  double packed_factor = 1.0;
+  double columns_first_factor = 1.02;
+  double packed_per_kb = 0.03;
+  double ragged_per_kb = 0.06;
+  double checked_per_kb = 0.07;  // more, for a ragged tile at an edge
+  double checked_bytes_factor = 1.5;
+} costs;
+
+// Whether all runs of this length on one side start and end on sectors.
+bool has_whole_sectors(const Permutation& p, const GatherTile::Side& side, const TileWalk& walk,
+                       int64_t TileWalk::Axis::* tile_step) {
+  int64_t steps = p.bytes(int64_t{side.inner} * side.stretch);
+  for (int i = 0; i < side.runs.rank; ++i) steps |= side.runs.axes[i].step;
+  for (int i = 0; i < walk.rank; ++i) steps |= walk.axes[i].*tile_step;
+  return steps % GatherTile::kSectorBytes == 0;
+}
+
+struct Parts {
+  double tile;           // of instructions
+  double memory_factor;  // on a copy's time
+};
+
+Parts gather_parts(const Permutation& p, const TransposePlan& plan) {
+  const GatherTile& tile = plan.gather;
+  const double fill =
+      1.0 * p.count() / plan.tiles / tile.in.run_count / (tile.in.inner * tile.in.stretch);
+  const auto in_bytes = static_cast<double>(p.bytes(int64_t{tile.in.inner} * tile.in.stretch));
+  const auto out_bytes = static_cast<double>(p.bytes(tile.out_elements()));
+  const bool in_aligned = has_whole_sectors(p, tile.in, plan.walk, &TileWalk::Axis::in_step);
+  const bool out_aligned = has_whole_sectors(p, tile.out, plan.walk, &TileWalk::Axis::out_step);
+  const double warp_bytes = kGroupThreads * max(p.bits / 8, 4);
+  const double stores =
+      out_aligned ? std::ceil(out_bytes / warp_bytes) : (out_bytes + 16) / warp_bytes + 0.5;
+  const double store =
+      costs.per_store + costs.per_gathered_element * GatherTile::word_elements(p.bits);
+  return {
+      costs.gather_tile + costs.per_place * tile.out_elements() +
+          tile.in.run_count * (costs.per_in_run + costs.per_in_vector * tile.in_vectors.divisor) +
+          tile.out.run_count * (costs.per_out_run + store * stores * fill),
+      1 + (costs.in_run + (in_aligned ? 0.0 : costs.unaligned_in_run)) / in_bytes / 2 +
+          (costs.out_run + (out_aligned ? 0.0 : costs.unaligned_out_run)) / out_bytes / 2};
+}
+
+Parts packed_parts(const Permutation& p, const TransposePlan& plan) {
+  const auto tiles_along = [&](int edge) {
+    return 1.0 * plan.walk.axes[plan.walk.edge_axes[edge]].tiles;
+  };
+  const double inside = max(tiles_along(0) - (plan.matrix.halo_bytes > 0 ? 2 : 1), 0) /
+                        tiles_along(0) * max(tiles_along(1) - 2, 0) / tiles_along(1);
+  const double checked = costs.checked_per_kb * (p.bits <= 8 ? costs.checked_bytes_factor : 1.0);
+  const double per_kb =
+      plan.ragged ? costs.ragged_per_kb + (1 - inside) * checked : costs.packed_per_kb;
+  return {per_kb * plan.main().shared_bytes / 1024,
+          costs.packed_factor * (plan.walk.edge_axes[1] == 0 ? costs.columns_first_factor : 1.0)};
+}
+
+}  // namespace
+
+double transpose_microseconds(const Permutation& permutation, const TransposePlan& plan,
+                              const Arch& arch) {
+  const Parts parts =
+      plan.packed ? packed_parts(permutation, plan) : gather_parts(permutation, plan);
+  const auto bytes = static_cast<double>(permutation.bytes(permutation.count()));
+  const double memory = costs.memory * parts.memory_factor * 2 * bytes / arch.bytes_per_us;
+  return costs.start + costs.tail_per_kb * plan.main().shared_bytes / 1024 +
+         overlapped(memory,
+                    parts.tile * static_cast<double>(ceil_div(plan.tiles, arch.compute_units)));
+}
+
+CostModel transpose_cost_model() { return CostModel::of(__FILE__, costs); }
+
+}  // namespace wavefit
