@@ -26,6 +26,15 @@ WF_DEVICE void arrive_expecting(int barrier, int bytes) {
                : "memory");
 }
 
+// The same for a barrier from address_in(), with no branch.
+WF_DEVICE void arrive_expecting_if(bool wanted, int mapped_barrier, int bytes) {
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.s32 wanted, %2, 0;"
+      "@wanted mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1; }" ::"r"(mapped_barrier),
+      "r"(bytes), "r"(static_cast<int>(wanted))
+      : "memory");
+}
+
 WF_DEVICE void wait_for_phase(int barrier, int parity) {
   asm volatile(
       "{\n"

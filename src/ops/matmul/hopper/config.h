@@ -6,6 +6,7 @@
 #include "core/floats.h"
 #include "formats/packed.h"
 #include "ops/common/tiles.h"
+#include "ops/matmul/hopper/addend_map.h"
 
 namespace wavefit {
 
@@ -215,6 +216,7 @@ struct HopperShape {
   int k_shift;  // log2 of a K block's elements
   PipelineShape mma_a;
   PipelineShape mma_b;
+  int addend_bytes;             // of a stage, which has no scales unless they are per row
   bool streaming_stores;        // the output would only push the operands out of L2
   bool cluster_reduce = false;  // a cluster holds a tile's splits, and reduces them
   int pdl_k_blocks = 0;         // of mma_a, prefetched into L2 under PDL
@@ -222,6 +224,7 @@ struct HopperShape {
 
   static constexpr int kMaxClusterSplits = 8;  // the largest cluster that every card takes
   static constexpr int kQueueStages = 8;
+  static constexpr int kAddendStages = 2;
   static constexpr int kQueueStageBytes = 192;
   static constexpr int kBlockScaleBytes = 4 * HopperTile::kWide;
   static constexpr int kStagingBytes = 2048;  // for each consumer warp
@@ -235,8 +238,9 @@ struct HopperShape {
   static constexpr int kNearTileEnd = kReduceBarriers + 8 * HopperTile::kConsumerWarps;
   static constexpr int kIndexBarrier = kNearTileEnd + 8;
   static constexpr int kIndex = kIndexBarrier + 8;
+  static constexpr int kAddendBarriers = kIndex + 16;
   static constexpr int kSmemA = 3 * kBoxAlignment;
-  static_assert(kIndex % 16 == 0 && kIndex + 16 <= kSmemA);
+  static_assert(kIndex % 16 == 0 && kAddendBarriers + 16 * kAddendStages <= kSmemA);
 
   [[nodiscard]] constexpr bool is_dynamic() const { return counter_offset >= 0; }
 
@@ -253,8 +257,14 @@ struct HopperShape {
   // Tensor cores read past a short stage, so the stages are not last.
   [[nodiscard]] WF_HOST_DEVICE constexpr int smem_b() const { return kSmemA + mma_a.bytes(); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int staging() const { return smem_b() + mma_b.bytes(); }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
+  [[nodiscard]] WF_HOST_DEVICE constexpr int addends() const {
     return staging() + HopperTile::kConsumerWarps * kStagingBytes;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
+    return addends() + kAddendStages * addend_bytes;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool has_row_scales() const {
+    return addend_bytes > AddendMap::kColumnScales;
   }
   [[nodiscard]] constexpr bool decodes() const { return loader >= LoaderKind::kFourBit; }
   [[nodiscard]] constexpr int bytes() const {

@@ -132,6 +132,9 @@ HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
       .k_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.mma_b.type)),
       .mma_a = a_pipeline(problem, choice),
       .mma_b = b_pipeline(problem, choice),
+      .addend_bytes = problem.scale_kind == ScaleKind::kPerRow
+                          ? AddendMap::kRowScales + 4 * HopperTile::kBlockM
+                          : AddendMap::kColumnScales,
       .streaming_stores = problem.is_grouped()};
   if (!problem.is_grouped() && problem.batches == 1) {
     shape.mma_a.read_once = schedule.tiles_n == 1 && schedule.tiles_m > 1;

@@ -4,6 +4,7 @@
 #include "arch/tensor_map.h"
 #include "core/arithmetic.h"
 #include "core/floats.h"
+#include "ops/matmul/hopper/addend_map.h"
 
 namespace wavefit {
 
@@ -11,7 +12,6 @@ namespace wavefit {
 struct SmallTile {
   static constexpr int kWarpgroupRows = 64;
   static constexpr int kWidthStep = 16;
-  static constexpr int kMaxSide = 256;
   static constexpr int kMaxStages = 32;
   static constexpr int kKStepBytes = 32;  // of one wgmma
 
@@ -78,10 +78,8 @@ struct SmallShape {
   static constexpr int kFullBarriers = 0;
   static constexpr int kEmptyBarriers = 8 * SmallTile::kMaxStages;
   static constexpr int kOutputTile = 2 * kEmptyBarriers;
-  static constexpr int kBias = 1024;
-  static constexpr int kRowScales = kBias + 4 * SmallTile::kMaxSide;
-  static constexpr int kColumnScales = kRowScales + 4 * SmallTile::kMaxSide;
-  static constexpr int kStages = kColumnScales + 4 * SmallTile::kMaxSide;
+  static constexpr int kAddends = kBoxAlignment;
+  static constexpr int kStages = kAddends + AddendMap::kBytes;
 
   // A staged row of the output has one spare vector, against bank conflicts.
   WF_HOST_DEVICE static constexpr int staged_pitch(int elements) { return 2 * elements + 16; }

@@ -8,61 +8,167 @@ namespace {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   double start = 2.3;
-  double cluster_start = 0.1;
-  double tile = 1.2;
-  double multiply = 0.00115;
-  double promote = 0.0008;
+  double per_sharer = 0.03;
+  double per_workgroup = 0.001;
+  double shared_unit_start = 0.05;
+  double further_wave = 1.5;
+  double further_round = 0.1;
+
+  // For one K block of a tile.
+  double multiply = 0.00115;  // for each column of a warpgroup
+  double read_a = 0.036;      // for each warpgroup, from shared memory
+  double read_b = 0.00057;
+  double write_per_kb = 0.0045;
+  double promote_alone = 0.0008;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.06;
+  double promote_factor = 1.1;
   double min_block = 0.08;
-  double receive_per_kb = 0.0068;
-  double fetch_per_kb = 0.0105;
   double per_box = 0.01;
+  double receive_per_kb = 0.0068;
+  double per_box_row = 0.0006;
+  double fetch_per_kb = 0.006;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.004;
   double latency = 1.0;
-  double memory = 1.1;
-  double store_per_kb = 0.035;
-  double crowding = 1.2;
+  double preshuffled_factor = 1.02;
+  double crowding = 1.2;  // where PDL may put two workgroups on a unit, and leave another idle
+
+  // On an operand's time in memory.
+  double memory = 1.05;
+  double second_read = 0.1;
+  double further_read = 0.03;  // up to eight
+  double short_rows = 16.0;    // as extra bytes in each
+  double split_lines = 0.1;
+  double hot_line = 0.0004;  // for each request to a line that holds several rows
+
+  double store_per_kb = 0.015;
+  double store_per_column = 0.002;
+  double store_per_mb = 0.15;
+  double split_store_factor = 1.1;
+  double accumulate_per_kb = 0.01;
+  double hidden_store = 0.5;  // the share that counts, beside another workgroup's main loop
 } costs;
 
-double multiply_time(const GemmProblem& problem, int rows, int width) {
-  const double k_steps = ceil_div(problem.k * int64_t{size_of(problem.mma_a.type)}, 32);
-  return costs.multiply * k_steps / 4 * rows / SmallTile::kWarpgroupRows * width;
+constexpr double kKb = 1024;
+
+// Of a whole K block.
+double multiply_time(int rows, int width) {
+  return costs.multiply * rows / SmallTile::kWarpgroupRows * width;
 }
+
+class Estimate {
+ public:
+  Estimate(const GemmProblem& problem, const SmallPlan& plan, const Arch& arch)
+      : problem_(problem),
+        schedule_(plan.schedule),
+        shape_(plan.shape),
+        arch_(arch),
+        units_(units_for_clusters(shape_.cluster(), arch)),
+        rounds_(ceil_div(schedule_.whole_tiles, units_)),
+        waves_(ceil_div(rounds_, shape_.per_unit)) {}
+
+  [[nodiscard]] double total() const {
+    const double loop = shape_.k_blocks * overlapped(busy_time() * rounds_, wait_time() * waves_);
+    const double memory = read_time(problem_.mma_a, shape_.mma_a, problem_.m, schedule_.tiles_n) +
+                          read_time(problem_.mma_b, shape_.mma_b, problem_.n, schedule_.tiles_m);
+    return costs.start + costs.per_sharer * (shape_.cluster() - 1) +
+           costs.per_workgroup * min(schedule_.whole_tiles, units_) +
+           (shape_.per_unit > 1 ? costs.shared_unit_start : 0.0) +
+           costs.further_round * (rounds_ - 1) +
+           overlapped(loop + costs.further_wave * (waves_ - 1), memory) + store_time();
+  }
+
+ private:
+  // How long one tile's K block keeps a unit's tensor cores, shared memory or link to L2 busy.
+  [[nodiscard]] double busy_time() const {
+    const SmallOperand& a = shape_.mma_a;
+    const SmallOperand& b = shape_.mma_b;
+    const double steps = shape_.k_steps / 4.0;
+    const double kb = (a.bytes + b.bytes) / kKb;
+    const double multiply = steps * multiply_time(schedule_.tile_m, schedule_.tile_n) *
+                            (promotes(problem_) ? costs.promote_factor : 1.0);
+    const double shared =
+        steps * shape_.warpgroups * (costs.read_a + costs.read_b * schedule_.tile_n) +
+        costs.write_per_kb * kb;
+    const double active = min(1.0 * schedule_.whole_tiles / arch_.compute_units, 1.0);
+    const double fetch = (costs.fetch_per_kb + costs.crowded_fetch_per_kb * active) *
+                         (a.bytes / kKb / a.sharers + b.bytes / kKb / b.sharers) *
+                         (problem_.is_preshuffled() ? costs.preshuffled_factor : 1.0);
+    const double rows = costs.per_box_row * (1.0 * a.boxes * a.box_rows / a.sharers +
+                                             1.0 * b.boxes * b.box_rows / b.sharers);
+    const double time =
+        overlapped(max(multiply, shared), overlapped(max(fetch, rows), costs.receive_per_kb * kb));
+    if (shape_.per_unit == 1 || rounds_ > 1) return time;
+    return time * (1 + (costs.crowding - 1) * min(2 * active, 1.0));
+  }
+
+  // The least time between one workgroup's K blocks.
+  [[nodiscard]] double wait_time() const {
+    const double issue = costs.per_box * max(1.0 * shape_.mma_a.boxes / shape_.mma_a.sharers,
+                                             1.0 * shape_.mma_b.boxes / shape_.mma_b.sharers);
+    const double in_turn = promotes(problem_)
+                               ? costs.promote_latency +
+                                     multiply_time(SmallTile::kWarpgroupRows, schedule_.tile_n) +
+                                     costs.promote_alone * schedule_.tile_n
+                               : 0.0;
+    const double refill =
+        shape_.stages < shape_.k_blocks ? costs.latency / (shape_.stages - 1) : 0.0;
+    return max(max(costs.min_block + issue, in_turn), refill);
+  }
+
+  // `tiles` along the other operand each need this one.
+  [[nodiscard]] double read_time(const OperandForm& form, const SmallOperand& operand, int rows,
+                                 int tiles) const {
+    const int element_bytes = size_of(form.type);
+    const int reads = tiles / operand.sharers;
+    const int64_t stored_row = int64_t{form.mn_major() ? rows : problem_.k} * element_bytes;
+    const int span = operand.boxes * operand.row_bytes;
+    double factor = costs.memory + (reads > 1 ? costs.second_read : 0.0) +
+                    costs.further_read * clamp(reads - 2, 0, 6);
+    if (form.mn_major() && span < stored_row) {
+      factor *= 1 + costs.short_rows / span +
+                (2 * operand.tile_rows % kBoxRowBytes != 0 ? costs.split_lines : 0.0);
+    }
+    const double requests = stored_row < kBoxRowBytes && !form.preshuffled
+                                ? reads * (1.0 * kBoxRowBytes / static_cast<double>(stored_row)) *
+                                      min(shape_.k_blocks, shape_.stages)
+                                : 0.0;
+    return factor * element_bytes * rows * problem_.k * form.batches / arch_.bytes_per_us +
+           costs.hot_line * requests;
+  }
+
+  [[nodiscard]] double store_time() const {
+    const int inner = problem_.out_is_row_major ? schedule_.tile_n : schedule_.tile_m;
+    const double kb = 2.0 * min(schedule_.tile_m, problem_.m) * schedule_.tile_n / kKb;
+    const double own =
+        (costs.store_per_kb + (problem_.accumulate ? costs.accumulate_per_kb : 0.0)) * kb +
+        costs.store_per_column * schedule_.tile_n;
+    const double all = costs.store_per_mb * 2 * problem_.m * problem_.n * problem_.batches / kKb /
+                       kKb * (2 * inner % kBoxRowBytes != 0 ? costs.split_store_factor : 1.0);
+    return (own * rounds_ + all) * (waves_ > 1 && shape_.per_unit > 1 ? costs.hidden_store : 1.0);
+  }
+
+  const GemmProblem& problem_;
+  const GemmSchedule& schedule_;
+  const SmallShape& shape_;
+  const Arch& arch_;
+  int units_;
+  int rounds_;  // tiles on the busiest unit
+  int waves_;   // of those, one after another
+};
 
 }  // namespace
 
 double small_floor(const GemmProblem& problem, int rows, int width, const Arch& arch) {
-  return costs.start + multiply_time(problem, rows, width) *
-                           ceil_div(problem.max_tiles(rows, width), arch.compute_units);
+  const double k_blocks = 1.0 * problem.k * size_of(problem.mma_a.type) / kBoxRowBytes;
+  const auto rounds =
+      static_cast<double>(ceil_div(problem.max_tiles(rows, width), arch.compute_units));
+  const double factor = promotes(problem) ? costs.promote_factor : 1.0;
+  return costs.start + costs.further_round * (rounds - 1) +
+         k_blocks * factor * multiply_time(rows, width) * rounds * min(costs.crowding, 1.0);
 }
 
 double small_microseconds(const GemmProblem& problem, const SmallPlan& plan, const Arch& arch) {
-  const SmallShape& shape = plan.shape;
-  const int rows = plan.schedule.tile_m;
-  const int width = plan.schedule.tile_n;
-  const int tiles = plan.schedule.whole_tiles;
-  const int units = units_for_clusters(shape.cluster(), arch);
-  const double rounds = ceil_div(tiles, units);
-  const double waves = ceil_div(tiles, units * shape.per_unit);
-  const double k_blocks = ceil_div(problem.k, shape.block_k);
-  double multiply = multiply_time(problem, rows, width) / k_blocks;
-  if (promotes(problem) && rows == SmallTile::kWarpgroupRows) multiply += costs.promote * width;
-  const double receive = costs.receive_per_kb * (shape.mma_a.bytes + shape.mma_b.bytes) / 1024;
-  const double fetch =
-      costs.fetch_per_kb *
-      (shape.mma_a.bytes / shape.cluster_n() + shape.mma_b.bytes / shape.cluster_m()) / 1024;
-  const double busy = overlapped(overlapped(multiply, receive), fetch) * rounds *
-                      (shape.per_unit > 1 && rounds == 1 ? costs.crowding : 1.0);
-  const double issue =
-      max(costs.min_block + costs.per_box * (shape.mma_a.boxes + shape.mma_b.boxes),
-          shape.stages < k_blocks ? costs.latency / (shape.stages - 1) : 0.0);
-  const double element = size_of(problem.mma_a.type);
-  const double bytes =
-      element * problem.k *
-      (1.0 * problem.m * problem.mma_a.batches + 1.0 * problem.n * problem.mma_b.batches);
-  const double store = costs.store_per_kb * 2 * min(rows, problem.m) * width / 1024;
-  return costs.start + (shape.cluster() > 1 ? costs.cluster_start : 0.0) +
-         overlapped(k_blocks * overlapped(busy, issue * waves),
-                    costs.memory * bytes / arch.bytes_per_us) +
-         (waves - 1) * costs.tile + store * rounds;
+  return Estimate(problem, plan, arch).total();
 }
 
 CostModel small_cost_model() { return CostModel::of(__FILE__, costs); }

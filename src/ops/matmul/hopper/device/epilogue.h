@@ -231,56 +231,52 @@ class WarpEpilogue {
 
   [[nodiscard]] WF_DEVICE bool pending() const { return Eager < kChunks && work_ != kNoWork; }
 
-  // Room for a float for each column, beside the bias, while nothing is pending.
+  // 1 KB that is free while nothing is pending.
   [[nodiscard]] WF_DEVICE int scratch() const { return staging_ + HopperShape::kStagingBytes / 2; }
 
-  // Asks L2 for the output that take() will add.
-  WF_DEVICE void prefetch_output(int work) const {
-    const WorkTile& whole = WorkTile::at(work);
-    if (!AccumulatesVectors || whole.tile.columns == 0 ||
-        whole.path != StorePath::kAccumulatedVectors)
-      return;
-    const OutputTile& output = whole.output;
-    const int line_shift = output.row_major ? 2 : 1;
-    WF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const int line = 4 * first_row_ + i * kWarpSize + isa::fresh_lane();
-      const int outer = line >> line_shift;
-      const int inner = (line - (outer << line_shift)) * kChunkColumns;
-      if (outer < output.outer && inner < output.inner)
-        isa::prefetch_line(output.out.at(outer, inner));
-    }
+  // Call it before each tile's main loop.
+  WF_DEVICE void start(int work) {
+    const WorkTile& own = WorkTile::at(work);
+    wants_output_ =
+        kLoadsEarly && own.tile.columns > 0 && own.path == StorePath::kAccumulatedVectors;
   }
 
-  // Nothing may be pending.
-  WF_DEVICE void stage_bias(int work) {
-    lane_ = isa::fresh_lane();
-    const WorkTile& whole = WorkTile::at(work);
-    if (whole.output.bias.data == nullptr || whole.path == StorePath::kExact) return;
-    const OutputTile output = whole.output.rows(first_row_, 16);
-    const bool along_outer = output.bias.outer_stride != 0;
-    const int64_t stride = along_outer ? output.bias.outer_stride : output.bias.inner_stride;
-    const int count = along_outer ? output.outer : output.inner;
-    constexpr int kPerLane = MaxWidth / kWarpSize;
-    const char* source = output.bias.data + lane_ * stride;
-    float values[kPerLane];
+  // Whether the main loop should call load_output(), once nothing is pending.
+  [[nodiscard]] WF_DEVICE bool wants_output() const { return kLoadsEarly && wants_output_; }
+
+  // Loads what the output holds into the registers of the rounded result, which are free till then.
+  WF_DEVICE void load_output(int work) {
+    const OutputTile& output = WorkTile::at(work).output;
+    const unsigned lane = isa::fresh_lane();
+    const bool row_major = output.row_major;
+    const int outer = static_cast<int>(row_major ? first_row_ + lane / 8 : lane / 2);
+    const int inner = static_cast<int>(row_major ? lane % 8 * 8 : first_row_ + lane % 2 * 8);
+    const int outer_step = row_major ? 4 : 16;
+    const int64_t stride = outer_step * output.out.outer_stride;
+    const char* chunk = output.out.at(outer, inner);
+    int outer_left = output.outer - outer;
+    int inner_left = output.inner - inner;
     WF_UNROLL
-    for (int i = 0; i < kPerLane; ++i, source += kWarpSize * stride) {
-      const bool inside = lane_ + i * kWarpSize < count && output.outer > 0 && output.inner > 0;
-      values[i] = output.bias.type == FloatType::kFp32
-                      ? isa::load_if<float>(inside, source)
-                      : epilogue::widen(isa::load_if<uint16_t>(inside, source), output.bias.type);
+    for (int first = 0; first < kPairs; first += kChunkPairs) {
+      WF_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const Words<4> vector =
+            isa::load_once(i * outer_step < outer_left && inner_left > 0, chunk + i * stride);
+        WF_UNROLL
+        for (int j = 0; j < 4; ++j) pairs_[first + 4 * i + j] = vector[j];
+      }
+      chunk += row_major ? 2 * kChunkColumns : 4 * stride;
+      outer_left -= row_major ? 0 : kChunkColumns;
+      inner_left -= row_major ? kChunkColumns : 0;
     }
-    WF_UNROLL
-    for (int i = 0; i < kPerLane; ++i)
-      isa::store_shared(staging_ + 4 * (lane_ + i * kWarpSize), values[i]);
-    isa::warp_barrier();
+    wants_output_ = false;
   }
 
   // Takes a tile's finished accumulators. Its queue entry is released once they are stored.
   WF_DEVICE void take(Accumulators& acc, int work, int queue_barrier) {
     const WorkTile& taken = WorkTile::at(work);
     const OutputTile& output = taken.output;
+    lane_ = isa::fresh_lane();
     if (taken.path == StorePath::kPartial || taken.path == StorePath::kExact) {
       if (output.row_major) {
         store_unrounded<true>(acc, work);
@@ -293,9 +289,8 @@ class WarpEpilogue {
       for (uint32_t& pair : pairs_) pair = 0;
       return;
     }
-    if (output.bias.data != nullptr)
-      add_bias(acc, (output.bias.outer_stride != 0) == output.row_major);
     if (AccumulatesVectors && taken.path == StorePath::kAccumulatedVectors) {
+      if (!kLoadsEarly) load_output(work);
       if (output.row_major) {
         add_output<true>(acc, taken);
       } else {
@@ -343,6 +338,7 @@ class WarpEpilogue {
 
  private:
   static_assert(HopperShape::kStagingBytes == kExactStagingBytes);
+  static constexpr bool kLoadsEarly = AccumulatesVectors && Eager == 0;
   static constexpr int kNoWork = -1;
   static constexpr int kPairs = Accumulators::kCount / 2;
   static constexpr int kChunkColumns = HopperShape::kStagingBytes / (16 * 2);
@@ -362,35 +358,18 @@ class WarpEpilogue {
     return RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
   }
 
-  // The old output comes through the staging buffer a chunk at a time, while the next is loaded.
+  // The old output comes through the staging buffer, a chunk at a time.
   template <bool RowMajor>
   WF_DEVICE void add_output(Accumulators& acc, const WorkTile& work) {
-    constexpr int kRowLanes = RowMajor ? kChunkColumns / 8 : 2;
-    constexpr int kOuterStep = kWarpSize / kRowLanes;
-    constexpr int kAhead = min(kChunks, 2);
-    lane_ = isa::fresh_lane();
     const OutputTile& output = work.output;
-    const int outer = lane_ / kRowLanes + (RowMajor ? first_row_ : 0);
-    const int inner = lane_ % kRowLanes * 8 + (RowMajor ? 0 : first_row_);
-    Words<4> vectors[kAhead][4];
-    const auto load = [&](int chunk) {
-      WF_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int own_outer = outer + i * kOuterStep + (RowMajor ? 0 : chunk * kChunkColumns);
-        const int own_inner = inner + (RowMajor ? chunk * kChunkColumns : 0);
-        vectors[chunk % kAhead][i] =
-            isa::load_once(own_outer < output.outer && own_inner < output.inner,
-                           output.out.at(own_outer, own_inner));
-      }
-    };
-    WF_UNROLL
-    for (int chunk = 0; chunk < kAhead; ++chunk) load(chunk);
     WF_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       WF_UNROLL
-      for (int i = 0; i < 4; ++i)
-        isa::store_shared(rounded_at(16 * lane_, 512 * i), vectors[chunk % kAhead][i]);
-      if (chunk + kAhead < kChunks) load(chunk + kAhead);
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t* four = pairs_ + chunk * kChunkPairs + 4 * i;
+        isa::store_shared(rounded_at(16 * lane_, 512 * i),
+                          Words<4>{{four[0], four[1], four[2], four[3]}});
+      }
       isa::warp_barrier();
       const auto add = [&]<class T>(T) {
         WF_UNROLL
@@ -402,24 +381,6 @@ class WarpEpilogue {
       output.out.type == FloatType::kBf16 ? add(Bf16()) : add(Fp16());
       isa::warp_barrier();
     }
-  }
-
-  WF_DEVICE void add_bias(Accumulators& acc, bool by_row) const {
-    if (by_row) {
-      const float bias[] = {isa::load_shared<float>(staging_ + 4 * (lane_ / 4)),
-                            isa::load_shared<float>(staging_ + 4 * (lane_ / 4 + 8))};
-      WF_UNROLL
-      for (int i = 0; i < Accumulators::kCount; ++i)
-        isa::add_in_place(acc.values[i], bias[i / 2 % 2]);
-    } else {
-      WF_UNROLL
-      for (int i = 0; i < Accumulators::kCount; i += 4) {
-        const auto bias = isa::load_shared<Vector<float, 2>>(staging_ + 8 * i + lane_ % 4 * 8);
-        WF_UNROLL
-        for (int j = 0; j < 4; ++j) isa::add_in_place(acc.values[i + j], bias[j % 2]);
-      }
-    }
-    isa::warp_barrier();
   }
 
   template <class T>
@@ -539,6 +500,7 @@ class WarpEpilogue {
   int work_ = kNoWork;
   int queue_barrier_ = 0;
   int column_ = 0;
+  bool wants_output_ = false;
   uint32_t pairs_[kPairs] = {};
 };
 

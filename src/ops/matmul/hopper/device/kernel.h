@@ -9,11 +9,11 @@
 
 #include "ops/matmul/common/device/dense_scheduler.h"
 #include "ops/matmul/common/device/group_scheduler.h"
+#include "ops/matmul/hopper/device/addends.h"
 #include "ops/matmul/hopper/device/cluster_reduce.h"
 #include "ops/matmul/hopper/device/epilogue.h"
 #include "ops/matmul/hopper/device/fixed_width_loop.h"
 #include "ops/matmul/hopper/device/mma_sync_loop.h"
-#include "ops/matmul/hopper/device/per_row_scales.h"
 #include "ops/matmul/hopper/device/pipeline.h"
 #include "ops/matmul/hopper/device/promotion.h"
 #include "ops/matmul/hopper/device/tile_counter.h"
@@ -53,7 +53,7 @@ class TileScheduler {
       for (int index = worker; index < p.schedule.work_tiles();) {
         GemmTile tile = dense_tile(p, index);
         if (p.shape.cluster_reduce) tile.partial = GemmTile::kWhole;  // reduced before it is stored
-        write(p, queue, tile);
+        write(p, base, queue, tile);
         index = p.tile_counter != nullptr ? counter.next(p, base, workers) : index + workers;
       }
     } else {
@@ -82,13 +82,14 @@ class TileScheduler {
     int stride = 2 * (workers - worker) - 1;
     WF_NO_UNROLL
     for (int index = worker; groups.find(p, index, group); stride = 2 * workers - stride) {
-      write(p, queue, group.tile(index, p.schedule.raster_group));
+      write(p, base, queue, group.tile(index, p.schedule.raster_group));
       // Back and forth, so that no worker keeps getting the same part of each round.
       index = p.tile_counter != nullptr ? counter.next(p, base, workers) : index + stride;
     }
   }
 
-  WF_DEVICE static void write(const HopperParams& p, Pipeline& queue, const GemmTile& tile) {
+  WF_DEVICE static void write(const HopperParams& p, int base, Pipeline& queue,
+                              const GemmTile& tile) {
     queue.wait_until_empty();
     if (isa::elected()) {
       WorkTile& work = isa::shared_object<WorkTile>(queue.stage());
@@ -103,7 +104,24 @@ class TileScheduler {
       isa::arrive(queue.full());
     }
     isa::warp_barrier();
+    if (has_addends(p))
+      load_addends(p, WorkTile::at(queue.stage()), addend_pipeline(p.shape, base, queue));
     queue.advance();
+  }
+
+  WF_DEVICE static void load_addends(const HopperParams& p, const WorkTile& work,
+                                     const Pipeline& addends) {
+    const int lane = isa::fresh_lane();
+    isa::pdl_wait();
+    BiasShare<AddendMap::kLength / kWarpSize> bias;
+    if (work.has_staged_bias()) bias.load(work.output, lane, kWarpSize);
+    addends.wait_until_empty();
+    if (p.shape.has_row_scales() && work.tile.k_end > work.tile.k_begin)
+      copy_scales(p, work.tile, addends.stage(), lane, kWarpSize);
+    isa::commit_copies();
+    if (work.has_staged_bias()) bias.store(work.output.bias.type, addends.stage(), lane, kWarpSize);
+    isa::wait_for_copies<0>();
+    release(addends.full());
   }
 };
 
@@ -125,7 +143,7 @@ class HopperGemm {
 
   WF_DEVICE static void run(const Params& p) {
     // 1. Shared memory, at the offsets in HopperShape:
-    //    barriers | work queue | stages of A | stages of B | epilogue staging | 4-bit tables
+    //    barriers | work queue | stages of A | stages of B | staging | addends | 4-bit tables
     const int base = isa::shared_base();
     const int warp = isa::uniform(isa::thread_x() / kWarpSize);
 
@@ -134,6 +152,7 @@ class HopperGemm {
       a_pipeline(p.shape, base).init(warp, LoaderA::arrivals(p), kConsumers);
       b_pipeline(p.shape, base).init(kConsumers - 1 - warp, 1, kConsumers * p.shape.cluster);
       work_queue(base).init(warp, 1, kConsumers + 1 + LoaderA::kProducerWarps);
+      addend_pipeline(p.shape, base, work_queue(base)).init(kConsumers - 1 - warp, 1, kConsumers);
       if constexpr (requires { LoaderA::init_barriers(p, base, warp); })
         LoaderA::init_barriers(p, base, warp);
       isa::publish_to_async_units();
@@ -188,7 +207,6 @@ class HopperGemm {
   static constexpr bool kWgmmaInFlight = !kPromotes && !kUsesMmaSync && !kHasFixedWidths;
   static constexpr int kEagerChunks = !kWide || kPromotes ? MaxWidth / 64 : kInRegisters ? 2 : 0;
   static constexpr bool kHasClusterReduce = has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
-  static constexpr bool kPreloadsEpilogue = !kWide || kPromotes;
 
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     LoaderA loader(p, base, warp);
@@ -211,17 +229,10 @@ class HopperGemm {
       const int num_n16_tiles =
           isa::uniform(tile.rows) > warp / 4 * 64 ? ceil_div<unsigned>(columns, 16) : 0;
       loader.start(p, tile);
-      PerRowScales<T, MaxWidth> scale;
       HeldStages held = {.lane = lane,
                          .first_rank = first_rank,
                          .cluster_size = static_cast<unsigned>(p.shape.cluster)};
-      // The epilogue's bias and scales are loaded while the warp would wait anyway.
-      const auto preload_epilogue = [&] {
-        if (columns > 0) epilogue.stage_bias(queue.stage());
-        scale.load(p, tile, k_blocks, 16 * warp, epilogue.scratch());
-      };
-      epilogue.prefetch_output(queue.stage());
-      if constexpr (kPreloadsEpilogue) preload_epilogue();
+      epilogue.start(queue.stage());
 
       // 5. The main loop. The last form is the usual one: wgmma, with the previous tile's stores
       //    between its K blocks.
@@ -237,14 +248,17 @@ class HopperGemm {
         columns = isa::uniform(tile.columns);  // that loop has no register to keep it in
       } else {
         WF_NO_UNROLL
-        for (int k_block = 0; k_block < k_blocks || epilogue.pending();
+        for (int k_block = 0; k_block < k_blocks || epilogue.pending() || epilogue.wants_output();
              k_block += LoaderA::kStageKBlocks) {
           if (k_block < k_blocks)
             mma_stage(acc, num_n16_tiles, loader, b_desc, mma_a, mma_b, held, k_block, k_blocks);
-          if (epilogue.pending()) epilogue.store_next_chunk();
+          if (epilogue.pending()) {
+            epilogue.store_next_chunk();
+          } else if (epilogue.wants_output()) {
+            epilogue.load_output(queue.stage());
+          }
         }
       }
-      if constexpr (!kPreloadsEpilogue) preload_epilogue();
       if constexpr (kWgmmaInFlight) isa::wgmma_wait(acc);
       if (columns == 0) return;
 
@@ -263,10 +277,29 @@ class HopperGemm {
       }
 
       // 7. The epilogue.
-      auto&& values = scale(acc);
+      const Pipeline stage = addend_pipeline(p.shape, base, queue);
+      if (has_addends(p)) stage.wait_until_full();
+      const Addends<MaxWidth> addends(stage.stage(), 16 * warp, columns);
+      auto&& values = scaled(acc, addends, p, tile, k_blocks);
+      if (has_addends(p)) {
+        const WorkTile& work = WorkTile::at(queue.stage());
+        if (work.has_staged_bias()) addends.add_bias(values, bias_is_by_row(work.output));
+        release(stage.empty());
+      }
       epilogue.take(values, queue.stage(), queue.empty());
       // Promotion adds to zeros. Elsewhere this only frees the registers until the next tile.
       if (kEagerChunks > 0 || isa::EightBitTypes<T>) isa::clear(acc);
+    }
+  }
+
+  // int8 partials stay exact, and get no scales.
+  WF_DEVICE static decltype(auto) scaled(Accumulators& acc, const Addends<MaxWidth>& addends,
+                                         const Params& p, const GemmTile& tile, int k_blocks) {
+    if constexpr (isa::EightBitTypes<T>) {
+      return addends.scaled(acc, k_blocks > 0 && p.shape.has_row_scales() &&
+                                     (!kIntegerAcc || tile.partial == GemmTile::kWhole));
+    } else {
+      return acc;
     }
   }
 

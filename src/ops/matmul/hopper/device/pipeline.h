@@ -45,6 +45,13 @@ class Pipeline {
   WF_DEVICE void wait_until_full() const { isa::wait_for_phase(full(), state_.parity); }
   WF_DEVICE void wait_until_empty() const { isa::wait_for_phase(empty(), state_.parity ^ 1); }
 
+  // The same position, in a pipeline of two stages that moves in step with this one.
+  [[nodiscard]] WF_DEVICE Pipeline in_step(int barriers, int data, int stage_bytes) const {
+    Pipeline other(barriers, data, 2, stage_bytes);
+    other.state_ = {state_.stage & 1, state_.stage >> 1 & 1};
+    return other;
+  }
+
   WF_DEVICE void advance() { state_.advance(stages_); }
 
   // Another workgroup's consumers arrive at these barriers, so this one must outlast them.
@@ -111,6 +118,11 @@ struct WorkTile {
   StorePath path;
   OutputTile output;
 
+  // Or else the store reads it itself.
+  [[nodiscard]] WF_DEVICE bool has_staged_bias() const {
+    return output.bias.data != nullptr && path != StorePath::kExact && tile.rows > 0;
+  }
+
   [[nodiscard]] WF_DEVICE static const WorkTile& at(int address) {
     return isa::shared_object<WorkTile>(address);
   }
@@ -128,6 +140,17 @@ WF_DEVICE int cluster_rank(const HopperShape& shape) {
 WF_DEVICE Pipeline work_queue(int base) {
   return {base + HopperShape::kQueueBarriers, base + HopperShape::kQueue, HopperShape::kQueueStages,
           HopperShape::kQueueStageBytes};
+}
+
+// The scheduler warp fills a stage of it for each work tile, if the GEMM has any addends.
+WF_DEVICE Pipeline addend_pipeline(const HopperShape& shape, int base, const Pipeline& queue) {
+  static_assert(HopperShape::kAddendStages == 2 && HopperShape::kQueueStages % 4 == 0);
+  return queue.in_step(base + HopperShape::kAddendBarriers, base + shape.addends(),
+                       shape.addend_bytes);
+}
+
+WF_DEVICE bool has_addends(const HopperParams& p) {
+  return p.shape.has_row_scales() || p.matmul.bias.data != nullptr || p.list != nullptr;
 }
 
 // A producer warp's loop.

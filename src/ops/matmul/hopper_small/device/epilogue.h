@@ -1,6 +1,7 @@
 // The small kernel's epilogue. The whole tile is staged in shared memory, as the output has it.
 #pragma once
 
+#include "ops/matmul/hopper/device/addends.h"
 #include "ops/matmul/hopper/device/exact_store.h"
 #include "ops/matmul/hopper_small/params.h"
 
@@ -18,47 +19,28 @@ class SmallEpilogue {
         row_major_(p.matmul.out_is_row_major()),
         pitch_(SmallShape::staged_pitch((row_major_ ? p.shape.mma_b : p.shape.mma_a).tile_rows)) {}
 
-  // Brings the scales, the bias and the old output to shared memory, while the first stage arrives.
-  WF_DEVICE void load_addends() const {
-    const Matmul& matmul = p_.matmul;
-    const OutputTile own = output_of(p_, matmul, tile_);
+  // Starts to load the scales, the bias and the old output.
+  WF_DEVICE void load_addends() {
+    const OutputTile own = output_of(p_, p_.matmul, tile_);
     if (isa::thread_x() == 0) output() = own;
-    if (p_.stores_vectors && matmul.epilogue.accumulate) {
+    if (has_bias()) bias_.load(own, isa::thread_x(), consumers());
+    if (Scaled) copy_scales(p_, tile_, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
+    if (p_.stores_vectors && p_.matmul.epilogue.accumulate)
       for_each_vector(own, [](int staged, const char* stored) { isa::copy_async(staged, stored); });
-      isa::commit_copies();
-    }
-    const bool has_bias = p_.stores_vectors && matmul.bias.data != nullptr;
-    if (!Scaled && !has_bias) return;
-    const Bias bias = {has_bias ? own.bias.data : nullptr,
-                       matmul.bias.row_stride + matmul.bias.column_stride, own.bias.type};
-    WF_NO_UNROLL
-    for (int i = isa::thread_x(); i < max(tile_.rows, tile_.columns); i += consumers()) {
-      const int row = min(i, tile_.rows - 1);
-      const int column = min(i, tile_.columns - 1);
-      float scales[2] = {};
-      if constexpr (Scaled) {
-        scales[0] = isa::load<float>(p_.a_encoding.scale(tile_.batch, tile_.row + row, 0));
-        scales[1] = isa::load<float>(p_.b_encoding.scale(tile_.batch, tile_.column + column, 0));
-      }
-      isa::store_shared(base_ + SmallShape::kBias + 4 * i,
-                        load_bias(bias, bias_is_by_row() ? row : column));
-      isa::store_shared(base_ + SmallShape::kRowScales + 4 * i, scales[0]);
-      isa::store_shared(base_ + SmallShape::kColumnScales + 4 * i, scales[1]);
-    }
+    isa::commit_copies();
   }
 
   template <class Acc>
   WF_DEVICE void store(const isa::WideAccumulators<MaxWidth, Acc>& acc, int warp) const {
+    if (has_bias())
+      bias_.store(p_.matmul.bias_type, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
     isa::wait_for_copies<0>();
     isa::team_barrier(0, consumers());
-    Accumulators values;
-    WF_UNROLL
-    for (int i = 0; i < Accumulators::kCount; ++i)
-      values.values[i] = bit_cast<float>(acc.values[i]);
     const int first_row = 16 * warp;
-    if constexpr (Scaled) scale<Acc>(values, first_row);
+    const Addends<MaxWidth> addends(base_ + SmallShape::kAddends, first_row, tile_.columns);
+    Accumulators values = addends.scaled(acc, Scaled);
     if (!p_.stores_vectors) return store_unrounded(values, warp);
-    if (p_.matmul.bias.data != nullptr) add_bias(values, first_row);
+    if (has_bias()) addends.add_bias(values, bias_is_by_row(output()));
     if (p_.matmul.out_type == FloatType::kBf16) {
       stage_rounded<Bf16>(values, first_row);
     } else {
@@ -75,7 +57,9 @@ class SmallEpilogue {
     return isa::shared_object<OutputTile>(base_ + SmallShape::kOutputTile);
   }
   [[nodiscard]] WF_DEVICE int consumers() const { return 128 * p_.shape.warpgroups; }
-  [[nodiscard]] WF_DEVICE bool bias_is_by_row() const { return p_.matmul.bias.row_stride != 0; }
+  [[nodiscard]] WF_DEVICE bool has_bias() const {
+    return p_.stores_vectors && p_.matmul.bias.data != nullptr;
+  }
 
   // Calls visit(staged, stored) for this thread's share of the tile's 16-byte vectors.
   template <class Visit>
@@ -94,44 +78,6 @@ class SmallEpilogue {
     WF_UNROLL_BY(4)
     for (; row < rows; row += step, staged += step * pitch_, stored += step * out.outer_stride)
       visit(staged, stored);
-  }
-
-  [[nodiscard]] WF_DEVICE Vector<float, 2> of_rows(int offset, int first_row) const {
-    const int own = base_ + offset + 4 * (first_row + isa::fresh_lane() / 4);
-    return {{isa::load_shared<float>(own), isa::load_shared<float>(own + 4 * 8)}};
-  }
-
-  // Calls visit(accumulator, half of the warp's rows, its column's value).
-  template <class Visit>
-  WF_DEVICE void with_columns(Accumulators& acc, int offset, const Visit& visit) const {
-    const int own = base_ + offset + isa::fresh_lane() % 4 * 8;
-    WF_UNROLL
-    for (int i = 0; i < Accumulators::kCount; i += 4) {
-      if (i % 8 == 0 && 2 * i >= tile_.columns) break;
-      const auto pair = isa::load_shared<Vector<float, 2>>(own + 8 * i);
-      WF_UNROLL
-      for (int j = 0; j < 4; ++j) visit(acc.values[i + j], j / 2, pair[j % 2]);
-    }
-  }
-
-  template <class Acc>
-  WF_DEVICE void scale(Accumulators& acc, int first_row) const {
-    const Vector<float, 2> rows = of_rows(SmallShape::kRowScales, first_row);
-    with_columns(acc, SmallShape::kColumnScales, [&](float& value, int half, float column) {
-      value = Epilogue::scale(static_cast<float>(bit_cast<Acc>(value)), rows[half], column);
-      isa::touch(value);
-    });
-  }
-
-  WF_DEVICE void add_bias(Accumulators& acc, int first_row) const {
-    if (!bias_is_by_row()) {
-      return with_columns(acc, SmallShape::kBias,
-                          [](float& value, int, float bias) { isa::add_in_place(value, bias); });
-    }
-    const Vector<float, 2> rows = of_rows(SmallShape::kBias, first_row);
-    WF_UNROLL
-    for (int i = 0; i < Accumulators::kCount; ++i)
-      isa::add_in_place(acc.values[i], rows[i / 2 % 2]);
   }
 
   template <class T>
@@ -180,6 +126,7 @@ class SmallEpilogue {
   int base_;
   bool row_major_;
   int pitch_;
+  BiasShare<MaxWidth == 256 ? 2 : 1> bias_;
 };
 
 }  // namespace wavefit

@@ -35,7 +35,7 @@ class HopperSmall {
     if (producer == 1) return produce<false, V.b_mn_major>(p, base);
 
     const GemmTile tile = own_tile(p);
-    const SmallEpilogue<V.max_width, kIsEightBit> epilogue(p, tile, base);
+    SmallEpilogue<V.max_width, kIsEightBit> epilogue(p, tile, base);
     Consumer consumer(p.shape, base, warp);
     isa::wait_in_cluster();
     isa::pdl_wait();

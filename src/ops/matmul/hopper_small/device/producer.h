@@ -7,7 +7,7 @@
 #pragma once
 
 #include "formats/preshuffle.h"
-#include "isa/cluster_tmp.h"
+#include "isa/hopper.h"
 #include "ops/matmul/hopper_small/params.h"
 
 namespace wavefit {
