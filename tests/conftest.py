@@ -56,3 +56,9 @@ def examples(tmp_path_factory):
 def unchecked_values(monkeypatch):
     """Lets a test pack the scales that only Python refuses, as a caller in C can."""
     monkeypatch.setattr("wavefit._plain_weight.PlainWeight.check_values", lambda _: None)
+
+
+@pytest.fixture
+def hopper():
+    if wf.plan("gemm", (1, 1, 1)).arch != "sm_90":
+        pytest.skip("the device is not planned for as sm_90")

@@ -20,7 +20,9 @@ from support import (
     decode,
     guarded_copy,
     random_weight,
+    relative_error,
     run,
+    running_on,
 )
 
 SHAPES = list(
@@ -73,6 +75,21 @@ def test_every_phase_meets_its_activations(k):
             c_gemm(a, q, bias, out.view)
             assert_product(out.view, a, q, bias)
             out.assert_guards_intact()
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+def test_fp32_inputs_take_tiles_with_and_without_split_k(place, transpose):
+    found = set()
+    with running_on(place) as device:
+        for m, n, k in ((9, 40, 1100), (33, 130, 60), (60, 300, 50), (250, 260, 30), (70, 70, 700)):
+            q = random_weight((n, k) if transpose else (k, n), device)
+            a, bias = torch.randn(m, k, device=device), torch.randn(n, device=device)
+            w = decode(q).double()
+            expected = a.double() @ (w.T if transpose else w) + bias
+            assert relative_error(wf.gemm_4bit(a, q, bias, transpose=transpose), expected) < 1e-5
+            plan = wf.plan("gemm4", (m, n, k), "fp32", transpose=transpose, arch="sm_90")
+            found.add(plan.parameters["splits"] > 1)
+    assert found == {False, True}
 
 
 # The experts' tokens, those past the last, N and K.

@@ -11,6 +11,7 @@ import wavefit as wf
 from support import TARGETS, Guarded, assert_same_bits, guarded_copy, running_on
 from wavefit._library import check, lib
 from wavefit._torch_arrays import TORCH
+from wavefit._tuning import Trial
 
 WIDTHS = [torch.uint8, torch.int16, torch.int32, torch.int64]
 
@@ -69,7 +70,18 @@ def test_any_permutation_is_exact(place, problem, dtype, offsets, gaps):
 )
 def test_whole_edge_and_ragged_tiles(place, dtype, shape):
     with running_on(place) as device:
-        check_transpose(random_bits(shape, dtype, device), (1, 0))
+        x = random_bits(shape, dtype, device)
+        check_transpose(x, (1, 0))
+        if min(shape) >= 256:
+            Trial("", "columns_first=0").run(lambda: check_transpose(x, (1, 0)))
+
+
+@pytest.mark.parametrize("settings", ["in_bytes=64 staged_kb=20", "in_bytes=512 staged_kb=40"])
+@pytest.mark.parametrize("dtype", WIDTHS[:2])
+def test_the_least_and_the_greatest_gather_tile(place, dtype, settings):
+    with running_on(place) as device:
+        x = random_bits((37, 6, 45, 11), dtype, device)
+        Trial("", settings).run(lambda: check_transpose(x, (3, 1, 2, 0)))
 
 
 def nibbles(packed, order):
@@ -104,9 +116,8 @@ def test_any_permutation_of_nibbles_is_exact(place, problem, order, offset):
 @pytest.mark.parametrize("order", ["high", "low"])
 @pytest.mark.parametrize("shape", [(512, 256), (416, 208), (734, 407)])
 def test_packed_tiles_of_nibbles(place, order, shape):
-    assert "packed" in wf.plan("transpose", shape, "uint8", bits=4, arch="sm_90").kernel
     with running_on(place) as device:
-        check_nibbles(device, shape, (1, 0), order, 0)
+        Trial("", "columns_first=0").run(lambda: check_nibbles(device, shape, (1, 0), order, 0))
 
 
 @pytest.mark.parametrize("shape", [(65536, 2, 2), (2, 65536, 2)])

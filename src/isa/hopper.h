@@ -144,6 +144,13 @@ WF_DEVICE const T& opaque_reference(const T& object) {
   return *address;
 }
 
+// Ends a branch that differs from its neighbours only in an index. The compiler would merge them,
+// and index registers through memory.
+template <int Index>
+WF_DEVICE void keep_branch() {
+  asm volatile("// %0" ::"n"(Index) : "memory");
+}
+
 // One instruction, which the compiler would make four of if it saw that some floats go unused.
 WF_DEVICE Vector<float, 4> load_shared_whole(int address) {
   Vector<float, 4> four;

@@ -9,7 +9,7 @@ namespace wavefit::isa {
 // Each warp holds 16 rows. A lane has four values for each 8 columns, as for mma_16x8x16.
 template <int MaxWidth, class Acc = float>
 struct WideAccumulators {
-  static_assert(MaxWidth == 64 || MaxWidth == 128 || MaxWidth == 256);
+  static_assert(MaxWidth % 64 == 0 && MaxWidth <= 256);
   static constexpr int kCount = MaxWidth / 2;
 
   Acc values[kCount];
@@ -79,8 +79,9 @@ WF_DEVICE void wgmma_wait(WideAccumulators<MaxWidth, Acc>& acc) {
   X(16, __VA_ARGS__) X(32, __VA_ARGS__) X(48, __VA_ARGS__) X(64, __VA_ARGS__)
 #define WF_WIDTHS_TO_128(X, ...) WF_WIDTHS_TO_64(X, __VA_ARGS__) \
   X(80, __VA_ARGS__) X(96, __VA_ARGS__) X(112, __VA_ARGS__) X(128, __VA_ARGS__)
-#define WF_WIDTHS_TO_256(X, ...) WF_WIDTHS_TO_128(X, __VA_ARGS__)                 \
-  X(144, __VA_ARGS__) X(160, __VA_ARGS__) X(176, __VA_ARGS__) X(192, __VA_ARGS__) \
+#define WF_WIDTHS_TO_192(X, ...) WF_WIDTHS_TO_128(X, __VA_ARGS__) \
+  X(144, __VA_ARGS__) X(160, __VA_ARGS__) X(176, __VA_ARGS__) X(192, __VA_ARGS__)
+#define WF_WIDTHS_TO_256(X, ...) WF_WIDTHS_TO_192(X, __VA_ARGS__) \
   X(208, __VA_ARGS__) X(224, __VA_ARGS__) X(240, __VA_ARGS__) X(256, __VA_ARGS__)
 
 #define WF_ACC_16 "%0, %1, %2, %3, %4, %5, %6, %7"
@@ -109,6 +110,7 @@ WF_DEVICE void wgmma_wait(WideAccumulators<MaxWidth, Acc>& acc) {
 #define WF_SKIP_32 WF_SKIP_8 WF_SKIP_8 WF_SKIP_8 WF_SKIP_8
 #define WF_BIND_TO_64(as) WF_BIND_32(as, 0) : WF_SKIP_32 WF_SKIP_32 WF_SKIP_32
 #define WF_BIND_TO_128(as) WF_BIND_32(as, 0), WF_BIND_32(as, 32) : WF_SKIP_32 WF_SKIP_32
+#define WF_BIND_TO_192(as) WF_BIND_32(as, 0), WF_BIND_32(as, 32), WF_BIND_32(as, 64) : WF_SKIP_32
 #define WF_BIND_TO_256(as) WF_BIND_32(as, 0), WF_BIND_32(as, 32), WF_BIND_32(as, 64), WF_BIND_32(as, 96) :
 
 // The choice of width is inside the one statement, so that the loop around it is compiled once.
@@ -155,6 +157,8 @@ WF_DEVICE void wgmma_wait(WideAccumulators<MaxWidth, Acc>& acc) {
     WF_WIDTHS_TO_64(WF_WGMMA_STEP, 64, __VA_ARGS__)   \
   } else if constexpr (MaxWidth == 128) {             \
     WF_WIDTHS_TO_128(WF_WGMMA_STEP, 128, __VA_ARGS__) \
+  } else if constexpr (MaxWidth == 192) {             \
+    WF_WIDTHS_TO_192(WF_WGMMA_STEP, 192, __VA_ARGS__) \
   } else {                                            \
     WF_WIDTHS_TO_256(WF_WGMMA_STEP, 256, __VA_ARGS__) \
   }

@@ -29,9 +29,8 @@ GemmSchedule schedule_of(const GemmProblem& problem, const Fp32Variant& tile) {
 // In cycles. A workgroup that is alone on its unit waits for each K block's loads.
 double cycles_of(const Fp32Variant& tile, int64_t workgroups, int k, const Arch& arch) {
   constexpr double kPerToken = 36;
-  constexpr double kDecode = 700;
-  constexpr double kLatency = 1500;
-  const double block = kPerToken * tile.tokens + kDecode;
+  constexpr double kLatency = 1000;
+  const double block = kPerToken * tile.tokens + (tile.packed ? 900 : 500);  // with decoding
   const int64_t rounds = ceil_div(workgroups, arch.compute_units);
   const auto waves = static_cast<double>(ceil_div(rounds, tile.resident()));
   return (ceil_div(k, Fp32Tile::kBlockK) + 1) *

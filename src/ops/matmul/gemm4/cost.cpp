@@ -9,26 +9,26 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double mma_start = 0.72;
-  double mma_start_per_warp = 0.2;
-  double mma_block = 0.039;
-  double mma_warp_block = 0.31;  // the warps of one of the four schedulers take turns
-  double mma_warp_block_per_token = 0.023;
-  double mma_min_block = 0.67;  // a trip to memory
-  double copy_per_token = 0.023;
+  double mma_start = 1.76;
+  double mma_start_per_warp = 0.0849;
+  double mma_block = 0.174;
+  double mma_warp_block = 0.279;  // the warps of one of the four schedulers take turns
+  double mma_warp_block_per_token = 0.0262;
+  double mma_min_block = 0.81;  // a trip to memory
+  double copy_per_token = 0.0393;
   double ragged_block_share = 0.6;  // half the K block, with as many scales
   double gather_per_token = 0.2;
-  double wgmma_start = 2.2;
-  double wgmma_block = 0.37;
-  double wgmma_block_per_warp = 0.032;
-  double wgmma_block_per_warpgroup_token = 0.0058;
-  double per_accumulator = 0.17e-3;
-  double reduce_start = 1.6;
-  double reduce_per_partial = 1.2e-6;
-  double memory_per_wave = 1.5;
+  double wgmma_start = 2.96;
+  double wgmma_block = 0.474;
+  double wgmma_block_per_warp = 0.0285;
+  double wgmma_block_per_warpgroup_token = 0.00687;
+  double per_accumulator = 9.78e-05;
+  double reduce_start = 1.16;
+  double reduce_per_partial = 3.65e-06;
+  double memory_per_wave = 2.07;
   // With one slice, a row is read only 128 bytes at a time.
-  double mma_short_read_loss = 0.18;
-  double wgmma_short_read_loss = 0.14;
+  double mma_short_read_loss = 0.208;
+  double wgmma_short_read_loss = 0.114;
 } costs;
 
 double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {

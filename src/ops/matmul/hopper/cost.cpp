@@ -6,7 +6,7 @@
 namespace wavefit {
 namespace {
 
-// Times are for one K block, but for the last three.
+// Times are for one K block, but for `start` and `tile`.
 struct LoaderCosts {
   double min_block;
   double narrow_factor;  // on min_block, alone on a unit
@@ -17,48 +17,56 @@ struct LoaderCosts {
   double start;
   double tile;
   double mn_major_factor;
+  double cluster_factor;  // since two workgroups then wait for each other
 };
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.215, 1.0, 1.13, 0.00236, 1.0, 1.0, 2.0, 1.22, 1.0},
-                            {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0},
-                            {0.444, 1.0, 1.13, 0.00264, 1.0, 1.0, 3.0, 1.22, 1.15},
-                            {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0},
-                            {0.3, 1.0, 1.13, 0.0025, 1.0, 1.0, 2.5, 1.22, 1.05}};
-  double block_scale_factors[4] = {1.0, 1.35, 1.06, 1.11};  // in the order of BlockScales
-  double split_scale_factor = 1.1;
-  double accumulate_per_column = 0.006;
-  double mma_sync_per_column = 0.0046;
+  LoaderCosts loaders[5] = {{0.246, 0.815, 1.15, 0.00225, 1.57, 1.03, 3.1, 0.701, 1.02, 1.02},
+                            {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0, 1.0},
+                            {0.49, 1.42, 1.26, 0.00229, 1.06, 0.943, 1.46, 1.91, 1.13, 1.0},
+                            {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0, 1.0},
+                            {0.333, 1.24, 1.18, 0.0022, 3.6, 0.829, 0.748, 2.34, 1.15, 1.02}};
+  double block_scale_factors[4] = {1.02, 1.33, 0.938, 1.06};  // in the order of BlockScales
+  double split_scale_factor = 1.13;
+  double accumulate_per_column = 0.0115;
+  double mma_sync_per_column = 0.00946;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00273;
-  double min_promoted_block = 0.267;
-  double fetch_per_byte = 10.6e-6;  // from L2, with every unit asking
-  double copy_latency = 1.28;
-  double pdl_overlap = 1.4;  // saved where the next kernel has room beside this one
-  double cluster_start = 0.3;
-  double store_per_column = 0.004;
-  double column_major_factor = 1.5;
-  double reduce = 1.33;
-  double reduce_per_byte = 0.49e-6;
-  double cluster_reduce_per_column = 0.0129;
-  double cluster_reduce_per_split = 0.132;
-  double large_cluster = 0.7;  // of more than four
-  double memory_factor = 1.15;
-  double second_read = 0.25;              // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.972;            // on the time in memory
-  double pdl_prefetch_when_full = 0.916;  // with most units running two workgroups
+  double promoted_per_column = 0.00265;
+  double min_promoted_block = 0.235;
+  double fetch_per_byte = 8.59e-06;  // from L2, with every unit asking
+  double copy_latency = 0.873;
+  double pdl_overlap = 0.997;  // saved where the next kernel has room beside this one
+  double cluster_start = 0.016;
+  double store_per_column = 0.000322;
+  double eager_store_per_column = 0.0082;
+  double deferred_store_per_column = 0.0066;
+  double split_store_factor = 1.04;
+  double split_box_factor = 1.56;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.00898;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.41;
+  double column_major_factor = 26.0;
+  double reduce = 1.6;
+  double reduce_per_byte = 3.97e-07;
+  double cluster_reduce_per_column = 0.0126;
+  double cluster_reduce_per_split = 0.135;
+  double large_cluster = 0.0269;  // of more than four
+  double memory_factor = 1.12;
+  double second_read = 0.308;             // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.977;            // on the time in memory
+  double pdl_prefetch_when_full = 0.938;  // with most units running two workgroups
   double copy = 2.0;
 } costs;
 
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.
 constexpr int kLongRounds = 4;
 
-LoaderCosts costs_of(const GemmProblem& problem, LoaderKind kind) {
-  LoaderCosts loader = costs.loaders[static_cast<int>(kind)];
+LoaderCosts costs_of(const GemmProblem& problem, const HopperShape& shape) {
+  LoaderCosts loader = costs.loaders[static_cast<int>(shape.loader)];
   const double factor = (problem.mma_a.mn_major() ? loader.mn_major_factor : 1.0) *
+                        (shape.cluster > 1 ? loader.cluster_factor : 1.0) *
                         (splits_scales(problem) ? costs.split_scale_factor : 1.0);
   loader.min_block *= factor;
   loader.block_per_column *= factor;
@@ -80,7 +88,7 @@ class TileCosts {
         schedule_(schedule),
         shape_(shape),
         arch_(arch),
-        loader_(costs_of(problem, shape.loader)),
+        loader_(costs_of(problem, shape)),
         width_(min(schedule.tile_n, problem.n)),
         used_(problem.ragged == Ragged::kN ? min(problem.mma_a.batches, problem.n)
                                            : problem.mma_a.batches),
@@ -106,6 +114,12 @@ class TileCosts {
     return shape_.loader == LoaderKind::kRealigned && problem_.mma_a.mn_major();
   }
 
+  [[nodiscard]] double b_factor() const {
+    const bool splits_lines = problem_.mma_b.mn_major() && schedule_.tiles_n > 1 &&
+                              schedule_.tile_n % HopperTile::kMnBoxRows != 0;
+    return splits_lines ? costs.split_box_factor : 1.0;
+  }
+
   [[nodiscard]] double moving(double bytes) const {
     return costs.memory_factor * bytes / arch_.bytes_per_us;
   }
@@ -113,8 +127,9 @@ class TileCosts {
   [[nodiscard]] double dense_memory() const {
     const double again =
         (schedule_.tiles_n > 1 ? a_bytes_ : 0) + (schedule_.tiles_m > 1 ? b_bytes_ : 0);
-    const double time = moving(loader_.memory_factor * (a_bytes_ + b_bytes_ + out_bytes_) +
-                               costs.second_read * again);
+    const double time =
+        moving(loader_.memory_factor * (a_bytes_ + b_factor() * b_bytes_ + out_bytes_) +
+               costs.second_read * again);
     return realigns_mn_major() && shape_.cluster == 1 ? time * costs.unpaired_mn_factor : time;
   }
 
@@ -160,7 +175,7 @@ class TileCosts {
         problem_.mma_b.mn_major() ? round_up(columns, HopperTile::kMnBoxRows) : columns;
     return {multiply, least,
             HopperTile::kBlockK * (rows * element_bytes(problem_) * loader_.fetch_factor +
-                                   2.0 * copied / shape_.cluster)};
+                                   2.0 * b_factor() * copied / shape_.cluster)};
   }
 
   const GemmProblem& problem_;
@@ -217,6 +232,14 @@ class Estimate : TileCosts {
                                                      : costs.pdl_prefetch;
   }
 
+  // What storing a tile adds, before the next one's main loop or during it.
+  [[nodiscard]] double tile_store(int columns) const {
+    const bool splits_lines = problem_.out_is_row_major && 2 * schedule_.tile_n % kBoxRowBytes != 0;
+    return columns *
+           (promotes(problem_) ? costs.eager_store_per_column : costs.deferred_store_per_column) *
+           (splits_lines ? costs.split_store_factor : 1.0);
+  }
+
   [[nodiscard]] double tile(int columns, double k) const {
     const auto [multiply, least, bytes] = block(columns, busiest_ > 1);
     // Two workgroups of a narrow kernel may land on one unit, unless it starts under PDL.
@@ -227,9 +250,14 @@ class Estimate : TileCosts {
     const bool holds_a_stage = !promotes(problem_) && !shape_.decodes() && !problem_.is_grouped();
     const int stages =
         min(shape_.mma_a.stages * a_stage_k_blocks(problem_, shape_), shape_.mma_b.stages);
-    const double latency = costs.copy_latency / (stages - (holds_a_stage ? 1 : 0));
-    return loader_.tile + max(overlapped(overlapped(multiply * sharing, least), fetch), latency) *
-                              std::ceil(k * narrowing() / HopperTile::kBlockK);
+    const bool is_cold = problem_.is_grouped() || schedule_.tiles_n == 1 || schedule_.tiles_m == 1;
+    const double latency =
+        max(costs.copy_latency / (stages - (holds_a_stage ? 1 : 0)),
+            is_cold ? costs.min_per_kb * bytes / 1024 : 0.0) *
+        (problem_.is_grouped() && shape_.narrow ? costs.grouped_narrow_factor : 1.0);
+    return loader_.tile + tile_store(columns) +
+           max(overlapped(overlapped(multiply * sharing, least), fetch), latency) *
+               std::ceil(k * narrowing() / HopperTile::kBlockK);
   }
 
   [[nodiscard]] double dense_loop() const {

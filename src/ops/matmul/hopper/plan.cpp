@@ -208,7 +208,6 @@ bool schedules_dynamically(const GemmProblem& problem, const HopperPlan& plan, c
                             ? problem.max_tiles(plan.schedule.tile_m, plan.schedule.tile_n)
                             : plan.schedule.work_tiles();
   const int64_t waves = ceil_div(tiles * plan.shape.cluster, plan.main().grid.x);
-  if (const char* env = std::getenv("DYN")) return waves > 1 && *env == '1';
   return waves > 1 && time >= max(least, kMinTileMicroseconds * static_cast<double>(waves));
 }
 

@@ -30,13 +30,15 @@ struct SmallVariant {
 
   bool operator==(const SmallVariant&) const = default;
 
-  // Registers set these two.
-  [[nodiscard]] WF_HOST_DEVICE constexpr int max_warpgroups() const {
-    return max_width == 128 && !promotes ? 4 : 2;
+  // Registers set these.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int accumulators() const {
+    return promotes ? max_width : max_width / 2;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int resident_warps() const {
-    const int accumulators = promotes ? max_width : max_width / 2;
-    return accumulators <= 32 ? 32 : accumulators <= 64 ? 20 : 12;
+    return accumulators() <= 32 ? 32 : 28 - accumulators() / 8;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int max_warpgroups() const {
+    return promotes || max_width == 64 ? 2 : resident_warps() / 4 - 1;
   }
 };
 

@@ -7,45 +7,51 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.3;
-  double per_sharer = 0.03;
-  double per_workgroup = 0.001;
-  double shared_unit_start = 0.05;
+  double start = 1.81;
+  double per_sharer = 0.0195;
+  double per_workgroup = 0.000769;
+  double shared_unit_start = 0.00828;
   double further_wave = 1.5;
-  double further_round = 0.1;
+  double further_shared_wave = 0.312;
+  double further_round = 0.0648;
 
   // For one K block of a tile.
-  double multiply = 0.00115;  // for each column of a warpgroup
-  double read_a = 0.036;      // for each warpgroup, from shared memory
-  double read_b = 0.00057;
-  double write_per_kb = 0.0045;
-  double promote_alone = 0.0008;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.06;
-  double promote_factor = 1.1;
-  double min_block = 0.08;
-  double per_box = 0.01;
-  double receive_per_kb = 0.0068;
-  double per_box_row = 0.0006;
-  double fetch_per_kb = 0.006;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.004;
-  double latency = 1.0;
-  double preshuffled_factor = 1.02;
-  double crowding = 1.2;  // where PDL may put two workgroups on a unit, and leave another idle
+  double multiply = 0.00113;  // for each column of a warpgroup
+  double read_a = 0.0571;     // for each warpgroup, from shared memory
+  double read_b = 9.22e-05;
+  double write_per_kb = 0.000149;
+  double promote_alone = 0.000145;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.133;
+  double promote_factor = 1.19;
+  double tall_factor = 1.01;  // with three warpgroups
+  double min_block = 0.11;
+  double per_box = 0.00481;
+  double receive_per_kb = 0.00529;
+  double per_box_row = 0.000583;
+  double fetch_per_kb = 0.000862;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.0103;
+  double cold_fetch_per_kb = 0.00144;
+  double half_line_factor = 1.97;  // on fetching an operand in shorter rows
+  double latency = 0.931;
+  double preshuffled_factor = 1.01;
+  double crowding = 1.29;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
-  double memory = 1.05;
-  double second_read = 0.1;
-  double further_read = 0.03;  // up to eight
-  double short_rows = 16.0;    // as extra bytes in each
-  double split_lines = 0.1;
-  double hot_line = 0.0004;  // for each request to a line that holds several rows
+  double memory = 1.09;
+  double second_read = 0.317;
+  double further_read = 0.21;  // up to eight
+  double short_rows = 0.392;   // as extra bytes in each
+  double split_lines = 0.246;
+  double hot_line = 8.08e-05;  // for each request to a line that holds several rows
 
-  double store_per_kb = 0.015;
-  double store_per_column = 0.002;
-  double store_per_mb = 0.15;
-  double split_store_factor = 1.1;
-  double accumulate_per_kb = 0.01;
-  double hidden_store = 0.5;  // the share that counts, beside another workgroup's main loop
+  double write_factor = 0.285;
+  double cached_mb = 12.0;
+  double store_per_kb = 0.0247;
+  double store_per_column = 0.00245;
+  double store_per_mb = 0.0974;
+  double split_store_factor = 1.62;
+  double accumulate_per_kb = 0.0184;
+  double hidden_store = 0.892;  // the share that counts, beside another workgroup's main loop
 } costs;
 
 constexpr double kKb = 1024;
@@ -69,12 +75,17 @@ class Estimate {
   [[nodiscard]] double total() const {
     const double loop = shape_.k_blocks * overlapped(busy_time() * rounds_, wait_time() * waves_);
     const double memory = read_time(problem_.mma_a, shape_.mma_a, problem_.m, schedule_.tiles_n) +
-                          read_time(problem_.mma_b, shape_.mma_b, problem_.n, schedule_.tiles_m);
+                          read_time(problem_.mma_b, shape_.mma_b, problem_.n, schedule_.tiles_m) +
+                          write_time();
     return costs.start + costs.per_sharer * (shape_.cluster() - 1) +
            costs.per_workgroup * min(schedule_.whole_tiles, units_) +
            (shape_.per_unit > 1 ? costs.shared_unit_start : 0.0) +
            costs.further_round * (rounds_ - 1) +
-           overlapped(loop + costs.further_wave * (waves_ - 1), memory) + store_time();
+           overlapped(
+               loop + (shape_.per_unit > 1 ? costs.further_shared_wave : costs.further_wave) *
+                          (waves_ - 1),
+               memory) +
+           store_time();
   }
 
  private:
@@ -85,13 +96,20 @@ class Estimate {
     const double steps = shape_.k_steps / 4.0;
     const double kb = (a.bytes + b.bytes) / kKb;
     const double multiply = steps * multiply_time(schedule_.tile_m, schedule_.tile_n) *
-                            (promotes(problem_) ? costs.promote_factor : 1.0);
+                            (promotes(problem_) ? costs.promote_factor : 1.0) *
+                            (shape_.warpgroups == 3 ? max(costs.tall_factor, 1.0) : 1.0);
     const double shared =
         steps * shape_.warpgroups * (costs.read_a + costs.read_b * schedule_.tile_n) +
         costs.write_per_kb * kb;
     const double active = min(1.0 * schedule_.whole_tiles / arch_.compute_units, 1.0);
-    const double fetch = (costs.fetch_per_kb + costs.crowded_fetch_per_kb * active) *
-                         (a.bytes / kKb / a.sharers + b.bytes / kKb / b.sharers) *
+    // The fewer tiles need an operand, the more of its requests wait for memory.
+    const auto fetch_of = [&](const SmallOperand& operand, int tiles) {
+      return (costs.fetch_per_kb + costs.crowded_fetch_per_kb * active +
+              costs.cold_fetch_per_kb / std::sqrt(tiles)) *
+             (operand.row_bytes < kBoxRowBytes ? costs.half_line_factor : 1.0) * operand.bytes /
+             kKb / operand.sharers;
+    };
+    const double fetch = (fetch_of(a, schedule_.tiles_n) + fetch_of(b, schedule_.tiles_m)) *
                          (problem_.is_preshuffled() ? costs.preshuffled_factor : 1.0);
     const double rows = costs.per_box_row * (1.0 * a.boxes * a.box_rows / a.sharers +
                                              1.0 * b.boxes * b.box_rows / b.sharers);
@@ -134,6 +152,13 @@ class Estimate {
                                 : 0.0;
     return factor * element_bytes * rows * problem_.k * form.batches / arch_.bytes_per_us +
            costs.hot_line * requests;
+  }
+
+  // Of the part of the output that L2 cannot hold.
+  [[nodiscard]] double write_time() const {
+    const double bytes = 2.0 * problem_.m * problem_.n * problem_.batches;
+    return costs.write_factor * bytes * bytes / (bytes + costs.cached_mb * kKb * kKb) /
+           arch_.bytes_per_us;
   }
 
   [[nodiscard]] double store_time() const {

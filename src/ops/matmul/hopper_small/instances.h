@@ -21,6 +21,7 @@
 
 #define WF_SMALL_BYTES(X, types, a, b)   \
   WF_SMALL(X, n128_##types, a, b, 128) \
+  WF_SMALL(X, n192_##types, a, b, 192) \
   WF_SMALL(X, n256_##types, a, b, 256)
 
 #define WF_SMALL_FP8(X, types, a, b)                                     \
@@ -29,7 +30,7 @@
   WF_SMALL(X, promoting_n128_##types, a, b, 128, false, false, true)
 
 #define WF_KERNELS_hopper_small(X) \
-  WF_SMALL_LAYOUTS(X, 64) WF_SMALL_LAYOUTS(X, 128) WF_SMALL_LAYOUTS(X, 256)
+  WF_SMALL_LAYOUTS(X, 64) WF_SMALL_LAYOUTS(X, 128) WF_SMALL_LAYOUTS(X, 192) WF_SMALL_LAYOUTS(X, 256)
 
 #define WF_KERNELS_hopper_small_8bit(X)        \
   WF_SMALL_FP8(X, e4m3_e4m3, kE4m3fn, kE4m3fn) \

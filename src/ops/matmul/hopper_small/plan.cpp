@@ -110,7 +110,7 @@ class Search {
   // `problem` is after swap_ab.
   void consider(const GemmProblem& problem, bool swap_ab) {
     int previous_width = 0;
-    for (const int max_width : {64, 128, 256}) {
+    for (const int max_width : {64, 128, 192, 256}) {
       const SmallVariant variant = {
           problem.mma_a.type,       problem.mma_b.type,       max_width,
           problem.mma_a.mn_major(), problem.mma_b.mn_major(), promotes(problem)};

@@ -8,18 +8,18 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 1.5;
-  double per_wave = 0.8;
-  double least_block = 0.62;    // for one warp, however few others there are
-  double block_per_warp = 0.2;  // the warps of one of the four schedulers take turns
-  double block_per_token = 0.02;
+  double start = 0.72;
+  double per_wave = 1.57;
+  double least_block = 0.567;     // for one warp, however few others there are
+  double block_per_warp = 0.206;  // the warps of one of the four schedulers take turns
+  double block_per_token = 0.0417;
   double wide_code_factor = 1.4;
-  double per_slice = 0.04;
-  double loss_per_cell = 0.004;
+  double per_slice = 0.0434;
+  double loss_per_cell = 0.00385;
   // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
   // unit should have one, and has room for two.
-  double shared_unit_factor = 1.06;
-  double spare_room_factor = 1.12;
+  double shared_unit_factor = 1.01;
+  double spare_room_factor = 0.938;
 } costs;
 
 // Memory is at its best with about this many cells in flight for each stage of a unit.

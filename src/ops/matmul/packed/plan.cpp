@@ -75,7 +75,8 @@ bool has_small_m(const MatmulProblem& gemm, const Arch& arch) {
   // It keeps one order of accumulation only by keeping every M on one kernel.
   if (gemm.options.batch_invariant || gemm.options.always_check) return false;
   // Up to these counts of tokens, it is quicker to read the weight again for every few of them.
-  const int limit = has_loop ? 16 : uses_mma(gemm.type, arch) ? 4 * kMaxTokens : 16;
+  const int simt_limit = gemm.type == FloatType::kFp32 ? StripTile::kSimtTokens : 16;
+  const int limit = has_loop ? 16 : uses_mma(gemm.type, arch) ? 4 * kMaxTokens : simt_limit;
   const int64_t tiles = token_tiles(problem, tile_tokens(problem, arch));
   return gemm.n <= int64_t{limit} * (problem.ragged ? gemm.batches : 1) && tiles <= kMaxGridY &&
          tiles * ceil_div(gemm.m, packed::kStripRows) <=

@@ -237,39 +237,19 @@ class WarpEpilogue {
   // Call it before each tile's main loop.
   WF_DEVICE void start(int work) {
     const WorkTile& own = WorkTile::at(work);
-    wants_output_ =
-        kLoadsEarly && own.tile.columns > 0 && own.path == StorePath::kAccumulatedVectors;
+    const bool loads = own.tile.columns > 0 && own.path == StorePath::kAccumulatedVectors;
+    if (kLoadsEarly) loaded_chunks_ = loads ? 0 : kChunks;
   }
 
-  // Whether the main loop should call load_output(), once nothing is pending.
-  [[nodiscard]] WF_DEVICE bool wants_output() const { return kLoadsEarly && wants_output_; }
+  // Whether the main loop should call load_next_chunk(), after any store_next_chunk().
+  [[nodiscard]] WF_DEVICE bool wants_output() const {
+    return kLoadsEarly && loaded_chunks_ < kChunks;
+  }
 
-  // Loads what the output holds into the registers of the rounded result, which are free till then.
-  WF_DEVICE void load_output(int work) {
-    const OutputTile& output = WorkTile::at(work).output;
-    const unsigned lane = isa::fresh_lane();
-    const bool row_major = output.row_major;
-    const int outer = static_cast<int>(row_major ? first_row_ + lane / 8 : lane / 2);
-    const int inner = static_cast<int>(row_major ? lane % 8 * 8 : first_row_ + lane % 2 * 8);
-    const int outer_step = row_major ? 4 : 16;
-    const int64_t stride = outer_step * output.out.outer_stride;
-    const char* chunk = output.out.at(outer, inner);
-    int outer_left = output.outer - outer;
-    int inner_left = output.inner - inner;
-    WF_UNROLL
-    for (int first = 0; first < kPairs; first += kChunkPairs) {
-      WF_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const Words<4> vector =
-            isa::load_once(i * outer_step < outer_left && inner_left > 0, chunk + i * stride);
-        WF_UNROLL
-        for (int j = 0; j < 4; ++j) pairs_[first + 4 * i + j] = vector[j];
-      }
-      chunk += row_major ? 2 * kChunkColumns : 4 * stride;
-      outer_left -= row_major ? 0 : kChunkColumns;
-      inner_left -= row_major ? kChunkColumns : 0;
-    }
-    wants_output_ = false;
+  // Loads what the output holds into the registers of the rounded result, as those come free. All
+  // at once it would overfill L1, and hold up the main loop.
+  WF_DEVICE void load_next_chunk(int work) {
+    load_chunk(WorkTile::at(work).output, loaded_chunks_++);
   }
 
   // Takes a tile's finished accumulators. Its queue entry is released once they are stored.
@@ -290,7 +270,10 @@ class WarpEpilogue {
       return;
     }
     if (AccumulatesVectors && taken.path == StorePath::kAccumulatedVectors) {
-      if (!kLoadsEarly) load_output(work);
+      if constexpr (!kLoadsEarly) {
+        WF_UNROLL
+        for (int chunk = 0; chunk < kChunks; ++chunk) load_chunk(output, chunk);
+      }
       if (output.row_major) {
         add_output<true>(acc, taken);
       } else {
@@ -356,6 +339,29 @@ class WarpEpilogue {
     const int row = lane_ / 8 % 2 * 8;
     const int column = lane_ / 16 * 8;
     return RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
+  }
+
+  template <int Chunk = 0>
+  WF_DEVICE void load_chunk(const OutputTile& output, int chunk) {
+    if constexpr (Chunk + 1 < kChunks) {
+      if (chunk > Chunk) return load_chunk<Chunk + 1>(output, chunk);
+    }
+    constexpr int kColumn = Chunk * kChunkColumns;
+    const unsigned lane = isa::fresh_lane();
+    const bool row_major = output.row_major;
+    const int outer = static_cast<int>(row_major ? first_row_ + lane / 8 : kColumn + lane / 2);
+    const int inner =
+        static_cast<int>(row_major ? kColumn + lane % 8 * 8 : first_row_ + lane % 2 * 8);
+    const int outer_step = row_major ? 4 : 16;
+    const int outer_left = inner < output.inner ? output.outer - outer : 0;
+    const char* source = output.out.at(outer, inner);
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i, source += outer_step * output.out.outer_stride) {
+      const Words<4> vector = isa::load_once(i * outer_step < outer_left, source);
+      WF_UNROLL
+      for (int j = 0; j < 4; ++j) pairs_[Chunk * kChunkPairs + 4 * i + j] = vector[j];
+    }
+    isa::keep_branch<Chunk>();
   }
 
   // The old output comes through the staging buffer, a chunk at a time.
@@ -500,7 +506,7 @@ class WarpEpilogue {
   int work_ = kNoWork;
   int queue_barrier_ = 0;
   int column_ = 0;
-  bool wants_output_ = false;
+  int loaded_chunks_ = kChunks;
   uint32_t pairs_[kPairs] = {};
 };
 

@@ -126,7 +126,7 @@ class SmallEpilogue {
   int base_;
   bool row_major_;
   int pitch_;
-  BiasShare<MaxWidth == 256 ? 2 : 1> bias_;
+  BiasShare<ceil_div(MaxWidth, 128)> bias_;
 };
 
 }  // namespace wavefit

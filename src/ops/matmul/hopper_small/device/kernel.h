@@ -105,7 +105,7 @@ class HopperSmall {
           mma_b_(Descriptor::of(shape.mma_b, V.b_mn_major, base, 0)) {}
 
     // Each width has a loop of its own. A narrower one has a kernel with fewer registers.
-    template <int Width = V.max_width == 256 ? 128 + SmallTile::kWidthStep : SmallTile::kWidthStep>
+    template <int Width = (V.max_width > 128 ? V.max_width - 64 : 0) + SmallTile::kWidthStep>
     WF_DEVICE void multiply(Accumulators& acc) {
       if constexpr (Width < V.max_width) {
         if (shape_.mma_b.tile_rows > Width) return multiply<Width + SmallTile::kWidthStep>(acc);
