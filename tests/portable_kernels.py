@@ -47,7 +47,7 @@ class Instance(NamedTuple):
                     "cpu", m, n, depth + 3 * bool(self.kind), layout=layout, fits=fits, dtype=dtype
                 )
         # That one does nothing unless the scales are beyond fp16.
-        kernels = [name for name in report.kernels if name != "gemm_4bit_fp32"]
+        kernels = [name for name in report.kernels if not name.startswith("gemm_4bit_fp32")]
         assert kernels == [self.name], (self.name, report.kernels)
         return report
 

@@ -29,7 +29,7 @@ BUFFERS = ("packed", "absmax", "nested_absmax", "nested_code", "nested_offset")
 PROBLEM_DETAILS = (
     *("block_size", "nested", "untransposed", "batch_invariant", "extra_workgroup", "scaling"),
     *("bits", "code", "perm", "layout", "batches", "ragged", "four_bit", "always_check"),
-    *("preshuffled", "fast_accum"),
+    *("preshuffled", "fast_accum", "accumulate", "zeros"),
 )
 PREFETCH = ("prefetch.data", "prefetch.bytes")
 ATTENTION_FIELDS = (*PREFETCH, "starts", "cos", "sin", "q_norm", "k_norm", "eps", "scale", "window")

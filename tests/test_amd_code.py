@@ -21,6 +21,7 @@ from support import (
     needs_hip_build,
     with_packed_offset,
 )
+from wavefit._tuning import Trial
 
 pytestmark = needs_hip_build
 GENERIC = {"gfx11-generic": "gfx1100", "gfx12-generic": "gfx1201"}
@@ -85,6 +86,11 @@ def test_the_intended_instructions_are_there(target):
             ), (name, instruction)
 
 
+def packed(function, *arguments, **options):
+    """Makes a transpose take the packed kernel."""
+    return Trial("", "columns_first=0").run(partial(function, *arguments, **options))
+
+
 def even_runs():
     """Calls in which all waves do the same. With a call come the sizes, in tiles, of four tensors
     and the signs under which their totals leave one interior tile."""
@@ -92,7 +98,7 @@ def even_runs():
 
     def tiled(function, op, dtype, bits, offset):
         options = {"bits": bits} if op == "transpose" else {}
-        tile = wf.plan(op, (4096, 4096), dtype, arch="gfx942", **options).parameters
+        tile = packed(wf.plan, op, (4096, 4096), dtype, arch="gfx942", **options).parameters
         columns = tile["tile_columns"] // (2 if bits == 4 else 1)
         return [
             (
@@ -108,9 +114,7 @@ def even_runs():
 
     for offset in (0, 1):
         for dtype, bits in WIDTHS:
-            yield tiled(
-                lambda x, bits=bits: wf.transpose(x, bits=bits), "transpose", dtype, bits, offset
-            )
+            yield tiled(partial(packed, wf.transpose, bits=bits), "transpose", dtype, bits, offset)
         for dtype in DTYPES:
             yield tiled(
                 lambda x: wf.cast_transpose(x, 1, "fp8"), "cast_transpose", dtype, None, offset

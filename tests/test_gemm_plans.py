@@ -28,7 +28,7 @@ def test_a_workspace_holds_only_partial_sums_and_one_copy_of_what_is_unaligned(a
     partial_sums = 4 * p["tile_m"] * p["tile_n"] * p["split_tiles"] * p["splits"]
     stored = [(m, k) if layout[0] == "n" else (k, m), (k, n) if layout[1] == "n" else (n, k)]
     copies = sum(2 * (rows + 64) * (length + 64) for rows, length in stored if length % 8)
-    assert plan.workspace_bytes <= partial_sums + copies + 16
+    assert plan.workspace_bytes <= partial_sums + copies + 32  # a counter, and alignment
     invariant = wf.plan("gemm", shape, arch=arch, layout=layout, batch_invariant=True)
     assert invariant.parameters["splits"] == 1
 

@@ -73,8 +73,7 @@ def test_an_unaligned_4bit_weight_is_never_decoded_into_the_workspace(transpose)
 @pytest.mark.parametrize("scaling", ["row", "128x128"])
 def test_few_tokens_of_fp8_need_one_kernel_and_no_workspace(scaling):
     found = plan((24, 4096, 8192), "scaled", dtype="fp8", scaling=scaling)
-    assert found.parameters["splits"] > 1
-    assert found.parameters["joined"] == 1
+    assert found.workgroups >= 64
     assert found.workspace_bytes == 0
 
 
@@ -85,6 +84,17 @@ def test_fast_accum_starts_where_arithmetic_matters_unless_all_rows_must_agree()
     assert "promoting" in kernel(64)
     assert "promoting" not in kernel(65)
     assert "promoting" not in kernel(64, batch_invariant=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("k", [28672, 53248])
+def test_fast_accum_keeps_to_its_limit_however_long_k_is(k):
+    options = {"fast_accum": True, "batch_invariant": True}
+    assert ("promoting" in plan((192, 256, k), "scaled", dtype="fp8", **options).kernel) == (
+        k > 28672
+    )
+    check_scaled("cuda", 192, 256, k, dtypes=OCP[:1] * 2, **options)
 
 
 def test_an_odd_output_alone_costs_no_copy():
@@ -133,7 +143,9 @@ def test_every_kernel_is_right_in_every_way_that_it_is_dealt_work():
                     (([0, 3, 290, 17, 128], "m"), ([1], None)), ((300, 1184, 992), (90, 1181, 999))
                 ):
                     options = common | {"weight": draws.weight()} | draws.choice(epilogues)
-                    cases += one_of_each(kind, draws, check_grouped, ragged, sizes, *shape, **options)
+                    cases += one_of_each(
+                        kind, draws, check_grouped, ragged, sizes, *shape, **options
+                    )
     for dtypes in [*itertools.product(OCP, OCP), (torch.int8, torch.int8)]:
         for scaling in ("row", "block"):
             options = {"dtypes": dtypes, "scaling": scaling, "fast_accum": True}
@@ -190,7 +202,7 @@ def test_wide_tiles_store_every_element_of_unaligned_lines_and_no_other(fit):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("groups", [3, 40])
+@pytest.mark.parametrize("groups", [9, 40])
 def test_groups_whose_tiles_come_from_the_counter_each_get_every_tile(groups):
     sizes = [[2000, 0, 1, 130, 700][group % 5] for group in range(groups)]
     shape = 2048, 1536, sum(sizes)

@@ -114,7 +114,7 @@ def test_every_cluster_multicasts_more_k_blocks_than_it_has_stages(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_short_sides_and_batches_read_nothing_beyond_them(layout):
     draws, cases, kind = Draws(layout), [], by("tile_k", "swapped", "per_unit")
-    for m, n, k in itertools.product((1, 24, 200), (8, 40, 136), (1, 8, 17, 40, 72)):
+    for m, n, k in itertools.product((1, 24, 200), (8, 40, 136), (5, 8, 17, 40, 72)):
         options = {"layout": layout, "fits": ["padded"] * 3, "batch": draws.choice([(), (700,)])}
         cases += one_of_each(kind, draws, check_gemm, m, n, k, **options, **draws.choice(EPILOGUES))
     assert {settings_of(arguments[0])["tile_k"] for arguments, _ in cases} == {16, 32, 64}

@@ -87,12 +87,16 @@ def test_a_checkpoint(name):
 def test_a_tuning_table_selects_the_same_launches():
     cases = json.loads((DATA / "tuning_plans.json").read_text())
     rows, warnings = read_table(DATA / "tuning.csv")
-    assert (len(rows), warnings) == (len(cases), [])
+    assert warnings == []
+    selected = [(c, row.kernel, row.settings.split()) for c, row in zip(cases, rows, strict=True)]
     code = f"""
 from wavefit.cli.problem_files import parse_problem
-for line, case in enumerate({cases}, 2):
+for line, (case, kernel, settings) in enumerate({selected}, 2):
     plan = parse_problem(*case["problem"]).plan(case["arch"])
     assert f"tuning.csv:{{line}} " in " ".join(plan.reasons), case
-    assert [plan.workgroups, plan.threads, plan.shared_bytes] == case["launch"], case
+    assert plan.kernel == kernel, case
+    assert set(settings) <= {{f"{{name}}={{value}}" for name, value in plan.parameters.items()}}, case
+    # With no settings, the tile is the planner's to choose.
+    assert not settings or [plan.workgroups, plan.threads] == case["launch"][:2], case
 """
     assert run_python(code, WAVEFIT_TUNING=str(DATA / "tuning.csv")).stderr == ""

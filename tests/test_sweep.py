@@ -97,7 +97,7 @@ def test_a_cliff_is_listed_and_a_failure_does_not_end_the_sweep(
 ):
     output, written = tmp_path / "sweep.csv", []
 
-    def timed(problem, device):
+    def timed(problem, device, beside_floor):
         written.append(len(output.read_text().splitlines()))
         if problem.shape == (4, 254, 256):
             raise RuntimeError("a fault\nand its details")

@@ -1,12 +1,14 @@
 """Reading tuning tables, what their rows do to plans, and the shipped ones."""
 
 import json
+import math
 import re
 from dataclasses import replace
 
 import pytest
 import torch
 from products import is_simulated
+from offers import settings_of
 
 import wavefit as wf
 from support import ROOT, TARGETS, run_python, running_on
@@ -319,6 +321,6 @@ def test_no_candidate_passes_the_limit_on_a_4bit_workspace(arch, shape):
         return wf.plan("gemm4", shape, arch=arch)
 
     rows = candidates_of("gemm4", shape, arch=arch)
-    most_split = sorted(rows, key=lambda row: int(re.search(r"splits=(\d+)", row.settings)[1]))
+    most_split = sorted(rows, key=lambda row: settings_of(row).get("splits", math.inf))
     for row in most_split[-100:]:
         assert Trial(row.kernel, row.settings).run(plan).workspace_bytes <= 32 << 20

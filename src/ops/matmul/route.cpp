@@ -128,8 +128,12 @@ Explanation explain_route(const MatmulProblem& problem, const MatmulPlan& plan, 
     text.reasons.emplace_back(
         "a last kernel repeats the GEMM in fp32 if the weight's values do not fit fp16");
   }
-  if (problem.op == MatmulOp::kGemm4 && !problem.packed && !Contest::is_open(problem, arch))
+  if (Contest::is_open(problem, arch)) {
+    text.reasons.insert(text.reasons.begin(),
+                        "the kernels that can take this weight were compared by their estimates");
+  } else if (problem.op == MatmulOp::kGemm4 && !problem.packed) {
     text.reasons.insert(text.reasons.begin(), why_main_loops(problem, arch));
+  }
   return text;
 }
 

@@ -7,30 +7,30 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs. Those for a part of a tile are of one unit.
 struct Constants {
-  double start = 1.22;
-  double memory = 1.03;
-  double tail_per_kb = 0.0704;
+  double start = 1.27;
+  double memory = 1.04;
+  double tail_per_kb = 0.0692;
 
   // Extra bytes at each run's ends.
-  double in_run = 7.62;
-  double unaligned_in_run = 10.5;
-  double out_run = 3.31;
+  double in_run = 7.06;
+  double unaligned_in_run = 10.4;
+  double out_run = 2.34;
   double unaligned_out_run = 121.0;
 
-  double gather_tile = 0.0163;
-  double per_in_run = 0.000896;
-  double per_in_vector = 0.000496;
-  double per_out_run = 0.00537;
-  double per_place = 2.32e-05;
-  double per_store = 0.000806;
-  double per_gathered_element = 0.000787;
+  double gather_tile = 0.0102;
+  double per_in_run = 0.000944;
+  double per_in_vector = 0.000504;
+  double per_out_run = 0.00542;
+  double per_place = 1.57e-05;
+  double per_store = 0.000699;
+  double per_gathered_element = 0.000803;
 
   double packed_factor = 1.05;
-  double columns_first_factor = 0.974;
-  double packed_per_kb = 0.0283;
-  double ragged_per_kb = 0.0578;
-  double checked_per_kb = 0.00543;  // more, for a ragged tile at an edge
-  double checked_bytes_factor = 3.99;
+  double columns_first_factor = 0.975;
+  double packed_per_kb = 0.0281;
+  double ragged_per_kb = 0.0575;
+  double checked_per_kb = 0.00572;  // more, for a ragged tile at an edge
+  double checked_bytes_factor = 3.88;
 } costs;
 
 // Whether all runs of this length on one side start and end on sectors.

@@ -88,6 +88,7 @@ void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared
 
 TransposePlan gather_plan(const Permutation& p, const GatherChoice& choice, const Arch& arch) {
   TransposePlan plan;
+  plan.choice = choice;
   plan_gather(p, choice, plan);
   add_launch(plan, kernel_for(kGather, p.bits), GatherTile::kThreads,
              plan.gather.shared_bytes(p.bits), arch);
@@ -175,10 +176,13 @@ Explanation explain_transpose(const Permutation& permutation, const Arch& arch) 
   if (plan.packed) {
     explain_packed(text, plan, tile_for(permutation, permutation.axis_with_in_stride(1)));
   } else {
-    text.parameters.insert(text.parameters.end(), {{"in_runs", plan.gather.in.run_count},
+    text.parameters.insert(text.parameters.end(), {{"in_bytes", plan.choice.in_bytes},
+                                                   {"staged_kb", plan.choice.staged_bytes / 1024},
+                                                   {"in_runs", plan.gather.in.run_count},
                                                    {"out_runs", plan.gather.out.run_count}});
-    if (const char* reason = why_gather(permutation))
-      text.reasons.push_back(concat(reason, "; a tile spans enough axes to make long runs"));
+    const char* reason = why_gather(permutation);
+    text.reasons.push_back(concat(reason != nullptr ? reason : "gathering has the least estimate",
+                                  "; a tile spans enough axes to make long runs"));
   }
   return text;
 }

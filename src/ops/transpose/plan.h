@@ -10,6 +10,12 @@ namespace wavefit {
 // This keeps the count of tiles within 32 bits.
 inline constexpr int64_t kMaxTransposeElements = int64_t{1} << 38;
 
+struct GatherChoice {
+  int in_bytes;  // of a run
+  int staged_bytes;
+  bool avoids_conflicts;  // which takes long to plan, and changes no estimate
+};
+
 // The launch's grid is one slice of the tiles, which may be more than a grid can hold.
 struct TransposePlan : Plan {
   bool packed = false;
@@ -18,6 +24,7 @@ struct TransposePlan : Plan {
   TileWalk walk{};
   PackedMatrix matrix{};  // if packed
   GatherTile gather{};    // if not
+  GatherChoice choice{};  // that gave it
 };
 
 // Kernels count tiles in 32 bits, so more are refused.
@@ -42,12 +49,6 @@ struct CastTransposePlan : TransposePlan {
 
 CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
 Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
-
-struct GatherChoice {
-  int in_bytes;  // of a run
-  int staged_bytes;
-  bool avoids_conflicts;  // which takes long to plan, and changes no estimate
-};
 
 // Chooses the box of a gathered tile, and fills in the plan's walk and tile.
 void plan_gather(const Permutation& permutation, const GatherChoice& choice, TransposePlan& plan);

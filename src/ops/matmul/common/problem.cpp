@@ -106,8 +106,10 @@ GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options,
   // An empty weight has no bytes to decode, and is as good as an empty 16-bit operand.
   const bool four_bit = weight != nullptr && !weight->is_empty();
   // Only FP8 with per-row scales gains from it, as those are applied after the main loop.
-  options.fast_accum &=
-      matmul.scale_kind == ScaleKind::kPerRow && matmul.a_encoding.type != ElementType::kInt8;
+  // Its error grows with K, and would pass the manual's limit beyond this.
+  constexpr int kMaxFastK = 28672;
+  options.fast_accum &= matmul.scale_kind == ScaleKind::kPerRow &&
+                        matmul.a_encoding.type != ElementType::kInt8 && matmul.k <= kMaxFastK;
   GemmProblem problem = {.m = matmul.m,
                          .n = matmul.n,
                          .k = matmul.k,

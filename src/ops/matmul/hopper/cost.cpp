@@ -23,40 +23,38 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.246, 0.815, 1.15, 0.00225, 1.57, 1.03, 3.1, 0.701, 1.02, 1.02},
+  LoaderCosts loaders[5] = {{0.248, 0.79, 1.09, 0.0023, 1.57, 1.03, 2.96, 0.812, 1.01, 1.01},
                             {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0, 1.0},
-                            {0.49, 1.42, 1.26, 0.00229, 1.06, 0.943, 1.46, 1.91, 1.13, 1.0},
+                            {0.494, 1.45, 1.3, 0.00231, 1.76, 0.875, 1.21, 1.96, 1.12, 1.01},
                             {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0, 1.0},
-                            {0.333, 1.24, 1.18, 0.0022, 3.6, 0.829, 0.748, 2.34, 1.15, 1.02}};
-  double block_scale_factors[4] = {1.02, 1.33, 0.938, 1.06};  // in the order of BlockScales
-  double split_scale_factor = 1.13;
-  double accumulate_per_column = 0.0115;
-  double mma_sync_per_column = 0.00946;
+                            {0.342, 1.22, 1.22, 0.00228, 3.29, 1.29, 1.06, 2.03, 1.12, 1.02}};
+  double block_scale_factors[4] = {1.02, 1.34, 0.939, 1.06};  // in the order of BlockScales
+  double split_scale_factor = 1.11;
+  double accumulate_per_column = 0.0138;
+  double narrow_mn_major_factor = 1.1;  // on its time in memory
+  double mma_sync_per_column = 0.00943;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00265;
-  double min_promoted_block = 0.235;
-  double fetch_per_byte = 8.59e-06;  // from L2, with every unit asking
-  double copy_latency = 0.873;
-  double pdl_overlap = 0.997;  // saved where the next kernel has room beside this one
-  double cluster_start = 0.016;
-  double store_per_column = 0.000322;
-  double eager_store_per_column = 0.0082;
-  double deferred_store_per_column = 0.0066;
-  double split_store_factor = 1.04;
+  double promoted_per_column = 0.00266;
+  double min_promoted_block = 0.237;
+  double fetch_per_byte = 8.55e-06;  // from L2, with every unit asking
+  double copy_latency = 0.859;
+  double pdl_overlap = 0.925;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00795;
+  double deferred_store_per_column = 0.00582;
+  double split_store_factor = 1.07;
   double split_box_factor = 1.56;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00898;     // from memory, for one workgroup
-  double grouped_narrow_factor = 1.41;
-  double column_major_factor = 26.0;
-  double reduce = 1.6;
-  double reduce_per_byte = 3.97e-07;
-  double cluster_reduce_per_column = 0.0126;
-  double cluster_reduce_per_split = 0.135;
-  double large_cluster = 0.0269;  // of more than four
-  double memory_factor = 1.12;
-  double second_read = 0.308;             // of an operand that several workers read, from memory
+  double min_per_kb = 0.00885;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.43;
+  double transposed_store_per_column = 0.009;
+  double reduce = 1.65;
+  double reduce_per_byte = 3.9e-07;
+  double cluster_reduce_per_column = 0.0133;
+  double cluster_reduce_per_split = 0.125;
+  double memory_factor = 1.13;
+  double second_read = 0.245;             // of an operand that several workers read, from memory
   double pdl_prefetch = 0.977;            // on the time in memory
-  double pdl_prefetch_when_full = 0.938;  // with most units running two workgroups
+  double pdl_prefetch_when_full = 0.939;  // with most units running two workgroups
   double copy = 2.0;
 } costs;
 
@@ -130,12 +128,13 @@ class TileCosts {
     const double time =
         moving(loader_.memory_factor * (a_bytes_ + b_factor() * b_bytes_ + out_bytes_) +
                costs.second_read * again);
+    if (shape_.narrow && shape_.loader == LoaderKind::kTma && problem_.mma_a.mn_major())
+      return time * costs.narrow_mn_major_factor;
     return realigns_mn_major() && shape_.cluster == 1 ? time * costs.unpaired_mn_factor : time;
   }
 
   [[nodiscard]] double store() const {
-    return costs.store_per_column * width_ *
-           (problem_.out_is_row_major ? 1.0 : costs.column_major_factor);
+    return problem_.out_is_row_major ? 0.0 : costs.transposed_store_per_column * width_;
   }
 
   [[nodiscard]] double reduce_per_partial() const {
@@ -191,8 +190,7 @@ class TileCosts {
 };
 
 double cluster_reduce_time(int width, int splits) {
-  return costs.cluster_reduce_per_column * width + costs.cluster_reduce_per_split * splits +
-         (splits > 4 ? costs.large_cluster : 0.0);
+  return costs.cluster_reduce_per_column * width + costs.cluster_reduce_per_split * splits;
 }
 
 class Estimate : TileCosts {
@@ -212,8 +210,7 @@ class Estimate : TileCosts {
     const double memory = problem_.is_grouped()
                               ? (problem_.list ? 0.0 : moving(a_bytes_ + b_bytes_ + out_bytes_))
                               : dense_memory() * pdl_factor();
-    double time = loader_.start + std::sqrt(overlapped(loop * loop, memory * memory)) +
-                  costs.cluster_start * (shape_.cluster - 1) + store();
+    double time = loader_.start + std::sqrt(overlapped(loop * loop, memory * memory)) + store();
     if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= costs.pdl_overlap;
     if (plan_.has(Role::kFinish))
       time += costs.reduce + reduce_per_partial() * schedule_.split_tiles * schedule_.splits;
@@ -333,7 +330,7 @@ TimeFloor TileCosts::floor(int per_unit) const {
   if (shape_.narrow && a_bytes_ >= b_bytes_)
     memory *= per_unit > 1 ? costs.pdl_prefetch_when_full : costs.pdl_prefetch;
 
-  double fixed = loader_.start + costs.cluster_start * (shape_.cluster - 1) + store();
+  double fixed = loader_.start + store();
   if (shape_.narrow && per_unit == 1) fixed -= costs.pdl_overlap;
   if (copies_a(problem_, shape_.loader)) fixed += copy_a();
   if (!problem_.mma_b.aligned) fixed += copy_b();

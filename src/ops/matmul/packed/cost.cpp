@@ -8,18 +8,20 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 0.72;
-  double per_wave = 1.57;
-  double least_block = 0.567;     // for one warp, however few others there are
-  double block_per_warp = 0.206;  // the warps of one of the four schedulers take turns
-  double block_per_token = 0.0417;
+  double start = 0.574;
+  double per_wave = 1.49;
+  double least_block = 0.687;     // for one warp, however few others there are
+  double block_per_warp = 0.251;  // the warps of one of the four schedulers take turns
+  double block_per_token = 0.0298;
   double wide_code_factor = 1.4;
-  double per_slice = 0.0434;
-  double loss_per_cell = 0.00385;
+  double simt_least_block = 3.0;
+  double simt_block_per_warp = 1.0;
+  double per_slice = 0.0374;
+  double loss_per_cell = 0.0013;
   // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
   // unit should have one, and has room for two.
-  double shared_unit_factor = 1.01;
-  double spare_room_factor = 0.938;
+  double shared_unit_factor = 1.07;
+  double spare_room_factor = 0.934;
 } costs;
 
 // Memory is at its best with about this many cells in flight for each stage of a unit.
@@ -40,8 +42,10 @@ double packed_microseconds(const PackedProblem& problem, const PackedPlan& plan,
                        arch.shared_bytes * arch.shared_multiple / launch.shared_bytes);
   const auto resident = static_cast<int>(min(per_unit, room));
 
+  const int turns = ceil_div(resident * warps, 4);
   const double block =
-      max(costs.least_block, costs.block_per_warp * ceil_div(resident * warps, 4)) *
+      (plan.on_tensor_cores ? max(costs.least_block, costs.block_per_warp * turns)
+                            : max(costs.simt_least_block, costs.simt_block_per_warp * turns)) *
       (1 + costs.block_per_token * tokens) * (cells > 1 ? costs.wide_code_factor : 1.0);
   const int blocks = ceil_div(ceil_div(problem.k, packed::kBlockK), plan.slices);
   const double loop =

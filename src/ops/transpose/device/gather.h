@@ -59,16 +59,18 @@ class GatherTranspose {
     return isa::load_shared<Run>(base_ + table + static_cast<int>(index) * GatherTile::kRunBytes);
   }
 
+  // How much of the tile the tensor has, along an axis that it may end within.
+  [[nodiscard]] WF_DEVICE int left_along(int edge, const TileOrigin& origin) const {
+    const int64_t before = int64_t{origin.edge_tiles[edge]} * tile_.edge_extents[edge];
+    return static_cast<int>(min(tile_.edge_sizes[edge] - before, tile_.edge_extents[edge]));
+  }
+
   WF_DEVICE void fill_runs(const GatherTile::Side& side, int table, const TileOrigin& origin,
                            uint8_t* start, int lead) const {
     WF_NO_UNROLL
     for (int own = isa::thread_x(); own < side.run_count; own += kMaxThreads) {
-      int left[2];
-      WF_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const int64_t before = int64_t{origin.edge_tiles[i]} * tile_.edge_extents[i];
-        left[i] = static_cast<int>(min(tile_.edge_sizes[i] - before, tile_.edge_extents[i]));
-      }
+      int first_left = left_along(0, origin);
+      int second_left = left_along(1, origin);
       uint32_t index = own;
       const auto piece = static_cast<int>(side.pieces.take(index));
       const int before = piece * side.stretch;
@@ -80,14 +82,14 @@ class GatherTranspose {
         const auto digit = static_cast<int>(axis.extent.take(index));
         run.start += digit * axis.step;
         run.staged += digit * axis.staged_step;
-        left[0] -= axis.edge == 0 ? digit : 0;
-        left[1] -= axis.edge == 1 ? digit : 0;
+        first_left -= axis.edge == 0 ? digit : 0;
+        second_left -= axis.edge == 1 ? digit : 0;
       }
       const int edge = side.stretch_axis.edge;
-      const int extent = edge == 0   ? left[0]
-                         : edge == 1 ? left[1]
+      const int extent = edge == 0   ? first_left
+                         : edge == 1 ? second_left
                                      : static_cast<int>(side.stretch_axis.extent.divisor);
-      if (min(left[0], left[1]) > 0)
+      if (min(first_left, second_left) > 0)
         run.bytes = side.inner * clamp(extent - before, 0, side.stretch) * Bits / 8;
       isa::store_shared(base_ + table + own * GatherTile::kRunBytes, run);
     }

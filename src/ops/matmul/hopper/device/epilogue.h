@@ -239,15 +239,16 @@ class WarpEpilogue {
     const WorkTile& own = WorkTile::at(work);
     const bool loads = own.tile.columns > 0 && own.path == StorePath::kAccumulatedVectors;
     if (kLoadsEarly) loaded_chunks_ = loads ? 0 : kChunks;
+    if (AccumulatesVectors && loads) prefetch(own.output);
   }
 
-  // Whether the main loop should call load_next_chunk(), after any store_next_chunk().
+  // Whether the main loop should call load_next_chunk(), once nothing is pending.
   [[nodiscard]] WF_DEVICE bool wants_output() const {
     return kLoadsEarly && loaded_chunks_ < kChunks;
   }
 
-  // Loads what the output holds into the registers of the rounded result, as those come free. All
-  // at once it would overfill L1, and hold up the main loop.
+  // Loads what the output holds into the registers of the rounded result. All at once it would
+  // overfill L1, and hold up the main loop.
   WF_DEVICE void load_next_chunk(int work) {
     load_chunk(WorkTile::at(work).output, loaded_chunks_++);
   }
@@ -339,6 +340,19 @@ class WarpEpilogue {
     const int row = lane_ / 8 % 2 * 8;
     const int column = lane_ / 16 * 8;
     return RowMajor ? (row + lane_ % 8) * 128 + 2 * column : (column + lane_ % 8) * 32 + 2 * row;
+  }
+
+  // Each chunk's loads wait for the one before, so they must not go as far as memory.
+  WF_DEVICE void prefetch(const OutputTile& output) const {
+    const int row_shift = output.row_major ? 2 : 1;
+    WF_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const int line = 4 * first_row_ + i * kWarpSize + isa::fresh_lane();
+      const int outer = line >> row_shift;
+      const int inner = (line - (outer << row_shift)) * kChunkColumns;
+      if (outer < output.outer && inner < output.inner)
+        isa::prefetch_line(output.out.at(outer, inner));
+    }
   }
 
   template <int Chunk = 0>

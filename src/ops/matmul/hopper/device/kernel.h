@@ -252,8 +252,11 @@ class HopperGemm {
              k_block += LoaderA::kStageKBlocks) {
           if (k_block < k_blocks)
             mma_stage(acc, num_n16_tiles, loader, b_desc, mma_a, mma_b, held, k_block, k_blocks);
-          if (epilogue.pending()) epilogue.store_next_chunk();
-          if (epilogue.wants_output()) epilogue.load_next_chunk(queue.stage());
+          if (epilogue.pending()) {
+            epilogue.store_next_chunk();
+          } else if (epilogue.wants_output()) {
+            epilogue.load_next_chunk(queue.stage());
+          }
         }
       }
       if constexpr (kWgmmaInFlight) isa::wgmma_wait(acc);

@@ -37,15 +37,25 @@ struct PackedSimtLoop {
   }
 
  private:
+  static constexpr int kStep = 4 * packed::kOctet;
+  static constexpr int kOctets = packed::kBlockK / kStep;  // of a lane in a K block
+
   // Each K block is accumulated apart, which keeps the error of a long K small.
   WF_DEVICE static void add_block(float (&acc)[kTokens], const PackedParams& p,
                                   const PackedWork& work, const PackedWeight& weight, int64_t row,
                                   int first) {
+    // Rows are padded to whole K blocks, so all the loads can be in flight at once.
+    PackedDequant::Fetched fetched[kOctets];
+    WF_UNROLL
+    for (int octet = 0; octet < kOctets; ++octet)
+      fetched[octet] = PackedDequant::fetch(weight, row + first + octet * kStep);
     float sums[kTokens] = {};
-    WF_NO_UNROLL
-    for (int k = first; k < min(first + packed::kBlockK, p.matmul.k); k += 32) {
+    WF_UNROLL
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const int k = first + octet * kStep;
+      if (k >= p.matmul.k) break;
       float values[packed::kOctet];
-      PackedDequant::vector(values, weight, row + k, p.matmul.k - k);
+      PackedDequant::decode(values, fetched[octet], weight, row + k);
       WF_UNROLL
       for (int t = 0; t < kTokens; ++t) {
         if (t >= work.tokens) break;
