@@ -9,28 +9,28 @@ namespace {
 struct Constants {
   double start = 1.27;
   double memory = 1.04;
-  double tail_per_kb = 0.0692;
+  double tail_per_kb = 0.0687;
 
   // Extra bytes at each run's ends.
-  double in_run = 7.06;
+  double in_run = 6.93;
   double unaligned_in_run = 10.4;
-  double out_run = 2.34;
-  double unaligned_out_run = 121.0;
+  double out_run = 1.85;
+  double unaligned_out_run = 122.0;
 
-  double gather_tile = 0.0102;
-  double per_in_run = 0.000944;
-  double per_in_vector = 0.000504;
-  double per_out_run = 0.00542;
-  double per_place = 1.57e-05;
-  double per_store = 0.000699;
-  double per_gathered_element = 0.000803;
+  double gather_tile = 0.00759;
+  double per_in_run = 0.000958;
+  double per_in_vector = 0.000509;
+  double per_out_run = 0.00544;
+  double per_place = 1.22e-05;
+  double per_store = 0.000667;
+  double per_gathered_element = 0.000807;
 
-  double packed_factor = 1.05;
-  double columns_first_factor = 0.975;
-  double packed_per_kb = 0.0281;
-  double ragged_per_kb = 0.0575;
-  double checked_per_kb = 0.00572;  // more, for a ragged tile at an edge
-  double checked_bytes_factor = 3.88;
+  double packed_factor = 1.04;
+  double columns_first_factor = 0.982;
+  double packed_per_kb = 0.0279;
+  double ragged_per_kb = 0.0576;
+  double checked_per_kb = 0.00564;  // more, for a ragged tile at an edge
+  double checked_bytes_factor = 3.92;
 } costs;
 
 // Whether all runs of this length on one side start and end on sectors.

@@ -23,38 +23,38 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.248, 0.79, 1.09, 0.0023, 1.57, 1.03, 2.96, 0.812, 1.01, 1.01},
+  LoaderCosts loaders[5] = {{0.244, 0.752, 1.03, 0.00235, 1.75, 1.03, 3.13, 0.801, 1.0, 0.999},
                             {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0, 1.0},
-                            {0.494, 1.45, 1.3, 0.00231, 1.76, 0.875, 1.21, 1.96, 1.12, 1.01},
+                            {0.441, 1.55, 0.912, 0.00224, 7.34, 0.737, 1.65, 1.93, 1.15, 1.04},
                             {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0, 1.0},
-                            {0.342, 1.22, 1.22, 0.00228, 3.29, 1.29, 1.06, 2.03, 1.12, 1.02}};
-  double block_scale_factors[4] = {1.02, 1.34, 0.939, 1.06};  // in the order of BlockScales
-  double split_scale_factor = 1.11;
-  double accumulate_per_column = 0.0138;
-  double narrow_mn_major_factor = 1.1;  // on its time in memory
-  double mma_sync_per_column = 0.00943;
+                            {0.303, 1.28, 1.23, 0.00231, 4.1, 1.07, 1.96, 1.47, 1.15, 1.02}};
+  double block_scale_factors[4] = {1.01, 1.42, 0.917, 1.04};  // in the order of BlockScales
+  double split_scale_factor = 1.14;
+  double accumulate_per_column = 0.0116;
+  double narrow_mn_major_factor = 1.19;  // on its time in memory
+  double mma_sync_per_column = 0.00939;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00266;
-  double min_promoted_block = 0.237;
-  double fetch_per_byte = 8.55e-06;  // from L2, with every unit asking
-  double copy_latency = 0.859;
-  double pdl_overlap = 0.925;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00795;
-  double deferred_store_per_column = 0.00582;
-  double split_store_factor = 1.07;
-  double split_box_factor = 1.56;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00885;     // from memory, for one workgroup
-  double grouped_narrow_factor = 1.43;
-  double transposed_store_per_column = 0.009;
-  double reduce = 1.65;
-  double reduce_per_byte = 3.9e-07;
-  double cluster_reduce_per_column = 0.0133;
-  double cluster_reduce_per_split = 0.125;
+  double promoted_per_column = 0.00265;
+  double min_promoted_block = 0.24;
+  double fetch_per_byte = 7.81e-06;  // from L2, with every unit asking
+  double copy_latency = 0.878;
+  double pdl_overlap = 1.02;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00823;
+  double deferred_store_per_column = 0.00572;
+  double split_store_factor = 1.09;
+  double split_box_factor = 1.58;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.00798;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.4;
+  double transposed_store_per_column = 0.00787;
+  double reduce = 1.59;
+  double reduce_per_byte = 3.83e-07;
+  double cluster_reduce_per_column = 0.0134;
+  double cluster_reduce_per_split = 0.122;
   double memory_factor = 1.13;
-  double second_read = 0.245;             // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.977;            // on the time in memory
-  double pdl_prefetch_when_full = 0.939;  // with most units running two workgroups
+  double second_read = 0.269;             // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.976;            // on the time in memory
+  double pdl_prefetch_when_full = 0.945;  // with most units running two workgroups
   double copy = 2.0;
 } costs;
 

@@ -7,51 +7,51 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 1.87;
-  double per_sharer = 0.0131;
-  double per_workgroup = 0.000545;
-  double shared_unit_start = 0.00864;
-  double further_wave = 1.66;
-  double further_shared_wave = 0.458;
-  double further_round = 0.0282;
+  double start = 1.88;
+  double per_sharer = 0.0159;
+  double per_workgroup = 0.000672;
+  double shared_unit_start = 0.0138;
+  double further_wave = 1.88;
+  double further_shared_wave = 0.715;
+  double further_round = 0.0108;
 
   // For one K block of a tile.
-  double multiply = 0.00114;  // for each column of a warpgroup
-  double read_a = 0.059;      // for each warpgroup, from shared memory
-  double read_b = 7.42e-05;
-  double write_per_kb = 0.000106;
-  double promote_alone = 0.000131;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.131;
-  double promote_factor = 1.2;
+  double multiply = 0.00115;  // for each column of a warpgroup
+  double read_a = 0.0616;     // for each warpgroup, from shared memory
+  double read_b = 6.59e-05;
+  double write_per_kb = 7.94e-05;
+  double promote_alone = 7.68e-05;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.127;
+  double promote_factor = 1.17;
   double tall_factor = 1.01;  // with three warpgroups
-  double min_block = 0.106;
-  double per_box = 0.00438;
-  double receive_per_kb = 0.00494;
-  double per_box_row = 0.000513;
-  double fetch_per_kb = 0.000605;  // from L2, with no other unit asking
+  double min_block = 0.104;
+  double per_box = 0.00637;
+  double receive_per_kb = 0.00405;
+  double per_box_row = 0.000495;
+  double fetch_per_kb = 0.000367;  // from L2, with no other unit asking
   double crowded_fetch_per_kb = 0.0106;
-  double cold_fetch_per_kb = 0.00127;
-  double half_line_factor = 2.04;  // on fetching an operand in shorter rows
-  double latency = 0.906;
-  double preshuffled_factor = 1.03;
-  double crowding = 1.2;  // where PDL may put two workgroups on a unit, and leave another idle
+  double cold_fetch_per_kb = 0.00144;
+  double half_line_factor = 2.07;  // on fetching an operand in shorter rows
+  double latency = 0.917;
+  double preshuffled_factor = 1.09;
+  double crowding = 1.11;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
-  double memory = 1.09;
-  double second_read = 0.276;
-  double further_read = 0.191;  // up to eight
-  double short_rows = 0.2;      // as extra bytes in each
-  double split_lines = 0.198;
-  double hot_line = 0.000303;  // for each request to a line that holds several rows
+  double memory = 1.1;
+  double second_read = 0.271;
+  double further_read = 0.202;  // up to eight
+  double short_rows = 0.157;    // as extra bytes in each
+  double split_lines = 0.238;
+  double hot_line = 0.000372;  // for each request to a line that holds several rows
 
-  double write_factor = 0.305;
-  double cached_mb = 8.53;
-  double store_per_kb = 0.0235;
-  double store_per_column = 0.0022;
-  double store_per_mb = 0.0982;
-  double split_store_factor = 1.53;
-  double accumulate_per_kb = 0.0221;
-  double hidden_store = 0.91;  // the share that counts, beside another workgroup's main loop
+  double write_factor = 0.358;
+  double cached_mb = 8.97;
+  double store_per_kb = 0.0243;
+  double store_per_column = 0.00222;
+  double store_per_mb = 0.083;
+  double split_store_factor = 1.49;
+  double accumulate_per_kb = 0.0223;
+  double hidden_store = 0.869;  // the share that counts, beside another workgroup's main loop
 } costs;
 
 constexpr double kKb = 1024;
