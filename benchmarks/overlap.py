@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 import triton
 import triton.language as tl
+from gemm import operand_pairs
 
 import wavefit as wf
-from gemm import operand_pairs
 from recording import Row, write_results
 
 SHAPES = (4096, 4096, 4096), (8192, 6144, 4096), (2048, 4096, 14336)

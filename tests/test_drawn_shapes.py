@@ -35,7 +35,14 @@ def test_a_seed_fixes_the_problems_and_another_gives_others(op):
 def test_the_default_draw_has_every_kind_of_product_and_each_has_a_plan():
     drawn = draw(TUNABLE, 0, None, GPU_LIMITS)
     assert sum(d.problem.op in ("gemm", "scaled", "grouped") for d in drawn) == 500
-    assert {d.use for d in drawn} >= {"forward", "dgrad", "wgrad", "lora wgrad", "batched", "6 axes"}
+    assert {d.use for d in drawn} >= {
+        "forward",
+        "dgrad",
+        "wgrad",
+        "lora wgrad",
+        "batched",
+        "6 axes",
+    }
     for option in ("bias", "accumulate", "batch_invariant", "fast_accum", "zeros"):
         assert any(getattr(d.problem, option) for d in drawn), option
     assert all(d.problem.plan("sm_90").workgroups > 0 for d in drawn)
@@ -56,14 +63,17 @@ def test_the_command_checks_and_times_each_problem(device, tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("ours", "peer", "misses"), [(12, 10, True), (10.9, 10, False), (2.4, 2, False), (9, None, False)]
+    ("ours", "peer", "misses"),
+    [(12, 10, True), (10.9, 10, False), (2.4, 2, False), (9, None, False)],
 )
 def test_a_goal_is_missed_by_both_a_ratio_and_half_a_microsecond(ours, peer, misses):
     result = Result(*"dgmufsk", ours, "torch", peer, peer and ours / peer, 1.1, 0.0, "ok")
     assert result.misses_goal == misses
 
 
-@pytest.mark.parametrize("words", [["--seed", "3"], ["--models", "--sweep"], ["gemm", "8x8x8", "--models"]])
+@pytest.mark.parametrize(
+    "words", [["--seed", "3"], ["--models", "--sweep"], ["gemm", "8x8x8", "--models"]]
+)
 def test_options_that_do_not_apply_are_refused(words, capsys):
     assert main(["bench", *words]) == 2
     assert "--models" in capsys.readouterr().err

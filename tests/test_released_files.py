@@ -95,7 +95,7 @@ for line, (case, kernel, settings) in enumerate({selected}, 2):
     plan = parse_problem(*case["problem"]).plan(case["arch"])
     assert f"tuning.csv:{{line}} " in " ".join(plan.reasons), case
     assert plan.kernel == kernel, case
-    assert set(settings) <= {{f"{{name}}={{value}}" for name, value in plan.parameters.items()}}, case
+    assert set(settings) <= {{f"{{key}}={{value}}" for key, value in plan.parameters.items()}}, case
     # With no settings, the tile is the planner's to choose.
     assert not settings or [plan.workgroups, plan.threads] == case["launch"][:2], case
 """

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from products import is_simulated
 from offers import settings_of
+from products import is_simulated
 
 import wavefit as wf
 from support import ROOT, TARGETS, run_python, running_on

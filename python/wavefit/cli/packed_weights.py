@@ -12,7 +12,9 @@ from wavefit.cli.references import cast, exact, repeated
 _FP4_SCALE_BYTES = {"mxfp4": (124, 127), "nvfp4": (0x20, 0x30)}
 
 
-def random_plain(form: PackedFormat, random_bytes: Array, framework: Framework, device: str) -> PlainWeight:
+def random_plain(
+    form: PackedFormat, random_bytes: Array, framework: Framework, device: str
+) -> PlainWeight:
     """With a code for each of the bytes. Its values are about 1."""
     generator = np.random.default_rng(form.shape)
     codes = framework.relabel(random_bytes, "uint8").reshape(form.shape)

@@ -24,7 +24,9 @@ def dense(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, accumulate: bo
         return "torch.Tensor.addmm_", partial(out.addmm_, a, b)
     if bias is not None:
         return "torch.addmm", partial(torch.addmm, bias, a, b)
-    return ("torch.mm", partial(torch.mm, a, b)) if a.ndim == 2 else ("torch.bmm", partial(a.bmm, b))
+    return (
+        ("torch.mm", partial(torch.mm, a, b)) if a.ndim == 2 else ("torch.bmm", partial(a.bmm, b))
+    )
 
 
 def unquantised(a: Tensor, b: Tensor) -> Peer:

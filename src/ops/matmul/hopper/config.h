@@ -224,7 +224,7 @@ struct HopperShape {
 
   static constexpr int kMaxClusterSplits = 8;  // the largest cluster that every card takes
   static constexpr int kQueueStages = 8;
-  static constexpr int kAddendStages = 2;
+  static constexpr int kMaxAddendStages = 2;
   static constexpr int kQueueStageBytes = 192;
   static constexpr int kBlockScaleBytes = 4 * HopperTile::kWide;
   static constexpr int kStagingBytes = 2048;  // for each consumer warp
@@ -240,9 +240,14 @@ struct HopperShape {
   static constexpr int kIndex = kIndexBarrier + 8;
   static constexpr int kAddendBarriers = kIndex + 16;
   static constexpr int kSmemA = 3 * kBoxAlignment;
-  static_assert(kIndex % 16 == 0 && kAddendBarriers + 16 * kAddendStages <= kSmemA);
+  static_assert(kIndex % 16 == 0 && kAddendBarriers + 16 * kMaxAddendStages <= kSmemA);
 
   [[nodiscard]] constexpr bool is_dynamic() const { return counter_offset >= 0; }
+
+  // In half a unit's shared memory, a second one would cost an operand a stage.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int addend_stages() const {
+    return narrow ? 1 : kMaxAddendStages;
+  }
 
   // Block scales end each stage of mma_a.
   [[nodiscard]] WF_HOST_DEVICE constexpr int scales_in_stage() const {
@@ -261,7 +266,7 @@ struct HopperShape {
     return staging() + HopperTile::kConsumerWarps * kStagingBytes;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
-    return addends() + kAddendStages * addend_bytes;
+    return addends() + addend_stages() * addend_bytes;
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr bool has_row_scales() const {
     return addend_bytes > AddendMap::kColumnScales;

@@ -45,10 +45,11 @@ class Pipeline {
   WF_DEVICE void wait_until_full() const { isa::wait_for_phase(full(), state_.parity); }
   WF_DEVICE void wait_until_empty() const { isa::wait_for_phase(empty(), state_.parity ^ 1); }
 
-  // The same position, in a pipeline of two stages that moves in step with this one.
-  [[nodiscard]] WF_DEVICE Pipeline in_step(int barriers, int data, int stage_bytes) const {
-    Pipeline other(barriers, data, 2, stage_bytes);
-    other.state_ = {state_.stage & 1, state_.stage >> 1 & 1};
+  // The same position, in a pipeline of one or two stages that moves in step with this one.
+  [[nodiscard]] WF_DEVICE Pipeline in_step(int barriers, int data, int stages,
+                                           int stage_bytes) const {
+    Pipeline other(barriers, data, stages, stage_bytes);
+    other.state_ = {state_.stage & (stages - 1), state_.stage >> (stages - 1) & 1};
     return other;
   }
 
@@ -144,9 +145,9 @@ WF_DEVICE Pipeline work_queue(int base) {
 
 // The scheduler warp fills a stage of it for each work tile, if the GEMM has any addends.
 WF_DEVICE Pipeline addend_pipeline(const HopperShape& shape, int base, const Pipeline& queue) {
-  static_assert(HopperShape::kAddendStages == 2 && HopperShape::kQueueStages % 4 == 0);
+  static_assert(HopperShape::kMaxAddendStages == 2 && HopperShape::kQueueStages % 4 == 0);
   return queue.in_step(base + HopperShape::kAddendBarriers, base + shape.addends(),
-                       shape.addend_bytes);
+                       shape.addend_stages(), shape.addend_bytes);
 }
 
 WF_DEVICE bool has_addends(const HopperParams& p) {
