@@ -14,11 +14,11 @@ constexpr int kCacheLine = 64;                               // in elements
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.38;  // of each panel
-  double per_weight = 4.32e-07;
-  double packed_factor = 1.45;
-  double gemm_factor = 1.03;  // since the panel is mostly in L2
-  double range_check = 1.21;  // which only a packed weight in fp16 would otherwise do without
+  double start = 2.48;  // of each panel
+  double per_weight = 4.41e-07;
+  double packed_factor = 1.47;
+  double gemm_factor = 1.02;  // since the panel is mostly in L2
+  double range_check = 1.28;  // which only a packed weight in fp16 would otherwise do without
 } costs;
 
 // The size of the fewest equal shares of `length` up to `limit`, in whole tiles if they can be.

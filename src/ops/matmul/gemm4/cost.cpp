@@ -9,25 +9,25 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double mma_start = 1.53;
-  double mma_start_per_warp = 0.135;
-  double mma_block = 0.218;
-  double mma_warp_block = 0.251;  // the warps of one of the four schedulers take turns
-  double mma_warp_block_per_token = 0.0243;
-  double mma_min_block = 0.805;  // a trip to memory
+  double mma_start = 1.51;
+  double mma_start_per_warp = 0.136;
+  double mma_block = 0.223;
+  double mma_warp_block = 0.249;  // the warps of one of the four schedulers take turns
+  double mma_warp_block_per_token = 0.0245;
+  double mma_min_block = 0.808;  // a trip to memory
   double copy_per_token = 0.0386;
   double ragged_block_share = 0.6;  // half the K block, with as many scales
   double gather_per_token = 0.2;
-  double wgmma_start = 2.98;
-  double wgmma_block = 0.483;
+  double wgmma_start = 2.96;
+  double wgmma_block = 0.485;
   double wgmma_block_per_warp = 0.0276;
-  double wgmma_block_per_warpgroup_token = 0.00633;
-  double per_accumulator = 0.000106;
-  double reduce_start = 1.09;
-  double reduce_per_partial = 3.44e-06;
-  double memory_per_wave = 2.22;
+  double wgmma_block_per_warpgroup_token = 0.00639;
+  double per_accumulator = 0.000109;
+  double reduce_start = 1.08;
+  double reduce_per_partial = 3.47e-06;
+  double memory_per_wave = 2.23;
   // With one slice, a row is read only 128 bytes at a time.
-  double mma_short_read_loss = 0.214;
+  double mma_short_read_loss = 0.216;
   double wgmma_short_read_loss = 0.108;
 } costs;
 

@@ -23,38 +23,39 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.244, 0.752, 1.03, 0.00235, 1.75, 1.03, 3.13, 0.801, 1.0, 0.999},
+  LoaderCosts loaders[5] = {{0.247, 0.707, 1.39, 0.00235, 1.6, 1.01, 2.91, 0.791, 1.0, 1.0},
                             {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0, 1.0},
-                            {0.441, 1.55, 0.912, 0.00224, 7.34, 0.737, 1.65, 1.93, 1.15, 1.04},
+                            {0.439, 1.53, 0.928, 0.00221, 7.12, 0.647, 1.61, 1.84, 1.15, 1.05},
                             {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0, 1.0},
-                            {0.303, 1.28, 1.23, 0.00231, 4.1, 1.07, 1.96, 1.47, 1.15, 1.02}};
-  double block_scale_factors[4] = {1.01, 1.42, 0.917, 1.04};  // in the order of BlockScales
+                            {0.302, 1.23, 1.24, 0.0023, 4.03, 1.03, 1.91, 1.39, 1.15, 1.03}};
+  double block_scale_factors[4] = {0.95, 1.65, 0.909, 1.02};  // in the order of BlockScales
   double split_scale_factor = 1.14;
-  double accumulate_per_column = 0.0116;
+  double accumulate_per_column = 0.0114;
   double narrow_mn_major_factor = 1.19;  // on its time in memory
-  double mma_sync_per_column = 0.00939;
+  double mma_sync_per_column = 0.00955;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00265;
-  double min_promoted_block = 0.24;
-  double fetch_per_byte = 7.81e-06;  // from L2, with every unit asking
-  double copy_latency = 0.878;
-  double pdl_overlap = 1.02;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00823;
-  double deferred_store_per_column = 0.00572;
-  double split_store_factor = 1.09;
-  double split_box_factor = 1.58;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00798;     // from memory, for one workgroup
-  double grouped_narrow_factor = 1.4;
-  double transposed_store_per_column = 0.00787;
+  double promoted_per_column = 0.00271;
+  double min_promoted_block = 0.247;
+  double fetch_per_byte = 8.19e-06;  // from L2, with every unit asking
+  double copy_latency = 0.918;
+  double pdl_overlap = 0.75;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00945;
+  double deferred_store_per_column = 0.00581;
+  double split_store_factor = 1.11;
+  double split_box_factor = 1.57;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.00912;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.35;
+  double transposed_store_per_column = 0.00815;
   double reduce = 1.59;
-  double reduce_per_byte = 3.83e-07;
-  double cluster_reduce_per_column = 0.0134;
-  double cluster_reduce_per_split = 0.122;
-  double memory_factor = 1.13;
-  double second_read = 0.269;             // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.976;            // on the time in memory
-  double pdl_prefetch_when_full = 0.945;  // with most units running two workgroups
+  double reduce_per_byte = 4.08e-07;
+  double wide_cluster_reduce = 0.697;
+  double cluster_reduce_per_column = 0.0118;
+  double cluster_reduce_per_split = 0.0898;
+  double memory_factor = 1.14;
+  double second_read = 0.221;             // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.978;            // on the time in memory
+  double pdl_prefetch_when_full = 0.952;  // with most units running two workgroups
   double copy = 2.0;
 } costs;
 
@@ -215,6 +216,7 @@ class Estimate : TileCosts {
     if (plan_.has(Role::kFinish))
       time += costs.reduce + reduce_per_partial() * schedule_.split_tiles * schedule_.splits;
     if (shape_.cluster_reduce) time += cluster_reduce_time(width_, schedule_.splits);
+    if (shape_.cluster_reduce && !shape_.narrow) time += costs.wide_cluster_reduce;
     if (problem_.accumulate)
       time += costs.accumulate_per_column * width_ * ceil_div(schedule_.whole_tiles, workers_);
     if (plan_.has(Role::kPrepareA)) time += copy_a();

@@ -7,51 +7,53 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 1.88;
-  double per_sharer = 0.0159;
-  double per_workgroup = 0.000672;
-  double shared_unit_start = 0.0138;
-  double further_wave = 1.88;
-  double further_shared_wave = 0.715;
-  double further_round = 0.0108;
+  double start = 1.98;
+  double per_sharer = 0.00585;
+  double per_workgroup = 3.57e-05;
+  double pdl_overlap = 0.0894;  // saved where the next kernel finds idle units
+  double further_wave = 1.93;
+  double further_shared_wave = 0.696;
+  double further_round = 0.0193;
 
   // For one K block of a tile.
   double multiply = 0.00115;  // for each column of a warpgroup
-  double read_a = 0.0616;     // for each warpgroup, from shared memory
-  double read_b = 6.59e-05;
-  double write_per_kb = 7.94e-05;
-  double promote_alone = 7.68e-05;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.127;
-  double promote_factor = 1.17;
+  double read_a = 0.0632;     // for each warpgroup, from shared memory
+  double read_b = 4.35e-05;
+  double write_per_kb = 3.96e-05;
+  double promote_alone = 5.46e-05;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.129;
+  double promote_factor = 1.12;
   double tall_factor = 1.01;  // with three warpgroups
-  double min_block = 0.104;
-  double per_box = 0.00637;
-  double receive_per_kb = 0.00405;
-  double per_box_row = 0.000495;
-  double fetch_per_kb = 0.000367;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.0106;
-  double cold_fetch_per_kb = 0.00144;
-  double half_line_factor = 2.07;  // on fetching an operand in shorter rows
-  double latency = 0.917;
-  double preshuffled_factor = 1.09;
-  double crowding = 1.11;  // where PDL may put two workgroups on a unit, and leave another idle
+  double min_block = 0.105;
+  double per_box = 0.0042;
+  double receive_per_kb = 0.00421;
+  double per_box_row = 0.000509;
+  double fetch_per_kb = 7.37e-05;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.0108;
+  double cold_fetch_per_kb = 0.00241;
+  double half_line_factor = 2.02;  // on fetching an operand in shorter rows
+  double latency = 0.908;
+  double preshuffled_factor = 1.07;
+  double crowding = 1.24;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
-  double memory = 1.1;
-  double second_read = 0.271;
-  double further_read = 0.202;  // up to eight
-  double short_rows = 0.157;    // as extra bytes in each
-  double split_lines = 0.238;
-  double hot_line = 0.000372;  // for each request to a line that holds several rows
+  double memory = 1.07;
+  double second_read = 0.255;
+  double further_read = 0.188;  // up to eight
+  double short_rows = 0.0896;   // as extra bytes in each
+  double split_lines = 0.205;
+  double hot_line = 0.000385;  // for each request to a line that holds several rows
+  double uneven_factor = 1.07;
+  double shared_unit_factor = 1.0;
 
   double write_factor = 0.358;
-  double cached_mb = 8.97;
-  double store_per_kb = 0.0243;
-  double store_per_column = 0.00222;
-  double store_per_mb = 0.083;
-  double split_store_factor = 1.49;
-  double accumulate_per_kb = 0.0223;
-  double hidden_store = 0.869;  // the share that counts, beside another workgroup's main loop
+  double cached_mb = 8.59;
+  double store_per_kb = 0.0248;
+  double store_per_column = 0.00233;
+  double store_per_mb = 0.0675;
+  double split_store_factor = 1.59;
+  double accumulate_per_kb = 0.0206;
+  double hidden_store = 0.872;  // the share that counts, beside another workgroup's main loop
 } costs;
 
 constexpr double kKb = 1024;
@@ -79,16 +81,22 @@ class Estimate {
                           write_time();
     return costs.start + costs.per_sharer * (shape_.cluster() - 1) +
            costs.per_workgroup * min(schedule_.whole_tiles, units_) +
-           (shape_.per_unit > 1 ? costs.shared_unit_start : 0.0) +
            costs.further_round * (rounds_ - 1) +
            overlapped(
                loop + (shape_.per_unit > 1 ? costs.further_shared_wave : costs.further_wave) *
                           (waves_ - 1),
-               memory) +
-           store_time();
+               memory * spread_factor()) +
+           store_time() - (2 * schedule_.whole_tiles <= units_ ? costs.pdl_overlap : 0.0);
   }
 
  private:
+  // Under PDL the idle units fill first, and those lie unevenly among the card's paths to memory.
+  [[nodiscard]] double spread_factor() const {
+    if (shape_.per_unit > 1) return costs.shared_unit_factor;
+    const double fill = 1.0 * schedule_.whole_tiles / units_;
+    return fill > 0.5 && fill < 1 ? 1 + (costs.uneven_factor - 1) * min(5 * (1 - fill), 1.0) : 1.0;
+  }
+
   // How long one tile's K block keeps a unit's tensor cores, shared memory or link to L2 busy.
   [[nodiscard]] double busy_time() const {
     const SmallOperand& a = shape_.mma_a;
@@ -188,7 +196,7 @@ double small_floor(const GemmProblem& problem, int rows, int width, const Arch& 
   const auto rounds =
       static_cast<double>(ceil_div(problem.max_tiles(rows, width), arch.compute_units));
   const double factor = promotes(problem) ? costs.promote_factor : 1.0;
-  return costs.start + costs.further_round * (rounds - 1) +
+  return costs.start - costs.pdl_overlap + costs.further_round * (rounds - 1) +
          k_blocks * factor * multiply_time(rows, width) * rounds * min(costs.crowding, 1.0);
 }
 
