@@ -55,6 +55,7 @@ struct SmallOperand {
   int offset = 0;      // of its part of the first stage
   int batch_step = 0;  // in its tensor map
   bool in_cells = false;
+  bool read_once = false;  // so L2 should keep the other operand instead
 
   // The workgroups of the cluster that have the same tile.
   int sharers = 1;

@@ -163,6 +163,10 @@ class Search {
     if (launch.shared_bytes == 0) return;
     shape.mma_a.sharer_ranks = ranks_of(shape.cluster_n(), shape.cluster_m());
     shape.mma_b.sharer_ranks = ranks_of(shape.cluster_m(), 1);
+    const int clusters_m = launch.grid.x / shape.cluster_m();
+    const int clusters_n = launch.grid.y / shape.cluster_n();
+    shape.mma_a.read_once = problem.batches == 1 && clusters_n == 1 && clusters_m > 1;
+    shape.mma_b.read_once = problem.batches == 1 && clusters_m == 1 && clusters_n > 1;
     plan.add(Role::kMain, launch);
     const CallerTile tile =
         caller_tile(problem, plan.swap_ab, plan.schedule.tile_m, plan.schedule.tile_n);

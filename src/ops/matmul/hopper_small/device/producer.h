@@ -100,7 +100,7 @@ class SmallProducer {
     const isa::TmaCoords step = in_cells() ? isa::TmaCoords{0, 0, k_step / preshuffle::kVectorBytes}
                                 : MnMajor  ? isa::TmaCoords{0, k_step}
                                            : isa::TmaCoords{k_step, 0};
-    const uint64_t policy = isa::cache_policy(false);
+    const uint64_t policy = isa::cache_policy(operand_.read_once);
     int parity = 1;
     WF_NO_UNROLL
     for (int k_block = stage_; k_block < shape_.k_blocks; k_block += turns) {
