@@ -2,7 +2,7 @@
 #include "api/boundary.h"
 #include "ops/matmul/gemm4/cost.h"
 #include "ops/matmul/hopper/cost.h"
-#include "ops/matmul/hopper_small/cost.h"
+#include "ops/matmul/hopper/small/cost.h"
 #include "ops/matmul/packed/cost.h"
 #include "ops/matmul/panels.h"
 #include "ops/transpose/cost.h"

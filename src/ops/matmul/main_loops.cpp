@@ -2,8 +2,8 @@
 #include "ops/matmul/common/launch.h"
 #include "ops/matmul/hopper/cost.h"
 #include "ops/matmul/hopper/launch.h"
-#include "ops/matmul/hopper_small/cost.h"
-#include "ops/matmul/hopper_small/launch.h"
+#include "ops/matmul/hopper/small/cost.h"
+#include "ops/matmul/hopper/small/launch.h"
 #include "ops/matmul/portable/plan.h"
 #include "ops/matmul/portable/scaled_plan.h"
 

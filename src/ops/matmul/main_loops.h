@@ -7,7 +7,7 @@
 #include "ops/matmul/common/params.h"
 #include "ops/matmul/common/plan.h"
 #include "ops/matmul/hopper/config.h"
-#include "ops/matmul/hopper_small/config.h"
+#include "ops/matmul/hopper/small/config.h"
 
 namespace wavefit {
 

@@ -18,7 +18,7 @@ struct Constants {
   double per_weight = 4.41e-07;
   double packed_factor = 1.47;
   double gemm_factor = 1.02;  // since the panel is mostly in L2
-  double range_check = 1.28;  // which only a packed weight in fp16 would otherwise do without
+  double range_check = 1.27;  // which only a packed weight in fp16 would otherwise do without
 } costs;
 
 // The size of the fewest equal shares of `length` up to `limit`, in whole tiles if they can be.

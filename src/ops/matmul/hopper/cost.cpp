@@ -23,35 +23,35 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.247, 0.707, 1.39, 0.00235, 1.6, 1.01, 2.91, 0.791, 1.0, 1.0},
+  LoaderCosts loaders[5] = {{0.247, 0.708, 1.39, 0.00235, 1.6, 1.01, 2.91, 0.792, 1.0, 1.0},
                             {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0, 1.0},
-                            {0.439, 1.53, 0.928, 0.00221, 7.12, 0.647, 1.61, 1.84, 1.15, 1.05},
+                            {0.439, 1.53, 0.929, 0.00221, 7.08, 0.608, 1.61, 1.84, 1.15, 1.05},
                             {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0, 1.0},
-                            {0.302, 1.23, 1.24, 0.0023, 4.03, 1.03, 1.91, 1.39, 1.15, 1.03}};
-  double block_scale_factors[4] = {0.95, 1.65, 0.909, 1.02};  // in the order of BlockScales
+                            {0.302, 1.23, 1.24, 0.0023, 4.02, 1.03, 1.91, 1.39, 1.15, 1.03}};
+  double block_scale_factors[4] = {0.952, 1.65, 0.91, 1.02};  // in the order of BlockScales
   double split_scale_factor = 1.14;
   double accumulate_per_column = 0.0114;
   double narrow_mn_major_factor = 1.19;  // on its time in memory
   double mma_sync_per_column = 0.00955;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00271;
+  double promoted_per_column = 0.0027;
   double min_promoted_block = 0.247;
-  double fetch_per_byte = 8.19e-06;  // from L2, with every unit asking
+  double fetch_per_byte = 8.2e-06;  // from L2, with every unit asking
   double copy_latency = 0.918;
   double pdl_overlap = 0.75;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00945;
+  double eager_store_per_column = 0.00944;
   double deferred_store_per_column = 0.00581;
   double split_store_factor = 1.11;
   double split_box_factor = 1.57;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00912;     // from memory, for one workgroup
-  double grouped_narrow_factor = 1.35;
+  double min_per_kb = 0.00914;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.34;
   double transposed_store_per_column = 0.00815;
   double reduce = 1.59;
   double reduce_per_byte = 4.08e-07;
   double wide_cluster_reduce = 0.697;
   double cluster_reduce_per_column = 0.0118;
-  double cluster_reduce_per_split = 0.0898;
+  double cluster_reduce_per_split = 0.09;
   double memory_factor = 1.14;
   double second_read = 0.221;             // of an operand that several workers read, from memory
   double pdl_prefetch = 0.978;            // on the time in memory

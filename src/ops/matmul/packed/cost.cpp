@@ -8,16 +8,16 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 0.11;
-  double per_wave = 2.12;
-  double least_block = 0.582;     // for one warp, however few others there are
+  double start = 0.094;
+  double per_wave = 2.14;
+  double least_block = 0.583;     // for one warp, however few others there are
   double block_per_warp = 0.198;  // the warps of one of the four schedulers take turns
-  double block_per_token = 0.0354;
+  double block_per_token = 0.0352;
   double wide_code_factor = 1.4;
-  double simt_least_block = 8.37;
+  double simt_least_block = 8.38;
   double simt_block_per_warp = 1.06;
   double per_slice = 0.0784;
-  double loss_per_cell = 0.00369;
+  double loss_per_cell = 0.00387;
   // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
   // unit should have one, and has room for two.
   double shared_unit_factor = 1.03;

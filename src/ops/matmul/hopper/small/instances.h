@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/common/instances.h"
-#include "ops/matmul/hopper_small/config.h"
+#include "ops/matmul/hopper/small/config.h"
 
 // clang-format off
 #define WF_SMALL(X, name, a, b, ...) \

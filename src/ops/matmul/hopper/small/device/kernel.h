@@ -7,8 +7,8 @@
 #pragma once
 
 #include "ops/common/device/pipeline_state.h"
-#include "ops/matmul/hopper_small/device/epilogue.h"
-#include "ops/matmul/hopper_small/device/producer.h"
+#include "ops/matmul/hopper/small/device/epilogue.h"
+#include "ops/matmul/hopper/small/device/producer.h"
 
 namespace wavefit {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/matmul/common/params.h"
-#include "ops/matmul/hopper_small/config.h"
+#include "ops/matmul/hopper/small/config.h"
 
 namespace wavefit {
 

@@ -1,7 +1,7 @@
-#include "ops/matmul/hopper_small/launch.h"
+#include "ops/matmul/hopper/small/launch.h"
 
+#include "ops/matmul/hopper/small/params.h"
 #include "ops/matmul/hopper/tensor_maps.h"
-#include "ops/matmul/hopper_small/params.h"
 
 namespace wavefit {
 namespace {

@@ -1,12 +1,12 @@
-#include "ops/matmul/hopper_small/plan.h"
+#include "ops/matmul/hopper/small/plan.h"
 
 #include <bit>
 
 #include "core/error.h"
 #include "formats/preshuffle.h"
 #include "ops/matmul/hopper/plan.h"
-#include "ops/matmul/hopper_small/cost.h"
-#include "ops/matmul/hopper_small/instances.h"
+#include "ops/matmul/hopper/small/cost.h"
+#include "ops/matmul/hopper/small/instances.h"
 
 namespace wavefit {
 namespace {

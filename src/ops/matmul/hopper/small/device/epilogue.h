@@ -3,7 +3,7 @@
 
 #include "ops/matmul/hopper/device/addends.h"
 #include "ops/matmul/hopper/device/exact_store.h"
-#include "ops/matmul/hopper_small/params.h"
+#include "ops/matmul/hopper/small/params.h"
 
 namespace wavefit {
 

@@ -8,7 +8,7 @@
 
 #include "formats/preshuffle.h"
 #include "isa/hopper.h"
-#include "ops/matmul/hopper_small/params.h"
+#include "ops/matmul/hopper/small/params.h"
 
 namespace wavefit {
 

@@ -1,7 +1,7 @@
 // Estimates the small Hopper kernel's time.
 #pragma once
 
-#include "ops/matmul/hopper_small/plan.h"
+#include "ops/matmul/hopper/small/plan.h"
 #include "tuning/cost_model.h"
 
 namespace wavefit {

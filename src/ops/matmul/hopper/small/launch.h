@@ -4,7 +4,7 @@
 #include "backends/gpu.h"
 #include "ops/matmul/common/params.h"
 #include "ops/matmul/common/problem.h"
-#include "ops/matmul/hopper_small/config.h"
+#include "ops/matmul/hopper/small/config.h"
 
 namespace wavefit {
 
