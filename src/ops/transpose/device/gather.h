@@ -111,7 +111,7 @@ class GatherTranspose {
       place += static_cast<int>(index) * tile_.out.stretch_axis.staged_step;
       const int entry = place_entry(static_cast<int>(position));
       isa::store_shared(entry, place);
-      if (position >= kWordElements && (position + 1) % kWordElements != 0)
+      if (position >= unsigned{kWordElements} && (position + 1) % kWordElements != 0)
         isa::store_shared(entry - kRowBytes + 4 * kWordElements, place);
     }
   }

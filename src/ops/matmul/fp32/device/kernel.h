@@ -276,8 +276,8 @@ class Gemm4Fp32 {
                                   const Decoder& dequant, int base) {
     const Matmul& matmul = p.matmul;
     WF_NO_UNROLL
-    for (unsigned vector = isa::opaque(isa::thread_x()); vector < Fp32Tile::kRows * kRowVectors;
-         vector += kMaxThreads) {
+    for (unsigned vector = isa::opaque(isa::thread_x());
+         vector < unsigned{Fp32Tile::kRows * kRowVectors}; vector += kMaxThreads) {
       const Place place = Place::of(vector, weight_is_along_k(p));
       const int rows = tile.rows - place.row;
       const int columns = tile.k_end - k - place.column;
@@ -290,7 +290,7 @@ class Gemm4Fp32 {
       store_weights(p, base, vector, values);
     }
     WF_NO_UNROLL
-    for (unsigned vector = isa::opaque(isa::thread_x()); vector < V.tokens * kRowVectors;
+    for (unsigned vector = isa::opaque(isa::thread_x()); vector < unsigned{V.tokens * kRowVectors};
          vector += kMaxThreads) {
       const Place place = Place::of(vector, true);
       const int length = place.row < tile.columns ? tile.k_end - k - place.column : 0;
