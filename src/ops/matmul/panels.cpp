@@ -15,8 +15,8 @@ constexpr int kCacheLine = 64;                               // in elements
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   double start = 2.48;  // of each panel
-  double per_weight = 4.41e-07;
-  double packed_factor = 1.47;
+  double per_weight = 4.42e-07;
+  double packed_factor = 1.48;
   double gemm_factor = 1.02;  // since the panel is mostly in L2
   double range_check = 1.27;  // which only a packed weight in fp16 would otherwise do without
 } costs;

@@ -9,28 +9,28 @@ namespace {
 struct Constants {
   double start = 1.3;
   double memory = 1.04;
-  double tail_per_kb = 0.0677;
+  double tail_per_kb = 0.0676;
 
   // Extra bytes at each run's ends.
-  double in_run = 6.72;
-  double unaligned_in_run = 10.4;
-  double out_run = 0.901;
-  double unaligned_out_run = 122.0;
+  double in_run = 6.71;
+  double unaligned_in_run = 10.5;
+  double out_run = 0.833;
+  double unaligned_out_run = 123.0;
 
-  double gather_tile = 0.00331;
+  double gather_tile = 0.00305;
   double per_in_run = 0.000978;
-  double per_in_vector = 0.000513;
+  double per_in_vector = 0.000514;
   double per_out_run = 0.00546;
-  double per_place = 5.81e-06;
+  double per_place = 5.37e-06;
   double per_store = 0.000649;
-  double per_gathered_element = 0.000812;
+  double per_gathered_element = 0.000811;
 
   double packed_factor = 1.04;
   double columns_first_factor = 0.982;
-  double packed_per_kb = 0.028;
-  double ragged_per_kb = 0.0577;
-  double checked_per_kb = 0.00553;  // more, for a ragged tile at an edge
-  double checked_bytes_factor = 4.0;
+  double packed_per_kb = 0.0283;
+  double ragged_per_kb = 0.058;
+  double checked_per_kb = 0.00533;  // more, for a ragged tile at an edge
+  double checked_bytes_factor = 4.09;
 } costs;
 
 // Whether all runs of this length on one side start and end on sectors.

@@ -23,8 +23,11 @@ bool inputs_aligned(const Permutation& p, int column_axis) {
   return aligned;
 }
 
+// In a long row, two tiles would each write half of a sector, which is slower than a ragged tile.
 bool outputs_aligned(const Permutation& p) {
-  return p.out_alignment == 16 && p.bytes(p.axes[0].size) % 16 == 0;
+  constexpr int kLongRowBytes = 2048;
+  const int64_t row_bytes = p.bytes(p.axes[0].size);
+  return p.out_alignment == 16 && row_bytes % (row_bytes < kLongRowBytes ? 16 : kHaloBytes) == 0;
 }
 
 PackedTile tile_for(const Permutation& p, int column_axis) {

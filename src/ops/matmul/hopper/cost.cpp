@@ -23,44 +23,46 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.247, 0.708, 1.39, 0.00235, 1.6, 1.01, 2.91, 0.792, 1.0, 1.0},
-                            {0.58, 1.0, 1.75, 0.0028, 2.2, 1.13, 2.0, 1.22, 1.0, 1.0},
-                            {0.439, 1.53, 0.929, 0.00221, 7.08, 0.608, 1.61, 1.84, 1.15, 1.05},
-                            {0.695, 1.46, 1.67, 0.0034, 1.0, 1.0, 3.0, 1.22, 1.0, 1.0},
-                            {0.302, 1.23, 1.24, 0.0023, 4.02, 1.03, 1.91, 1.39, 1.15, 1.03}};
-  double block_scale_factors[4] = {0.952, 1.65, 0.91, 1.02};  // in the order of BlockScales
+  LoaderCosts loaders[5] = {{0.235, 0.739, 1.45, 0.00234, 1.64, 1.0, 2.93, 0.788, 1.0, 1.01},
+                            {0.332, 0.714, 1.75, 0.00267, 1.95, 1.07, 3.2, 1.21, 1.01, 1.01},
+                            {0.443, 1.54, 0.984, 0.00223, 6.87, 0.599, 1.56, 1.85, 1.15, 1.04},
+                            {0.592, 1.46, 1.67, 0.00264, 1.0, 1.0, 3.06, 1.13, 1.0, 0.962},
+                            {0.305, 1.24, 1.25, 0.0023, 4.04, 1.07, 1.86, 1.4, 1.15, 1.02}};
+  double block_scale_factors[4] = {0.941, 1.64, 0.918, 1.01};  // in the order of BlockScales
   double split_scale_factor = 1.14;
   double accumulate_per_column = 0.0114;
-  double narrow_mn_major_factor = 1.19;  // on its time in memory
-  double mma_sync_per_column = 0.00955;
+  double narrow_mn_major_factor = 1.16;  // on its time in memory
+  double mma_sync_per_column = 0.00959;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.0027;
-  double min_promoted_block = 0.247;
-  double fetch_per_byte = 8.2e-06;  // from L2, with every unit asking
-  double copy_latency = 0.918;
-  double pdl_overlap = 0.75;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00944;
-  double deferred_store_per_column = 0.00581;
+  double promoted_per_column = 0.00274;
+  double min_promoted_block = 0.24;
+  double fetch_per_byte = 8.13e-06;  // from L2, with every unit asking
+  double copy_latency = 0.923;
+  double pdl_overlap = 0.767;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.0093;
+  double deferred_store_per_column = 0.00582;
   double split_store_factor = 1.11;
-  double split_box_factor = 1.57;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00914;     // from memory, for one workgroup
+  double split_box_factor = 1.56;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.00878;     // from memory, for one workgroup
   double grouped_narrow_factor = 1.34;
-  double transposed_store_per_column = 0.00815;
-  double reduce = 1.59;
+  double transposed_store_per_column = 0.00821;
+  double reduce = 1.58;
   double reduce_per_byte = 4.08e-07;
-  double wide_cluster_reduce = 0.697;
+  double wide_cluster_reduce = 0.699;
   double cluster_reduce_per_column = 0.0118;
-  double cluster_reduce_per_split = 0.09;
-  double memory_factor = 1.14;
-  double second_read = 0.221;             // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.978;            // on the time in memory
-  double pdl_prefetch_when_full = 0.952;  // with most units running two workgroups
-  double copy = 2.0;
+  double cluster_reduce_per_split = 0.0917;
+  double memory_factor = 1.15;
+  double second_read = 0.227;             // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.975;            // on the time in memory
+  double pdl_prefetch_when_full = 0.953;  // with most units running two workgroups
+  double copy = 2.94;
 } costs;
 
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.
 constexpr int kLongRounds = 4;
+// Too small to fit, but it settles ties.
+constexpr double kClusterStart = 0.02;
 
 LoaderCosts costs_of(const GemmProblem& problem, const HopperShape& shape) {
   LoaderCosts loader = costs.loaders[static_cast<int>(shape.loader)];
@@ -212,7 +214,9 @@ class Estimate : TileCosts {
                               ? (problem_.list ? 0.0 : moving(a_bytes_ + b_bytes_ + out_bytes_))
                               : dense_memory() * pdl_factor();
     double time = loader_.start + std::sqrt(overlapped(loop * loop, memory * memory)) + store();
-    if (shape_.narrow && per_unit_ == 1 && !problem_.is_grouped()) time -= costs.pdl_overlap;
+    const bool starts_early = !problem_.is_grouped() || shape_.loader == LoaderKind::kRealigned;
+    if (shape_.narrow && per_unit_ == 1 && starts_early) time -= costs.pdl_overlap;
+    if (shape_.cluster > 1) time += kClusterStart;
     if (plan_.has(Role::kFinish))
       time += costs.reduce + reduce_per_partial() * schedule_.split_tiles * schedule_.splits;
     if (shape_.cluster_reduce) time += cluster_reduce_time(width_, schedule_.splits);
@@ -253,7 +257,9 @@ class Estimate : TileCosts {
     const double latency =
         max(costs.copy_latency / (stages - (holds_a_stage ? 1 : 0)),
             is_cold ? costs.min_per_kb * bytes / 1024 : 0.0) *
-        (problem_.is_grouped() && shape_.narrow ? costs.grouped_narrow_factor : 1.0);
+        (problem_.is_grouped() && shape_.narrow && shape_.loader == LoaderKind::kTma
+             ? costs.grouped_narrow_factor
+             : 1.0);
     return loader_.tile + tile_store(columns) +
            max(overlapped(overlapped(multiply * sharing, least), fetch), latency) *
                std::ceil(k * narrowing() / HopperTile::kBlockK);

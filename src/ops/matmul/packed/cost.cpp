@@ -8,24 +8,29 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 0.094;
-  double per_wave = 2.14;
-  double least_block = 0.583;     // for one warp, however few others there are
-  double block_per_warp = 0.198;  // the warps of one of the four schedulers take turns
-  double block_per_token = 0.0352;
-  double wide_code_factor = 1.4;
-  double simt_least_block = 8.38;
+  double start = 0.0669;
+  double per_wave = 2.12;
+  double least_block = 0.637;     // for one warp, however few others there are
+  double block_per_warp = 0.217;  // the warps of one of the four schedulers take turns
+  double block_per_token = 0.031;
+  double wide_code_factor = 0.966;
+  double simt_least_block = 8.86;
   double simt_block_per_warp = 1.06;
-  double per_slice = 0.0784;
-  double loss_per_cell = 0.00387;
+  double idle_share = 0.596;  // of the time that a round saves if only some warps have work in it
+  double per_slice = 0.0868;
+  double loss_per_cell = 0.00595;
   // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
   // unit should have one, and has room for two.
-  double shared_unit_factor = 1.03;
-  double spare_room_factor = 1.02;
+  double shared_unit_factor = 1.02;
+  double spare_room_factor = 1.01;
 } costs;
 
 // Memory is at its best with about this many cells in flight for each stage of a unit.
 constexpr int kBestCells = 24;
+
+double partly_rounded_up(double rounds) {
+  return max(std::lerp(std::ceil(rounds), rounds, min(costs.idle_share, 1.0)), 1.0);
+}
 
 }  // namespace
 
@@ -42,12 +47,12 @@ double packed_microseconds(const PackedProblem& problem, const PackedPlan& plan,
                        arch.shared_bytes * arch.shared_multiple / launch.shared_bytes);
   const auto resident = static_cast<int>(min(per_unit, room));
 
-  const int turns = ceil_div(resident * warps, 4);
+  const double turns = partly_rounded_up(resident * warps / 4.0);
   const double block =
       (plan.on_tensor_cores ? max(costs.least_block, costs.block_per_warp * turns)
                             : max(costs.simt_least_block, costs.simt_block_per_warp * turns)) *
       (1 + costs.block_per_token * tokens) * (cells > 1 ? costs.wide_code_factor : 1.0);
-  const int blocks = ceil_div(ceil_div(problem.k, packed::kBlockK), plan.slices);
+  const double blocks = partly_rounded_up(1.0 * ceil_div(problem.k, packed::kBlockK) / plan.slices);
   const double loop =
       static_cast<double>(ceil_div(per_unit, resident)) * (costs.per_wave + blocks * block);
 

@@ -8,52 +8,52 @@ namespace {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   double start = 1.98;
-  double per_sharer = 0.00484;
-  double per_workgroup = 1.52e-05;
-  double pdl_overlap = 0.0908;  // saved where the next kernel finds idle units
-  double further_wave = 1.92;
-  double further_shared_wave = 0.69;
-  double further_round = 0.0207;
+  double per_sharer = 0.00471;
+  double per_workgroup = 1.28e-05;
+  double pdl_overlap = 0.0913;  // saved where the next kernel finds idle units
+  double further_wave = 1.93;
+  double further_shared_wave = 0.685;
+  double further_round = 0.0203;
 
   // For one K block of a tile.
   double multiply = 0.00115;  // for each column of a warpgroup
-  double read_a = 0.0635;     // for each warpgroup, from shared memory
-  double read_b = 3.55e-05;
-  double write_per_kb = 2.78e-05;
-  double promote_alone = 5.1e-05;  // for each column, with no other warpgroup to overlap
+  double read_a = 0.0637;     // for each warpgroup, from shared memory
+  double read_b = 3.39e-05;
+  double write_per_kb = 2.52e-05;
+  double promote_alone = 5.07e-05;  // for each column, with no other warpgroup to overlap
   double promote_latency = 0.13;
   double promote_factor = 1.12;
   double tall_factor = 1.01;  // with three warpgroups
   double min_block = 0.105;
-  double per_box = 0.00386;
-  double receive_per_kb = 0.00423;
-  double per_box_row = 0.00051;
-  double fetch_per_kb = 3.78e-05;  // from L2, with no other unit asking
+  double per_box = 0.00379;
+  double receive_per_kb = 0.00421;
+  double per_box_row = 0.000507;
+  double fetch_per_kb = 3.26e-05;  // from L2, with no other unit asking
   double crowded_fetch_per_kb = 0.0108;
-  double cold_fetch_per_kb = 0.00245;
-  double half_line_factor = 2.02;  // on fetching an operand in shorter rows
-  double latency = 0.907;
+  double cold_fetch_per_kb = 0.0024;
+  double half_line_factor = 2.03;  // on fetching an operand in shorter rows
+  double latency = 0.906;
   double preshuffled_factor = 1.07;
-  double crowding = 1.24;  // where PDL may put two workgroups on a unit, and leave another idle
+  double crowding = 1.23;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
   double memory = 1.07;
-  double second_read = 0.255;
-  double further_read = 0.188;  // up to eight
-  double short_rows = 0.0669;   // as extra bytes in each
-  double split_lines = 0.205;
-  double hot_line = 0.000385;  // for each request to a line that holds several rows
+  double second_read = 0.254;
+  double further_read = 0.189;  // up to eight
+  double short_rows = 0.0616;   // as extra bytes in each
+  double split_lines = 0.206;
+  double hot_line = 0.000377;  // for each request to a line that holds several rows
   double uneven_factor = 1.07;
   double shared_unit_factor = 1.0;
 
-  double write_factor = 0.357;
-  double cached_mb = 8.6;
-  double store_per_kb = 0.0248;
+  double write_factor = 0.35;
+  double cached_mb = 8.42;
+  double store_per_kb = 0.0249;
   double store_per_column = 0.00232;
-  double store_per_mb = 0.0677;
-  double split_store_factor = 1.59;
-  double accumulate_per_kb = 0.0207;
-  double hidden_store = 0.872;  // the share that counts, beside another workgroup's main loop
+  double store_per_mb = 0.0676;
+  double split_store_factor = 1.6;
+  double accumulate_per_kb = 0.0208;
+  double hidden_store = 0.874;  // the share that counts, beside another workgroup's main loop
 } costs;
 
 constexpr double kKb = 1024;
