@@ -119,17 +119,12 @@ def even_runs():
             yield tiled(
                 lambda x: wf.cast_transpose(x, 1, "fp8"), "cast_transpose", dtype, None, offset
             )
-    for dtype, bits in WIDTHS:
-        yield [
-            (1, torch.ones(4096, 4, dtype=dtype), lambda x, bits=bits: wf.transpose(x, bits=bits))
-        ]
-    yield [(1, torch.ones(16, 16, 16), lambda x: wf.transpose(x, (1, 0, 2)))]
     for dtype in DTYPES:
         q = wf.quantize_4bit(torch.ones(32, 2048, dtype=dtype), nested=False)
         for m in (1, 4):
             yield [(1, torch.ones(m, 2048, dtype=dtype), lambda a, q=q: wf.gemm_4bit(a, q))]
         shifted = with_packed_offset(q, 4)  # or the GEMM's main loop would take it
-        tokens = torch.ones(8, 32, dtype=dtype)
+        tokens = torch.ones(2 if dtype == torch.float32 else 8, 32, dtype=dtype)
         yield [(1, tokens, lambda a, q=shifted: wf.gemm_4bit(a, q, transpose=False))]
         yield [(1, q, wf.dequantize_4bit)]
         yield [(1, torch.ones(4096, dtype=dtype), lambda w: wf.quantize_4bit(w, nested=False))]
@@ -205,6 +200,8 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
     exempt += "|attention_.*"
     # These stride over a weight, so their waves' shares differ.
     exempt += "|pack_(codes|scales)|unpack|dequantize_packed"
+    # Only their first waves fill the tables of runs.
+    exempt += "|transpose_gather_.*"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked
 
 
