@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from offers import settings_of
+from offers import candidates, settings_of
 from products import is_simulated
 
 import wavefit as wf
@@ -27,9 +27,7 @@ def problem_of(row):
 
 
 def candidates_of(*arguments, **options):
-    trial = Trial()
-    trial.run(lambda: wf.plan(*arguments, **options))
-    return trial.candidates()
+    return candidates(lambda: wf.plan(*arguments, **options))
 
 
 def plans_with(tmp_path, lines, *requests):

@@ -111,9 +111,11 @@ class Problem:
             "transpose": not args.untransposed,
             "extra_workgroup": {"on": True, "off": False}.get(args.extra_workgroup),
             "ragged": None if args.ragged == "none" else args.ragged,
+            "bias": False,
+            "accumulate": False,
         }
         given: dict[str, Any] = vars(args) | special
-        return cls(**{field.name: given.get(field.name, False) for field in fields(cls)})
+        return cls(**{field.name: given[field.name] for field in fields(cls)})
 
     @property
     def is_packed(self) -> bool:

@@ -178,7 +178,7 @@ class Box {
     constexpr int kSamples = 3;
     const RunAxes out = out_run();
     const int word_bytes = max(p_.bits / 8, 4);
-    const int word_elements = max(32 / p_.bits, 1);
+    const int word_elements = GatherTile::word_elements(p_.bits);
     const int lanes = kPanelBytes / word_bytes;
     int passes = 0;
     for (int sample = 0; sample < kSamples; ++sample) {

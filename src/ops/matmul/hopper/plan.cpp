@@ -319,8 +319,6 @@ class Search {
              {"joined", shape.cluster_reduce ? 1 : 0}},
             [problem, plan, arch = arch_] { return hopper_microseconds(problem, plan, arch); })) {
       best_ = plan;
-      if (schedules_dynamically(problem, plan, arch_))
-        best_.shape.counter_offset = best_.reserve(16);
     }
   }
 
@@ -359,6 +357,9 @@ HopperPlan search_hopper_gemm(const GemmProblem& problem, const Arch& arch, Choo
   Search search(arch, chooser, best);
   search.consider(problem, false);
   if (!problem.is_4_bit()) search.consider(problem.transposed(), true);
+  if (best.has(Role::kMain) &&
+      schedules_dynamically(best.swap_ab ? problem.transposed() : problem, best, arch))
+    best.shape.counter_offset = best.reserve(16);
   return best;
 }
 
