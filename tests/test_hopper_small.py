@@ -68,7 +68,8 @@ def test_its_tiles_cover_the_output_and_fit_the_card(shape, layout, data):
     row = data.draw(st.sampled_from([row for row in candidates(call) if is_small(row)]))
     found, settings = Trial(row.kernel, row.settings).run(call), settings_of(row)
     tiles_m, tiles_n = -(-m // settings["tile_m"]), -(-n // settings["tile_n"])
-    assert found.workgroups == tiles_m * tiles_n
+    assert found.workgroups <= tiles_m * tiles_n
+    assert (found.workgroups < tiles_m * tiles_n) == settings["persistent"]
     assert tiles_m % settings["cluster_m"] == tiles_n % settings["cluster_n"] == 0
     assert (found.shared_bytes + 1024) * settings["per_unit"] <= 228 * 1024
 
@@ -84,7 +85,11 @@ def by(*names):
 @pytest.mark.gpu
 @pytest.mark.usefixtures("hopper")
 def test_every_instance_is_right_either_way_round():
-    draws, cases, kind = Draws("small"), [], by("kernel", "swapped", "per_unit")
+    draws, cases, kind = (
+        Draws("small"),
+        [],
+        by("kernel", "swapped", "per_unit", "tile_k", "persistent"),
+    )
     for dtype, layout, epilogue in itertools.product(HALVES, LAYOUTS, EPILOGUES):
         options = {"dtype": dtype, "layout": layout, "fits": ["padded"] * 3, **epilogue}
         cases += one_of_each(kind, draws, check_gemm, 520, 744, 715, **options)
@@ -103,9 +108,9 @@ def test_every_instance_is_right_either_way_round():
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_cluster_multicasts_more_k_blocks_than_it_has_stages(layout):
-    kind = by("cluster_m", "cluster_n", "swapped")
+    kind = by("cluster_m", "cluster_n", "swapped", "tile_k")
     cases = one_of_each(kind, Draws(layout), check_gemm, 760, 760, 4104, layout=layout)
-    assert len(cases) == 24
+    assert len(cases) > 2 * 24
     run_cases(run_candidate, cases)
 
 
@@ -113,9 +118,34 @@ def test_every_cluster_multicasts_more_k_blocks_than_it_has_stages(layout):
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_short_sides_and_batches_read_nothing_beyond_them(layout):
-    draws, cases, kind = Draws(layout), [], by("tile_k", "swapped", "per_unit")
+    draws, cases, kind = Draws(layout), [], by("tile_k", "swapped", "per_unit", "persistent")
     for m, n, k in itertools.product((1, 24, 200), (8, 40, 136), (5, 8, 17, 40, 72)):
         options = {"layout": layout, "fits": ["padded"] * 3, "batch": draws.choice([(), (700,)])}
         cases += one_of_each(kind, draws, check_gemm, m, n, k, **options, **draws.choice(EPILOGUES))
-    assert {settings_of(arguments[0])["tile_k"] for arguments, _ in cases} == {16, 32, 64}
+    assert {settings_of(arguments[0])["tile_k"] for arguments, _ in cases} >= {16, 32, 64}
+    run_cases(run_candidate, cases)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_workgroup_takes_tiles_of_several_rows_columns_and_batches(layout):
+    draws, cases = Draws(layout), []
+    names = by("kernel", "cluster_m", "cluster_n", "per_unit")
+    for (batch, m, n, k), epilogue in zip(
+        [((), 3000, 3064, 200), ((37,), 500, 504, 136), ((70000,), 16, 24, 16)] * 2,
+        EPILOGUES,
+        strict=True,
+    ):
+        options = {"layout": layout, "fits": ["padded"] * 3, "batch": batch, **epilogue}
+        cases += one_of_each(
+            lambda row: names(row) if settings_of(row).get("persistent") else None,
+            draws,
+            check_gemm,
+            m,
+            n,
+            k,
+            **options,
+        )
+    assert len(cases) > 20
     run_cases(run_candidate, cases)

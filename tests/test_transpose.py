@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from offers import candidates
 
 import wavefit as wf
 from support import TARGETS, Guarded, assert_same_bits, guarded_copy, running_on
@@ -76,7 +77,30 @@ def test_whole_edge_and_ragged_tiles(place, dtype, shape):
             Trial("", "columns_first=0").run(lambda: check_transpose(x, (1, 0)))
 
 
-@pytest.mark.parametrize("settings", ["in_bytes=64 staged_kb=20", "in_bytes=512 staged_kb=40"])
+@pytest.mark.parametrize("dtype", WIDTHS)
+@pytest.mark.parametrize(
+    ("shape", "perm", "offset"),
+    [
+        ((16, 2, 16, 24, 16), (4, 1, 3, 2, 0), 0),
+        ((5, 7, 11, 23, 19), (4, 3, 1, 2, 0), 0),
+        ((3, 131, 397), (2, 1, 0), 1),
+        ((255, 3, 41, 3), (3, 2, 1, 0), 3),
+    ],
+)
+def test_rows_and_columns_may_span_axes(place, dtype, shape, perm, offset):
+    with running_on(place) as device:
+        x = guarded_copy(random_bits(shape, dtype, device), offset=offset)
+        rows = candidates(lambda: check_transpose(x, perm, offset))
+        spanning = [row for row in rows if "spanning" in row.kernel]
+        assert spanning or place == "cpu"
+        for row in spanning[:1] + spanning[-1:] if place in TARGETS else spanning:
+            Trial(row.kernel, row.settings).run(lambda: check_transpose(x, perm, offset))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    ["in_bytes=64 staged_kb=20 inputs_first=0", "in_bytes=512 staged_kb=40 inputs_first=1"],
+)
 @pytest.mark.parametrize("dtype", WIDTHS[:2])
 def test_the_least_and_the_greatest_gather_tile(place, dtype, settings):
     with running_on(place) as device:

@@ -106,6 +106,11 @@ WF_DEVICE void cluster_barrier() {
   wait_in_cluster();
 }
 
+// Counts towards a team_barrier(), and does not wait.
+WF_DEVICE void arrive_at_team_barrier(int team, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(team + 1), "r"(threads) : "memory");
+}
+
 WF_DEVICE int rank_in_cluster() { return static_cast<int>(__clusterRelativeBlockRank()); }
 WF_DEVICE int x_in_cluster() { return static_cast<int>(__clusterRelativeBlockIdx().x); }
 WF_DEVICE int y_in_cluster() { return static_cast<int>(__clusterRelativeBlockIdx().y); }

@@ -66,10 +66,10 @@ WF_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
-// Waits for them all, and keeps the compiler from reading `acc` sooner.
-template <int MaxWidth, class Acc>
+// The same, and keeps the compiler from reading `acc` sooner.
+template <int Pending = 0, int MaxWidth, class Acc>
 WF_DEVICE void wgmma_wait(WideAccumulators<MaxWidth, Acc>& acc) {
-  wgmma_wait<0>();
+  wgmma_wait<Pending>();
   WF_UNROLL
   for (Acc& value : acc.values) touch(value);
 }

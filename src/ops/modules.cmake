@@ -13,6 +13,7 @@ wavefit_module(hopper_packed_fp4 matmul/hopper instances/packed.h kernel.h loade
 wavefit_module(hopper_8bit matmul/hopper instances/8bit.h kernel.h loader_scaled.h NEEDS wgmma)
 wavefit_module(hopper_small matmul/hopper/small instances.h kernel.h NEEDS wgmma)
 wavefit_module(hopper_small_8bit matmul/hopper/small instances.h kernel.h NEEDS wgmma)
+wavefit_module(hopper_small_decoding matmul/hopper/small instances.h kernel.h NEEDS wgmma)
 
 wavefit_module(gemm_portable_wide matmul/portable instances/wide.h kernel.h NEEDS wide_tiles)
 wavefit_module(gemm_portable_square matmul/portable instances/square.h kernel.h)

@@ -124,7 +124,7 @@ void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan
     } else if (step.role == Role::kMain && plan.hopper) {
       launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, workspace, submission);
     } else if (step.role == Role::kMain && plan.small) {
-      launch_hopper_small(gpu, seen, step.launch, *plan.small, params, submission);
+      launch_hopper_small(gpu, seen, step.launch, *plan.small, params, weight, submission);
     } else {
       gpu.launch(step.launch, params, submission);
     }

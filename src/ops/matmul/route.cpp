@@ -89,13 +89,13 @@ Route choose_route(const MatmulProblem& problem, const Arch& arch) {
   return plan_main_loop(problem, arch);
 }
 
-// Whether a route rounds weights to the inputs' type as they are. The Hopper loop that reads a
-// packed weight first brings it into fp16's range.
+// Whether a route rounds weights to the inputs' type as they are. The Hopper loops that read a
+// packed weight first bring it into fp16's range.
 bool rounds_weights(const Route& route, const MatmulProblem& problem) {
   if (const auto* panels = std::get_if<PanelPlan>(&route))
     return !problem.packed || panels->panel_bytes > 0;
   const auto* loop = std::get_if<LoopPlan>(&route);
-  return loop != nullptr && !(problem.packed && loop->hopper);
+  return loop != nullptr && !(problem.packed && (loop->hopper || loop->small));
 }
 
 MatmulPlan plan_route(const MatmulProblem& problem, const Arch& arch) {
@@ -122,7 +122,8 @@ Explanation explain_route(const MatmulProblem& problem, const MatmulPlan& plan, 
     text = outline(plan.fp32, arch, "gemm");
     text.parameters = {{"tile_m", plan.fp32.schedule.tile_n},
                        {"tile_n", plan.fp32.schedule.tile_m},
-                       {"splits", plan.fp32.schedule.splits}};
+                       {"splits", plan.fp32.schedule.splits},
+                       {"split_tiles", plan.fp32.schedule.split_tiles}};
     text.reasons = {"the matrix units would round fp32 inputs, so plain multiply-adds take them"};
   } else if (plan.fp32.has(Role::kMain)) {
     text.reasons.emplace_back(

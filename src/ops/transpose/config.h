@@ -22,7 +22,7 @@ struct TileWalk {
   int edge_axes[2];  // those whose last tile may be short, or -1
 };
 
-// ---- The packed transpose, for two long axes ----
+// ---- The packed transpose, for long runs in both the input and the output ----
 
 // A panel is one pass over the banks: what a group of 32 threads moves as words.
 inline constexpr int kPanelBytes = 128;
@@ -35,6 +35,7 @@ struct PackedTile {
   int in_panels;   // in a row
   int out_panels;  // in a column
   bool ragged;     // takes any pitch and alignment
+  bool spans;      // its rows or columns run through several axes, so tables say where they start
   int threads = 256;
   // From the threads, never from the waves: half of a 64-lane wave is a group.
   int groups = threads / kGroupThreads;
@@ -50,8 +51,16 @@ struct PackedTile {
   [[nodiscard]] WF_HOST_DEVICE constexpr int vector_elements() const { return 128 / bits; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int word_elements() const { return max(32 / bits, 1); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int word_bytes() const { return max(bits / 8, 4); }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int shared_bytes() const {
+
+  // Offsets in shared memory, after the tile.
+  [[nodiscard]] WF_HOST_DEVICE constexpr int row_starts() const {
     return columns() * out_panels * kPanelBytes;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int column_starts() const {
+    return row_starts() + (spans ? 8 * rows() : 0);
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int shared_bytes() const {
+    return column_starts() + (spans ? 8 * columns() : 0);
   }
 
   // Shared memory holds the tile already transposed. The swizzle sends the eight lanes that share
@@ -63,11 +72,13 @@ struct PackedTile {
   }
 };
 
-WF_HOST_DEVICE constexpr PackedTile packed_tile(int bits, bool ragged) noexcept {
+WF_HOST_DEVICE constexpr PackedTile packed_tile(int bits, bool ragged,
+                                                bool spans = false) noexcept {
   return {.bits = bits,
           .in_panels = bits >= 32 ? 2 : 1,
           .out_panels = bits >= 16 ? 2 : 1,
-          .ragged = ragged};
+          .ragged = ragged,
+          .spans = spans};
 }
 
 // Where output columns are not aligned, a tile also loads this many bytes' worth of the rows before

@@ -31,6 +31,15 @@ struct Constants {
   double ragged_per_kb = 0.058;
   double checked_per_kb = 0.00533;  // more, for a ragged tile at an edge
   double checked_bytes_factor = 4.09;
+  double spanning_tile = 0.05;
+  double halo_factor = 0.1;  // in memory, where the tile before is long done
+
+  // Extra bytes at each end of what one wave of tiles covers without a gap.
+  double in_wave = 10.0;
+  double unaligned_in_wave = 10.0;
+  double out_wave = 10.0;
+  double unaligned_out_wave = 20.0;
+  double packed_row_end = 20.0;  // unaligned, in the output
 } costs;
 
 // Whether all runs of this length on one side start and end on sectors.
@@ -40,6 +49,31 @@ bool has_whole_sectors(const Permutation& p, const GatherTile::Side& side, const
   for (int i = 0; i < side.runs.rank; ++i) steps |= side.runs.axes[i].step;
   for (int i = 0; i < walk.rank; ++i) steps |= walk.axes[i].*tile_step;
   return steps % GatherTile::kSectorBytes == 0;
+}
+
+// How many tiles along an axis of the walk run at about the same time.
+double tiles_in_wave(const TileWalk& walk, int axis) {
+  double wave = 600;
+  for (int i = 0; i < axis; ++i) wave /= walk.axes[i].tiles;
+  return clamp(wave, 1.0, 1.0 * walk.axes[axis].tiles);
+}
+
+// The bytes that they cover, if each has `bytes` and they follow each other on that side.
+double covered_bytes(const TileWalk& walk, double bytes, int64_t TileWalk::Axis::* step) {
+  int next = -1;
+  for (int i = 0; i < walk.rank; ++i) {
+    const int64_t own = walk.axes[i].*step;
+    if (own > 0 && walk.axes[i].tiles > 1 && (next < 0 || own < walk.axes[next].*step)) next = i;
+  }
+  return next < 0 ? bytes : static_cast<double>(walk.axes[next].*step) * tiles_in_wave(walk, next);
+}
+
+double wave_factor(const TileWalk& walk, double in_bytes, bool in_aligned, double out_bytes,
+                   bool out_aligned) {
+  return (costs.in_wave + (in_aligned ? 0.0 : costs.unaligned_in_wave)) /
+             covered_bytes(walk, in_bytes, &TileWalk::Axis::in_step) +
+         (costs.out_wave + (out_aligned ? 0.0 : costs.unaligned_out_wave)) /
+             covered_bytes(walk, out_bytes, &TileWalk::Axis::out_step);
 }
 
 struct Parts {
@@ -65,10 +99,11 @@ Parts gather_parts(const Permutation& p, const TransposePlan& plan) {
           tile.in.run_count * (costs.per_in_run + costs.per_in_vector * tile.in_vectors.divisor) +
           tile.out.run_count * (costs.per_out_run + store * stores * fill),
       1 + (costs.in_run + (in_aligned ? 0.0 : costs.unaligned_in_run)) / in_bytes / 2 +
-          (costs.out_run + (out_aligned ? 0.0 : costs.unaligned_out_run)) / out_bytes / 2};
+          (costs.out_run + (out_aligned ? 0.0 : costs.unaligned_out_run)) / out_bytes / 2 +
+          wave_factor(plan.walk, in_bytes, in_aligned, out_bytes, out_aligned)};
 }
 
-Parts packed_parts(const Permutation& p, const TransposePlan& plan) {
+Parts packed_parts(const Permutation& p, const TransposePlan& plan, const PackedTile& tile) {
   const auto tiles_along = [&](int edge) {
     return 1.0 * plan.walk.axes[plan.walk.edge_axes[edge]].tiles;
   };
@@ -76,9 +111,20 @@ Parts packed_parts(const Permutation& p, const TransposePlan& plan) {
                         tiles_along(0) * max(tiles_along(1) - 2, 0) / tiles_along(1);
   const double checked = costs.checked_per_kb * (p.bits <= 8 ? costs.checked_bytes_factor : 1.0);
   const double per_kb =
-      plan.ragged ? costs.ragged_per_kb + (1 - inside) * checked : costs.packed_per_kb;
-  return {per_kb * plan.main().shared_bytes / 1024,
-          costs.packed_factor * (plan.walk.edge_axes[1] == 0 ? costs.columns_first_factor : 1.0)};
+      tile.ragged ? costs.ragged_per_kb + (1 - inside) * checked : costs.packed_per_kb;
+  const PackedMatrix& matrix = plan.matrix;
+  const auto in_bytes = static_cast<double>(p.bytes(matrix.columns));
+  const auto out_bytes = static_cast<double>(p.bytes(matrix.rows));
+  const bool has_halo = matrix.halo_bytes > 0;
+  const double halo = has_halo
+                          ? costs.packed_row_end / out_bytes +
+                                costs.halo_factor / tiles_in_wave(plan.walk, plan.walk.edge_axes[0])
+                          : 0.0;
+  return {per_kb * tile.row_starts() / 1024 + (tile.spans ? costs.spanning_tile : 0.0),
+          costs.packed_factor * (plan.walk.edge_axes[1] == 0 ? costs.columns_first_factor : 1.0) +
+              halo +
+              wave_factor(plan.walk, in_bytes, p.bytes(matrix.columns) % kHaloBytes == 0, out_bytes,
+                          p.bytes(matrix.rows) % kHaloBytes == 0)};
 }
 
 }  // namespace
@@ -86,7 +132,7 @@ Parts packed_parts(const Permutation& p, const TransposePlan& plan) {
 double transpose_microseconds(const Permutation& permutation, const TransposePlan& plan,
                               const Arch& arch) {
   const Parts parts =
-      plan.packed ? packed_parts(permutation, plan) : gather_parts(permutation, plan);
+      plan.packed ? packed_parts(permutation, plan, *plan.packed) : gather_parts(permutation, plan);
   const auto bytes = static_cast<double>(permutation.bytes(permutation.count()));
   const double memory = costs.memory * parts.memory_factor * 2 * bytes / arch.bytes_per_us;
   return costs.start + costs.tail_per_kb * plan.main().shared_bytes / 1024 +

@@ -49,11 +49,11 @@ class Box {
     lay_out(0);
   }
 
-  void describe(TransposePlan& plan, bool avoids_conflicts) {
+  void describe(TransposePlan& plan, const GatherChoice& choice) {
     GatherTile& tile = plan.gather;
-    describe_walk(plan.walk, tile);
+    describe_walk(plan.walk, tile, choice.inputs_first);
     const RunAxes in = in_run();
-    const auto [padding, shift] = avoids_conflicts ? fewest_conflicts() : std::pair(0, 0);
+    const auto [padding, shift] = choice.avoids_conflicts ? fewest_conflicts() : std::pair(0, 0);
     tile.swizzle_shift = shift;
     tile.staged_bytes = static_cast<int>(lay_out(padding));
     tile.in = side(in, &Permutation::Axis::in_stride, in.rank > 0 ? extents_[in.last()] : 1);
@@ -219,9 +219,8 @@ class Box {
     return best;
   }
 
-  // Only the last axis of each run can be cut. The tiles that share the input's cache lines follow
-  // each other.
-  void describe_walk(TileWalk& walk, GatherTile& tile) {
+  // Only the last axis of each run can be cut.
+  void describe_walk(TileWalk& walk, GatherTile& tile, bool inputs_first) {
     edges_.fill(GatherTile::kNoEdge);
     std::ranges::fill(tile.edge_sizes, 1);
     std::ranges::fill(tile.edge_extents, 1);
@@ -229,7 +228,7 @@ class Box {
     std::array<int, kMaxAxes> order{};
     std::iota(order.begin(), order.end(), 0);
     const RunAxes in = in_run();
-    if (in.rank > 0)
+    if (in.rank > 0 && inputs_first)
       std::rotate(order.begin(), order.begin() + in.last(), order.begin() + in.last() + 1);
     int edges = 0;
     for (const int i : std::span(order).first(p_.rank)) {
@@ -282,7 +281,7 @@ class Box {
 }  // namespace
 
 void plan_gather(const Permutation& permutation, const GatherChoice& choice, TransposePlan& plan) {
-  Box(permutation, choice).describe(plan, choice.avoids_conflicts);
+  Box(permutation, choice).describe(plan, choice);
 }
 
 }  // namespace wavefit

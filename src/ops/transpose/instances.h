@@ -15,16 +15,20 @@ struct CastVariant {
 }  // namespace wavefit
 
 // clang-format off
-#define WF_PACKED_WIDTHS(X, name, ragged)                 \
-  X(name##_b4, PackedTranspose, packed_tile(4, ragged))   \
-  X(name##_b8, PackedTranspose, packed_tile(8, ragged))   \
-  X(name##_b16, PackedTranspose, packed_tile(16, ragged)) \
-  X(name##_b32, PackedTranspose, packed_tile(32, ragged)) \
-  X(name##_b64, PackedTranspose, packed_tile(64, ragged))
+#define WF_PACKED_BYTES(X, name, ...)                          \
+  X(name##_b8, PackedTranspose, packed_tile(8, __VA_ARGS__))   \
+  X(name##_b16, PackedTranspose, packed_tile(16, __VA_ARGS__)) \
+  X(name##_b32, PackedTranspose, packed_tile(32, __VA_ARGS__)) \
+  X(name##_b64, PackedTranspose, packed_tile(64, __VA_ARGS__))
 
-#define WF_PACKED(X)                           \
-  WF_PACKED_WIDTHS(X, transpose_packed, false) \
-  WF_PACKED_WIDTHS(X, transpose_packed_ragged, true)
+#define WF_PACKED_FORMS(X, name, ragged)                \
+  X(name##_b4, PackedTranspose, packed_tile(4, ragged)) \
+  WF_PACKED_BYTES(X, name, ragged)                      \
+  WF_PACKED_BYTES(X, name##_spanning, ragged, true)
+
+#define WF_PACKED(X)                          \
+  WF_PACKED_FORMS(X, transpose_packed, false) \
+  WF_PACKED_FORMS(X, transpose_packed_ragged, true)
 
 #define WF_GATHER(X)                           \
   X(transpose_gather_b4, GatherTranspose, 4)   \

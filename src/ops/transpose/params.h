@@ -16,13 +16,21 @@ struct TransposeParams {
   int nibble_flip;      // 1 if elements are nibbles and the high one comes first
 };
 
+// The axes that make a packed tile's rows or columns, innermost first. They are contiguous on one
+// side, and have these steps, in bytes, on the other.
+struct AxisSpan {
+  int rank;
+  uint32_t sizes[kMaxAxes - 1];  // the last is unused
+  int64_t steps[kMaxAxes - 1];
+};
+
 // The walk's edge axes are the rows', then the columns'.
 struct PackedMatrix {
   int64_t rows;
   int64_t columns;
-  int64_t in_pitch;  // in bytes
-  int64_t out_pitch;
   int halo_bytes;
+  AxisSpan row_axes;
+  AxisSpan column_axes;
 };
 
 struct PackedTransposeParams : TransposeParams {

@@ -15,67 +15,13 @@ constexpr Instance<PackedTile> kPacked[] = {WF_PACKED(WF_INSTANCE)};
 constexpr Instance<int> kGather[] = {WF_GATHER(WF_INSTANCE)};
 constexpr Instance<CastVariant> kCast[] = {WF_CAST(WF_INSTANCE)};
 
-// The output's innermost axis gives a packed tile its rows, and `column_axis` its columns.
-bool inputs_aligned(const Permutation& p, int column_axis) {
-  bool aligned = p.alignment == 16 && p.bytes(p.axes[column_axis].size) % 16 == 0;
-  for (int i = 0; i < p.rank; ++i)
-    aligned &= i == column_axis || p.bytes(p.axes[i].in_stride) % 16 == 0;
-  return aligned;
-}
-
-// In a long row, two tiles would each write half of a sector, which is slower than a ragged tile.
-bool outputs_aligned(const Permutation& p) {
-  constexpr int kLongRowBytes = 2048;
-  const int64_t row_bytes = p.bytes(p.axes[0].size);
-  return p.out_alignment == 16 && row_bytes % (row_bytes < kLongRowBytes ? 16 : kHaloBytes) == 0;
-}
-
-PackedTile tile_for(const Permutation& p, int column_axis) {
-  return packed_tile(p.bits, !inputs_aligned(p, column_axis) || !outputs_aligned(p));
-}
-
-// Null if the packed kernel takes it.
 const char* why_gather(const Permutation& p) {
   const int column_axis = p.axis_with_in_stride(1);
   if (column_axis < 0) return "no axis of the input is contiguous";
   if (column_axis == 0) return "the innermost axis stays in place";
-  const PackedTile tile = tile_for(p, column_axis);
-  const auto fill = [](int64_t size, int extent) {
-    return static_cast<double>(size) / static_cast<double>(round_up(size, extent));
-  };
-  if (p.bits > 64 ||
-      fill(p.axes[0].size, tile.rows()) * fill(p.axes[column_axis].size, tile.columns()) < 0.5) {
-    return "an innermost axis is short, so square tiles would be under half full";
-  }
-  return nullptr;
-}
-
-// Tiles follow the output's order, which measures best, unless told to start with the columns.
-void plan_packed(const Permutation& p, int column_axis, const PackedTile& tile, bool columns_first,
-                 TransposePlan& plan) {
-  const Permutation::Axis& rows = p.axes[0];
-  const Permutation::Axis& columns = p.axes[column_axis];
-  const int halo_bytes = outputs_aligned(p) ? 0 : kHaloBytes;
-  const int halo_rows = halo_bytes * 8 / p.bits;
-  plan.packed = true;
-  plan.ragged = tile.ragged;
-  plan.matrix = {rows.size, columns.size, p.bytes(rows.in_stride), p.bytes(columns.out_stride),
-                 halo_bytes};
-  TileWalk& walk = plan.walk;
-  const auto add = [&](const Permutation::Axis& axis, int extent, int more) {
-    walk.axes[walk.rank] = {checked_tiles(ceil_div(axis.size + more, extent)),
-                            p.bytes(axis.in_stride * extent), p.bytes(axis.out_stride * extent)};
-    return walk.rank++;
-  };
-  if (columns_first) walk.edge_axes[1] = add(columns, tile.columns(), 0);
-  walk.edge_axes[0] = add(rows, tile.rows() - halo_rows, max(halo_rows - 1, 0));
-  for (int i = 1; i < p.rank; ++i) {
-    if (i != column_axis) {
-      add(p.axes[i], 1, 0);
-    } else if (!columns_first) {
-      walk.edge_axes[1] = add(columns, tile.columns(), 0);
-    }
-  }
+  return packed_choices(p).empty()
+             ? "an innermost axis is short, so square tiles would be under half full"
+             : "gathering has the least estimate";
 }
 
 void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared_bytes,
@@ -105,22 +51,28 @@ TransposePlan search(const Permutation& p, const Arch& arch, Chooser& chooser) {
     return chooser.prefers(plan.main().kernel, settings,
                            [=] { return transpose_microseconds(p, plan, arch); });
   };
-  if (why_gather(p) == nullptr) {
-    const int column_axis = p.axis_with_in_stride(1);
-    const PackedTile tile = tile_for(p, column_axis);
+  for (const PackedChoice& choice : packed_choices(p)) {
     for (const bool columns_first : {false, true}) {
       TransposePlan plan;
-      plan_packed(p, column_axis, tile, columns_first, plan);
+      plan_packed(p, choice, columns_first, plan);
+      const PackedTile tile = plan.packed.value_or(PackedTile());
       add_launch(plan, kernel_for(kPacked, tile), tile.threads, tile.shared_bytes(), arch);
-      if (prefers(plan, {{"columns_first", columns_first ? 1 : 0}})) best = plan;
+      if (prefers(plan, {{"columns_first", columns_first ? 1 : 0},
+                         {"row_axes", choice.row_rank},
+                         {"column_axes", choice.column_rank}}))
+        best = plan;
     }
   }
   std::optional<GatherChoice> gathered;
   for (const int staged_kb : {20, 40}) {
     for (const int in_bytes : {64, 128, 256, 512}) {
-      const GatherChoice choice = {in_bytes, 1024 * staged_kb, false};
-      if (prefers(gather_plan(p, choice, arch), {{"in_bytes", in_bytes}, {"staged_kb", staged_kb}}))
-        gathered = {in_bytes, choice.staged_bytes, true};
+      for (const bool inputs_first : {true, false}) {
+        const GatherChoice choice = {in_bytes, 1024 * staged_kb, inputs_first, false};
+        if (prefers(gather_plan(p, choice, arch), {{"in_bytes", in_bytes},
+                                                   {"staged_kb", staged_kb},
+                                                   {"inputs_first", inputs_first ? 1 : 0}}))
+          gathered = {in_bytes, choice.staged_bytes, inputs_first, true};
+      }
     }
   }
   return gathered ? gather_plan(p, *gathered, arch) : best;
@@ -132,9 +84,13 @@ void explain_packed(Explanation& text, const TransposePlan& plan, const PackedTi
                           {"tile_columns", tile.columns()},
                           {"word_elements", tile.word_elements()},
                           {"groups", tile.groups},
-                          {"columns_first", plan.walk.edge_axes[1] == 0 ? 1 : 0}});
+                          {"columns_first", plan.walk.edge_axes[1] == 0 ? 1 : 0},
+                          {"row_axes", plan.matrix.row_axes.rank},
+                          {"column_axes", plan.matrix.column_axes.rank}});
   text.reasons.push_back(concat(tile.threads, " threads make ", tile.groups,
                                 " shared-memory groups of 32, whatever the wave size"));
+  if (tile.spans)
+    text.reasons.emplace_back("rows and columns run through several axes, which makes them longer");
   if (tile.ragged)
     text.reasons.emplace_back("rows are not aligned, so aligned vectors are shifted in registers");
   if (plan.matrix.halo_bytes > 0) {
@@ -177,15 +133,16 @@ Explanation explain_transpose(const Permutation& permutation, const Arch& arch) 
   text.parameters = {
       {"axes", permutation.rank}, {"element_bits", permutation.bits}, {"tiles", plan.tiles}};
   if (plan.packed) {
-    explain_packed(text, plan, tile_for(permutation, permutation.axis_with_in_stride(1)));
+    explain_packed(text, plan, *plan.packed);
   } else {
-    text.parameters.insert(text.parameters.end(), {{"in_bytes", plan.choice.in_bytes},
-                                                   {"staged_kb", plan.choice.staged_bytes / 1024},
-                                                   {"in_runs", plan.gather.in.run_count},
-                                                   {"out_runs", plan.gather.out.run_count}});
-    const char* reason = why_gather(permutation);
-    text.reasons.push_back(concat(reason != nullptr ? reason : "gathering has the least estimate",
-                                  "; a tile spans enough axes to make long runs"));
+    text.parameters.insert(text.parameters.end(),
+                           {{"in_bytes", plan.choice.in_bytes},
+                            {"staged_kb", plan.choice.staged_bytes / 1024},
+                            {"inputs_first", plan.choice.inputs_first ? 1 : 0},
+                            {"in_runs", plan.gather.in.run_count},
+                            {"out_runs", plan.gather.out.run_count}});
+    text.reasons.push_back(
+        concat(why_gather(permutation), "; a tile spans enough axes to make long runs"));
   }
   return text;
 }
@@ -197,9 +154,9 @@ CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const
   const Permutation permutation = permutation_of(problem);
   const int64_t elements = permutation.count();
   if (!arch.is_gpu() || elements == 0) return plan;
-  const PackedTile tile = tile_for(permutation, 1);
   // Three quarters of the bytes move along rows.
-  plan_packed(permutation, 1, tile, true, plan);
+  plan_packed(permutation, {1, 1, {1}}, true, plan);
+  const PackedTile tile = plan.packed.value_or(PackedTile());
   add_launch(plan, kernel_for(kCast, {problem.type, tile.ragged}), tile.threads,
              tile.shared_bytes() + 4 * tile.groups, arch);
   plan.share = round_up(ceil_div(elements + problem.plain_lead, plan.tiles), kHaloBytes);
@@ -211,7 +168,7 @@ Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Ar
   if (arch.is_gpu() && !plan.has(Role::kMain))
     plan.add(Role::kMain, plan.step(Role::kPrepareOut).launch);
   Explanation text = outline(plan, arch, "cast_transpose");
-  if (plan.packed) explain_packed(text, plan, tile_for(permutation_of(problem), 1));
+  if (plan.packed) explain_packed(text, plan, *plan.packed);
   if (arch.is_gpu())
     text.reasons.emplace_back("a one-word kernel first clears the largest magnitude");
   return text;

@@ -10,16 +10,23 @@ namespace wavefit {
 // This keeps the count of tiles within 32 bits.
 inline constexpr int64_t kMaxTransposeElements = int64_t{1} << 38;
 
+// A packed tile's rows run through the output's first axes, and its columns through these.
+struct PackedChoice {
+  int row_rank;
+  int column_rank;
+  std::array<int, kMaxAxes> column_axes;
+};
+
 struct GatherChoice {
   int in_bytes;  // of a run
   int staged_bytes;
+  bool inputs_first;      // consecutive tiles follow the input's runs, and not the output's
   bool avoids_conflicts;  // which takes long to plan, and changes no estimate
 };
 
 // The launch's grid is one slice of the tiles, which may be more than a grid can hold.
 struct TransposePlan : Plan {
-  bool packed = false;
-  bool ragged = false;  // if packed
+  std::optional<PackedTile> packed;
   int64_t tiles = 0;
   TileWalk walk{};
   PackedMatrix matrix{};  // if packed
@@ -49,6 +56,14 @@ struct CastTransposePlan : TransposePlan {
 
 CastTransposePlan plan_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
 Explanation explain_cast_transpose(const CastTransposeProblem& problem, const Arch& arch);
+
+// Those whose tiles are at least half full.
+std::vector<PackedChoice> packed_choices(const Permutation& permutation);
+
+// Fills in the plan's tile, matrix and walk. Tiles follow the output's order, unless told to start
+// with the columns.
+void plan_packed(const Permutation& permutation, const PackedChoice& choice, bool columns_first,
+                 TransposePlan& plan);
 
 // Chooses the box of a gathered tile, and fills in the plan's walk and tile.
 void plan_gather(const Permutation& permutation, const GatherChoice& choice, TransposePlan& plan);

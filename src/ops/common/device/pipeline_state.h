@@ -14,6 +14,14 @@ struct PipelineState {
     stage = 0;
     parity ^= 1;
   }
+
+  // `step` is at most `stages`.
+  WF_DEVICE void advance(int stages, int step) {
+    stage += step;
+    if (stage < stages) return;
+    stage -= stages;
+    parity ^= 1;
+  }
 };
 
 }  // namespace wavefit

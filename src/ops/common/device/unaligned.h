@@ -46,18 +46,34 @@ class Window {
   // Bytes past the first `wanted` are unspecified. A window that is not `Checked` wants all.
   template <bool Checked>
   WF_DEVICE void load(const uint8_t* address, int wanted, const ByteRange& readable) {
+    if constexpr (Checked) {
+      load_inner(address, wanted, readable);
+      load_ends(address, wanted, readable);
+    } else {
+      shift_ = Ragged ? reinterpret_cast<uintptr_t>(address) % 16 : 0;
+      WF_UNROLL
+      for (int i = 0; i < kLoads; ++i) vectors_[i] = isa::load<Words<4>>(address - shift_ + 16 * i);
+    }
+  }
+
+  // A checked load in two parts, the first of which has no branch to hold up later loads. The
+  // second sees to any vector that is not wholly `readable`.
+  WF_DEVICE void load_inner(const uint8_t* address, int wanted, const ByteRange& readable) {
     shift_ = Ragged ? reinterpret_cast<uintptr_t>(address) % 16 : 0;
     WF_UNROLL
     for (int i = 0; i < kLoads; ++i) {
       const uint8_t* source = address - shift_ + 16 * i;
-      const bool needed = wanted > 0 && 16 * i < wanted + static_cast<int>(shift_);
-      if constexpr (!Checked) {
-        vectors_[i] = isa::load<Words<4>>(source);
-      } else if constexpr (Ragged) {
-        vectors_[i] = needed ? load_clipped(source, readable) : Words<4>{};
-      } else {
-        vectors_[i] = isa::load_if<Words<4>>(needed, source);
-      }
+      vectors_[i] =
+          isa::load_if<Words<4>>(needs(i, wanted) && !is_clipped(source, readable), source);
+    }
+  }
+
+  WF_DEVICE void load_ends(const uint8_t* address, int wanted, const ByteRange& readable) {
+    WF_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      const uint8_t* source = address - shift_ + 16 * i;
+      if (needs(i, wanted) && is_clipped(source, readable))
+        vectors_[i] = load_clipped(source, readable);
     }
   }
 
@@ -71,6 +87,13 @@ class Window {
 
  private:
   static constexpr int kLoads = Vectors + (Ragged ? 1 : 0);
+
+  [[nodiscard]] WF_DEVICE bool needs(int vector, int wanted) const {
+    return wanted > 0 && 16 * vector < wanted + static_cast<int>(shift_);
+  }
+  WF_DEVICE static bool is_clipped(const uint8_t* source, const ByteRange& readable) {
+    return Ragged && (source < readable.begin || source + 16 > readable.end);
+  }
 
   Words<4> vectors_[kLoads];
   unsigned shift_;

@@ -129,13 +129,18 @@ GemmProblem problem_of(const ScaledMatmul& matmul, GemmOptions options,
                          .scale_kind = matmul.scale_kind};
   if (four_bit && weight->packed) problem.packed = weight->packed->format;
   if (four_bit && !weight->packed) problem.format = weight->bnb.format();
-  // No grouped loop takes MN-major tokens with a preshuffled weight, so they are copied.
-  for (OperandForm* form : {&problem.mma_a, &problem.mma_b}) {
-    if (problem.is_preshuffled() && problem.is_grouped() && form->mn_major()) {
-      form->major = Major::kNeither;
-      form->aligned = false;
-    }
+  const auto copy_if_mn_major = [](OperandForm& form) {
+    if (!form.mn_major()) return;
+    form.major = Major::kNeither;
+    form.aligned = false;
+  };
+  // No grouped loop takes MN-major tokens with a preshuffled weight.
+  if (problem.is_preshuffled() && problem.is_grouped()) {
+    copy_if_mn_major(problem.mma_a);
+    copy_if_mn_major(problem.mma_b);
   }
+  // A single token is never MN-major, and would go to a loop that rounds the weight otherwise.
+  if (four_bit && options.batch_invariant) copy_if_mn_major(problem.mma_b);
   return problem;
 }
 

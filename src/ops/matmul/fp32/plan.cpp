@@ -1,7 +1,6 @@
 #include "ops/matmul/fp32/plan.h"
 
-#include <limits>
-
+#include "ops/matmul/fp32/cost.h"
 #include "ops/matmul/fp32/instances.h"
 
 namespace wavefit {
@@ -26,52 +25,38 @@ GemmSchedule schedule_of(const GemmProblem& problem, const Fp32Variant& tile) {
   return schedule;
 }
 
-// In cycles. A workgroup that is alone on its unit waits for each K block's loads.
-double cycles_of(const Fp32Variant& tile, int64_t workgroups, int k, const Arch& arch) {
-  constexpr double kPerToken = 36;
-  constexpr double kLatency = 1000;
-  const double block = kPerToken * tile.tokens + (tile.packed ? 900 : 500);  // with decoding
-  const int64_t rounds = ceil_div(workgroups, arch.compute_units);
-  const auto waves = static_cast<double>(ceil_div(rounds, tile.resident()));
-  return (ceil_div(k, Fp32Tile::kBlockK) + 1) *
-         max(static_cast<double>(rounds) * block, waves * (block + kLatency));
-}
-
-double reduction_cycles(const GemmSchedule& schedule) {
-  constexpr double kStart = 3000;
-  constexpr double kPerPartial = 0.005;
-  const double partials = 1.0 * schedule.split_tiles * schedule.splits * schedule.tile_elements();
-  return partials > 0 ? kStart + kPerPartial * partials : 0.0;
-}
-
-// For fp32 inputs.
-GemmPlan plan_alone(const MatmulProblem& problem, const Arch& arch) {
+// For fp32 inputs. The tiles of the last waves may be split.
+GemmPlan search_alone(const MatmulProblem& problem, const Arch& arch, Chooser& chooser) {
   const bool ragged = problem.ragged != Ragged::kNone;
   const bool may_split = !ragged && problem.batches == 1 && !problem.options.batch_invariant;
   // A group may well have four times the mean.
-  const int mean = ceil_div(problem.n, ragged ? problem.batches : 1);
-  const int64_t tokens = min(int64_t{4} * mean, problem.n);
+  const int64_t tokens =
+      min(int64_t{4} * ceil_div(problem.n, ragged ? problem.batches : 1), problem.n);
   GemmPlan best;
-  double least = std::numeric_limits<double>::infinity();
   for (const auto& [kernel, tile] : kInstances) {
     if (tile.packed != problem.packed.has_value()) continue;
     const GemmSchedule whole = schedule_of(problem, tile);
-    const int64_t tiles = int64_t{whole.tiles_m} * ceil_div(mean, tile.tokens) * problem.batches;
-    const int64_t max_partials = kMaxPartialBytes / 4 / whole.tile_elements();
-    const int64_t max_splits = may_split ? min(max_partials / tiles, problem.k / kMinKPerSplit) : 1;
-    for (int splits = 1; splits <= max(max_splits, 1); ++splits) {
+    const auto offer = [&](int split_tiles, int splits) {
       GemmPlan plan;
-      plan.schedule = whole;
-      split_last_tiles(plan.schedule, whole.whole_tiles, splits, problem.k, Fp32Tile::kBlockK);
-      const GemmSchedule& schedule = plan.schedule;
-      const double cycles = cycles_of(tile, tiles * schedule.splits, schedule.k_per_split, arch) +
-                            reduction_cycles(schedule);
-      if (cycles >= least) continue;
-      least = cycles;
-      const int64_t grid_x = whole.tiles_m * ceil_div(tokens, tile.tokens) * schedule.splits;
+      GemmSchedule& schedule = plan.schedule = whole;
+      split_last_tiles(schedule, split_tiles, splits, problem.k, Fp32Tile::kBlockK);
+      if (schedule.splits != splits) return;
+      const int64_t grid_x =
+          splits > 1 ? schedule.work_tiles() : whole.tiles_m * ceil_div(tokens, tile.tokens);
       plan.add(Role::kMain, launch_of(kernel, grid_x, problem.batches + (ragged ? 1 : 0), arch));
       add_reduction(plan);
-      best = plan;
+      if (chooser.prefers(kernel, {{"splits", splits}, {"split_tiles", schedule.split_tiles}},
+                          [=] { return fp32_microseconds(problem, schedule, tile, arch); }))
+        best = plan;
+    };
+    offer(0, 1);
+    const int max_partials = kMaxPartialBytes / 4 / whole.tile_elements();
+    for (int tiles = whole.whole_tiles % arch.compute_units;
+         may_split && tiles <= min(whole.whole_tiles, max_partials / 2);
+         tiles += arch.compute_units) {
+      for (int splits = 2;
+           tiles > 0 && splits <= min(max_partials / tiles, problem.k / kMinKPerSplit); ++splits)
+        offer(tiles, splits);
     }
   }
   return best;
@@ -81,7 +66,10 @@ GemmPlan plan_alone(const MatmulProblem& problem, const Arch& arch) {
 
 GemmPlan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch) {
   if (!arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.batches == 0) return {};
-  if (problem.type == FloatType::kFp32) return plan_alone(problem, arch);
+  if (problem.type == FloatType::kFp32) {
+    return tuned(problem, arch,
+                 [&](Chooser& chooser) { return search_alone(problem, arch, chooser); });
+  }
   if (!problem.is_4_bit() || problem.type != FloatType::kFp16 || problem.k == 0) return {};
 
   const Fp32Variant tile = {problem.packed.has_value(), 64};

@@ -188,7 +188,7 @@ const char* why_main_loops(const MatmulProblem& gemm, const Arch& arch) {
   if (decodes_in_loop && !problem.transpose)
     return "only the GEMM's main loops take an untransposed weight to the tensor cores";
   if (problem.batch_invariant) {
-    return decodes_in_loop && !on_tensor_cores
+    return decodes_in_loop && (!on_tensor_cores || (arch.has_wgmma && problem.k <= kMaxPanelK))
                ? "batch_invariant keeps every M on the GEMM's main loops"
                : nullptr;
   }

@@ -6,20 +6,6 @@
 namespace wavefit {
 namespace {
 
-TmaShape packed_boxes(const Weight4bit& weight, const OperandForm& form, const Matmul& matmul) {
-  const bool mn_major = form.mn_major();
-  const int box_row_bytes = mn_major ? HopperTile::kBlockM / 2 : kBoxRowBytes;
-  return {.data = weight.packed,
-          .rows = mn_major ? matmul.k : matmul.m,
-          .row_bytes = (mn_major ? matmul.m : matmul.k) / 2,
-          .stride_bytes = leading_stride(matmul.mma_a, form.major) / 2,
-          .box_rows = FourBitStage::kPackedBytes / box_row_bytes,
-          .box_row_bytes = box_row_bytes,
-          .batches = matmul.batches,
-          .batch_stride_bytes = usable_stride(matmul.mma_a.batch_stride / 2, matmul.batches),
-          .reads_ahead = true};
-}
-
 // Every 16th stored row from `align_class` on, from the start of its sector. A row of the map runs
 // through all batches, and the last one ends with the operand.
 TmaShape class_boxes(const Matmul& matmul, RealignedStage stage, int align_class) {
@@ -39,10 +25,6 @@ TmaShape class_boxes(const Matmul& matmul, RealignedStage stage, int align_class
           .element_bytes = 2};
 }
 
-// The kernel rounds a code to 16 bits before it scales it. Times this, FP4's codes are exact there,
-// and NF4's lose a third less.
-float codebook_stretch(Code4 code) { return code == Code4::kFp4 ? 1.5F : 1.1171875F; }
-
 OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& shape,
                     const Matmul& matmul, const Weight4bit& weight) {
   const auto map = [&](const MatrixStack& operand, const OperandForm& form, int rows,
@@ -55,8 +37,11 @@ OperandMaps maps_of(Gpu& gpu, const GemmProblem& problem, const HopperShape& sha
   OperandMaps maps = {};
   if (problem.mma_a.preshuffled || shape.loader == LoaderKind::kTma)
     maps.mma_a = map(matmul.mma_a, problem.mma_a, matmul.m, shape.mma_a, 1);
-  if (shape.loader == LoaderKind::kFourBit)
-    maps.mma_a = gpu.map_tensor(packed_boxes(weight, problem.mma_a, matmul));
+  if (shape.loader == LoaderKind::kFourBit) {
+    const int row_bytes = problem.mma_a.mn_major() ? HopperTile::kBlockM / 2 : kBoxRowBytes;
+    maps.mma_a = gpu.map_tensor(code_boxes(
+        weight, problem.mma_a, {FourBitStage::kPackedBytes / row_bytes, row_bytes}, matmul));
+  }
   if (problem.mma_b.preshuffled || shape.mma_b.box_rows != PipelineShape::kPerWidth)
     maps.mma_b = map(matmul.mma_b, problem.mma_b, matmul.n, shape.mma_b, shape.cluster);
   return maps;
@@ -86,33 +71,16 @@ int32_t* cleared_counter(Gpu& gpu, const HopperShape& shape, void* workspace,
 
 }  // namespace
 
-// The cells' map has two rows of a cell for each of its rows, and the strips for batches.
 void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                           const HopperShape& shape, const GemmParams& params,
                           const PackedWeight& weight, void* workspace,
                           const Submission& submission) {
-  const PackedFormat& format = weight.format;
   HopperPackedParams hopper = {{params, shape, 1.0F, nullptr, nullptr, {}, {}}, weight, {}};
   map_operands(gpu, problem, hopper);
   hopper.maps.mma_a =
-      gpu.map_tensor({.data = weight.data,
-                      .rows = weight.records / kBoxRowBytes,
-                      .row_bytes = kBoxRowBytes,
-                      .stride_bytes = kBoxRowBytes,
-                      .box_rows = format.block_cells() * packed::kCellBytes / kBoxRowBytes,
-                      .batches = weight.all_strips(),
-                      .batch_stride_bytes = weight.strip_bytes,
-                      .box_batches = PackedStage::kStrips,
-                      .reads_ahead = true});
-  hopper.record_map = gpu.map_tensor({.data = weight.data + weight.records,
-                                      .rows = weight.all_strips(),
-                                      .row_bytes = weight.global_scales - weight.records,
-                                      .stride_bytes = weight.strip_bytes,
-                                      .box_rows = PackedStage::kStrips,
-                                      .box_row_bytes = format.block_groups() * weight.record_bytes,
-                                      .element_bytes = 2,
-                                      .reads_ahead = true,
-                                      .swizzled = false});
+      gpu.map_tensor(packed_cell_boxes(weight, PackedStage::kStrips, weight.format.block_cells()));
+  hopper.record_map = gpu.map_tensor(record_boxes(
+      weight, PackedStage::kStrips, weight.format.block_groups() * weight.record_bytes));
   hopper.tile_counter = cleared_counter(gpu, shape, workspace, submission);
   gpu.launch(launch, hopper, submission);
 }
@@ -121,9 +89,8 @@ void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& laun
                         const HopperShape& shape, const GemmParams& params,
                         std::span<const Matmul> list, void* workspace,
                         const Submission& submission) {
-  const float stretch = codebook_stretch(params.weight.code);
-  HopperParams hopper = {params, shape, 1 / stretch, nullptr, nullptr, {}, {}};
-  for (float& value : hopper.codebook.values) value *= stretch;
+  HopperParams hopper = {params, shape, 1.0F, nullptr, nullptr, {}, {}};
+  hopper.scale_factor = stretch_codebook(hopper);
   if (list.empty()) {
     map_operands(gpu, problem, hopper);
   } else {

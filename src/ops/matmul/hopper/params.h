@@ -6,6 +6,14 @@
 
 namespace wavefit {
 
+// The kernels round a code to 16 bits before they scale it. Stretched, FP4's codes are exact there,
+// and NF4's lose a third less. Gives the factor on the scales that makes up for it.
+inline float stretch_codebook(GemmParams& params) {
+  const float stretch = params.weight.code == Code4::kFp4 ? 1.5F : 1.1171875F;
+  for (float& value : params.codebook.values) value *= stretch;
+  return 1 / stretch;
+}
+
 struct OperandMaps {
   TensorMap mma_a;
   TensorMap mma_b;
@@ -13,7 +21,7 @@ struct OperandMaps {
 
 struct HopperParams : GemmParams {
   HopperShape shape;
-  float scale_factor;              // undoes the stretch that a 4-bit codebook was given
+  float scale_factor;              // see stretch_codebook
   const OperandMaps* listed_maps;  // on the device, for each entry of a list
   int32_t* tile_counter;           // or null, if tiles are dealt in advance
   OperandMaps maps;

@@ -63,17 +63,6 @@ constexpr Instance<HopperVariant> kInstances[] = {
     // clang-format on
 };
 
-// Only integers have kernels for both cases. NVFP4's global scales can wait for the epilogue,
-// unless they vary along K.
-PackedStage packed_stage(const GemmProblem& problem, const PackedFormat& format) {
-  const bool integer_fits = format.scale_type == static_cast<ScaleType>(problem.type) &&
-                            (problem.type == FloatType::kFp16 || !format.has_zeros);
-  const bool fits = is_integer(format.code)
-                        ? integer_fits
-                        : !format.has_global_scales() || !problem.mma_a.mn_major();
-  return {PackedDecoding::of(format.code, problem.mma_a.type, fits)};
-}
-
 // Null if there is none.
 const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow) {
   const PackedDecoding stage =
@@ -342,6 +331,17 @@ bool promotes(const GemmProblem& problem) {
       min(problem.m, problem.n) <= HopperTile::kNarrow && !problem.options.batch_invariant;
   return problem.scale_kind == ScaleKind::kBlocks ||
          (is_ocp_fp8(problem.mma_a.type) && (!problem.options.fast_accum || few_rows));
+}
+
+// Only integers have kernels for both cases. NVFP4's global scales can wait for the epilogue,
+// unless they vary along K.
+PackedStage packed_stage(const GemmProblem& problem, const PackedFormat& format) {
+  const bool integer_fits = format.scale_type == static_cast<ScaleType>(problem.type) &&
+                            (problem.type == FloatType::kFp16 || !format.has_zeros);
+  const bool fits = is_integer(format.code)
+                        ? integer_fits
+                        : !format.has_global_scales() || !problem.mma_a.mn_major();
+  return {PackedDecoding::of(format.code, problem.mma_a.type, fits)};
 }
 
 bool splits_scales(const GemmProblem& problem) {

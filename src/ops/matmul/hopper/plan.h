@@ -13,6 +13,8 @@ struct HopperPlan : GemmPlan {
 // Whether each K block is promoted: accumulated apart, then added in fp32.
 bool promotes(const GemmProblem& problem);
 
+PackedStage packed_stage(const GemmProblem& problem, const PackedFormat& format);
+
 // Whether a packed weight's scales take two 16-bit parts.
 bool splits_scales(const GemmProblem& problem);
 

@@ -53,4 +53,42 @@ TmaShape operand_boxes(const MatrixStack& operand, const OperandForm& form, int 
   return boxes;
 }
 
+TmaShape code_boxes(const Weight4bit& weight, const OperandForm& form, Box box,
+                    const Matmul& matmul) {
+  const bool mn_major = form.mn_major();
+  return {.data = weight.packed,
+          .rows = mn_major ? matmul.k : matmul.m,
+          .row_bytes = (mn_major ? matmul.m : matmul.k) / 2,
+          .stride_bytes = leading_stride(matmul.mma_a, form.major) / 2,
+          .box_rows = box.rows,
+          .box_row_bytes = box.row_bytes,
+          .batches = matmul.batches,
+          .batch_stride_bytes = usable_stride(matmul.mma_a.batch_stride / 2, matmul.batches),
+          .reads_ahead = true};
+}
+
+TmaShape packed_cell_boxes(const PackedWeight& weight, int strips, int cells) {
+  return {.data = weight.data,
+          .rows = weight.records / kBoxRowBytes,
+          .row_bytes = kBoxRowBytes,
+          .stride_bytes = kBoxRowBytes,
+          .box_rows = cells * packed::kCellBytes / kBoxRowBytes,
+          .batches = weight.all_strips(),
+          .batch_stride_bytes = weight.strip_bytes,
+          .box_batches = strips,
+          .reads_ahead = true};
+}
+
+TmaShape record_boxes(const PackedWeight& weight, int strips, int row_bytes) {
+  return {.data = weight.data + weight.records,
+          .rows = weight.all_strips(),
+          .row_bytes = weight.global_scales - weight.records,
+          .stride_bytes = weight.strip_bytes,
+          .box_rows = strips,
+          .box_row_bytes = row_bytes,
+          .element_bytes = 2,
+          .reads_ahead = true,
+          .swizzled = false};
+}
+
 }  // namespace wavefit

@@ -21,15 +21,17 @@ struct CastTranspose {
   static constexpr int kMinResident = (sizeof(T) == 2 ? 3 : 2) - (Ragged && sizeof(T) == 4 ? 1 : 0);
 
   struct Loader {
-    using Loaded = Window<sizeof(T), Ragged>;
+    static constexpr int kSize = sizeof(T);
+    using Loaded = Window<kSize, Ragged>;
     const Params& p;
     float scale;
     uint32_t amax = 0;
 
     template <bool Checked>
     WF_DEVICE void load(Loaded& loaded, int64_t offset, int wanted) const {
-      constexpr int kSize = sizeof(T);
-      loaded.template load<Checked>(p.in + offset * kSize, wanted * kSize, p.readable);
+      if constexpr (Checked)
+        return loaded.load_inner(p.in + offset * kSize, wanted * kSize, p.readable);
+      loaded.template load<false>(p.in + offset * kSize, wanted * kSize, p.readable);
     }
 
     // The first `measured` elements count towards the largest magnitude.
@@ -45,7 +47,8 @@ struct CastTranspose {
     }
 
     template <bool Checked>
-    WF_DEVICE Words<4> finish(const Loaded& loaded, int64_t offset, int wanted) {
+    WF_DEVICE Words<4> finish(Loaded& loaded, int64_t offset, int wanted) {
+      if constexpr (Checked) loaded.load_ends(p.in + offset * kSize, wanted * kSize, p.readable);
       const Words<4> vector = round(loaded, Ragged ? 0 : 16);
       if constexpr (!Ragged && Checked) isa::store_if(wanted > 0, p.plain + offset, vector);
       if constexpr (!Ragged && !Checked) isa::store(p.plain + offset, vector);
@@ -61,7 +64,7 @@ struct CastTranspose {
         const int64_t offset = max(start, 0);
         const auto wanted = static_cast<int>(min(start + 16, p.count) - offset);
         Loaded loaded;
-        load<true>(loaded, offset, wanted);
+        loaded.template load<true>(p.in + offset * kSize, wanted * kSize, p.readable);
         const Words<4> vector = round(loaded, wanted);
         if (wanted > 0) store_anywhere(p.plain + offset, vector, wanted);
       }

@@ -45,7 +45,9 @@ class PackedTileMover {
         columns_left_(p.matrix.columns - int64_t{origin_.edge_tiles[1]} * Tile.columns()),
         group_(static_cast<unsigned>(isa::thread_x()) / kGroupThreads),
         lane_(static_cast<unsigned>(isa::thread_x()) % kGroupThreads),
-        base_(isa::shared_base()) {}
+        base_(isa::shared_base()) {
+    if constexpr (Tile.spans) fill_starts();
+  }
 
   template <class Loader>
   WF_DEVICE void move(Loader& loader) const {
@@ -85,6 +87,38 @@ class PackedTileMover {
     return static_cast<int>(min(columns_left_, Tile.columns()));
   }
 
+  WF_DEVICE void fill_starts() const {
+    static_assert(Tile.rows() + Tile.columns() <= Tile.threads);
+    const int thread = isa::thread_x();
+    if (thread < Tile.rows()) {
+      isa::store_shared(base_ + Tile.row_starts() + 8 * thread,
+                        start_of(p_.matrix.row_axes, static_cast<uint32_t>(first_row_) + thread));
+    } else if (thread < Tile.rows() + Tile.columns()) {
+      isa::store_shared(base_ + Tile.row_starts() + 8 * thread,
+                        start_of(p_.matrix.column_axes,
+                                 origin_.edge_tiles[1] * Tile.columns() + thread - Tile.rows()));
+    }
+    isa::barrier();
+  }
+
+  WF_DEVICE static int64_t start_of(const AxisSpan& span, uint32_t index) {
+    int64_t start = 0;
+    WF_NO_UNROLL
+    for (int i = 0; i + 1 < span.rank; index /= span.sizes[i++])
+      start += index % span.sizes[i] * span.steps[i];
+    return start + index * span.steps[span.rank - 1];
+  }
+
+  // In bytes from the origin, in the input and in the output.
+  [[nodiscard]] WF_DEVICE int64_t row_start(int row) const {
+    if (Tile.spans) return isa::load_shared<int64_t>(base_ + Tile.row_starts() + 8 * row);
+    return (row - halo_rows_) * p_.matrix.row_axes.steps[0];
+  }
+  [[nodiscard]] WF_DEVICE int64_t column_start(unsigned column) const {
+    if (Tile.spans) return isa::load_shared<int64_t>(base_ + Tile.column_starts() + 8 * column);
+    return column * p_.matrix.column_axes.steps[0];
+  }
+
   // Swapping the rows, and the columns, of each pair turns one nibble order into the other.
   [[nodiscard]] WF_DEVICE unsigned flipped(unsigned index) const {
     return Tile.bits == 4 ? index ^ p_.nibble_flip : index;
@@ -96,9 +130,7 @@ class PackedTileMover {
       return coords<Tile.in_panels>(pass).outer * kWordRows + flipped(i);
     };
     const int byte = coords<Tile.in_panels>(0).byte;
-    const auto offset_of = [&](int row) {
-      return origin_.in_offset + (row - halo_rows_) * p_.matrix.in_pitch + byte;
-    };
+    const auto offset_of = [&](int row) { return origin_.in_offset + row_start(row) + byte; };
     const auto wanted = [&](int row) {
       if (!Checked) return 16;
       return row < rows_ && first_row_ + row >= 0 ? min(columns() * Tile.bits / 8 - byte, 16) : 0;
@@ -117,7 +149,8 @@ class PackedTileMover {
       Words<4> vectors[kWordRows];
       WF_UNROLL
       for (int i = 0; i < kWordRows; ++i) {
-        const int row = row_of(pass, i);
+        // Opaque, or a checked load would keep its address until here.
+        const int row = Checked && Tile.ragged ? isa::opaque(row_of(pass, i)) : row_of(pass, i);
         vectors[i] = loader.template finish<Checked>(loaded[pass][i], offset_of(row), wanted(row));
       }
       share(vectors, coords<Tile.in_panels>(pass));
@@ -153,7 +186,7 @@ class PackedTileMover {
       const auto staged = [&](unsigned byte) {
         return isa::load_shared<Words<4>>(base_ + Tile.staged(to.outer, byte));
       };
-      uint8_t* target = p_.out + origin_.out_offset + to.outer * p_.matrix.out_pitch + to.byte;
+      uint8_t* target = p_.out + origin_.out_offset + column_start(to.outer) + to.byte;
       const bool present = !Checked || static_cast<int>(to.outer) < columns();
       if constexpr (Tile.ragged) {
         // The column starts `lead` bytes early, on a boundary, and the halo makes up for that.
@@ -201,12 +234,13 @@ struct PackedTranspose {
 
     template <bool Checked>
     WF_DEVICE void load(Loaded& loaded, int64_t offset, int wanted) const {
-      loaded.template load<Checked>(p.in + offset, wanted, p.readable);
+      if constexpr (Checked) return loaded.load_inner(p.in + offset, wanted, p.readable);
+      loaded.template load<false>(p.in + offset, wanted, p.readable);
     }
 
     template <bool Checked>
-    [[nodiscard]] WF_DEVICE Words<4> finish(const Loaded& loaded, int64_t /*offset*/,
-                                            int /*wanted*/) const {
+    [[nodiscard]] WF_DEVICE Words<4> finish(Loaded& loaded, int64_t offset, int wanted) const {
+      if constexpr (Checked) loaded.load_ends(p.in + offset, wanted, p.readable);
       return loaded[0];
     }
   };

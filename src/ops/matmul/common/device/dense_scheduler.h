@@ -7,7 +7,8 @@ namespace wavefit {
 
 // `work_tile` is below schedule.work_tiles(). Neighbouring partials cover the same K range of
 // different tiles, so they share operands.
-WF_DEVICE GemmTile dense_tile(const GemmParams& p, int work_tile) {
+template <class Params>
+WF_DEVICE GemmTile dense_tile(const Params& p, int work_tile) {
   const GemmSchedule& schedule = p.schedule;
   GemmTile tile = {};
   tile.k_end = p.matmul.k;

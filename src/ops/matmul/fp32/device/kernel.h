@@ -5,6 +5,7 @@
 #include "ops/common/device/dequant.h"
 #include "ops/common/device/packed_dequant.h"
 #include "ops/common/tiles.h"
+#include "ops/matmul/common/device/dense_scheduler.h"
 #include "ops/matmul/common/device/epilogue.h"
 #include "ops/matmul/common/device/offsets.h"
 #include "ops/matmul/fp32/params.h"
@@ -69,7 +70,7 @@ WF_DEVICE float largest_weight(const Fp32GemmParams<PackedWeight>& p, int batch,
 }
 
 // The grid has the batches along y, and then one more for what lies past the last offset. Along x
-// its workgroups stride over a batch's tiles, and then over their splits of K.
+// its workgroups stride over a batch's work tiles.
 template <Fp32Variant V>
 class Gemm4Fp32 {
   using Decoder = std::conditional_t<V.packed, PackedDequant, Dequant>;
@@ -122,10 +123,15 @@ class Gemm4Fp32 {
   static constexpr int kRowVectors = Fp32Tile::kBlockK / kVector;
   using Accumulators = Float4[kRowQuads * kTokenQuads][kFloat4Size];
 
-  // One with no rows if the batch has too few. The reduction takes partials in the same order.
+  // One with no rows if the batch has too few. Only a single matrix has split tiles.
   WF_DEVICE static GemmTile tile_at(const Params& p, unsigned index) {
     const Matmul& matmul = p.matmul;
     const GemmSchedule& schedule = p.schedule;
+    if (schedule.splits > 1) {
+      const bool exists =
+          isa::wave_uniform(index < static_cast<unsigned>(schedule.work_tiles()) ? 1 : 0) != 0;
+      return exists ? dense_tile(p, static_cast<int>(index)) : GemmTile{};
+    }
     const int batch = isa::opaque(isa::workgroup_y());
     const bool tail = batch == matmul.batches;
     const bool ragged = matmul.ragged != Ragged::kNone;
@@ -133,20 +139,18 @@ class Gemm4Fp32 {
     const int end = ragged && !tail ? isa::load<int32_t>(matmul.ends + batch) : matmul.n;
     const auto tiles_n = ceil_div<unsigned>(end - begin, V.tokens);
     const unsigned tiles = schedule.tiles_m * tiles_n;
-    if (isa::wave_uniform(index >= tiles * schedule.splits ? 1 : 0) != 0) return {};
-    const TileCoords coords =
-        rasterize(index % tiles, schedule.tiles_m, tiles_n, schedule.raster_group);
+    if (isa::wave_uniform(index >= tiles ? 1 : 0) != 0) return {};
+    const TileCoords coords = rasterize(index, schedule.tiles_m, tiles_n, schedule.raster_group);
     const int row = coords.m * Fp32Tile::kRows;
     const int column = begin + coords.n * V.tokens;
-    const int k_begin = static_cast<int>(index / tiles) * schedule.k_per_split;
     return {.batch = tail ? 0 : batch,
             .row = row,
             .column = column,
             .rows = min(matmul.m - row, Fp32Tile::kRows),
             .columns = min(end - column, V.tokens),
-            .k_begin = k_begin,
-            .k_end = tail ? 0 : k_begin + min(matmul.k - k_begin, schedule.k_per_split),
-            .partial = schedule.splits > 1 ? static_cast<int>(index) : GemmTile::kWhole,
+            .k_begin = 0,
+            .k_end = tail ? 0 : matmul.k,
+            .partial = GemmTile::kWhole,
             .biased = !tail};
   }
 

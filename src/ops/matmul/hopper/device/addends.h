@@ -9,7 +9,8 @@
 namespace wavefit {
 
 // One consumer warp's view of them. It does nothing for columns past the tile's last.
-template <int MaxWidth>
+// It loads for `AtOnce` accumulators at a time.
+template <int MaxWidth, int AtOnce = MaxWidth == 256 ? 32 : 16>
 class Addends {
  public:
   using Accumulators = isa::WideAccumulators<MaxWidth>;
@@ -34,6 +35,15 @@ class Addends {
     return values;
   }
 
+  // By `gain`, times each row's scale if it has one.
+  WF_DEVICE void amplify(Accumulators& acc, float gain, bool has_row_scales) const {
+    const Vector<float, 2> rows =
+        has_row_scales ? of_rows(AddendMap::kRowScales) : Vector<float, 2>{{1.0F, 1.0F}};
+    WF_UNROLL
+    for (int i = 0; i < Accumulators::kCount; ++i)
+      isa::multiply_in_place(acc.values[i], gain * rows[i / 2 % 2]);
+  }
+
   WF_DEVICE void add_bias(Accumulators& acc, bool by_row) const {
     if (!by_row) {
       return with_columns(acc, AddendMap::kBias,
@@ -55,11 +65,10 @@ class Addends {
   // the compiler from loading them all at once.
   template <class Visit>
   WF_DEVICE void with_columns(Accumulators& acc, int offset, const Visit& visit) const {
-    constexpr int kAtOnce = MaxWidth == 256 ? 32 : 16;
     const int own = address_ + offset + isa::fresh_lane() % 4 * 8;
     WF_UNROLL
     for (int i = 0; i < Accumulators::kCount; i += 4) {
-      if (i > 0 && i % kAtOnce == 0 && 2 * i >= columns_) break;
+      if (i > 0 && i % AtOnce == 0 && 2 * i >= columns_) break;
       const auto pair = isa::load_shared<Vector<float, 2>>(own + 8 * i);
       WF_UNROLL
       for (int j = 0; j < 4; ++j) visit(acc.values[i + j], j / 2, pair[j % 2]);

@@ -5,8 +5,8 @@
 
 #include "formats/packed_reader.h"
 #include "ops/common/device/access.h"
-#include "ops/common/device/packed_pairs.h"
 #include "ops/matmul/hopper/device/kernel.h"
+#include "ops/matmul/hopper/device/packed_decoder.h"
 
 namespace wavefit {
 
@@ -47,12 +47,12 @@ class PackedLoaderA {
       // The matrices are two units of rows 0 to 7, then of rows 8 to 15.
       const packed::Place place = packed::place_of(16 * warp, Pairs::kBits);
       cells_ = place.cell * packed::kCellBytes +
-               swizzled(lane / 16 * 8 + lane % 8, place.unit + lane / 8 % 2);
+               swizzled_unit(lane / 16 * 8 + lane % 8, place.unit + lane / 8 % 2);
       entries_ =
           entries + (16 * warp >> group_shift) * Stage.group_bytes() + lane % 4 * 2 * kEntryBytes;
       field_shift_ = place.shift;
     } else {
-      cells_ = warp * Stage.strip_bytes() + swizzled(lane % 8, lane / 8);
+      cells_ = warp * Stage.strip_bytes() + swizzled_unit(lane % 8, lane / 8);
       entries_ = entries + (8 * warp + lane / 4) * kEntryBytes;
       WF_UNROLL
       for (int chunk = 1; chunk < 4; ++chunk)
@@ -65,10 +65,10 @@ class PackedLoaderA {
   WF_DEVICE void start(const Params& p, const GemmTile& tile) {
     if (tile.columns == 0) return;
     range_ = {isa::load<float>(p.packed.largest(tile.batch))};
-    if constexpr (kScalesRows) {
+    if constexpr (Decoder::kScalesRows) {
       const int strip = coords_of(p, tile, 0).strip + isa::thread_x() / kWarpSize;
-      global_scales_ =
-          isa::load<Vector<float, 2>>(global_scales_of(p, strip) + isa::fresh_lane() / 4 * 8);
+      global_scales_ = isa::load<Vector<float, 2>>(global_scales_of(p.packed, strip) +
+                                                   isa::fresh_lane() / 4 * 8);
     }
   }
 
@@ -84,8 +84,7 @@ class PackedLoaderA {
 
   template <class Accumulators>
   WF_DEVICE void rescale(Accumulators& acc) const {
-    constexpr float kGain = power_of_two(Pairs::kDeficit - kHeadroom);
-    const float common = kScalesRows ? range_.checked(kGain) : range_.up() * kGain;
+    const float common = Decoder::gain(range_);
     const float factors[] = {common * global_scales_[0], common * global_scales_[1]};
     WF_UNROLL
     for (int i = 0; i < Accumulators::kCount; ++i)
@@ -94,33 +93,15 @@ class PackedLoaderA {
 
  private:
   static constexpr PackedCode kCode = Stage.code;
-  using Pairs = PackedPairs<T, kCode>;
-  using Entry = Words<Stage.entry_words()>;
+  using Decoder = PackedDecoder<T, PackedDecoding{Stage}, MnMajor>;
+  using Pairs = typename Decoder::Pairs;
+  using Entry = typename Decoder::Entry;
   static constexpr int kRecordBarriers = 16 * PackedStage::kMaxStages;  // from the "full" ones
   static constexpr int kEntryBytes = sizeof(Entry);
-  static constexpr int kZeroWord = Stage.entry_words() / 2;
   static constexpr int kFixedGroupShift = kCode == PackedCode::kNvfp4 ? 4 : 5;
-
-  // The largest scale is brought to about 2^kHeadroom.
-  // NVFP4's own scales need no ScaleRange for that, where its global ones wait for the epilogue.
-  static constexpr bool kIsSubnormal = Pairs::kIsSubnormal;
-  static constexpr bool kScalesRows = kCode == PackedCode::kNvfp4 && !MnMajor;
-  static constexpr int kHeadroom = kScalesRows         ? Pairs::kNvfp4Headroom
-                                   : Pairs::kIsBf16    ? 126
-                                   : is_integer(kCode) ? 7
-                                                       : 14;
-
-  WF_DEVICE static const uint8_t* global_scales_of(const Params& p, int strip) {
-    return p.packed.strip(min<int64_t>(strip, p.packed.all_strips() - 1)) + p.packed.global_scales;
-  }
 
   WF_DEVICE static int records_barrier(const Pipeline& pipeline) {
     return pipeline.full() + kRecordBarriers;
-  }
-
-  // Where TMA puts a unit of a cell.
-  WF_DEVICE static int swizzled(unsigned row, unsigned unit) {
-    return staged_chunk_offset(static_cast<int>(row * packed::kCellRowBytes + 16 * unit));
   }
 
   // ---- The producers ----
@@ -184,14 +165,13 @@ class PackedLoaderA {
   WF_DEVICE static void write_entries(const Params& p, const GemmTile& tile, Pipeline& pipeline) {
     const PackedFormat& format = p.packed.format;
     const int lane = isa::fresh_lane();
-    const float down =
-        kScalesRows ? 1.0F : ScaleRange{isa::load<float>(p.packed.largest(tile.batch))}.down();
+    const float down = Decoder::factor({isa::load<float>(p.packed.largest(tile.batch))});
     WF_NO_UNROLL
     for (int k = tile.k_begin; k < tile.k_end; k += packed::kBlockK, pipeline.advance()) {
       Vector<float, 4> factors = {{down, down, down, down}};
       if constexpr (kCode == PackedCode::kNvfp4 && MnMajor) {
         factors = isa::load<Vector<float, 4>>(
-            global_scales_of(p, coords_of(p, tile, k).strip + lane / 4) + lane % 4 * 16);
+            global_scales_of(p.packed, coords_of(p, tile, k).strip + lane / 4) + lane % 4 * 16);
         WF_UNROLL
         for (float& factor : factors.items) factor *= down;
       }
@@ -218,15 +198,11 @@ class PackedLoaderA {
     }
   }
 
-  // ScaleRange sees to NaN. E8M0's least, 2^-127, becomes 0.
   WF_DEVICE static Vector<float, 4> scales_of(uint32_t bytes) {
     Vector<float, 4> scales;
     WF_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      const uint32_t byte = isa::permute_bytes(bytes, 0, 0x4440 + i);
-      scales[i] = kCode == PackedCode::kMxfp4 ? bit_cast<float>(byte << 23)
-                                              : bit_cast<float>(byte << 20) * 0x1p120F;
-    }
+    for (int i = 0; i < 4; ++i)
+      scales[i] = Decoder::scale_of(isa::permute_bytes(bytes, 0, 0x4440 + i));
     return scales;
   }
 
@@ -244,64 +220,20 @@ class PackedLoaderA {
     write_pairs({{first[0], first[1], second[0], second[1]}}, factors, zeros, entries);
   }
 
-  WF_DEVICE static void write_pairs(Vector<float, 4> scales, const Vector<float, 4>& factors,
+  WF_DEVICE static void write_pairs(const Vector<float, 4>& scales, const Vector<float, 4>& factors,
                                     uint32_t zeros, int address) {
-    WF_UNROLL
-    for (int i = 0; i < 4; ++i) scales[i] = scales[i] * factors[i] * power_of_two(kHeadroom);
     Vector<Entry, 2> entries = {};
     WF_UNROLL
     for (int i = 0; i < 2; ++i) {
       const int low = MnMajor ? i : 2 * i;
       const int high = MnMajor ? i + 2 : 2 * i + 1;
-      const uint32_t pair = entries[i][0] = isa::round_pair<T>(scales[low], scales[high]);
-      if constexpr (Stage.splits_scales) {
-        entries[i][1] =
-            isa::round_pair<T>(scales[low] - isa::to_float(T{static_cast<uint16_t>(pair)}),
-                               scales[high] - isa::to_float(T{static_cast<uint16_t>(pair >> 16)}));
-      }
-      if constexpr (Stage.subtracts) entries[i][kZeroWord] = widen_bytes(zeros, low, high);
+      entries[i] = Decoder::entry_of(scales[low] * factors[low], scales[high] * factors[high],
+                                     widen_bytes(zeros, low, high));
     }
     isa::store_shared(address, entries);
   }
 
   // ---- The consumers ----
-
-  // What a field's pairs are combined with, each for two rows.
-  struct Operands {
-    uint32_t scales;
-    uint32_t second;  // the scales' second parts, or what folds the zero point in
-    uint32_t zeros;
-  };
-
-  WF_DEVICE static Operands operands_of(const Entry& entry, int field) {
-    Operands own = {entry[0], entry[Stage.splits_scales ? 1 : 0], entry[kZeroWord]};
-    if constexpr (kIsSubnormal && !Stage.subtracts)
-      own.second = isa::multiply_pairs<T>(entry[0], Pairs::kDefaultZeros | 0x80008000U);
-    if constexpr (!kIsSubnormal && Stage.subtracts) own.zeros = Pairs::zeros(own.zeros, field);
-    if (kIsSubnormal && Pairs::is_odd(field)) {
-      constexpr uint32_t kSixteenths = 0x3D803D80U;
-      own.scales = isa::multiply_pairs<T>(own.scales, kSixteenths);
-      if (Stage.splits_scales) own.second = isa::multiply_pairs<T>(own.second, kSixteenths);
-      own.zeros <<= 4;
-    }
-    return own;
-  }
-
-  // Rounds once. `pick` makes an operand into the one for this pair.
-  template <class Pick>
-  WF_DEVICE static uint32_t decode(uint32_t word, int field, const Operands& own,
-                                   const Pick& pick) {
-    uint32_t pair = Pairs::raw(word, field);
-    if constexpr (Stage.subtracts) pair = isa::subtract_pairs<T>(pair, pick(own.zeros));
-    if constexpr (Stage.splits_scales) {
-      return isa::fma_pairs<T>(pair, pick(own.scales),
-                               isa::multiply_pairs<T>(pair, pick(own.second)));
-    } else if constexpr (kIsSubnormal) {
-      return isa::fma_pairs<T>(pair, pick(own.scales), pick(own.second));
-    } else {
-      return isa::multiply_pairs<T>(pair, pick(own.scales));
-    }
-  }
 
   // A K block is two fields of four units. The later fields of 4-bit codes wait in registers.
   WF_DEVICE void read_field(Fragment (&frags)[2], int stage, int k_block, int half) {
@@ -309,23 +241,24 @@ class PackedLoaderA {
     if (field == 0) {
       const int address = stage + cells_ + k_block * packed::kCellBytes;
       units_[0] = isa::load_matrices(address);
-      units_[1] = isa::load_matrices(address ^ swizzled(8, 0));
+      units_[1] = isa::load_matrices(address ^ swizzled_unit(8, 0));
     }
     const int chunk = 2 * k_block + half;
     const int address =
         stage + entries_ +
         (is_integer(kCode) ? chunk_offsets_[chunk]
                            : (32 * chunk >> kFixedGroupShift) * Stage.group_bytes());
-    Operands own;
+    typename Decoder::Operands own;
     WF_UNROLL
     for (int step = 0; step < 2; ++step) {
       if (step == 0 || kCode == PackedCode::kNvfp4)
-        own = operands_of(isa::load_shared<Entry>(address + step * Stage.group_bytes()), field);
+        own = Decoder::operands_of(isa::load_shared<Entry>(address + step * Stage.group_bytes()),
+                                   field);
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
         const uint32_t word = units_[i % 2][2 * step + i / 2];
-        frags[step][i] =
-            decode(word, field, own, [i](uint32_t pair) { return isa::repeat_half(pair, i % 2); });
+        frags[step][i] = Decoder::decode(
+            word, field, own, [i](uint32_t pair) { return isa::repeat_half(pair, i % 2); });
       }
     }
   }
@@ -337,8 +270,9 @@ class PackedLoaderA {
         isa::load_shared<Vector<Entry, 2>>(stage + entries_ + strip * 8 * kEntryBytes);
     WF_UNROLL
     for (int i = 0; i < 4; ++i)
-      frag[i] = decode(words[i] >> field_shift_, 0, operands_of(entries[i / 2], 0),
-                       [](uint32_t pair) { return pair; });
+      frag[i] =
+          Decoder::decode(words[i] >> field_shift_, 0, Decoder::operands_of(entries[i / 2], 0),
+                          [](uint32_t pair) { return pair; });
   }
 
   int chunk_offsets_[4] = {};  // of each chunk's entries, for integers

@@ -5,6 +5,15 @@
 namespace wavefit {
 namespace {
 
+// For NF4, for integers whose scales fit, and for the other packed weights.
+struct DecoderCosts {
+  double start;
+  double per_row;  // of a K block
+  double latency;  // of a team, for one stage
+  double mn_major_factor;
+  double memory_factor;
+};
+
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   double start = 1.98;
@@ -54,13 +63,54 @@ struct Constants {
   double split_store_factor = 1.6;
   double accumulate_per_kb = 0.0208;
   double hidden_store = 0.874;  // the share that counts, beside another workgroup's main loop
+  double accumulate_read_factor = 0.5;
+
+  double stage_k_block = 0.04;  // the least for each K block, where a stage has several
+  double first_stage_per_kb = 0.008;
+  double paired_promote_latency = 0.07;
+
+  // Where a workgroup has several tiles.
+  double persistent_start = 0.1;
+  double further_tile = 0.4;
+  double further_shared_tile = 0.3;
+  double persistent_store = 0.9;
+  double persistent_write_factor = 0.9;
+  double persistent_split_factor = 1.1;
+  double persistent_read_factor = 0.8;
+
+  DecoderCosts decoders[3] = {
+      {0.8, 0.0014, 0.35, 1.0, 1.0}, {0.5, 0.001, 0.3, 1.0, 1.0}, {0.5, 0.0011, 0.33, 1.0, 1.0}};
+  double decoded_read_a = 0.037;
+  double decoded_read_b = 0.00055;
+  double decoded_multiply_factor = 1.0;
+  double code_latency = 1.0;
+  double decoded_refill = 0.6;
+  double half_cell_factor = 1.05;  // where a stage takes half of each cell that it loads
 } costs;
 
 constexpr double kKb = 1024;
 
 // Of a whole K block.
 double multiply_time(int rows, int width) {
-  return costs.multiply * rows / SmallTile::kWarpgroupRows * width;
+  return costs.multiply * ceil_div(rows, SmallTile::kWarpgroupRows) * width;
+}
+
+double multiply_factor(const GemmProblem& problem) {
+  if (problem.is_4_bit()) return costs.decoded_multiply_factor;
+  return promotes(problem) ? costs.promote_factor : 1.0;
+}
+
+const DecoderCosts& decoder_of(const GemmProblem& problem) {
+  if (!problem.packed) return costs.decoders[0];
+  return costs.decoders[is_integer(problem.packed->code) && !splits_scales(problem) ? 1 : 2];
+}
+
+// How long one tile's K block keeps shared memory busy, if its weight is decoded.
+double decoding_time(const GemmProblem& problem, int rows, int width) {
+  const DecoderCosts& decoder = decoder_of(problem);
+  return decoder.per_row * rows * (problem.mma_a.mn_major() ? decoder.mn_major_factor : 1.0) +
+         ceil_div(rows, SmallTile::kWarpgroupRows) *
+             (costs.decoded_read_a + costs.decoded_read_b * width);
 }
 
 class Estimate {
@@ -76,20 +126,45 @@ class Estimate {
 
   [[nodiscard]] double total() const {
     const double loop = shape_.k_blocks * overlapped(busy_time() * rounds_, wait_time() * waves_);
-    const double memory = read_time(problem_.mma_a, shape_.mma_a, problem_.m, schedule_.tiles_n) +
-                          read_time(problem_.mma_b, shape_.mma_b, problem_.n, schedule_.tiles_m) +
-                          write_time();
-    return costs.start + costs.per_sharer * (shape_.cluster() - 1) +
-           costs.per_workgroup * min(schedule_.whole_tiles, units_) +
-           costs.further_round * (rounds_ - 1) +
+    const double reads =
+        (problem_.is_4_bit()
+             ? weight_time()
+             : read_time(problem_.mma_a, shape_.mma_a, problem_.m, schedule_.tiles_n)) +
+        read_time(problem_.mma_b, shape_.mma_b, problem_.n, schedule_.tiles_m) +
+        (problem_.accumulate ? costs.accumulate_read_factor * out_bytes() / arch_.bytes_per_us
+                             : 0.0);
+    const double start =
+        costs.start + costs.per_sharer * (shape_.cluster() - 1) +
+        costs.per_workgroup * min(schedule_.whole_tiles, units_) +
+        costs.further_round * (rounds_ - 1) +
+        costs.first_stage_per_kb * (shape_.stage_k_blocks - 1) * block_kb(shape_.stage_bytes) +
+        (problem_.is_4_bit() ? decoder_of(problem_).start : 0.0);
+    const bool shares_unit = shape_.per_unit > 1;
+    if (shape_.is_persistent()) {
+      const double gaps =
+          (shares_unit ? costs.further_shared_tile : costs.further_tile) * (waves_ - 1) +
+          costs.persistent_store * tile_store_time() * (waves_ - 1);
+      return start + costs.persistent_start + tile_store_time() +
+             overlapped(loop + gaps,
+                        costs.persistent_read_factor * reads +
+                            costs.persistent_write_factor *
+                                (splits_lines() ? costs.persistent_split_factor : 1.0) *
+                                write_time());
+    }
+    return start +
            overlapped(
-               loop + (shape_.per_unit > 1 ? costs.further_shared_wave : costs.further_wave) *
-                          (waves_ - 1),
-               memory * spread_factor()) +
+               loop + (shares_unit ? costs.further_shared_wave : costs.further_wave) * (waves_ - 1),
+               (reads + costs.write_factor * write_time()) * spread_factor()) +
            store_time() - (2 * schedule_.whole_tiles <= units_ ? costs.pdl_overlap : 0.0);
   }
 
  private:
+  // One K block's share of a stage's bytes.
+  [[nodiscard]] double block_kb(int bytes) const { return bytes / kKb / shape_.stage_k_blocks; }
+  [[nodiscard]] double out_bytes() const {
+    return 2.0 * problem_.m * problem_.n * problem_.batches;
+  }
+
   // Under PDL the idle units fill first, and those lie unevenly among the card's paths to memory.
   [[nodiscard]] double spread_factor() const {
     if (shape_.per_unit > 1) return costs.shared_unit_factor;
@@ -102,27 +177,31 @@ class Estimate {
     const SmallOperand& a = shape_.mma_a;
     const SmallOperand& b = shape_.mma_b;
     const double steps = shape_.k_steps / 4.0;
-    const double kb = (a.bytes + b.bytes) / kKb;
+    const double kb = block_kb(a.bytes + b.bytes + shape_.codes.bytes);
     const double multiply = steps * multiply_time(schedule_.tile_m, schedule_.tile_n) *
-                            (promotes(problem_) ? costs.promote_factor : 1.0) *
+                            multiply_factor(problem_) *
                             (shape_.warpgroups == 3 ? max(costs.tall_factor, 1.0) : 1.0);
     const double shared =
-        steps * shape_.warpgroups * (costs.read_a + costs.read_b * schedule_.tile_n) +
-        costs.write_per_kb * kb;
+        problem_.is_4_bit()
+            ? decoding_time(problem_, schedule_.tile_m, schedule_.tile_n) * half_cell_factor()
+            : steps * shape_.warpgroups * (costs.read_a + costs.read_b * schedule_.tile_n) +
+                  costs.write_per_kb * kb;
     const double active = min(1.0 * schedule_.whole_tiles / arch_.compute_units, 1.0);
     // The fewer tiles need an operand, the more of its requests wait for memory.
     const auto fetch_of = [&](const SmallOperand& operand, int tiles) {
       return (costs.fetch_per_kb + costs.crowded_fetch_per_kb * active +
               costs.cold_fetch_per_kb / std::sqrt(tiles)) *
-             (operand.row_bytes < kBoxRowBytes ? costs.half_line_factor : 1.0) * operand.bytes /
-             kKb / operand.sharers;
+             (operand.row_bytes < kBoxRowBytes ? costs.half_line_factor : 1.0) *
+             block_kb(operand.bytes) / operand.sharers;
     };
     const double fetch = (fetch_of(a, schedule_.tiles_n) + fetch_of(b, schedule_.tiles_m)) *
                          (problem_.is_preshuffled() ? costs.preshuffled_factor : 1.0);
-    const double rows = costs.per_box_row * (1.0 * a.boxes * a.box_rows / a.sharers +
-                                             1.0 * b.boxes * b.box_rows / b.sharers);
+    const double rows =
+        costs.per_box_row / shape_.stage_k_blocks *
+        (1.0 * a.boxes * a.box_rows / a.sharers + 1.0 * b.boxes * b.box_rows / b.sharers);
     const double time =
-        overlapped(max(multiply, shared), overlapped(max(fetch, rows), costs.receive_per_kb * kb));
+        overlapped(problem_.is_4_bit() ? overlapped(multiply, shared) : max(multiply, shared),
+                   overlapped(max(fetch, rows), costs.receive_per_kb * kb));
     if (shape_.per_unit == 1 || rounds_ > 1) return time;
     return time * (1 + (costs.crowding - 1) * min(2 * active, 1.0));
   }
@@ -131,14 +210,31 @@ class Estimate {
   [[nodiscard]] double wait_time() const {
     const double issue = costs.per_box * max(1.0 * shape_.mma_a.boxes / shape_.mma_a.sharers,
                                              1.0 * shape_.mma_b.boxes / shape_.mma_b.sharers);
-    const double in_turn = promotes(problem_)
-                               ? costs.promote_latency +
-                                     multiply_time(SmallTile::kWarpgroupRows, schedule_.tile_n) +
-                                     costs.promote_alone * schedule_.tile_n
-                               : 0.0;
-    const double refill =
-        shape_.stages < shape_.k_blocks ? costs.latency / (shape_.stages - 1) : 0.0;
-    return max(max(costs.min_block + issue, in_turn), refill);
+    const int k_blocks = shape_.stage_k_blocks;
+    const double in_turn =
+        promotes(problem_) ? (k_blocks > 1 ? costs.paired_promote_latency : costs.promote_latency) +
+                                 multiply_time(SmallTile::kWarpgroupRows, schedule_.tile_n) +
+                                 costs.promote_alone * schedule_.tile_n
+                           : 0.0;
+    const bool refills = shape_.stages < shape_.tile_stages || shape_.is_persistent();
+    const double latency = problem_.is_4_bit() ? costs.decoded_refill : costs.latency;
+    const double refill = refills ? latency / max(shape_.stages - 1, 1) : 0.0;
+    const double stage =
+        max(costs.min_block + issue + costs.stage_k_block * (k_blocks - 1), refill);
+    if (!problem_.is_4_bit()) return max(stage / k_blocks, in_turn);
+    const CodeStages& codes = shape_.codes;
+    const double team = decoder_of(problem_).latency / codes.teams;
+    return overlapped(overlapped(stage, team), costs.code_latency / codes.stages) / k_blocks;
+  }
+
+  [[nodiscard]] double half_cell_factor() const {
+    return problem_.packed && shape_.mma_a.boxes == 1 ? max(costs.half_cell_factor, 1.0) : 1.0;
+  }
+
+  [[nodiscard]] double weight_time() const {
+    const double bytes = problem_.packed ? 0.53 * problem_.packed->block_cells() : 0.52;
+    return decoder_of(problem_).memory_factor * bytes * problem_.m * problem_.k /
+           arch_.bytes_per_us;
   }
 
   // `tiles` along the other operand each need this one.
@@ -156,7 +252,7 @@ class Estimate {
     }
     const double requests = stored_row < kBoxRowBytes && !form.preshuffled
                                 ? reads * (1.0 * kBoxRowBytes / static_cast<double>(stored_row)) *
-                                      min(shape_.k_blocks, shape_.stages)
+                                      min(shape_.k_blocks, shape_.stages * shape_.stage_k_blocks)
                                 : 0.0;
     return factor * element_bytes * rows * problem_.k * form.batches / arch_.bytes_per_us +
            costs.hot_line * requests;
@@ -164,20 +260,26 @@ class Estimate {
 
   // Of the part of the output that L2 cannot hold.
   [[nodiscard]] double write_time() const {
-    const double bytes = 2.0 * problem_.m * problem_.n * problem_.batches;
-    return costs.write_factor * bytes * bytes / (bytes + costs.cached_mb * kKb * kKb) /
+    return out_bytes() * out_bytes() / (out_bytes() + costs.cached_mb * kKb * kKb) /
            arch_.bytes_per_us;
   }
 
-  [[nodiscard]] double store_time() const {
+  [[nodiscard]] bool splits_lines() const {
     const int inner = problem_.out_is_row_major ? schedule_.tile_n : schedule_.tile_m;
+    return 2 * inner % kBoxRowBytes != 0;
+  }
+
+  [[nodiscard]] double tile_store_time() const {
     const double kb = 2.0 * min(schedule_.tile_m, problem_.m) * schedule_.tile_n / kKb;
-    const double own =
-        (costs.store_per_kb + (problem_.accumulate ? costs.accumulate_per_kb : 0.0)) * kb +
-        costs.store_per_column * schedule_.tile_n;
-    const double all = costs.store_per_mb * 2 * problem_.m * problem_.n * problem_.batches / kKb /
-                       kKb * (2 * inner % kBoxRowBytes != 0 ? costs.split_store_factor : 1.0);
-    return (own * rounds_ + all) * (waves_ > 1 && shape_.per_unit > 1 ? costs.hidden_store : 1.0);
+    return (costs.store_per_kb + (problem_.accumulate ? costs.accumulate_per_kb : 0.0)) * kb +
+           costs.store_per_column * schedule_.tile_n;
+  }
+
+  [[nodiscard]] double store_time() const {
+    const double all = costs.store_per_mb * out_bytes() / kKb / kKb *
+                       (splits_lines() ? costs.split_store_factor : 1.0);
+    return (tile_store_time() * rounds_ + all) *
+           (waves_ > 1 && shape_.per_unit > 1 ? costs.hidden_store : 1.0);
   }
 
   const GemmProblem& problem_;
@@ -195,9 +297,11 @@ double small_floor(const GemmProblem& problem, int rows, int width, const Arch& 
   const double k_blocks = 1.0 * problem.k * size_of(problem.mma_a.type) / kBoxRowBytes;
   const auto rounds =
       static_cast<double>(ceil_div(problem.max_tiles(rows, width), arch.compute_units));
-  const double factor = promotes(problem) ? costs.promote_factor : 1.0;
+  const double multiply = multiply_factor(problem) * multiply_time(rows, width);
+  const double block =
+      problem.is_4_bit() ? overlapped(multiply, decoding_time(problem, rows, width)) : multiply;
   return costs.start - costs.pdl_overlap + costs.further_round * (rounds - 1) +
-         k_blocks * factor * multiply_time(rows, width) * rounds * min(costs.crowding, 1.0);
+         k_blocks * block * rounds * min(costs.crowding, 1.0);
 }
 
 double small_microseconds(const GemmProblem& problem, const SmallPlan& plan, const Arch& arch) {

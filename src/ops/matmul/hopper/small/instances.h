@@ -37,4 +37,10 @@
   WF_SMALL_FP8(X, e4m3_e5m2, kE4m3fn, kE5m2)   \
   WF_SMALL_FP8(X, e5m2_e4m3, kE5m2, kE4m3fn)   \
   WF_SMALL_BYTES(X, int8, kInt8, kInt8)
+
+#define WF_SMALL_DECODING(X, width)                                                \
+  WF_SMALL_TYPES(X, decoding_n##width##_dd, width, false, false, false, true) \
+  WF_SMALL_TYPES(X, decoding_n##width##_ld, width, true, false, false, true)
+
+#define WF_KERNELS_hopper_small_decoding(X) WF_SMALL_DECODING(X, 128) WF_SMALL_DECODING(X, 192)
 // clang-format on

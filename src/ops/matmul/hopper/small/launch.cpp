@@ -1,5 +1,6 @@
 #include "ops/matmul/hopper/small/launch.h"
 
+#include "ops/matmul/hopper/plan.h"
 #include "ops/matmul/hopper/small/params.h"
 #include "ops/matmul/hopper/tensor_maps.h"
 
@@ -18,20 +19,45 @@ bool has_vector_output(const Matmul& matmul) {
           matmul.bias.column_stride == 0);
 }
 
+SmallDecodingParams with_weight(Gpu& gpu, const SmallParams& small, const GemmProblem& problem,
+                                const QuantizedWeight& weight) {
+  SmallDecodingParams params = {small, 1.0F, weight.packed.has_value(), {}, {}, {}};
+  const CodeStages& codes = small.shape.codes;
+  const int rows = small.shape.mma_a.box_rows;
+  if (!weight.packed) {
+    params.scale_factor = stretch_codebook(params);
+    params.a_map = gpu.map_tensor(
+        code_boxes(weight.bnb, problem.mma_a, {rows, codes.code_bytes / rows}, small.matmul));
+    return params;
+  }
+  const int strips = rows / packed::kStripRows;
+  params.decoding = packed_stage(problem, weight.packed->format);
+  params.packed = *weight.packed;
+  params.a_map = gpu.map_tensor(
+      packed_cell_boxes(params.packed, strips, codes.code_bytes / strips / packed::kCellBytes));
+  params.record_map = gpu.map_tensor(record_boxes(params.packed, strips, codes.record_bytes));
+  return params;
+}
+
 }  // namespace
 
 void launch_hopper_small(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                          const SmallShape& shape, const GemmParams& params,
-                         const Submission& submission) {
+                         const QuantizedWeight* weight, const Submission& submission) {
   const Matmul& matmul = params.matmul;
   const auto map = [&](const MatrixStack& operand, const OperandForm& form, int rows,
                        const SmallOperand& box) {
     return gpu.map_tensor(
         operand_boxes(operand, form, rows, {box.box_rows, box.row_bytes}, matmul));
   };
-  const SmallParams small = {params, shape, has_vector_output(matmul),
-                             map(matmul.mma_a, problem.mma_a, matmul.m, shape.mma_a),
-                             map(matmul.mma_b, problem.mma_b, matmul.n, shape.mma_b)};
+  SmallParams small = {params,
+                       shape,
+                       has_vector_output(matmul),
+                       {},
+                       map(matmul.mma_b, problem.mma_b, matmul.n, shape.mma_b)};
+  if (weight != nullptr)
+    return gpu.launch(launch, with_weight(gpu, small, problem, *weight), submission);
+  small.a_map = map(matmul.mma_a, problem.mma_a, matmul.m, shape.mma_a);
   gpu.launch(launch, small, submission);
 }
 

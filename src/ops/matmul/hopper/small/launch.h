@@ -8,9 +8,9 @@
 
 namespace wavefit {
 
-// `problem` is after swap_ab.
+// `problem` is after swap_ab. `weight` is mma_a if that has 4 bits, and else null.
 void launch_hopper_small(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                          const SmallShape& shape, const GemmParams& params,
-                         const Submission& submission);
+                         const QuantizedWeight* weight, const Submission& submission);
 
 }  // namespace wavefit

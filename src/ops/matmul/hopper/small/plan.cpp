@@ -1,18 +1,21 @@
 #include "ops/matmul/hopper/small/plan.h"
 
-#include <bit>
-
 #include "core/error.h"
-#include "formats/preshuffle.h"
 #include "ops/matmul/hopper/plan.h"
 #include "ops/matmul/hopper/small/cost.h"
 #include "ops/matmul/hopper/small/instances.h"
+#include "ops/matmul/hopper/small/layout.h"
 
 namespace wavefit {
 namespace {
 
-constexpr Instance<SmallVariant> kInstances[] = {WF_KERNELS_hopper_small(WF_INSTANCE)
-                                                     WF_KERNELS_hopper_small_8bit(WF_INSTANCE)};
+constexpr Instance<SmallVariant> kInstances[] = {
+    // clang-format off
+    WF_KERNELS_hopper_small(WF_INSTANCE)
+    WF_KERNELS_hopper_small_8bit(WF_INSTANCE)
+    WF_KERNELS_hopper_small_decoding(WF_INSTANCE)
+    // clang-format on
+};
 
 struct Cluster {
   int m;
@@ -24,75 +27,11 @@ constexpr Cluster kClusters[] = {{1, 1}, {2, 1}, {1, 2}, {3, 1}, {1, 3}, {2, 2},
 
 // A length that is not whole vectors needs the persistent kernel's shifted stores.
 bool can_run(const GemmProblem& problem) {
-  return !problem.is_grouped() && !problem.is_4_bit() && problem.mma_a.aligned &&
-         problem.mma_b.aligned && problem.scale_kind != ScaleKind::kBlocks &&
+  return !problem.is_grouped() && (!problem.is_4_bit() || problem.batches == 1) &&
+         problem.mma_a.aligned && problem.mma_b.aligned &&
+         problem.scale_kind != ScaleKind::kBlocks &&
          (problem.is_8_bit() || !problem.is_preshuffled()) &&
          (problem.out_is_row_major ? problem.n : problem.m) % 8 == 0;
-}
-
-// The shortest swizzle that holds so many bytes, if any does.
-int swizzle_for(int64_t bytes) {
-  return static_cast<int>(
-      std::bit_ceil<uint32_t>(clamp<int64_t>(bytes, SmallTile::kKStepBytes, kBoxRowBytes)));
-}
-
-// Rows past a tensor's end are slow to copy, so a box has as few as it can.
-SmallOperand boxes_of(const OperandForm& form, int rows, int block_bytes) {
-  if (!form.mn_major()) return {block_bytes, rows, 1, block_bytes * rows};
-  const int bytes = round_up(2 * rows, min(swizzle_for(2 * rows), kBoxRowBytes / 2));
-  const int row_bytes = min(bytes & -bytes, kBoxRowBytes);
-  return {row_bytes, block_bytes / 2, bytes / row_bytes, bytes * block_bytes / 2};
-}
-
-SmallOperand operand_of(const OperandForm& form, int rows, int tile_rows, int block_bytes) {
-  SmallOperand operand =
-      boxes_of(form, form.preshuffled ? tile_rows : min(rows, tile_rows), block_bytes);
-  operand.tile_rows = tile_rows;
-  operand.in_cells = form.preshuffled;
-  if (form.batches > 1)
-    operand.batch_step = form.preshuffled ? ceil_div(rows, preshuffle::kCellRows) : 1;
-  return operand;
-}
-
-// With no cluster and no stages yet.
-SmallShape shape_for(const GemmProblem& problem, int rows, int width) {
-  const int element_bytes = size_of(problem.mma_a.type);
-  const int block_bytes = swizzle_for(int64_t{problem.k} * element_bytes);
-  SmallShape shape = {};
-  shape.warpgroups = rows / SmallTile::kWarpgroupRows;
-  shape.block_k = block_bytes / element_bytes;
-  shape.k_steps = block_bytes / SmallTile::kKStepBytes;
-  shape.k_blocks = ceil_div(problem.k, shape.block_k);
-  shape.mma_a = operand_of(problem.mma_a, problem.m, rows, block_bytes);
-  shape.mma_b = operand_of(problem.mma_b, problem.n, width, block_bytes);
-  shape.mma_a.offset = SmallShape::kStages;
-  shape.mma_b.offset = SmallShape::kStages + shape.mma_a.room();
-  shape.stage_bytes = shape.mma_a.room() + shape.mma_b.room();
-  return shape;
-}
-
-// Gives the bytes of shared memory, or 0 if too few stages fit.
-int place_stages(SmallShape& shape, const GemmProblem& problem, const Arch& arch) {
-  const int rows = shape.mma_a.tile_rows;
-  const int width = shape.mma_b.tile_rows;
-  const int staging = max(problem.out_is_row_major ? rows * SmallShape::staged_pitch(width)
-                                                   : width * SmallShape::staged_pitch(rows),
-                          rows * kBoxRowBytes);
-  // The driver keeps 1 KB for each workgroup. Tensor cores read past a short box.
-  const int room = (arch.shared_bytes + 1024) / shape.per_unit - 1024;
-  const int block_bytes = shape.k_steps * SmallTile::kKStepBytes;
-  const int overread =
-      max(max(rows * block_bytes - shape.stage_bytes, width * block_bytes - shape.mma_b.room()), 0);
-  const int after = problem.accumulate ? max(staging, overread) : overread;
-  shape.stages = min((room - SmallShape::kStages - after) / shape.stage_bytes,
-                     min(shape.k_blocks, SmallTile::kMaxStages));
-  const int end = SmallShape::kStages + shape.stages * shape.stage_bytes;
-  shape.staging = problem.accumulate ? end : SmallShape::kStages;
-  const int bytes = max(end + after, shape.staging + staging);
-  const int least_stages = max(max(shape.cluster_m(), shape.cluster_n()) + 1, 3);
-  if (shape.stages < min(shape.k_blocks, least_stages) || bytes > room) return 0;
-  // PDL would put two workgroups on a unit that happens to be free, and leave another idle.
-  return shape.per_unit == 1 ? max(bytes, arch.shared_bytes / 2 + 512) : bytes;
 }
 
 // A bit for each of so many workgroups, whose ranks are `step` apart.
@@ -102,90 +41,139 @@ int ranks_of(int count, int step) {
   return ranks;
 }
 
+// Makes the grid one row of clusters that the card holds at once, and deals them the tiles. Another
+// stream's kernel may hold some units, so many tiles take several such waves.
+Extent deal_tiles(SmallShape& shape, int tiles, const Arch& arch) {
+  constexpr int kMaxTiles = 24;
+  const int wave = shape.per_unit * units_for_clusters(shape.cluster(), arch) / shape.cluster();
+  const int shares = tiles / shape.cluster();
+  const int clusters = wave * ceil_div(shares, wave * kMaxTiles);
+  shape.tiles = shares / clusters;
+  shape.longer = shares % clusters * shape.cluster_m();
+  return {clusters * shape.cluster_m(), shape.cluster_n()};
+}
+
 class Search {
  public:
-  Search(const Arch& arch, Chooser& chooser, SmallPlan& best)
-      : arch_(arch), chooser_(chooser), best_(best) {}
-
   // `problem` is after swap_ab.
-  void consider(const GemmProblem& problem, bool swap_ab) {
+  Search(const GemmProblem& problem, bool swap_ab, const Arch& arch, Chooser& chooser,
+         SmallPlan& best)
+      : problem_(problem), swap_ab_(swap_ab), arch_(arch), chooser_(chooser), best_(best) {}
+
+  void run() {
+    if (!can_run(problem_)) return;
+    const int row_step = problem_.is_4_bit() && !problem_.mma_a.mn_major()
+                             ? packed::kStripRows
+                             : SmallTile::kWarpgroupRows;
     int previous_width = 0;
     for (const int max_width : {64, 128, 192, 256}) {
-      const SmallVariant variant = {
-          problem.mma_a.type,       problem.mma_b.type,       max_width,
-          problem.mma_a.mn_major(), problem.mma_b.mn_major(), promotes(problem)};
-      kernel_ = kernel_for(kInstances, variant);
+      variant_ = {problem_.mma_a.type,       problem_.mma_b.type,       max_width,
+                  problem_.mma_a.mn_major(), problem_.mma_b.mn_major(), promotes(problem_),
+                  problem_.is_4_bit()};
+      kernel_ = kernel_for(kInstances, variant_);
       if (kernel_ == nullptr) continue;
-      for (int width = previous_width + SmallTile::kWidthStep; width <= max_width;
+      const int max_rows = variant_.max_warpgroups() * SmallTile::kWarpgroupRows;
+      for (int width = (variant_.promotes ? 0 : previous_width) + SmallTile::kWidthStep;
+           width <= max_width && width - SmallTile::kWidthStep < problem_.n;
            width += SmallTile::kWidthStep) {
-        for (int groups = 1; groups <= variant.max_warpgroups(); ++groups) {
-          SmallPlan plan;
-          plan.swap_ab = swap_ab;
-          consider_tile(problem, variant, plan, groups * SmallTile::kWarpgroupRows, width);
-        }
+        for (int rows = row_step; rows <= max_rows && rows - row_step < problem_.m;
+             rows += row_step)
+          consider_tile(rows, width);
       }
       previous_width = max_width;
     }
   }
 
  private:
-  void consider_tile(const GemmProblem& problem, const SmallVariant& variant, SmallPlan& plan,
-                     int rows, int width) {
-    if (rows - SmallTile::kWarpgroupRows >= problem.m || width - SmallTile::kWidthStep >= problem.n)
-      return;
-    const int64_t tiles = problem.max_tiles(rows, width);
-    if (tiles > kMaxExtent || chooser_.rules_out(small_floor(problem, rows, width, arch_))) return;
-    plan.schedule = whole_tiles(problem, rows, width);
-    const Extent grid = {plan.schedule.tiles_m, plan.schedule.tiles_n, problem.batches};
-    if (max(grid.y, grid.z) > kMaxGridY) return;
-    SmallShape& shape = plan.shape = shape_for(problem, rows, width);
-    const int threads = SmallTile::threads(shape.warpgroups);
-    const int most_resident = variant.resident_warps() * 32 / threads;
+  void consider_tile(int rows, int width) {
+    constexpr int kMaxStageRows = 384;  // of both operands, where a stage has several K blocks
+    const int64_t tiles = problem_.max_tiles(rows, width);
+    if (tiles > kMaxExtent || chooser_.rules_out(small_floor(problem_, rows, width, arch_))) return;
+    SmallPlan plan;
+    plan.swap_ab = swap_ab_;
+    plan.schedule = whole_tiles(problem_, rows, width);
+    for (const int k_blocks : {1, 2, 4}) {
+      const bool suits = variant_.promotes
+                             ? k_blocks == (variant_.promotes_in_pairs(width) ? 2 : 1)
+                             : k_blocks == 1 || k_blocks * (rows + width) <= kMaxStageRows;
+      const auto shape = suits ? small_shape(problem_, rows, width, k_blocks) : std::nullopt;
+      if (!shape) continue;
+      plan.shape = *shape;
+      consider_clusters(plan);
+    }
+  }
+
+  void consider_clusters(SmallPlan& plan) {
+    constexpr int kMaxPersistentKBlocks = 32;  // a longer tile hardly gains from an early start
+    const GemmSchedule& schedule = plan.schedule;
+    const int tiles = schedule.whole_tiles;
+    const Extent grid = {schedule.tiles_m, schedule.tiles_n, problem_.batches};
+    SmallShape& shape = plan.shape;
+    const int warps = variant_.warps(shape.warpgroups);
     for (const Cluster cluster : kClusters) {
-      if (grid.x % cluster.m != 0 || grid.y % cluster.n != 0) continue;
+      if (grid.x % cluster.m != 0 || grid.y % cluster.n != 0 || (variant_.decodes && cluster.n > 1))
+        continue;
       // Larger clusters leave units idle in every wave.
       if (cluster.m * cluster.n > 2 && tiles > 2 * arch_.compute_units) break;
       shape.mma_a.sharers = cluster.n;
       shape.mma_b.sharers = cluster.m;
       for (const int per_unit : {1, 2, 3, 5}) {
-        if (per_unit > most_resident ||
+        if (per_unit * warps > variant_.resident_warps() ||
             (per_unit > 2 && tiles <= int64_t{per_unit - 1} * arch_.compute_units))
           break;
         shape.per_unit = per_unit;
-        offer(problem, plan, {kernel_, grid, {threads}, 0, cluster.m, cluster.n});
+        if (max(grid.y, grid.z) <= kMaxGridY) offer(plan, grid);
+        if (tiles <= per_unit * arch_.compute_units || shape.cluster() > 2 ||
+            (shape.k_blocks > kMaxPersistentKBlocks && !variant_.decodes))
+          continue;
+        SmallPlan persistent = plan;
+        const Extent row = deal_tiles(persistent.shape, tiles, arch_);
+        offer(persistent, row);
       }
     }
   }
 
-  void offer(const GemmProblem& problem, SmallPlan plan, Launch launch) {
+  void offer(SmallPlan plan, const Extent& grid) {
     SmallShape& shape = plan.shape;
-    launch.shared_bytes = place_stages(shape, problem, arch_);
-    if (launch.shared_bytes == 0) return;
+    const int shared_bytes = place_stages(shape, problem_, variant_, arch_);
+    if (shared_bytes == 0) return;
     shape.mma_a.sharer_ranks = ranks_of(shape.cluster_n(), shape.cluster_m());
     shape.mma_b.sharer_ranks = ranks_of(shape.cluster_m(), 1);
-    const int clusters_m = launch.grid.x / shape.cluster_m();
-    const int clusters_n = launch.grid.y / shape.cluster_n();
-    shape.mma_a.read_once = problem.batches == 1 && clusters_n == 1 && clusters_m > 1;
-    shape.mma_b.read_once = problem.batches == 1 && clusters_m == 1 && clusters_n > 1;
-    plan.add(Role::kMain, launch);
+    const int clusters_m = plan.schedule.tiles_m / shape.cluster_m();
+    const int clusters_n = plan.schedule.tiles_n / shape.cluster_n();
+    shape.mma_a.read_once = problem_.batches == 1 && clusters_n == 1 && clusters_m > 1;
+    shape.mma_b.read_once = problem_.batches == 1 && clusters_m == 1 && clusters_n > 1;
+    plan.add(Role::kMain, {kernel_,
+                           grid,
+                           {32 * variant_.warps(shape.warpgroups)},
+                           shared_bytes,
+                           shape.cluster_m(),
+                           shape.cluster_n()});
     const CallerTile tile =
-        caller_tile(problem, plan.swap_ab, plan.schedule.tile_m, plan.schedule.tile_n);
-    if (chooser_.prefers(
-            kernel_,
-            {{"tile_m", tile.m},
-             {"tile_n", tile.n},
-             {"tile_k", shape.block_k},
-             {"swapped", tile.swap_ab},
-             {"cluster_m", plan.swap_ab ? shape.cluster_n() : shape.cluster_m()},
-             {"cluster_n", plan.swap_ab ? shape.cluster_m() : shape.cluster_n()},
-             {"per_unit", plan.shape.per_unit}},
-            [problem, plan, arch = arch_] { return small_microseconds(problem, plan, arch); }))
+        caller_tile(problem_, swap_ab_, plan.schedule.tile_m, plan.schedule.tile_n);
+    const CallerTile cluster =
+        caller_tile(problem_, swap_ab_, shape.cluster_m(), shape.cluster_n());
+    if (chooser_.prefers(kernel_,
+                         {{"tile_m", tile.m},
+                          {"tile_n", tile.n},
+                          {"tile_k", shape.stage_k()},
+                          {"swapped", tile.swap_ab},
+                          {"cluster_m", cluster.m},
+                          {"cluster_n", cluster.n},
+                          {"per_unit", shape.per_unit},
+                          {"persistent", shape.is_persistent() ? 1 : 0}},
+                         [problem = problem_, plan, arch = arch_] {
+                           return small_microseconds(problem, plan, arch);
+                         }))
       best_ = plan;
   }
 
+  const GemmProblem& problem_;
+  bool swap_ab_;
   const Arch& arch_;
   Chooser& chooser_;
   SmallPlan& best_;
+  SmallVariant variant_ = {};
   const char* kernel_ = nullptr;
 };
 
@@ -193,25 +181,30 @@ class Search {
 
 SmallPlan search_hopper_small(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   SmallPlan best;
-  Search search(arch, chooser, best);
-  if (can_run(problem)) search.consider(problem, false);
-  if (can_run(problem)) search.consider(problem.transposed(), true);
+  Search(problem, false, arch, chooser, best).run();
+  if (!problem.is_4_bit()) Search(problem.transposed(), true, arch, chooser, best).run();
   return best;
 }
 
 void explain_hopper_small(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                           const SmallShape& shape) {
-  text.parameters.insert(text.parameters.end(),
-                         {{"tile_k", shape.block_k},
-                          {"cluster_m", plan.swap_ab ? shape.cluster_n() : shape.cluster_m()},
-                          {"cluster_n", plan.swap_ab ? shape.cluster_m() : shape.cluster_n()},
-                          {"per_unit", shape.per_unit},
-                          {"stages", shape.stages}});
+  const CallerTile cluster =
+      caller_tile(problem, plan.swap_ab, shape.cluster_m(), shape.cluster_n());
+  text.parameters.insert(text.parameters.end(), {{"tile_k", shape.stage_k()},
+                                                 {"cluster_m", cluster.m},
+                                                 {"cluster_n", cluster.n},
+                                                 {"per_unit", shape.per_unit},
+                                                 {"persistent", shape.is_persistent() ? 1 : 0},
+                                                 {"stages", shape.stages}});
   text.reasons.push_back(concat(
-      "wgmma with one tile of ", plan.schedule.tile_m, " x ", plan.schedule.tile_n,
-      " for each workgroup",
+      "wgmma with ", shape.is_persistent() ? "a few tiles" : "one tile", " of ",
+      plan.schedule.tile_m, " x ", plan.schedule.tile_n, " for each workgroup",
       shape.cluster() > 1 ? concat(", in clusters of ", shape.cluster(), " that multicast,") : "",
       " has the least estimated time"));
+  if (problem.is_4_bit()) {
+    text.reasons.push_back(concat(shape.codes.teams * shape.codes.team_warps,
+                                  " warps decode the quantised weight into shared memory"));
+  }
   if (problem.is_preshuffled())
     text.reasons.emplace_back("TMA reads the preshuffled weight as it is");
   if (promotes(problem))

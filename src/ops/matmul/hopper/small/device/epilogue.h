@@ -7,44 +7,52 @@
 
 namespace wavefit {
 
-template <int MaxWidth, bool Scaled>
-class SmallEpilogue {
- public:
-  using Accumulators = isa::WideAccumulators<MaxWidth>;
+static_assert(SmallShape::kOutputTile + sizeof(OutputTile) <= SmallShape::kGain);
 
-  WF_DEVICE SmallEpilogue(const SmallParams& p, const GemmTile& tile, int base)
+template <SmallVariant V>
+class SmallEpilogue {
+  static constexpr int kMaxWidth = V.max_width;
+  static constexpr bool kScaled = size_of(V.mma_a) == 1;
+
+ public:
+  using Accumulators = isa::WideAccumulators<kMaxWidth>;
+
+  WF_DEVICE SmallEpilogue(const SmallParams& p, int base)
       : p_(p),
-        tile_(tile),
         base_(base),
         row_major_(p.matmul.out_is_row_major()),
         pitch_(SmallShape::staged_pitch((row_major_ ? p.shape.mma_b : p.shape.mma_a).tile_rows)) {}
 
   // Starts to load the scales, the bias and the old output.
-  WF_DEVICE void load_addends() {
-    const OutputTile own = output_of(p_, p_.matmul, tile_);
+  WF_DEVICE void load_addends(const GemmTile& tile) {
+    const OutputTile own = output_of(p_, p_.matmul, tile);
     if (isa::thread_x() == 0) output() = own;
     if (has_bias()) bias_.load(own, isa::thread_x(), consumers());
-    if (Scaled) copy_scales(p_, tile_, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
+    if (kScaled) copy_scales(p_, tile, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
     if (p_.stores_vectors && p_.matmul.epilogue.accumulate)
       for_each_vector(own, [](int staged, const char* stored) { isa::copy_async(staged, stored); });
     isa::commit_copies();
   }
 
   template <class Acc>
-  WF_DEVICE void store(const isa::WideAccumulators<MaxWidth, Acc>& acc, int warp) const {
+  WF_DEVICE void store(const isa::WideAccumulators<kMaxWidth, Acc>& acc, int warp,
+                       bool has_row_scales) const {
     if (has_bias())
       bias_.store(p_.matmul.bias_type, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
     isa::wait_for_copies<0>();
     isa::team_barrier(0, consumers());
     const int first_row = 16 * warp;
-    const Addends<MaxWidth> addends(base_ + SmallShape::kAddends, first_row, tile_.columns);
-    Accumulators values = addends.scaled(acc, Scaled);
-    if (!p_.stores_vectors) return store_unrounded(values, warp);
+    const int columns = isa::uniform(row_major_ ? output().inner : output().outer);
+    const Addends<kMaxWidth, 16> addends(base_ + SmallShape::kAddends, first_row, columns);
+    Accumulators values = addends.scaled(acc, kScaled);
+    if (V.decodes)
+      addends.amplify(values, isa::load_shared<float>(base_ + SmallShape::kGain), has_row_scales);
+    if (!p_.stores_vectors) return store_unrounded(values, warp, columns);
     if (has_bias()) addends.add_bias(values, bias_is_by_row(output()));
     if (p_.matmul.out_type == FloatType::kBf16) {
-      stage_rounded<Bf16>(values, first_row);
+      stage_rounded<Bf16>(values, first_row, columns);
     } else {
-      stage_rounded<Fp16>(values, first_row);
+      stage_rounded<Fp16>(values, first_row, columns);
     }
     isa::team_barrier(0, consumers());
     for_each_vector(OutputTile(output()), [](int staged, char* stored) {
@@ -81,16 +89,17 @@ class SmallEpilogue {
   }
 
   template <class T>
-  WF_DEVICE void stage_rounded(Accumulators& acc, int first_row) const {
+  WF_DEVICE void stage_rounded(Accumulators& acc, int first_row, int columns) const {
+    if (V.decodes && first_row >= p_.shape.mma_a.tile_rows) return;
     if (row_major_) {
-      stage_rounded<T, true>(acc, first_row);
+      stage_rounded<T, true>(acc, first_row, columns);
     } else {
-      stage_rounded<T, false>(acc, first_row);
+      stage_rounded<T, false>(acc, first_row, columns);
     }
   }
 
   template <class T, bool RowMajor>
-  WF_DEVICE void stage_rounded(Accumulators& acc, int first_row) const {
+  WF_DEVICE void stage_rounded(Accumulators& acc, int first_row, int columns) const {
     const int lane = isa::fresh_lane();
     const int row = first_row + lane / 8 % 2 * 8;
     const int column = lane / 16 * 8;
@@ -98,8 +107,8 @@ class SmallEpilogue {
                     (RowMajor ? (row + lane % 8) * pitch_ + 2 * column
                               : (column + lane % 8) * pitch_ + 2 * row);
     WF_UNROLL
-    for (int first = 0; first < MaxWidth; first += SmallTile::kWidthStep) {
-      if (first >= tile_.columns) break;
+    for (int first = 0; first < kMaxWidth; first += SmallTile::kWidthStep) {
+      if (first >= columns) break;
       const int address = own + first * (RowMajor ? 2 : pitch_);
       float* eight = acc.values + first / 2;
       if (p_.matmul.epilogue.accumulate) add_staged<T, RowMajor>(eight, address);
@@ -110,23 +119,22 @@ class SmallEpilogue {
     }
   }
 
-  WF_DEVICE void store_unrounded(const Accumulators& acc, int warp) const {
+  WF_DEVICE void store_unrounded(const Accumulators& acc, int warp, int columns) const {
     const int staging = base_ + p_.shape.staging + warp * kExactStagingBytes;
     const auto read = [this]() -> const OutputTile& { return output(); };
-    if (16 * warp >= tile_.rows) return;
+    if (16 * warp >= (row_major_ ? output().outer : output().inner)) return;
     if (row_major_) {
-      store_exactly<true, 1>(acc, tile_.columns, 16 * warp, staging, read);
+      store_exactly<true, 1>(acc, columns, 16 * warp, staging, read);
     } else {
-      store_exactly<false, 1>(acc, tile_.columns, 16 * warp, staging, read);
+      store_exactly<false, 1>(acc, columns, 16 * warp, staging, read);
     }
   }
 
   const SmallParams& p_;
-  const GemmTile& tile_;
   int base_;
   bool row_major_;
   int pitch_;
-  BiasShare<ceil_div(MaxWidth, 128)> bias_;
+  BiasShare<ceil_div(kMaxWidth, 128)> bias_;
 };
 
 }  // namespace wavefit

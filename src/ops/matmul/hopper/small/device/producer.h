@@ -1,14 +1,14 @@
 // The small kernel's pipeline, and the warps that fill it.
 //
-// The workgroups of a cluster that share an operand's tile take its K blocks in turn, and multicast
+// The workgroups of a cluster that share an operand's tile take its stages in turn, and multicast
 // each. A stage is free once the consumers of every workgroup in its row and column of the cluster
 // have released it. The consumers also announce each stage's bytes, since no producer has every
 // turn.
 #pragma once
 
 #include "formats/preshuffle.h"
-#include "isa/hopper.h"
-#include "ops/matmul/hopper/small/params.h"
+#include "ops/common/device/pipeline_state.h"
+#include "ops/matmul/hopper/small/device/schedule.h"
 
 namespace wavefit {
 
@@ -25,7 +25,7 @@ WF_DEVICE void init_small_barriers(const SmallShape& shape, int base, int warp) 
   if (!isa::elected()) return;
   WF_NO_UNROLL
   for (int stage = warp; stage < shape.stages; stage += 4 * shape.warpgroups) {
-    isa::init_barrier(full_barrier(base, stage), 1);
+    isa::init_barrier(full_barrier(base, stage), 1 + shape.codes.team_warps);
     isa::init_barrier(empty_barrier(base, stage),
                       shape.warpgroups * (shape.mma_a.sharers + shape.mma_b.sharers - 1));
     isa::arrive_expecting(full_barrier(base, stage), shape.mma_a.bytes + shape.mma_b.bytes);
@@ -48,16 +48,14 @@ class StageReleaser {
     const bool signals = warp == 0 ? y < shape.mma_a.sharers
                                    : warp == 1 && x < cluster_m && x != isa::x_in_cluster();
     // A stage that is not filled again is not released.
-    refills_ = signals || announces ? shape.k_blocks - shape.stages : 0;
+    refills_ = signals || announces ? own_tiles(shape) * shape.tile_stages - shape.stages : 0;
     barriers_ = isa::address_in(signals || announces ? x + y * cluster_m : 0,
                                 announces ? full_barrier(base, 0) : empty_barrier(base, 0));
     bytes_ = announces ? shape.mma_a.bytes + shape.mma_b.bytes : 0;
   }
 
-  // Does nothing for K block -1.
-  WF_DEVICE void release(int stage, int k_block) const {
-    isa::arrive_expecting_if(static_cast<unsigned>(k_block) < static_cast<unsigned>(refills_),
-                             barriers_ + 8 * stage, bytes_);
+  WF_DEVICE void release(int stage) {
+    isa::arrive_expecting_if(refills_-- > 0, barriers_ + 8 * stage, bytes_);
   }
 
  private:
@@ -66,22 +64,15 @@ class StageReleaser {
   int bytes_;
 };
 
-template <bool IsA, bool MnMajor, bool MayBeCells>
+template <bool IsA, bool MnMajor, int ElementBytes>
 class SmallProducer {
  public:
   WF_DEVICE SmallProducer(const SmallParams& p, int base)
-      : shape_(p.shape),
+      : p_(p),
         operand_(IsA ? p.shape.mma_a : p.shape.mma_b),
-        map_(IsA ? p.a_map : p.b_map),
         base_(base),
-        stage_(IsA ? isa::y_in_cluster() : isa::x_in_cluster()) {
-    const int row = (IsA ? isa::workgroup_x() : isa::workgroup_y()) * operand_.tile_rows;
-    const int batch = isa::workgroup_z() * operand_.batch_step;
-    const int k = stage_ * shape_.block_k;
-    coords_ = MnMajor ? isa::TmaCoords{row, k, batch} : isa::TmaCoords{k, row, batch};
-    if (in_cells())
-      coords_ = {0, batch + row / preshuffle::kCellRows, k / preshuffle::kVectorBytes};
-  }
+        state_{IsA ? isa::y_in_cluster() : isa::x_in_cluster()},
+        cursor_(p, state_.stage) {}
 
   // One thread calls this.
   WF_DEVICE void run() {
@@ -91,54 +82,57 @@ class SmallProducer {
   }
 
  private:
-  [[nodiscard]] WF_DEVICE bool in_cells() const { return MayBeCells && operand_.in_cells; }
+  [[nodiscard]] WF_DEVICE isa::TmaCoords coords() const {
+    const TileCursor& tile = cursor_.tile();
+    const int row = IsA ? tile.row(p_.shape) : tile.column(p_.shape);
+    const int batch = tile.batch() * operand_.batch_step;
+    const int k = cursor_.k(p_.shape);
+    if (ElementBytes == 1 && operand_.in_cells) {
+      return {0, batch + static_cast<int>(static_cast<unsigned>(row) / preshuffle::kCellRows),
+              static_cast<int>(static_cast<unsigned>(k) / preshuffle::kVectorBytes)};
+    }
+    return MnMajor ? isa::TmaCoords{row, k, batch} : isa::TmaCoords{k, row, batch};
+  }
 
   template <bool Multicast>
   WF_DEVICE void load(uint16_t ranks) {
+    const SmallShape& shape = p_.shape;
+    const TensorMap& map = IsA ? p_.a_map : p_.b_map;
     const int turns = Multicast ? operand_.sharers : 1;
-    const int k_step = turns * shape_.block_k;
-    const isa::TmaCoords step = in_cells() ? isa::TmaCoords{0, 0, k_step / preshuffle::kVectorBytes}
-                                : MnMajor  ? isa::TmaCoords{0, k_step}
-                                           : isa::TmaCoords{k_step, 0};
     const uint64_t policy = isa::cache_policy(operand_.read_once);
-    int parity = 1;
     WF_NO_UNROLL
-    for (int k_block = stage_; k_block < shape_.k_blocks; k_block += turns) {
-      int address = base_ + operand_.offset + stage_ * shape_.stage_bytes;
-      const int barrier = full_barrier(base_, stage_);
-      if (k_block >= shape_.stages) isa::wait_for_phase(empty_barrier(base_, stage_), parity);
-      isa::TmaCoords box = coords_;
-      int boxes = MnMajor ? operand_.boxes : 1;
+    for (int index = state_.stage; cursor_.exists(); index += turns) {
+      int address = base_ + operand_.offset + state_.stage * shape.stage_bytes;
+      const int barrier = full_barrier(base_, state_.stage);
+      isa::TmaCoords box = coords();
+      if (index >= shape.stages)
+        isa::wait_for_phase(empty_barrier(base_, state_.stage), state_.parity ^ 1);
+      int boxes = operand_.boxes;
       WF_NO_UNROLL
       do {
         if constexpr (Multicast) {
-          isa::tma_load_multicast(address, map_, box, barrier, policy, ranks);
+          isa::tma_load_multicast(address, map, box, barrier, policy, ranks);
         } else {
-          isa::tma_load(address, map_, box, barrier, policy);
+          isa::tma_load(address, map, box, barrier, policy);
         }
-        address += operand_.box_bytes();
-        box.element += operand_.row_bytes >> 1;
+        address += operand_.box_pitch;
+        box.element += operand_.row_bytes >> (ElementBytes - 1);
       } while (--boxes > 0);
-      coords_ = {coords_.element + step.element, coords_.row + step.row,
-                 coords_.batch + step.batch};
-      stage_ += turns;
-      if (stage_ < shape_.stages) continue;
-      stage_ -= shape_.stages;
-      parity ^= 1;
+      cursor_.advance(p_, turns);
+      state_.advance(shape.stages, turns);
     }
     // Other workgroups signal this one, so it must outlast the last release.
-    const unsigned last = shape_.k_blocks - 1;
-    if (IsA && last >= static_cast<unsigned>(shape_.stages))
-      isa::wait_for_phase(empty_barrier(base_, static_cast<int>(last % shape_.stages)),
-                          static_cast<int>(last / shape_.stages + 1) % 2);
+    const unsigned last = own_tiles(shape) * shape.tile_stages - 1;
+    if (!IsA && last >= static_cast<unsigned>(shape.stages))
+      isa::wait_for_phase(empty_barrier(base_, static_cast<int>(last % shape.stages)),
+                          static_cast<int>(last / shape.stages + 1) % 2);
   }
 
-  const SmallShape& shape_;
+  const SmallParams& p_;
   const SmallOperand& operand_;
-  const TensorMap& map_;
   int base_;
-  int stage_;
-  isa::TmaCoords coords_;
+  PipelineState state_;
+  StageCursor cursor_;
 };
 
 }  // namespace wavefit
