@@ -178,16 +178,16 @@ def with_packed_offset(q, offset):
     )
 
 
-def c_gemm(a, q, bias, out, transpose=True):
+def c_gemm(a, q, bias, out, transpose=True, batch_invariant=False):
     """Calls the C interface on views just as they are, with an unaligned, guarded workspace."""
     operands = [None if x is None else TORCH.describe(x, "x") for x in (a, bias, out)]
     operands.insert(1, q._describe())
-    needed = ctypes.c_size_t()
-    query = _abi.workspace_options(0, (0, 0), [not transpose])
+    needed, flags = ctypes.c_size_t(), [not transpose, batch_invariant]
+    query = _abi.workspace_options(0, (0, 0), flags)
     check(lib.wavefit_gemm_4bit_workspace(*operands, query, needed))
     workspace = Guarded((needed.value,), torch.uint8, a.device, offset=3)
     memory = workspace.view.data_ptr(), needed.value
-    check(lib.wavefit_gemm_4bit(*operands, _abi.workspace_options(0, memory, [not transpose])))
+    check(lib.wavefit_gemm_4bit(*operands, _abi.workspace_options(0, memory, flags)))
     workspace.assert_guards_intact()
 
 

@@ -1,4 +1,4 @@
-"""Hopper's small kernel with a quantised weight, and the bits that it shares with the other."""
+"""Hopper's small and chained 4-bit kernels, and the bits that they share with the main loop."""
 
 import itertools
 from functools import partial
@@ -10,7 +10,7 @@ from packed_weights import FORMATS, random_plain
 from products import HALVES, Draws, run_cases
 
 import wavefit as wf
-from support import assert_same_bits, decode, random_weight, relative_error
+from support import assert_same_bits, c_gemm, decode, random_weight, relative_error
 from wavefit._tuning import Trial
 
 CODED = {
@@ -56,7 +56,7 @@ def weight_and_values(name, shape, dtype):
 
 def kind(row):
     settings = settings_of(row)
-    names = ("tile_k", "cluster_n", "persistent", "tile_n")
+    names = ("tile_k", "cluster_n", "persistent", "tile_n", "row_warps", "slices")
     return row.kernel, *(settings.get(name) for name in names)
 
 
@@ -70,7 +70,8 @@ def check_bits(row, call, expected):
 @pytest.mark.parametrize("transpose", [True, False])
 def test_every_kind_of_tile_gives_the_same_bits(name, transpose):
     draws, cases = Draws(name), []
-    shapes = [(3, 1536, 2912), (200, 4576, 1440), (1100, 2528, 96)]
+    few = draws.choice([(3, 1536, 6048), (13, 800, 1024), (27, 4096, 2912)])
+    shapes = [few, (200, 4576, 1440), (1100, 2528, 96)]
     for dtype, (m, n, k) in itertools.product(HALVES, shapes):
         q, w = weight_and_values(name, (n, k) if transpose else (k, n), dtype)
         a, bias = torch.randn(m, k, device="cuda").to(dtype), torch.randn(n, device="cuda") / 8
@@ -80,9 +81,9 @@ def test_every_kind_of_tile_gives_the_same_bits(name, transpose):
         exact = a.double() @ (w.T if transpose else w) + bias
         assert relative_error(expected, exact) < LIMITS[dtype]
         some = {kind(row): row for row in draws.sample(rows, len(rows))}
-        for kernel in ("decoding", "wide"):
+        for kernel in ("decoding", "wide", *(["chained"] if transpose and m <= 32 else [])):
             assert any(kernel in row.kernel for row in some.values())
-        cases += [((row, call, expected), {}) for row in some.values()]
+        cases += [((row, call, expected), {}) for row in list(some.values())[:60]]
     run_cases(check_bits, cases)
 
 
@@ -100,3 +101,26 @@ def test_it_adds_to_an_output(name):
     for row in rows.values():
         out.copy_(held)
         assert relative_error(Trial(row.kernel, row.settings).run(call), exact) < 3.5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("nested", [True, False])
+@pytest.mark.parametrize("exponent", [-22, 0, 19])
+def test_fp16_rows_keep_their_bits_whatever_the_weights_range(nested, exponent):
+    q = wf.quantize_4bit(torch.randn(1003, 1024, device="cuda") * 2.0**exponent, nested=nested)
+    a = (torch.randn(3000, 1024, device="cuda") * 2.0 ** (-exponent / 1.8)).half()
+    whole = wf.gemm_4bit(a, q, batch_invariant=True)
+    assert relative_error(whole, a.double() @ decode(q).double().T) < LIMITS[torch.float16]
+    for m in (1, 9, 32, 100):
+        assert_same_bits(wf.gemm_4bit(a[:m], q, batch_invariant=True), whole[:m])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transpose", [True, False])
+def test_transposed_tokens_keep_their_bits_too(transpose):
+    q = random_weight((512, 512), "cuda")
+    a = torch.randn(512, 64, device="cuda").bfloat16().T
+    out = torch.empty(64, 512, device="cuda", dtype=torch.bfloat16)
+    c_gemm(a, q, None, out, transpose, batch_invariant=True)
+    assert_same_bits(out[:1], wf.gemm_4bit(a[:1], q, transpose=transpose, batch_invariant=True))

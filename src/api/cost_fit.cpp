@@ -3,6 +3,7 @@
 #include "ops/matmul/fp32/cost.h"
 #include "ops/matmul/gemm4/cost.h"
 #include "ops/matmul/hopper/cost.h"
+#include "ops/matmul/hopper/small/chained.h"
 #include "ops/matmul/hopper/small/cost.h"
 #include "ops/matmul/packed/cost.h"
 #include "ops/matmul/panels.h"
@@ -24,9 +25,9 @@ extern "C" {
 // Gives the count of a model's constants, or 0 past the last model.
 WAVEFIT_API size_t wavefit_internal_cost_model(size_t index, const char** file,
                                                double** constants) {
-  const CostModel models[] = {hopper_cost_model(),   small_cost_model(), gemm4_cost_model(),
-                              packed_cost_model(),   panel_cost_model(), fp32_cost_model(),
-                              transpose_cost_model()};
+  const CostModel models[] = {hopper_cost_model(), small_cost_model(),    chained_cost_model(),
+                              gemm4_cost_model(),  packed_cost_model(),   panel_cost_model(),
+                              fp32_cost_model(),   transpose_cost_model()};
   if (index >= std::size(models)) return 0;
   *file = models[index].file;
   *constants = models[index].constants.data();

@@ -91,7 +91,7 @@ void run_list_launch(Gpu* gpu, const ListLaunch& launch, void* workspace,
   params.schedule = plan.schedule;
   params.list = static_cast<const Matmul*>(workspace);
   if (plan.hopper) {
-    launch_hopper_gemm(*gpu, seen, plan.main(), *plan.hopper, params, table,
+    launch_hopper_gemm(*gpu, seen, plan.main(), *plan.hopper, params, {}, table,
                        static_cast<char*>(workspace) + launch.table_bytes(), submission);
   } else {
     gpu->launch(plan.main(), params, submission);

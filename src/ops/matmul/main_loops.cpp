@@ -94,7 +94,7 @@ Explanation explain_main_loop(const GemmProblem& problem, const LoopPlan& plan, 
 }
 
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
-                      const ScaledMatmul& matmul, const QuantizedWeight* weight, void* workspace,
+                      const ScaledMatmul& matmul, const LoopWeight* weight, void* workspace,
                       const Submission& submission) {
   const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
   const ScaledMatmul ordered = plan.swap_ab ? matmul.transposed() : matmul;
@@ -122,7 +122,9 @@ void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan
       launch_hopper_packed(gpu, seen, step.launch, *plan.hopper, params, *weight->packed, workspace,
                            submission);
     } else if (step.role == Role::kMain && plan.hopper) {
-      launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params, {}, workspace, submission);
+      launch_hopper_gemm(gpu, seen, step.launch, *plan.hopper, params,
+                         weight != nullptr ? weight->maxima : ScaleMaxima(), {}, workspace,
+                         submission);
     } else if (step.role == Role::kMain && plan.small) {
       launch_hopper_small(gpu, seen, step.launch, *plan.small, params, weight, submission);
     } else {

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include "backends/gpu.h"
+#include "ops/matmul/common/loop_weight.h"
 #include "ops/matmul/common/params.h"
 #include "ops/matmul/common/plan.h"
 #include "ops/matmul/hopper/config.h"
@@ -25,7 +26,7 @@ Explanation explain_main_loop(const GemmProblem& problem, const LoopPlan& plan, 
 
 // `weight` is mma_a if the problem is a 4-bit one, and else null.
 void launch_main_loop(Gpu& gpu, const GemmProblem& problem, const LoopPlan& plan,
-                      const ScaledMatmul& matmul, const QuantizedWeight* weight, void* workspace,
+                      const ScaledMatmul& matmul, const LoopWeight* weight, void* workspace,
                       const Submission& submission);
 
 }  // namespace wavefit

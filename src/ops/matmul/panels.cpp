@@ -18,7 +18,7 @@ struct Constants {
   double per_weight = 4.42e-07;
   double packed_factor = 1.48;
   double gemm_factor = 1.02;  // since the panel is mostly in L2
-  double range_check = 1.27;  // which only a packed weight in fp16 would otherwise do without
+  double range_check = 1.27;  // in fp16, which the other routes do without
 } costs;
 
 // The size of the fewest equal shares of `length` up to `limit`, in whole tiles if they can be.
@@ -98,7 +98,7 @@ void plan_sub_gemms(PanelPlan& plan, const GemmProblem& problem, const PlanSub& 
 }
 
 double decoding_microseconds(const GemmProblem& problem, int panels) {
-  const bool checks_range = problem.packed && problem.type == FloatType::kFp16;
+  const bool checks_range = problem.type == FloatType::kFp16;
   return costs.start * panels + (checks_range ? costs.range_check : 0.0) +
          costs.per_weight * problem.m * problem.k * (problem.packed ? costs.packed_factor : 1.0);
 }
@@ -212,7 +212,7 @@ Explanation explain_panels(const GemmProblem& problem, const PanelPlan& plan, co
 }
 
 void launch_panels(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
-                   const Matmul& matmul, const QuantizedWeight& weight, void* workspace,
+                   const Matmul& matmul, const LoopWeight& weight, void* workspace,
                    const Submission& submission) {
   const bool in_loop = plan.panel_bytes == 0;
   void* rest = static_cast<char*>(workspace) + plan.panel_bytes;

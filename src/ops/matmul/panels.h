@@ -32,7 +32,7 @@ CostModel panel_cost_model();
 
 Explanation explain_panels(const GemmProblem& problem, const PanelPlan& plan, const Arch& arch);
 void launch_panels(Gpu& gpu, const GemmProblem& problem, const PanelPlan& plan,
-                   const Matmul& matmul, const QuantizedWeight& weight, void* workspace,
+                   const Matmul& matmul, const LoopWeight& weight, void* workspace,
                    const Submission& submission);
 
 }  // namespace wavefit

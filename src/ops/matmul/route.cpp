@@ -1,7 +1,6 @@
 #include "ops/matmul/route.h"
 #include "ops/matmul/cpu/gemm.h"
 #include "ops/matmul/fp32/launch.h"
-#include "ops/matmul/fp32/plan.h"
 #include "ops/matmul/gemm4/launch.h"
 #include "ops/matmul/hopper/plan.h"
 #include "ops/matmul/packed/gather.h"
@@ -89,13 +88,16 @@ Route choose_route(const MatmulProblem& problem, const Arch& arch) {
   return plan_main_loop(problem, arch);
 }
 
-// Whether a route rounds weights to the inputs' type as they are. The Hopper loops that read a
-// packed weight first bring it into fp16's range.
-bool rounds_weights(const Route& route, const MatmulProblem& problem) {
-  if (const auto* panels = std::get_if<PanelPlan>(&route))
-    return !problem.packed || panels->panel_bytes > 0;
-  const auto* loop = std::get_if<LoopPlan>(&route);
-  return loop != nullptr && !(problem.packed && (loop->hopper || loop->small));
+RangeCheck range_check_of(const Route& route, const MatmulProblem& problem, const Arch& arch) {
+  const auto* panels = std::get_if<PanelPlan>(&route);
+  if (panels == nullptr && !std::holds_alternative<LoopPlan>(route)) return RangeCheck::kNone;
+  if (problem.type != FloatType::kFp16 || !problem.is_4_bit()) return RangeCheck::kNone;
+  if ((panels != nullptr && panels->panel_bytes > 0) || !is_for_hopper(problem, arch))
+    return RangeCheck::kRepeat;
+  if (problem.packed) return RangeCheck::kNone;  // it knows its largest scale
+  const bool is_plain = problem.mma_a.aligned && !problem.mma_b.mn_major() &&
+                        problem.batches == 1 && !problem.is_grouped();
+  return is_plain ? RangeCheck::kInLoop : RangeCheck::kRepeat;
 }
 
 MatmulPlan plan_route(const MatmulProblem& problem, const Arch& arch) {
@@ -103,8 +105,11 @@ MatmulPlan plan_route(const MatmulProblem& problem, const Arch& arch) {
   plan.route = choose_route(problem, arch);
   plan.workspace_bytes =
       std::visit([](const Plan& own) { return own.workspace_bytes(); }, plan.route);
-  if (!rounds_weights(plan.route, problem)) return plan;
-  plan.fp32 = plan_fp32_gemm(problem, arch);
+  plan.range_check = range_check_of(plan.route, problem, arch);
+  if (problem.type == FloatType::kFp32 && std::holds_alternative<LoopPlan>(plan.route))
+    plan.fp32 = plan_fp32_gemm(problem, arch);
+  if (plan.range_check != RangeCheck::kNone)
+    plan.fp32 = plan_range_check(problem, plan.range_check, arch);
   plan.fp32_offset = append(plan, plan.fp32.workspace_bytes());
   return plan;
 }
@@ -150,18 +155,18 @@ void launch_route(Gpu& gpu, const MatmulProblem& problem, const MatmulPlan& plan
     return launch_packed(gpu, *small, {&only, 1}, submission);
   }
 
-  std::optional<Fp32Gemm> fp32;
-  if (plan.fp32.has(Role::kMain)) {
-    fp32 = prepare_fp32_gemm(gpu, plan.fp32, matmul, weight,
-                             static_cast<char*>(workspace) + plan.fp32_offset, submission);
-  }
+  const Fp32Gemm fp32 = prepare_fp32_gemm(
+      gpu, plan.fp32, matmul, weight, static_cast<char*>(workspace) + plan.fp32_offset, submission);
+  const LoopWeight decoded = {weight, plan.range_check == RangeCheck::kInLoop
+                                          ? maxima_of(fp32, weight.bnb)
+                                          : ScaleMaxima()};
   if (const auto* panels = std::get_if<PanelPlan>(&plan.route)) {
-    launch_panels(gpu, problem, *panels, matmul, weight, workspace, submission);
+    launch_panels(gpu, problem, *panels, matmul, decoded, workspace, submission);
   } else {
     launch_main_loop(gpu, problem, std::get<LoopPlan>(plan.route), matmul,
-                     problem.is_4_bit() ? &weight : nullptr, workspace, submission);
+                     problem.is_4_bit() ? &decoded : nullptr, workspace, submission);
   }
-  if (fp32) launch_fp32_gemm(gpu, plan.fp32, *fp32, weight, submission);
+  if (plan.fp32.has(Role::kMain)) launch_fp32_gemm(gpu, plan.fp32, fp32, weight, submission);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <variant>
+#include "ops/matmul/fp32/plan.h"
 #include "ops/matmul/gemm4/plan.h"
 #include "ops/matmul/gemm8/plan.h"
 #include "ops/matmul/packed/plan.h"
@@ -31,6 +32,7 @@ using Route = std::variant<LoopPlan, PanelPlan, SmallMPlan, Gemm8Plan, PackedPla
 // The route's memory starts the workspace. That of the fp32 kernel follows, and then the gather's.
 struct MatmulPlan {
   Route route;
+  RangeCheck range_check = RangeCheck::kNone;
   GemmPlan fp32;
   Plan gather;  // see packed/gather.h
   int64_t fp32_offset = 0;

@@ -1,6 +1,7 @@
 // The order of a transpose's tiles, and the packed kernel's tile.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -9,10 +10,32 @@ namespace wavefit {
 
 inline constexpr int kMaxAxes = 8;
 
+// Divides any 32-bit number with one multiplication.
+struct Divisor {
+  uint32_t value;
+  uint32_t multiplier;
+  int shift;
+
+  static constexpr Divisor of(uint32_t value) {
+    const int shift = std::bit_width(value - 1);
+    return {value, static_cast<uint32_t>((((uint64_t{1} << shift) - value) << 32) / value + 1),
+            shift};
+  }
+
+  // Gives the remainder, and leaves the quotient in `index`.
+  WF_HOST_DEVICE uint32_t take(uint32_t& index) const {
+    const auto quotient =
+        static_cast<uint32_t>(((uint64_t{index} * multiplier >> 32) + index) >> shift);
+    const uint32_t remainder = index - quotient * value;
+    index = quotient;
+    return remainder;
+  }
+};
+
 // Tiles are numbered like an odometer, whose first axis turns fastest.
 struct TileWalk {
   struct Axis {
-    uint32_t tiles;
+    Divisor tiles;
     int64_t in_step;  // in bytes
     int64_t out_step;
   };

@@ -28,7 +28,9 @@ struct Constants {
   double packed_factor = 1.04;
   double columns_first_factor = 0.982;
   double packed_per_kb = 0.0283;
-  double ragged_per_kb = 0.058;
+  double shifted_in_per_kb = 0.015;
+  double shifted_out_per_kb = 0.012;
+  double checked_out_per_kb = 0.01;
   double checked_per_kb = 0.00533;  // more, for a ragged tile at an edge
   double checked_bytes_factor = 4.09;
   double spanning_tile = 0.05;
@@ -54,8 +56,8 @@ bool has_whole_sectors(const Permutation& p, const GatherTile::Side& side, const
 // How many tiles along an axis of the walk run at about the same time.
 double tiles_in_wave(const TileWalk& walk, int axis) {
   double wave = 600;
-  for (int i = 0; i < axis; ++i) wave /= walk.axes[i].tiles;
-  return clamp(wave, 1.0, 1.0 * walk.axes[axis].tiles);
+  for (int i = 0; i < axis; ++i) wave /= walk.axes[i].tiles.value;
+  return clamp(wave, 1.0, 1.0 * walk.axes[axis].tiles.value);
 }
 
 // The bytes that they cover, if each has `bytes` and they follow each other on that side.
@@ -63,7 +65,8 @@ double covered_bytes(const TileWalk& walk, double bytes, int64_t TileWalk::Axis:
   int next = -1;
   for (int i = 0; i < walk.rank; ++i) {
     const int64_t own = walk.axes[i].*step;
-    if (own > 0 && walk.axes[i].tiles > 1 && (next < 0 || own < walk.axes[next].*step)) next = i;
+    if (own > 0 && walk.axes[i].tiles.value > 1 && (next < 0 || own < walk.axes[next].*step))
+      next = i;
   }
   return next < 0 ? bytes : static_cast<double>(walk.axes[next].*step) * tiles_in_wave(walk, next);
 }
@@ -105,13 +108,17 @@ Parts gather_parts(const Permutation& p, const TransposePlan& plan) {
 
 Parts packed_parts(const Permutation& p, const TransposePlan& plan, const PackedTile& tile) {
   const auto tiles_along = [&](int edge) {
-    return 1.0 * plan.walk.axes[plan.walk.edge_axes[edge]].tiles;
+    return 1.0 * plan.walk.axes[plan.walk.edge_axes[edge]].tiles.value;
   };
   const double inside = max(tiles_along(0) - (plan.matrix.halo_bytes > 0 ? 2 : 1), 0) /
                         tiles_along(0) * max(tiles_along(1) - 2, 0) / tiles_along(1);
   const double checked = costs.checked_per_kb * (p.bits <= 8 ? costs.checked_bytes_factor : 1.0);
   const double per_kb =
-      tile.ragged ? costs.ragged_per_kb + (1 - inside) * checked : costs.packed_per_kb;
+      costs.packed_per_kb +
+      (plan.matrix.aligned_inputs ? 0.0 : costs.shifted_in_per_kb + (1 - inside) * checked) +
+      (plan.matrix.halo_bytes > 0
+           ? costs.shifted_out_per_kb + min(2 / tiles_along(0), 1.0) * costs.checked_out_per_kb
+           : 0.0);
   const PackedMatrix& matrix = plan.matrix;
   const auto in_bytes = static_cast<double>(p.bytes(matrix.columns));
   const auto out_bytes = static_cast<double>(p.bytes(matrix.rows));

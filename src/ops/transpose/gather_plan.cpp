@@ -240,7 +240,7 @@ class Box {
         tile.edge_extents[edges] = static_cast<int>(extents_[i]);
         walk.edge_axes[edges++] = walk.rank;
       }
-      walk.axes[walk.rank++] = {checked_tiles(ceil_div(axis.size, extents_[i])),
+      walk.axes[walk.rank++] = {Divisor::of(checked_tiles(ceil_div(axis.size, extents_[i]))),
                                 p_.bytes(axis.in_stride * extents_[i]),
                                 p_.bytes(axis.out_stride * extents_[i])};
     }

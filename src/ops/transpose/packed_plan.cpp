@@ -33,11 +33,16 @@ class Matrices {
     return p_.out_alignment == 16 && bytes % (bytes < kLongRowBytes ? 16 : kHaloBytes) == 0;
   }
 
-  [[nodiscard]] PackedTile tile() const {
-    bool aligned = outputs_aligned() && p_.alignment == 16 && p_.bytes(columns()) % 16 == 0;
+  [[nodiscard]] bool inputs_aligned() const {
+    bool aligned = p_.alignment == 16 && p_.bytes(columns()) % 16 == 0;
     for (int i = 0; i < p_.rank; ++i)
       aligned &= is_column_axis(i) || p_.bytes(p_.axes[i].in_stride) % 16 == 0;
-    return packed_tile(p_.bits, !aligned, choice_.row_rank + choice_.column_rank > 2);
+    return aligned;
+  }
+
+  [[nodiscard]] PackedTile tile() const {
+    return packed_tile(p_.bits, !inputs_aligned() || !outputs_aligned(),
+                       choice_.row_rank + choice_.column_rank > 2);
   }
 
   // The share of the tiles' elements that exist.
@@ -54,7 +59,7 @@ class Matrices {
 };
 
 void add_axis(AxisSpan& span, int64_t size, int64_t step) {
-  span.sizes[span.rank] = static_cast<uint32_t>(size);
+  span.sizes[span.rank] = Divisor::of(static_cast<uint32_t>(clamp(size, 1, UINT32_MAX)));
   span.steps[span.rank++] = step;
 }
 
@@ -88,8 +93,12 @@ void plan_packed(const Permutation& p, const PackedChoice& choice, bool columns_
   const Matrices matrices(p, choice);
   const PackedTile tile = matrices.tile();
   plan.packed = tile;
-  plan.matrix = {
-      matrices.rows(), matrices.columns(), matrices.outputs_aligned() ? 0 : kHaloBytes, {}, {}};
+  plan.matrix = {matrices.rows(),
+                 matrices.columns(),
+                 matrices.outputs_aligned() ? 0 : kHaloBytes,
+                 matrices.inputs_aligned(),
+                 {},
+                 {}};
   PackedMatrix& matrix = plan.matrix;
   for (const Permutation::Axis& axis : std::span(p.axes).first(choice.row_rank))
     add_axis(matrix.row_axes, axis.size, p.bytes(axis.in_stride));
@@ -98,7 +107,7 @@ void plan_packed(const Permutation& p, const PackedChoice& choice, bool columns_
 
   TileWalk& walk = plan.walk;
   const auto add = [&](const Permutation::Axis& axis, int extent) {
-    walk.axes[walk.rank] = {checked_tiles(ceil_div(axis.size, extent)),
+    walk.axes[walk.rank] = {Divisor::of(checked_tiles(ceil_div(axis.size, extent))),
                             p.bytes(axis.in_stride * extent), p.bytes(axis.out_stride * extent)};
     return walk.rank++;
   };

@@ -20,7 +20,7 @@ struct TransposeParams {
 // side, and have these steps, in bytes, on the other.
 struct AxisSpan {
   int rank;
-  uint32_t sizes[kMaxAxes - 1];  // the last is unused
+  Divisor sizes[kMaxAxes - 1];  // the last is unused
   int64_t steps[kMaxAxes - 1];
 };
 
@@ -29,6 +29,7 @@ struct PackedMatrix {
   int64_t rows;
   int64_t columns;
   int halo_bytes;
+  bool aligned_inputs;
   AxisSpan row_axes;
   AxisSpan column_axes;
 };

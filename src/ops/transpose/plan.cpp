@@ -27,7 +27,7 @@ const char* why_gather(const Permutation& p) {
 void add_launch(TransposePlan& plan, const char* kernel, int threads, int shared_bytes,
                 const Arch& arch) {
   plan.tiles = 1;
-  for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles;
+  for (int i = 0; i < plan.walk.rank; ++i) plan.tiles *= plan.walk.axes[i].tiles.value;
   checked_tiles(plan.tiles);
   plan.add(Role::kMain, {.kernel = kernel,
                          .grid = {static_cast<int>(min(plan.tiles, arch.max_workgroups(threads)))},

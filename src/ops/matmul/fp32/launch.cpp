@@ -39,6 +39,14 @@ Fp32Gemm prepare_fp32_gemm(Gpu& gpu, const GemmPlan& plan, const Matmul& matmul,
   return params;
 }
 
+ScaleMaxima maxima_of(const Fp32Gemm& gemm, const Weight4bit& weight) {
+  if (gemm.scale_splits > 0)
+    return {reinterpret_cast<const float*>(gemm.maxima), gemm.scale_splits};
+  if (!weight.nested())
+    return {static_cast<const float*>(weight.absmax), static_cast<int>(weight.blocks())};
+  return {weight.nested_absmax, static_cast<int>(ceil_div(weight.blocks(), kNestedBlocks))};
+}
+
 void launch_fp32_gemm(Gpu& gpu, const GemmPlan& plan, const Fp32Gemm& gemm,
                       const QuantizedWeight& weight, const Submission& submission) {
   launch_step(gpu, plan.main(), gemm, weight, submission);

@@ -19,6 +19,10 @@ Launch launch_of(const char* kernel, int64_t grid_x, int batches, const Arch& ar
           Fp32Tile::kSharedBytes};
 }
 
+bool is_idle(const GemmProblem& problem, const Arch& arch) {
+  return !arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.batches == 0;
+}
+
 GemmSchedule schedule_of(const GemmProblem& problem, const Fp32Variant& tile) {
   GemmSchedule schedule = whole_tiles(problem, Fp32Tile::kRows, tile.tokens);
   schedule.raster_group = 8;
@@ -65,20 +69,21 @@ GemmPlan search_alone(const MatmulProblem& problem, const Arch& arch, Chooser& c
 }  // namespace
 
 GemmPlan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch) {
-  if (!arch.is_gpu() || problem.m == 0 || problem.n == 0 || problem.batches == 0) return {};
-  if (problem.type == FloatType::kFp32) {
-    return tuned(problem, arch,
-                 [&](Chooser& chooser) { return search_alone(problem, arch, chooser); });
-  }
-  if (!problem.is_4_bit() || problem.type != FloatType::kFp16 || problem.k == 0) return {};
+  if (is_idle(problem, arch)) return {};
+  return tuned(problem, arch,
+               [&](Chooser& chooser) { return search_alone(problem, arch, chooser); });
+}
 
+GemmPlan plan_range_check(const MatmulProblem& problem, RangeCheck check, const Arch& arch) {
+  if (is_idle(problem, arch) || problem.k == 0) return {};
   const Fp32Variant tile = {problem.packed.has_value(), 64};
   GemmPlan plan;
   plan.schedule = schedule_of(problem, tile);
   // It seldom has work to do, so it has few workgroups.
   const int64_t tiles = min(int64_t{plan.schedule.tiles_m} * plan.schedule.tiles_n,
                             arch.compute_units / problem.batches);
-  plan.add(Role::kMain, launch_of(kernel_for(kInstances, tile), tiles, problem.batches, arch));
+  if (check == RangeCheck::kRepeat)
+    plan.add(Role::kMain, launch_of(kernel_for(kInstances, tile), tiles, problem.batches, arch));
   const WeightFormat format = problem.format.value_or(WeightFormat());
   const int64_t scales =
       int64_t{problem.m} * problem.k / format.group_size / (format.nested ? kNestedBlocks : 1);
@@ -87,7 +92,7 @@ GemmPlan plan_fp32_gemm(const MatmulProblem& problem, const Arch& arch) {
     const Launch launch = launch_of("gemm_largest_scales", splits, problem.batches, arch);
     plan.add(Role::kPrepareA, launch, round_up(4 * launch.grid.count(), kWorkspaceAlignment));
   }
-  if (problem.accumulate) {
+  if (check == RangeCheck::kRepeat && problem.accumulate) {
     const int batches = problem.ragged == Ragged::kNone ? problem.batches : 1;
     plan.add(Role::kPrepareOut, plan.main(),
              int64_t{problem.m} * problem.n * batches * size_of(problem.out_type));

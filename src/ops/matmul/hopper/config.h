@@ -239,8 +239,9 @@ struct HopperShape {
   static constexpr int kIndexBarrier = kNearTileEnd + 8;
   static constexpr int kIndex = kIndexBarrier + 8;
   static constexpr int kAddendBarriers = kIndex + 16;
+  static constexpr int kMaxima = kAddendBarriers + 16 * kMaxAddendStages;
   static constexpr int kSmemA = 3 * kBoxAlignment;
-  static_assert(kIndex % 16 == 0 && kAddendBarriers + 16 * kMaxAddendStages <= kSmemA);
+  static_assert(kIndex % 16 == 0 && kMaxima + 4 * HopperTile::kConsumerWarps <= kSmemA);
 
   [[nodiscard]] constexpr bool is_dynamic() const { return counter_offset >= 0; }
 

@@ -75,7 +75,7 @@ void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& la
                           const HopperShape& shape, const GemmParams& params,
                           const PackedWeight& weight, void* workspace,
                           const Submission& submission) {
-  HopperPackedParams hopper = {{params, shape, 1.0F, nullptr, nullptr, {}, {}}, weight, {}};
+  HopperPackedParams hopper = {{params, shape, 1.0F, {}, nullptr, nullptr, {}, {}}, weight, {}};
   map_operands(gpu, problem, hopper);
   hopper.maps.mma_a =
       gpu.map_tensor(packed_cell_boxes(weight, PackedStage::kStrips, weight.format.block_cells()));
@@ -87,9 +87,9 @@ void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& la
 
 void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                         const HopperShape& shape, const GemmParams& params,
-                        std::span<const Matmul> list, void* workspace,
+                        const ScaleMaxima& maxima, std::span<const Matmul> list, void* workspace,
                         const Submission& submission) {
-  HopperParams hopper = {params, shape, 1.0F, nullptr, nullptr, {}, {}};
+  HopperParams hopper = {params, shape, 1.0F, maxima, nullptr, nullptr, {}, {}};
   hopper.scale_factor = stretch_codebook(hopper);
   if (list.empty()) {
     map_operands(gpu, problem, hopper);

@@ -10,7 +10,7 @@ namespace wavefit {
 // `problem` and the matmuls are after swap_ab. A list's maps go to `workspace`.
 void launch_hopper_gemm(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                         const HopperShape& shape, const GemmParams& params,
-                        std::span<const Matmul> list, void* workspace,
+                        const ScaleMaxima& maxima, std::span<const Matmul> list, void* workspace,
                         const Submission& submission);
 
 void launch_hopper_packed(Gpu& gpu, const GemmProblem& problem, const Launch& launch,

@@ -1,6 +1,7 @@
 // The Hopper kernel's arguments.
 #pragma once
 
+#include "ops/matmul/common/loop_weight.h"
 #include "ops/matmul/common/params.h"
 #include "ops/matmul/hopper/config.h"
 
@@ -21,7 +22,8 @@ struct OperandMaps {
 
 struct HopperParams : GemmParams {
   HopperShape shape;
-  float scale_factor;              // see stretch_codebook
+  float scale_factor;  // see stretch_codebook
+  ScaleMaxima maxima;
   const OperandMaps* listed_maps;  // on the device, for each entry of a list
   int32_t* tile_counter;           // or null, if tiles are dealt in advance
   OperandMaps maps;

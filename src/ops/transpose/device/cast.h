@@ -21,6 +21,7 @@ struct CastTranspose {
   static constexpr int kMinResident = (sizeof(T) == 2 ? 3 : 2) - (Ragged && sizeof(T) == 4 ? 1 : 0);
 
   struct Loader {
+    static constexpr bool kRagged = Ragged;
     static constexpr int kSize = sizeof(T);
     using Loaded = Window<kSize, Ragged>;
     const Params& p;
@@ -76,7 +77,8 @@ struct CastTranspose {
     isa::pdl_wait();
     isa::pdl_launch_dependents();
     Loader loader = {p, p.scale_address == nullptr ? p.scale : isa::load<float>(p.scale_address)};
-    mover.move(loader);
+    mover.stage(loader);
+    mover.store();
     if constexpr (Ragged) loader.cast_share();
     const uint32_t amax = workgroup_max<kMaxThreads / kWarpSize>(
         loader.amax, isa::shared_base() + kTile.shared_bytes());

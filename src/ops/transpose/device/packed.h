@@ -31,7 +31,8 @@ WF_DEVICE void transpose_square(uint32_t (&words)[Rows]) {
   }
 }
 
-// One workgroup's tile. A Loader gives it vectors: `Loaded`, load<Checked>() and finish<Checked>().
+// One workgroup's tile. A Loader gives it vectors: kRagged, `Loaded`, load<Checked>() and
+// finish<Checked>().
 template <PackedTile Tile>
 class PackedTileMover {
  public:
@@ -49,16 +50,21 @@ class PackedTileMover {
     if constexpr (Tile.spans) fill_starts();
   }
 
+  // A ragged loader reads a little to either side, which is safe away from a row's ends.
   template <class Loader>
-  WF_DEVICE void move(Loader& loader) const {
-    // A ragged tile reads a little to either side, which is safe away from a row's ends.
-    const bool inside = !Tile.ragged || (first_row_ >= 0 && origin_.edge_tiles[1] > 0 &&
-                                         columns_left_ >= Tile.columns() + Tile.vector_elements());
-    const bool full = inside && rows_ == Tile.rows() && columns_left_ >= Tile.columns();
-    const bool works = Tile.groups * kGroupThreads == Tile.threads || group_ < kGroups;
-    if (works) full ? stage<false>(loader) : stage<true>(loader);
+  WF_DEVICE void stage(Loader& loader) const {
+    const bool inside =
+        !Loader::kRagged ||
+        (origin_.edge_tiles[1] > 0 && columns_left_ >= Tile.columns() + Tile.vector_elements());
+    if (works()) is_full() && inside ? stage<false>(loader) : stage<true>(loader);
+  }
+
+  WF_DEVICE void store() const {
     isa::barrier();
-    if (works) full ? store<false>() : store<true>();
+    if (!works()) return;
+    if (Tile.ragged && halo_bytes_ > 0)
+      return is_full() ? store<false, true>() : store<true, true>();
+    is_full() ? store<false, false>() : store<true, false>();
   }
 
  private:
@@ -70,6 +76,14 @@ class PackedTileMover {
   static constexpr int kLoadPasses =
       Tile.in_panels * Tile.rows() / kWordRows / kPassRows / Tile.groups;
   static constexpr int kStorePasses = Tile.out_panels * Tile.columns() / kPassRows / Tile.groups;
+
+  [[nodiscard]] WF_DEVICE bool works() const {
+    return Tile.groups * kGroupThreads == Tile.threads || group_ < kGroups;
+  }
+  [[nodiscard]] WF_DEVICE bool is_full() const {
+    return (!Tile.ragged || first_row_ >= 0) && rows_ == Tile.rows() &&
+           columns_left_ >= Tile.columns();
+  }
 
   struct ThreadCoords {
     unsigned outer;
@@ -104,8 +118,7 @@ class PackedTileMover {
   WF_DEVICE static int64_t start_of(const AxisSpan& span, uint32_t index) {
     int64_t start = 0;
     WF_NO_UNROLL
-    for (int i = 0; i + 1 < span.rank; index /= span.sizes[i++])
-      start += index % span.sizes[i] * span.steps[i];
+    for (int i = 0; i + 1 < span.rank; ++i) start += span.sizes[i].take(index) * span.steps[i];
     return start + index * span.steps[span.rank - 1];
   }
 
@@ -150,7 +163,7 @@ class PackedTileMover {
       WF_UNROLL
       for (int i = 0; i < kWordRows; ++i) {
         // Opaque, or a checked load would keep its address until here.
-        const int row = Checked && Tile.ragged ? isa::opaque(row_of(pass, i)) : row_of(pass, i);
+        const int row = Checked && Loader::kRagged ? isa::opaque(row_of(pass, i)) : row_of(pass, i);
         vectors[i] = loader.template finish<Checked>(loaded[pass][i], offset_of(row), wanted(row));
       }
       share(vectors, coords<Tile.in_panels>(pass));
@@ -177,10 +190,10 @@ class PackedTileMover {
     }
   }
 
-  template <bool Checked>
+  template <bool Checked, bool HasHalo>
   WF_DEVICE void store() const {
     const int end = rows_ * Tile.bits / 8;
-    WF_UNROLL_BY(Tile.ragged && Checked ? 1 : kStorePasses)
+    WF_UNROLL_BY(HasHalo && Checked ? 1 : kStorePasses)
     for (int pass = 0; pass < kStorePasses; ++pass) {
       const ThreadCoords to = coords<Tile.out_panels>(pass);
       const auto staged = [&](unsigned byte) {
@@ -188,17 +201,17 @@ class PackedTileMover {
       };
       uint8_t* target = p_.out + origin_.out_offset + column_start(to.outer) + to.byte;
       const bool present = !Checked || static_cast<int>(to.outer) < columns();
-      if constexpr (Tile.ragged) {
+      if constexpr (HasHalo) {
         // The column starts `lead` bytes early, on a boundary, and the halo makes up for that.
-        if (!present || static_cast<int>(to.byte) >= Tile.out_panels * kPanelBytes - halo_bytes_)
+        if (!present || static_cast<int>(to.byte) >= Tile.out_panels * kPanelBytes - kHaloBytes)
           continue;
-        const int lead = static_cast<int>(reinterpret_cast<uintptr_t>(target - to.byte)) &
-                         max(halo_bytes_ - 1, 0);
-        const int byte = to.byte + halo_bytes_ - lead;
+        const int lead =
+            static_cast<int>(reinterpret_cast<uintptr_t>(target - to.byte)) & (kHaloBytes - 1);
+        const int byte = to.byte + kHaloBytes - lead;
         const Words<4> vector =
             shift_bytes(staged(byte & ~15), staged((byte + 15) & ~15), byte % 16);
         if constexpr (Checked) {
-          store_part(target - lead, vector, (first_row_ < 0 ? halo_bytes_ : 0) - byte, end - byte);
+          store_part(target - lead, vector, (first_row_ < 0 ? kHaloBytes : 0) - byte, end - byte);
         } else {
           isa::store(target - lead, vector);
         }
@@ -228,8 +241,10 @@ struct PackedTranspose {
   static constexpr int kMaxThreads = Tile.threads;
   static constexpr int kMinResident = Tile.bits == 4 ? 2 : 4;
 
+  template <bool Ragged>
   struct Loader {
-    using Loaded = Window<1, Tile.ragged>;
+    static constexpr bool kRagged = Ragged;
+    using Loaded = Window<1, Ragged>;
     const Params& p;
 
     template <bool Checked>
@@ -249,8 +264,10 @@ struct PackedTranspose {
     const PackedTileMover<Tile> mover(p);
     isa::pdl_wait();
     isa::pdl_launch_dependents();
-    const Loader loader = {p};
-    mover.move(loader);
+    const Loader<Tile.ragged> any = {p};
+    const Loader<false> aligned = {p};
+    Tile.ragged && !p.matrix.aligned_inputs ? mover.stage(any) : mover.stage(aligned);
+    mover.store();
   }
 };
 

@@ -18,9 +18,7 @@ WF_DEVICE TileOrigin find_origin(const TransposeParams& p) {
   WF_NO_UNROLL
   for (int i = 0; i < p.walk.rank; ++i) {
     const TileWalk::Axis& axis = p.walk.axes[i];
-    const uint32_t rest = i + 1 < p.walk.rank ? index / axis.tiles : 0;
-    const uint32_t digit = index - rest * axis.tiles;
-    index = rest;
+    const uint32_t digit = axis.tiles.take(index);
     origin.in_offset += digit * axis.in_step;
     origin.out_offset += digit * axis.out_step;
     if (i == p.walk.edge_axes[0]) origin.edge_tiles[0] = digit;

@@ -7,24 +7,16 @@
 #include "ops/common/tiles.h"
 #include "ops/matmul/common/device/dense_scheduler.h"
 #include "ops/matmul/common/device/epilogue.h"
+#include "ops/matmul/common/device/largest_finite.h"
 #include "ops/matmul/common/device/offsets.h"
 #include "ops/matmul/fp32/params.h"
 
 namespace wavefit {
 
-// The largest finite one of `count` non-negative floats, as bits. A whole workgroup calls this.
+// A whole workgroup calls this.
 WF_DEVICE uint32_t largest_finite(const float* values, int64_t count, int scratch) {
-  constexpr int kInFlight = 8;
-  uint32_t largest = 0;
-  WF_NO_UNROLL
-  for (int64_t first = isa::thread_x(); first < count; first += kInFlight * Fp32Tile::kThreads) {
-    WF_UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const auto value = isa::load<float>(values + min(first + i * Fp32Tile::kThreads, count - 1));
-      if (is_finite(value)) largest = max(largest, magnitude_bits(value));
-    }
-  }
-  return workgroup_max<Fp32Tile::kThreads / kWarpSize>(largest, scratch);
+  return workgroup_max<Fp32Tile::kThreads / kWarpSize>(
+      largest_finite(values, count, isa::thread_x(), Fp32Tile::kThreads), scratch);
 }
 
 WF_DEVICE ScaleBounds bounds_of(const Fp32GemmParams<CodedWeight>& p, int batch) {
@@ -121,6 +113,7 @@ class Gemm4Fp32 {
   static constexpr int kRowWarps = Fp32Tile::kRows / kRowQuads / 32;
   static constexpr int kVector = Decoder::kVector;
   static constexpr int kRowVectors = Fp32Tile::kBlockK / kVector;
+  static constexpr bool kFetchesAhead = V.tokens == 64;  // the others have too few registers
   using Accumulators = Float4[kRowQuads * kTokenQuads][kFloat4Size];
 
   // One with no rows if the batch has too few. Only a single matrix has split tiles.
@@ -243,16 +236,21 @@ class Gemm4Fp32 {
       tokens[i] = p.matmul.mma_b.template at<const float>(
           tile.batch, tile.column + min(place.row, tile.columns - 1), tile.k_begin + place.column);
     }
-    int k = tile.k_begin;
-    WF_NO_UNROLL
-    for (; k + Fp32Tile::kBlockK <= tile.k_end; k += Fp32Tile::kBlockK) {
-      typename Decoder::Fetched fetched[kWeightVectors];
-      Float4 quads[kTokenVectors][2];
+    typename Decoder::Fetched fetched[kWeightVectors];
+    Float4 quads[kTokenVectors][2];
+    const auto fetch = [&] {
       WF_UNROLL
       for (int i = 0; i < kWeightVectors; ++i) fetched[i] = Decoder::fetch(p.weight, weights[i]);
       WF_UNROLL
       for (int i = 0; i < 2 * kTokenVectors; ++i)
         quads[i / 2][i % 2] = isa::load<Float4>(tokens[i / 2] + i % 2 * kFloat4Size);
+    };
+    const int end = tile.k_end - Fp32Tile::kBlockK;
+    int k = tile.k_begin;
+    if (kFetchesAhead && k <= end) fetch();
+    WF_NO_UNROLL
+    for (; k <= end; k += Fp32Tile::kBlockK) {
+      if (!kFetchesAhead) fetch();
       isa::barrier();
       WF_UNROLL
       for (int i = 0; i < kTokenVectors; ++i) {
@@ -269,6 +267,7 @@ class Gemm4Fp32 {
         store_weights(p, base, vector(i), values);
         weights[i] += Fp32Tile::kBlockK * p.matmul.mma_a.column_stride;
       }
+      if (kFetchesAhead && k + Fp32Tile::kBlockK <= end) fetch();
       isa::barrier();
       multiply(acc, base);
     }
@@ -314,7 +313,7 @@ class Gemm4Fp32 {
   WF_DEVICE static void multiply(Accumulators& acc, int base) {
     const int weights = base + Fp32Tile::kWeights + offset_of(0, first_row(0));
     const int tokens = base + Fp32Tile::kTokens + offset_of(0, first_token(0));
-    WF_NO_UNROLL
+    WF_UNROLL_BY(kFetchesAhead ? 4 : 1)
     for (int octet = 0; octet < offset_of(Fp32Tile::kBlockK, 0); octet += offset_of(kVector, 0)) {
       WF_UNROLL
       for (int k = 0; k < kVector; ++k) {

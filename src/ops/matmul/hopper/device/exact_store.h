@@ -38,6 +38,7 @@ WF_DEVICE void store_exactly(const isa::WideAccumulators<MaxWidth>& acc, int col
     isa::warp_barrier();
     WF_NO_UNROLL
     for (int first = 0; first < 4; first += Vectors) {
+      if (!RowMajor && column + 8 * first >= columns) break;
       lane = isa::fresh_lane();
       Float4 vectors[Vectors];
       WF_UNROLL

@@ -263,7 +263,7 @@ class HopperGemm {
       if (columns == 0) return;
 
       // 6. Undo what the loader did to the rows, and reduce split-K partials within the cluster.
-      if constexpr (requires { loader.rescale(acc); }) loader.rescale(acc);
+      if constexpr (requires { loader.rescale(acc, p, base); }) loader.rescale(acc, p, base);
       if constexpr (requires { loader.reorder_rows(acc, 0, 0); }) {
         if (num_n16_tiles > 0) loader.reorder_rows(acc, columns, epilogue.scratch());
       }

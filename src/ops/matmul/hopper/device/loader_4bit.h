@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ops/common/device/dequant.h"
+#include "ops/matmul/hopper/device/fp16_range.h"
 #include "ops/matmul/hopper/device/pipeline.h"
 
 namespace wavefit {
@@ -60,14 +61,22 @@ class FourBitLoaderA {
                                 int thread) {
     prefetch(p, first_tile, thread);
     const GroupScales decode = make_scale_decoder(p, base, thread);
+    if (fp16_range(p, base).applies()) isa::team_barrier(kRangeTeam, kRangeThreads);
+    const float factor = p.scale_factor * fp16_range(p, base).range().down();
     Pipeline pipeline = a_pipeline(p.shape, base);
-    for_each_work_tile(base, first_tile,
-                       [&](const GemmTile& tile) { load_tile(p, tile, decode, pipeline, thread); });
+    for_each_work_tile(base, first_tile, [&](const GemmTile& tile) {
+      load_tile(p, tile, decode, factor, pipeline, thread);
+    });
   }
 
   WF_DEVICE FourBitLoaderA(const HopperParams& p, int base, int warp)
       : odd_scales_(chunks_pair_up(p) ? 0 : kHalfScaleStride) {
     const PairTable table = make_pair_table<T>(p, base, warp);
+    if (fp16_range(p, base).applies()) {
+      isa::pdl_wait();
+      fp16_range(p, base).share(p.weight);
+      isa::team_barrier(kRangeTeam, kRangeThreads);
+    }
     const unsigned row = lane() / 4;
     if constexpr (MnMajor) {
       packed_ = row * kBoxRowBytes / 2 + (8 * warp ^ row / 2 * kChunkBytes);
@@ -83,6 +92,14 @@ class FourBitLoaderA {
   }
 
   WF_DEVICE void start(const HopperParams& /*p*/, const GemmTile& /*tile*/) {}
+
+  template <class Accumulators>
+  WF_DEVICE static void rescale(Accumulators& acc, const HopperParams& p, int base) {
+    if (!fp16_range(p, base).applies()) return;
+    const float gain = fp16_range(p, base).range().up();
+    WF_UNROLL
+    for (float& value : acc.values) isa::multiply_in_place(value, gain);
+  }
 
   template <int Count>
   WF_DEVICE void read(Fragment (&frags)[Count], int stage, int k_block, int first_k_step) const {
@@ -135,6 +152,13 @@ class FourBitLoaderA {
   static constexpr int kBoxRows = FourBitStage::kPackedBytes / kChunkBytes / kRowChunks;
   static constexpr int kHalfScaleStride = MnMajor ? 512 : 64;
 
+  static constexpr int kRangeTeam = 3;  // the epilogue has the named barrier before it
+  static constexpr int kRangeThreads = (HopperTile::kConsumerWarps + kProducerWarps) * kWarpSize;
+
+  WF_DEVICE static Fp16Range<T> fp16_range(const HopperParams& p, int base) {
+    return {p.maxima, base + HopperShape::kMaxima, HopperTile::kConsumerWarps};
+  }
+
   WF_DEVICE static unsigned lane() { return static_cast<unsigned>(isa::thread_x()) % kWarpSize; }
 
   WF_DEVICE static uint32_t row_chunks(const HopperParams& p) {
@@ -184,7 +208,8 @@ class FourBitLoaderA {
   // A thread takes an even chunk of eight rows, then the odd one if its scale differs. Scales past
   // K are zero, because zero bytes do not decode to zeros.
   WF_DEVICE static void load_tile(const HopperParams& p, const GemmTile& tile,
-                                  const GroupScales& decode, Pipeline& pipeline, unsigned thread) {
+                                  const GroupScales& decode, float factor, Pipeline& pipeline,
+                                  unsigned thread) {
     constexpr int kRowThreads = kRowChunks / 2;
     constexpr int kRowStep = kProducerWarps * kWarpSize / kRowThreads;
     constexpr int kCount = kBoxRows / kRowStep;
@@ -216,7 +241,7 @@ class FourBitLoaderA {
         const int target = pipeline.stage() + scale_offset(first_row, chunk) - scale_offset(0, 0);
         WF_UNROLL
         for (int i = 0; i < kCount; ++i)
-          scales[i] = i * kRowStep < rows ? scales[i] * p.scale_factor : 0.0F;
+          scales[i] = i * kRowStep < rows ? scales[i] * factor : 0.0F;
         if constexpr (!kHasRowScales) {
           WF_UNROLL
           for (float& scale : scales) scale = bit_cast<float>(isa::split_in_two<T>(scale));

@@ -83,7 +83,7 @@ class PackedLoaderA {
   }
 
   template <class Accumulators>
-  WF_DEVICE void rescale(Accumulators& acc) const {
+  WF_DEVICE void rescale(Accumulators& acc, const Params& /*p*/, int /*base*/) const {
     const float common = Decoder::gain(range_);
     const float factors[] = {common * global_scales_[0], common * global_scales_[1]};
     WF_UNROLL
@@ -254,12 +254,7 @@ class PackedLoaderA {
       if (step == 0 || kCode == PackedCode::kNvfp4)
         own = Decoder::operands_of(isa::load_shared<Entry>(address + step * Stage.group_bytes()),
                                    field);
-      WF_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t word = units_[i % 2][2 * step + i / 2];
-        frags[step][i] = Decoder::decode(
-            word, field, own, [i](uint32_t pair) { return isa::repeat_half(pair, i % 2); });
-      }
+      Decoder::decode_step(frags[step], units_, step, field, own);
     }
   }
 

@@ -82,6 +82,15 @@ class PackedDecoder {
     }
   }
 
+  // One of a field's two K steps, from ldmatrix's units of rows r and r + 8.
+  WF_DEVICE static void decode_step(Words<4>& frag, const Words<4> (&units)[2], int step, int field,
+                                    const Operands& own) {
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i)
+      frag[i] = decode(units[i % 2][2 * step + i / 2], field, own,
+                       [i](uint32_t pair) { return isa::repeat_half(pair, i % 2); });
+  }
+
  private:
   static constexpr int kZeroWord = sizeof(Entry) / 8;
 

@@ -58,6 +58,21 @@ struct SmallVariant {
   }
 };
 
+// The chained kernel has a warp for each 16 rows of a stage, and a named barrier for each warp.
+struct ChainedTile {
+  static constexpr int kKBlocks = 4;
+  static constexpr int kStageK = kKBlocks * kBoxRowBytes / 2;
+  static constexpr int kMaxWarps = 14;
+  static constexpr int kScratchBytes = 2048;  // for each 16 rows
+};
+
+struct ChainedVariant {
+  FloatType type;
+  int tokens;
+
+  bool operator==(const ChainedVariant&) const = default;
+};
+
 // How an operand lies in a stage. The host works all this out, since the kernel's start is most of
 // a small product's time.
 struct SmallOperand {
@@ -82,6 +97,7 @@ struct SmallOperand {
 
 // A quantised weight's codes have a pipeline of their own, which is deeper since they are smaller.
 // A decoder thread takes one row of one of mma_a's boxes, and teams of them take stages in turn.
+// In the chained kernel the codes share their stages with the tokens.
 struct CodeStages {
   static constexpr int kMaxStages = 16;
 
@@ -94,6 +110,9 @@ struct CodeStages {
   int record_bytes;  // of one strip
   int bytes;         // that TMA brings
   int tables;        // their offset
+  int prefetched;    // stages that the chained kernel asks L2 for under PDL
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int warps() const { return teams * team_warps; }
 };
 
 struct SmallShape {
@@ -112,6 +131,7 @@ struct SmallShape {
   int tiles = 1;
   int longer = 0;
 
+  bool is_chained = false;
   SmallOperand mma_a;
   SmallOperand mma_b;
   CodeStages codes;
@@ -122,6 +142,7 @@ struct SmallShape {
   static constexpr int kOutputTile = 2 * kEmptyBarriers;
   static constexpr int kCodeBarriers = kBoxAlignment - 16 * CodeStages::kMaxStages;
   static constexpr int kGain = kCodeBarriers - 4;  // undoes the factor that decoding applied
+  static constexpr int kMaxima = kGain - 4 * ChainedTile::kMaxWarps;
   static constexpr int kAddends = kBoxAlignment;
   static constexpr int kStages = kAddends + AddendMap::kBytes;
 

@@ -5,7 +5,6 @@
 namespace wavefit {
 namespace {
 
-// For NF4, for integers whose scales fit, and for the other packed weights.
 struct DecoderCosts {
   double start;
   double per_row;  // of a K block
@@ -78,6 +77,7 @@ struct Constants {
   double persistent_split_factor = 1.1;
   double persistent_read_factor = 0.8;
 
+  // In the order of decoder_kind.
   DecoderCosts decoders[3] = {
       {0.8, 0.0014, 0.35, 1.0, 1.0}, {0.5, 0.001, 0.3, 1.0, 1.0}, {0.5, 0.0011, 0.33, 1.0, 1.0}};
   double decoded_read_a = 0.037;
@@ -101,8 +101,7 @@ double multiply_factor(const GemmProblem& problem) {
 }
 
 const DecoderCosts& decoder_of(const GemmProblem& problem) {
-  if (!problem.packed) return costs.decoders[0];
-  return costs.decoders[is_integer(problem.packed->code) && !splits_scales(problem) ? 1 : 2];
+  return costs.decoders[decoder_kind(problem)];
 }
 
 // How long one tile's K block keeps shared memory busy, if its weight is decoded.

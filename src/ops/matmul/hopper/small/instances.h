@@ -43,4 +43,9 @@
   WF_SMALL_TYPES(X, decoding_n##width##_ld, width, true, false, false, true)
 
 #define WF_KERNELS_hopper_small_decoding(X) WF_SMALL_DECODING(X, 128) WF_SMALL_DECODING(X, 192)
+
+#define WF_KERNELS_hopper_chained(X)                                        \
+  WF_FOR_16_BIT(X, gemm_hopper_chained_m8, HopperChained, ChainedVariant, 8)   \
+  WF_FOR_16_BIT(X, gemm_hopper_chained_m16, HopperChained, ChainedVariant, 16) \
+  WF_FOR_16_BIT(X, gemm_hopper_chained_m32, HopperChained, ChainedVariant, 32)
 // clang-format on

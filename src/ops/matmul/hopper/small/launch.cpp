@@ -20,8 +20,8 @@ bool has_vector_output(const Matmul& matmul) {
 }
 
 SmallDecodingParams with_weight(Gpu& gpu, const SmallParams& small, const GemmProblem& problem,
-                                const QuantizedWeight& weight) {
-  SmallDecodingParams params = {small, 1.0F, weight.packed.has_value(), {}, {}, {}};
+                                const LoopWeight& weight) {
+  SmallDecodingParams params = {small, 1.0F, weight.maxima, weight.packed.has_value(), {}, {}, {}};
   const CodeStages& codes = small.shape.codes;
   const int rows = small.shape.mma_a.box_rows;
   if (!weight.packed) {
@@ -43,7 +43,7 @@ SmallDecodingParams with_weight(Gpu& gpu, const SmallParams& small, const GemmPr
 
 void launch_hopper_small(Gpu& gpu, const GemmProblem& problem, const Launch& launch,
                          const SmallShape& shape, const GemmParams& params,
-                         const QuantizedWeight* weight, const Submission& submission) {
+                         const LoopWeight* weight, const Submission& submission) {
   const Matmul& matmul = params.matmul;
   const auto map = [&](const MatrixStack& operand, const OperandForm& form, int rows,
                        const SmallOperand& box) {

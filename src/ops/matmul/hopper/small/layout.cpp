@@ -66,9 +66,9 @@ int overread(const SmallShape& shape, const SmallOperand& operand, bool mn_major
 
 // A team always takes the same stages of codes, so it cannot mistake one phase of their barriers
 // for another. Gives the bytes, with the tables.
-int place_codes(CodeStages& codes, const GemmProblem& problem, int teams, int width) {
-  const int in_flight = width <= 64 ? 40 << 10 : 20 << 10;
-  const int wanted = clamp(in_flight / codes.stage_bytes, 4, CodeStages::kMaxStages);
+int place_codes(SmallShape& shape, const GemmProblem& problem, int teams) {
+  CodeStages& codes = shape.codes;
+  const int wanted = teams + max(6 / shape.stage_k_blocks / shape.warpgroups, 2);
   codes.teams = teams;
   codes.stages = min(ceil_div(wanted, teams), CodeStages::kMaxStages / teams) * teams;
   return codes.stages * codes.stage_bytes + (problem.packed ? 0 : PairTables::kBytes);
@@ -99,12 +99,12 @@ std::optional<SmallShape> small_shape(const GemmProblem& problem, int rows, int 
     return stage_k_blocks == 1 || shape.tile_stages > 1 ? std::optional(shape) : std::nullopt;
   shape.codes = codes_for(problem, shape.mma_a);
   shape.mma_a.bytes = 0;
-  const bool fits = rows * stage_k_blocks % 32 == 0 && shape.codes.record_bytes <= kMaxRecordBytes;
-  return fits ? std::optional(shape) : std::nullopt;
+  return shape.codes.record_bytes <= kMaxRecordBytes ? std::optional(shape) : std::nullopt;
 }
 
 int place_stages(SmallShape& shape, const GemmProblem& problem, const SmallVariant& variant,
                  const Arch& arch) {
+  constexpr int kMaxTeams = 4;  // more would only queue for shared memory
   const int rows = shape.mma_a.tile_rows;
   const int width = shape.mma_b.tile_rows;
   const int staging = max(problem.out_is_row_major ? rows * SmallShape::staged_pitch(width)
@@ -126,10 +126,11 @@ int place_stages(SmallShape& shape, const GemmProblem& problem, const SmallVaria
   int code_bytes = 0;
   if (variant.decodes) {
     const int decoders = variant.warps(0) - 4 * shape.warpgroups - SmallTile::kProducerWarps;
-    int teams = min(decoders / shape.codes.team_warps, all);
+    if (rows * shape.stage_k_blocks % 32 != 0) return 0;
+    int teams = min(min(decoders / shape.codes.team_warps, all), kMaxTeams);
     if (teams == 0) return 0;
     for (;; --teams) {
-      code_bytes = place_codes(shape.codes, problem, teams, width);
+      code_bytes = place_codes(shape, problem, teams);
       if (teams == 1 || stages_beside(code_bytes) >= min(teams + 1, all)) break;
     }
   }
@@ -142,8 +143,7 @@ int place_stages(SmallShape& shape, const GemmProblem& problem, const SmallVaria
   shape.staging = stages_apart ? end : SmallShape::kStages;
   const int bytes = max(end + after, shape.staging + staging);
   if (bytes > room) return 0;
-  // PDL would put two workgroups on a unit that happens to be free, and leave another idle.
-  return shape.per_unit == 1 ? max(bytes, arch.shared_bytes / 2 + 512) : bytes;
+  return shape.per_unit == 1 ? alone_on_unit(bytes, arch) : bytes;
 }
 
 }  // namespace wavefit

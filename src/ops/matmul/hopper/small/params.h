@@ -17,6 +17,7 @@ struct SmallParams : GemmParams {
 
 struct SmallDecodingParams : SmallParams {
   float scale_factor;  // see stretch_codebook
+  ScaleMaxima maxima;
   bool is_packed;
   PackedDecoding decoding;
   PackedWeight packed;

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "ops/matmul/hopper/plan.h"
+#include "ops/matmul/hopper/small/chained.h"
 #include "ops/matmul/hopper/small/cost.h"
 #include "ops/matmul/hopper/small/instances.h"
 #include "ops/matmul/hopper/small/layout.h"
@@ -179,15 +180,22 @@ class Search {
 
 }  // namespace
 
+int decoder_kind(const GemmProblem& problem) {
+  if (!problem.packed) return 0;
+  return is_integer(problem.packed->code) && !splits_scales(problem) ? 1 : 2;
+}
+
 SmallPlan search_hopper_small(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   SmallPlan best;
   Search(problem, false, arch, chooser, best).run();
   if (!problem.is_4_bit()) Search(problem.transposed(), true, arch, chooser, best).run();
-  return best;
+  const SmallPlan chained = search_hopper_chained(problem, arch, chooser);
+  return chained.has(Role::kMain) ? chained : best;
 }
 
 void explain_hopper_small(Explanation& text, const GemmProblem& problem, const GemmPlan& plan,
                           const SmallShape& shape) {
+  if (shape.is_chained) return explain_hopper_chained(text, shape);
   const CallerTile cluster =
       caller_tile(problem, plan.swap_ab, shape.cluster_m(), shape.cluster_n());
   text.parameters.insert(text.parameters.end(), {{"tile_k", shape.stage_k()},
@@ -202,8 +210,8 @@ void explain_hopper_small(Explanation& text, const GemmProblem& problem, const G
       shape.cluster() > 1 ? concat(", in clusters of ", shape.cluster(), " that multicast,") : "",
       " has the least estimated time"));
   if (problem.is_4_bit()) {
-    text.reasons.push_back(concat(shape.codes.teams * shape.codes.team_warps,
-                                  " warps decode the quantised weight into shared memory"));
+    text.reasons.push_back(
+        concat(shape.codes.warps(), " warps decode the quantised weight into shared memory"));
   }
   if (problem.is_preshuffled())
     text.reasons.emplace_back("TMA reads the preshuffled weight as it is");

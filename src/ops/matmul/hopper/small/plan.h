@@ -10,6 +10,9 @@ struct SmallPlan : GemmPlan {
   SmallShape shape = {};
 };
 
+// 0 for NF4 and FP4, 1 for integers whose scales fit, and 2 for the other packed weights.
+int decoder_kind(const GemmProblem& problem);
+
 // Has no steps unless the chooser prefers one of this kernel's candidates.
 SmallPlan search_hopper_small(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/matmul/common/device/tile.h"
+#include "ops/matmul/hopper/small/device/code_copies.h"
 #include "ops/matmul/hopper/small/device/producer.h"
 #include "ops/matmul/hopper/small/device/row_decoders.h"
 
@@ -32,8 +33,6 @@ class CodeProducer {
   // One thread calls this.
   WF_DEVICE void run() {
     const CodeStages& codes = p_.shape.codes;
-    const PackedFormat& format = p_.packed.format;
-    const uint64_t policy = isa::cache_policy(p_.shape.mma_a.read_once);
     PipelineState state;
     WF_NO_UNROLL
     for (int index = 0; cursor_.exists(); ++index, cursor_.advance(p_, 1)) {
@@ -41,17 +40,7 @@ class CodeProducer {
       const int full = codes_full_barrier(base_, state.stage);
       const int address = base_ + codes.offset + state.stage * codes.stage_bytes;
       if (index >= codes.stages) isa::wait_for_phase(full + 8, state.parity ^ 1);
-      if (p_.is_packed) {
-        constexpr int kCellRows = packed::kCellBytes / kBoxRowBytes;
-        const int strip = origin.row >> 4;
-        const auto cell = static_cast<int>(packed::place_of(origin.column, format.bits()).cell);
-        const int group = (origin.column & -packed::kBlockK) >> format.group_shift;
-        isa::tma_load(address, p_.a_map, {0, cell * kCellRows, strip}, full, policy);
-        isa::tma_load(address + codes.code_bytes, p_.record_map,
-                      {group * (p_.packed.record_bytes >> 1), strip}, full);
-      } else {
-        isa::tma_load(address, p_.a_map, {origin.column >> 1, origin.row}, full, policy);
-      }
+      copy_codes(p_, origin, address, full);
       isa::arrive_expecting(full, codes.bytes);
       state.advance(codes.stages);
     }
@@ -66,7 +55,6 @@ class CodeProducer {
 template <class T, bool MnMajor>
 class SmallDecoding {
   using Params = SmallDecodingParams;
-  using Coded = CodedRowDecoder<T, MnMajor>;
 
  public:
   // Every decoder warp calls this, and then run().
@@ -81,32 +69,24 @@ class SmallDecoding {
     isa::publish_to_async_units();
   }
 
-  // The code is a run-time choice, so that the consumers' loops are compiled once.
   WF_DEVICE static void run(const Params& p, int base, int warp) {
-    using enum PackedCode;
-    if (warp >= p.shape.codes.teams * p.shape.codes.team_warps) return;
-    const bool splits = p.decoding.splits_scales;
-    if (!p.is_packed) {
-      decode<Coded>(p, base, warp);
-    } else if (p.decoding.code == kInt4) {
-      splits ? decode<Packed<kInt4, false>>(p, base, warp)
-             : decode<Packed<kInt4, true>>(p, base, warp);
-    } else if (p.decoding.code == kInt8) {
-      splits ? decode<Packed<kInt8, false>>(p, base, warp)
-             : decode<Packed<kInt8, true>>(p, base, warp);
-    } else if (p.decoding.code == kMxfp4) {
-      decode<Packed<kMxfp4, true>>(p, base, warp);
-    } else {
-      decode<Packed<kNvfp4, !MnMajor>>(p, base, warp);
-    }
+    if (warp >= p.shape.codes.warps()) return;
+    if (!p.is_packed) return decode<CodedRowDecoder<T, MnMajor>>(p, base, warp);
+    with_decoding<T, MnMajor>(p.decoding, [&]<PackedDecoding Decoding>() {
+      decode<PackedRowDecoder<T, MnMajor, Decoding>>(p, base, warp);
+    });
   }
 
-  // The consumers call this, since they have nothing else to do yet.
+  // The consumers call this.
   WF_DEVICE static void fill_table(const Params& p, int base, int warp) {
     if (p.is_packed) return;
+    const TableTeam team = table_team(p.shape);
     PairTable(base + p.shape.codes.tables, isa::fresh_lane())
-        .fill<T>(p.codebook, warp, 4 * p.shape.warpgroups);
-    isa::arrive_at_team_barrier(Coded::kTeam, Coded::table_users(p.shape));
+        .fill<T>(p.codebook, warp, team.range_warps);
+    const Fp16Range<T> range = team.fp16_range<T>(p, base);
+    if (range.applies()) isa::pdl_wait();
+    range.share(p.weight);
+    isa::arrive_at_team_barrier(TableTeam::kTeam, team.threads);
   }
 
   // The consumers call this too. Gives whether there are any.
@@ -120,13 +100,6 @@ class SmallDecoding {
   }
 
  private:
-  template <PackedCode Code, bool Fits>
-  using Packed =
-      PackedRowDecoder<T, MnMajor,
-                       PackedDecoding::of(
-                           Code, std::is_same_v<T, Bf16> ? ElementType::kBf16 : ElementType::kFp16,
-                           Fits)>;
-
   template <class Decoder>
   WF_DEVICE static void decode(const Params& p, int base, unsigned warp) {
     const SmallShape& shape = p.shape;
@@ -138,14 +111,14 @@ class SmallDecoding {
     const int target =
         base + shape.mma_a.offset + static_cast<int>(box_row * kBoxRowBytes + box_row % 8 * 16);
     StageCursor cursor(p, team);
-    const auto load = [&] {
+    const auto place = [&] {
       const StoredPlace origin = origin_of<MnMajor>(shape, cursor);
-      return Decoder::load(p, {origin.row + own.row, origin.column + own.column});
+      return StoredPlace{origin.row + own.row, origin.column + own.column};
     };
+    const int thread = static_cast<int>(warp) * kWarpSize + isa::fresh_lane();
     isa::wait_in_cluster();
     isa::pdl_wait();
-    typename Decoder::Ahead ahead = load();
-    const int thread = static_cast<int>(warp) * kWarpSize + isa::fresh_lane();
+    typename Decoder::Ahead ahead = Decoder::load(p, place());
     const Decoder decoder(p, base, own, thread);
     if (thread == 0) isa::store_shared(base + SmallShape::kGain, decoder.gain());
     PipelineState from = {team};
@@ -157,7 +130,7 @@ class SmallDecoding {
       const auto taken = decoder.take(base + codes.offset + from.stage * codes.stage_bytes,
                                       origin_of<MnMajor>(shape, cursor).column, ahead);
       cursor.advance(p, codes.teams);
-      if (cursor.exists()) ahead = load();
+      if (cursor.exists()) ahead = Decoder::load(p, place());
       const int address = target + to.stage * shape.stage_bytes;
       isa::wait_for_phase(empty_barrier(base, to.stage), to.parity ^ 1);
       decoder.decode(taken, [address](int index, const Words<4>& vector) {
@@ -165,6 +138,7 @@ class SmallDecoding {
       });
       isa::publish_to_async_units();
       isa::warp_barrier();
+      // The codes are released only now, since an arrival can overtake loads that are not yet used.
       if (isa::elected()) {
         isa::arrive(full_barrier(base, to.stage));
         isa::arrive(codes_full + 8);

@@ -7,7 +7,9 @@
 
 namespace wavefit {
 
-static_assert(SmallShape::kOutputTile + sizeof(OutputTile) <= SmallShape::kGain);
+inline constexpr int kConsumerTeam = 1;  // a named barrier; the decoders have the first
+
+static_assert(SmallShape::kOutputTile + sizeof(OutputTile) <= SmallShape::kMaxima);
 
 template <SmallVariant V>
 class SmallEpilogue {
@@ -40,7 +42,7 @@ class SmallEpilogue {
     if (has_bias())
       bias_.store(p_.matmul.bias_type, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
     isa::wait_for_copies<0>();
-    isa::team_barrier(0, consumers());
+    isa::team_barrier(kConsumerTeam, consumers());
     const int first_row = 16 * warp;
     const int columns = isa::uniform(row_major_ ? output().inner : output().outer);
     const Addends<kMaxWidth, 16> addends(base_ + SmallShape::kAddends, first_row, columns);
@@ -54,7 +56,7 @@ class SmallEpilogue {
     } else {
       stage_rounded<Fp16>(values, first_row, columns);
     }
-    isa::team_barrier(0, consumers());
+    isa::team_barrier(kConsumerTeam, consumers());
     for_each_vector(OutputTile(output()), [](int staged, char* stored) {
       isa::store(stored, isa::load_shared<Words<4>>(staged));
     });

@@ -79,7 +79,7 @@ class HopperSmall {
       consumer.multiply(acc);
       epilogue.store(acc, warp, has_row_scales);
       if (--left == 0) return;
-      isa::team_barrier(0, 128 * p.shape.warpgroups);
+      isa::team_barrier(kConsumerTeam, 128 * p.shape.warpgroups);
     }
   }
 
