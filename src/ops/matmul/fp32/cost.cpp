@@ -5,18 +5,18 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 3.0;
+  double start = 2.54;
 
   // For one K block of a tile.
-  double per_token = 0.02;
-  double decode = 0.3;
-  double decode_packed = 0.45;
-  double mn_major_factor = 1.1;  // on decoding
-  double latency = 0.5;          // of its loads, which only other workgroups can hide
+  double per_token = 0.0204;
+  double decode = 0.457;
+  double decode_packed = 0.723;
+  double mn_major_factor = 1.04;  // on decoding
+  double latency = 0.801;         // of its loads, which only other workgroups can hide
 
-  double store = 1.0;  // in K blocks
-  double reduce = 1.5;
-  double reduce_per_partial = 2.5e-06;
+  double store = 0.173;  // in K blocks
+  double reduce = 1.95;
+  double reduce_per_partial = 9.27e-07;
 } costs;
 
 }  // namespace

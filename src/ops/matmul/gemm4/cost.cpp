@@ -9,27 +9,27 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double mma_start = 1.69;
-  double mma_start_per_warp = 0.126;
-  double mma_block = 0.182;
-  double mma_warp_block = 0.262;  // the warps of one of the four schedulers take turns
-  double mma_warp_block_per_token = 0.0249;
-  double mma_min_block = 0.677;  // a trip to memory
-  double copy_per_token = 0.0357;
+  double mma_start = 1.8;
+  double mma_start_per_warp = 0.13;
+  double mma_block = 0.189;
+  double mma_warp_block = 0.244;  // the warps of one of the four schedulers take turns
+  double mma_warp_block_per_token = 0.0252;
+  double mma_min_block = 0.663;  // a trip to memory
+  double copy_per_token = 0.0359;
   double ragged_block_share = 0.6;  // half the K block, with as many scales
   double gather_per_token = 0.2;
-  double wgmma_start = 3.01;
-  double wgmma_block = 0.481;
-  double wgmma_block_per_warp = 0.0275;
-  double wgmma_block_per_warpgroup_token = 0.00641;
-  double per_accumulator = 0.000104;
-  double reduce_start = 1.08;
-  double reduce_per_partial = 3.47e-06;
-  double memory_per_wave = 2.12;
+  double wgmma_start = 3.09;
+  double wgmma_block = 0.473;
+  double wgmma_block_per_warp = 0.0271;
+  double wgmma_block_per_warpgroup_token = 0.00646;
+  double per_accumulator = 9.53e-05;
+  double reduce_start = 1.12;
+  double reduce_per_partial = 3.35e-06;
+  double memory_per_wave = 2.0;
   // With one slice, a row is read only 128 bytes at a time.
-  double mma_short_read_loss = 0.214;
-  double wgmma_short_read_loss = 0.153;
-  double near_rows_k = 4610.0;  // halves wgmma's loss, since shorter rows lie closer together
+  double mma_short_read_loss = 0.223;
+  double wgmma_short_read_loss = 0.137;
+  double near_rows_k = 4780.0;  // halves wgmma's loss, since shorter rows lie closer together
 } costs;
 
 double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {

@@ -23,40 +23,40 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.235, 0.739, 1.45, 0.00234, 1.64, 1.0, 2.93, 0.788, 1.0, 1.01},
-                            {0.332, 0.714, 1.75, 0.00267, 1.95, 1.07, 3.2, 1.21, 1.01, 1.01},
-                            {0.443, 1.54, 0.984, 0.00223, 6.87, 0.599, 1.56, 1.85, 1.15, 1.04},
-                            {0.592, 1.46, 1.67, 0.00264, 1.0, 1.0, 3.06, 1.13, 1.0, 0.962},
-                            {0.305, 1.24, 1.25, 0.0023, 4.04, 1.07, 1.86, 1.4, 1.15, 1.02}};
-  double block_scale_factors[4] = {0.941, 1.64, 0.918, 1.01};  // in the order of BlockScales
-  double split_scale_factor = 1.14;
-  double accumulate_per_column = 0.0114;
-  double narrow_mn_major_factor = 1.16;  // on its time in memory
-  double mma_sync_per_column = 0.00959;
+  LoaderCosts loaders[5] = {{0.223, 0.801, 1.49, 0.00236, 1.52, 0.991, 3.17, 0.79, 1.0, 1.02},
+                            {0.273, 0.715, 1.75, 0.00254, 1.84, 1.01, 5.93, 1.04, 1.02, 1.06},
+                            {0.43, 1.51, 1.01, 0.00223, 6.55, 0.614, 1.22, 1.97, 1.17, 1.04},
+                            {0.594, 1.46, 1.67, 0.00258, 1.0, 1.0, 3.71, 0.934, 1.0, 0.962},
+                            {0.304, 1.22, 1.25, 0.00229, 3.85, 1.15, 1.55, 1.8, 1.12, 1.03}};
+  double block_scale_factors[4] = {0.92, 1.56, 0.91, 0.989};  // in the order of BlockScales
+  double split_scale_factor = 1.13;
+  double accumulate_per_column = 0.0123;
+  double narrow_mn_major_factor = 1.14;  // on its time in memory
+  double mma_sync_per_column = 0.00973;
   double realigned_mn_factor = 1.25;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00274;
-  double min_promoted_block = 0.24;
-  double fetch_per_byte = 8.13e-06;  // from L2, with every unit asking
-  double copy_latency = 0.923;
-  double pdl_overlap = 0.767;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.0093;
-  double deferred_store_per_column = 0.00582;
+  double promoted_per_column = 0.0028;
+  double min_promoted_block = 0.212;
+  double fetch_per_byte = 8.6e-06;  // from L2, with every unit asking
+  double copy_latency = 0.916;
+  double pdl_overlap = 0.761;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00955;
+  double deferred_store_per_column = 0.00549;
   double split_store_factor = 1.11;
-  double split_box_factor = 1.56;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00878;     // from memory, for one workgroup
-  double grouped_narrow_factor = 1.34;
-  double transposed_store_per_column = 0.00821;
-  double reduce = 1.58;
-  double reduce_per_byte = 4.08e-07;
-  double wide_cluster_reduce = 0.699;
-  double cluster_reduce_per_column = 0.0118;
-  double cluster_reduce_per_split = 0.0917;
-  double memory_factor = 1.15;
-  double second_read = 0.227;             // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.975;            // on the time in memory
-  double pdl_prefetch_when_full = 0.953;  // with most units running two workgroups
-  double copy = 2.94;
+  double split_box_factor = 1.59;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.0078;      // from memory, for one workgroup
+  double grouped_narrow_factor = 1.36;
+  double transposed_store_per_column = 0.00794;
+  double reduce = 1.51;
+  double reduce_per_byte = 3.74e-07;
+  double wide_cluster_reduce = 0.67;
+  double cluster_reduce_per_column = 0.0101;
+  double cluster_reduce_per_split = 0.0879;
+  double memory_factor = 1.14;
+  double second_read = 0.211;             // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.974;            // on the time in memory
+  double pdl_prefetch_when_full = 0.954;  // with most units running two workgroups
+  double copy = 2.77;
 } costs;
 
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.

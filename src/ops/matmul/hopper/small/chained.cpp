@@ -12,22 +12,22 @@ constexpr Instance<ChainedVariant> kInstances[] = {WF_KERNELS_hopper_chained(WF_
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.6;
-  double table = 0.3;
-  double per_wave = 2.0;
-  double first_stage_per_kb = 0.02;
+  double start = 2.69;
+  double table = 0.444;
+  double per_wave = 3.89;
+  double first_stage_per_kb = 0.0219;
 
   // For one stage of one strip.
-  double decode[3] = {0.3, 0.2, 0.28};  // in the order of decoder_kind
-  double multiply = 0.22;
-  double multiply_per_token = 0.002;
-  double hand_over = 0.05;
-  double busy[3] = {0.07, 0.045, 0.06};  // the unit, of which each warp has its share
-  double busy_per_token = 0.002;
-  double latency = 1.0;  // of a stage's copies
-  double min_stage = 0.15;
+  double decode[3] = {0.652, 0.28, 0.318};  // in the order of decoder_kind
+  double multiply = 0.174;
+  double multiply_per_token = 0.00536;
+  double hand_over = 0.0207;
+  double busy[3] = {0.0635, 0.0319, 0.0459};  // the unit, of which each warp has its share
+  double busy_per_token = 0.00371;
+  double latency = 0.766;  // of a stage's copies
+  double min_stage = 0.262;
 
-  double memory = 1.1;
+  double memory = 1.43;
 } costs;
 
 double chained_microseconds(const GemmProblem& problem, const SmallPlan& plan, const Arch& arch) {

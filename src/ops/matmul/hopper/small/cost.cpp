@@ -15,77 +15,78 @@ struct DecoderCosts {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 1.98;
-  double per_sharer = 0.00471;
-  double per_workgroup = 1.28e-05;
-  double pdl_overlap = 0.0913;  // saved where the next kernel finds idle units
-  double further_wave = 1.93;
-  double further_shared_wave = 0.685;
-  double further_round = 0.0203;
+  double start = 2.25;
+  double per_sharer = 0.0166;
+  double per_workgroup = 1.42e-05;
+  double pdl_overlap = 0.233;  // saved where the next kernel finds idle units
+  double further_wave = 2.4;
+  double further_shared_wave = 0.452;
+  double further_round = 0.0872;
 
   // For one K block of a tile.
-  double multiply = 0.00115;  // for each column of a warpgroup
-  double read_a = 0.0637;     // for each warpgroup, from shared memory
-  double read_b = 3.39e-05;
-  double write_per_kb = 2.52e-05;
-  double promote_alone = 5.07e-05;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.13;
-  double promote_factor = 1.12;
-  double tall_factor = 1.01;  // with three warpgroups
-  double min_block = 0.105;
-  double per_box = 0.00379;
-  double receive_per_kb = 0.00421;
-  double per_box_row = 0.000507;
-  double fetch_per_kb = 3.26e-05;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.0108;
-  double cold_fetch_per_kb = 0.0024;
-  double half_line_factor = 2.03;  // on fetching an operand in shorter rows
-  double latency = 0.906;
-  double preshuffled_factor = 1.07;
-  double crowding = 1.23;  // where PDL may put two workgroups on a unit, and leave another idle
+  double multiply = 0.00116;  // for each column of a warpgroup
+  double read_a = 0.0539;     // for each warpgroup, from shared memory
+  double read_b = 0.000481;
+  double write_per_kb = 3.38e-05;
+  double promote_alone = 5.98e-05;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.134;
+  double promote_factor = 1.08;
+  double tall_factor = 1.0;  // with three warpgroups
+  double min_block = 0.143;
+  double per_box = 0.0013;
+  double receive_per_kb = 0.0025;
+  double per_box_row = 0.000463;
+  double fetch_per_kb = 3.1e-05;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.0102;
+  double cold_fetch_per_kb = 0.00187;
+  double half_line_factor = 2.67;  // on fetching an operand in shorter rows
+  double latency = 1.06;
+  double preshuffled_factor = 1.03;
+  double crowding = 1.28;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
-  double memory = 1.07;
-  double second_read = 0.254;
-  double further_read = 0.189;  // up to eight
-  double short_rows = 0.0616;   // as extra bytes in each
-  double split_lines = 0.206;
-  double hot_line = 0.000377;  // for each request to a line that holds several rows
-  double uneven_factor = 1.07;
-  double shared_unit_factor = 1.0;
+  double memory = 1.05;
+  double second_read = 0.177;
+  double further_read = 0.256;  // up to eight
+  double short_rows = 0.0608;   // as extra bytes in each
+  double split_lines = 0.104;
+  double hot_line = 0.000552;  // for each request to a line that holds several rows
+  double uneven_factor = 0.979;
+  double shared_unit_factor = 0.982;
 
-  double write_factor = 0.35;
-  double cached_mb = 8.42;
-  double store_per_kb = 0.0249;
-  double store_per_column = 0.00232;
-  double store_per_mb = 0.0676;
-  double split_store_factor = 1.6;
-  double accumulate_per_kb = 0.0208;
-  double hidden_store = 0.874;  // the share that counts, beside another workgroup's main loop
-  double accumulate_read_factor = 0.5;
+  double write_factor = 0.0991;
+  double cached_mb = 5.9;
+  double store_per_kb = 0.0162;
+  double store_per_column = 0.00274;
+  double store_per_mb = 0.145;
+  double split_store_factor = 1.45;
+  double accumulate_per_kb = 0.027;
+  double hidden_store = 0.935;  // the share that counts, beside another workgroup's main loop
+  double accumulate_read_factor = 0.17;
 
-  double stage_k_block = 0.04;  // the least for each K block, where a stage has several
-  double first_stage_per_kb = 0.008;
-  double paired_promote_latency = 0.07;
+  double stage_k_block = 0.0291;  // the least for each K block, where a stage has several
+  double first_stage_per_kb = 0.00509;
+  double paired_promote_latency = 0.0544;
 
   // Where a workgroup has several tiles.
-  double persistent_start = 0.1;
-  double further_tile = 0.4;
-  double further_shared_tile = 0.3;
-  double persistent_store = 0.9;
-  double persistent_write_factor = 0.9;
-  double persistent_split_factor = 1.1;
-  double persistent_read_factor = 0.8;
+  double persistent_start = 0.103;
+  double further_tile = 1.14;
+  double further_shared_tile = 0.76;
+  double persistent_store = 1.31;
+  double persistent_write_factor = 1.05;
+  double persistent_split_factor = 1.26;
+  double persistent_read_factor = 1.03;
 
   // In the order of decoder_kind.
-  DecoderCosts decoders[3] = {
-      {0.8, 0.0014, 0.35, 1.0, 1.0}, {0.5, 0.001, 0.3, 1.0, 1.0}, {0.5, 0.0011, 0.33, 1.0, 1.0}};
-  double decoded_read_a = 0.037;
-  double decoded_read_b = 0.00055;
-  double decoded_multiply_factor = 1.0;
-  double code_latency = 1.0;
-  double decoded_refill = 0.6;
-  double half_cell_factor = 1.05;  // where a stage takes half of each cell that it loads
+  DecoderCosts decoders[3] = {{0.939, 0.00168, 0.44, 1.06, 1.7},
+                              {0.775, 0.000927, 0.337, 1.14, 1.6},
+                              {0.734, 0.0012, 0.438, 1.26, 1.04}};
+  double decoded_read_a = 0.0308;
+  double decoded_read_b = 0.000782;
+  double decoded_multiply_factor = 0.69;
+  double code_latency = 1.19;
+  double decoded_refill = 0.632;
+  double half_cell_factor = 1.04;  // where a stage takes half of each cell that it loads
 } costs;
 
 constexpr double kKb = 1024;
