@@ -127,6 +127,11 @@ struct SmallShape {
   int staging;   // its offset. It is over the stages, unless they are in use at the same time
   int per_unit;  // workgroups that a compute unit has room for
 
+  // The consumers store so many rows at once. A thread's is its index times the reciprocal of a
+  // row's vectors, which has 16 bits after the point.
+  int stored_rows;
+  int row_reciprocal;
+
   // A workgroup computes so many tiles, and those before `longer` along the grid's x one more.
   int tiles = 1;
   int longer = 0;

@@ -92,6 +92,9 @@ std::optional<SmallShape> small_shape(const GemmProblem& problem, int rows, int 
   shape.mma_a =
       operand_of(problem.mma_a, problem.m, rows, decodes ? rows : min(problem.m, rows), shape);
   shape.mma_b = operand_of(problem.mma_b, problem.n, width, min(problem.n, width), shape);
+  const int row_vectors = (problem.out_is_row_major ? width : rows) / 8;
+  shape.stored_rows = 128 * shape.warpgroups / row_vectors;
+  shape.row_reciprocal = ceil_div(1 << 16, row_vectors);
   shape.mma_a.offset = SmallShape::kStages;
   shape.mma_b.offset = SmallShape::kStages + shape.mma_a.room();
   shape.stage_bytes = shape.mma_a.room() + shape.mma_b.room();

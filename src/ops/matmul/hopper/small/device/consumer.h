@@ -34,7 +34,9 @@ class SmallConsumer {
     if constexpr (Width < V.max_width) {
       if (shape_.mma_b.tile_rows > Width) return multiply<Width + SmallTile::kWidthStep>(acc);
     }
-    if constexpr (!V.promotes) {
+    if (!V.decodes && shape_.k_steps < 4) {
+      multiply_short<Width>(acc);
+    } else if constexpr (!V.promotes) {
       accumulate<Width>(acc);
     } else if constexpr (V.promotes_in_pairs(Width)) {
       promote_in_pairs<Width>(acc);
@@ -85,19 +87,22 @@ class SmallConsumer {
 
   template <int Width>
   WF_DEVICE void accumulate(Accumulators& acc) {
-    int held = 0;
+    int held = -1;
+    int left = shape_.k_blocks;
     WF_NO_UNROLL
-    for (int left = shape_.k_blocks; left > 0; left -= shape_.stage_k_blocks) {
+    do {
       KBlock block = wait_for_stage();
-      start_k_block<Width>(acc, block, true);
-      block = after(block);
+      start_k_steps<Width>(acc, block, 4, true);
       isa::wgmma_wait<1>();
-      if (left < shape_.k_blocks) releaser_.release(held);
-      WF_NO_UNROLL
-      for (int i = min(left, shape_.stage_k_blocks); i > 1; --i, block = after(block))
-        start_k_steps<Width>(acc, block, 0, 4, true);
+      releaser_.release(held);
       held = next_stage();
-    }
+      if (shape_.stage_k_blocks == 1) continue;
+      WF_NO_UNROLL
+      for (int i = min(left, shape_.stage_k_blocks); i > 1; --i) {
+        block = after(block);
+        start_k_steps<Width>(acc, block, 4, true);
+      }
+    } while ((left -= shape_.stage_k_blocks) > 0);
     isa::wgmma_wait(acc);
     releaser_.release(held);
   }
@@ -108,7 +113,7 @@ class SmallConsumer {
     Accumulators block_acc = {};
     WF_NO_UNROLL
     for (int k_block = 0; k_block < shape_.k_blocks; ++k_block) {
-      start_k_block<Width>(block_acc, wait_for_stage(), false);
+      start_k_steps<Width>(block_acc, wait_for_stage(), 4, false);
       const int held = next_stage();
       isa::wgmma_wait(block_acc);
       releaser_.release(held);
@@ -124,8 +129,8 @@ class SmallConsumer {
     WF_NO_UNROLL
     for (int stage = 0; stage < shape_.tile_stages; ++stage) {
       const KBlock block = wait_for_stage();
-      start_k_steps<Width>(first, block, 0, 4, false);
-      start_k_steps<Width>(second, after(block), 0, 4, false);
+      start_k_steps<Width>(first, block, 4, false);
+      start_k_steps<Width>(second, after(block), 4, false);
       const int held = next_stage();
       isa::wgmma_wait<1>(first);
       add<Width>(acc, first);
@@ -157,20 +162,26 @@ class SmallConsumer {
     return stage;
   }
 
+  // All of K is a single K block of one or two K steps.
   template <int Width>
-  WF_DEVICE void start_k_block(Accumulators& acc, const KBlock& block, bool accumulates) const {
-    if (V.decodes || shape_.k_steps == 4)
-      return start_k_steps<Width>(acc, block, 0, 4, accumulates);
-    start_k_steps<Width>(acc, block, 0, 1, accumulates);
-    if (shape_.k_steps == 2) start_k_steps<Width>(acc, block, 1, 2, true);
+  WF_DEVICE void multiply_short(Accumulators& acc) {
+    isa::clear(acc);  // here, or ptxas would do it between the fence and wgmma
+    const KBlock block = wait_for_stage();
+    if (shape_.k_steps == 1) {
+      start_k_steps<Width>(acc, block, 1, true);
+      isa::wgmma_wait(acc);
+    } else {
+      start_k_steps<Width>(acc, block, 2, true);
+      isa::wgmma_wait(acc);
+    }
+    releaser_.release(next_stage());
   }
 
   template <int Width, class Acc>
-  WF_DEVICE void start_k_steps(Acc& acc, const KBlock& block, int first, int end,
-                               bool accumulates) const {
+  WF_DEVICE void start_k_steps(Acc& acc, const KBlock& block, int k_steps, bool accumulates) const {
     isa::wgmma_fence();
     WF_UNROLL
-    for (int i = first; i < end; ++i) {
+    for (int i = 0; i < k_steps; ++i) {
       const uint64_t a = mma_a_.at(block.mma_a, i);
       const uint64_t b = mma_b_.at(block.mma_b, i);
       const auto step = [&]<int Columns>(auto& part, uint64_t columns) {

@@ -18,7 +18,7 @@ WF_DEVICE int codes_full_barrier(int base, int stage) {
 
 template <bool MnMajor>
 WF_DEVICE StoredPlace origin_of(const SmallShape& shape, const StageCursor& cursor) {
-  const int row = cursor.tile().row(shape);
+  const int row = cursor.row();
   return MnMajor ? StoredPlace{cursor.k(shape), row} : StoredPlace{row, cursor.k(shape)};
 }
 
@@ -30,10 +30,11 @@ class CodeProducer {
     if (p.is_packed && isa::elected()) isa::prefetch_map(p.record_map);
   }
 
-  // One thread calls this.
+  // One thread calls this, before the PDL wait.
   WF_DEVICE void run() {
     const CodeStages& codes = p_.shape.codes;
     PipelineState state;
+    isa::pdl_wait();
     WF_NO_UNROLL
     for (int index = 0; cursor_.exists(); ++index, cursor_.advance(p_, 1)) {
       const StoredPlace origin = origin_of<MnMajor>(p_.shape, cursor_);

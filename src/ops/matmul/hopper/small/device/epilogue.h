@@ -25,10 +25,13 @@ class SmallEpilogue {
         row_major_(p.matmul.out_is_row_major()),
         pitch_(SmallShape::staged_pitch((row_major_ ? p.shape.mma_b : p.shape.mma_a).tile_rows)) {}
 
-  // Starts to load the scales, the bias and the old output.
-  WF_DEVICE void load_addends(const GemmTile& tile) {
-    const OutputTile own = output_of(p_, p_.matmul, tile);
+  // In shared memory, since the main loop has no registers for it.
+  WF_DEVICE void keep(const OutputTile& own) const {
     if (isa::thread_x() == 0) output() = own;
+  }
+
+  // Starts to load the scales, the bias and the old output.
+  WF_DEVICE void load_addends(const GemmTile& tile, const OutputTile& own) {
     if (has_bias()) bias_.load(own, isa::thread_x(), consumers());
     if (kScaled) copy_scales(p_, tile, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
     if (p_.stores_vectors && p_.matmul.epilogue.accumulate)
@@ -45,7 +48,8 @@ class SmallEpilogue {
     isa::team_barrier(kConsumerTeam, consumers());
     const int first_row = 16 * warp;
     const int columns = isa::uniform(row_major_ ? output().inner : output().outer);
-    const Addends<kMaxWidth, 16> addends(base_ + SmallShape::kAddends, first_row, columns);
+    const Addends<kMaxWidth, std::is_same_v<Acc, float> ? 16 : 8> addends(
+        base_ + SmallShape::kAddends, first_row, columns);
     Accumulators values = addends.scaled(acc, kScaled);
     if (V.decodes)
       addends.amplify(values, isa::load_shared<float>(base_ + SmallShape::kGain), has_row_scales);
@@ -76,13 +80,11 @@ class SmallEpilogue {
   WF_DEVICE void for_each_vector(const OutputTile& tile, const Visit& visit) const {
     const TileView& out = tile.out;
     const unsigned thread = isa::thread_x();
-    const unsigned threads = consumers();
-    const unsigned row_vectors = tile.inner / 8U;
     const unsigned rows = tile.outer;
-    const unsigned step = threads / row_vectors;
-    unsigned row = thread / row_vectors;
-    if (row >= step) return;
-    const unsigned offset = 16 * (thread - row * row_vectors);
+    const unsigned step = p_.shape.stored_rows;
+    unsigned row = thread * p_.shape.row_reciprocal >> 16;
+    const unsigned offset = 16 * thread - row * (pitch_ - SmallShape::staged_pitch(0));
+    if (row >= step || offset >= 2U * tile.inner) return;
     auto staged = static_cast<int>(base_ + p_.shape.staging + row * pitch_ + offset);
     char* stored = out.data + row * out.outer_stride + offset;
     WF_UNROLL_BY(4)
@@ -108,17 +110,22 @@ class SmallEpilogue {
     const int own = base_ + p_.shape.staging +
                     (RowMajor ? (row + lane % 8) * pitch_ + 2 * column
                               : (column + lane % 8) * pitch_ + 2 * row);
-    WF_UNROLL
-    for (int first = 0; first < kMaxWidth; first += SmallTile::kWidthStep) {
-      if (first >= columns) break;
-      const int address = own + first * (RowMajor ? 2 : pitch_);
-      float* eight = acc.values + first / 2;
-      if (p_.matmul.epilogue.accumulate) add_staged<T, RowMajor>(eight, address);
+    const auto for_each_16_columns = [&](const auto& visit) {
+      WF_UNROLL
+      for (int first = 0; first < kMaxWidth; first += SmallTile::kWidthStep) {
+        if (first > 0 && first >= columns) break;
+        visit(acc.values + first / 2, own + first * (RowMajor ? 2 : pitch_));
+      }
+    };
+    if (p_.matmul.epilogue.accumulate)
+      for_each_16_columns(
+          [](float* eight, int address) { add_staged<T, RowMajor>(eight, address); });
+    for_each_16_columns([](const float* eight, int address) {
       Words<4> pairs;
       WF_UNROLL
       for (int i = 0; i < 4; ++i) pairs[i] = isa::round_pair<T>(eight[2 * i], eight[2 * i + 1]);
       isa::store_matrices<!RowMajor>(address, pairs);
-    }
+    });
   }
 
   WF_DEVICE void store_unrounded(const Accumulators& acc, int warp, int columns) const {

@@ -58,35 +58,34 @@ class HopperSmall {
   template <class Producer>
   WF_DEVICE static void produce(Producer producer) {
     isa::wait_in_cluster();
-    isa::pdl_wait();
     if (isa::elected()) producer.run();
   }
 
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     SmallConsumer<V> consumer(p.shape, base, warp);
-    TileCursor cursor(p);
     if constexpr (V.decodes) Decoding::fill_table(p, base, warp);
     isa::wait_in_cluster();
-    isa::pdl_wait();
     WF_NO_UNROLL
-    for (int left = own_tiles(p.shape);; cursor.advance(p)) {
-      const GemmTile tile = tile_at(p, cursor);
+    for (int index = 0;;) {
+      const GemmTile tile = tile_at(p, index);
       SmallEpilogue<V> epilogue(p, base);
+      const OutputTile output = output_of(p, p.matmul, tile);
+      epilogue.keep(output);
+      isa::pdl_wait();
       bool has_row_scales = false;
       if constexpr (V.decodes) has_row_scales = Decoding::copy_row_scales(p, base, tile);
-      epilogue.load_addends(tile);
+      epilogue.load_addends(tile, output);
       typename SmallConsumer<V>::Accumulators acc = {};
       consumer.multiply(acc);
       epilogue.store(acc, warp, has_row_scales);
-      if (--left == 0) return;
+      if (++index == own_tiles(p.shape)) return;
       isa::team_barrier(kConsumerTeam, 128 * p.shape.warpgroups);
     }
   }
 
-  WF_DEVICE static GemmTile tile_at(const Params& p, const TileCursor& cursor) {
-    const int row = cursor.row(p.shape);
-    const int column = cursor.column(p.shape);
-    return {.batch = cursor.batch(),
+  WF_DEVICE static GemmTile tile_at(const Params& p, int index) {
+    const auto [row, column, batch] = SmallOrigin::of(p, index);
+    return {.batch = batch,
             .row = row,
             .column = column,
             .rows = min(p.matmul.m - row, p.shape.mma_a.tile_rows),

@@ -51,11 +51,13 @@ class StageReleaser {
     refills_ = signals || announces ? own_tiles(shape) * shape.tile_stages - shape.stages : 0;
     barriers_ = isa::address_in(signals || announces ? x + y * cluster_m : 0,
                                 announces ? full_barrier(base, 0) : empty_barrier(base, 0));
-    bytes_ = announces ? shape.mma_a.bytes + shape.mma_b.bytes : 0;
+    bytes_ = isa::pinned(announces ? shape.mma_a.bytes + shape.mma_b.bytes : 0);
   }
 
+  // Does nothing for stage -1.
   WF_DEVICE void release(int stage) {
-    isa::arrive_expecting_if(refills_-- > 0, barriers_ + 8 * stage, bytes_);
+    isa::arrive_expecting_if(stage >= 0 && refills_ > 0, barriers_ + 8 * stage, bytes_);
+    refills_ -= stage >= 0 ? 1 : 0;
   }
 
  private:
@@ -71,10 +73,9 @@ class SmallProducer {
       : p_(p),
         operand_(IsA ? p.shape.mma_a : p.shape.mma_b),
         base_(base),
-        state_{IsA ? isa::y_in_cluster() : isa::x_in_cluster()},
-        cursor_(p, state_.stage) {}
+        stage_(IsA ? isa::y_in_cluster() : isa::x_in_cluster()) {}
 
-  // One thread calls this.
+  // One thread calls this, before the PDL wait.
   WF_DEVICE void run() {
     if (operand_.sharers == 1) return load<false>(0);
     const int first_rank = IsA ? isa::x_in_cluster() : isa::y_in_cluster() * operand_.sharers;
@@ -82,44 +83,55 @@ class SmallProducer {
   }
 
  private:
-  [[nodiscard]] WF_DEVICE isa::TmaCoords coords() const {
-    const TileCursor& tile = cursor_.tile();
-    const int row = IsA ? tile.row(p_.shape) : tile.column(p_.shape);
-    const int batch = tile.batch() * operand_.batch_step;
-    const int k = cursor_.k(p_.shape);
-    if (ElementBytes == 1 && operand_.in_cells) {
-      return {0, batch + static_cast<int>(static_cast<unsigned>(row) / preshuffle::kCellRows),
-              static_cast<int>(static_cast<unsigned>(k) / preshuffle::kVectorBytes)};
-    }
-    return MnMajor ? isa::TmaCoords{row, k, batch} : isa::TmaCoords{k, row, batch};
+  [[nodiscard]] WF_DEVICE bool in_cells() const { return ElementBytes == 1 && operand_.in_cells; }
+
+  [[nodiscard]] WF_DEVICE isa::TmaCoords coords_of(unsigned row, unsigned k, int batch) const {
+    const auto own = [](unsigned value) { return static_cast<int>(value); };
+    if (in_cells())
+      return {0, batch + own(row / preshuffle::kCellRows), own(k / preshuffle::kVectorBytes)};
+    return MnMajor ? isa::TmaCoords{own(row), own(k), batch}
+                   : isa::TmaCoords{own(k), own(row), batch};
   }
 
+  // A small product's stages are all started at once, so each instruction of this loop shows.
   template <bool Multicast>
   WF_DEVICE void load(uint16_t ranks) {
     const SmallShape& shape = p_.shape;
     const TensorMap& map = IsA ? p_.a_map : p_.b_map;
     const int turns = Multicast ? operand_.sharers : 1;
     const uint64_t policy = isa::cache_policy(operand_.read_once);
+    const isa::TmaCoords step = coords_of(0, turns * shape.stage_k(), 0);
+    int in_tile = stage_;
+    int rounds = 0;  // through the stages
     WF_NO_UNROLL
-    for (int index = state_.stage; cursor_.exists(); index += turns) {
-      int address = base_ + operand_.offset + state_.stage * shape.stage_bytes;
-      const int barrier = full_barrier(base_, state_.stage);
-      isa::TmaCoords box = coords();
-      if (index >= shape.stages)
-        isa::wait_for_phase(empty_barrier(base_, state_.stage), state_.parity ^ 1);
-      int boxes = operand_.boxes;
+    for (int index = 0; index < own_tiles(shape); ++index, in_tile -= shape.tile_stages) {
+      const SmallOrigin tile = SmallOrigin::of(p_, index);
+      isa::TmaCoords coords = coords_of(IsA ? tile.row : tile.column, in_tile * shape.stage_k(),
+                                        tile.batch * operand_.batch_step);
+      isa::pdl_wait();
       WF_NO_UNROLL
-      do {
-        if constexpr (Multicast) {
-          isa::tma_load_multicast(address, map, box, barrier, policy, ranks);
-        } else {
-          isa::tma_load(address, map, box, barrier, policy);
-        }
-        address += operand_.box_pitch;
-        box.element += operand_.row_bytes >> (ElementBytes - 1);
-      } while (--boxes > 0);
-      cursor_.advance(p_, turns);
-      state_.advance(shape.stages, turns);
+      for (; in_tile < shape.tile_stages; in_tile += turns) {
+        int address = base_ + operand_.offset + stage_ * shape.stage_bytes;
+        const int barrier = full_barrier(base_, stage_);
+        if (rounds > 0) isa::wait_for_phase(empty_barrier(base_, stage_), ~rounds & 1);
+        isa::TmaCoords box = coords;
+        int boxes = operand_.boxes;
+        WF_NO_UNROLL
+        do {
+          if constexpr (Multicast) {
+            isa::tma_load_multicast(address, map, box, barrier, policy, ranks);
+          } else {
+            isa::tma_load(address, map, box, barrier, policy);
+          }
+          address += operand_.box_pitch;
+          box.element += operand_.row_bytes >> (ElementBytes - 1);
+        } while (--boxes > 0);
+        coords = {coords.element + step.element, coords.row + step.row, coords.batch + step.batch};
+        stage_ += turns;
+        if (stage_ < shape.stages) continue;
+        stage_ -= shape.stages;
+        ++rounds;
+      }
     }
     // Other workgroups signal this one, so it must outlast the last release.
     const unsigned last = own_tiles(shape) * shape.tile_stages - 1;
@@ -131,8 +143,7 @@ class SmallProducer {
   const SmallParams& p_;
   const SmallOperand& operand_;
   int base_;
-  PipelineState state_;
-  StageCursor cursor_;
+  int stage_;
 };
 
 }  // namespace wavefit
