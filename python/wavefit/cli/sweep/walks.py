@@ -108,6 +108,8 @@ def default_walks(op: str, device: wavefit.Device) -> Iterator[Walk]:
             yield from _long_walks(form, scale, device)
         else:
             yield from _short_walks(form, scale)
+        if form.four_bit and scale is _GPU_EXPERTS:
+            yield from _many_expert_walks(form, scale)
 
 
 def walks_around(centre: Problem, device: wavefit.Device) -> Iterator[Walk]:
@@ -157,6 +159,13 @@ def _short_walks(form: Problem, scale: _Scale) -> Iterator[Walk]:
             yield Walk(replace(form, shape=shape), axis, sizes)
     if form.ragged == "k":
         base = replace(form, shape=(scale.wide, scale.narrow, 1))
+        yield Walk(base, 2, tuple(_near([scale.narrow], _FEW_OFFSETS)))
+
+
+def _many_expert_walks(form: Problem, scale: _Scale) -> Iterator[Walk]:
+    """Small experts, each with a token or two."""
+    for m in (16, 256):
+        base = replace(form, shape=(m, 3 * scale.narrow // 4, scale.narrow), groups=128)
         yield Walk(base, 2, tuple(_near([scale.narrow], _FEW_OFFSETS)))
 
 

@@ -5,18 +5,18 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.54;
+  double start = 1.78;
 
   // For one K block of a tile.
-  double per_token = 0.0204;
-  double decode = 0.457;
-  double decode_packed = 0.723;
-  double mn_major_factor = 1.04;  // on decoding
+  double per_token = 0.0205;
+  double decode = 0.456;
+  double decode_packed = 0.721;
+  double mn_major_factor = 1.03;  // on decoding
   double latency = 0.801;         // of its loads, which only other workgroups can hide
 
-  double store = 0.173;  // in K blocks
-  double reduce = 1.95;
-  double reduce_per_partial = 9.27e-07;
+  double store = 0.0825;  // in K blocks
+  double reduce = 3.2;
+  double reduce_per_partial = 8.96e-07;
 } costs;
 
 }  // namespace

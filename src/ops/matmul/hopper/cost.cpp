@@ -23,40 +23,41 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.223, 0.801, 1.49, 0.00236, 1.52, 0.991, 3.17, 0.79, 1.0, 1.02},
-                            {0.273, 0.715, 1.75, 0.00254, 1.84, 1.01, 5.93, 1.04, 1.02, 1.06},
-                            {0.43, 1.51, 1.01, 0.00223, 6.55, 0.614, 1.22, 1.97, 1.17, 1.04},
-                            {0.594, 1.46, 1.67, 0.00258, 1.0, 1.0, 3.71, 0.934, 1.0, 0.962},
-                            {0.304, 1.22, 1.25, 0.00229, 3.85, 1.15, 1.55, 1.8, 1.12, 1.03}};
-  double block_scale_factors[4] = {0.92, 1.56, 0.91, 0.989};  // in the order of BlockScales
+  LoaderCosts loaders[5] = {{0.225, 0.798, 1.44, 0.00239, 1.66, 0.983, 3.11, 0.762, 0.996, 1.02},
+                            {0.278, 0.808, 0.776, 0.00233, 2.28, 1.06, 4.2, 5.17, 0.913, 0.992},
+                            {0.447, 1.55, 1.19, 0.00229, 5.77, 0.601, 1.28, 2.0, 1.17, 1.02},
+                            {0.6, 1.46, 1.79, 0.00278, 1.05, 1.0, 1.5, 1.33, 1.14, 0.99},
+                            {0.299, 1.18, 1.26, 0.0023, 3.94, 1.07, 1.41, 2.06, 1.11, 1.03}};
+  double block_scale_factors[4] = {0.919, 1.57, 0.906, 0.985};  // in the order of BlockScales
+  double unpaired_realigned_factor = 1.03;                      // on a wide tile's multiplications
   double split_scale_factor = 1.13;
-  double accumulate_per_column = 0.0123;
-  double narrow_mn_major_factor = 1.14;  // on its time in memory
-  double mma_sync_per_column = 0.00973;
-  double realigned_mn_factor = 1.25;  // on a wide tile's min_block
+  double accumulate_per_column = 0.0131;
+  double narrow_mn_major_factor = 1.16;  // on its time in memory
+  double mma_sync_per_column = 0.0105;
+  double realigned_mn_factor = 2.66;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.0028;
-  double min_promoted_block = 0.212;
-  double fetch_per_byte = 8.6e-06;  // from L2, with every unit asking
-  double copy_latency = 0.916;
-  double pdl_overlap = 0.761;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00955;
+  double promoted_per_column = 0.00291;
+  double min_promoted_block = 0.202;
+  double fetch_per_byte = 8.23e-06;  // from L2, with every unit asking
+  double copy_latency = 0.912;
+  double pdl_overlap = 0.713;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00887;
   double deferred_store_per_column = 0.00549;
   double split_store_factor = 1.11;
-  double split_box_factor = 1.59;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.0078;      // from memory, for one workgroup
-  double grouped_narrow_factor = 1.36;
-  double transposed_store_per_column = 0.00794;
-  double reduce = 1.51;
-  double reduce_per_byte = 3.74e-07;
-  double wide_cluster_reduce = 0.67;
-  double cluster_reduce_per_column = 0.0101;
-  double cluster_reduce_per_split = 0.0879;
-  double memory_factor = 1.14;
-  double second_read = 0.211;             // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.974;            // on the time in memory
-  double pdl_prefetch_when_full = 0.954;  // with most units running two workgroups
-  double copy = 2.77;
+  double split_box_factor = 1.6;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.00455;    // from memory, for one workgroup
+  double grouped_narrow_factor = 1.28;
+  double transposed_store_per_column = 0.00793;
+  double reduce = 1.53;
+  double reduce_per_byte = 3.73e-07;
+  double wide_cluster_reduce = 0.694;
+  double cluster_reduce_per_column = 0.00984;
+  double cluster_reduce_per_split = 0.0958;
+  double memory_factor = 1.16;
+  double second_read = 0.21;              // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.972;            // on the time in memory
+  double pdl_prefetch_when_full = 0.947;  // with most units running two workgroups
+  double copy = 3.23;
 } costs;
 
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.
@@ -170,6 +171,8 @@ class TileCosts {
                  promoted_loops(problem_, shape_.block_scales, shape_.narrow).width_for(columns);
       least = factor * costs.min_promoted_block;
     }
+    if (shape_.loader == LoaderKind::kRealigned && !shape_.narrow && shape_.cluster == 1)
+      multiply *= costs.unpaired_realigned_factor;
     if (realigns_mn_major() && !shape_.narrow) least *= costs.realigned_mn_factor;
     if (shape_.narrow) least *= shares_unit ? loader_.shared_factor : loader_.narrow_factor;
     // An MN-major box takes its whole time however few of its rows exist.

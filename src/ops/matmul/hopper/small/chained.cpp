@@ -12,22 +12,22 @@ constexpr Instance<ChainedVariant> kInstances[] = {WF_KERNELS_hopper_chained(WF_
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.69;
-  double table = 0.444;
-  double per_wave = 3.89;
-  double first_stage_per_kb = 0.0219;
+  double start = 2.8;
+  double table = 0.147;
+  double per_wave = 3.16;
+  double first_stage_per_kb = 0.0224;
 
   // For one stage of one strip.
-  double decode[3] = {0.652, 0.28, 0.318};  // in the order of decoder_kind
-  double multiply = 0.174;
-  double multiply_per_token = 0.00536;
-  double hand_over = 0.0207;
-  double busy[3] = {0.0635, 0.0319, 0.0459};  // the unit, of which each warp has its share
-  double busy_per_token = 0.00371;
-  double latency = 0.766;  // of a stage's copies
-  double min_stage = 0.262;
+  double decode[3] = {0.728, 0.304, 0.29};  // in the order of decoder_kind
+  double multiply = 0.152;
+  double multiply_per_token = 0.00447;
+  double hand_over = 0.0227;
+  double busy[3] = {0.0967, 0.0368, 0.056};  // the unit, of which each warp has its share
+  double busy_per_token = 0.00312;
+  double latency = 0.656;  // of a stage's copies
+  double min_stage = 0.318;
 
-  double memory = 1.43;
+  double memory = 1.17;
 } costs;
 
 double chained_microseconds(const GemmProblem& problem, const SmallPlan& plan, const Arch& arch) {

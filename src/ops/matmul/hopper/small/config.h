@@ -124,7 +124,7 @@ struct SmallShape {
   int tile_stages;     // that a tile's K fills
   int stages;
   int stage_bytes;
-  int staging;   // its offset. It is over the stages, unless they are in use at the same time
+  int staging;   // its offset. It is over the stages, unless it is to be used beside them
   int per_unit;  // workgroups that a compute unit has room for
 
   // The consumers store so many rows at once. A thread's is its index times the reciprocal of a
@@ -155,6 +155,7 @@ struct SmallShape {
   WF_HOST_DEVICE static constexpr int staged_pitch(int elements) { return 2 * elements + 16; }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int stage_k() const { return stage_k_blocks * block_k; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool stages_apart() const { return staging != kStages; }
   [[nodiscard]] constexpr bool is_persistent() const { return tiles > 1 || longer > 0; }
   [[nodiscard]] constexpr int cluster_m() const { return mma_b.sharers; }
   [[nodiscard]] constexpr int cluster_n() const { return mma_a.sharers; }

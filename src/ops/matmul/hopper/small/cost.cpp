@@ -15,78 +15,80 @@ struct DecoderCosts {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.25;
-  double per_sharer = 0.0166;
-  double per_workgroup = 1.42e-05;
-  double pdl_overlap = 0.233;  // saved where the next kernel finds idle units
-  double further_wave = 2.4;
-  double further_shared_wave = 0.452;
-  double further_round = 0.0872;
+  double start = 2.17;
+  double per_sharer = 0.00583;
+  double per_workgroup = 1.46e-05;
+  double pdl_overlap = 0.209;  // saved where the next kernel finds idle units
+  double further_wave = 2.48;
+  double further_shared_wave = 0.782;
+  double further_round = 0.0607;
 
   // For one K block of a tile.
-  double multiply = 0.00116;  // for each column of a warpgroup
-  double read_a = 0.0539;     // for each warpgroup, from shared memory
-  double read_b = 0.000481;
-  double write_per_kb = 3.38e-05;
-  double promote_alone = 5.98e-05;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.134;
-  double promote_factor = 1.08;
+  double multiply = 0.00119;  // for each column of a warpgroup
+  double read_a = 0.0551;     // for each warpgroup, from shared memory
+  double read_b = 0.000308;
+  double write_per_kb = 3.87e-05;
+  double promote_alone = 0.000293;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.0973;
+  double promote_factor = 1.05;
   double tall_factor = 1.0;  // with three warpgroups
-  double min_block = 0.143;
-  double per_box = 0.0013;
-  double receive_per_kb = 0.0025;
-  double per_box_row = 0.000463;
-  double fetch_per_kb = 3.1e-05;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.0102;
-  double cold_fetch_per_kb = 0.00187;
-  double half_line_factor = 2.67;  // on fetching an operand in shorter rows
-  double latency = 1.06;
-  double preshuffled_factor = 1.03;
-  double crowding = 1.28;  // where PDL may put two workgroups on a unit, and leave another idle
+  double min_block = 0.117;
+  double per_box = 0.00173;
+  double receive_per_kb = 0.00366;
+  double per_box_row = 0.000423;
+  double fetch_per_kb = 2.7e-05;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.00871;
+  double cold_fetch_per_kb = 0.00106;
+  double half_line_factor = 2.49;  // on fetching an operand in shorter rows
+  double latency = 1.0;
+  double preshuffled_factor = 1.22;
+  double crowding = 1.26;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
-  double memory = 1.05;
-  double second_read = 0.177;
+  double memory = 1.04;
+  double second_read = 0.3;
   double further_read = 0.256;  // up to eight
-  double short_rows = 0.0608;   // as extra bytes in each
-  double split_lines = 0.104;
-  double hot_line = 0.000552;  // for each request to a line that holds several rows
-  double uneven_factor = 0.979;
-  double shared_unit_factor = 0.982;
+  double short_rows = 0.0573;   // as extra bytes in each
+  double split_lines = 0.264;
+  double hot_line = 0.000577;  // for each request to a line that holds several rows
+  double uneven_factor = 1.05;
+  double shared_unit_factor = 1.0;
 
-  double write_factor = 0.0991;
-  double cached_mb = 5.9;
-  double store_per_kb = 0.0162;
-  double store_per_column = 0.00274;
-  double store_per_mb = 0.145;
-  double split_store_factor = 1.45;
-  double accumulate_per_kb = 0.027;
-  double hidden_store = 0.935;  // the share that counts, beside another workgroup's main loop
-  double accumulate_read_factor = 0.17;
+  double write_factor = 0.389;
+  double cached_mb = 8.78;
+  double store_per_kb = 0.0233;
+  double store_per_column = 0.00165;
+  double store_per_mb = 0.0622;
+  double split_store_factor = 1.53;
+  double accumulate_per_kb = 0.0255;
+  double hidden_store = 0.974;  // the share that counts, beside another workgroup's main loop
+  double late_output = 0.0832;  // where it is loaded after the main loop
+  double late_output_per_kb = 0.00974;
+  double accumulate_read_factor = 0.126;
 
-  double stage_k_block = 0.0291;  // the least for each K block, where a stage has several
-  double first_stage_per_kb = 0.00509;
-  double paired_promote_latency = 0.0544;
+  double stage_k_block = 0.0282;  // the least for each K block, where a stage has several
+  double first_stage_per_kb = 0.00495;
+  double paired_promote_latency = 0.0615;
 
   // Where a workgroup has several tiles.
-  double persistent_start = 0.103;
-  double further_tile = 1.14;
-  double further_shared_tile = 0.76;
-  double persistent_store = 1.31;
-  double persistent_write_factor = 1.05;
-  double persistent_split_factor = 1.26;
-  double persistent_read_factor = 1.03;
+  double persistent_start = 0.115;
+  double further_tile = 1.0;
+  double further_shared_tile = 1.1;
+  double persistent_store = 1.17;
+  double persistent_write_factor = 1.01;
+  double persistent_split_factor = 1.49;
+  double persistent_read_factor = 1.02;
 
   // In the order of decoder_kind.
-  DecoderCosts decoders[3] = {{0.939, 0.00168, 0.44, 1.06, 1.7},
-                              {0.775, 0.000927, 0.337, 1.14, 1.6},
-                              {0.734, 0.0012, 0.438, 1.26, 1.04}};
-  double decoded_read_a = 0.0308;
-  double decoded_read_b = 0.000782;
-  double decoded_multiply_factor = 0.69;
-  double code_latency = 1.19;
-  double decoded_refill = 0.632;
-  double half_cell_factor = 1.04;  // where a stage takes half of each cell that it loads
+  DecoderCosts decoders[3] = {{0.942, 0.00176, 0.465, 0.98, 1.53},
+                              {0.761, 0.00112, 0.355, 0.962, 1.33},
+                              {0.964, 0.0011, 0.448, 1.37, 0.905}};
+  double decoded_read_a = 0.039;
+  double decoded_read_b = 0.000812;
+  double decoded_multiply_factor = 0.288;
+  double code_latency = 0.569;
+  double decoded_refill = 0.739;
+  double half_cell_factor = 1.05;  // where a stage takes half of each cell that it loads
 } costs;
 
 constexpr double kKb = 1024;
@@ -271,7 +273,11 @@ class Estimate {
 
   [[nodiscard]] double tile_store_time() const {
     const double kb = 2.0 * min(schedule_.tile_m, problem_.m) * schedule_.tile_n / kKb;
-    return (costs.store_per_kb + (problem_.accumulate ? costs.accumulate_per_kb : 0.0)) * kb +
+    const double late = problem_.accumulate && !shape_.stages_apart()
+                            ? costs.late_output + costs.late_output_per_kb * kb
+                            : 0.0;
+    return late +
+           (costs.store_per_kb + (problem_.accumulate ? costs.accumulate_per_kb : 0.0)) * kb +
            costs.store_per_column * schedule_.tile_n;
   }
 

@@ -113,13 +113,17 @@ int place_stages(SmallShape& shape, const GemmProblem& problem, const SmallVaria
   const int staging = max(problem.out_is_row_major ? rows * SmallShape::staged_pitch(width)
                                                    : width * SmallShape::staged_pitch(rows),
                           rows * kBoxRowBytes);
-  const bool stages_apart = problem.accumulate || shape.is_persistent();
+  // The driver keeps 1 KB for each workgroup.
+  const int room = (arch.shared_bytes + 1024) / shape.per_unit - 1024;
+  // An old output is best loaded beside the main loop, if that leaves enough stages.
+  const bool has_room =
+      SmallShape::kStages + staging + min(shape.tile_stages, 4) * shape.stage_bytes <= room;
+  const bool stages_apart =
+      (problem.accumulate && has_room && !variant.decodes) || shape.is_persistent();
   const int past_a = overread(shape, shape.mma_a, variant.a_mn_major,
                               shape.warpgroups * SmallTile::kWarpgroupRows);
   const int after = max(max(past_a - shape.mma_b.room(), stages_apart ? staging : 0),
                         overread(shape, shape.mma_b, variant.b_mn_major, width));
-  // The driver keeps 1 KB for each workgroup.
-  const int room = (arch.shared_bytes + 1024) / shape.per_unit - 1024;
   const auto all = static_cast<int>(min(
       int64_t{shape.tile_stages} * (shape.tiles + min(shape.longer, 1)), SmallTile::kMaxStages));
   const auto stages_beside = [&](int bytes) {

@@ -30,12 +30,23 @@ class SmallEpilogue {
     if (isa::thread_x() == 0) output() = own;
   }
 
-  // Starts to load the scales, the bias and the old output.
+  [[nodiscard]] WF_DEVICE bool adds_output() const {
+    return p_.stores_vectors && p_.matmul.epilogue.accumulate;
+  }
+
+  WF_DEVICE void prefetch_output(const OutputTile& tile) const {
+    for_each_vector(tile, [](int staged, const char* stored) {
+      if (staged % 64 == 0) isa::prefetch_line(stored);
+    });
+  }
+
+  // Starts to load the scales, the bias and the old output. If that must wait for the stages'
+  // memory, it only goes to L2.
   WF_DEVICE void load_addends(const GemmTile& tile, const OutputTile& own) {
     if (has_bias()) bias_.load(own, isa::thread_x(), consumers());
     if (kScaled) copy_scales(p_, tile, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
-    if (p_.stores_vectors && p_.matmul.epilogue.accumulate)
-      for_each_vector(own, [](int staged, const char* stored) { isa::copy_async(staged, stored); });
+    if (adds_output() && p_.shape.stages_apart()) load_output(own);
+    if (adds_output() && !p_.shape.stages_apart()) prefetch_output(own);
     isa::commit_copies();
   }
 
@@ -46,6 +57,12 @@ class SmallEpilogue {
       bias_.store(p_.matmul.bias_type, base_ + SmallShape::kAddends, isa::thread_x(), consumers());
     isa::wait_for_copies<0>();
     isa::team_barrier(kConsumerTeam, consumers());
+    if (adds_output() && !p_.shape.stages_apart()) {
+      load_output(OutputTile(output()));
+      isa::commit_copies();
+      isa::wait_for_copies<0>();
+      isa::team_barrier(kConsumerTeam, consumers());
+    }
     const int first_row = 16 * warp;
     const int columns = isa::uniform(row_major_ ? output().inner : output().outer);
     const Addends<kMaxWidth, std::is_same_v<Acc, float> ? 16 : 8> addends(
@@ -73,6 +90,10 @@ class SmallEpilogue {
   [[nodiscard]] WF_DEVICE int consumers() const { return 128 * p_.shape.warpgroups; }
   [[nodiscard]] WF_DEVICE bool has_bias() const {
     return p_.stores_vectors && p_.matmul.bias.data != nullptr;
+  }
+
+  WF_DEVICE void load_output(const OutputTile& tile) const {
+    for_each_vector(tile, [](int staged, const char* stored) { isa::copy_async(staged, stored); });
   }
 
   // Calls visit(staged, stored) for this thread's share of the tile's 16-byte vectors.
