@@ -7,41 +7,41 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs. Those for a part of a tile are of one unit.
 struct Constants {
-  double start = 1.14;
+  double start = 1.13;
   double memory = 1.05;
-  double tail_per_kb = 0.0708;
+  double tail_per_kb = 0.0711;
 
   // Extra bytes at each run's ends.
-  double in_run = 6.69;
-  double unaligned_in_run = 5.65;
-  double out_run = 0.801;
-  double unaligned_out_run = 60.4;
+  double in_run = 7.22;
+  double unaligned_in_run = 6.51;
+  double out_run = 0.779;
+  double unaligned_out_run = 63.0;
 
-  double gather_tile = 0.00323;
-  double per_in_run = 0.000852;
-  double per_in_vector = 0.000425;
-  double per_out_run = 0.00394;
-  double per_place = 7.03e-06;
-  double per_store = 0.000922;
-  double per_gathered_element = 0.00109;
+  double gather_tile = 0.00316;
+  double per_in_run = 0.000755;
+  double per_in_vector = 0.00044;
+  double per_out_run = 0.00388;
+  double per_place = 7.09e-06;
+  double per_store = 0.000921;
+  double per_gathered_element = 0.00106;
 
   double packed_factor = 1.02;
   double columns_first_factor = 0.987;
-  double packed_per_kb = 0.00968;
-  double shifted_in_per_kb = 0.00231;
-  double shifted_out_per_kb = 0.0248;
-  double checked_out_per_kb = 0.0221;
-  double checked_per_kb = 0.0388;  // more, for a ragged tile at an edge
+  double packed_per_kb = 0.00867;
+  double shifted_in_per_kb = 0.00209;
+  double shifted_out_per_kb = 0.0253;
+  double checked_out_per_kb = 0.0231;
+  double checked_per_kb = 0.0403;  // more, for a ragged tile at an edge
   double checked_bytes_factor = 1.06;
-  double spanning_tile = 0.0783;
-  double halo_factor = 0.00832;  // in memory, where the tile before is long done
+  double spanning_tile = 0.0714;
+  double halo_factor = 0.00758;  // in memory, where the tile before is long done
 
   // Extra bytes at each end of what one wave of tiles covers without a gap.
-  double in_wave = 2.85;
-  double unaligned_in_wave = 20.9;
-  double out_wave = 5.38;
-  double unaligned_out_wave = 68.6;
-  double packed_row_end = 12.7;  // unaligned, in the output
+  double in_wave = 2.75;
+  double unaligned_in_wave = 20.7;
+  double out_wave = 4.98;
+  double unaligned_out_wave = 67.7;
+  double packed_row_end = 13.4;  // unaligned, in the output
 } costs;
 
 // Whether all runs of this length on one side start and end on sectors.

@@ -9,27 +9,27 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double mma_start = 1.63;
-  double mma_start_per_warp = 0.152;
-  double mma_block = 0.261;
-  double mma_warp_block = 0.225;  // the warps of one of the four schedulers take turns
-  double mma_warp_block_per_token = 0.0243;
+  double mma_start = 1.69;
+  double mma_start_per_warp = 0.144;
+  double mma_block = 0.254;
+  double mma_warp_block = 0.233;  // the warps of one of the four schedulers take turns
+  double mma_warp_block_per_token = 0.0242;
   double mma_min_block = 0.663;  // a trip to memory
-  double copy_per_token = 0.0334;
+  double copy_per_token = 0.0333;
   double ragged_block_share = 0.6;  // half the K block, with as many scales
   double gather_per_token = 0.2;
   double wgmma_start = 3.11;
-  double wgmma_block = 0.454;
-  double wgmma_block_per_warp = 0.0301;
-  double wgmma_block_per_warpgroup_token = 0.00625;
-  double per_accumulator = 0.00011;
-  double reduce_start = 1.16;
-  double reduce_per_partial = 3.07e-06;
-  double memory_per_wave = 2.07;
+  double wgmma_block = 0.459;
+  double wgmma_block_per_warp = 0.0298;
+  double wgmma_block_per_warpgroup_token = 0.0062;
+  double per_accumulator = 0.00012;
+  double reduce_start = 1.17;
+  double reduce_per_partial = 3.01e-06;
+  double memory_per_wave = 2.01;
   // With one slice, a row is read only 128 bytes at a time.
   double mma_short_read_loss = 0.213;
-  double wgmma_short_read_loss = 0.143;
-  double near_rows_k = 3820.0;  // halves wgmma's loss, since shorter rows lie closer together
+  double wgmma_short_read_loss = 0.142;
+  double near_rows_k = 3500.0;  // halves wgmma's loss, since shorter rows lie closer together
 } costs;
 
 double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {

@@ -23,41 +23,41 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.225, 0.798, 1.44, 0.00239, 1.66, 0.983, 3.11, 0.762, 0.996, 1.02},
-                            {0.278, 0.808, 0.776, 0.00233, 2.28, 1.06, 4.2, 5.17, 0.913, 0.992},
-                            {0.447, 1.55, 1.19, 0.00229, 5.77, 0.601, 1.28, 2.0, 1.17, 1.02},
-                            {0.6, 1.46, 1.79, 0.00278, 1.05, 1.0, 1.5, 1.33, 1.14, 0.99},
-                            {0.299, 1.18, 1.26, 0.0023, 3.94, 1.07, 1.41, 2.06, 1.11, 1.03}};
-  double block_scale_factors[4] = {0.919, 1.57, 0.906, 0.985};  // in the order of BlockScales
-  double unpaired_realigned_factor = 1.03;                      // on a wide tile's multiplications
-  double split_scale_factor = 1.13;
-  double accumulate_per_column = 0.0131;
-  double narrow_mn_major_factor = 1.16;  // on its time in memory
-  double mma_sync_per_column = 0.0105;
-  double realigned_mn_factor = 2.66;  // on a wide tile's min_block
+  LoaderCosts loaders[5] = {{0.23, 0.778, 1.37, 0.00239, 1.71, 0.961, 3.29, 0.704, 0.991, 1.02},
+                            {0.287, 0.743, 0.754, 0.00241, 2.49, 1.08, 3.54, 4.55, 0.861, 0.987},
+                            {0.447, 1.61, 1.22, 0.0023, 5.72, 0.6, 1.33, 2.01, 1.16, 1.02},
+                            {0.597, 1.46, 1.79, 0.00277, 1.06, 1.0, 1.33, 1.46, 1.15, 0.99},
+                            {0.299, 1.21, 1.24, 0.0023, 4.09, 1.09, 1.44, 2.14, 1.11, 1.03}};
+  double block_scale_factors[4] = {0.924, 1.58, 0.904, 0.987};  // in the order of BlockScales
+  double unpaired_realigned_factor = 1.02;                      // on a wide tile's multiplications
+  double split_scale_factor = 1.09;
+  double accumulate_per_column = 0.013;
+  double narrow_mn_major_factor = 1.17;  // on its time in memory
+  double mma_sync_per_column = 0.0106;
+  double realigned_mn_factor = 2.86;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00291;
-  double min_promoted_block = 0.202;
-  double fetch_per_byte = 8.23e-06;  // from L2, with every unit asking
-  double copy_latency = 0.912;
-  double pdl_overlap = 0.713;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00887;
-  double deferred_store_per_column = 0.00549;
+  double promoted_per_column = 0.00286;
+  double min_promoted_block = 0.209;
+  double fetch_per_byte = 8.02e-06;  // from L2, with every unit asking
+  double copy_latency = 0.949;
+  double pdl_overlap = 0.812;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00929;
+  double deferred_store_per_column = 0.00554;
   double split_store_factor = 1.11;
-  double split_box_factor = 1.6;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00455;    // from memory, for one workgroup
-  double grouped_narrow_factor = 1.28;
-  double transposed_store_per_column = 0.00793;
-  double reduce = 1.53;
-  double reduce_per_byte = 3.73e-07;
-  double wide_cluster_reduce = 0.694;
-  double cluster_reduce_per_column = 0.00984;
-  double cluster_reduce_per_split = 0.0958;
-  double memory_factor = 1.16;
-  double second_read = 0.21;              // of an operand that several workers read, from memory
-  double pdl_prefetch = 0.972;            // on the time in memory
-  double pdl_prefetch_when_full = 0.947;  // with most units running two workgroups
-  double copy = 3.23;
+  double split_box_factor = 1.63;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double min_per_kb = 0.00449;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.25;
+  double transposed_store_per_column = 0.00819;
+  double reduce = 1.47;
+  double reduce_per_byte = 3.91e-07;
+  double wide_cluster_reduce = 0.675;
+  double cluster_reduce_per_column = 0.0104;
+  double cluster_reduce_per_split = 0.0845;
+  double memory_factor = 1.15;
+  double second_read = 0.233;             // of an operand that several workers read, from memory
+  double pdl_prefetch = 0.978;            // on the time in memory
+  double pdl_prefetch_when_full = 0.954;  // with most units running two workgroups
+  double copy = 3.63;
 } costs;
 
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.

@@ -12,20 +12,20 @@ constexpr Instance<ChainedVariant> kInstances[] = {WF_KERNELS_hopper_chained(WF_
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.8;
-  double table = 0.147;
-  double per_wave = 3.16;
-  double first_stage_per_kb = 0.0224;
+  double start = 2.75;
+  double table = 0.15;
+  double per_wave = 3.21;
+  double first_stage_per_kb = 0.0261;
 
   // For one stage of one strip.
-  double decode[3] = {0.728, 0.304, 0.29};  // in the order of decoder_kind
-  double multiply = 0.152;
-  double multiply_per_token = 0.00447;
-  double hand_over = 0.0227;
-  double busy[3] = {0.0967, 0.0368, 0.056};  // the unit, of which each warp has its share
-  double busy_per_token = 0.00312;
-  double latency = 0.656;  // of a stage's copies
-  double min_stage = 0.318;
+  double decode[3] = {0.741, 0.33, 0.284};  // in the order of decoder_kind
+  double multiply = 0.15;
+  double multiply_per_token = 0.00512;
+  double hand_over = 0.0242;
+  double busy[3] = {0.0947, 0.0361, 0.0559};  // the unit, of which each warp has its share
+  double busy_per_token = 0.00319;
+  double latency = 0.604;  // of a stage's copies
+  double min_stage = 0.306;
 
   double memory = 1.17;
 } costs;

@@ -15,79 +15,81 @@ struct DecoderCosts {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.17;
-  double per_sharer = 0.00583;
-  double per_workgroup = 1.46e-05;
-  double pdl_overlap = 0.209;  // saved where the next kernel finds idle units
-  double further_wave = 2.48;
-  double further_shared_wave = 0.782;
-  double further_round = 0.0607;
+  double start = 2.2;
+  double per_sharer = 0.00435;
+  double per_workgroup = 1.47e-05;
+  double pdl_overlap = 0.186;  // saved where the next kernel finds idle units
+  double further_wave = 2.62;
+  double further_shared_wave = 0.892;
+  double further_round = 0.0553;
 
   // For one K block of a tile.
   double multiply = 0.00119;  // for each column of a warpgroup
-  double read_a = 0.0551;     // for each warpgroup, from shared memory
-  double read_b = 0.000308;
-  double write_per_kb = 3.87e-05;
-  double promote_alone = 0.000293;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.0973;
-  double promote_factor = 1.05;
-  double tall_factor = 1.0;  // with three warpgroups
-  double min_block = 0.117;
-  double per_box = 0.00173;
-  double receive_per_kb = 0.00366;
-  double per_box_row = 0.000423;
-  double fetch_per_kb = 2.7e-05;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.00871;
-  double cold_fetch_per_kb = 0.00106;
-  double half_line_factor = 2.49;  // on fetching an operand in shorter rows
-  double latency = 1.0;
-  double preshuffled_factor = 1.22;
-  double crowding = 1.26;  // where PDL may put two workgroups on a unit, and leave another idle
+  double read_a = 0.0517;     // for each warpgroup, from shared memory
+  double read_b = 0.000353;
+  double write_per_kb = 4.07e-05;
+  double promote_alone = 0.00013;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.0948;
+  double promote_factor = 1.06;
+  double tall_factor = 0.999;  // with three warpgroups
+  double min_block = 0.114;
+  double per_box = 0.00175;
+  double receive_per_kb = 0.00215;
+  double per_box_row = 0.000435;
+  double fetch_per_kb = 2.65e-05;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.00893;
+  double cold_fetch_per_kb = 0.0011;
+  double half_line_factor = 2.56;  // on fetching an operand in shorter rows
+  double latency = 0.995;
+  double preshuffled_factor = 1.17;
+  double crowding = 1.22;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
-  double memory = 1.04;
-  double second_read = 0.3;
-  double further_read = 0.256;  // up to eight
-  double short_rows = 0.0573;   // as extra bytes in each
-  double split_lines = 0.264;
-  double hot_line = 0.000577;  // for each request to a line that holds several rows
-  double uneven_factor = 1.05;
-  double shared_unit_factor = 1.0;
+  double memory = 1.03;
+  double second_read = 0.316;
+  double further_read = 0.241;   // up to eight
+  double short_rows = 0.0568;    // as extra bytes in each
+  double single_lines = 0.0211;  // where a stage has just one cache line of each row
+  double idle_share = 0.0896;    // for the room that the last round of tiles leaves
+  double split_lines = 0.294;
+  double hot_line = 0.000581;  // for each request to a line that holds several rows
+  double uneven_factor = 1.04;
+  double shared_unit_factor = 0.992;
 
-  double write_factor = 0.389;
-  double cached_mb = 8.78;
-  double store_per_kb = 0.0233;
-  double store_per_column = 0.00165;
-  double store_per_mb = 0.0622;
-  double split_store_factor = 1.53;
-  double accumulate_per_kb = 0.0255;
-  double hidden_store = 0.974;  // the share that counts, beside another workgroup's main loop
-  double late_output = 0.0832;  // where it is loaded after the main loop
-  double late_output_per_kb = 0.00974;
-  double accumulate_read_factor = 0.126;
+  double write_factor = 0.446;
+  double cached_mb = 7.79;
+  double store_per_kb = 0.0188;
+  double store_per_column = 0.00167;
+  double store_per_mb = 0.0837;
+  double split_store_factor = 1.33;
+  double accumulate_per_kb = 0.0247;
+  double hidden_store = 0.964;  // the share that counts, beside another workgroup's main loop
+  double late_output = 0.058;   // where it is loaded after the main loop
+  double late_output_per_kb = 0.014;
+  double accumulate_read_factor = 0.122;
 
-  double stage_k_block = 0.0282;  // the least for each K block, where a stage has several
-  double first_stage_per_kb = 0.00495;
-  double paired_promote_latency = 0.0615;
+  double stage_k_block = 0.0311;  // the least for each K block, where a stage has several
+  double first_stage_per_kb = 0.00503;
+  double paired_promote_latency = 0.0591;
 
   // Where a workgroup has several tiles.
-  double persistent_start = 0.115;
-  double further_tile = 1.0;
-  double further_shared_tile = 1.1;
-  double persistent_store = 1.17;
+  double persistent_start = 0.0939;
+  double further_tile = 1.04;
+  double further_shared_tile = 1.07;
+  double persistent_store = 1.44;
   double persistent_write_factor = 1.01;
-  double persistent_split_factor = 1.49;
+  double persistent_split_factor = 1.52;
   double persistent_read_factor = 1.02;
 
   // In the order of decoder_kind.
-  DecoderCosts decoders[3] = {{0.942, 0.00176, 0.465, 0.98, 1.53},
-                              {0.761, 0.00112, 0.355, 0.962, 1.33},
-                              {0.964, 0.0011, 0.448, 1.37, 0.905}};
-  double decoded_read_a = 0.039;
-  double decoded_read_b = 0.000812;
-  double decoded_multiply_factor = 0.288;
-  double code_latency = 0.569;
-  double decoded_refill = 0.739;
+  DecoderCosts decoders[3] = {{0.877, 0.00173, 0.489, 1.04, 1.77},
+                              {0.726, 0.00118, 0.306, 0.982, 1.31},
+                              {0.921, 0.0011, 0.414, 1.35, 0.968}};
+  double decoded_read_a = 0.0406;
+  double decoded_read_b = 0.000785;
+  double decoded_multiply_factor = 0.274;
+  double code_latency = 0.634;
+  double decoded_refill = 0.74;
   double half_cell_factor = 1.05;  // where a stage takes half of each cell that it loads
 } costs;
 
@@ -169,8 +171,10 @@ class Estimate {
 
   // Under PDL the idle units fill first, and those lie unevenly among the card's paths to memory.
   [[nodiscard]] double spread_factor() const {
-    if (shape_.per_unit > 1) return costs.shared_unit_factor;
     const double fill = 1.0 * schedule_.whole_tiles / units_;
+    if (shape_.per_unit > 1)
+      return costs.shared_unit_factor +
+             (rounds_ > 1 ? costs.idle_share * (rounds_ / fill - 1) : 0.0);
     return fill > 0.5 && fill < 1 ? 1 + (costs.uneven_factor - 1) * min(5 * (1 - fill), 1.0) : 1.0;
   }
 
@@ -252,6 +256,8 @@ class Estimate {
       factor *= 1 + costs.short_rows / span +
                 (2 * operand.tile_rows % kBoxRowBytes != 0 ? costs.split_lines : 0.0);
     }
+    if (!form.mn_major() && shape_.stage_k_blocks == 1 && shape_.k_blocks > 1)
+      factor *= 1 + costs.single_lines;
     const double requests = stored_row < kBoxRowBytes && !form.preshuffled
                                 ? reads * (1.0 * kBoxRowBytes / static_cast<double>(stored_row)) *
                                       min(shape_.k_blocks, shape_.stages * shape_.stage_k_blocks)

@@ -30,16 +30,6 @@ class SmallEpilogue {
     if (isa::thread_x() == 0) output() = own;
   }
 
-  [[nodiscard]] WF_DEVICE bool adds_output() const {
-    return p_.stores_vectors && p_.matmul.epilogue.accumulate;
-  }
-
-  WF_DEVICE void prefetch_output(const OutputTile& tile) const {
-    for_each_vector(tile, [](int staged, const char* stored) {
-      if (staged % 64 == 0) isa::prefetch_line(stored);
-    });
-  }
-
   // Starts to load the scales, the bias and the old output. If that must wait for the stages'
   // memory, it only goes to L2.
   WF_DEVICE void load_addends(const GemmTile& tile, const OutputTile& own) {
@@ -90,6 +80,16 @@ class SmallEpilogue {
   [[nodiscard]] WF_DEVICE int consumers() const { return 128 * p_.shape.warpgroups; }
   [[nodiscard]] WF_DEVICE bool has_bias() const {
     return p_.stores_vectors && p_.matmul.bias.data != nullptr;
+  }
+
+  [[nodiscard]] WF_DEVICE bool adds_output() const {
+    return p_.stores_vectors && p_.matmul.epilogue.accumulate;
+  }
+
+  WF_DEVICE void prefetch_output(const OutputTile& tile) const {
+    for_each_vector(tile, [](int staged, const char* stored) {
+      if (staged % 64 == 0) isa::prefetch_line(stored);
+    });
   }
 
   WF_DEVICE void load_output(const OutputTile& tile) const {

@@ -75,8 +75,6 @@ class HopperSmall {
       bool has_row_scales = false;
       if constexpr (V.decodes) has_row_scales = Decoding::copy_row_scales(p, base, tile);
       epilogue.load_addends(tile, output);
-      if (epilogue.adds_output() && index + 1 < own_tiles(p.shape))
-        epilogue.prefetch_output(output_of(p, p.matmul, tile_at(p, index + 1)));
       typename SmallConsumer<V>::Accumulators acc = {};
       consumer.multiply(acc);
       epilogue.store(acc, warp, has_row_scales);
