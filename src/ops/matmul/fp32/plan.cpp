@@ -54,10 +54,11 @@ GemmPlan search_alone(const MatmulProblem& problem, const Arch& arch, Chooser& c
         best = plan;
     };
     offer(0, 1);
+    // With less than a full wave of whole tiles, two of them could land on one unit.
+    const int wave = tile.resident() * arch.compute_units;
     const int max_partials = kMaxPartialBytes / 4 / whole.tile_elements();
-    for (int tiles = whole.whole_tiles % arch.compute_units;
-         may_split && tiles <= min(whole.whole_tiles, max_partials / 2);
-         tiles += arch.compute_units) {
+    for (int tiles = whole.whole_tiles % wave;
+         may_split && tiles <= min(whole.whole_tiles, max_partials / 2); tiles += wave) {
       for (int splits = 2;
            tiles > 0 && splits <= min(max_partials / tiles, problem.k / kMinKPerSplit); ++splits)
         offer(tiles, splits);
