@@ -5,18 +5,18 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 1.48;
+  double start = 1.44;
 
   // For one K block of a tile.
-  double per_token = 0.0211;
-  double decode = 0.421;
-  double decode_packed = 0.676;
-  double mn_major_factor = 1.08;  // on decoding
-  double latency = 0.971;         // of its loads, which only other workgroups can hide
+  double per_token = 0.0215;
+  double decode = 0.443;
+  double decode_packed = 0.605;
+  double mn_major_factor = 0.979;  // on decoding
+  double latency = 0.718;         // of its loads, which only other workgroups can hide
 
-  double store = 0.0761;  // in K blocks
-  double reduce = 2.63;
-  double reduce_per_partial = 1.07e-06;
+  double store = 0.0658;  // in K blocks
+  double reduce = 2.78;
+  double reduce_per_partial = 7.93e-07;
 } costs;
 
 }  // namespace

@@ -18,18 +18,18 @@ struct Constants {
   double copy_per_token = 0.0333;
   double ragged_block_share = 0.6;  // half the K block, with as many scales
   double gather_per_token = 0.2;
-  double wgmma_start = 3.11;
-  double wgmma_block = 0.459;
+  double wgmma_start = 3.12;
+  double wgmma_block = 0.46;
   double wgmma_block_per_warp = 0.0298;
-  double wgmma_block_per_warpgroup_token = 0.0062;
-  double per_accumulator = 0.00012;
+  double wgmma_block_per_warpgroup_token = 0.00619;
+  double per_accumulator = 0.000121;
   double reduce_start = 1.17;
-  double reduce_per_partial = 3.01e-06;
-  double memory_per_wave = 2.01;
+  double reduce_per_partial = 3.02e-06;
+  double memory_per_wave = 2.0;
   // With one slice, a row is read only 128 bytes at a time.
   double mma_short_read_loss = 0.213;
-  double wgmma_short_read_loss = 0.142;
-  double near_rows_k = 3500.0;  // halves wgmma's loss, since shorter rows lie closer together
+  double wgmma_short_read_loss = 0.141;
+  double near_rows_k = 3350.0;  // halves wgmma's loss, since shorter rows lie closer together
 } costs;
 
 double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {

@@ -23,41 +23,41 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.23, 0.778, 1.37, 0.00239, 1.71, 0.961, 3.29, 0.704, 0.991, 1.02},
-                            {0.287, 0.743, 0.754, 0.00241, 2.49, 1.08, 3.54, 4.55, 0.861, 0.987},
-                            {0.447, 1.61, 1.22, 0.0023, 5.72, 0.6, 1.33, 2.01, 1.16, 1.02},
-                            {0.597, 1.46, 1.79, 0.00277, 1.06, 1.0, 1.33, 1.46, 1.15, 0.99},
-                            {0.299, 1.21, 1.24, 0.0023, 4.09, 1.09, 1.44, 2.14, 1.11, 1.03}};
-  double block_scale_factors[4] = {0.924, 1.58, 0.904, 0.987};  // in the order of BlockScales
-  double unpaired_realigned_factor = 1.02;                      // on a wide tile's multiplications
-  double split_scale_factor = 1.09;
+  LoaderCosts loaders[5] = {{0.23, 0.774, 1.37, 0.00238, 1.69, 0.961, 3.29, 0.698, 0.991, 1.02},
+                            {0.284, 0.828, 0.742, 0.00241, 2.49, 1.08, 3.42, 4.33, 0.834, 0.995},
+                            {0.449, 1.59, 1.22, 0.00227, 5.46, 0.599, 1.17, 2.23, 1.16, 1.02},
+                            {0.596, 1.46, 1.79, 0.00277, 1.07, 1.0, 1.25, 1.51, 1.15, 0.99},
+                            {0.303, 1.2, 1.23, 0.00226, 4.11, 1.09, 1.33, 2.25, 1.13, 1.04}};
+  double block_scale_factors[4] = {0.925, 1.58, 0.905, 0.989};  // in the order of BlockScales
+  double unpaired_realigned_factor = 1.03;                      // on a wide tile's multiplications
+  double split_scale_factor = 1.07;
   double accumulate_per_column = 0.013;
   double narrow_mn_major_factor = 1.17;  // on its time in memory
   double mma_sync_per_column = 0.0106;
-  double realigned_mn_factor = 2.86;  // on a wide tile's min_block
+  double realigned_mn_factor = 2.93;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
   double promoted_per_column = 0.00286;
-  double min_promoted_block = 0.209;
-  double fetch_per_byte = 8.02e-06;  // from L2, with every unit asking
-  double copy_latency = 0.949;
-  double pdl_overlap = 0.812;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00929;
-  double deferred_store_per_column = 0.00554;
+  double min_promoted_block = 0.21;
+  double fetch_per_byte = 8.09e-06;  // from L2, with every unit asking
+  double copy_latency = 0.955;
+  double pdl_overlap = 0.813;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.00928;
+  double deferred_store_per_column = 0.00559;
   double split_store_factor = 1.11;
   double split_box_factor = 1.63;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.00449;     // from memory, for one workgroup
-  double grouped_narrow_factor = 1.25;
-  double transposed_store_per_column = 0.00819;
-  double reduce = 1.47;
-  double reduce_per_byte = 3.91e-07;
-  double wide_cluster_reduce = 0.675;
-  double cluster_reduce_per_column = 0.0104;
-  double cluster_reduce_per_split = 0.0845;
+  double min_per_kb = 0.0044;     // from memory, for one workgroup
+  double grouped_narrow_factor = 1.24;
+  double transposed_store_per_column = 0.00834;
+  double reduce = 1.48;
+  double reduce_per_byte = 3.84e-07;
+  double wide_cluster_reduce = 0.677;
+  double cluster_reduce_per_column = 0.0105;
+  double cluster_reduce_per_split = 0.0853;
   double memory_factor = 1.15;
-  double second_read = 0.233;             // of an operand that several workers read, from memory
+  double second_read = 0.232;             // of an operand that several workers read, from memory
   double pdl_prefetch = 0.978;            // on the time in memory
   double pdl_prefetch_when_full = 0.954;  // with most units running two workgroups
-  double copy = 3.63;
+  double copy = 3.67;
 } costs;
 
 // A long GEMM runs at the card's power limit, so idle units give about half their time back.

@@ -8,16 +8,16 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 0.0274;
+  double start = 0.0275;
   double per_wave = 2.05;
   double least_block = 0.624;     // for one warp, however few others there are
   double block_per_warp = 0.215;  // the warps of one of the four schedulers take turns
-  double block_per_token = 0.0346;
-  double wide_code_factor = 0.962;
+  double block_per_token = 0.0347;
+  double wide_code_factor = 0.961;
   double simt_least_block = 8.86;
   double simt_block_per_warp = 1.06;
-  double idle_share = 0.519;  // of the time that a round saves if only some warps have work in it
-  double per_slice = 0.0874;
+  double idle_share = 0.518;  // of the time that a round saves if only some warps have work in it
+  double per_slice = 0.0881;
   double loss_per_cell = 0.00625;
   // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
   // unit should have one, and has room for two.

@@ -12,20 +12,20 @@ constexpr Instance<ChainedVariant> kInstances[] = {WF_KERNELS_hopper_chained(WF_
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.75;
-  double table = 0.15;
-  double per_wave = 3.21;
-  double first_stage_per_kb = 0.0261;
+  double start = 2.74;
+  double table = 0.151;
+  double per_wave = 3.23;
+  double first_stage_per_kb = 0.0265;
 
   // For one stage of one strip.
-  double decode[3] = {0.741, 0.33, 0.284};  // in the order of decoder_kind
-  double multiply = 0.15;
-  double multiply_per_token = 0.00512;
-  double hand_over = 0.0242;
-  double busy[3] = {0.0947, 0.0361, 0.0559};  // the unit, of which each warp has its share
-  double busy_per_token = 0.00319;
+  double decode[3] = {0.743, 0.332, 0.286};  // in the order of decoder_kind
+  double multiply = 0.146;
+  double multiply_per_token = 0.00521;
+  double hand_over = 0.0252;
+  double busy[3] = {0.0945, 0.036, 0.056};  // the unit, of which each warp has its share
+  double busy_per_token = 0.00321;
   double latency = 0.604;  // of a stage's copies
-  double min_stage = 0.306;
+  double min_stage = 0.308;
 
   double memory = 1.17;
 } costs;

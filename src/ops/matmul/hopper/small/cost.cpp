@@ -16,81 +16,81 @@ struct DecoderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   double start = 2.2;
-  double per_sharer = 0.00435;
+  double per_sharer = 0.00314;
   double per_workgroup = 1.47e-05;
-  double pdl_overlap = 0.186;  // saved where the next kernel finds idle units
-  double further_wave = 2.62;
-  double further_shared_wave = 0.892;
-  double further_round = 0.0553;
+  double pdl_overlap = 0.188;  // saved where the next kernel finds idle units
+  double further_wave = 2.6;
+  double further_shared_wave = 0.917;
+  double further_round = 0.0468;
 
   // For one K block of a tile.
-  double multiply = 0.00119;  // for each column of a warpgroup
-  double read_a = 0.0517;     // for each warpgroup, from shared memory
-  double read_b = 0.000353;
-  double write_per_kb = 4.07e-05;
-  double promote_alone = 0.00013;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.0948;
+  double multiply = 0.0012;  // for each column of a warpgroup
+  double read_a = 0.0516;     // for each warpgroup, from shared memory
+  double read_b = 0.000358;
+  double write_per_kb = 4.14e-05;
+  double promote_alone = 7.63e-05;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.0965;
   double promote_factor = 1.06;
   double tall_factor = 0.999;  // with three warpgroups
-  double min_block = 0.114;
+  double min_block = 0.115;
   double per_box = 0.00175;
-  double receive_per_kb = 0.00215;
-  double per_box_row = 0.000435;
-  double fetch_per_kb = 2.65e-05;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.00893;
-  double cold_fetch_per_kb = 0.0011;
-  double half_line_factor = 2.56;  // on fetching an operand in shorter rows
-  double latency = 0.995;
+  double receive_per_kb = 0.00167;
+  double per_box_row = 0.000428;
+  double fetch_per_kb = 2.61e-05;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.00897;
+  double cold_fetch_per_kb = 0.00093;
+  double half_line_factor = 2.57;  // on fetching an operand in shorter rows
+  double latency = 0.996;
   double preshuffled_factor = 1.17;
-  double crowding = 1.22;  // where PDL may put two workgroups on a unit, and leave another idle
+  double crowding = 1.23;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
   double memory = 1.03;
-  double second_read = 0.316;
+  double second_read = 0.315;
   double further_read = 0.241;   // up to eight
-  double short_rows = 0.0568;    // as extra bytes in each
-  double single_lines = 0.0211;  // where a stage has just one cache line of each row
-  double idle_share = 0.0896;    // for the room that the last round of tiles leaves
-  double split_lines = 0.294;
-  double hot_line = 0.000581;  // for each request to a line that holds several rows
+  double short_rows = 0.0567;    // as extra bytes in each
+  double single_lines = 0.0204;  // where a stage has just one cache line of each row
+  double idle_share = 0.0983;    // for the room that the last round of tiles leaves
+  double split_lines = 0.295;
+  double hot_line = 0.000579;  // for each request to a line that holds several rows
   double uneven_factor = 1.04;
-  double shared_unit_factor = 0.992;
+  double shared_unit_factor = 0.991;
 
-  double write_factor = 0.446;
-  double cached_mb = 7.79;
+  double write_factor = 0.463;
+  double cached_mb = 7.73;
   double store_per_kb = 0.0188;
-  double store_per_column = 0.00167;
-  double store_per_mb = 0.0837;
-  double split_store_factor = 1.33;
-  double accumulate_per_kb = 0.0247;
-  double hidden_store = 0.964;  // the share that counts, beside another workgroup's main loop
-  double late_output = 0.058;   // where it is loaded after the main loop
-  double late_output_per_kb = 0.014;
+  double store_per_column = 0.00168;
+  double store_per_mb = 0.0808;
+  double split_store_factor = 1.34;
+  double accumulate_per_kb = 0.0251;
+  double hidden_store = 0.965;  // the share that counts, beside another workgroup's main loop
+  double late_output = 0.0483;   // where it is loaded after the main loop
+  double late_output_per_kb = 0.0139;
   double accumulate_read_factor = 0.122;
 
-  double stage_k_block = 0.0311;  // the least for each K block, where a stage has several
-  double first_stage_per_kb = 0.00503;
-  double paired_promote_latency = 0.0591;
+  double stage_k_block = 0.0307;  // the least for each K block, where a stage has several
+  double first_stage_per_kb = 0.00501;
+  double paired_promote_latency = 0.0607;
 
   // Where a workgroup has several tiles.
-  double persistent_start = 0.0939;
-  double further_tile = 1.04;
-  double further_shared_tile = 1.07;
-  double persistent_store = 1.44;
-  double persistent_write_factor = 1.01;
-  double persistent_split_factor = 1.52;
+  double persistent_start = 0.0919;
+  double further_tile = 1.05;
+  double further_shared_tile = 1.11;
+  double persistent_store = 1.41;
+  double persistent_write_factor = 1.02;
+  double persistent_split_factor = 1.51;
   double persistent_read_factor = 1.02;
 
   // In the order of decoder_kind.
-  DecoderCosts decoders[3] = {{0.877, 0.00173, 0.489, 1.04, 1.77},
-                              {0.726, 0.00118, 0.306, 0.982, 1.31},
-                              {0.921, 0.0011, 0.414, 1.35, 0.968}};
-  double decoded_read_a = 0.0406;
-  double decoded_read_b = 0.000785;
-  double decoded_multiply_factor = 0.274;
-  double code_latency = 0.634;
-  double decoded_refill = 0.74;
-  double half_cell_factor = 1.05;  // where a stage takes half of each cell that it loads
+  DecoderCosts decoders[3] = {{0.872, 0.00174, 0.487, 1.05, 1.77},
+                              {0.728, 0.00115, 0.291, 1.01, 1.39},
+                              {0.911, 0.00113, 0.391, 1.24, 0.932}};
+  double decoded_read_a = 0.0408;
+  double decoded_read_b = 0.000782;
+  double decoded_multiply_factor = 0.268;
+  double code_latency = 0.677;
+  double decoded_refill = 0.703;
+  double half_cell_factor = 1.06;  // where a stage takes half of each cell that it loads
 } costs;
 
 constexpr double kKb = 1024;
