@@ -12,12 +12,14 @@ struct FixedGroups {
                                        .in_panels = 1,
                                        .out_panels = 1,
                                        .ragged = false,
+                                       .spans = false,
                                        .threads = 256,
                                        .groups = Groups};
 
   static void run(const Params& p) {
     const TileWalk walk = {0, {}, {-1, -1}};
-    PackedTranspose<kTile>::run({{p.in, p.out, {}, walk, 0, 0}, {128, 128, 128, 128, 0}});
+    const AxisSpan axis = {1, {}, {128}};
+    PackedTranspose<kTile>::run({{p.in, p.out, {}, walk, 0, 0}, {128, 128, 0, true, axis, axis}});
   }
 };
 

@@ -14,11 +14,11 @@ constexpr int kCacheLine = 64;                               // in elements
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.21;  // of each panel
-  double per_weight = 4.81e-07;
-  double packed_factor = 1.42;
+  double start = 2.25;  // of each panel
+  double per_weight = 4.8e-07;
+  double packed_factor = 1.44;
   double gemm_factor = 1.02;  // since the panel is mostly in L2
-  double range_check = 1.46;  // in fp16, which the other routes do without
+  double range_check = 1.52;  // in fp16, which the other routes do without
 } costs;
 
 // The size of the fewest equal shares of `length` up to `limit`, in whole tiles if they can be.

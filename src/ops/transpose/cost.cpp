@@ -12,36 +12,36 @@ struct Constants {
   double tail_per_kb = 0.0711;
 
   // Extra bytes at each run's ends.
-  double in_run = 7.36;
-  double unaligned_in_run = 6.65;
-  double out_run = 0.767;
-  double unaligned_out_run = 62.8;
+  double in_run = 7.48;
+  double unaligned_in_run = 6.72;
+  double out_run = 0.741;
+  double unaligned_out_run = 62.9;
 
-  double gather_tile = 0.00313;
-  double per_in_run = 0.000739;
+  double gather_tile = 0.00306;
+  double per_in_run = 0.000728;
   double per_in_vector = 0.000439;
   double per_out_run = 0.00389;
-  double per_place = 7.13e-06;
-  double per_store = 0.000927;
+  double per_place = 7.23e-06;
+  double per_store = 0.00094;
   double per_gathered_element = 0.00106;
 
   double packed_factor = 1.02;
   double columns_first_factor = 0.987;
-  double packed_per_kb = 0.00827;
-  double shifted_in_per_kb = 0.00199;
-  double shifted_out_per_kb = 0.0256;
-  double checked_out_per_kb = 0.0232;
-  double checked_per_kb = 0.0409;  // more, for a ragged tile at an edge
+  double packed_per_kb = 0.00769;
+  double shifted_in_per_kb = 0.0018;
+  double shifted_out_per_kb = 0.0261;
+  double checked_out_per_kb = 0.0231;
+  double checked_per_kb = 0.0417;  // more, for a ragged tile at an edge
   double checked_bytes_factor = 1.05;
-  double spanning_tile = 0.069;
-  double halo_factor = 0.0072;  // in memory, where the tile before is long done
+  double spanning_tile = 0.0662;
+  double halo_factor = 0.00646;  // in memory, where the tile before is long done
 
   // Extra bytes at each end of what one wave of tiles covers without a gap.
-  double in_wave = 2.71;
+  double in_wave = 2.66;
   double unaligned_in_wave = 20.7;
-  double out_wave = 4.86;
-  double unaligned_out_wave = 67.8;
-  double packed_row_end = 13.8;  // unaligned, in the output
+  double out_wave = 4.74;
+  double unaligned_out_wave = 67.9;
+  double packed_row_end = 14.7;  // unaligned, in the output
 } costs;
 
 // Whether all runs of this length on one side start and end on sectors.

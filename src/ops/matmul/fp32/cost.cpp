@@ -5,18 +5,18 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 1.44;
+  double start = 1.35;
 
   // For one K block of a tile.
-  double per_token = 0.0215;
-  double decode = 0.443;
-  double decode_packed = 0.605;
+  double per_token = 0.0216;
+  double decode = 0.441;
+  double decode_packed = 0.602;
   double mn_major_factor = 0.979;  // on decoding
-  double latency = 0.718;         // of its loads, which only other workgroups can hide
+  double latency = 0.724;         // of its loads, which only other workgroups can hide
 
-  double store = 0.0658;  // in K blocks
-  double reduce = 2.78;
-  double reduce_per_partial = 7.93e-07;
+  double store = 0.0519;  // in K blocks
+  double reduce = 3.21;
+  double reduce_per_partial = 6.69e-07;
 } costs;
 
 }  // namespace

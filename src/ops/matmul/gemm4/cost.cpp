@@ -9,27 +9,27 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double mma_start = 1.69;
+  double mma_start = 1.7;
   double mma_start_per_warp = 0.144;
-  double mma_block = 0.254;
+  double mma_block = 0.253;
   double mma_warp_block = 0.233;  // the warps of one of the four schedulers take turns
-  double mma_warp_block_per_token = 0.0242;
+  double mma_warp_block_per_token = 0.0243;
   double mma_min_block = 0.663;  // a trip to memory
   double copy_per_token = 0.0333;
   double ragged_block_share = 0.6;  // half the K block, with as many scales
   double gather_per_token = 0.2;
   double wgmma_start = 3.12;
-  double wgmma_block = 0.46;
-  double wgmma_block_per_warp = 0.0298;
-  double wgmma_block_per_warpgroup_token = 0.00619;
-  double per_accumulator = 0.000121;
+  double wgmma_block = 0.459;
+  double wgmma_block_per_warp = 0.0299;
+  double wgmma_block_per_warpgroup_token = 0.00621;
+  double per_accumulator = 0.00012;
   double reduce_start = 1.17;
-  double reduce_per_partial = 3.02e-06;
+  double reduce_per_partial = 3.03e-06;
   double memory_per_wave = 2.0;
   // With one slice, a row is read only 128 bytes at a time.
-  double mma_short_read_loss = 0.213;
-  double wgmma_short_read_loss = 0.141;
-  double near_rows_k = 3350.0;  // halves wgmma's loss, since shorter rows lie closer together
+  double mma_short_read_loss = 0.214;
+  double wgmma_short_read_loss = 0.138;
+  double near_rows_k = 3080.0;  // halves wgmma's loss, since shorter rows lie closer together
 } costs;
 
 double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {

@@ -23,40 +23,40 @@ struct LoaderCosts {
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   // In the order of LoaderKind.
-  LoaderCosts loaders[5] = {{0.23, 0.774, 1.37, 0.00238, 1.69, 0.961, 3.29, 0.698, 0.991, 1.02},
-                            {0.284, 0.828, 0.742, 0.00241, 2.49, 1.08, 3.42, 4.33, 0.834, 0.995},
-                            {0.449, 1.59, 1.22, 0.00227, 5.46, 0.599, 1.17, 2.23, 1.16, 1.02},
-                            {0.596, 1.46, 1.79, 0.00277, 1.07, 1.0, 1.25, 1.51, 1.15, 0.99},
-                            {0.303, 1.2, 1.23, 0.00226, 4.11, 1.09, 1.33, 2.25, 1.13, 1.04}};
-  double block_scale_factors[4] = {0.925, 1.58, 0.905, 0.989};  // in the order of BlockScales
-  double unpaired_realigned_factor = 1.03;                      // on a wide tile's multiplications
+  LoaderCosts loaders[5] = {{0.232, 0.77, 1.36, 0.00238, 1.72, 0.964, 3.26, 0.695, 0.988, 1.02},
+                            {0.292, 0.812, 0.719, 0.00239, 2.34, 1.08, 3.24, 4.91, 0.809, 0.993},
+                            {0.45, 1.6, 1.22, 0.00227, 5.53, 0.597, 1.1, 2.26, 1.16, 1.02},
+                            {0.596, 1.46, 1.79, 0.00277, 1.08, 1.0, 1.11, 1.58, 1.15, 0.99},
+                            {0.304, 1.2, 1.22, 0.00227, 4.2, 1.09, 1.3, 2.25, 1.13, 1.03}};
+  double block_scale_factors[4] = {0.927, 1.58, 0.908, 0.992};  // in the order of BlockScales
+  double unpaired_realigned_factor = 1.04;                      // on a wide tile's multiplications
   double split_scale_factor = 1.07;
-  double accumulate_per_column = 0.013;
+  double accumulate_per_column = 0.0132;
   double narrow_mn_major_factor = 1.17;  // on its time in memory
   double mma_sync_per_column = 0.0106;
-  double realigned_mn_factor = 2.93;  // on a wide tile's min_block
+  double realigned_mn_factor = 2.99;  // on a wide tile's min_block
   double unpaired_mn_factor = 1.1;    // in memory, since neighbours' boxes overlap
-  double promoted_per_column = 0.00286;
-  double min_promoted_block = 0.21;
-  double fetch_per_byte = 8.09e-06;  // from L2, with every unit asking
-  double copy_latency = 0.955;
-  double pdl_overlap = 0.813;  // saved where the next kernel has room beside this one
-  double eager_store_per_column = 0.00928;
-  double deferred_store_per_column = 0.00559;
+  double promoted_per_column = 0.00285;
+  double min_promoted_block = 0.213;
+  double fetch_per_byte = 8.01e-06;  // from L2, with every unit asking
+  double copy_latency = 0.96;
+  double pdl_overlap = 0.811;  // saved where the next kernel has room beside this one
+  double eager_store_per_column = 0.0093;
+  double deferred_store_per_column = 0.00561;
   double split_store_factor = 1.11;
-  double split_box_factor = 1.63;  // on an MN-major mma_b whose tiles do not start on cache lines
+  double split_box_factor = 1.61;  // on an MN-major mma_b whose tiles do not start on cache lines
   double min_per_kb = 0.0044;     // from memory, for one workgroup
   double grouped_narrow_factor = 1.24;
-  double transposed_store_per_column = 0.00834;
-  double reduce = 1.48;
-  double reduce_per_byte = 3.84e-07;
-  double wide_cluster_reduce = 0.677;
-  double cluster_reduce_per_column = 0.0105;
+  double transposed_store_per_column = 0.00843;
+  double reduce = 1.49;
+  double reduce_per_byte = 3.87e-07;
+  double wide_cluster_reduce = 0.68;
+  double cluster_reduce_per_column = 0.0108;
   double cluster_reduce_per_split = 0.0853;
   double memory_factor = 1.15;
-  double second_read = 0.232;             // of an operand that several workers read, from memory
+  double second_read = 0.234;             // of an operand that several workers read, from memory
   double pdl_prefetch = 0.978;            // on the time in memory
-  double pdl_prefetch_when_full = 0.954;  // with most units running two workgroups
+  double pdl_prefetch_when_full = 0.953;  // with most units running two workgroups
   double copy = 3.67;
 } costs;
 

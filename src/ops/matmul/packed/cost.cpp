@@ -8,17 +8,17 @@ namespace {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 0.0275;
+  double start = 0.0277;
   double per_wave = 2.05;
   double least_block = 0.624;     // for one warp, however few others there are
   double block_per_warp = 0.215;  // the warps of one of the four schedulers take turns
-  double block_per_token = 0.0347;
-  double wide_code_factor = 0.961;
+  double block_per_token = 0.0348;
+  double wide_code_factor = 0.96;
   double simt_least_block = 8.86;
   double simt_block_per_warp = 1.06;
-  double idle_share = 0.518;  // of the time that a round saves if only some warps have work in it
-  double per_slice = 0.0881;
-  double loss_per_cell = 0.00625;
+  double idle_share = 0.52;  // of the time that a round saves if only some warps have work in it
+  double per_slice = 0.0876;
+  double loss_per_cell = 0.00627;
   // Under PDL, workgroups go where there is room first, and so spread unevenly. It is worst where a
   // unit should have one, and has room for two.
   double shared_unit_factor = 1.02;

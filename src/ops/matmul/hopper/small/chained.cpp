@@ -13,17 +13,17 @@ constexpr Instance<ChainedVariant> kInstances[] = {WF_KERNELS_hopper_chained(WF_
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
   double start = 2.74;
-  double table = 0.151;
-  double per_wave = 3.23;
-  double first_stage_per_kb = 0.0265;
+  double table = 0.153;
+  double per_wave = 3.24;
+  double first_stage_per_kb = 0.0266;
 
   // For one stage of one strip.
-  double decode[3] = {0.743, 0.332, 0.286};  // in the order of decoder_kind
-  double multiply = 0.146;
+  double decode[3] = {0.745, 0.335, 0.289};  // in the order of decoder_kind
+  double multiply = 0.143;
   double multiply_per_token = 0.00521;
-  double hand_over = 0.0252;
-  double busy[3] = {0.0945, 0.036, 0.056};  // the unit, of which each warp has its share
-  double busy_per_token = 0.00321;
+  double hand_over = 0.0277;
+  double busy[3] = {0.0945, 0.036, 0.0559};  // the unit, of which each warp has its share
+  double busy_per_token = 0.00322;
   double latency = 0.604;  // of a stage's copies
   double min_stage = 0.308;
 

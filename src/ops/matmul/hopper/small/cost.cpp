@@ -15,81 +15,84 @@ struct DecoderCosts {
 
 // Microseconds on an H100, from scripts/fit-costs.
 struct Constants {
-  double start = 2.2;
-  double per_sharer = 0.00314;
-  double per_workgroup = 1.47e-05;
-  double pdl_overlap = 0.188;  // saved where the next kernel finds idle units
-  double further_wave = 2.6;
-  double further_shared_wave = 0.917;
-  double further_round = 0.0468;
+  double start = 2.23;
+  double per_sharer = 0.00247;
+  double per_workgroup = 1.46e-05;
+  double pdl_overlap = 0.18;  // saved where the next kernel finds idle units
+  double further_wave = 2.79;
+  double further_shared_wave = 0.97;
+  double further_round = 0.0399;
 
   // For one K block of a tile.
-  double multiply = 0.0012;  // for each column of a warpgroup
-  double read_a = 0.0516;     // for each warpgroup, from shared memory
-  double read_b = 0.000358;
-  double write_per_kb = 4.14e-05;
-  double promote_alone = 7.63e-05;  // for each column, with no other warpgroup to overlap
-  double promote_latency = 0.0965;
-  double promote_factor = 1.06;
+  double multiply = 0.00119;  // for each column of a warpgroup
+  double read_a = 0.049;    // for each warpgroup, from shared memory
+  double read_b = 0.000306;
+  double write_per_kb = 4.27e-05;
+  double promote_alone = 2.71e-05;  // for each column, with no other warpgroup to overlap
+  double promote_latency = 0.0954;
+  double promote_factor = 1.05;
   double tall_factor = 0.999;  // with three warpgroups
-  double min_block = 0.115;
-  double per_box = 0.00175;
-  double receive_per_kb = 0.00167;
-  double per_box_row = 0.000428;
-  double fetch_per_kb = 2.61e-05;  // from L2, with no other unit asking
-  double crowded_fetch_per_kb = 0.00897;
-  double cold_fetch_per_kb = 0.00093;
-  double half_line_factor = 2.57;  // on fetching an operand in shorter rows
-  double latency = 0.996;
-  double preshuffled_factor = 1.17;
-  double crowding = 1.23;  // where PDL may put two workgroups on a unit, and leave another idle
+  double min_block = 0.113;
+  double per_box = 0.00185;
+  double receive_per_kb = 0.00124;
+  double per_box_row = 0.000281;
+  double fetch_per_kb = 2.4e-05;  // from L2, with no other unit asking
+  double crowded_fetch_per_kb = 0.00856;
+  double cold_fetch_per_kb = 0.000204;
+  double half_line_factor = 2.58;   // on fetching an operand in shorter rows
+  double split_row_factor = 1.18;    // or in rows that do not start on a cache line
+  double missing_row = 0.0013;       // of a box, past the operand's end
+  double missing_row_beside = 1.15;  // on that, where it adds to the fetches
+  double latency = 1.01;
+  double preshuffled_factor = 1.22;
+  double crowding = 1.26;  // where PDL may put two workgroups on a unit, and leave another idle
 
   // On an operand's time in memory.
   double memory = 1.03;
-  double second_read = 0.315;
-  double further_read = 0.241;   // up to eight
-  double short_rows = 0.0567;    // as extra bytes in each
-  double single_lines = 0.0204;  // where a stage has just one cache line of each row
-  double idle_share = 0.0983;    // for the room that the last round of tiles leaves
-  double split_lines = 0.295;
-  double hot_line = 0.000579;  // for each request to a line that holds several rows
-  double uneven_factor = 1.04;
-  double shared_unit_factor = 0.991;
+  double second_read = 0.299;
+  double further_read = 0.229;   // up to eight
+  double short_rows = 0.0565;    // as extra bytes in each
+  double single_lines = 0.0187;  // where a stage has just one cache line of each row
+  double idle_share = 0.109;    // for the room that the last round of tiles leaves
+  double split_lines = 0.349;
+  double hot_line = 0.000596;  // for each request to a line that holds several rows
+  double uneven_factor = 1.05;
+  double shared_unit_factor = 0.994;
 
-  double write_factor = 0.463;
-  double cached_mb = 7.73;
-  double store_per_kb = 0.0188;
-  double store_per_column = 0.00168;
-  double store_per_mb = 0.0808;
-  double split_store_factor = 1.34;
-  double accumulate_per_kb = 0.0251;
-  double hidden_store = 0.965;  // the share that counts, beside another workgroup's main loop
-  double late_output = 0.0483;   // where it is loaded after the main loop
-  double late_output_per_kb = 0.0139;
-  double accumulate_read_factor = 0.122;
+  double write_factor = 0.487;
+  double cached_mb = 6.72;
+  double store_per_kb = 0.0169;
+  double store_per_column = 0.00146;
+  double store_per_mb = 0.093;
+  double split_store_factor = 1.24;
+  double accumulate_per_kb = 0.0241;
+  double hidden_store = 0.977;  // the share that counts, beside another workgroup's main loop
+  double late_output = 0.0351;  // where it is loaded after the main loop
+  double late_output_per_kb = 0.0156;
+  double accumulate_read_factor = 0.141;
 
-  double stage_k_block = 0.0307;  // the least for each K block, where a stage has several
-  double first_stage_per_kb = 0.00501;
-  double paired_promote_latency = 0.0607;
+  double stage_k_block = 0.0304;  // the least for each K block, where a stage has several
+  double first_stage_per_kb = 0.00497;
+  double paired_promote_latency = 0.0608;
 
   // Where a workgroup has several tiles.
-  double persistent_start = 0.0919;
-  double further_tile = 1.05;
-  double further_shared_tile = 1.11;
-  double persistent_store = 1.41;
-  double persistent_write_factor = 1.02;
-  double persistent_split_factor = 1.51;
-  double persistent_read_factor = 1.02;
+  double persistent_start = 0.0909;
+  double further_tile = 1.13;
+  double further_shared_tile = 1.12;
+  double persistent_store = 1.56;
+  double persistent_write_factor = 1.01;
+  double persistent_split_factor = 1.5;
+  double persistent_read_factor = 1.03;
 
   // In the order of decoder_kind.
-  DecoderCosts decoders[3] = {{0.872, 0.00174, 0.487, 1.05, 1.77},
-                              {0.728, 0.00115, 0.291, 1.01, 1.39},
-                              {0.911, 0.00113, 0.391, 1.24, 0.932}};
-  double decoded_read_a = 0.0408;
-  double decoded_read_b = 0.000782;
-  double decoded_multiply_factor = 0.268;
-  double code_latency = 0.677;
-  double decoded_refill = 0.703;
+  DecoderCosts decoders[3] = {{0.849, 0.00177, 0.491, 1.03, 1.74},
+                              {0.712, 0.00116, 0.298, 1.02, 1.37},
+                              {0.897, 0.00114, 0.395, 1.27, 0.862}};
+  double decoded_read_a = 0.0407;
+  double decoded_read_b = 0.00077;
+  double decoded_multiply_factor = 0.253;
+  double code_latency = 0.823;
+  double decoded_refill = 0.704;
   double half_cell_factor = 1.06;  // where a stage takes half of each cell that it loads
 } costs;
 
@@ -201,15 +204,34 @@ class Estimate {
              block_kb(operand.bytes) / operand.sharers;
     };
     const double fetch = (fetch_of(a, schedule_.tiles_n) + fetch_of(b, schedule_.tiles_m)) *
-                         (problem_.is_preshuffled() ? costs.preshuffled_factor : 1.0);
+                         (problem_.is_preshuffled() ? costs.preshuffled_factor : 1.0) *
+                         (splits_rows() ? max(costs.split_row_factor, 1.0) : 1.0);
     const double rows =
         costs.per_box_row / shape_.stage_k_blocks *
         (1.0 * a.boxes * a.box_rows / a.sharers + 1.0 * b.boxes * b.box_rows / b.sharers);
     const double time =
         overlapped(problem_.is_4_bit() ? overlapped(multiply, shared) : max(multiply, shared),
-                   overlapped(max(fetch, rows), costs.receive_per_kb * kb));
+                   overlapped(max(max(fetch, rows + missing_time()),
+                                  fetch + costs.missing_row_beside * missing_time()),
+                              costs.receive_per_kb * kb));
     if (shape_.per_unit == 1 || rounds_ > 1) return time;
     return time * (1 + (costs.crowding - 1) * min(2 * active, 1.0));
+  }
+
+  [[nodiscard]] bool splits_rows() const {
+    return !(problem_.mma_a.mn_major() && problem_.mma_b.mn_major()) &&
+           int64_t{problem_.k} * size_of(problem_.mma_b.type) % kBoxRowBytes != 0;
+  }
+
+  // TMA is slow on rows past the end of a K-major operand, and the last tile sets the pace.
+  [[nodiscard]] double missing_time() const {
+    const auto missing = [](const OperandForm& form, const SmallOperand& operand, int rows) {
+      if (form.mn_major() || form.preshuffled || rows < operand.tile_rows) return 0;
+      return min(round_up(rows, operand.tile_rows) - rows, operand.tile_rows / operand.sharers);
+    };
+    const int rows = (problem_.is_4_bit() ? 0 : missing(problem_.mma_a, shape_.mma_a, problem_.m)) +
+                     missing(problem_.mma_b, shape_.mma_b, problem_.n);
+    return costs.missing_row * rows / rounds_;
   }
 
   // The least time between one workgroup's K blocks.
