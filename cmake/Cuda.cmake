@@ -74,10 +74,15 @@ function(wavefit_add_cuda target)
     if(NOT targets)
       continue()
     endif()
+    set(own_flags ${flags})
+    # sm_90 emulates that instruction, with more registers. A test checks the cards that have it.
+    if(WAVEFIT_NEEDS_${module} STREQUAL fp8_mma)
+      list(FILTER own_flags EXCLUDE REGEX warn-on-spills)
+    endif()
     set(image "${folder}/${module}.fatbin")
     add_custom_command(
       OUTPUT "${image}"
-      COMMAND bash "${PROJECT_SOURCE_DIR}/cmake/run_nvcc" "${WAVEFIT_NVCC}" ${flags} ${targets}
+      COMMAND bash "${PROJECT_SOURCE_DIR}/cmake/run_nvcc" "${WAVEFIT_NVCC}" ${own_flags} ${targets}
               -fatbin "${source}" -o "${image}" -MD -MF "${image}.d"
       DEPENDS "${source}"
       DEPFILE "${image}.d"

@@ -3,6 +3,10 @@
 # The targets that have each feature. The simulator runs all but sm_90.
 set(WAVEFIT_HAS_wgmma "^sm_90$")
 set(WAVEFIT_HAS_nvidia "^sm_|simulator")
+set(WAVEFIT_HAS_fp8_mma "^sm_(89|90|12.)$|simulator")
+set(WAVEFIT_HAS_amd "^gfx|simulator")
+set(WAVEFIT_HAS_mfma "^gfx9|simulator")
+set(WAVEFIT_HAS_padding "^gfx950$|simulator")
 set(WAVEFIT_HAS_wide_tiles "^sm_|^gfx9|simulator")  # RDNA has too few registers
 set(WAVEFIT_HAS_preloads "^gfx950$|simulator")
 set(WAVEFIT_HAS_ ".")

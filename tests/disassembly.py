@@ -1,47 +1,11 @@
-"""Reads AMD code objects."""
+"""Compares AMD's compiled code with the simulator's counts."""
 
 import functools
 import re
-import shutil
-from typing import NamedTuple
 
-from support import run
+from wavefit import _disassembly
 
-
-class Instruction(NamedTuple):
-    address: int
-    mnemonic: str
-    operands: str
-    target: int | None
-
-
-def _tool(name):
-    return shutil.which(f"{name}-22") or name
-
-
-@functools.cache
-def kernels(path):
-    """Each kernel's instructions."""
-    found = {}
-    for line in run(_tool("llvm-objdump"), "-d", path).stdout.splitlines():
-        if label := re.fullmatch(r"([0-9a-f]+) <(\w+)>:", line):
-            start, listing = int(label[1], 16), found.setdefault(label[2], [])
-        elif parts := re.match(r"\t(\w+)(.*?)\s*// ([0-9A-F]+):.*?(?:<\w+\+0x(\w+)>)?$", line):
-            target = parts[4] and start + int(parts[4], 16)
-            listing.append(Instruction(int(parts[3], 16), parts[1], parts[2].strip(), target))
-    return found
-
-
-def resources(path):
-    """Each kernel's numeric metadata."""
-    notes = run(_tool("llvm-readelf"), "--notes", path).stdout
-    return {
-        re.search(r"\.symbol: +(\w+)", entry)[1]: {
-            k: int(v) for k, v in re.findall(r"\.(\w+): +(\d+)\b", entry)
-        }
-        for entry in re.split(r"\n  - ", notes)
-        if ".symbol:" in entry
-    }
+kernels = functools.cache(_disassembly.kernels)
 
 
 def weigh(mnemonic):
@@ -87,26 +51,3 @@ def has_run(listing, counts):
             seen |= fresh
             todo += fresh
     return False
-
-
-def step_loops(listing):
-    """A GEMM's loops that load, multiply and have no other branch."""
-    found, block = [], []
-    for instruction in listing:
-        block.append(instruction)
-        if "branch" in instruction.mnemonic:
-            if block[0].address <= instruction.target <= instruction.address:
-                loop = [i for i in block if i.address >= instruction.target]
-                text = " ".join(i.mnemonic for i in loop)
-                found += [loop] * bool("global_load" in text and re.search("mfma|wmma", text))
-            block = []
-    return found
-
-
-def steady_loop(listing):
-    """That of whole tiles: it does all the arithmetic, and has no checks."""
-
-    def rank(loop):
-        return -sum(bool(re.search("mfma|wmma", i.mnemonic)) for i in loop), len(loop)
-
-    return min(step_loops(listing), key=rank)

@@ -6,9 +6,10 @@ from collections import Counter
 
 import torch
 
-from disassembly import kernels, resources, steady_loop
+from disassembly import kernels
 from probes import simulate_probe
 from support import NATIVE
+from wavefit._disassembly import resources, steady_loop
 
 IMAGE = NATIVE / "tests/native/lds_layouts.gfx950.hsaco"
 VARIANTS = [

@@ -11,7 +11,7 @@ from support import decode, random_weight
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 COLUMNS = {"wide": 256, "square": 128, "narrow": 32}
-PORTABLE = re.compile(r"gemm_(wide|square|narrow)_")
+PORTABLE = re.compile(r"gemm_(large|wide|square|narrow)_")
 
 
 class Instance(NamedTuple):
@@ -32,9 +32,13 @@ class Instance(NamedTuple):
         layout = {"d": "n", "l": "t"}[right] + {"d": "t", "l": "n"}[left]
         dtype = TYPES[self.dtype]
         if self.kind == "4bit":
-            transpose = left == "d"
+            transpose = left == "d"  # blocks of 32 keep few tokens off AMD's small-M kernel
             q = random_weight(
-                (1, n, depth) if transpose else (1, depth, n), "cpu", dtype, nested=False
+                (1, n, depth) if transpose else (1, depth, n),
+                "cpu",
+                dtype,
+                nested=False,
+                block_size=32,
             )
             a = operand((1, m, depth), dtype, "cpu", layout[0])
             with wf.simulate(target, compute_units=1) as report:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import wavefit as wf
-from disassembly import has_run, kernels, resources, weigh
+from disassembly import has_run, kernels, weigh
 from probes import simulate_probe
 from support import (
     AMD_TARGETS,
@@ -21,6 +21,7 @@ from support import (
     needs_hip_build,
     with_packed_offset,
 )
+from wavefit._disassembly import resources
 from wavefit._tuning import Trial
 
 pytestmark = needs_hip_build
@@ -70,7 +71,9 @@ def test_the_intended_instructions_are_there(target):
         r"gemm4_.*simt.*bf16": "dot2.*bf16" if rdna else "v_.*fma",
         r"gemm4_.*simt.*fp16": "dot2.*f16" if rdna else "v_.*fma",
         r"gemm4_|dequantize4|gemm_.*4bit": "v_dot4_u32_u8",
-        r"gemm_(wide|square|narrow)": "v_wmma" if rdna else "v_mfma",
+        r"gemm_(large_|wide|square|narrow|(int4|.*fp4|codebook)_wave_m16)": "v_wmma"
+        if rdna
+        else "v_mfma",
         r"transpose_packed.*_b(4|8|16)$|cast_transpose.*(16|32)": "v_perm_b32",
         r"(cast_)?transpose.*\d|quantize[48]_(b|f)|gemm4_simt": f"global_load_{wide}",
         r"attention_(h|reduce)|(rms_norm|swiglu)_(b|f)|gemm4_merged": f"global_load_{wide}",
@@ -120,7 +123,8 @@ def even_runs():
                 lambda x: wf.cast_transpose(x, 1, "fp8"), "cast_transpose", dtype, None, offset
             )
     for dtype in DTYPES:
-        q = wf.quantize_4bit(torch.ones(32, 2048, dtype=dtype), nested=False)
+        # The matrix units take no blocks of 32.
+        q = wf.quantize_4bit(torch.ones(32, 2048, dtype=dtype), nested=False, block_size=32)
         for m in (1, 4):
             yield [(1, torch.ones(m, 2048, dtype=dtype), lambda a, q=q: wf.gemm_4bit(a, q))]
         shifted = with_packed_offset(q, 4)  # or the GEMM's main loop would take it
@@ -200,8 +204,8 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
     exempt += "|attention_.*"
     # These stride over a weight, so their waves' shares differ.
     exempt += "|pack_(codes|scales)|unpack|dequantize_packed"
-    # Only their first waves fill the tables of runs.
-    exempt += "|transpose_gather_.*"
+    # Only their first waves fill the tables of runs or rows.
+    exempt += "|transpose_gather_.*|transpose_packed.*_spanning_.*"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked
 
 

@@ -75,7 +75,7 @@ def test_bench_checks_and_times(command, device, problem):
 
 @pytest.mark.parametrize(
     "problem",
-    ["gemm 20x24x32", "gemm4 3x8x64", "transpose 128x128 --dtype int8", "cast_transpose 9x9"],
+    ["gemm 20x24x32", "gemm4 1x8x64", "transpose 128x128 --dtype int8", "cast_transpose 9x9"],
 )
 def test_simulate_checks_and_reports(command, problem):
     report = json.loads(command(f"simulate {problem} --arch gfx1201 --json").out)

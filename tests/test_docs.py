@@ -69,7 +69,7 @@ def test_the_python_runs(page, tmp_path):
 def test_a_command_runs_or_if_it_times_things_is_accepted(command, monkeypatch, tmp_path):
     program, *arguments = shlex.split(command)
     monkeypatch.chdir(tmp_path)
-    if program == "wavefit" and arguments[0] not in ("bench", "tune", "generate"):
+    if program == "wavefit" and arguments[0] not in ("bench", "check", "tune", "generate"):
         assert main(arguments) == 0
     elif program == "wavefit":
         assert_arguments_are_accepted(lambda: main(arguments), monkeypatch)

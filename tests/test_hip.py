@@ -47,6 +47,24 @@ def test_devices_are_found_in_the_copy_that_is_already_loaded():
     assert "hip:2: this GPU is gfx906" in output
 
 
+def test_chiplets_and_bandwidth_come_from_the_device():
+    def plan(**environment):
+        code = """
+from wavefit._tuning import Trial
+trial = Trial()
+print(trial.run(lambda: wf.plan("gemm", (16, 8192, 8192))).reasons, trial.candidates()[0].estimate)
+"""
+        reasons, _, estimate = with_stand_in("gfx942", code, **environment).strip().rpartition(" ")
+        return reasons, float(estimate)
+
+    assert "each of the 6 chiplets" in plan(HIP_STAND_IN_10018="6")[0]
+    # ROCm 6 is not asked. The stand-in's 40 compute units fill more than one chiplet of 38.
+    assert (
+        "each of the 2 chiplets" in plan(HIP_STAND_IN_10018="6", HIP_STAND_IN_VERSION="60400000")[0]
+    )
+    assert plan(HIP_STAND_IN_59="1024")[1] > 2 * plan(HIP_STAND_IN_59="8192")[1]
+
+
 def test_a_card_whose_code_would_not_load_is_refused_when_it_is_listed():
     listing = "print(wf.backends()[2].devices, wf.backends()[2].problems)"
     old, new = (
@@ -100,7 +118,8 @@ def test_every_kernel_is_in_the_code_for_its_card(target, code, chip):
         {path.name.split(".")[0] for path in NATIVE.glob(f"hip/*.{name}.hsaco")}
         for name in (code, "gfx942")
     )
-    assert all_modules - built == (set() if code.startswith("gfx9") else {"gemm_portable_wide"})
+    only_cdna = {"gemm_portable_large", "gemm_portable_wide"}
+    assert all_modules - built == (set() if code.startswith("gfx9") else only_cdna)
     assert loads == [f"load device=0 machine=224 chip={chip:#x}"] * len(built)
 
 
@@ -130,7 +149,7 @@ def test_failures_come_back_as_statuses():
     output = with_stand_in(
         "gfx942", "print(product(0, 13), last_error()); print(product(1, 0), last_error())"
     )
-    assert "5 HIP could not launch gemm4_simt_m1_n1_bf16: hipErrorLaunchFailure" in output
+    assert "5 HIP could not launch gemm_codebook_wave_m16_bf16: hipErrorLaunchFailure" in output
     assert "1 the device index is 1" in output
 
 

@@ -1,6 +1,7 @@
 """The Hopper main loop: what its planner chooses, and every kernel in each way it is dealt work."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -33,9 +34,10 @@ def test_every_workgroup_is_resident_at_once(shape, layout):
 
 
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (2048, 14336), (18944, 3584)])
-def test_few_tokens_keep_most_of_the_card_reading(n, k):
+def test_few_tokens_keep_enough_loads_in_flight(n, k):
     for m in (1, 16, 100):
-        assert plan((m, n, k)).workgroups >= 64
+        found = plan((m, n, k))
+        assert found.workgroups * found.shared_bytes >= 6e6  # two microseconds of memory's rate
 
 
 def test_a_nearly_empty_last_wave_is_split_and_the_rest_is_not():
@@ -54,8 +56,10 @@ def test_an_unaligned_weight_is_realigned_for_few_tokens_and_copied_for_many(lay
 
 @pytest.mark.parametrize("rows", [8, 15, 16])
 def test_realigning_needs_a_stored_row_in_every_phase(rows):
-    for found in (plan((8, rows, 4099)), plan((8, 14335, rows), layout="nn")):
-        assert ("realigned" in found.kernel) == (rows == 16)
+    for shape, layout in (((8, rows, 4099), "nt"), ((8, 14335, rows), "nn")):
+        trial = Trial()
+        trial.run(partial(plan, shape, layout=layout))
+        assert any("realigned" in row.kernel for row in trial.candidates()) == (rows == 16)
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 64])

@@ -66,7 +66,7 @@ def test_few_tokens_take_one_launch(target, dtype):
             check_swiglu("cpu", dtype, m, 41, 576, biased=m > 1)
         ours = [name for name in report.kernels if name.startswith("gemm")]
         assert len(ours) == 2
-        assert all(name.startswith("gemm4_merged") for name in ours)
+        assert all(name.startswith(("gemm4_merged", "gemm_codebook_wave")) for name in ours)
 
 
 def tensor_core_kernels(method):

@@ -43,8 +43,12 @@ def test_batch_invariant_plans_add_in_one_order(arch, n, k):
     plans = [
         wf.plan("gemm4", (m, n, k), arch=arch, batch_invariant=True) for m in (1, 9, 17, 64, 5000)
     ]
+    # Hopper's main loops and its chained kernel all add in the order of K.
     orders = {
-        (p.kernel.rsplit("_", 2)[0], p.parameters["slices"], p.parameters["splits"]) for p in plans
+        p.parameters.get("splits", 1)
+        if p.kernel.startswith("gemm_hopper")
+        else (p.kernel.rsplit("_", 2)[0], p.parameters["slices"], p.parameters["splits"])
+        for p in plans
     }
     assert len(orders) == 1
 
@@ -67,7 +71,8 @@ def test_batch_invariant_plans_add_in_one_order(arch, n, k):
             "untransposed",
         ),
         ((1, 4096, 4096), {"transpose": False, "arch": "sm_80"}, "gemm_", "untransposed"),
-        ((4096, 4096, 4096), {"arch": "sm_80"}, "gemm_", "arithmetic is the limit"),
+        ((4096, 4096, 4096), {"arch": "sm_80"}, "gemm_", "decoded into the workspace"),
+        ((100, 4096, 4096), {"arch": "sm_80"}, "gemm_", "arithmetic is the limit"),
         ((4096, 4096, 4096), {}, "gemm_hopper", "compared by their estimates"),
         ((4096, 4096, 4097), {}, "gemm_hopper_shifted", "shifted in shared memory"),
         ((4096, 4096, 4097), {"arch": "sm_80"}, "gemm_", "decoded into the workspace"),

@@ -8,16 +8,19 @@ from lds_table import IMAGE, VARIANTS, one_step, simulate
 from portable_kernels import PORTABLE, instances
 
 import wavefit as wf
-from disassembly import kernels, resources, steady_loop, step_loops, weigh
+from disassembly import kernels, weigh
 from support import AMD_TARGETS, HIP_BUILDS, NATIVE, if_built, needs_hip_build
+from wavefit._disassembly import resources, steady_loop, step_loops
 from wavefit.cli import main
 
 GENERIC = {"gfx1100": ["gfx11-generic"], "gfx1201": ["gfx12-generic"]}
 
 
 def compiled(build):
+    """Other files test the large and the swizzled kernels."""
     paths = NATIVE.glob(f"hip/gemm_portable_*.{build}.hsaco")
-    return {name: listing for path in paths for name, listing in kernels(path).items()}
+    found = {name: listing for path in paths for name, listing in kernels(path).items()}
+    return {name: code for name, code in found.items() if not re.search("large|swizzled", name)}
 
 
 def counted(loop):

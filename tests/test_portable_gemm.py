@@ -9,6 +9,7 @@ from products import LAYOUTS, Draws, check_gemm, check_grouped, check_list, offs
 
 import wavefit as wf
 from support import TARGETS, assert_same_bits, random_weight
+from wavefit._tuning import Trial
 
 every_target = pytest.mark.parametrize("target", TARGETS)
 
@@ -178,3 +179,13 @@ def test_a_count_of_compute_units_is_checked():
     for units in (0, 4097, 2**32 + 1):
         with pytest.raises(ValueError, match=f"compute_units is {units}, but"):
             wf.simulate("gfx950", compute_units=units).__enter__()
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@pytest.mark.parametrize(("layout", "k"), [("nt", 64), ("nt", 320), ("nn", 128), ("tn", 192)])
+def test_the_large_tile(target, layout, k):
+    trial = Trial("", "tile_m=256 tile_n=256")
+    with wf.simulate(target, compute_units=1) as report:
+        trial.run(lambda: check_gemm("cpu", 256, 512 if k == 64 else 256, k, layout=layout))
+    assert "large" in report.kernels[0]
+    assert report.bank_conflicts == 0

@@ -11,7 +11,7 @@ from products import HALVES
 from scaled import check_scaled, elements, fp8_types, scales_for
 
 import wavefit as wf
-from disassembly import kernels, resources, step_loops
+from disassembly import kernels
 from support import (
     AMD_TARGETS,
     NATIVE,
@@ -21,6 +21,7 @@ from support import (
     needs_hip_build,
     run_python,
 )
+from wavefit._disassembly import resources, step_loops
 from wavefit._tuning import Trial
 
 PRELOADS = [0, 2, 4, 8]
@@ -247,3 +248,8 @@ def test_only_the_tokens_pass_through_lds_in_the_compiled_loop(target):
             assert names["s_barrier"] + names["s_barrier_wait"] == 2, kernel
             (multiply,) = (name for name in names if re.search("mfma|wmma", name))
             assert not is_fp8 or re.fullmatch(fp8_instruction, multiply), kernel
+
+
+def test_grouped_gemms_take_the_preload_table_too():
+    plan = wf.plan("grouped", (64, 4096, 4096), "fp8", groups=8, arch="gfx950")
+    assert (plan.parameters["tile_m"], plan.parameters["dsrd_preload"]) == (16, 2)

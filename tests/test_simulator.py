@@ -62,7 +62,8 @@ def test_rdna_multiplies_by_dot2(target):
 
 @pytest.mark.parametrize("arch", AMD_TARGETS)
 def test_a_resonant_grid_gets_one_more_workgroup(arch):
-    plan = wf.plan("gemm4", (1, 4096, 4096), "bf16", arch=arch)
+    dtype = "f32" if arch.startswith("gfx9") else "bf16"  # or CDNA's matrix units would take it
+    plan = wf.plan("gemm4", (1, 4096, 4096), dtype, arch=arch)
     assert (plan.workgroups, plan.threads, plan.parameters["tile_n"]) == (1025, 128, 4)
     assert any("multiple of 256" in reason for reason in plan.reasons)
     for n, workgroups in [(11008, 2752), (1024, 256), (2045, 513), (2049, 513), (28672, 7169)]:

@@ -61,12 +61,20 @@ def test_the_shipped_files_are_whole_and_say_where_their_rows_came_from():
         assert bool(row.units and row.microseconds) == row.source.startswith("measured"), row.place
 
 
+def one_expert(row):
+    return "groups=1 preshuffled" if row.op == "grouped" else ""
+
+
 def problems_for_tile(row):
     """From a single tile to many waves of them, since the estimates choose the tile."""
     m, n, k = map(int, row.tile.split("x"))
     dtypes = [row.dtype] if row.dtype else ["fp8", "int8", "bf16"]
     shapes = [(m * down, n * across, k * 16) for down in (1, 2, 8, 32) for across in (1, 28, 256)]
-    return [parse_problem(row.op, t, "{}x{}x{}".format(*s), "") for t in dtypes for s in shapes]
+    return [
+        parse_problem(row.op, t, "{}x{}x{}".format(*s), one_expert(row))
+        for t in dtypes
+        for s in shapes
+    ]
 
 
 @pytest.mark.parametrize("row", SHIPPED, ids=lambda row: row.place)
@@ -91,7 +99,7 @@ def test_a_shipped_row_gives_right_results(row):
     place, trial = "cuda", Trial(row.kernel, row.settings)
     if row.tile:
         m, n, k = map(int, row.tile.split("x"))
-        problem = parse_problem(row.op, row.dtype or "fp8", f"{m}x{n}x{2 * k}", "")
+        problem = parse_problem(row.op, row.dtype or "fp8", f"{m}x{n}x{2 * k}", one_expert(row))
         trial = Trial(row.kernel, f"{row.settings} tile_m={m} tile_n={n} tile_k={k}")
         place = row.arch if is_simulated(row.arch) else place
     else:
@@ -129,7 +137,10 @@ def test_a_row_for_a_tile_serves_every_shape_that_gets_the_tile(tmp_path):
     def request(m, **options):
         return {"op": "gemm", "shape": (m, 8192, 4096), "arch": "gfx950"} | options
 
-    served = [request(8192), request(4096, batch_invariant=True)]
+    served = [
+        request(8192 - 128),
+        request(4096 - 128, batch_invariant=True),
+    ]  # not whole large tiles
     others = [request(16), request(8192, arch="gfx942"), request(8192, dtype="fp16")]
     default, (unchecked, *rivals) = wf.plan(**served[0]), candidates_of(**served[0])
     tile = "{tile_m}x{tile_n}x{tile_k}".format(**default.parameters)
@@ -300,7 +311,7 @@ def test_every_candidate_has_a_row_that_selects_it_alone(arch, cells, tmp_path):
         trial = Trial(row.kernel, row.settings)
         plan = trial.run(lambda row=row: problem_of(row).plan(arch))
         assert trial.candidates()[0] == row
-        assert plan.kernel == row.kernel
+        assert plan.kernel == row.kernel or "panel_n" in row.settings  # its plan names the GEMM
         assert set(row.settings.split()) <= {f"{n}={v}" for n, v in plan.parameters.items()}
 
 

@@ -650,6 +650,10 @@ WAVEFIT_API void wavefit_plan_destroy(const wavefit_plan* plan);
 WAVEFIT_API wavefit_status wavefit_draw_tiles(const char* kernel, const char* arch, int32_t swapped,
                                               const char** text);
 
+/* The code object that has a plan's kernel, for an AMD `arch`. It lasts as long as the process. */
+WAVEFIT_API wavefit_status wavefit_code_object(const char* kernel, const char* arch,
+                                               const void** image, size_t* bytes);
+
 /* ---- Tuning tables, and trials for a tuner (docs/tuning.md) ---- */
 
 /* A row's cells as text, in the spelling that the library itself uses. */

@@ -16,6 +16,7 @@ constexpr int64_t kAmdThreads = (int64_t{1} << 32) - 1;
 
 // Only sm_90's bandwidth is measured. The others are about 90% of the data sheet's. MMA rates are
 // the data sheets', but estimates on sm_90 and sm_100, where mma.sync falls short of those.
+// AMD's cache speed is that of MI300X's Infinity Cache, which has 17 TB/s.
 // clang-format off
 constexpr Arch kArchs[] = {
     {.name = "cpu", .target = {}},
@@ -24,25 +25,25 @@ constexpr Arch kArchs[] = {
     {.name = "sm_86", .target = kAmpere, .compute_units = 82, .shared_bytes = 99 * kKiB,
      .bytes_per_us = 0.85e6, .unit_flops_per_us = 0.87e6},
     {.name = "sm_89", .target = kAmpere, .compute_units = 128, .shared_bytes = 99 * kKiB,
-     .bytes_per_us = 0.9e6, .unit_flops_per_us = 1.3e6},
+     .bytes_per_us = 0.9e6, .unit_flops_per_us = 1.3e6, .has_fp8_mma = true},
     {.name = "sm_90", .target = kAmpere, .compute_units = 132, .shared_bytes = 227 * kKiB,
      .bytes_per_us = 3.2e6, .unit_flops_per_us = 4.6e6, .has_wgmma = true, .has_pdl = true},
     {.name = "sm_100", .target = kAmpere, .compute_units = 148, .shared_bytes = 227 * kKiB,
      .bytes_per_us = 7.0e6, .unit_flops_per_us = 4.0e6, .has_pdl = true},
     {.name = "sm_120", .target = kAmpere, .compute_units = 170, .shared_bytes = 99 * kKiB,
-     .bytes_per_us = 1.6e6, .unit_flops_per_us = 1.2e6, .has_pdl = true},
+     .bytes_per_us = 1.6e6, .unit_flops_per_us = 1.2e6, .has_fp8_mma = true, .has_pdl = true},
     {.name = "gfx942", .target = kCdna3, .compute_units = 304, .shared_bytes = 64 * kKiB,
-     .bytes_per_us = 4.8e6, .unit_flops_per_us = 4.3e6, .chiplets = 8,
-     .max_threads = kAmdThreads, .resonates = true},
+     .bytes_per_us = 4.8e6, .unit_flops_per_us = 4.3e6, .cache_speed = 3.5, .bus_bits = 8192,
+     .chiplets = 8, .max_threads = kAmdThreads, .resonates = true},
     {.name = "gfx950", .target = kCdna4, .compute_units = 256, .shared_bytes = 160 * kKiB,
-     .bytes_per_us = 7.2e6, .unit_flops_per_us = 9.8e6, .chiplets = 8,
-     .max_threads = kAmdThreads, .resonates = true},
+     .bytes_per_us = 7.2e6, .unit_flops_per_us = 9.8e6, .cache_speed = 3.5, .bus_bits = 8192,
+     .chiplets = 8, .max_threads = kAmdThreads, .resonates = true},
     // RDNA's units are pairs of compute units, as HIP counts them.
     {.name = "gfx1100", .target = kRdna3, .compute_units = 48, .shared_bytes = 64 * kKiB,
-     .bytes_per_us = 0.86e6, .unit_flops_per_us = 2.6e6,
+     .bytes_per_us = 0.86e6, .unit_flops_per_us = 2.6e6, .cache_speed = 3.5, .bus_bits = 384,
      .shared_multiple = 2, .max_threads = kAmdThreads, .resonates = true},
     {.name = "gfx1201", .target = kRdna4, .compute_units = 32, .shared_bytes = 64 * kKiB,
-     .bytes_per_us = 0.58e6, .unit_flops_per_us = 6.1e6,
+     .bytes_per_us = 0.58e6, .unit_flops_per_us = 6.1e6, .cache_speed = 3.5, .bus_bits = 256,
      .shared_multiple = 2, .max_threads = kAmdThreads, .resonates = true},
 };
 // clang-format on

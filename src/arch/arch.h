@@ -15,10 +15,13 @@ struct Arch {
   int shared_bytes = 0;          // the limit for one workgroup
   double bytes_per_us = 0;       // of a plain read from memory
   double unit_flops_per_us = 0;  // of one unit's mma.sync, MFMA or WMMA on 16-bit types
+  double cache_speed = 2;        // of the last cache, as a multiple of memory's
+  int bus_bits = 0;              // of the memory that has that rate, where a device tells its own
   int chiplets = 1;              // that take workgroups in turn, each with its own L2
   int shared_multiple = 1;       // a unit has this many times `shared_bytes`
   int64_t max_threads = 0;       // in one launch, if that has a limit of its own
   bool has_wgmma = false;        // and TMA
+  bool has_fp8_mma = false;      // its mma.sync takes FP8 at full rate
   bool has_pdl = false;          // programmatic dependent launch
   bool resonates = false;        // large grids that are a multiple of 256 may run slowly
 

@@ -94,6 +94,12 @@ WF_DEVICE T opaque(T value) {
   return value;
 }
 
+template <int N>
+WF_DEVICE Words<N> opaque_words(const Words<N>& words) {
+  const auto whole = opaque(bit_cast<detail::Bits<Words<N>>>(words));
+  return bit_cast<Words<N>>(whole);
+}
+
 WF_DEVICE int opaque_uniform(int value) {
   value = __builtin_amdgcn_readfirstlane(value);
   asm volatile("" : "+s"(value));
@@ -246,7 +252,20 @@ WF_DEVICE T shuffle_xor(T value, int mask) {
   return detail::read_lane(value, detail::wave_lane() ^ mask);
 }
 
+// From any lane of the wave.
+template <class T>
+WF_DEVICE T wave_shuffle(T value, int lane) {
+  return detail::read_lane(value, lane);
+}
+
 // Arithmetic.
+
+// The bits of `ones` where `mask` is set, and else those of `zeros`. Given a constant mask, the
+// compiler would make up to three instructions of it.
+WF_DEVICE uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  asm("" : "+s"(mask));
+  return zeros ^ ((ones ^ zeros) & mask);
+}
 
 WF_DEVICE uint32_t dot4(uint32_t a, uint32_t b, uint32_t sum) {
   return __builtin_amdgcn_udot4(a, b, sum, false);
@@ -283,6 +302,13 @@ WF_DEVICE uint32_t round_pair(float low, float high) {
   asm("" : "+v"(low), "+v"(high));
   return bit_cast<uint32_t>(
       detail::Native<Element, 4>{static_cast<Element>(low), static_cast<Element>(high)});
+}
+
+template <class T>
+  requires std::is_same_v<T, Fp16>
+WF_DEVICE uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  using Pair = detail::Native<_Float16, 4>;
+  return bit_cast<uint32_t>(bit_cast<Pair>(a) * bit_cast<Pair>(b));
 }
 
 // CDNA's dot2 flushes subnormal numbers, and gfx942 has none for bf16.

@@ -37,6 +37,10 @@ template <class T>
 T opaque(T value) {
   return value;
 }
+template <int N>
+Words<N> opaque_words(const Words<N>& words) {
+  return words;
+}
 inline int opaque_uniform(int value) { return value; }
 
 // Position in the launch.
@@ -196,7 +200,14 @@ inline int wave_uniform(int value, WF_SITE) {
 template <class T>
 T shuffle(T value, int lane, WF_SITE) {
   T result;
-  sim::shuffle(&result, &value, sizeof(T), lane, site);
+  sim::shuffle(&result, &value, sizeof(T), lane, kWarpSize, site);
+  return result;
+}
+
+template <class T>
+T wave_shuffle(T value, int lane, WF_SITE) {
+  T result;
+  sim::shuffle(&result, &value, sizeof(T), lane, sim::arch().target.wave_size, site);
   return result;
 }
 
@@ -260,6 +271,10 @@ inline uint32_t repeat_half(uint32_t pair, int half) {
 
 inline uint32_t and_xor(uint32_t word, uint32_t mask, uint32_t bits) {
   return (word & mask) ^ bits;
+}
+
+inline uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  return (ones & mask) | (zeros & ~mask);
 }
 
 inline bool has_dot2() { return sim::arch().target.has_dot2; }

@@ -16,12 +16,15 @@ wavefit_module(hopper_chained matmul/hopper/small instances.h chained.h NEEDS wg
 wavefit_module(hopper_small_8bit matmul/hopper/small instances.h kernel.h NEEDS wgmma)
 wavefit_module(hopper_small_decoding matmul/hopper/small instances.h kernel.h NEEDS wgmma)
 
+wavefit_module(gemm_portable_large matmul/portable instances/large.h kernel.h NEEDS mfma)
 wavefit_module(gemm_portable_wide matmul/portable instances/wide.h kernel.h NEEDS wide_tiles)
+wavefit_module(gemm_portable_swizzled matmul/portable instances/swizzled.h kernel.h NEEDS padding)
 wavefit_module(gemm_portable_square matmul/portable instances/square.h kernel.h)
 wavefit_module(gemm_portable_narrow matmul/portable instances/narrow.h kernel.h)
 wavefit_module(gemm_portable_4bit matmul/portable instances/4bit.h kernel.h)
 wavefit_module(gemm_scaled matmul/portable instances/scaled.h scaled/kernel.h)
 wavefit_module(gemm_scaled_rare matmul/portable instances/scaled_rare.h scaled/kernel.h)
+wavefit_module(gemm_scaled_fp8_mma matmul/portable instances/scaled_fp8_mma.h scaled/kernel.h NEEDS fp8_mma)
 wavefit_module(gemm_scaled_preloads matmul/portable instances/scaled_preloads.h scaled/kernel.h NEEDS preloads)
 
 wavefit_module(gemm4_wgmma matmul/gemm4 instances/wgmma.h wgmma.h NEEDS wgmma)
@@ -34,6 +37,7 @@ wavefit_module(gemm4_merged_mma matmul/gemm4 instances/merged.h mma.h NEEDS nvid
 wavefit_module(gemm4_merged_simt matmul/gemm4 instances/merged.h simt.h)
 
 wavefit_module(packed_mma matmul/packed instances.h mma_loop.h NEEDS nvidia)
+wavefit_module(packed_wave matmul/packed instances.h wave_loop.h NEEDS amd)
 wavefit_module(packed_simt matmul/packed instances.h simt_loop.h gather.h)
 
 wavefit_module(gemm8 matmul/gemm8 instances.h kernel.h NEEDS nvidia)

@@ -12,7 +12,7 @@ WF_HOST_DEVICE constexpr PortableShape shape_of(int mfma, int k_width, bool tran
       portable_shape(kCdna4, {TileSize::kWide, OperandA::kAligned, transposed, transposed, false});
   shape.fragment.rows = mfma;
   shape.fragment.k_width = k_width;
-  shape.policy = policy;
+  shape.variant.policy = policy;
   return shape;
 }
 

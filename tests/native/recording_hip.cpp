@@ -56,6 +56,14 @@ int hipGetDevicePropertiesR0600(char* properties, int device) {
   return 0;
 }
 
+// HIP_STAND_IN_59 is the value of attribute 59, and so on.
+int hipDeviceGetAttribute(int* value, int attribute, int /*device*/) {
+  const char* given = std::getenv(("HIP_STAND_IN_" + std::to_string(attribute)).c_str());
+  if (given == nullptr) return kNotFound;
+  *value = std::stoi(given);
+  return 0;
+}
+
 int hipGetDevice(int* device) {
   *device = current_device;
   return 0;

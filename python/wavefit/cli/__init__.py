@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import wavefit
-from wavefit.cli import bench, generate, info, plan, simulate, tune
+from wavefit.cli import bench, check, generate, info, plan, simulate, tune
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -15,7 +15,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"wavefit {wavefit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for module in (info, plan, simulate, bench, tune, generate):
+    for module in (info, plan, simulate, bench, check, tune, generate):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -122,6 +123,14 @@ class Problem:
         return self.code in PACKED_CODES
 
     @property
+    def has_4bit_weight(self) -> bool:
+        return self.op.endswith("4") or (self.op == "grouped" and self.four_bit)
+
+    @property
+    def has_8bit_operands(self) -> bool:
+        return self.op in ("scaled", "grouped") and not re.search("16|32|half", self.dtype)
+
+    @property
     def weights_per_scale(self) -> int:
         if self.block_size is not None:
             return self.block_size
@@ -134,3 +143,44 @@ class Problem:
 
     def label(self) -> dict[str, str]:
         return {"op": self.op, "shape": "x".join(map(str, self.shape)), "dtype": self.dtype}
+
+
+def _only(*ops: str) -> tuple[str, Callable[[Problem], bool]]:
+    return ", ".join(ops), lambda problem: problem.op in ops
+
+
+# What each option applies to, in words and as a test.
+_USES: dict[tuple[str, ...], tuple[str, Callable[[Problem], bool]]] = {
+    ("--code", "--block-size"): ("a 4-bit weight", lambda p: p.has_4bit_weight),
+    ("--zeros",): ("int4 and int8", lambda p: p.has_4bit_weight and p.code.startswith("int")),
+    ("--plain",): ("nf4 and fp4", lambda p: p.has_4bit_weight and not p.is_packed),
+    ("--untransposed",): ("a 4-bit GEMM", lambda p: p.has_4bit_weight and p.op in GEMMS),
+    ("--extra-workgroup",): ("gemm4 in nf4 or fp4", lambda p: p.op == "gemm4" and not p.is_packed),
+    ("--batch-invariant",): _only(*GEMMS),
+    ("--layout", "--always-check"): _only("gemm", "grouped", "scaled"),
+    ("--batches",): _only("gemm"),
+    ("--groups", "--ragged", "--skewed", "--four-bit"): _only("grouped"),
+    ("--perm",): _only("transpose"),
+    ("--scaling",): ("8-bit operands", lambda p: p.has_8bit_operands or p.op == "quantize8"),
+    ("--fast-accum",): ("a GEMM of 8-bit operands", lambda p: p.has_8bit_operands),
+    ("--preshuffled",): (
+        "scaled, and grouped without --four-bit",
+        lambda p: p.op in ("scaled", "grouped") and not p.has_4bit_weight,
+    ),
+}
+
+
+def given_options(args: argparse.Namespace) -> list[str]:
+    """Those of a problem that do not have their defaults."""
+    plain = argparse.ArgumentParser()
+    add_problem_options(plain)
+    defaults = vars(plain.parse_args([])).items()
+    return [f"--{name.replace('_', '-')}" for name, value in defaults if vars(args)[name] != value]
+
+
+def refuse_idle_options(args: argparse.Namespace, problems: Sequence[Problem]) -> None:
+    """An option that none of the problems would heed is a mistake."""
+    for option in given_options(args):
+        for options, (words, applies) in _USES.items():
+            if option in options and not any(map(applies, problems)):
+                raise ValueError(f"{option} applies only to {words}")

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import wavefit
 from wavefit._packed_format import PACKED_CODES
-from wavefit.cli import models, sweep
+from wavefit.cli import candidates, models, sweep
 from wavefit.cli.arguments import (
     GEMMS,
     OPS,
@@ -13,6 +13,7 @@ from wavefit.cli.arguments import (
     Problem,
     add_problem_options,
     parse_shape,
+    refuse_idle_options,
 )
 from wavefit.cli.devices import add_device_option, choose_device
 from wavefit.cli.output import Row, print_rows, say
@@ -29,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_device_option(parser)
     add_problem_options(parser)
+    candidates.add_arguments(parser)
     sweep.add_arguments(parser)
     models.add_arguments(parser)
 
@@ -36,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.models is not None and args.sweep is not None:
         raise ValueError("--models and --sweep choose their shapes in different ways, so give one")
+    if candidates.is_asked(args) and (args.models is not None or args.sweep is not None):
+        raise ValueError("--set and --candidates do not apply to --models or --sweep")
     if args.models is not None:
         return models.run(args)
     _refuse(args, models.OPTIONS, "--models")
@@ -45,17 +49,21 @@ def run(args: argparse.Namespace) -> int:
     from wavefit.cli.workloads import Workload  # imports NumPy, which other commands do without
 
     device = choose_device(args.device)
-    problems = [
-        variant for problem in _problems(args, device) for variant in _variants(problem, device)
+    problems = _problems(args, device)
+    refuse_idle_options(args, problems)
+    runs = [
+        (variant, choice)
+        for problem in problems
+        for variant in _variants(problem, device)
+        for choice in candidates.choices(args, variant, device.arch)
     ]
     rows: list[Row] = []
-    for problem in problems:
-        workload = Workload(problem, device.torch_device, device.arch)
-        label = problem.label()
-        say(f"[{len(rows) + 1}/{len(problems)}] {problem.op} {label['shape']} on {device.name}")
-        plan = problem.plan(device.arch)
+    for problem, choice in runs:
+        workload = Workload(problem, device.torch_device, device.arch, choice.trial)
+        label, plan = problem.label(), choice.plan
+        say(f"[{len(rows) + 1}/{len(runs)}] {problem.op} {label['shape']} on {device.name}")
         facts = {"device": device.id, "kernel": plan.kernel, "workgroups": plan.workgroups}
-        rows.append(label | facts | workload.measure())
+        rows.append(label | facts | choice.settings() | workload.measure())
     print_rows(rows, args.format)
     return 0 if all(row["result"] == "ok" for row in rows) else 1
 

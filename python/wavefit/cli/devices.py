@@ -33,6 +33,13 @@ def choose_device(wanted: str | None) -> wavefit.Device:
     return device
 
 
+def synchronize(device: wavefit.Device) -> None:
+    if device.id != "cpu":
+        import torch
+
+        torch.cuda.synchronize(device.torch_device)
+
+
 def _torch_has_gpu() -> bool:
     if importlib.util.find_spec("torch") is None:
         return False

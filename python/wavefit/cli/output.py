@@ -3,8 +3,11 @@
 import csv
 import json
 import math
+import os
+import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TextIO
 
 Row = Mapping[str, Any]
@@ -60,6 +63,27 @@ def print_record(record: Row, form: str) -> None:
         width = max(map(len, record)) + 2
         for key, value in record.items():
             print(key.ljust(width) + _readable(_joined(value, "\n" + " " * width)))
+
+
+def markdown_table(rows: Sequence[Row]) -> str:
+    cells = [[_readable(value).replace("|", "\\|") for value in row.values()] for row in rows]
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *cells]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def replace_file(path: Path, text: str) -> None:
+    """The file is never half written."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with temporary.open("wb") as file:
+            file.write(text.encode(errors="surrogateescape"))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def _joined(value: object, separator: str) -> object:

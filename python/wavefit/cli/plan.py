@@ -3,8 +3,17 @@
 import argparse
 from dataclasses import asdict
 
-from wavefit.cli.arguments import OPS, SHAPE_HELP, Problem, add_problem_options, parse_shape
-from wavefit.cli.output import print_record
+from wavefit.cli import candidates
+from wavefit.cli.arguments import (
+    OPS,
+    SHAPE_HELP,
+    Problem,
+    add_problem_options,
+    parse_shape,
+    refuse_idle_options,
+)
+from wavefit.cli.bounds import bounds
+from wavefit.cli.output import Row, print_record, print_rows
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +25,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="a portable GEMM's tiles in shared memory, and their banks",
     )
+    parser.add_argument(
+        "--bounds",
+        action="store_true",
+        help="on AMD, the share of the card's rates that the kernel's instructions allow",
+    )
     add_problem_options(parser)
+    candidates.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     problem = Problem.from_arguments(args, args.op, args.shape)
-    plan = problem.plan(args.arch)
+    refuse_idle_options(args, [problem])
+    choices = candidates.choices(args, problem, args.arch)
+    if args.candidates:
+        if args.draw or args.bounds:
+            raise ValueError("--draw and --bounds show one plan, so choose it with --set")
+        print_rows([_summary(choice) for choice in choices], args.format)
+        return 0
+    plan = choices[0].plan
     drawing = {"drawing": plan.draw().splitlines()} if args.draw else {}
-    print_record(problem.label() | asdict(plan) | drawing, args.format)
+    counted = bounds(problem, plan) if args.bounds else {}
+    print_record(problem.label() | asdict(plan) | drawing | counted, args.format)
     return 0
+
+
+def _summary(choice: candidates.Choice) -> Row:
+    row = choice.row
+    return {
+        "kernel": row.kernel if row else choice.plan.kernel,
+        **choice.settings(),
+        "workgroups": choice.plan.workgroups,
+        "estimated_microseconds": row.estimate if row else None,
+    }

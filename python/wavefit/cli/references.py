@@ -17,12 +17,12 @@ Rows = Callable[[slice], Array]
 _SLICE_ELEMENTS = 1 << 22
 
 
-def _module_of(array: Array) -> Any:
+def module_of(array: Array) -> Any:
     return np if isinstance(array, np.ndarray) else sys.modules["torch"]
 
 
 def cast(array: Array, dtype: str) -> Array:
-    kind = getattr(_module_of(array), dtype)
+    kind = getattr(module_of(array), dtype)
     return array.astype(kind) if isinstance(array, np.ndarray) else array.to(kind)
 
 
@@ -44,7 +44,7 @@ def row_slices(rows: int, length: int) -> list[slice]:
 
 def _indices(like: Array, first: int, end: int) -> Array:
     options = {} if isinstance(like, np.ndarray) else {"device": like.device}
-    return _module_of(like).arange(first, end, **options)
+    return module_of(like).arange(first, end, **options)
 
 
 def decoded_rows(q: wavefit.Weight4bit, rows: slice) -> Array:
@@ -58,7 +58,7 @@ def decoded_rows(q: wavefit.Weight4bit, rows: slice) -> Array:
         scales = arrays["nested_code"][cast(scales, "int32")] * outer + arrays["nested_offset"]
     skipped = first % q.block_size
     packed = cast(arrays["packed"][(first - skipped) // 2 : (end + 1) // 2], "int32")
-    codes = _module_of(packed).stack([packed >> 4, packed & 15], 1).reshape(-1)
+    codes = module_of(packed).stack([packed >> 4, packed & 15], 1).reshape(-1)
     count = skipped + end - first
     codebook = q._framework.from_values(CODEBOOKS[q.code], "float32", q.device)
     values = codebook[codes[:count]] * repeated(scales, q.block_size, count)
@@ -69,7 +69,7 @@ def weight_matmul(
     a: Array, shape: Sequence[int], rows_of: Rows, ends: list[int] | None, transpose: bool = True
 ) -> Array:
     """`a @ w.T`, or `a @ w`, for a weight or a stack of them that is never all in float64."""
-    module, (*groups, rows, length) = _module_of(a), shape
+    module, (*groups, rows, length) = module_of(a), shape
 
     def matmul(x: Array, group: int) -> Array:
         def w(run: slice) -> Array:
@@ -91,8 +91,8 @@ def grouped_matmul(a: Array, b: Array, ends: list[int] | None) -> Array:
     """In any of the four forms, where the groups cover all of the ragged axis."""
     if ends is None:
         a64, runs = exact(a), row_slices(b.shape[-1], math.prod(b.shape[:-1]))
-        return _module_of(a).concatenate([a64 @ exact(b[..., run]) for run in runs], -1)
-    spans, module = [slice(*pair) for pair in pairwise([0, *ends])], _module_of(a)
+        return module_of(a).concatenate([a64 @ exact(b[..., run]) for run in runs], -1)
+    spans, module = [slice(*pair) for pair in pairwise([0, *ends])], module_of(a)
     if a.ndim == b.ndim:
         return module.stack([grouped_matmul(a[:, span], b[span], None) for span in spans])
     if a.ndim == 2:

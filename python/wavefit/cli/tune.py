@@ -13,6 +13,7 @@ from wavefit.cli.arguments import (
     add_problem_options,
     parse_count,
     parse_shape,
+    refuse_idle_options,
 )
 from wavefit.cli.devices import add_device_option, choose_device
 from wavefit.cli.model_shapes import model_problems
@@ -89,6 +90,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _problems(args: argparse.Namespace) -> list[Problem]:
     problems = [Problem.from_arguments(args, args.op, shape) for shape in args.shapes]
+    if problems and not args.config:
+        refuse_idle_options(args, problems)
     if args.workloads:
         problems += [p for p in read_workloads(args.workloads) if args.op in (None, p.op)]
     if args.config:

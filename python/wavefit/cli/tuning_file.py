@@ -3,13 +3,12 @@
 import codecs
 import csv
 import io
-import os
-import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
 from wavefit import _abi
 from wavefit._tuning import TuningRow, read_table
+from wavefit.cli.output import replace_file
 from wavefit.cli.spreadsheet import Record, Sheet, read_sheet
 
 FORMAT_VERSION = 1
@@ -35,7 +34,7 @@ def update_table(path: Path, rows: Iterable[TuningRow]) -> None:
         for record in same:
             _set_cells(sheet, record, cells | {"version": str(FORMAT_VERSION)})
     has_mark = not is_new and path.read_bytes().startswith(codecs.BOM_UTF8)
-    _replace(path, "\ufeff" * has_mark + "".join(record.text for record in sheet.records))
+    replace_file(path, "\ufeff" * has_mark + "".join(record.text for record in sheet.records))
 
 
 def _line_end(record: Record) -> str:
@@ -66,17 +65,3 @@ def _rewrite(sheet: Sheet, record: Record, cells: list[str]) -> None:
     csv.writer(text, delimiter=sheet.delimiter).writerow(cells)
     end = _line_end(sheet.header) or "\n"
     record.cells, record.text = cells, text.getvalue().removesuffix("\r\n") + end
-
-
-def _replace(path: Path, text: str) -> None:
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with temporary.open("wb") as file:
-            file.write(text.encode(errors="surrogateescape"))
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, temporary)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)

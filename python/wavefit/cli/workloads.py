@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from wavefit._packed import pack
 from wavefit._packed_format import FP4_SCALES, PackedFormat
 from wavefit._timing import Calls, cold_copies, median_microseconds, read_memory
 from wavefit._transpose import checked_perm
+from wavefit._tuning import Trial
 from wavefit.cli.arguments import GEMMS, Problem
 from wavefit.cli.packed_weights import plain_rows, random_plain
 from wavefit.cli.references import (
@@ -87,8 +88,11 @@ class Matmul:
 
 
 class Workload:
-    def __init__(self, problem: Problem, device: str, arch: str | None = None) -> None:
-        """`arch` says which type "fp8" is in a GEMM."""
+    def __init__(
+        self, problem: Problem, device: str, arch: str | None = None, trial: Trial | None = None
+    ) -> None:
+        """`arch` says which type "fp8" is in a GEMM. `trial` selects the calls' candidate."""
+        self.trial = trial
         if 0 in problem.shape:
             raise ValueError(
                 f"the shape {problem.label()['shape']} is empty, so there is nothing to run"
@@ -98,7 +102,7 @@ class Workload:
         self.dtype = wavefit.fp8_dtype(arch) if is_native_fp8 else dtype_name(problem.dtype)
         self.scaling = {"block": "128x128"}.get(problem.scaling, problem.scaling)
         self.is_grouped = problem.op == "grouped"
-        self.is_4bit = problem.op == "gemm4" or (self.is_grouped and problem.four_bit)
+        self.is_4bit = problem.op in GEMMS and problem.has_4bit_weight
         has_scaled_weight = bool(problem.preshuffled) or self.dtype not in _DENSE_LIMITS
         is_scaled = has_scaled_weight if self.is_grouped else problem.op == "scaled"
         self.is_scaled = is_scaled and not self.is_4bit
@@ -111,7 +115,8 @@ class Workload:
     def case(self) -> Case:
         op = self.problem.op
         build: Callable[[], Case] = self._gemm if op in GEMMS else getattr(self, f"_{op}")
-        return build()
+        case = build()
+        return replace(case, call=partial(self.trial.run, case.call)) if self.trial else case
 
     def measure(self) -> dict[str, Any]:
         with self.selected():
@@ -149,7 +154,7 @@ class Workload:
             array[...] = 1  # or the CPU would read one page of zeros over and over
             return array
 
-        if self.problem.op in GEMMS:
+        if self.problem.op in (*GEMMS, "merged_gemm4", "gemm_list", "attention"):
             return [partial(read_memory, buffer(traffic)) for _ in copies]
         return [
             partial(buffer(traffic // 2).__setitem__, ..., buffer(traffic // 2)) for _ in copies

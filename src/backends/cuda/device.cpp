@@ -15,11 +15,15 @@
 namespace wavefit::cuda {
 namespace {
 
+constexpr int kBuilt[] = {WF_CUDA_ARCHS};
+
 // Null if the module was not built, or the card lacks the feature that it needs.
 const void* image_of(std::string_view module, const Arch& arch) {
-#define WF_FATBIN(name, feature, path)                                             \
-  if (module == #name && (arch.has_wgmma || std::string_view(feature) != "wgmma")) \
-    return cuda_##name;
+  const auto has = [&](std::string_view feature) {
+    return feature == "wgmma" ? arch.has_wgmma : feature != "fp8_mma" || arch.has_fp8_mma;
+  };
+#define WF_FATBIN(name, feature, path) \
+  if (module == #name && has(feature)) return cuda_##name;
 #include "cuda_fatbins.inc"
 #undef WF_FATBIN
   return nullptr;
@@ -28,7 +32,6 @@ const void* image_of(std::string_view module, const Arch& arch) {
 // Refuses a card that none of the embedded code would load on. Machine code serves its major
 // version from its own minor one on, and sm_90's comes with PTX for all later cards.
 void require_code(int capability, int driver_version) {
-  constexpr int kBuilt[] = {WF_CUDA_ARCHS};
   const auto runs = [&](int built) { return built / 10 == capability / 10 && built <= capability; };
   if (std::ranges::any_of(kBuilt, runs)) return;
   if (capability < 90 || std::ranges::count(kBuilt, 90) == 0) {
@@ -59,6 +62,11 @@ class Device final : public Gpu {
     require_code(10 * major + minor, api_.version);
     arch_ = arch_for_device(native, attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
                             attribute(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN));
+    // Without code of its own an sm_89 runs sm_80's, which has no FP8. Later cards take sm_90's
+    // PTX.
+    const auto is_built = [](int capability) { return std::ranges::count(kBuilt, capability) > 0; };
+    arch_.has_fp8_mma &=
+        (native.has_fp8_mma && is_built(10 * major + minor)) || (major > 8 && is_built(90));
   }
 
   [[nodiscard]] const std::string& name() const override { return name_; }

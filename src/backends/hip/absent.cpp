@@ -14,4 +14,9 @@ int device_count() { not_built(); }
 
 Gpu& device(int /*index*/) { not_built(); }
 
+std::span<const unsigned char> code_object(std::string_view /*kernel*/,
+                                           std::string_view /*target*/) {
+  not_built();
+}
+
 }  // namespace wavefit::hip

@@ -1,10 +1,14 @@
+#include <elf.h>
+
 #include <algorithm>
+#include <cstring>
 #include <string_view>
 
 #include "backends/embed.h"
 #include "backends/hip/hip.h"
 #include "backends/hip/runtime.h"
 #include "backends/lazy.h"
+#include "core/arithmetic.h"
 #include "core/error.h"
 
 // The build writes this list, with a line WF_CODE_OBJECT(symbol, module, "target", "path") for
@@ -27,6 +31,14 @@ constexpr CodeObject kCodeObjects[] = {
 #include "hip_code_objects.inc"
 #undef WF_CODE_OBJECT
 };
+
+// Null if it was not built.
+const unsigned char* image_of(std::string_view module, std::string_view target) {
+  for (const CodeObject& object : kCodeObjects) {
+    if (object.module == module && object.target == target) return object.image;
+  }
+  return nullptr;
+}
 
 // A card's own code loads on any runtime. The generic code of its generation needs a newer one.
 struct Card {
@@ -89,8 +101,15 @@ class Device final : public Gpu {
     name_ = properties.name;
     const Card& target = find_card(properties.target, api_.version);
     code_ = target.code;
-    arch_ = arch_for_device(find_arch(target.arch, "the device"), properties.compute_units,
-                            static_cast<int>(properties.shared_bytes));
+    const Arch& usual = find_arch(target.arch, "the device");
+    arch_ =
+        arch_for_device(usual, properties.compute_units, static_cast<int>(properties.shared_bytes));
+    if (const int bits = attribute(Attribute::kMemoryBusWidth); bits > 0)
+      arch_.bytes_per_us = usual.bytes_per_us * bits / usual.bus_bits;
+    // ROCm 6 does not tell, but a smaller card or a partition mostly has whole chiplets fewer.
+    const int told = api_.version >= 7'00'00000 ? attribute(Attribute::kNumberOfXccs) : 0;
+    const int counted = ceil_div(usual.chiplets * properties.compute_units, usual.compute_units);
+    arch_.chiplets = clamp(told > 0 ? told : counted, 1, usual.chiplets);
   }
 
   [[nodiscard]] const std::string& name() const override { return name_; }
@@ -111,23 +130,22 @@ class Device final : public Gpu {
     const Current current(index_);
     for (const KernelEntry& entry : kernel_table()) {
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
-      if (image_of(entry.module) != nullptr) loaded(entry.name.data());
+      if (image_of(entry.module, code_) != nullptr) loaded(entry.name.data());
     }
   }
 
  private:
-  [[nodiscard]] const void* image_of(std::string_view module) const {
-    for (const CodeObject& object : kCodeObjects) {
-      if (object.module == module && object.target == code_) return object.image;
-    }
-    return nullptr;
+  // 0 if the runtime does not know.
+  [[nodiscard]] int attribute(Attribute which) const {
+    int value = 0;
+    return api_.hipDeviceGetAttribute(&value, which, index_) == 0 ? value : 0;
   }
 
   void* loaded(const char* kernel) {
     const auto load = [&](std::string_view module) {
       const RelaxedCapture relaxed(api_.hipThreadExchangeStreamCaptureMode, kRelaxedCapture);
       void* handle = nullptr;
-      check(api_.hipModuleLoadData(&handle, image_of(module)), "load ",
+      check(api_.hipModuleLoadData(&handle, image_of(module, code_)), "load ",
             concat(kernel, " for ", code_).c_str());
       return handle;
     };
@@ -163,5 +181,15 @@ class Device final : public Gpu {
 int device_count() { return runtime().device_count; }
 
 Gpu& device(int index) { return open_once<Device>(index, device_count()); }
+
+std::span<const unsigned char> code_object(std::string_view kernel, std::string_view target) {
+  const int index = find_kernel(kernel);
+  const unsigned char* image = index < 0 ? nullptr : image_of(kernel_table()[index].module, target);
+  if (image == nullptr) fail(WAVEFIT_UNAVAILABLE, "this build has no ", kernel, " for ", target);
+  Elf64_Ehdr header;
+  std::memcpy(&header, image, sizeof(header));
+  // The linker puts the section headers last.
+  return {image, header.e_shoff + size_t{header.e_shnum} * header.e_shentsize};
+}
 
 }  // namespace wavefit::hip

@@ -57,6 +57,7 @@ Runtime open_runtime() {
   if (status != 0)
     fail(WAVEFIT_UNAVAILABLE, "the HIP runtime did not start: ", api.hipGetErrorName(status));
   WF_FIND(hipGetDevicePropertiesR0600);
+  WF_FIND(hipDeviceGetAttribute);
   WF_FIND(hipGetDevice);
   WF_FIND(hipSetDevice);
   WF_FIND(hipThreadExchangeStreamCaptureMode);

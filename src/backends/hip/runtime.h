@@ -10,6 +10,12 @@ using Status = int;  // 0 is success
 
 inline constexpr int kRelaxedCapture = 2;
 
+// Of hipDeviceAttribute_t. The second is new in ROCm 7.
+enum class Attribute : int {
+  kMemoryBusWidth = 59,
+  kNumberOfXccs = 10018
+};  // NOLINT(performance-enum-size)
+
 // The parts of hipDeviceProp_tR0600 that are used.
 struct Properties {
   char name[256];
@@ -32,6 +38,7 @@ struct Runtime {
   Status (*hipGetDeviceCount)(int* count);
   const char* (*hipGetErrorName)(Status status);
   Status (*hipGetDevicePropertiesR0600)(Properties* properties, int device);
+  Status (*hipDeviceGetAttribute)(int* value, Attribute attribute, int device);
   Status (*hipGetDevice)(int* device);
   Status (*hipSetDevice)(int device);
   Status (*hipThreadExchangeStreamCaptureMode)(int* mode);

@@ -191,7 +191,7 @@ void wait_for_copies(int pending, Site site) {
   }
 }
 
-void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
+void shuffle(void* result, const void* value, int bytes, int lane, int lanes, Site site) {
   struct Request {
     void* result;
     const void* value;
@@ -199,10 +199,11 @@ void shuffle(void* result, const void* value, int bytes, int lane, Site site) {
   } own = {result, value, lane};
   Workgroup& group = Workgroup::current();
   const int index = group.at(site).position.index;
-  if (lane < 0 || lane >= 32)
-    throw Fault(concat("out of bounds: it reads lane ", lane, " of a warp"));
+  if (lane < 0 || lane >= lanes)
+    throw Fault(
+        concat("out of bounds: it reads lane ", lane, " of a ", lanes == 32 ? "warp" : "wave"));
   for (int done = 0; done < bytes; done += 4) group.trace.record(index, Op::kShuffle, 0, site);
-  const auto requests = group.rendezvous(32, &own);
+  const auto requests = group.rendezvous(lanes, &own);
   for (const void* entry : requests) {
     const auto& request = *static_cast<const Request*>(entry);
     std::memcpy(request.result, static_cast<const Request*>(requests[request.lane])->value, bytes);

@@ -83,7 +83,7 @@ void copy_wave_async(int wave_address, const void* source, int bytes, Site site)
 void commit_copies();
 void wait_for_copies(int pending, Site site);
 
-void shuffle(void* result, const void* value, int bytes, int lane, Site site);
+void shuffle(void* result, const void* value, int bytes, int lane, int lanes, Site site);
 int require_uniform(int value, int lanes, Site site);
 
 // One lane's registers.

@@ -1,5 +1,6 @@
 // The matrix instructions. Products are added in double precision and rounded once, since the
-// hardware's order is not documented.
+// hardware's order is not documented. Only the known loss of FP8 on mma.sync is modelled.
+#include <cmath>
 #include <cstring>
 
 #include "backends/cpu/byte_values.h"
@@ -41,6 +42,26 @@ void accumulate(void* acc, int index, const Operand& a, int row, const Operand& 
   }
 }
 
+// FP8 on mma.sync. Each 16 products and the sum so far are cut to 13 bits below the leading one of
+// the largest, and so is their total.
+void accumulate_with_loss(float& sum, const Operand& a, int row, const Operand& b, int column) {
+  constexpr int kTogether = 16;
+  constexpr int kKeptBits = 13;
+  const auto cut = [](double value, double largest) {
+    if (largest == 0 || !std::isfinite(largest)) return value;
+    const double unit = std::ldexp(1.0, std::ilogb(largest) - kKeptBits);
+    return std::trunc(value / unit) * unit;
+  };
+  for (int first = 0; first < 32; first += kTogether) {
+    double largest = std::abs(sum);
+    for (int k = first; k < first + kTogether; ++k)
+      largest = max(largest, std::abs(a[row][k] * b[column][k]));
+    double total = cut(sum, largest);
+    for (int k = first; k < first + kTogether; ++k) total += cut(a[row][k] * b[column][k], largest);
+    sum = static_cast<float>(cut(total, total));
+  }
+}
+
 // Too large for a fiber's stack.
 thread_local Operand operand_a;
 thread_local Operand operand_b;
@@ -51,6 +72,8 @@ void mma_sync(MatrixType type, Fragments fragments, Site site) {
   Workgroup& group = Workgroup::current();
   const int index = group.at(site).position.index;
   if (!group.arch.target.has_mma()) throw Fault("unsupported: this target has no mma.sync");
+  if (is_fp8(type) && !group.arch.has_fp8_mma)
+    throw Fault("unsupported: its mma.sync takes no FP8");
   group.trace.record(index, Op::kMatrix, static_cast<int>(type), site);
   const auto lanes = group.rendezvous(32, &fragments);
   const int packed = 4 / size_of(type);  // elements in a register
@@ -65,9 +88,15 @@ void mma_sync(MatrixType type, Fragments fragments, Site site) {
   }
   for (int lane = 0; lane < std::ssize(lanes); ++lane) {
     void* acc = static_cast<const Fragments*>(lanes[lane])->acc;
-    for (int e = 0; e < 4; ++e)
-      accumulate(acc, e, operand_a, lane / 4 + e / 2 * 8, operand_b, lane % 4 * 2 + e % 2,
-                 8 * packed, type);
+    for (int e = 0; e < 4; ++e) {
+      const int row = lane / 4 + e / 2 * 8;
+      const int column = lane % 4 * 2 + e % 2;
+      if (is_fp8(type)) {
+        accumulate_with_loss(static_cast<float*>(acc)[e], operand_a, row, operand_b, column);
+      } else {
+        accumulate(acc, e, operand_a, row, operand_b, column, 8 * packed, type);
+      }
+    }
   }
 }
 

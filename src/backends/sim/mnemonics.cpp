@@ -53,6 +53,7 @@ std::string nvidia_mnemonic(Op op, int detail) {
     case Op::kPermute: return "PRMT";
     default:
       if (detail == static_cast<int>(MatrixType::kInt8)) return "IMMA.16832.S8.S8";
+      if (detail == static_cast<int>(MatrixType::kFp8)) return "QMMA.16832.F32.E4M3.E4M3";
       return detail == static_cast<int>(MatrixType::kBf16) ? "HMMA.16816.F32.BF16"
                                                            : "HMMA.16816.F32";
   }

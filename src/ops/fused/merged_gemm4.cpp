@@ -50,10 +50,10 @@ MergedPlan plan_merged(const MergedGemm4& merged, Gpu* gpu) {
     std::vector<MatmulProblem> problems;
     problems.reserve(merged.gemms.size());
     for (const MatmulOperands& gemm : merged.gemms) problems.push_back(problem_of(gemm));
-    if (const auto problem = merged_problem(problems, merged.gated, gpu->arch()))
-      return {SmallMPlan{cached_plan<plan_gemm4>(*problem, gpu->arch()), *problem}};
     if (const auto problem = merged_packed_problem(problems, merged.gated, gpu->arch()))
       return {cached_plan<plan_packed>(*problem, gpu->arch())};
+    if (const auto problem = merged_problem(problems, merged.gated, gpu->arch()))
+      return {SmallMPlan{cached_plan<plan_gemm4>(*problem, gpu->arch()), *problem}};
   }
   return {std::monostate(), gate_and_up_bytes(merged),
           separate_bytes(merged, gpu, [](const MatmulProblem& problem, const Arch& arch) {
@@ -85,8 +85,7 @@ void run_merged(Gpu* gpu, const MergedGemm4& merged, const MergedPlan& plan, voi
   if (const auto* small = std::get_if<PackedPlan>(&plan.one_launch)) {
     std::vector<PackedOperands> gemms;
     gemms.reserve(merged.gemms.size());
-    for (const MatmulOperands& gemm : merged.gemms)
-      gemms.push_back({gemm.matmul, weight_of(gemm).packed.value_or(PackedWeight())});
+    for (const MatmulOperands& gemm : merged.gemms) gemms.push_back({gemm.matmul, weight_of(gemm)});
     return launch_packed(*gpu, *small, gemms, submission);
   }
   for (size_t index = 0; index < merged.gemms.size(); ++index) {

@@ -28,6 +28,10 @@ LoopPlan search_hopper_loops(const GemmProblem& problem, const Arch& arch, Choos
   return {static_cast<const GemmPlan&>(persistent), persistent.shape, {}};
 }
 
+LoopPlan search_portable_loop(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  return {plan_portable_gemm(problem, arch, chooser), {}, {}};
+}
+
 double hopper_loop_microseconds(const GemmProblem& problem, const LoopPlan& plan,
                                 const Arch& arch) {
   const GemmProblem seen = plan.swap_ab ? problem.transposed() : problem;
@@ -48,9 +52,11 @@ LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch) {
     if (plan.has(Role::kMain)) return plan;
   }
   const auto search = portable_loop_takes(problem) ? plan_portable_gemm : plan_scaled_gemm;
-  return {tuned(problem, arch, [&](Chooser& chooser) { return search(problem, arch, chooser); }),
-          {},
-          {}};
+  const GemmPlan plan =
+      tuned(problem, arch, [&](Chooser& chooser) { return search(problem, arch, chooser); });
+  if (!plan.has(Role::kMain))
+    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
+  return {plan, {}, {}};
 }
 
 Explanation explain_main_loop(const GemmProblem& problem, const LoopPlan& plan, const Arch& arch) {

@@ -17,8 +17,9 @@ struct LoopPlan : GemmPlan {
   std::optional<SmallShape> small;    // likewise
 };
 
-// Has no steps unless the chooser prefers one of the Hopper kernels' candidates.
+// These two have no steps unless the chooser prefers one of their kernels' candidates.
 LoopPlan search_hopper_loops(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
+LoopPlan search_portable_loop(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 double hopper_loop_microseconds(const GemmProblem& problem, const LoopPlan& plan, const Arch& arch);
 
 LoopPlan plan_main_loop(const GemmProblem& problem, const Arch& arch);

@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/hopper/plan.h"
+#include "ops/matmul/portable/cost.h"
 
 namespace wavefit {
 namespace {
@@ -63,6 +64,13 @@ GemmProblem sub_problem(const GemmProblem& whole, const PanelPlan& panels, int r
   return problem;
 }
 
+void set_rows(PanelPlan& plan, const GemmProblem& problem, int rows) {
+  const bool mn_major = problem.mma_a.mn_major();
+  plan.rows = rows;
+  plan.pitch = mn_major ? round_up(rows, 8) : row_bytes(problem) / 2;
+  plan.panel_bytes = 2 * plan.pitch * (mn_major ? problem.k : rows) * problem.batches;
+}
+
 PanelPlan divide(const GemmProblem& problem, bool decodes) {
   PanelPlan plan;
   plan.rows = problem.m;
@@ -71,10 +79,8 @@ PanelPlan divide(const GemmProblem& problem, bool decodes) {
   const int64_t copy =
       problem.mma_b.aligned ? 0 : copy_bytes(problem.mma_b, plan.tokens, problem.k);
   const int64_t room = kRoomBytes - min(copy, kRoomBytes / 2);
-  const bool mn_major = problem.mma_a.mn_major();
-  plan.rows = even_share(problem.m, room / (row_bytes(problem) * problem.batches) / 8 * 8);
-  plan.pitch = mn_major ? round_up(plan.rows, 8) : row_bytes(problem) / 2;
-  plan.panel_bytes = 2 * plan.pitch * (mn_major ? problem.k : plan.rows) * problem.batches;
+  set_rows(plan, problem,
+           even_share(problem.m, room / (row_bytes(problem) * problem.batches) / 8 * 8));
   return plan;
 }
 
@@ -113,6 +119,38 @@ double panel_microseconds(const GemmProblem& problem, const PanelPlan& plan, con
   return decoding_microseconds(problem, ceil_div(problem.m, plan.rows)) +
          costs.gemm_factor * (whole_panels * gemm(plan.rows, plan.sub_plans[0][0]) +
                               gemm(problem.m % plan.rows, plan.sub_plans[1][0]));
+}
+
+// Off Hopper. Only a lone panel is sure of room for split-K.
+double portable_microseconds(const GemmProblem& problem, const PanelPlan& plan, const Arch& arch) {
+  const auto panel = [&](int rows) {
+    if (rows == 0) return 0.0;
+    GemmProblem sub = sub_problem(problem, plan, rows, problem.n);
+    sub.options.batch_invariant |= plan.rows < problem.m;
+    Chooser by_estimate;
+    search_portable_loop(sub, arch, by_estimate);
+    // It reads a quarter of what it writes.
+    return by_estimate.least() + copy_us(rows * row_bytes(problem) * 5 / 8, arch);
+  };
+  const int whole_panels = problem.m / plan.rows;
+  return whole_panels * panel(plan.rows) + panel(problem.m % plan.rows);
+}
+
+// A panel is only a wave or two of tiles, so its rows decide how many compute units idle.
+void fill_waves(PanelPlan& plan, const GemmProblem& problem, const Arch& arch) {
+  constexpr int kMaxTried = 24;
+  if (plan.rows == problem.m || !is_one_matmul(problem) || !problem.mma_b.aligned) return;
+  const int most = static_cast<int>(min(kRoomBytes / row_bytes(problem), problem.m));
+  const int step = round_up(ceil_div(most, 2 * kMaxTried), kPortableTileM);
+  double least = portable_microseconds(problem, plan, arch);
+  PanelPlan other = plan;
+  for (int rows = most / step * step; 2 * rows >= most && rows > 0; rows -= step) {
+    set_rows(other, problem, rows);
+    if (const double time = portable_microseconds(problem, other, arch); time < least) {
+      least = time;
+      plan = other;
+    }
+  }
 }
 
 const char* decoder_of(const GemmProblem& problem) {
@@ -159,6 +197,7 @@ bool needs_panels(const GemmProblem& problem, const Arch& arch) {
 
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch) {
   PanelPlan plan = divide(problem, !loop_decodes(problem, arch));
+  if (plan.panel_bytes > 0 && !arch.has_wgmma) fill_waves(plan, problem, arch);
   plan_sub_gemms(plan, problem, [&](const GemmProblem& sub) { return plan_main_loop(sub, arch); });
   return plan;
 }
@@ -176,6 +215,20 @@ PanelPlan search_panels(const GemmProblem& problem, const Arch& arch, Chooser& c
   const bool preferred = chooser.prefers(decoder_of(problem), {{"panel_n", plan.rows}},
                                          [=] { return panel_microseconds(problem, plan, arch); });
   return preferred ? plan : PanelPlan();
+}
+
+PanelPlan search_portable_panels(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
+  PanelPlan plan = divide(problem, true);
+  if (plan.panel_bytes > kRoomBytes) return {};
+  fill_waves(plan, problem, arch);
+  if (!chooser.prefers(decoder_of(problem), {{"panel_n", plan.rows}},
+                       portable_microseconds(problem, plan, arch)))
+    return {};
+  plan_sub_gemms(plan, problem, [&](const GemmProblem& sub) {
+    Chooser by_estimate;
+    return search_portable_loop(sub, arch, by_estimate);
+  });
+  return plan;
 }
 
 CostModel panel_cost_model() { return CostModel::of(__FILE__, costs); }

@@ -26,8 +26,10 @@ struct PanelPlan : Plan {
 bool needs_panels(const GemmProblem& problem, const Arch& arch);
 PanelPlan plan_panels(const GemmProblem& problem, const Arch& arch);
 
-// For a problem that Hopper's main loop could decode. Has no steps unless the chooser prefers it.
+// For a problem that Hopper's main loop, or the portable one, could decode. These have no steps
+// unless the chooser prefers panels.
 PanelPlan search_panels(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
+PanelPlan search_portable_panels(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 CostModel panel_cost_model();
 
 Explanation explain_panels(const GemmProblem& problem, const PanelPlan& plan, const Arch& arch);

@@ -26,13 +26,17 @@ int64_t append(MatmulPlan& plan, int64_t bytes) {
   return offset;
 }
 
-// An aligned 4-bit product on Hopper, for which every route has an estimate.
+// An aligned 4-bit product for which every route has an estimate. Off Hopper, the small-M kernels'
+// estimates cannot be compared with the others, so that takes many tokens.
 struct Contest {
   const MatmulProblem& problem;
 
   static bool is_open(const MatmulProblem& problem, const Arch& arch) {
+    constexpr int kMinPortableTokens = 129;
+    const bool portable = arch.is_gpu() && !arch.has_wgmma && !problem.packed &&
+                          problem.n >= kMinPortableTokens && !problem.options.always_check;
     return problem.op == MatmulOp::kGemm4 && problem.is_4_bit() && problem.n > 0 &&
-           problem.type != FloatType::kFp32 && is_for_hopper(problem, arch) &&
+           problem.type != FloatType::kFp32 && (portable || is_for_hopper(problem, arch)) &&
            !problem.options.batch_invariant && problem.mma_a.aligned && has_whole_octets(problem) &&
            problem.n <= kMaxExtent;
   }
@@ -62,6 +66,11 @@ Winner search_routes(const MatmulProblem& problem, const Arch& arch, Chooser& ch
   const auto enter = [&](const auto& plan) {
     if (plan.has(Role::kMain)) winner.route = plan;
   };
+  if (!arch.has_wgmma) {
+    enter(search_portable_loop(problem, arch, chooser));
+    enter(search_portable_panels(problem, arch, chooser));
+    return winner;
+  }
   if (problem.transpose && problem.packed && problem.n <= kMaxForSmallPacked)
     enter(search_packed(packed_problem(problem), arch, chooser));
   if (problem.transpose && !problem.packed && problem.n <= kMaxForSmallM) {
@@ -151,7 +160,7 @@ void launch_route(Gpu& gpu, const MatmulProblem& problem, const MatmulPlan& plan
   if (const auto* small = std::get_if<Gemm8Plan>(&plan.route))
     return launch_gemm8(gpu, *small, matmul, submission);
   if (const auto* small = std::get_if<PackedPlan>(&plan.route)) {
-    const PackedOperands only = {matmul, weight.packed.value_or(PackedWeight())};
+    const PackedOperands only = {matmul, weight};
     return launch_packed(gpu, *small, {&only, 1}, submission);
   }
 

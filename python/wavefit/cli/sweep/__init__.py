@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import wavefit
-from wavefit.cli.arguments import TUNABLE, Problem, add_problem_options, parse_count
-from wavefit.cli.devices import choose_device
+from wavefit.cli.arguments import TUNABLE, Problem, given_options, parse_count, refuse_idle_options
+from wavefit.cli.devices import choose_device, synchronize
 from wavefit.cli.output import say
 from wavefit.cli.sweep import report
 from wavefit.cli.sweep.points import FAULTING_PEER, Point, Timing, read_points, recorded
@@ -60,13 +60,8 @@ def checked_operations(args: argparse.Namespace, listed: list[str]) -> list[str]
     named = list(dict.fromkeys([*([args.op] if args.op in TUNABLE else []), *listed]))
     if args.shapes and len(named) != 1:
         raise ValueError("a sweep around shapes takes one operation")
-    plain = argparse.ArgumentParser()
-    add_problem_options(plain)
-    given = [
-        name for name, value in vars(plain.parse_args([])).items() if vars(args)[name] != value
-    ]
-    if given and not args.shapes:
-        raise ValueError(f"--{given[0].replace('_', '-')} applies only to a sweep around shapes")
+    if (given := given_options(args)) and not args.shapes:
+        raise ValueError(f"{given[0]} applies only to a sweep around shapes")
     return named or list(TUNABLE)
 
 
@@ -82,6 +77,7 @@ def _measure(args: argparse.Namespace, ops: list[str]) -> list[Point]:
         device = worker.call(choose_device, args.device)
         if args.shapes:
             centres = [Problem.from_arguments(args, ops[0], shape) for shape in args.shapes]
+            refuse_idle_options(args, centres)
             walks = [walk for centre in centres for walk in walks_around(centre, device)]
         else:
             walks = [walk for op in ops for walk in default_walks(op, device)]
@@ -123,7 +119,7 @@ def time_in(
         timing = worker.call(_time, problem, device, beside_floor)
     except Exception as error:
         timing = Timing(result=f"failed: {type(error).__name__}: {error}".splitlines()[0])
-        worker.stop_unless(_synchronize, device)  # a GPU's fault spoils its whole process
+        worker.stop_unless(synchronize, device)  # a GPU's fault spoils its whole process
     if timing.peer == FAULTING_PEER:
         worker.stop()
     if timing.result != "ok":
@@ -136,10 +132,3 @@ def _time(problem: Problem, device: wavefit.Device, beside_floor: bool) -> Timin
     from wavefit.cli.sweep.measure import time_problem
 
     return time_problem(problem, device, beside_floor)
-
-
-def _synchronize(device: wavefit.Device) -> None:
-    import torch
-
-    if device.id != "cpu":
-        torch.cuda.synchronize(device.torch_device)

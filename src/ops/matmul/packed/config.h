@@ -1,6 +1,8 @@
-// The small-M kernels for packed weights: their tiles, and what the host passes to them.
+// The small-M kernels for packed weights, and on AMD for NF4 and FP4 too: their tiles, and what the
+// host passes to them.
 #pragma once
 
+#include "arch/target.h"
 #include "ops/matmul/common/params.h"
 
 namespace wavefit {
@@ -49,8 +51,39 @@ struct PackedVariant {
   FloatType type;
   PackedCode code;
   int tokens;
+  bool has_codebook = false;  // so it has bitsandbytes' layout, and `code` only says 4 bits
 
   bool operator==(const PackedVariant&) const = default;
+};
+
+// On AMD's matrix units a whole wave takes the two strips. Shared memory has a table of pairs, then
+// each strip's nested code. The accumulators later take their place.
+struct WaveTile {
+  WF_HOST_DEVICE static constexpr bool has_tables(PackedVariant variant) {
+    return variant.has_codebook || !is_integer(variant.code);
+  }
+
+  // With the tables gfx942 holds one workgroup, which must keep enough loads in flight by itself.
+  WF_HOST_DEVICE static constexpr int max_threads(const Target& target, PackedVariant variant) {
+    return has_tables(variant) && !target.has_few_registers ? 1024 : 512;
+  }
+
+  // Puts neighbouring tokens 16 banks apart, of 32 or of 64.
+  static constexpr int kTokenBytes = 4 * (StripTile::kRows + 16);
+
+  WF_HOST_DEVICE static constexpr int pair_table_bytes(const Target& target) {
+    return 256 * 4 * target.banks;
+  }
+  static constexpr int table_bytes(const Target& target) {
+    return pair_table_bytes(target) + StripTile::kStrips * 4 * kNestedCodeSize;
+  }
+
+  // A lane of RDNA4 holds twice as much of each operand as one of CDNA, and of RDNA3 four times.
+  WF_HOST_DEVICE static constexpr bool is_built(const Target& target, PackedVariant variant) {
+    const int doublings = (variant.tokens > 16 ? 1 : 0) + (bits_of(variant.code) > 4 ? 1 : 0);
+    const int room = target.repeats_operands() ? 0 : target.has_few_registers ? 1 : 2;
+    return !target.has_mma() && doublings <= room;
+  }
 };
 
 // One of the weights of a launch. No tile has rows of two, except with SwiGLU.
@@ -59,7 +92,8 @@ struct PackedPart {
   MatrixStack out;
   MatrixStack bias;
   FloatType bias_type;
-  int first_tile;  // along the grid's x
+  int first_tile;    // along the grid's x
+  Weight4bit coded;  // if it has a codebook. `weight` then gives only the sizes
 };
 
 // The grid has the tiles of rows along x, and those of tokens along y. `matmul` is the first

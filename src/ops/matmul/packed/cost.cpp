@@ -32,6 +32,28 @@ double partly_rounded_up(double rounds) {
   return max(std::lerp(std::ceil(rounds), rounds, min(costs.idle_share, 1.0)), 1.0);
 }
 
+// On AMD, from the architecture's rates alone. `per_unit` counts the busiest unit's workgroups.
+double wave_loop_microseconds(const PackedProblem& problem, const PackedPlan& plan,
+                              int64_t per_unit, const Arch& arch) {
+  constexpr double kStartUs = 2.0;      // to fill the tables, wait for the first loads and finish
+  constexpr double kLatencyUs = 1.5;    // which two K blocks share
+  constexpr double kMemoryShare = 1.5;  // that one unit can draw, in its shares of the bandwidth
+  constexpr int kMaxResidentWaves = 16;
+  const Launch& launch = plan.main();
+  const int waves = launch.threads.y * launch.threads.z;
+  const int room = min(kMaxResidentWaves / waves,
+                       arch.shared_bytes * arch.shared_multiple / launch.shared_bytes);
+  const auto resident = static_cast<int>(min(per_unit, room));
+  // Waves along the rows find the activations in L1.
+  const double bytes = StripTile::kStrips * problem.format.block_cells() * packed::kCellBytes +
+                       min(problem.m, plan.schedule.tile_n) * PackedStageMap::kTokenBytes /
+                           (arch.cache_speed * launch.threads.z);
+  const double share = kMemoryShare * arch.bytes_per_us / arch.compute_units;
+  const double block = overlapped(kLatencyUs / 2, resident * waves * bytes / share);
+  const int blocks = ceil_div(ceil_div(problem.k, packed::kBlockK), plan.slices);
+  return static_cast<double>(ceil_div(per_unit, resident)) * (kStartUs + blocks * block);
+}
+
 }  // namespace
 
 double packed_microseconds(const PackedProblem& problem, const PackedPlan& plan, const Arch& arch) {
@@ -42,16 +64,19 @@ double packed_microseconds(const PackedProblem& problem, const PackedPlan& plan,
   const int token_tiles =
       problem.ragged ? max(matrices, ceil_div(problem.m, tokens)) : launch.grid.y;
   const int64_t per_unit = ceil_div(int64_t{launch.grid.x} * token_tiles, arch.compute_units);
+  if (plan.method == PackedMethod::kWave)
+    return wave_loop_microseconds(problem, plan, per_unit, arch);
   const int warps = launch.threads.y * launch.threads.z;
   const int room = min(StripTile::max_warps(tokens) / warps,
                        arch.shared_bytes * arch.shared_multiple / launch.shared_bytes);
   const auto resident = static_cast<int>(min(per_unit, room));
 
   const double turns = partly_rounded_up(resident * warps / 4.0);
-  const double block =
-      (plan.on_tensor_cores ? max(costs.least_block, costs.block_per_warp * turns)
+  const double block = (plan.method == PackedMethod::kMma
+                            ? max(costs.least_block, costs.block_per_warp * turns)
                             : max(costs.simt_least_block, costs.simt_block_per_warp * turns)) *
-      (1 + costs.block_per_token * tokens) * (cells > 1 ? costs.wide_code_factor : 1.0);
+                       (1 + costs.block_per_token * tokens) *
+                       (cells > 1 ? costs.wide_code_factor : 1.0);
   const double blocks = partly_rounded_up(1.0 * ceil_div(problem.k, packed::kBlockK) / plan.slices);
   const double loop =
       static_cast<double>(ceil_div(per_unit, resident)) * (costs.per_wave + blocks * block);

@@ -11,6 +11,13 @@
 
 #define WF_KERNELS_packed_mma(X) WF_FOR_PACKED_CODES(WF_PACKED_MMA, X)
 
+#define WF_PACKED_WAVE(name, code, X, ...)                                                                  \
+  WF_FOR_16_BIT(X, gemm_##name##_wave_m16, PackedWaveKernel, PackedVariant, code, 16 __VA_OPT__(,) __VA_ARGS__) \
+  WF_FOR_16_BIT(X, gemm_##name##_wave_m32, PackedWaveKernel, PackedVariant, code, 32 __VA_OPT__(,) __VA_ARGS__)
+
+#define WF_KERNELS_packed_wave(X) \
+  WF_FOR_PACKED_CODES(WF_PACKED_WAVE, X) WF_PACKED_WAVE(codebook, PackedCode::kInt4, X, true)
+
 #define WF_PACKED_SIMT(X) WF_FOR_FLOATS(X, gemm_packed_simt, ByType<PackedSimtKernel>::For, FloatType)
 
 #define WF_KERNELS_packed_simt(X) WF_PACKED_SIMT(X) X(gemm_gather_columns, GatherColumns)

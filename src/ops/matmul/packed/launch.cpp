@@ -1,8 +1,19 @@
 #include "ops/matmul/packed/launch.h"
 
+#include "formats/packed_reader.h"
 #include "ops/matmul/packed/config.h"
 
 namespace wavefit {
+namespace {
+
+Codebook codebook_of(const QuantizedWeight& weight) {
+  if (!weight.packed) return codebook(weight.bnb.code);
+  Codebook e2m1 = {};
+  for (uint32_t code = 0; code < 16; ++code) e2m1.values[code] = e2m1_value(code);
+  return e2m1;
+}
+
+}  // namespace
 
 void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOperands> gemms,
                    const Submission& submission) {
@@ -13,11 +24,19 @@ void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOpera
   params.stage = plan.stage;
   params.warp_bytes = plan.warp_bytes;
   params.gated = plan.gated;
+  if (plan.method == PackedMethod::kWave) params.codebook = codebook_of(gemms[0].weight);
   for (PackedPart& part : params.parts) part.first_tile = INT32_MAX;
   int tile = 0;
   for (size_t i = 0; i < gemms.size(); ++i) {
     const Matmul& matmul = gemms[i].matmul;
-    params.parts[i] = {gemms[i].weight, matmul.out, matmul.bias, matmul.bias_type, tile};
+    const QuantizedWeight& weight = gemms[i].weight;
+    params.parts[i] = {
+        weight.packed.value_or(PackedWeight::of({}, matmul.batches, matmul.m, matmul.k)),
+        matmul.out,
+        matmul.bias,
+        matmul.bias_type,
+        tile,
+        weight.bnb};
     tile = plan.gated ? INT32_MAX : tile + ceil_div(matmul.m, plan.schedule.tile_m);
   }
   gpu.launch(plan.main(), params, submission);

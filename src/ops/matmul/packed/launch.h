@@ -1,13 +1,14 @@
 #pragma once
 
 #include "backends/gpu.h"
+#include "formats/quantized_weight.h"
 #include "ops/matmul/packed/plan.h"
 
 namespace wavefit {
 
 struct PackedOperands {
   Matmul matmul;  // the weight is mma_a
-  PackedWeight weight;
+  QuantizedWeight weight;
 };
 
 // One GEMM, or several of one input.

@@ -10,19 +10,47 @@ namespace wavefit {
 namespace {
 
 constexpr Instance<PackedVariant> kMma[] = {WF_KERNELS_packed_mma(WF_INSTANCE)};
+constexpr Instance<PackedVariant> kWave[] = {WF_KERNELS_packed_wave(WF_INSTANCE)};
 constexpr Instance<FloatType> kSimt[] = {WF_PACKED_SIMT(WF_INSTANCE)};
 constexpr int kMaxTokens = 32;
 
-bool uses_mma(FloatType type, const Arch& arch) {
-  return arch.target.has_mma() && type != FloatType::kFp32;
+PackedVariant variant_of(const PackedProblem& problem, int tokens) {
+  return {problem.type, problem.format.code, tokens, problem.has_codebook};
+}
+
+PackedMethod method_of(const PackedProblem& problem, const Arch& arch) {
+  if (problem.type == FloatType::kFp32) return PackedMethod::kSimt;
+  if (arch.target.has_mma()) return PackedMethod::kMma;
+  return WaveTile::is_built(arch.target, variant_of(problem, 16)) ? PackedMethod::kWave
+                                                                  : PackedMethod::kSimt;
 }
 
 // An expert may well have twice the mean.
 int tile_tokens(const PackedProblem& problem, const Arch& arch) {
-  if (!uses_mma(problem.type, arch)) return StripTile::kSimtTokens;
+  const PackedMethod method = method_of(problem, arch);
+  if (method == PackedMethod::kSimt) return StripTile::kSimtTokens;
   const int tokens =
       problem.ragged ? min(ceil_div(2 * problem.m, problem.batches), problem.m) : problem.m;
-  return tokens <= 8 ? 8 : tokens <= 16 ? 16 : kMaxTokens;
+  if (method == PackedMethod::kMma) return tokens <= 8 ? 8 : tokens <= 16 ? 16 : kMaxTokens;
+  return tokens > 16 && WaveTile::is_built(arch.target, variant_of(problem, kMaxTokens))
+             ? kMaxTokens
+             : 16;
+}
+
+// Only AMD's matrix units take NF4 and FP4 here. One token on RDNA stays with dot2, which is as
+// quick, and so does a caller who sets that kernel's extra workgroup.
+bool takes_codebook(const MatmulProblem& gemm, const Arch& arch) {
+  constexpr int kRun = 64;
+  if (!gemm.format || gemm.format->group_size < kRun || gemm.k % kRun != 0 || !gemm.mma_a.aligned ||
+      !has_whole_octets(gemm) || method_of(packed_problem(gemm), arch) != PackedMethod::kWave)
+    return false;
+  const bool for_dot2 = gemm.op == MatmulOp::kGemm4 && gemm.n == 1 && arch.target.has_dot2;
+  return !for_dot2 && gemm.extra_workgroup == 0;
+}
+
+// Of a warp or, where the waves share tables, of a wave.
+int lanes_of(PackedMethod method, const Arch& arch) {
+  return method == PackedMethod::kWave ? arch.target.wave_size : 32;
 }
 
 // An upper bound for any offsets. It includes the tiles past the last offset.
@@ -36,22 +64,25 @@ PackedPlan plan_with(const PackedProblem& problem, int tokens, int row_warps, in
   PackedPlan plan;
   plan.slices = slices;
   plan.gated = problem.gated;
-  plan.on_tensor_cores = uses_mma(problem.type, arch);
+  plan.method = method_of(problem, arch);
+  const bool is_mma = plan.method == PackedMethod::kMma;
+  const bool is_wave = plan.method == PackedMethod::kWave;
   plan.stage = PackedStageMap::of(problem.format, min(problem.m, tokens));
-  plan.warp_bytes = max(plan.on_tensor_cores ? StripTile::kStages * plan.stage.bytes : 0,
-                        tokens * StripTile::kTokenBytes);
+  plan.warp_bytes = max(is_mma ? StripTile::kStages * plan.stage.bytes : 0,
+                        tokens * (is_wave ? WaveTile::kTokenBytes : StripTile::kTokenBytes));
+  const bool has_tables = is_wave && WaveTile::has_tables(variant_of(problem, tokens));
   GemmSchedule& schedule = plan.schedule;
   schedule.tile_m = row_warps * (problem.gated ? packed::kStripRows : StripTile::kRows);
   schedule.tile_n = schedule.granule = tokens;
   for (const int rows : problem.n) schedule.tiles_m += ceil_div(rows, schedule.tile_m);
   schedule.tiles_n = ceil_div(problem.m, tokens);
-  plan.add(Role::kMain,
-           {.kernel = plan.on_tensor_cores
-                          ? kernel_for(kMma, {problem.type, problem.format.code, tokens})
-                          : kernel_for(kSimt, problem.type),
-            .grid = {schedule.tiles_m, static_cast<int>(token_tiles(problem, tokens))},
-            .threads = {32, slices, row_warps},
-            .shared_bytes = row_warps * slices * plan.warp_bytes});
+  plan.add(Role::kMain, {.kernel = is_mma    ? kernel_for(kMma, variant_of(problem, tokens))
+                                   : is_wave ? kernel_for(kWave, variant_of(problem, tokens))
+                                             : kernel_for(kSimt, problem.type),
+                         .grid = {schedule.tiles_m, static_cast<int>(token_tiles(problem, tokens))},
+                         .threads = {lanes_of(plan.method, arch), slices, row_warps},
+                         .shared_bytes = max(row_warps * slices * plan.warp_bytes,
+                                             has_tables ? WaveTile::table_bytes(arch.target) : 0)});
   return plan;
 }
 
@@ -65,22 +96,28 @@ PackedProblem packed_problem(const MatmulProblem& gemm) {
           .type = gemm.type,
           .format = gemm.packed.value_or(PackedFormat()),
           .ragged = gemm.ragged != Ragged::kNone,
-          .gated = false};
+          .gated = false,
+          .has_codebook = !gemm.packed};
 }
 
 bool has_small_m(const MatmulProblem& gemm, const Arch& arch) {
-  if (!gemm.packed || !gemm.transpose || !arch.is_gpu() || gemm.n == 0) return false;
+  if (!gemm.transpose || !arch.is_gpu() || gemm.n == 0) return false;
+  if (!gemm.packed && !takes_codebook(gemm, arch)) return false;
   const PackedProblem problem = packed_problem(gemm);
   const bool has_loop = arch.has_wgmma && gemm.type != FloatType::kFp32;
   // It keeps one order of accumulation only by keeping every M on one kernel.
   if (gemm.options.batch_invariant || gemm.options.always_check) return false;
   // Up to these counts of tokens, it is quicker to read the weight again for every few of them.
   const int simt_limit = gemm.type == FloatType::kFp32 ? StripTile::kSimtTokens : 16;
-  const int limit = has_loop ? 16 : uses_mma(gemm.type, arch) ? 4 * kMaxTokens : simt_limit;
-  const int64_t tiles = token_tiles(problem, tile_tokens(problem, arch));
+  const int tokens = tile_tokens(problem, arch);
+  // The portable main loop reads NF4 and FP4, where a packed weight would need panels.
+  const int tile_limit = problem.has_codebook ? kMaxTokens : 4 * kMaxTokens;
+  const int limit = has_loop                                          ? 16
+                    : method_of(problem, arch) == PackedMethod::kSimt ? simt_limit
+                                                                      : tile_limit;
+  const int64_t tiles = token_tiles(problem, tokens);
   return gemm.n <= int64_t{limit} * (problem.ragged ? gemm.batches : 1) && tiles <= kMaxGridY &&
-         tiles * ceil_div(gemm.m, packed::kStripRows) <=
-             arch.max_workgroups(32 * StripTile::max_warps(0));
+         tiles * ceil_div(gemm.m, packed::kStripRows) <= arch.max_workgroups(1024);
 }
 
 std::optional<PackedProblem> small_packed_problem(const MatmulProblem& gemm, const Arch& arch) {
@@ -94,7 +131,9 @@ std::optional<PackedProblem> merged_packed_problem(std::span<const MatmulProblem
     return std::nullopt;
   merged.gated = gated;
   for (size_t i = 0; i < gemms.size(); ++i) {
-    if (gemms[i].packed != merged.format || !has_small_m(gemms[i], arch)) return std::nullopt;
+    if (gemms[i].packed != gemms[0].packed || gemms[i].format != gemms[0].format ||
+        !has_small_m(gemms[i], arch))
+      return std::nullopt;
     if (!gated) merged.n.at(i) = gemms[i].m;
   }
   return merged;
@@ -102,11 +141,17 @@ std::optional<PackedProblem> merged_packed_problem(std::span<const MatmulProblem
 
 PackedPlan search_packed(const PackedProblem& problem, const Arch& arch, Chooser& chooser) {
   const int tokens = tile_tokens(problem, arch);
+  const PackedMethod method = method_of(problem, arch);
+  const int lanes = lanes_of(method, arch);
+  const int max_warps =
+      method == PackedMethod::kWave
+          ? WaveTile::max_threads(arch.target, variant_of(problem, tokens)) / lanes
+          : StripTile::max_warps(tokens);
   PackedPlan best;
-  for (int row_warps = 1; row_warps <= StripTile::max_warps(tokens); ++row_warps) {
-    for (int slices = 1; slices * row_warps <= StripTile::max_warps(tokens); ++slices) {
+  for (int row_warps = 1; row_warps <= max_warps; ++row_warps) {
+    for (int slices = 1; slices * row_warps <= max_warps; ++slices) {
       // A wave of 64 is two warps.
-      if (slices * row_warps * 32 % arch.target.wave_size != 0) continue;
+      if (slices * row_warps * lanes % arch.target.wave_size != 0) continue;
       const PackedPlan plan = plan_with(problem, tokens, row_warps, slices, arch);
       if (plan.main().shared_bytes > arch.shared_bytes) break;
       if (chooser.prefers(plan.main().kernel, {{"row_warps", row_warps}, {"slices", slices}},
@@ -130,16 +175,18 @@ Explanation explain_packed(const PackedPlan& plan, const Arch& arch) {
                      {"slices", plan.slices}};
   text.reasons.emplace_back(
       "with so few tokens memory is the limit, so each warp streams its own rows of the weight");
-  text.reasons.emplace_back(plan.on_tensor_cores
-                                ? "masks and shifts decode it for mma.sync, with no table"
-                                : "plain multiply-adds take it, in fp32");
+  constexpr const char* kMethods[] = {
+      "plain multiply-adds take it, in fp32",
+      "masks and shifts decode it for mma.sync, with no table",
+      "it is decoded straight into the matrix units' registers, and its scales multiply the sums"};
+  text.reasons.emplace_back(kMethods[static_cast<int>(plan.method)]);
   return text;
 }
 
 TuningKey tuning_key(const PackedProblem& problem, const Arch& arch) {
   const bool grouped = problem.ragged || problem.batches > 1;
   Detail detail;
-  detail.add_if(true, name_of(problem.format.code));
+  detail.add_if(!problem.has_codebook, name_of(problem.format.code));
   detail.add_if(grouped, "groups=", problem.batches);
   detail.add_if(true, "streamed");
   detail.add_if(problem.gated || problem.n[1] > 0, problem.gated ? "swiglu" : "merged");

@@ -15,9 +15,12 @@ struct PackedProblem {
   PackedFormat format;
   bool ragged;  // offsets divide the tokens among the batches
   bool gated;
+  bool has_codebook;  // so `format` only says 4 bits
 
   bool operator==(const PackedProblem&) const = default;
 };
+
+enum class PackedMethod : uint8_t { kSimt, kMma, kWave };
 
 struct PackedPlan : Plan {
   GemmSchedule schedule = {};
@@ -25,7 +28,7 @@ struct PackedPlan : Plan {
   PackedStageMap stage = {};
   int warp_bytes = 0;
   bool gated = false;
-  bool on_tensor_cores = false;
+  PackedMethod method = PackedMethod::kSimt;
 };
 
 // The problem as these kernels see it.

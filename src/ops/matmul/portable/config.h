@@ -7,7 +7,7 @@
 
 namespace wavefit {
 
-enum class TileSize : uint8_t { kWide, kSquare, kNarrow };
+enum class TileSize : uint8_t { kLarge, kWide, kSquare, kNarrow };
 enum class OperandA : uint8_t { kAligned, kUnaligned, kFourBit };
 
 // What tells one compiled kernel from another, on any target.
@@ -17,6 +17,7 @@ struct PortableVariant {
   bool a_mn_major;
   bool b_mn_major;
   bool checked;  // it has bounds checks, and takes operands of any form
+  SharedPolicy policy = SharedPolicy::kBySize;
 
   constexpr bool operator==(const PortableVariant&) const = default;
 
@@ -32,15 +33,15 @@ struct TypedVariant {
 };
 
 // M counts the rows of mma_a, and N those of mma_b.
-inline constexpr int kPortableTileM = 128;
+inline constexpr int kPortableTileM = 128;  // of all but the large tile
 inline constexpr int kNarrowTileN = 32;
 
 // The epilogue stages accumulators in shared memory, all of M and this much of N in each pass. The
 // swizzle suits each target's fragments, and reads of 4 x 4 blocks along either axis.
 inline constexpr int kEpilogueTileN = 64;
 
-WF_HOST_DEVICE constexpr SharedTile epilogue_layout(const Target& target) {
-  return {.rows = kPortableTileM,
+WF_HOST_DEVICE constexpr SharedTile epilogue_layout(const Target& target, int tile_m) {
+  return {.rows = tile_m,
           .vectors = kEpilogueTileN / 4,
           .swizzle = target.unit == MatrixUnit::kRdna4Wmma ? 0x465C64U : 0x265C64U};
 }
@@ -54,8 +55,25 @@ struct PortableShape {
   int block_k;
   int waves_m;
   int waves_n;
-  int stages;  // K blocks in flight or in use, at least 3
-  SharedPolicy policy = SharedPolicy::kBySize;
+  int stages;  // K blocks in flight or in use
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int tile_m() const {
+    return variant.size == TileSize::kLarge ? 2 * kPortableTileM : kPortableTileM;
+  }
+
+  // Of a SIMD's two waves, one multiplies while the other reads its fragments.
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool is_staggered() const {
+    return variant.size == TileSize::kLarge;
+  }
+
+  // The large tile has no registers left for the group scheduler, and its stages may take all of
+  // the shared memory.
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool takes_groups() const {
+    return variant.size != TileSize::kLarge;
+  }
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool saves_tile() const {
+    return variant.size != TileSize::kLarge;
+  }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int threads() const {
     return waves_m * waves_n * fragment.lanes();
@@ -65,28 +83,36 @@ struct PortableShape {
     LoadPath path = aligned_path();
     if (variant.mma_a == OperandA::kUnaligned) path = LoadPath::kRealigned;
     if (variant.mma_a == OperandA::kFourBit) path = LoadPath::kDequant;
-    return {fragment, kPortableTileM,     block_k, waves_m, threads(),
-            stages,   variant.a_mn_major, false,   path,    policy};
+    return {fragment, tile_m(),           block_k, waves_m, threads(),
+            stages,   variant.a_mn_major, false,   path,    variant.policy};
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr OperandTile mma_b() const {
-    return {fragment,           tile_n, block_k,        waves_n, threads(), stages,
-            variant.b_mn_major, true,   aligned_path(), policy};
+    return {fragment,           tile_n, block_k,        waves_n,       threads(), stages,
+            variant.b_mn_major, true,   aligned_path(), variant.policy};
   }
 
   // Shared memory has A's stages, B's stages, the saved tile and a 4-bit weight's two tables, in
   // that order. The epilogue reuses the stages.
   [[nodiscard]] WF_HOST_DEVICE constexpr int saved_tile() const {
-    return max(mma_a().bytes() + mma_b().bytes(), epilogue_layout(fragment.target).bytes());
+    return max(mma_a().bytes() + mma_b().bytes(),
+               epilogue_layout(fragment.target, tile_m()).bytes());
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int tables() const {
-    return saved_tile() + kSavedTileBytes;
+    return saved_tile() + (saves_tile() ? kSavedTileBytes : 0);
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int shared_bytes() const {
     return tables() + (variant.mma_a == OperandA::kFourBit ? CodeTables::kBytes : 0);
   }
 
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool is_padded() const {
+    return mma_a().layout().padding + mma_b().layout().padding > 0;
+  }
+
   // RDNA has too few registers for the wide tile.
   [[nodiscard]] WF_HOST_DEVICE constexpr bool is_built() const {
+    if (variant.size == TileSize::kLarge) return fragment.target.unit == MatrixUnit::kMfma;
+    if (variant.policy != SharedPolicy::kBySize)
+      return fragment.target.copies_by_wave && aligned_path() == LoadPath::kAsync;
     return variant.size != TileSize::kWide || !fragment.target.has_few_registers;
   }
 
@@ -110,11 +136,11 @@ WF_HOST_DEVICE constexpr PortableShape portable_shape(const Target& target,
   }
   return {.variant = variant,
           .fragment = {target},
-          .tile_n = variant.size == TileSize::kWide ? 256 : 128,
+          .tile_n = variant.size == TileSize::kSquare ? 128 : 256,
           .block_k = target.min_shared_kib <= 64 ? 32 : 64,
           .waves_m = 2,
           .waves_n = 4,
-          .stages = 3};
+          .stages = variant.size == TileSize::kLarge && target.async_copy_bytes == 16 ? 2 : 3};
 }
 
 }  // namespace wavefit

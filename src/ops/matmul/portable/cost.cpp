@@ -10,14 +10,13 @@ constexpr double kTileUs = 1.5;    // to fill the pipeline and run the epilogue
 constexpr int kMaxSplits = 64;
 constexpr int kMinKPerSplit = 256;
 
-// A compute unit can draw this many times its share of the bandwidth, from memory and from cache.
+// A compute unit can draw this many times its share of the bandwidth from memory.
 constexpr double kMemoryShare = 1.5;
-constexpr double kCacheShare = 2.0;
 
 // The share of the peak MMA rate. Smaller tiles wait more for shared memory.
 double efficiency(const PortableShape& shape) {
-  const TileSize size = shape.variant.size;
-  const double of_tile = size == TileSize::kWide ? 0.9 : (size == TileSize::kSquare ? 0.75 : 0.5);
+  constexpr double kBySize[] = {0.97, 0.9, 0.75, 0.5};
+  const double of_tile = kBySize[static_cast<int>(shape.variant.size)];
   return shape.variant.mma_a == OperandA::kUnaligned ? 0.8 * of_tile : of_tile;
 }
 
@@ -25,6 +24,7 @@ double efficiency(const PortableShape& shape) {
 double efficiency(const ScaledShape& shape) {
   const double of_tile = shape.variant.tokens / (shape.variant.tokens + 32.0);
   if (shape.widens()) return 0.8 * of_tile;
+  if (shape.variant.fp8 == Fp8Mma::kPromoting) return 1.8 * of_tile;
   return shape.element_bytes() == 1 && !shape.target.repeats_operands() ? 2 * of_tile : of_tile;
 }
 
@@ -86,9 +86,9 @@ std::vector<PortableEstimate> each_split(const GemmProblem& problem, const Porta
   // An edge tile loads only what it has.
   const auto m = min<double>(one.m, tile.m);
   const auto n = min<double>(one.n, tile.n);
-  const double loads_us =
-      max(one.k * (a_bytes * m + b_bytes * n) / kCacheShare, bytes / one.tiles / kMemoryShare) *
-      units / arch.bytes_per_us;
+  const double loads_us = max(one.k * (a_bytes * m + b_bytes * n) / arch.cache_speed,
+                              bytes / one.tiles / kMemoryShare) *
+                          units / arch.bytes_per_us;
   const double tile_us = overlapped(arithmetic_us, loads_us) * slowdown;
   const double fixed_us = kTileUs / tile.resident;
 
@@ -128,7 +128,7 @@ PortableTile portable_tile(const PortableShape& shape, const Arch& arch) {
   const bool has_registers =
       shape.variant.size == TileSize::kNarrow || arch.target.has_few_registers;
   return {
-      kPortableTileM,       shape.tile_n,
+      shape.tile_m(),       shape.tile_n,
       shape.block_k,        shape.threads(),
       shape.shared_bytes(), resident_workgroups(shape.shared_bytes(), has_registers ? 2 : 1, arch)};
 }
@@ -146,9 +146,9 @@ std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
   const Average one = average(problem, tile);
   // Dequantizing a weight costs as much as 96 more of N.
   const double multiplied =
-      mma_share(one.m, kPortableTileM, shape.variant.skips_rows(),
+      mma_share(one.m, shape.tile_m(), shape.variant.skips_rows(),
                 problem.m_divisor() != problem.m) *
-      kPortableTileM *
+      shape.tile_m() *
       (mma_share(one.n, shape.tile_n, true, problem.n_divisor() != problem.n) * shape.tile_n +
        (problem.is_4_bit() ? 96 : 0));
   const double arithmetic_us =

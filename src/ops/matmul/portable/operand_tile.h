@@ -168,7 +168,7 @@ struct OperandTile {
 
   [[nodiscard]] WF_HOST_DEVICE constexpr SharedTile swizzled(SharedTile tile) const {
     if (read_path() == ReadPath::kPermuting) {
-      tile.swizzle = 0x4021;
+      tile.swizzle = read_bytes() == 16 ? 0x21 : 0x4021;
     } else if (read_path() == ReadPath::kTransposing) {
       tile.swizzle = 0x22A5;
     } else if (fragment.rows == 32 ||

@@ -1,11 +1,11 @@
 #include "ops/matmul/portable/plan.h"
 
-#include <limits>
-
 #include "core/error.h"
 #include "ops/matmul/portable/instances/4bit.h"
+#include "ops/matmul/portable/instances/large.h"
 #include "ops/matmul/portable/instances/narrow.h"
 #include "ops/matmul/portable/instances/square.h"
+#include "ops/matmul/portable/instances/swizzled.h"
 #include "ops/matmul/portable/instances/wide.h"
 
 namespace wavefit {
@@ -17,6 +17,8 @@ constexpr Instance<TypedVariant> kInstances[] = {
     WF_KERNELS_gemm_portable_square(WF_INSTANCE)
     WF_KERNELS_gemm_portable_narrow(WF_INSTANCE)
     WF_KERNELS_gemm_portable_4bit(WF_INSTANCE)
+    WF_KERNELS_gemm_portable_large(WF_INSTANCE)
+    WF_KERNELS_gemm_portable_swizzled(WF_INSTANCE)
     // clang-format on
 };
 
@@ -34,7 +36,7 @@ struct Edges {
 };
 
 Edges edges_of(const GemmProblem& problem, const PortableShape& shape) {
-  return {problem.m_divisor() % kPortableTileM != 0, problem.n_divisor() % shape.tile_n != 0,
+  return {problem.m_divisor() % shape.tile_m() != 0, problem.n_divisor() % shape.tile_n != 0,
           problem.k_divisor() % shape.block_k != 0};
 }
 
@@ -45,6 +47,7 @@ bool gathers(const GemmProblem& problem) {
 
 bool takes(const GemmProblem& problem, const PortableShape& shape) {
   const PortableVariant& variant = shape.variant;
+  if (problem.is_grouped() && !shape.takes_groups()) return false;
   const Edges edges = edges_of(problem, shape);
   const bool needs_checks =
       edges.m || edges.n || edges.k || problem.options.always_check || gathers(problem);
@@ -64,10 +67,10 @@ struct Choice {
   const char* kernel{};
   PortableVariant variant{};
   bool swap_ab = false;
-  PortableEstimate estimate = {.us = std::numeric_limits<double>::infinity()};
+  PortableEstimate estimate = {};
 };
 
-// Of equal estimates the first wins: the operands as they are, and the kernel without checks.
+// Of equal estimates the first wins: the operands as they are, no checks, and padding.
 Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   Choice best;
   for (const bool swap_ab : {false, true}) {
@@ -84,21 +87,20 @@ Choice choose(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
         copies_us += copy_us(copy_bytes(oriented.mma_a, oriented.m, oriented.k), arch);
       if (copies_b(oriented))
         copies_us += copy_us(copy_bytes(oriented.mma_b, oriented.n, oriented.k), arch);
-      const CallerTile tile = caller_tile(problem, swap_ab, kPortableTileM, shape.tile_n);
+      const CallerTile tile = caller_tile(problem, swap_ab, shape.tile_m(), shape.tile_n);
       for (const PortableEstimate& estimate : estimate_portable(oriented, shape, arch)) {
         if (chooser.prefers(kernel,
                             {{"tile_m", tile.m},
                              {"tile_n", tile.n},
                              {"tile_k", shape.block_k},
                              {"swapped", tile.swap_ab},
-                             {"splits", estimate.splits}},
+                             {"splits", estimate.splits},
+                             {"padded", shape.is_padded() ? 1 : 0}},
                             estimate.us + copies_us))
           best = {kernel, variant, swap_ab, estimate};
       }
     }
   }
-  if (best.estimate.us == std::numeric_limits<double>::infinity())
-    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
   return best;
 }
 
@@ -118,7 +120,7 @@ std::string checks_reason(const GemmProblem& problem, const PortableShape& shape
     }
   };
   const Edges edges = edges_of(problem, shape);
-  add(edges.m, swap_ab ? "N" : "M", Ragged::kM, problem.m, kPortableTileM);
+  add(edges.m, swap_ab ? "N" : "M", Ragged::kM, problem.m, shape.tile_m());
   add(edges.n, swap_ab ? "M" : "N", Ragged::kN, problem.n, shape.tile_n);
   add(edges.k, "K", Ragged::kK, problem.k, shape.block_k);
   if (text.empty())
@@ -133,6 +135,7 @@ std::string layout_reason(const char* operand, const OperandTile& tile) {
     return concat(start, "is copied straight into LDS, with its rows reordered and ",
                   layout.padding, " bytes of padding after each 1024");
   }
+  if (tile.policy == SharedPolicy::kSwizzled) return start + "takes the XOR swizzle, as was asked";
   return start +
          (tile.path == LoadPath::kAsync ? "is too small to pad" : "goes through registers") +
          ", so it takes the XOR swizzle";
@@ -172,6 +175,7 @@ GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const Por
 
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser) {
   const Choice choice = choose(problem, arch, chooser);
+  if (choice.kernel == nullptr) return {};
   const GemmProblem oriented = choice.swap_ab ? problem.transposed() : problem;
   const PortableShape shape = portable_shape(arch.target, choice.variant);
   GemmPlan plan =
@@ -192,10 +196,11 @@ void explain_portable_gemm(Explanation& text, const GemmProblem& problem, const 
       {{"tile_k", shape.block_k},
        {"stages", shape.stages},
        {"checked", shape.variant.checked ? 1 : 0},
+       {"padded", shape.is_padded() ? 1 : 0},
        {"padding_a", (swap_ab ? shape.mma_b() : shape.mma_a()).layout().padding},
        {"padding_b", (swap_ab ? shape.mma_a() : shape.mma_b()).layout().padding}});
   text.reasons.push_back(concat(
-      "tiles of ", kPortableTileM, " rows of ", mma_a, " by ", shape.tile_n, " of ", mma_b,
+      "tiles of ", shape.tile_m(), " rows of ", mma_a, " by ", shape.tile_n, " of ", mma_b,
       plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
   text.reasons.push_back(checks_reason(problem, shape, swap_ab));
   if (shape.variant.mma_a == OperandA::kUnaligned) {

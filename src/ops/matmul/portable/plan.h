@@ -11,7 +11,8 @@ namespace wavefit {
 GemmPlan portable_plan(const char* kernel, const GemmProblem& problem, const PortableTile& tile,
                        const PortableEstimate& estimate, const Arch& arch);
 
-// Takes any problem that portable_loop_takes() and that has an output.
+// Takes any problem that portable_loop_takes() and that has an output. Has no steps unless the
+// chooser prefers one of this loop's candidates.
 GemmPlan plan_portable_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 
 // Refuses a kernel that is not one of this loop's.

@@ -11,6 +11,9 @@
 
 namespace wavefit {
 
+// Whether a kernel gives FP8 to mma.sync, and if so whether each 128 of K is then added in fp32.
+enum class Fp8Mma : uint8_t { kNone, kPromoting, kFast };
+
 // What tells one compiled kernel from another, on any target.
 struct ScaledVariant {
   static constexpr int kUsualPreload = -1;
@@ -19,6 +22,11 @@ struct ScaledVariant {
   MatrixType type;  // A is the weight
   bool has_blocks;  // of scales
   int preload = kUsualPreload;
+  Fp8Mma fp8 = Fp8Mma::kNone;
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool promotes() const {
+    return has_blocks || fp8 == Fp8Mma::kPromoting;
+  }
 };
 
 struct ScaledShape {
@@ -136,6 +144,7 @@ struct ScaledShape {
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr bool is_built() const {
+    if (variant.fp8 != Fp8Mma::kNone) return target.has_mma();
     if (variant.preload != ScaledVariant::kUsualPreload) return target.has_preload_table;
     // The largest tile lacks the registers or the shared memory for widened operands.
     return variant.tokens <= 64 || !widens();
@@ -150,6 +159,7 @@ WF_HOST_DEVICE constexpr ScaledShape scaled_shape(const Target& target, ScaledVa
                        .waves = tokens > 64 ? 8 : 4,
                        .wave_rows = 32,
                        .k_block_bytes = 128};
+  if (variant.fp8 != Fp8Mma::kNone) shape.target.k_fp8 = target.k_int8;
   if (target.has_preload_table) {
     // These are tiles that have published preloads.
     if (tokens < 32)
@@ -161,9 +171,9 @@ WF_HOST_DEVICE constexpr ScaledShape scaled_shape(const Target& target, ScaledVa
     return shape;
   }
   if (target.unit == MatrixUnit::kMfma && tokens < 64) shape.k_block_bytes = 256;
-  // With block scales a wave holds a whole scale block of its rows, and two more accumulator
+  // To promote, a wave holds 128 of K for its rows, and two more accumulator
   // fragments.
-  if (target.has_few_registers || (target.has_mma() && variant.has_blocks)) {
+  if (target.has_few_registers || (target.has_mma() && variant.promotes())) {
     shape.waves = tokens < 32 ? 4 : 8;
     shape.wave_rows = 16;
   } else if (target.has_mma() && tokens > 64) {

@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "ops/matmul/portable/instances/scaled.h"
+#include "ops/matmul/portable/instances/scaled_fp8_mma.h"
 #include "ops/matmul/portable/instances/scaled_preloads.h"
 #include "ops/matmul/portable/instances/scaled_rare.h"
 #include "ops/matmul/portable/plan.h"
@@ -18,6 +19,7 @@ constexpr Instance<ScaledVariant> kInstances[] = {
     WF_KERNELS_gemm_scaled(WF_INSTANCE)
     WF_KERNELS_gemm_scaled_rare(WF_INSTANCE)
     WF_KERNELS_gemm_scaled_preloads(WF_INSTANCE)
+    WF_KERNELS_gemm_scaled_fp8_mma(WF_INSTANCE)
     // clang-format on
 };
 
@@ -33,8 +35,16 @@ MatrixType matrix_type(ElementType type) {
   }
 }
 
-bool takes(const GemmProblem& problem, const ScaledVariant& variant) {
-  return type_of_a(variant.type) == matrix_type(problem.mma_a.type) &&
+// The three ways to multiply FP8 give different bits, so batch_invariant keeps to one.
+bool suits(const ScaledVariant& variant, const GemmOptions& options, const Arch& arch) {
+  if (!arch.has_fp8_mma || variant.type != MatrixType::kFp8) return variant.fp8 == Fp8Mma::kNone;
+  if (variant.fp8 == Fp8Mma::kPromoting) return true;
+  return !options.batch_invariant && (variant.fp8 == Fp8Mma::kNone || options.fast_accum);
+}
+
+bool takes(const GemmProblem& problem, const ScaledVariant& variant, const Arch& arch) {
+  return suits(variant, problem.options, arch) &&
+         type_of_a(variant.type) == matrix_type(problem.mma_a.type) &&
          type_of_b(variant.type) == matrix_type(problem.mma_b.type) &&
          variant.has_blocks == (problem.scale_kind == ScaleKind::kBlocks);
 }
@@ -57,7 +67,8 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
   GemmPlan plan;
   for (const auto& [kernel, variant] : kInstances) {
     const ScaledShape shape = scaled_shape(arch.target, variant);
-    if (!takes(oriented, variant) || !shape.is_built() || shape.shared_bytes() > arch.shared_bytes)
+    if (!takes(oriented, variant, arch) || !shape.is_built() ||
+        shape.shared_bytes() > arch.shared_bytes)
       continue;
     for (const PortableEstimate& estimate : estimate_portable(oriented, shape, arch)) {
       if (chooser.prefers(kernel,
@@ -71,8 +82,7 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
         plan = portable_plan(kernel, oriented, portable_tile(shape, arch), estimate, arch);
     }
   }
-  if (!plan.has(Role::kMain))
-    fail(WAVEFIT_UNAVAILABLE, "no GEMM kernel fits ", arch.shared_bytes, " bytes of shared memory");
+  if (!plan.has(Role::kMain)) return plan;
   plan.swap_ab = true;
   add_copies(plan, oriented, !oriented.mma_a.aligned, !oriented.mma_b.aligned);
   return plan;
@@ -123,7 +133,11 @@ void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const Ge
       concat("the ", problem.mma_a.preshuffled ? "preshuffled" : "plain",
              " weight goes straight into registers, and a through shared memory"));
   if (shape.widens())
-    text.reasons.emplace_back("no FP8 instruction is built for this target, so both become fp16");
+    text.reasons.emplace_back("this kernel has no FP8 instruction, so both operands become fp16");
+  if (shape.variant.fp8 == Fp8Mma::kFast)
+    text.reasons.emplace_back("fast_accum leaves all of K in mma.sync's sums, of about 13 bits");
+  if (shape.variant.fp8 == Fp8Mma::kPromoting && !shape.variant.has_blocks)
+    text.reasons.emplace_back("mma.sync keeps about 13 bits, so each 128 of K is promoted to fp32");
   if (shape.variant.has_blocks)
     text.reasons.emplace_back("each 128 of K is scaled and added to fp32 accumulators");
 }

@@ -13,6 +13,7 @@ namespace wavefit {
 // What one warp multiplies.
 struct PackedWork {
   const PackedWeight* weights[StripTile::kStrips];
+  const Weight4bit* coded[StripTile::kStrips];
   int strips[StripTile::kStrips];  // among those of all batches
   int batch;
   int first_token;
@@ -25,11 +26,24 @@ struct PackedWork {
   }
 };
 
+// What the loops share in which each warp works alone.
+template <int Tokens>
+struct WarpLoop {
+  static constexpr int kTokens = Tokens;
+  static constexpr int kLanes = kWarpSize;
+  static constexpr int kMaxThreads = StripTile::max_warps(Tokens) * kWarpSize;
+  static constexpr int kTokenBytes = StripTile::kTokenBytes;
+  static constexpr bool kHasBarriers = false;  // or else it is run even where there are no rows
+
+  // The first whose sums a thread of the slices adds.
+  WF_DEVICE static int token_of(int thread) { return thread / (StripTile::kRows / kFloat4Size); }
+};
+
 template <class Loop>
 class PackedGemm {
  public:
   using Params = PackedParams;
-  static constexpr int kMaxThreads = StripTile::max_warps(Loop::kTokens) * kWarpSize;
+  static constexpr int kMaxThreads = Loop::kMaxThreads;
   static constexpr int kMinResident = 1;
 
   WF_DEVICE static void run(const Params& params) {
@@ -42,25 +56,34 @@ class PackedGemm {
     if (!(p.matmul.ragged == Ragged::kNone ? find_dense(p, tile) : find_expert(p, tile))) return;
 
     const int warp_rows = p.gated ? packed::kStripRows : StripTile::kRows;
-    tile.row =
-        (x - part.first_tile) * p.schedule.tile_m + isa::uniform(isa::thread_z()) * warp_rows;
+    tile.row = (x - part.first_tile) * p.schedule.tile_m + uniform(isa::thread_z()) * warp_rows;
     tile.rows = min(part.weight.rows - tile.row, warp_rows);
-    const int strip = tile.batch * part.weight.strips + tile.row / packed::kStripRows;
-    const PackedWork work = {.weights = {&part.weight, &p.parts[p.gated ? 1 : index].weight},
+    const bool idle = Loop::kHasBarriers && tile.rows <= 0;
+    const int strip = tile.batch * part.weight.strips + (idle ? 0 : tile.row / packed::kStripRows);
+    const PackedPart& second = p.parts[p.gated ? 1 : index];
+    const PackedWork work = {.weights = {&part.weight, &second.weight},
+                             .coded = {&part.coded, &second.coded},
                              .strips = {strip, p.gated ? strip : strip + 1},
                              .batch = tile.batch,
                              .first_token = tile.column,
                              .tokens = tile.columns,
-                             .first_block = isa::uniform(isa::thread_y()),
-                             .end_block = tile.biased ? part.weight.blocks : 0};
-    const int accumulators = isa::shared_base() + isa::thread_z() * p.slices * p.warp_bytes;
-    if (tile.rows > 0) Loop::run(p, work, accumulators + isa::thread_y() * p.warp_bytes);
+                             .first_block = uniform(isa::thread_y()),
+                             .end_block = tile.biased && !idle ? part.weight.blocks : 0};
+    const int row_warp = Loop::kHasBarriers ? uniform(isa::thread_z()) : isa::thread_z();
+    const int slice = Loop::kHasBarriers ? work.first_block : isa::thread_y();
+    const int accumulators = isa::shared_base() + row_warp * p.slices * p.warp_bytes;
+    if (Loop::kHasBarriers || tile.rows > 0)
+      Loop::run(p, work, accumulators + slice * p.warp_bytes);
     isa::pdl_wait();
     isa::barrier();
     if (tile.rows > 0) finish(isa::reread(p), index, tile, accumulators);
   }
 
  private:
+  WF_DEVICE static int uniform(int value) {
+    return Loop::kLanes > kWarpSize ? isa::wave_uniform(value) : isa::uniform(value);
+  }
+
   WF_DEVICE static bool find_dense(const Params& p, GemmTile& tile) {
     int token_tile = isa::workgroup_y();
     if (p.matmul.batches > 1) {
@@ -84,10 +107,12 @@ class PackedGemm {
     Group group;
     if (!GroupScheduler().find(p, first, group)) return false;
     const GemmTile found = group.tile(first, 1);
-    tile.batch = found.batch;
-    tile.column = found.column;
-    tile.columns = found.columns;
-    tile.biased = found.biased;
+    // AMD's compiler then keeps them in scalar registers.
+    const auto same = [](int field) { return Loop::kHasBarriers ? uniform(field) : field; };
+    tile.batch = same(found.batch);
+    tile.column = same(found.column);
+    tile.columns = same(found.columns);
+    tile.biased = same(found.biased ? 1 : 0) != 0;
     return true;
   }
 
@@ -110,9 +135,9 @@ class PackedGemm {
   // The slices' threads each take four rows of a token at a time.
   WF_DEVICE static void finish(const Params& p, int index, const GemmTile& tile, int accumulators) {
     constexpr int kQuads = StripTile::kRows / kFloat4Size;
-    const int thread = isa::thread_y() * kWarpSize + isa::thread_x();
+    const int thread = isa::thread_y() * Loop::kLanes + isa::thread_x();
     const int row = thread % kQuads * kFloat4Size;
-    if (thread / kQuads >= tile.columns || row >= tile.rows) return;
+    if (Loop::token_of(thread) >= tile.columns || row >= tile.rows) return;
     OutputTile output = {.out = tile_view(p.parts[index].out, p.matmul.out_type, tile, false),
                          .bias = bias_of(p.parts[index], tile),
                          .outer = tile.columns,
@@ -121,9 +146,9 @@ class PackedGemm {
                          .epilogue = p.matmul.epilogue};
     if (p.gated) output.bias = {};
     WF_NO_UNROLL
-    for (int token = thread / kQuads; token < tile.columns;
-         token += p.slices * kWarpSize / kQuads) {
-      const int address = accumulators + token * StripTile::kTokenBytes + 4 * row;
+    for (int token = Loop::token_of(thread); token < tile.columns;
+         token += p.slices * Loop::kLanes / kQuads) {
+      const int address = accumulators + token * Loop::kTokenBytes + 4 * row;
       const epilogue::VectorCoords coords = {token, row, 0};
       Float4 values[1] = {add_slices(p, address)};
       if (p.gated) {

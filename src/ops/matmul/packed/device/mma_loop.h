@@ -13,10 +13,8 @@
 namespace wavefit {
 
 template <class T, PackedCode Code, int Tokens>
-class PackedMmaLoop {
+class PackedMmaLoop : public WarpLoop<Tokens> {
  public:
-  static constexpr int kTokens = Tokens;
-
   // `memory` is the warp's own, and ends up with its accumulators.
   WF_DEVICE static void run(const PackedParams& p, const PackedWork& work, int memory) {
     PackedMmaLoop loop(p, work);

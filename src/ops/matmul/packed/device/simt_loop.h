@@ -8,9 +8,7 @@
 namespace wavefit {
 
 template <class T>
-struct PackedSimtLoop {
-  static constexpr int kTokens = StripTile::kSimtTokens;
-
+struct PackedSimtLoop : WarpLoop<StripTile::kSimtTokens> {
   WF_DEVICE static void run(const PackedParams& p, const PackedWork& work, int accumulators) {
     isa::pdl_wait();
     const int lane = isa::thread_x();

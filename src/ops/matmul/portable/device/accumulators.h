@@ -1,7 +1,7 @@
 // The accumulators of one pair of fragments, and the MMAs that add to them.
 #pragma once
 
-#include "isa/isa.h"
+#include "isa/fp8_mma.h"
 #include "ops/matmul/portable/operand_tile.h"
 
 namespace wavefit::portable {
@@ -37,7 +37,7 @@ class FragmentAccumulators {
 
   template <MatrixType Type, int N>
   WF_DEVICE void mma(const Words<N>& mma_a, const Words<N>& mma_b) {
-    if constexpr (F.target.has_mma() && Type == MatrixType::kInt8) {
+    if constexpr (F.target.has_mma() && size_of(Type) == 1) {
       isa::mma_16x8x32(acc_[0], mma_a, mma_b[0], mma_b[1]);
       isa::mma_16x8x32(acc_[1], mma_a, mma_b[2], mma_b[3]);
     } else if constexpr (F.target.has_mma()) {

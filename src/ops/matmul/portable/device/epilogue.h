@@ -13,7 +13,7 @@ WF_DEVICE void stage_accumulators(const WaveAccumulators<S>& acc, const ThreadCo
   using Acc = FragmentAccumulators<S.fragment>;
   constexpr OperandTile kTileA = S.mma_a();
   constexpr OperandTile kTileB = S.mma_b();
-  constexpr SharedTile kLayout = epilogue_layout(S.fragment.target);
+  constexpr SharedTile kLayout = epilogue_layout(S.fragment.target, S.tile_m());
   // Fragments whose columns alternate are written together.
   constexpr int kTogether = kTileB.read_path() == ReadPath::kPermuting ? kTileB.fragments() : 1;
   constexpr int kWidth = kTogether * Acc::kAdjacent;
@@ -43,10 +43,10 @@ WF_DEVICE void stage_accumulators(const WaveAccumulators<S>& acc, const ThreadCo
 
 // Finishes 4 x 4 block `index` of a pass. Each 16 threads take blocks that are adjacent in the
 // output, and the next 16 are eight blocks further, which avoids bank conflicts.
-template <Target F, bool MayCheck>
+template <PortableShape S>
 WF_DEVICE void finish_block(const OutputTile& output, bool checks, unsigned index, int first,
                             int shared) {
-  constexpr SharedTile kLayout = epilogue_layout(F);
+  constexpr SharedTile kLayout = epilogue_layout(S.fragment.target, S.tile_m());
   const int inner = index % 16 * kFloat4Size;
   const int outer = exchange_bits(index / 16 % 16, 0, 3) * kFloat4Size;
   const int row = index / 256 * 64 + (output.row_major ? outer : inner);
@@ -67,7 +67,7 @@ WF_DEVICE void finish_block(const OutputTile& output, bool checks, unsigned inde
     const float transposed = rows[i % kFloat4Size][i / kFloat4Size];
     vectors[i / kFloat4Size][i % kFloat4Size] = output.row_major ? straight : transposed;
   }
-  if (MayCheck && checks) {
+  if (S.variant.checked && checks) {
     // One vector at a time, so that the checks need few registers.
     WF_NO_UNROLL
     for (int i = 0; i < kFloat4Size; ++i) {
@@ -85,19 +85,19 @@ WF_DEVICE void finish_block(const OutputTile& output, bool checks, unsigned inde
 template <PortableShape S>
 WF_DEVICE void store_tile(const WaveAccumulators<S>& acc, const GemmParams& p, const GemmTile& tile,
                           int shared) {
-  constexpr int kBlocks = kPortableTileM * kEpilogueTileN / (kFloat4Size * kFloat4Size);
+  constexpr int kTileM = S.tile_m();
+  constexpr int kBlocks = kTileM * kEpilogueTileN / (kFloat4Size * kFloat4Size);
   constexpr int kThreads = S.threads();
   const ThreadCoords thread = thread_coords<S>();
   const OutputTile output = output_of(p, matmul_of<true>(p, tile.batch), tile);
-  const bool checks =
-      p.schedule.always_check || tile.rows < kPortableTileM || tile.columns < S.tile_n;
+  const bool checks = p.schedule.always_check || tile.rows < kTileM || tile.columns < S.tile_n;
   WF_NO_UNROLL
   for (int first = 0; first < tile.columns; first += kEpilogueTileN) {
     stage_accumulators<S>(acc, thread, first, shared);
     isa::barrier();
     WF_NO_UNROLL
     for (int block = thread.index; block < kBlocks; block += kThreads)
-      finish_block<S.fragment.target, S.variant.checked>(output, checks, block, first, shared);
+      finish_block<S>(output, checks, block, first, shared);
     isa::barrier();
   }
 }

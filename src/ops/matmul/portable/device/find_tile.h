@@ -16,9 +16,10 @@ WF_DEVICE unsigned first_work_tile(const GemmParams& p, int threads) {
 }
 
 // False if there are no more. The whole workgroup calls it, and `work_tile` must not decrease.
+template <bool TakesGroups = true>
 WF_DEVICE bool find_tile(const GemmParams& p, GroupScheduler<>& groups, unsigned work_tile,
                          GemmTile& tile) {
-  if (is_dense(p)) {
+  if (!TakesGroups || is_dense(p)) {
     const unsigned count = p.schedule.work_tiles();
     if (work_tile >= count) return false;
     tile = dense_tile(p, static_cast<int>(work_tile));

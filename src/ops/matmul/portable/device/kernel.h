@@ -20,6 +20,7 @@ class Gemm {
       using Loop = MainLoop<T, S>;
       constexpr int kSavedTile = S.saved_tile();
       constexpr int kTables = S.tables();
+      constexpr bool kTakesGroups = S.takes_groups();
       const Params& p = isa::reread(params);
       const int shared = isa::shared_base();
       isa::pdl_wait();
@@ -29,12 +30,13 @@ class Gemm {
       WF_NO_UNROLL
       for (unsigned work_tile = first_work_tile(p, kMaxThreads);; work_tile += isa::grid_x()) {
         GemmTile tile = {};
-        if (!find_tile(isa::reread(p), groups, work_tile, tile)) break;
+        if (!find_tile<kTakesGroups>(isa::reread(p), groups, work_tile, tile)) break;
         WaveAccumulators<S> acc;
-        const SavedTile saved(tile, shared + kSavedTile);
+        constexpr bool kSaves = S.saves_tile();
+        const SavedTile saved = kSaves ? SavedTile(tile, shared + kSavedTile) : SavedTile();
         Loop(isa::reread(p), tile, saved, tables, shared).run(acc);
         isa::barrier();
-        store_tile<S>(acc, isa::reread(p), uniform(saved.get()), shared);
+        store_tile<S>(acc, isa::reread(p), kSaves ? uniform(saved.get()) : tile, shared);
       }
     }
   }

@@ -1,6 +1,7 @@
 // Multiplies one tile's operands, a K block at a time.
 #pragma once
 
+#include "isa/priority.h"
 #include "ops/matmul/portable/device/pipeline.h"
 #include "ops/matmul/portable/device/saved_tile.h"
 
@@ -40,6 +41,7 @@ class MainLoop {
       }
       advance_write();
     }
+    if constexpr (kStaggered) return run_staggered(acc);
     run_blocks<Load::kUnchecked>(acc, full_blocks_ - kPrefetch);
     run_blocks<Load::kNone>(acc, at_edge ? 0 : k_blocks_);
     if constexpr (kChecked) finish_edge_tile(acc);
@@ -60,7 +62,8 @@ class MainLoop {
   // RDNA lacks the registers, and hides its reads behind other waves.
   static constexpr bool kReadsAhead = kKSteps % 2 == 0 && !S.fragment.target.has_few_registers;
   static constexpr int kOffsetB = kTileA.bytes();
-  static_assert(S.stages >= 3);
+  static constexpr bool kStaggered = S.is_staggered();
+  static_assert(!kStaggered || (kKSteps <= 2 && !kChecked));
 
   using PipelineA =
       Pipeline<std::conditional_t<kFourBit, FourBitLoader<T, kTileA>, DenseLoader<kTileA>>, kTileA>;
@@ -167,11 +170,61 @@ class MainLoop {
     }
   }
 
+  // Waves w and w + 4 share a SIMD. The later half of the waves multiplies the K block before while
+  // the earlier half reads, and reads while that half multiplies.
+  WF_DEVICE void run_staggered(WaveAccumulators<S>& acc) {
+    const bool late = thread_.wave_m > 0;
+    run_staggered_blocks<Load::kUnchecked, false>(acc, late ? 0 : k_blocks_ - kPrefetch);
+    run_staggered_blocks<Load::kNone, false>(acc, late ? 0 : k_blocks_);
+    if (late) {
+      // Its first MMAs are on zeros. Setting them here frees the registers in the loops above.
+      for (KStep& k_step : k_steps_) k_step = {};
+      run_staggered_blocks<Load::kUnchecked, true>(acc, k_blocks_ - kPrefetch);
+      run_staggered_blocks<Load::kNone, true>(acc, k_blocks_);
+      multiply_block<true>(acc);
+    }
+  }
+
+  template <Load F, bool Late>
+  WF_DEVICE void run_staggered_blocks(WaveAccumulators<S>& acc, int end) {
+    end = isa::opaque_uniform(end);
+    WF_NO_UNROLL
+    for (; k_block_ < end; ++k_block_) {
+      wait_for_all_but<F == Load::kNone ? 0 : kPrefetch - 1>();
+      isa::barrier();
+      load<F>(kAllKSteps, k_block_ + kPrefetch, true);
+      if (Late) multiply_block<Late>(acc);
+      WF_UNROLL
+      for (int k_step = 0; k_step < kKSteps; ++k_step) {
+        a_.template read<kFragmentsM>(k_steps_[k_step].mma_a, k_step);
+        b_.template read<kFragmentsN>(k_steps_[k_step].mma_b, k_step);
+      }
+      if (!Late) multiply_block<Late>(acc);
+      advance_write();
+      a_.advance_read();
+      b_.advance_read();
+    }
+  }
+
+  // The later wave goes first, since it still has its reads to do.
+  template <bool Late>
+  WF_DEVICE void multiply_block(WaveAccumulators<S>& acc) const {
+    isa::keep_order();
+    if constexpr (Late) isa::set_priority<1>();
+    WF_UNROLL
+    for (int k_step = 0; k_step < kKSteps; ++k_step)
+      multiply<kFragmentsM, kFragmentsN>(acc, k_steps_[k_step]);
+    if constexpr (Late) isa::set_priority<0>();
+    isa::keep_order();
+  }
+
   template <Load F>
   WF_DEVICE void load(int k_step, int k_block, bool stores) {
     if (stores) {
       a_.store(k_step);
       b_.store(k_step);
+      // A load that moved above the store of its registers would need a copy, and so a wait.
+      if constexpr (kTileB.path != LoadPath::kAsync) isa::keep_order();
     }
     if constexpr (F != Load::kNone) {
       a_.template load<F == Load::kChecked>(k_step, k_block);

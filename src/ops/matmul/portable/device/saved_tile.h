@@ -8,6 +8,8 @@ namespace wavefit::portable {
 
 class SavedTile {
  public:
+  SavedTile() = default;  // for a kernel that never calls get()
+
   // The whole workgroup calls this, and passes a barrier before it calls get().
   WF_DEVICE SavedTile(const GemmTile& tile, int address) : address_(address) {
     if (isa::opaque(isa::thread_x()) != 0) return;
@@ -28,7 +30,7 @@ class SavedTile {
   using Int4 = Vector<int, 4>;
   static_assert(sizeof(GemmTile) == 36 && sizeof(GemmTile) <= kSavedTileBytes);
 
-  int address_;
+  int address_ = 0;
 };
 
 // Tells the compiler that the tile is uniform across the wave.

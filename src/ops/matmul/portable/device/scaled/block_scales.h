@@ -6,6 +6,32 @@
 
 namespace wavefit::scaled {
 
+// One scale block's accumulators for a fragment of tokens, and the scales of the lane's tokens.
+template <ScaledShape S>
+struct PartialSums {
+  using Acc = MmaAccumulators<S>;
+  static constexpr int kGroups = S.target.has_mma() ? 2 : 1;
+  using Scales = Vector<float, Acc::kAdjacent>;
+
+  template <class WaveAcc>
+  WF_DEVICE void add_to(WaveAcc (&acc)[WaveAccumulators<S>::kFragmentsM]) const {
+    WF_UNROLL
+    for (int row = 0; row < WaveAccumulators<S>::kFragmentsM; ++row) {
+      WF_UNROLL
+      for (int i = 0; i < Acc::kCount; ++i) {
+        const float scale =
+            S.variant.has_blocks ? scales[i * kGroups / Acc::kCount][i % Acc::kAdjacent] : 1.0F;
+        const float sum = isa::fma(static_cast<float>(block_acc[row][i]), scale, acc[row][i]);
+        // Otherwise the compilers put off all additions to the end of the K block.
+        acc[row][i] = bit_cast<float>(isa::opaque(bit_cast<uint32_t>(sum)));
+      }
+    }
+  }
+
+  Acc block_acc[WaveAccumulators<S>::kFragmentsM];
+  Scales scales[kGroups];
+};
+
 // Each thread loads one token's scale times one weight block's. Their order is [block of rows,
 // block of K, token], and spare threads load copies that nothing reads.
 template <ScaledShape S>
@@ -43,29 +69,7 @@ class BlockScales {
     isa::store_shared(base + write_, of_weight_ * of_token_ * kFactor);
   }
 
-  // One scale block's accumulators for a fragment of tokens, and the scales of the lane's tokens.
-  struct Partial {
-    using Acc = MmaAccumulators<S>;
-    static constexpr int kGroups = S.target.has_mma() ? 2 : 1;
-    using Scales = Vector<float, Acc::kAdjacent>;
-
-    template <class WaveAcc>
-    WF_DEVICE void add_to(WaveAcc (&acc)[WaveAccumulators<S>::kFragmentsM]) const {
-      WF_UNROLL
-      for (int row = 0; row < WaveAccumulators<S>::kFragmentsM; ++row) {
-        WF_UNROLL
-        for (int i = 0; i < Acc::kCount; ++i) {
-          const float scale = scales[i * kGroups / Acc::kCount][i % Acc::kAdjacent];
-          const float sum = isa::fma(static_cast<float>(block_acc[row][i]), scale, acc[row][i]);
-          // Otherwise the compilers put off all additions to the end of the K block.
-          acc[row][i] = bit_cast<float>(isa::opaque(bit_cast<uint32_t>(sum)));
-        }
-      }
-    }
-
-    Acc block_acc[WaveAccumulators<S>::kFragmentsM];
-    Scales scales[kGroups];
-  };
+  using Partial = PartialSums<S>;
 
   // Scale blocks count from the K block's end.
   WF_DEVICE void begin(Partial& partial, int base, int block, int fragment) const {
@@ -93,13 +97,17 @@ class BlockScales {
   float of_token_;
 };
 
+template <ScaledShape S>
 struct NoBlockScales {
-  struct Partial {};
+  using Partial = PartialSums<S>;
 
   WF_DEVICE NoBlockScales(const GemmParams& /*p*/, const GemmTile& /*tile*/,
                           const ThreadCoords& /*thread*/, int /*k*/) {}
   WF_DEVICE void load_previous(bool /*exists*/) {}
   WF_DEVICE void store(int /*base*/) const {}
+  WF_DEVICE void begin(Partial& partial, int /*base*/, int /*block*/, int /*fragment*/) const {
+    partial = {};
+  }
 };
 
 }  // namespace wavefit::scaled

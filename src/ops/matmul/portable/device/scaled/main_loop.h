@@ -63,7 +63,7 @@ class MainLoop {
  private:
   WF_DEVICE static constexpr ScaledShape shape() { return S; }
 
-  static constexpr bool kHasBlocks = S.variant.has_blocks;
+  static constexpr bool kPromotes = S.variant.promotes();
   static constexpr int kElementBytes = S.element_bytes();
   static constexpr int kVectorBytes = ScaledShape::kVectorBytes;
   static constexpr int kBlockK = S.block_k();
@@ -78,9 +78,9 @@ class MainLoop {
   static constexpr int kFragmentsM = WaveAccumulators<S>::kFragmentsM;
   static constexpr int kFragmentsN = WaveAccumulators<S>::kFragmentsN;
 
-  // A fragment of tokens runs a group of K steps together. With block scales the group is a scale
-  // block, so that only one fragment's accumulators wait for their scales.
-  static constexpr int kGroupSteps = kHasBlocks ? S.k_steps() * kScaleBlock / kBlockK : 1;
+  // A fragment of tokens runs a group of K steps together. To promote, the group is 128 of K, so
+  // that only one fragment's accumulators wait for their turn.
+  static constexpr int kGroupSteps = kPromotes ? S.k_steps() * kScaleBlock / kBlockK : 1;
   static constexpr int kMmas = S.k_steps() * kFragmentsN;
 
   // Reads stay dsrd_preload ahead. Loads that are not preloaded share the first half of a K block,
@@ -98,7 +98,7 @@ class MainLoop {
   using TokenLoader = VectorLoader<kElementBytes, kTokenLoads, kVectors, kVectors>;
   using WeightLoader = VectorLoader<kElementBytes, kWeightRows, kVectors, kAccessVectors>;
   using Weights = WeightLoader::KBlock;
-  using Scales = std::conditional_t<kHasBlocks, BlockScales<S>, NoBlockScales>;
+  using Scales = std::conditional_t<S.variant.has_blocks, BlockScales<S>, NoBlockScales<S>>;
   using Mmas = std::make_integer_sequence<int, kMmas>;
   using Layout = Fragment<S>;
 
@@ -140,7 +140,7 @@ class MainLoop {
     isa::barrier();
     read<kEarlyReads>(state.tokens, stage_base(stage), 0);
     (run_mma(acc, state, stage, loads, Mma), ...);
-    if constexpr (kHasBlocks)
+    if constexpr (kPromotes)
       state.partials[(kMmas / kGroupSteps - 1) % 2].add_to(acc.at[kFragmentsN - 1]);
     isa::keep_order();
   }
@@ -155,7 +155,7 @@ class MainLoop {
       if (loads && write >= 0) store(write, stage_base(1 - stage));
     }
     if (fragment == 0) to_fragments(state.weights[k_step], weights_[stage], k_step_of(mma));
-    if constexpr (kHasBlocks) {
+    if constexpr (kPromotes) {
       const int index = mma / kGroupSteps;
       auto& partial = state.partials[index % 2];
       if (k_step == 0) scales_.begin(partial, stage_base(stage), group_of(mma), fragment);
