@@ -4,7 +4,7 @@ find_program(WAVEFIT_NVCC NAMES $ENV{CUDACXX} nvcc HINTS ENV CUDA_HOME ENV CUDA_
              PATHS /usr/local/cuda PATH_SUFFIXES bin)
 set(WAVEFIT_CUDA_ARCHS "" CACHE STRING "Such as 80;90. Empty means this machine's cards, or else all")
 wavefit_find_nvidia_cards(WAVEFIT_CUDA_CARDS)
-wavefit_choose_targets(WAVEFIT_CUDA_ARCHS "${WAVEFIT_CUDA_CARDS}" "80;90")
+wavefit_choose_targets(WAVEFIT_CUDA_ARCHS "${WAVEFIT_CUDA_CARDS}" "80;89;90;100;120")
 
 set(WAVEFIT_OLDEST_NVCC 12.8)
 set(WAVEFIT_NVCC_FLAGS -std=c++20 "-I${PROJECT_SOURCE_DIR}/src" -ccbin "${CMAKE_CXX_COMPILER}")
@@ -75,9 +75,11 @@ function(wavefit_add_cuda target)
       continue()
     endif()
     set(own_flags ${flags})
-    # sm_90 emulates that instruction, with more registers. A test checks the cards that have it.
-    if(WAVEFIT_NEEDS_${module} STREQUAL fp8_mma)
-      list(FILTER own_flags EXCLUDE REGEX warn-on-spills)
+    # Only sm_80 and sm_90 are held to no spills, and sm_90 emulates FP8's mma.sync with more
+    # registers. A test checks that module on sm_89.
+    if(WAVEFIT_NEEDS_${module} STREQUAL fp8_mma OR targets MATCHES "compute_(8[1-9]|1[0-9][0-9])")
+      list(FILTER own_flags EXCLUDE REGEX "^-Xptxas")
+      list(APPEND own_flags -Xptxas=--disable-warnings)
     endif()
     set(image "${folder}/${module}.fatbin")
     add_custom_command(

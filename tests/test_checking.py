@@ -2,11 +2,12 @@
 
 import json
 import shlex
+import sys
 
 import pytest
 
 import wavefit as wf
-from support import ROOT
+from support import ROOT, run
 from wavefit.cli import check, main
 from wavefit.cli.arguments import OPS
 
@@ -69,8 +70,9 @@ def test_the_swizzled_kernels_are_right_and_have_no_conflicts(command, layout):
 
 
 @pytest.mark.gpu
-def test_bench_times_each_candidate(command):
-    rows = json.loads(command("bench gemm 64x1024x1024 --candidates 3 --json").out)
+def test_bench_times_each_candidate_of_the_card_itself():
+    line = "-m wavefit bench gemm4 1x28672x4096 --candidates 3 --json"
+    rows = json.loads(run(sys.executable, *line.split(), WAVEFIT_ARCH="sm_80").stdout)
     assert len({(row["kernel"], row["settings"]) for row in rows}) == 3
 
 

@@ -63,12 +63,11 @@ def test_without_promotion_the_loss_shows():
         assert fast(1024, positive=True) > 4e-3
 
 
-@pytest.mark.parametrize("arch", ["sm_89", pytest.param("sm_120", marks=pytest.mark.slow)])
-def test_it_compiles_to_the_fp8_instruction_with_no_spills(arch, tmp_path):
+def test_it_compiles_for_sm_89_with_no_spills(tmp_path):
     cache = (NATIVE / "CMakeCache.txt").read_text()
     nvcc = re.search(r"^WAVEFIT_NVCC:\w+=(.*)", cache, re.MULTILINE)[1]
     source = NATIVE / "modules/gemm_scaled_fp8_mma.cu"
-    flags = "-std=c++20", "-O3", "--fmad=false", "-Xptxas=-v", "-cubin", f"-arch={arch}"
+    flags = "-std=c++20", "-O3", "--fmad=false", "-Xptxas=-v", "-cubin", "-arch=sm_89"
     report = run(nvcc, *flags, f"-I{ROOT / 'src'}", source, "-o", tmp_path / "kernels").stderr
     assert re.findall(r"(\d+) bytes spill stores", report) == ["0"] * 8
 

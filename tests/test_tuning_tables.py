@@ -141,7 +141,7 @@ def test_a_row_for_a_tile_serves_every_shape_that_gets_the_tile(tmp_path):
         request(8192 - 128),
         request(4096 - 128, batch_invariant=True),
     ]  # not whole large tiles
-    others = [request(16), request(8192, arch="gfx942"), request(8192, dtype="fp16")]
+    others = [request(16), request(8192, arch="gfx942"), request(8192 - 128, dtype="fp16")]
     default, (unchecked, *rivals) = wf.plan(**served[0]), candidates_of(**served[0])
     tile = "{tile_m}x{tile_n}x{tile_k}".format(**default.parameters)
     checked = next(row.kernel for row in rivals if row.settings == unchecked.settings)

@@ -15,7 +15,7 @@ from wavefit.cli.arguments import (
     parse_shape,
     refuse_idle_options,
 )
-from wavefit.cli.devices import add_device_option, choose_device
+from wavefit.cli.devices import add_device_option, arch_to_plan_for, choose_device
 from wavefit.cli.output import Row, print_rows, say
 
 # Layers of Llama 3 8B, and on the CPU of SmolLM2-135M.
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         (variant, choice)
         for problem in problems
         for variant in _variants(problem, device)
-        for choice in candidates.choices(args, variant, device.arch)
+        for choice in candidates.choices(args, variant, arch_to_plan_for(device))
     ]
     rows: list[Row] = []
     for problem, choice in runs:
@@ -93,7 +93,7 @@ def _problems(args: argparse.Namespace, device: wavefit.Device) -> list[Problem]
 
 def _variants(problem: Problem, device: wavefit.Device) -> list[Problem]:
     """Where the planner adds a workgroup of its own accord, it is also timed without."""
-    added = problem.plan(device.arch).parameters.get("extra_workgroup")
+    added = problem.plan(arch_to_plan_for(device)).parameters.get("extra_workgroup")
     if added and problem.extra_workgroup is None:
         return [problem, replace(problem, extra_workgroup=False)]
     return [problem]

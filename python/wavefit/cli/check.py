@@ -10,7 +10,7 @@ from pathlib import Path
 
 import wavefit
 from wavefit.cli.arguments import OPS, Problem, parse_shape
-from wavefit.cli.devices import add_device_option, choose_device, synchronize
+from wavefit.cli.devices import add_device_option, arch_to_plan_for, choose_device, synchronize
 from wavefit.cli.output import Row, markdown_table, print_rows, replace_file, say
 from wavefit.cli.problem_files import parse_problem
 from wavefit.cli.sweep.worker import Worker
@@ -104,7 +104,7 @@ def _outcome(worker: Worker, problem: Problem, device: wavefit.Device) -> Row:
 def _measure(problem: Problem, device: wavefit.Device) -> Row:
     from wavefit.cli.decoder_workloads import DecoderWorkload
 
-    kernel = problem.plan(device.arch).kernel if problem.op in OPS else None
+    kernel = problem.plan(arch_to_plan_for(device)).kernel if problem.op in OPS else None
     return {"kernel": kernel} | DecoderWorkload(problem, device.torch_device, device.arch).measure()
 
 

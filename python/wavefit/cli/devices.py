@@ -33,6 +33,11 @@ def choose_device(wanted: str | None) -> wavefit.Device:
     return device
 
 
+def arch_to_plan_for(device: wavefit.Device) -> str | None:
+    """None plans with the first GPU's own count of compute units, which a name would not give."""
+    return None if device.id.endswith(":0") else device.arch
+
+
 def synchronize(device: wavefit.Device) -> None:
     if device.id != "cpu":
         import torch
