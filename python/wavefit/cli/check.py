@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
         rows = []
         for index, (problem, detail) in enumerate(problems):
             say(f"[{index + 1}/{len(problems)}] {' '.join(problem.label().values())} {detail}")
-            rows.append(problem.label() | {"detail": detail} | _outcome(worker, problem, device))
+            rows.append({**problem.label(), "detail": detail, **_outcome(worker, problem, device)})
     bad = sum(row["result"] != "ok" for row in rows)
     verdict = f"{len(rows)} problems, {bad} wrong or failed."
     replace_file(output, _report(device, verdict, rows))
