@@ -1,8 +1,8 @@
 // Loads a wave's K blocks of a small-M GEMM straight into the registers that MFMA and WMMA read.
 #pragma once
 
+#include "ops/matmul/common/fragment_shape.h"
 #include "ops/matmul/packed/device/kernel.h"
-#include "ops/matmul/portable/operand_tile.h"
 
 namespace wavefit::streamed {
 

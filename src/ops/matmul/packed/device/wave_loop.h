@@ -5,8 +5,8 @@
 // flight, and each chunk of the activations is loaded again as soon as it has been multiplied.
 #pragma once
 
+#include "ops/matmul/common/device/accumulators.h"
 #include "ops/matmul/packed/device/wave_decoders.h"
-#include "ops/matmul/portable/device/accumulators.h"
 
 namespace wavefit {
 namespace streamed {
@@ -28,7 +28,7 @@ class Product {
  private:
   using Codes = Decoder::Codes;
   using Scales = Decoder::Scales;
-  using Acc = portable::FragmentAccumulators<FragmentShape{F}>;
+  using Acc = FragmentAccumulators<FragmentShape{F}>;
   static constexpr auto kType = std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16;
   static constexpr int kTiles = Tokens / 16;
   static constexpr int kGroupChunks = Decoder::kGroupChunks;

@@ -1,8 +1,8 @@
 // A wave's fragments and accumulators, and the reads from shared memory.
 #pragma once
 
+#include "ops/matmul/common/device/accumulators.h"
 #include "ops/matmul/portable/config.h"
-#include "ops/matmul/portable/device/accumulators.h"
 
 namespace wavefit::portable {
 

@@ -1,8 +1,8 @@
 // A wave's fragments and accumulators.
 #pragma once
 
+#include "ops/matmul/common/device/accumulators.h"
 #include "ops/matmul/common/device/widen.h"
-#include "ops/matmul/portable/device/accumulators.h"
 #include "ops/matmul/portable/scaled_config.h"
 
 namespace wavefit::scaled {
@@ -63,9 +63,9 @@ struct Fragment {
 };
 
 template <ScaledShape S>
-using MmaAccumulators = portable::FragmentAccumulators<
-    FragmentShape{S.target},
-    std::conditional_t<S.variant.type == MatrixType::kInt8, int32_t, float>>;
+using MmaAccumulators =
+    FragmentAccumulators<FragmentShape{S.target},
+                         std::conditional_t<S.variant.type == MatrixType::kInt8, int32_t, float>>;
 
 template <ScaledShape S>
 WF_DEVICE void fragment_mma(MmaAccumulators<S>& acc, const Fragment<S>& weight,
@@ -96,8 +96,7 @@ struct WaveAccumulators {
   static constexpr int kFragmentsN = S.variant.tokens / ScaledShape::kFragmentRows;
 
   using Acc = std::conditional_t<S.variant.has_blocks,
-                                 portable::FragmentAccumulators<FragmentShape{S.target}>,
-                                 MmaAccumulators<S>>;
+                                 FragmentAccumulators<FragmentShape{S.target}>, MmaAccumulators<S>>;
 
   Acc at[kFragmentsN][kFragmentsM];
 };

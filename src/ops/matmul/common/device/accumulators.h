@@ -2,9 +2,9 @@
 #pragma once
 
 #include "isa/fp8_mma.h"
-#include "ops/matmul/portable/operand_tile.h"
+#include "ops/matmul/common/fragment_shape.h"
 
-namespace wavefit::portable {
+namespace wavefit {
 
 // On AMD.
 WF_HOST_DEVICE constexpr MatrixInstruction instruction_for(FragmentShape shape, MatrixType type) {
@@ -62,4 +62,4 @@ class FragmentAccumulators {
   Vector<T, kPerMma> acc_[kCount / kPerMma] = {};
 };
 
-}  // namespace wavefit::portable
+}  // namespace wavefit
