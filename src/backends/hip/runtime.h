@@ -11,10 +11,8 @@ using Status = int;  // 0 is success
 inline constexpr int kRelaxedCapture = 2;
 
 // Of hipDeviceAttribute_t. The second is new in ROCm 7.
-enum class Attribute : int {
-  kMemoryBusWidth = 59,
-  kNumberOfXccs = 10018
-};  // NOLINT(performance-enum-size)
+// NOLINTNEXTLINE(performance-enum-size): the runtime takes an int
+enum class Attribute : int { kMemoryBusWidth = 59, kNumberOfXccs = 10018 };
 
 // The parts of hipDeviceProp_tR0600 that are used.
 struct Properties {

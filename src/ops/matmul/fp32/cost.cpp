@@ -12,7 +12,7 @@ struct Constants {
   double decode = 0.441;
   double decode_packed = 0.602;
   double mn_major_factor = 0.979;  // on decoding
-  double latency = 0.724;         // of its loads, which only other workgroups can hide
+  double latency = 0.724;          // of its loads, which only other workgroups can hide
 
   double store = 0.0519;  // in K blocks
   double reduce = 3.21;

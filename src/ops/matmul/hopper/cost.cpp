@@ -45,7 +45,7 @@ struct Constants {
   double deferred_store_per_column = 0.00561;
   double split_store_factor = 1.11;
   double split_box_factor = 1.61;  // on an MN-major mma_b whose tiles do not start on cache lines
-  double min_per_kb = 0.0044;     // from memory, for one workgroup
+  double min_per_kb = 0.0044;      // from memory, for one workgroup
   double grouped_narrow_factor = 1.24;
   double transposed_store_per_column = 0.00843;
   double reduce = 1.49;

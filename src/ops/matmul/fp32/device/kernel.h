@@ -121,8 +121,8 @@ class Gemm4Fp32 {
     const Matmul& matmul = p.matmul;
     const GemmSchedule& schedule = p.schedule;
     if (schedule.splits > 1) {
-      const bool exists =
-          isa::wave_uniform(index < static_cast<unsigned>(schedule.work_tiles()) ? 1 : 0) != 0;
+      const unsigned count = schedule.work_tiles();
+      const bool exists = isa::wave_uniform(index < count ? 1 : 0) != 0;
       return exists ? dense_tile(p, static_cast<int>(index)) : GemmTile{};
     }
     const int batch = isa::opaque(isa::workgroup_y());

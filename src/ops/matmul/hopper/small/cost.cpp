@@ -25,7 +25,7 @@ struct Constants {
 
   // For one K block of a tile.
   double multiply = 0.00119;  // for each column of a warpgroup
-  double read_a = 0.049;    // for each warpgroup, from shared memory
+  double read_a = 0.049;      // for each warpgroup, from shared memory
   double read_b = 0.000306;
   double write_per_kb = 4.27e-05;
   double promote_alone = 2.71e-05;  // for each column, with no other warpgroup to overlap
@@ -39,7 +39,7 @@ struct Constants {
   double fetch_per_kb = 2.4e-05;  // from L2, with no other unit asking
   double crowded_fetch_per_kb = 0.00856;
   double cold_fetch_per_kb = 0.000204;
-  double half_line_factor = 2.58;   // on fetching an operand in shorter rows
+  double half_line_factor = 2.58;    // on fetching an operand in shorter rows
   double split_row_factor = 1.18;    // or in rows that do not start on a cache line
   double missing_row = 0.0013;       // of a box, past the operand's end
   double missing_row_beside = 1.15;  // on that, where it adds to the fetches
@@ -53,7 +53,7 @@ struct Constants {
   double further_read = 0.229;   // up to eight
   double short_rows = 0.0565;    // as extra bytes in each
   double single_lines = 0.0187;  // where a stage has just one cache line of each row
-  double idle_share = 0.109;    // for the room that the last round of tiles leaves
+  double idle_share = 0.109;     // for the room that the last round of tiles leaves
   double split_lines = 0.349;
   double hot_line = 0.000596;  // for each request to a line that holds several rows
   double uneven_factor = 1.05;
