@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import wavefit as wf
 from support import ROOT, TARGETS, run
+from wavefit.cli import main
 
 settings.register_profile(
     "seeded",
@@ -50,6 +51,17 @@ def examples(tmp_path_factory):
     run("cmake", "-S", ROOT / "examples", "-B", build, f"-DCMAKE_PREFIX_PATH={wf.cmake_prefix()}")
     run("cmake", "--build", build, "--parallel", 2)
     return build
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs a line of the `wavefit` command, checks its status, and gives what it printed."""
+
+    def call(line, status=0):
+        assert main(line.split()) == status
+        return capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture

@@ -1,24 +1,14 @@
 """The commands for someone who has a card: `check`, `--set` and `--candidates`."""
 
 import json
-import shlex
 import sys
 
 import pytest
 
 import wavefit as wf
 from support import ROOT, run
-from wavefit.cli import check, main
+from wavefit.cli import check
 from wavefit.cli.arguments import OPS
-
-
-@pytest.fixture
-def command(capsys):
-    def call(line, status=0):
-        assert main(shlex.split(line)) == status
-        return capsys.readouterr()
-
-    return call
 
 
 def test_check_runs_every_operation_and_writes_a_report(command, device, tmp_path):

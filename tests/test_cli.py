@@ -6,19 +6,9 @@ import pytest
 
 import wavefit as wf
 from wavefit._torch_arrays import TORCH
-from wavefit.cli import main
 from wavefit.cli.output import print_rows
 from wavefit.cli.problem_files import parse_problem
 from wavefit.cli.workloads import Workload
-
-
-@pytest.fixture
-def command(capsys):
-    def call(line, status=0):
-        assert main(line.split()) == status
-        return capsys.readouterr()
-
-    return call
 
 
 def test_info_accounts_for_every_back_end(command):

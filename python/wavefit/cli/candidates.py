@@ -47,11 +47,10 @@ def is_asked(args: argparse.Namespace) -> bool:
 
 def choices(args: argparse.Namespace, problem: Problem, arch: str | None) -> list[Choice]:
     """Those that the options ask for. The first is the one that would be taken."""
-    plan = problem.plan(arch)
     if not is_asked(args):
-        return [Choice(plan)]
+        return [Choice(problem.plan(arch))]
     everything = Trial()
-    everything.run(lambda: problem.plan(arch))
+    plan = everything.run(lambda: problem.plan(arch))
     rows = everything.candidates()
     if not rows:
         raise ValueError(

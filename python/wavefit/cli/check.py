@@ -10,9 +10,10 @@ from pathlib import Path
 
 import wavefit
 from wavefit.cli.arguments import OPS, Problem, parse_shape
-from wavefit.cli.devices import add_device_option, arch_to_plan_for, choose_device, synchronize
+from wavefit.cli.devices import add_device_option, arch_to_plan_for, choose_device
 from wavefit.cli.output import Row, markdown_table, print_rows, replace_file, say
 from wavefit.cli.problem_files import parse_problem
+from wavefit.cli.sweep import recover
 from wavefit.cli.sweep.worker import Worker
 
 # The operation, its type, a detail as in a tuning table, an odd shape and some real ones.
@@ -96,9 +97,7 @@ def _outcome(worker: Worker, problem: Problem, device: wavefit.Device) -> Row:
     try:
         return worker.call(_measure, problem, device)
     except Exception as error:
-        worker.stop_unless(synchronize, device)
-        failure = f"failed: {type(error).__name__}: {error}".splitlines()[0]
-        return dict.fromkeys(("kernel", *_FIGURES)) | {"result": failure}
+        return dict.fromkeys(("kernel", *_FIGURES)) | {"result": recover(worker, device, error)}
 
 
 def _measure(problem: Problem, device: wavefit.Device) -> Row:

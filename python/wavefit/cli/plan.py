@@ -3,6 +3,8 @@
 import argparse
 from dataclasses import asdict
 
+import wavefit
+from wavefit._tuning import TuningRow
 from wavefit.cli import candidates
 from wavefit.cli.arguments import (
     OPS,
@@ -41,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     if args.candidates:
         if args.draw or args.bounds:
             raise ValueError("--draw and --bounds show one plan, so choose it with --set")
-        print_rows([_summary(choice) for choice in choices], args.format)
+        print_rows([_summary(each.row, each.plan) for each in choices if each.row], args.format)
         return 0
     plan = choices[0].plan
     drawing = {"drawing": plan.draw().splitlines()} if args.draw else {}
@@ -50,11 +52,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _summary(choice: candidates.Choice) -> Row:
-    row = choice.row
+def _summary(row: TuningRow, plan: wavefit.Plan) -> Row:
     return {
-        "kernel": row.kernel if row else choice.plan.kernel,
-        **choice.settings(),
-        "workgroups": choice.plan.workgroups,
-        "estimated_microseconds": row.estimate if row else None,
+        "kernel": row.kernel,
+        "settings": row.settings,
+        "workgroups": plan.workgroups,
+        "estimated_microseconds": row.estimate,
     }

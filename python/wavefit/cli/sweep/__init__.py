@@ -112,14 +112,19 @@ def _walk(
             yield previous
 
 
+def recover(worker: Worker, device: wavefit.Device, error: Exception) -> str:
+    """Makes the worker fit for the next problem, and gives the failed one's result."""
+    worker.stop_unless(synchronize, device)  # a GPU's fault spoils its whole process
+    return f"failed: {type(error).__name__}: {error}".splitlines()[0]
+
+
 def time_in(
     worker: Worker, problem: Problem, device: wavefit.Device, beside_floor: bool = False
 ) -> Timing:
     try:
         timing = worker.call(_time, problem, device, beside_floor)
     except Exception as error:
-        timing = Timing(result=f"failed: {type(error).__name__}: {error}".splitlines()[0])
-        worker.stop_unless(synchronize, device)  # a GPU's fault spoils its whole process
+        timing = Timing(result=recover(worker, device, error))
     if timing.peer == FAULTING_PEER:
         worker.stop()
     if timing.result != "ok":

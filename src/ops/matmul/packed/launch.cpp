@@ -31,7 +31,7 @@ void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOpera
     const Matmul& matmul = gemms[i].matmul;
     const QuantizedWeight& weight = gemms[i].weight;
     params.parts[i] = {
-        weight.packed.value_or(PackedWeight::of({}, matmul.batches, matmul.m, matmul.k)),
+        weight.packed ? *weight.packed : PackedWeight::of({}, matmul.batches, matmul.m, matmul.k),
         matmul.out,
         matmul.bias,
         matmul.bias_type,
