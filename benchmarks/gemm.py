@@ -1,7 +1,4 @@
-"""Times the dense, grouped, packed and many-token NF4 GEMMs on a GPU beside their peers, to a CSV.
-
-Run the part "checks" with WAVEFIT_ARCH=sm_80, to time the main loop that AMD shares.
-"""
+"""Times the dense, grouped, packed and many-token NF4 GEMMs on a GPU beside their peers, to a CSV."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -57,8 +54,6 @@ GROUPED: list[tuple[Shape, int, bool]] = [
     ((256, 1536, 2048), 128, True),
 ]
 FOUR_BIT_EXPERTS = [((8, 1536, 2048), 128, False), GROUPED[-1], GROUPED[3]]
-CHECKED_DENSE: list[Shape] = [(2048, 2048, 2048), (4096, 4096, 4096), (8192, 4096, 1024)]
-CHECKED_GROUPED = GROUPED[:4]
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -203,34 +198,13 @@ def four_bit_experts() -> Iterator[Row]:
         yield f"grouped 4-bit {x.label}", shape, checked_and_timed(contenders, expected)
 
 
-def checks() -> Iterator[Row]:
-    arch = wf.plan("gemm", (1, 1, 1)).arch
-    ways = {"wavefit": False, "wavefit always_check": True}
-    for shape in CHECKED_DENSE:
-        pairs = operand_pairs(shape, "nt")
-        contenders: dict[str, Calls] = {
-            name: [partial(wf.gemm, *pair, always_check=forced) for pair in pairs]
-            for name, forced in ways.items()
-        }
-        contenders["cublas"] = [partial(torch.mm, *pair) for pair in pairs]
-        a, b = pairs[0]
-        yield f"{arch} gemm", shape, checked_and_timed(contenders, a.float() @ b.float())
-    for shape, groups, skewed in CHECKED_GROUPED:
-        x = Experts(shape, groups, skewed)
-        contenders = {
-            name: [partial(wf.grouped_gemm, x.a, x.w.mT, x.offs, always_check=forced)]
-            for name, forced in ways.items()
-        }
-        yield f"{arch} grouped {x.label}", shape, checked_and_timed(contenders, x.expected(x.w))
-
-
 def main() -> None:
     parts: dict[str, Callable[[], Iterator[Row]]] = {
-        part.__name__: part for part in (dense, four_bit, packed, grouped, four_bit_experts, checks)
+        part.__name__: part for part in (dense, four_bit, packed, grouped, four_bit_experts)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts)[:-1])
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     args = parser.parse_args()
     write_results(args.output, (row for part in args.only for row in parts[part]()))
 

@@ -35,8 +35,8 @@ def forms(place):
 
 
 @cache
-def instances(place, dtypes, scaling):
-    """The settings of each kernel that is offered, by its name."""
+def instances(place, dtypes, scaling, prefix="gemm_scaled"):
+    """The settings of each such kernel that is offered, by its name."""
     a, w = (elements((16, 256), dtype, "cpu") for dtype in dtypes)
     scales = scales_for(a, scaling, 1)[0], scales_for(w, scaling, 128)[0]
     trial = Trial()
@@ -45,6 +45,7 @@ def instances(place, dtypes, scaling):
     return {
         row.kernel: {name: int(value) for name, value in re.findall(r"(\w+)=(\d+)", row.settings)}
         for row in trial.candidates()
+        if row.kernel.startswith(prefix)
     }
 
 
@@ -54,7 +55,10 @@ def code_objects(target):
 
 def compiled(target):
     return {
-        name: listing for path in code_objects(target) for name, listing in kernels(path).items()
+        name: listing
+        for path in code_objects(target)
+        for name, listing in kernels(path).items()
+        if name.startswith("gemm_scaled")
     }
 
 
@@ -75,7 +79,26 @@ def test_every_kernel_is_right_and_has_no_bank_conflicts(target):
             assert report.kernels[-1] == kernel
             assert report.bank_conflicts == 0, kernel
             seen.add(kernel)
-    assert len(seen) == {"gfx950": 75, "gfx1100": 25, "sm_80": 25}.get(target, 27)
+    assert len(seen) == {"gfx950": 77, "gfx942": 29, "gfx1201": 27}.get(target, 25)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_every_sliced_kernel_is_right_and_has_no_bank_conflicts(target):
+    """Its waves get from no K blocks to four, of which one is short."""
+    seen = []
+    for dtypes, scaling in forms(target):
+        for kernel, tile in instances(target, dtypes, scaling, "gemm_sliced").items():
+            k = [165, 1200, 2500, 3237][len(seen) % 4]
+            options = {"dtypes": dtypes, "scaling": scaling, "bias_dtype": torch.float32}
+            options |= {"fits": ("padded",) * 3, "preshuffled": len(seen) % 3 > 0}
+            options |= {"out_order": "nt"[len(seen) % 2], "accumulate": len(seen) % 5 == 0}
+            shape = tile["tile_m"] - 3, tile["tile_n"] + 7, k
+            with wf.simulate(target) as report:
+                Trial(kernel).run(partial(check_scaled, "cpu", *shape, **options))
+            assert report.kernels[-1] == kernel
+            assert report.bank_conflicts == 0, kernel
+            seen.append(kernel)
+    assert len(seen) == 18
 
 
 @pytest.mark.gpu
@@ -157,29 +180,31 @@ def test_plans_fill_the_card_and_need_room_only_for_partial_sums(arch, dtype):
             assert (tile["tile_m"], tile["tile_n"]) == (8, 16)
             assert (plan.workgroups, plan.workspace_bytes) == (DEEPSEEK[0] // 16, 0)
             continue
-        assert plan.kernel.startswith("gemm_scaled")
-        assert min(m, 64) / 2 <= tile["tile_m"] <= max(2 * m, 32)
-        assert plan.workgroups >= {"gfx942": 304, "gfx950": 256}.get(arch, 64) * 0.7
+        assert plan.kernel.startswith(("gemm_scaled", "gemm_sliced"))
+        assert min(m, 64) / 4 <= tile["tile_m"] <= max(2 * m, 32)
+        in_one_launch = m <= 64 and arch.startswith("gfx")
+        units = {"gfx942": 304, "gfx950": 256}.get(arch, 64)
+        assert plan.workgroups >= units * (0.5 if in_one_launch else 0.7)
         parts = tile["splits"] * tile["split_tiles"]
         assert plan.workspace_bytes <= 4 * tile["tile_m"] * tile["tile_n"] * parts + 16
 
 
 def test_only_gfx950_takes_the_published_preloads():
     def preloads(arch, m):
-        plan = wf.plan("scaled", (m, *DEEPSEEK), "fp8", arch=arch)
+        plan = wf.plan("grouped", (8 * m, 4864, 8192), "fp8", groups=8, arch=arch)
         assert any("FlyDSL" in reason for reason in plan.reasons) == (arch == "gfx950")
         return plan.parameters["dsrd_preload"], plan.parameters["dvmem_preload"]
 
-    assert [preloads("gfx950", m) for m in (16, 4096)] == [(2, 2), (4, 4)]
-    assert [preloads("gfx942", m) for m in (16, 4096)] == [(2, 9), (2, 2)]
+    assert [preloads("gfx950", m) for m in (8, 100)] == [(2, 2), (4, 4)]
+    assert [preloads("gfx942", m) for m in (8, 100)] == [(2, 9), (2, 2)]
 
 
 @pytest.mark.subprocess
 def test_a_users_table_changes_the_preloads(tmp_path):
     path = tmp_path / "table.csv"
     path.write_text("arch,op,tile,settings\ngfx950,scaled,16x128x256,dsrd_preload=8")
-    code = f"""import wavefit
-print(wavefit.plan("scaled", {(16, *DEEPSEEK)}, "int8", arch="gfx950").kernel)"""
+    code = """import wavefit
+print(wavefit.plan("scaled", (16, 32768, 4096), "int8", arch="gfx950").kernel)"""
     assert run_python(code, WAVEFIT_TUNING=str(path)).stdout == "gemm_scaled_m16_int8_preload8\n"
 
 
@@ -219,6 +244,7 @@ def test_each_gfx950_tile_is_offered_with_every_preload(dtype):
     found = {
         tuple(map(int, re.findall(r"(?:tile_m|preload)=(\d+)", row.settings)))
         for row in trial.candidates()
+        if re.match("gemm_scaled_m(?!256)", row.kernel)
     }
     assert found == {(m, preload, preload) for m in (16, 32, 64, 128) for preload in PRELOADS}
 

@@ -250,7 +250,7 @@ def test_a_huge_cell_or_a_flood_of_bad_rows_gets_a_short_answer(tmp_path):
 
 @pytest.mark.subprocess
 def test_a_preload_that_no_kernel_has_is_named_and_leaves_the_shipped_row(tmp_path):
-    request = {"op": "scaled", "shape": (4096, 4096, 4096), "dtype": "fp8", "arch": "gfx950"}
+    request = {"op": "scaled", "shape": (2048, 4096, 4096), "dtype": "fp8", "arch": "gfx950"}
     shipped = wf.plan(**request)
     tile = "x".join(str(shipped.parameters[f"tile_{axis}"]) for axis in "mnk")
     row = f"gfx950,,scaled,,,{tile},,,dsrd_preload=3 dvmem_preload=5,default"

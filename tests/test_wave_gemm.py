@@ -85,3 +85,32 @@ def test_experts_with_a_codebook(target):
     rows = a.double()[:-2].split(sizes)
     assert_near(y[:-2], torch.cat([x @ w[e].T for e, x in enumerate(rows)]))
     assert not y[-2:].any()
+
+
+@pytest.mark.parametrize("name", ["nf4", "nf4 plain", "int4 g32 zeros fp16", "mxfp4", "nvfp4"])
+def test_two_pairs_of_strips_to_a_wave(target, name):
+    """The last wave has a short second pair, or none."""
+    kernel = f"gemm_{'codebook' if name in CODED else name.split()[0]}_wave_m32_tall_bf16"
+    for n in (101, 72):
+        q, w = weight(name, (n, 704))
+        a = torch.randn(27, 704).bfloat16()
+        call = partial(Trial(kernel, "slices=2").run, partial(wf.gemm_4bit, a, q))
+        if target.startswith("gfx1"):
+            with pytest.raises(ValueError, match="no candidate"):
+                simulated(target, call)
+            return
+        assert_near(simulated(target, call, name == "nf4"), a.double() @ w.T)
+    gated = partial(wf.merged_gemm_4bit, a, [q, q], activation="swiglu")
+    y = simulated(target, partial(Trial(kernel).run, gated))
+    assert_near(y, torch.nn.functional.silu(a.double() @ w.T) * (a.double() @ w.T), 3)
+
+
+def test_every_code_and_scale_of_nvfp4_comes_out_exactly(target):
+    codes = torch.arange(16, dtype=torch.uint8).repeat(32, 4)
+    scales = torch.arange(128, dtype=torch.uint8).clamp(max=126).view(32, 4)
+    q = wf.pack_4bit(
+        codes, scales.view(torch.float8_e4m3fn), code="nvfp4", global_scale=torch.ones(1)
+    )
+    for dtype in (torch.bfloat16, torch.float16):
+        y = simulated(target, partial(wf.gemm_4bit, torch.eye(64, dtype=dtype), q))
+        assert torch.equal(y, wf.dequantize_4bit(q, dtype=dtype).T)

@@ -16,6 +16,7 @@ struct Arch {
   double bytes_per_us = 0;       // of a plain read from memory
   double unit_flops_per_us = 0;  // of one unit's mma.sync, MFMA or WMMA on 16-bit types
   double cache_speed = 2;        // of the last cache, as a multiple of memory's
+  double l1_bytes_per_us = 0;    // of one unit, on AMD
   int bus_bits = 0;              // of the memory that has that rate, where a device tells its own
   int chiplets = 1;              // that take workgroups in turn, each with its own L2
   int shared_multiple = 1;       // a unit has this many times `shared_bytes`
@@ -32,6 +33,8 @@ struct Arch {
   [[nodiscard]] int64_t max_workgroups(int threads) const {
     return max_threads > 0 ? max_threads / threads : (int64_t{1} << 31) - 1;
   }
+  // A unit can draw more than its share from memory while others idle.
+  [[nodiscard]] double unit_bytes_per_us() const { return 1.5 * bytes_per_us / compute_units; }
   [[nodiscard]] bool is_gpu() const { return target.unit != MatrixUnit::kNone; }
   bool operator==(const Arch&) const = default;
 };

@@ -24,7 +24,7 @@ from wavefit.cli.arguments import GEMMS, Problem
 NOTICE = "These are bounds from counting instructions, not timings. They ignore latency and power."
 
 _SIMDS = 4  # of a compute unit or, on RDNA, of a pair
-_WAVE_ROWS, _WAVE_K = 32, 256  # of the weight, in one turn of the small-M kernel
+_SLICE_K = 256  # in one turn of a kernel whose waves are slices
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ def _read(plan: wavefit.Plan) -> tuple[Listing, dict[str, int]]:
 def _loop_of(problem: Problem, plan: wavefit.Plan, listing: Listing) -> Listing:
     """The small-M kernel has a longer loop too, for nested scales or small groups."""
     has_more_scales = problem.weights_per_scale < 128 if problem.is_packed else problem.nested
-    if "slices" in plan.parameters and has_more_scales:
+    if "row_warps" in plan.parameters and has_more_scales:
         return max(step_loops(listing), key=len)
     return steady_loop(listing)
 
@@ -201,7 +201,7 @@ def _loop_cycles(
     """Of all units together: those that the loop takes, and with them those that units idle."""
     (matrices, m, n, k), given = _sizes(problem), plan.parameters
     if "slices" in given:
-        turns = given["tile_n"] / _WAVE_ROWS * k / _WAVE_K
+        turns = given.get("row_warps", 1) * k / _SLICE_K
     else:
         turns = plan.threads / card.lanes * k / (given["tile_k"] * _counts(loop)["barriers"])
     tile = turns / _SIMDS * max(_cycles(loop, card).values())

@@ -26,15 +26,15 @@ int64_t append(MatmulPlan& plan, int64_t bytes) {
   return offset;
 }
 
-// An aligned 4-bit product for which every route has an estimate. Off Hopper, the small-M kernels'
-// estimates cannot be compared with the others, so that takes many tokens.
+// An aligned 4-bit product for which every route has an estimate. Off Hopper the estimates are too
+// rough to compare the routes where memory is the limit, so that takes many tokens.
 struct Contest {
   const MatmulProblem& problem;
 
   static bool is_open(const MatmulProblem& problem, const Arch& arch) {
-    constexpr int kMinPortableTokens = 129;
+    const int min_portable_tokens = arch.target.has_mma() ? 65 : 129;
     const bool portable = arch.is_gpu() && !arch.has_wgmma && !problem.packed &&
-                          problem.n >= kMinPortableTokens && !problem.options.always_check;
+                          problem.n >= min_portable_tokens && !problem.options.always_check;
     return problem.op == MatmulOp::kGemm4 && problem.is_4_bit() && problem.n > 0 &&
            problem.type != FloatType::kFp32 && (portable || is_for_hopper(problem, arch)) &&
            !problem.options.batch_invariant && problem.mma_a.aligned && has_whole_octets(problem) &&
@@ -66,16 +66,17 @@ Winner search_routes(const MatmulProblem& problem, const Arch& arch, Chooser& ch
   const auto enter = [&](const auto& plan) {
     if (plan.has(Role::kMain)) winner.route = plan;
   };
+  if (problem.transpose && problem.packed && problem.n <= kMaxForSmallPacked)
+    enter(search_packed(packed_problem(problem), arch, chooser));
+  if (problem.transpose && !problem.packed && arch.target.has_mma() &&
+      problem.n <= (arch.has_wgmma ? 1 : 2) * kMaxForSmallM) {
+    const Gemm4Problem small = gemm4_problem(problem);
+    enter(SmallMPlan{search_gemm4(small, arch, chooser), small});
+  }
   if (!arch.has_wgmma) {
     enter(search_portable_loop(problem, arch, chooser));
     enter(search_portable_panels(problem, arch, chooser));
     return winner;
-  }
-  if (problem.transpose && problem.packed && problem.n <= kMaxForSmallPacked)
-    enter(search_packed(packed_problem(problem), arch, chooser));
-  if (problem.transpose && !problem.packed && problem.n <= kMaxForSmallM) {
-    const Gemm4Problem small = gemm4_problem(problem);
-    enter(SmallMPlan{search_gemm4(small, arch, chooser), small});
   }
   enter(search_hopper_loops(problem, arch, chooser));
   if (problem.n >= kMinForPanels) enter(search_panels(problem, arch, chooser));

@@ -32,11 +32,15 @@ struct Constants {
   double near_rows_k = 3080.0;  // halves wgmma's loss, since shorter rows lie closer together
 } costs;
 
-double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens) {
+double mma_block_time(const Gemm4Problem& problem, const Gemm4Plan& plan, int tokens, int block_k,
+                      const Arch& arch) {
   const WarpGrid warps = plan.schedule.warps;
   double multiply = ceil_div(warps.count(), 4) *
                     (costs.mma_warp_block + costs.mma_warp_block_per_token * plan.tile_tokens);
   if (plan.method == Gemm4Method::kRaggedMma) multiply *= costs.ragged_block_share;
+  // Most cards' tensor cores are slower than those that the constants are for.
+  const double flops = 2.0 * round_up(warps.count(), 4) * 32 * plan.tile_tokens * block_k;
+  multiply = max(multiply, flops / arch.unit_flops_per_us);
   const bool gathers = !problem.vector_activations || problem.k % 8 != 0;
   const double copy =
       ceil_div(tokens, warps.row_warps) * (gathers ? costs.gather_per_token : costs.copy_per_token);
@@ -68,7 +72,8 @@ double estimate_microseconds(const Gemm4Problem& problem, const Gemm4Plan& plan,
   const double workgroup =
       (wgmma ? costs.wgmma_start
              : costs.mma_start + costs.mma_start_per_warp * schedule.warps.count()) +
-      k_blocks * (wgmma ? wgmma_block_time(plan) : mma_block_time(problem, plan, tokens)) +
+      k_blocks *
+          (wgmma ? wgmma_block_time(plan) : mma_block_time(problem, plan, tokens, block_k, arch)) +
       costs.per_accumulator * tokens * schedule.tile_rows * slices;
   const double read =
       0.516 * weights * problem.n * problem.k * plan.main().grid.y / arch.bytes_per_us;

@@ -16,6 +16,10 @@ struct MmaTile {
 
   // The scale group: consecutive weights that are known to share a scale.
   [[nodiscard]] WF_HOST_DEVICE constexpr int group_k() const { return ragged ? 32 : 64; }
+
+  // Instructions then limit it more than memory does. It stages a whole tile of tokens, so that a
+  // lane reads them all from one address.
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool is_wide() const { return tokens > 8 && !ragged; }
 };
 
 // Registers limit the warps of the wider tiles.
@@ -26,7 +30,7 @@ WF_HOST_DEVICE constexpr MmaTile mma_tile(const Gemm4Variant& variant) noexcept 
           .rows = 32,
           .block_k = ragged ? 128 : 256,
           .stages = ragged ? 3 : 2,
-          .max_warps = tokens == 8 ? 16 : (tokens == 16 && !ragged && !variant.merged ? 12 : 8),
+          .max_warps = tokens == 8 ? 16 : 8,
           .ragged = ragged};
 }
 
@@ -38,7 +42,8 @@ class MmaSharedMap {
       : first_stage_(base + PairTables::kBytes),
         warp_weight_bytes_(tile.rows * tile.block_k / 2),
         slice_weight_bytes_(warps.row_warps * warp_weight_bytes_),
-        slice_bytes_(slice_weight_bytes_ + tokens * tile.block_k * 2),
+        slice_bytes_(slice_weight_bytes_ +
+                     (tile.is_wide() ? tile.tokens : tokens) * tile.block_k * 2),
         stage_bytes_(warps.slices * slice_bytes_) {}
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int stage_bytes() const { return stage_bytes_; }

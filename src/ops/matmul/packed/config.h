@@ -52,6 +52,7 @@ struct PackedVariant {
   PackedCode code;
   int tokens;
   bool has_codebook = false;  // so it has bitsandbytes' layout, and `code` only says 4 bits
+  int pairs = 1;              // of strips, that a wave takes. Two halve its loads of activations
 
   bool operator==(const PackedVariant&) const = default;
 };
@@ -65,7 +66,7 @@ struct WaveTile {
 
   // With the tables gfx942 holds one workgroup, which must keep enough loads in flight by itself.
   WF_HOST_DEVICE static constexpr int max_threads(const Target& target, PackedVariant variant) {
-    return has_tables(variant) && !target.has_few_registers ? 1024 : 512;
+    return has_tables(variant) && !target.has_few_registers && variant.pairs == 1 ? 1024 : 512;
   }
 
   // Puts neighbouring tokens 16 banks apart, of 32 or of 64.
@@ -80,6 +81,8 @@ struct WaveTile {
 
   // A lane of RDNA4 holds twice as much of each operand as one of CDNA, and of RDNA3 four times.
   WF_HOST_DEVICE static constexpr bool is_built(const Target& target, PackedVariant variant) {
+    if (variant.pairs > 1)
+      return target.unit == MatrixUnit::kMfma && variant.tokens > 16 && bits_of(variant.code) == 4;
     const int doublings = (variant.tokens > 16 ? 1 : 0) + (bits_of(variant.code) > 4 ? 1 : 0);
     const int room = target.repeats_operands() ? 0 : target.has_few_registers ? 1 : 2;
     return !target.has_mma() && doublings <= room;

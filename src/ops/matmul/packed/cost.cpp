@@ -35,21 +35,22 @@ double partly_rounded_up(double rounds) {
 // On AMD, from the architecture's rates alone. `per_unit` counts the busiest unit's workgroups.
 double wave_loop_microseconds(const PackedProblem& problem, const PackedPlan& plan,
                               int64_t per_unit, const Arch& arch) {
-  constexpr double kStartUs = 2.0;      // to fill the tables, wait for the first loads and finish
-  constexpr double kLatencyUs = 1.5;    // which two K blocks share
-  constexpr double kMemoryShare = 1.5;  // that one unit can draw, in its shares of the bandwidth
+  constexpr double kStartUs = 2.0;    // to fill the tables, wait for the first loads and finish
+  constexpr double kLatencyUs = 1.5;  // which two K blocks share
   constexpr int kMaxResidentWaves = 16;
   const Launch& launch = plan.main();
   const int waves = launch.threads.y * launch.threads.z;
-  const int room = min(kMaxResidentWaves / waves,
+  const int room = min(kMaxResidentWaves / plan.pairs / waves,
                        arch.shared_bytes * arch.shared_multiple / launch.shared_bytes);
   const auto resident = static_cast<int>(min(per_unit, room));
   // Waves along the rows find the activations in L1.
-  const double bytes = StripTile::kStrips * problem.format.block_cells() * packed::kCellBytes +
-                       min(problem.m, plan.schedule.tile_n) * PackedStageMap::kTokenBytes /
-                           (arch.cache_speed * launch.threads.z);
-  const double share = kMemoryShare * arch.bytes_per_us / arch.compute_units;
-  const double block = overlapped(kLatencyUs / 2, resident * waves * bytes / share);
+  const int codes =
+      plan.pairs * StripTile::kStrips * problem.format.block_cells() * packed::kCellBytes;
+  const double bytes = codes + min(problem.m, plan.schedule.tile_n) * PackedStageMap::kTokenBytes /
+                                   (arch.cache_speed * launch.threads.z);
+  const int through_l1 = codes + plan.schedule.tile_n * PackedStageMap::kTokenBytes;
+  const double one_wave = max(bytes / arch.unit_bytes_per_us(), through_l1 / arch.l1_bytes_per_us);
+  const double block = overlapped(kLatencyUs / 2, resident * waves * one_wave);
   const int blocks = ceil_div(ceil_div(problem.k, packed::kBlockK), plan.slices);
   return static_cast<double>(ceil_div(per_unit, resident)) * (kStartUs + blocks * block);
 }

@@ -10,12 +10,13 @@ namespace wavefit {
 namespace {
 
 constexpr Instance<PackedVariant> kMma[] = {WF_KERNELS_packed_mma(WF_INSTANCE)};
-constexpr Instance<PackedVariant> kWave[] = {WF_KERNELS_packed_wave(WF_INSTANCE)};
+constexpr Instance<PackedVariant> kWave[] = {WF_KERNELS_packed_wave(WF_INSTANCE)
+                                                 WF_KERNELS_packed_wave_tall(WF_INSTANCE)};
 constexpr Instance<FloatType> kSimt[] = {WF_PACKED_SIMT(WF_INSTANCE)};
 constexpr int kMaxTokens = 32;
 
-PackedVariant variant_of(const PackedProblem& problem, int tokens) {
-  return {problem.type, problem.format.code, tokens, problem.has_codebook};
+PackedVariant variant_of(const PackedProblem& problem, int tokens, int pairs = 1) {
+  return {problem.type, problem.format.code, tokens, problem.has_codebook, pairs};
 }
 
 PackedMethod method_of(const PackedProblem& problem, const Arch& arch) {
@@ -59,31 +60,55 @@ int64_t token_tiles(const PackedProblem& problem, int tokens) {
   return problem.ragged ? min(tiles + problem.batches, problem.m) : tiles * problem.batches;
 }
 
-PackedPlan plan_with(const PackedProblem& problem, int tokens, int row_warps, int slices,
-                     const Arch& arch) {
+PackedPlan plan_with(const PackedProblem& problem, const PackedVariant& variant, int row_warps,
+                     int slices, const Arch& arch) {
+  const int tokens = variant.tokens;
   PackedPlan plan;
   plan.slices = slices;
+  plan.pairs = variant.pairs;
   plan.gated = problem.gated;
   plan.method = method_of(problem, arch);
   const bool is_mma = plan.method == PackedMethod::kMma;
   const bool is_wave = plan.method == PackedMethod::kWave;
   plan.stage = PackedStageMap::of(problem.format, min(problem.m, tokens));
-  plan.warp_bytes = max(is_mma ? StripTile::kStages * plan.stage.bytes : 0,
-                        tokens * (is_wave ? WaveTile::kTokenBytes : StripTile::kTokenBytes));
-  const bool has_tables = is_wave && WaveTile::has_tables(variant_of(problem, tokens));
+  plan.warp_bytes =
+      max(is_mma ? StripTile::kStages * plan.stage.bytes : 0,
+          variant.pairs * tokens * (is_wave ? WaveTile::kTokenBytes : StripTile::kTokenBytes));
+  const bool has_tables = is_wave && WaveTile::has_tables(variant);
   GemmSchedule& schedule = plan.schedule;
-  schedule.tile_m = row_warps * (problem.gated ? packed::kStripRows : StripTile::kRows);
+  schedule.tile_m =
+      row_warps * variant.pairs * (problem.gated ? packed::kStripRows : StripTile::kRows);
   schedule.tile_n = schedule.granule = tokens;
   for (const int rows : problem.n) schedule.tiles_m += ceil_div(rows, schedule.tile_m);
   schedule.tiles_n = ceil_div(problem.m, tokens);
-  plan.add(Role::kMain, {.kernel = is_mma    ? kernel_for(kMma, variant_of(problem, tokens))
-                                   : is_wave ? kernel_for(kWave, variant_of(problem, tokens))
+  plan.add(Role::kMain, {.kernel = is_mma    ? kernel_for(kMma, variant)
+                                   : is_wave ? kernel_for(kWave, variant)
                                              : kernel_for(kSimt, problem.type),
                          .grid = {schedule.tiles_m, static_cast<int>(token_tiles(problem, tokens))},
                          .threads = {lanes_of(plan.method, arch), slices, row_warps},
                          .shared_bytes = max(row_warps * slices * plan.warp_bytes,
                                              has_tables ? WaveTile::table_bytes(arch.target) : 0)});
   return plan;
+}
+
+void search_variant(PackedPlan& best, const PackedProblem& problem, const PackedVariant& variant,
+                    const Arch& arch, Chooser& chooser) {
+  const PackedMethod method = method_of(problem, arch);
+  const int lanes = lanes_of(method, arch);
+  const int max_warps = method == PackedMethod::kWave
+                            ? WaveTile::max_threads(arch.target, variant) / lanes
+                            : StripTile::max_warps(variant.tokens);
+  for (int row_warps = 1; row_warps <= max_warps; ++row_warps) {
+    for (int slices = 1; slices * row_warps <= max_warps; ++slices) {
+      // A wave of 64 is two warps.
+      if (slices * row_warps * lanes % arch.target.wave_size != 0) continue;
+      const PackedPlan plan = plan_with(problem, variant, row_warps, slices, arch);
+      if (plan.main().shared_bytes > arch.shared_bytes) break;
+      if (chooser.prefers(plan.main().kernel, {{"row_warps", row_warps}, {"slices", slices}},
+                          [=] { return packed_microseconds(problem, plan, arch); }))
+        best = plan;
+    }
+  }
 }
 
 }  // namespace
@@ -141,24 +166,11 @@ std::optional<PackedProblem> merged_packed_problem(std::span<const MatmulProblem
 
 PackedPlan search_packed(const PackedProblem& problem, const Arch& arch, Chooser& chooser) {
   const int tokens = tile_tokens(problem, arch);
-  const PackedMethod method = method_of(problem, arch);
-  const int lanes = lanes_of(method, arch);
-  const int max_warps =
-      method == PackedMethod::kWave
-          ? WaveTile::max_threads(arch.target, variant_of(problem, tokens)) / lanes
-          : StripTile::max_warps(tokens);
   PackedPlan best;
-  for (int row_warps = 1; row_warps <= max_warps; ++row_warps) {
-    for (int slices = 1; slices * row_warps <= max_warps; ++slices) {
-      // A wave of 64 is two warps.
-      if (slices * row_warps * lanes % arch.target.wave_size != 0) continue;
-      const PackedPlan plan = plan_with(problem, tokens, row_warps, slices, arch);
-      if (plan.main().shared_bytes > arch.shared_bytes) break;
-      if (chooser.prefers(plan.main().kernel, {{"row_warps", row_warps}, {"slices", slices}},
-                          [=] { return packed_microseconds(problem, plan, arch); }))
-        best = plan;
-    }
-  }
+  search_variant(best, problem, variant_of(problem, tokens), arch, chooser);
+  if (const PackedVariant tall = variant_of(problem, tokens, 2);
+      WaveTile::is_built(arch.target, tall))
+    search_variant(best, problem, tall, arch, chooser);
   return best;
 }
 

@@ -25,6 +25,7 @@ enum class PackedMethod : uint8_t { kSimt, kMma, kWave };
 struct PackedPlan : Plan {
   GemmSchedule schedule = {};
   int slices = 1;
+  int pairs = 1;
   PackedStageMap stage = {};
   int warp_bytes = 0;
   bool gated = false;

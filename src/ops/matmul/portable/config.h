@@ -117,9 +117,12 @@ struct PortableShape {
   }
 
  private:
-  // gfx942's direct copies move only 4 bytes a lane, and RDNA has none.
+  // gfx942's direct copies move only 4 bytes a lane, and RDNA has none. On gfx950 the compiler's
+  // waits for a 4-bit weight would drain them.
   [[nodiscard]] WF_HOST_DEVICE constexpr LoadPath aligned_path() const {
-    return fragment.target.async_copy_bytes == 16 ? LoadPath::kAsync : LoadPath::kRegisters;
+    const bool drains = fragment.target.copies_by_wave && variant.mma_a == OperandA::kFourBit;
+    return fragment.target.async_copy_bytes == 16 && !drains ? LoadPath::kAsync
+                                                             : LoadPath::kRegisters;
   }
 };
 
@@ -134,13 +137,14 @@ WF_HOST_DEVICE constexpr PortableShape portable_shape(const Target& target,
             .waves_n = target.has_few_registers ? 2 : 1,
             .stages = target.has_mma() && variant.mma_a == OperandA::kAligned ? 4 : 3};
   }
+  const bool large = variant.size == TileSize::kLarge;
   return {.variant = variant,
           .fragment = {target},
           .tile_n = variant.size == TileSize::kSquare ? 128 : 256,
-          .block_k = target.min_shared_kib <= 64 ? 32 : 64,
+          .block_k = target.min_shared_kib <= 64 && !large ? 32 : 64,
           .waves_m = 2,
           .waves_n = 4,
-          .stages = variant.size == TileSize::kLarge && target.async_copy_bytes == 16 ? 2 : 3};
+          .stages = large ? 2 : 3};
 }
 
 }  // namespace wavefit

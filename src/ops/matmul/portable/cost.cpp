@@ -10,9 +10,6 @@ constexpr double kTileUs = 1.5;    // to fill the pipeline and run the epilogue
 constexpr int kMaxSplits = 64;
 constexpr int kMinKPerSplit = 256;
 
-// A compute unit can draw this many times its share of the bandwidth from memory.
-constexpr double kMemoryShare = 1.5;
-
 // The share of the peak MMA rate. Smaller tiles wait more for shared memory.
 double efficiency(const PortableShape& shape) {
   constexpr double kBySize[] = {0.97, 0.9, 0.75, 0.5};
@@ -86,9 +83,9 @@ std::vector<PortableEstimate> each_split(const GemmProblem& problem, const Porta
   // An edge tile loads only what it has.
   const auto m = min<double>(one.m, tile.m);
   const auto n = min<double>(one.n, tile.n);
-  const double loads_us = max(one.k * (a_bytes * m + b_bytes * n) / arch.cache_speed,
-                              bytes / one.tiles / kMemoryShare) *
-                          units / arch.bytes_per_us;
+  const double loads_us =
+      max(one.k * (a_bytes * m + b_bytes * n) / arch.cache_speed * units / arch.bytes_per_us,
+          bytes / one.tiles / arch.unit_bytes_per_us());
   const double tile_us = overlapped(arithmetic_us, loads_us) * slowdown;
   const double fixed_us = kTileUs / tile.resident;
 
@@ -144,13 +141,13 @@ std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                                                 const PortableShape& shape, const Arch& arch) {
   const PortableTile tile = portable_tile(shape, arch);
   const Average one = average(problem, tile);
-  // Dequantizing a weight costs as much as 96 more of N.
+  // Dequantizing a weight costs as much as 128 more of N.
   const double multiplied =
       mma_share(one.m, shape.tile_m(), shape.variant.skips_rows(),
                 problem.m_divisor() != problem.m) *
       shape.tile_m() *
       (mma_share(one.n, shape.tile_n, true, problem.n_divisor() != problem.n) * shape.tile_n +
-       (problem.is_4_bit() ? 96 : 0));
+       (problem.is_4_bit() ? 128 : 0));
   const double arithmetic_us =
       one.k * 2 * multiplied / (efficiency(shape) * arch.unit_flops_per_us);
   // An axis that fits the narrow tile's N keeps too few bytes in flight on a longer side.
@@ -163,7 +160,10 @@ std::vector<PortableEstimate> estimate_portable(const GemmProblem& problem,
                                                 const ScaledShape& shape, const Arch& arch) {
   const PortableTile tile = portable_tile(shape, arch);
   const double flops = 2.0 * tile.m * tile.n * round_up<int64_t>(problem.k, tile.k);
-  return each_split(problem, tile, flops / (efficiency(shape) * arch.unit_flops_per_us), 1, arch);
+  std::vector<PortableEstimate> all =
+      each_split(problem, tile, flops / (efficiency(shape) * arch.unit_flops_per_us), 1, arch);
+  if (shape.is_sliced()) all.resize(1);
+  return all;
 }
 
 }  // namespace wavefit

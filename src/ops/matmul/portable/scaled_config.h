@@ -23,6 +23,7 @@ struct ScaledVariant {
   bool has_blocks;  // of scales
   int preload = kUsualPreload;
   Fp8Mma fp8 = Fp8Mma::kNone;
+  int sliced_rows = 0;  // if not 0, all waves have these rows, and take K blocks in turn
 
   [[nodiscard]] WF_HOST_DEVICE constexpr bool promotes() const {
     return has_blocks || fp8 == Fp8Mma::kPromoting;
@@ -46,7 +47,10 @@ struct ScaledShape {
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int lanes() const { return target.wave_size; }
   [[nodiscard]] WF_HOST_DEVICE constexpr int threads() const { return waves * lanes(); }
-  [[nodiscard]] WF_HOST_DEVICE constexpr int rows() const { return waves * wave_rows; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool is_sliced() const { return variant.sliced_rows > 0; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr int rows() const {
+    return is_sliced() ? wave_rows : waves * wave_rows;
+  }
   [[nodiscard]] WF_HOST_DEVICE constexpr int element_bytes() const { return size_of(variant.type); }
   [[nodiscard]] WF_HOST_DEVICE constexpr int block_k() const {
     return k_block_bytes / element_bytes();
@@ -135,6 +139,7 @@ struct ScaledShape {
     return row_bias() + 4 * rows();
   }
   [[nodiscard]] WF_HOST_DEVICE constexpr int shared_bytes() const {
+    if (is_sliced()) return waves * 4 * wave_rows * variant.tokens;  // only the accumulators
     return token_scales() + 4 * variant.tokens;
   }
 
@@ -145,6 +150,7 @@ struct ScaledShape {
 
   [[nodiscard]] WF_HOST_DEVICE constexpr bool is_built() const {
     if (variant.fp8 != Fp8Mma::kNone) return target.has_mma();
+    if (is_sliced() || variant.tokens > 128) return target.unit == MatrixUnit::kMfma;
     if (variant.preload != ScaledVariant::kUsualPreload) return target.has_preload_table;
     // The largest tile lacks the registers or the shared memory for widened operands.
     return variant.tokens <= 64 || !widens();
@@ -160,6 +166,11 @@ WF_HOST_DEVICE constexpr ScaledShape scaled_shape(const Target& target, ScaledVa
                        .wave_rows = 32,
                        .k_block_bytes = 128};
   if (variant.fp8 != Fp8Mma::kNone) shape.target.k_fp8 = target.k_int8;
+  if (shape.is_sliced()) {
+    shape.waves = 8;
+    shape.wave_rows = variant.sliced_rows;
+    return shape;
+  }
   if (target.has_preload_table) {
     // These are tiles that have published preloads.
     if (tokens < 32)
@@ -171,6 +182,7 @@ WF_HOST_DEVICE constexpr ScaledShape scaled_shape(const Target& target, ScaledVa
     return shape;
   }
   if (target.unit == MatrixUnit::kMfma && tokens < 64) shape.k_block_bytes = 256;
+  if (tokens > 128) shape.k_block_bytes = 64;  // for two stages in 64 KB
   // To promote, a wave holds 128 of K for its rows, and two more accumulator
   // fragments.
   if (target.has_few_registers || (target.has_mma() && variant.promotes())) {

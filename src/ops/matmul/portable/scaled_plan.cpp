@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "ops/matmul/portable/instances/scaled.h"
+#include "ops/matmul/portable/instances/scaled_cdna.h"
 #include "ops/matmul/portable/instances/scaled_fp8_mma.h"
 #include "ops/matmul/portable/instances/scaled_preloads.h"
 #include "ops/matmul/portable/instances/scaled_rare.h"
@@ -20,8 +21,12 @@ constexpr Instance<ScaledVariant> kInstances[] = {
     WF_KERNELS_gemm_scaled_rare(WF_INSTANCE)
     WF_KERNELS_gemm_scaled_preloads(WF_INSTANCE)
     WF_KERNELS_gemm_scaled_fp8_mma(WF_INSTANCE)
+    WF_KERNELS_gemm_scaled_large(WF_INSTANCE)
+    WF_KERNELS_gemm_scaled_sliced(WF_INSTANCE)
     // clang-format on
 };
+
+constexpr int kMaxSlicedTokens = 64;
 
 // Of one operand.
 MatrixType matrix_type(ElementType type) {
@@ -43,10 +48,25 @@ bool suits(const ScaledVariant& variant, const GemmOptions& options, const Arch&
 }
 
 bool takes(const GemmProblem& problem, const ScaledVariant& variant, const Arch& arch) {
+  // Slices add in an order of their own.
+  if (variant.sliced_rows > 0 &&
+      (problem.n > kMaxSlicedTokens || problem.is_grouped() || problem.options.batch_invariant))
+    return false;
   return suits(variant, problem.options, arch) &&
          type_of_a(variant.type) == matrix_type(problem.mma_a.type) &&
          type_of_b(variant.type) == matrix_type(problem.mma_b.type) &&
          variant.has_blocks == (problem.scale_kind == ScaleKind::kBlocks);
+}
+
+// The estimates leave out latency. With few tokens and a wide weight, AITER's tuned kernels on AMD
+// nearly always run in one launch that keeps most units busy, so other candidates come last.
+double handicap(const GemmProblem& problem, const PortableTile& tile, int splits,
+                const Arch& arch) {
+  constexpr int kMinRows = 4096;
+  if (arch.target.has_mma() || problem.is_grouped() || problem.n > kMaxSlicedTokens ||
+      problem.m < kMinRows)
+    return 1;
+  return splits == 1 && 2 * problem.max_tiles(tile.m, tile.n) >= arch.compute_units ? 1 : 2;
 }
 
 // The loop takes the weight as mma_a, and only K-major operands.
@@ -70,6 +90,7 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
     if (!takes(oriented, variant, arch) || !shape.is_built() ||
         shape.shared_bytes() > arch.shared_bytes)
       continue;
+    const PortableTile tile = portable_tile(shape, arch);
     for (const PortableEstimate& estimate : estimate_portable(oriented, shape, arch)) {
       if (chooser.prefers(kernel,
                           {{"tile_m", variant.tokens},
@@ -78,8 +99,8 @@ GemmPlan plan_scaled_gemm(const GemmProblem& problem, const Arch& arch, Chooser&
                            {"splits", estimate.splits},
                            {"dsrd_preload", shape.dsrd_preload},
                            {"dvmem_preload", shape.dvmem_preload}},
-                          estimate.us))
-        plan = portable_plan(kernel, oriented, portable_tile(shape, arch), estimate, arch);
+                          estimate.us * handicap(oriented, tile, estimate.splits, arch)))
+        plan = portable_plan(kernel, oriented, tile, estimate, arch);
     }
   }
   if (!plan.has(Role::kMain)) return plan;
@@ -100,7 +121,7 @@ void require_built_preloads(const TuningRow& row, const Arch& arch) {
       return row.key.dtype == name_of(element) && matrix_type(element) == type_of_b(variant.type);
     };
     const auto types = std::views::iota(0, static_cast<int>(ElementType::kInt8) + 1);
-    if (!shape.is_built() || arch.has_wgmma ||
+    if (!shape.is_built() || shape.is_sliced() || arch.has_wgmma ||
         !(row.key.dtype.empty() || std::ranges::any_of(types, has_type)) ||
         !(row.tile.empty() ||
           row.tile == std::vector<int64_t>{variant.tokens, shape.rows(), shape.block_k()}))
@@ -129,9 +150,14 @@ void explain_scaled_gemm(Explanation& text, const GemmProblem& problem, const Ge
   text.reasons.push_back(concat(
       "tiles of ", shape.variant.tokens, " rows of a by ", shape.rows(), " of the weight",
       plan.tuned_by == nullptr ? " are estimated to be the quickest" : " make up the result"));
-  text.reasons.push_back(
-      concat("the ", problem.mma_a.preshuffled ? "preshuffled" : "plain",
-             " weight goes straight into registers, and a through shared memory"));
+  text.reasons.push_back(concat("the ", problem.mma_a.preshuffled ? "preshuffled" : "plain",
+                                " weight goes straight into registers, and ",
+                                shape.is_sliced() ? "so does a" : "a through shared memory"));
+  if (shape.is_sliced()) {
+    text.parameters.push_back({"slices", shape.waves});
+    text.reasons.push_back(concat("narrow tiles fill the card with no split-K, and the ",
+                                  shape.waves, " waves of each take K blocks in turn"));
+  }
   if (shape.widens())
     text.reasons.emplace_back("this kernel has no FP8 instruction, so both operands become fp16");
   if (shape.variant.fp8 == Fp8Mma::kFast)

@@ -41,9 +41,8 @@ class FragmentAccumulators {
       isa::mma_16x8x32(acc_[0], mma_a, mma_b[0], mma_b[1]);
       isa::mma_16x8x32(acc_[1], mma_a, mma_b[2], mma_b[3]);
     } else if constexpr (F.target.has_mma()) {
-      using Element = std::conditional_t<Type == MatrixType::kBf16, Bf16, Fp16>;
-      isa::mma_16x8x16<Element>(acc_[0], mma_a, mma_b[0], mma_b[1]);
-      isa::mma_16x8x16<Element>(acc_[1], mma_a, mma_b[2], mma_b[3]);
+      mma_half<Type>(0, mma_a, mma_b);
+      mma_half<Type>(1, mma_a, mma_b);
     } else {
       constexpr MatrixInstruction kInstruction = instruction_for(F, Type);
       // One read may serve two MMAs.
@@ -54,6 +53,13 @@ class FragmentAccumulators {
       for (int i = 0; i < N / kInstruction.words(); ++i)
         isa::multiply_matrices<kInstruction>(acc_[0], a[i], b[i]);
     }
+  }
+
+  // On NVIDIA, the one mma.sync for eight of the columns.
+  template <MatrixType Type>
+  WF_DEVICE void mma_half(int half, const Words<4>& mma_a, const Words<4>& mma_b) {
+    using Element = std::conditional_t<Type == MatrixType::kBf16, Bf16, Fp16>;
+    isa::mma_16x8x16<Element>(acc_[half], mma_a, mma_b[2 * half], mma_b[2 * half + 1]);
   }
 
  private:

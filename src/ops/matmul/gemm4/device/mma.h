@@ -66,6 +66,8 @@ class Gemm4Mma {
     const GroupScales decode(own.weight, own.scale_table, thread);
     isa::barrier();
 
+    // Warps w and w + 4 share a scheduler, so one multiplies while the other starts its loads.
+    const unsigned loading_group = Tile.is_wide() ? coords.warp(warps) / 4 % 2 * 2 : 0;
     Accumulators acc = {};
     int read_offset = 0;
     int write_offset = (Tile.stages - 1) * map.stage_bytes();
@@ -73,13 +75,16 @@ class Gemm4Mma {
     for (; k < tile.k_end; k += k_stride) {
       float scales[Weights::kLaneRows];
       decode(scales, stored);
-      weights.load_scales(stored, k + k_stride);
+      if (!Tile.is_wide()) weights.load_scales(stored, k + k_stride);
       isa::wait_for_copies<Tile.stages - 2>();
       slice_barrier(warps, coords.slice);
-      start_copies(write_offset, k + (Tile.stages - 1) * k_stride);
       multiply(acc, scales, table, coords.lane, tile.tokens,
                map.weights(coords.slice, coords.row_warp) + read_offset,
-               map.activations(coords.slice) + read_offset);
+               map.activations(coords.slice) + read_offset, [&](unsigned group) {
+                 if (group != loading_group) return;
+                 start_copies(write_offset, k + (Tile.stages - 1) * k_stride);
+                 if (Tile.is_wide()) weights.load_scales(stored, k + k_stride);
+               });
       write_offset = read_offset;
       read_offset += map.stage_bytes();
       if (read_offset == Tile.stages * map.stage_bytes()) read_offset = 0;
@@ -92,7 +97,7 @@ class Gemm4Mma {
       store_to_shared(acc[r], tile, coords, acc_map, coords.row_warp * Tile.rows + 16 * r);
     }
     isa::barrier();
-    store_tile<T, Tile.tokens / 2>(p, tile, coords, acc_map);
+    store_tile<T, min(Tile.tokens / 2, 16)>(p, tile, coords, acc_map);
   }
 
  private:
@@ -111,13 +116,16 @@ class Gemm4Mma {
     }
   }
 
+  // Calls `before` ahead of each scale group.
+  template <class Before>
   WF_DEVICE static void multiply(Accumulators& acc, const float (&scales)[Weights::kLaneRows],
                                  const PairTable& table, unsigned lane, int tokens, int weights,
-                                 int activations) {
+                                 int activations, const Before& before) {
     Words<4> packed[kRowTiles];  // a word from two chunks of rows lane / 4 and lane / 4 + 8
     // Unrolled, the widest tile would run out of registers.
-    WF_UNROLL_BY(Tile.tokens >= 32 && !Tile.ragged ? 1 : Weights::kGroups)
+    WF_UNROLL_BY(Tile.tokens > 32 ? 1 : Weights::kGroups)
     for (unsigned group = 0; group < Weights::kGroups; ++group) {
+      before(group);
       const unsigned first_chunk = group * kGroupChunks;
       Words<4> a[kRowTiles][2 * kGroupChunks];
       float scale[Weights::kLaneRows];
@@ -143,13 +151,14 @@ class Gemm4Mma {
       }
       WF_UNROLL
       for (int t = 0; t < kTokenTiles; ++t) {
-        const unsigned token = min(8 * t + lane / 4, tokens - 1);
+        const int first_token = Tile.is_wide() ? 8 * t : 0;
+        const unsigned token = Tile.is_wide() ? lane / 4 : min(8 * t + lane / 4, tokens - 1);
         Vector<float, 4> unscaled[kRowTiles] = {};
         WF_UNROLL
         for (int c = 0; c < kGroupChunks; ++c) {
           const unsigned chunk = first_chunk + c;
           const auto b = isa::load_shared<Words<4>>(
-              activations + staged_activations(Tile.block_k, 0, chunk / 2 * 8) +
+              activations + staged_activations(Tile.block_k, first_token, chunk / 2 * 8) +
               staged_activations(Tile.block_k, token, chunk % 2 * 4 + lane % 4));
           WF_UNROLL
           for (int r = 0; r < kRowTiles; ++r) {

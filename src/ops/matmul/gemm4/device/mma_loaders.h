@@ -21,16 +21,22 @@ class MmaWeightLoader {
 
   WF_DEVICE MmaWeightLoader(const Weight4bit& weight, const Gemm4Tile& tile,
                             const WarpCoords& coords)
-      : weight_(weight), tile_(tile), lane_(coords.lane), first_row_(coords.row_warp * Tile.rows) {}
+      : weight_(weight), tile_(tile), lane_(coords.lane), first_row_(coords.row_warp * Tile.rows) {
+    WF_UNROLL
+    for (int i = 0; i < kCopies; ++i) copied_rows_[i] = held(kCopyRows * i + lane_ / kChunks);
+    WF_UNROLL
+    for (int i = 0; i < kLaneRows; ++i) scaled_rows_[i] = held(8 * i + lane_ / 4);
+  }
 
   WF_DEVICE void copy(int destination, int k) const {
     const unsigned chunk = lane_ % kChunks;
-    const uint32_t column = tile_.chunk_in_row(k + chunk * kChunkElements);
+    const uint8_t* column = chunk_address(tile_.chunk_in_row(k + chunk * kChunkElements));
+    if constexpr (Tile.is_wide()) column = isa::opaque_address(column);
     const ByteRange whole = {weight_.packed, weight_.packed + weight_.bytes()};
     WF_UNROLL
-    for (int first = 0; first < Tile.rows; first += kWarpSize / kChunks) {
-      const unsigned row = first + lane_ / kChunks;
-      const uint8_t* source = chunk_address(row, column);
+    for (int i = 0; i < kCopies; ++i) {
+      const int first = kCopyRows * i;
+      const uint8_t* source = column + uint64_t{copied_rows_[i]} * kChunkBytes;
       const int address = destination + staged_weight(Tile.block_k, first / 8 * 8, 0) +
                           staged_weight(Tile.block_k, first % 8 + lane_ / kChunks, chunk);
       if (Tile.ragged && source + kChunkBytes > whole.end) {  // the tensor ends inside the chunk
@@ -43,26 +49,36 @@ class MmaWeightLoader {
 
   WF_DEVICE void load_scales(GroupScales::Stored (&scales)[kLaneRows], int k) const {
     const uint32_t column = tile_.chunk_in_row(k + lane_ % 4 * Tile.group_k());
-    GroupScales::load(scales, weight_, [&](int i) {
-      return tile_.first_chunk(first_row_ + 8 * i + lane_ / 4) + column;
-    });
+    GroupScales::load(scales, weight_, [&](int i) { return scaled_rows_[i] + column; });
   }
 
   // Prefetches one K block into L2.
   WF_DEVICE void prefetch(int k) const {
     static_assert(Tile.rows == kWarpSize);
-    isa::prefetch_line(chunk_address(lane_, tile_.chunk_in_row(k)));
+    isa::prefetch_line(
+        chunk_address(tile_.first_chunk(first_row_ + lane_) + tile_.chunk_in_row(k)));
   }
 
  private:
-  [[nodiscard]] WF_DEVICE const uint8_t* chunk_address(int row, uint32_t column) const {
-    return weight_.packed + uint64_t{tile_.first_chunk(first_row_ + row) + column} * kChunkBytes;
+  static constexpr int kCopyRows = kWarpSize / kChunks;
+  static constexpr int kCopies = Tile.rows / kCopyRows;
+
+  // A row's first chunk, which the compiler would otherwise work out again in every K block.
+  [[nodiscard]] WF_DEVICE uint32_t held(int row) const {
+    const uint32_t chunk = tile_.first_chunk(first_row_ + row);
+    return Tile.is_wide() ? isa::opaque(chunk) : chunk;
+  }
+
+  [[nodiscard]] WF_DEVICE const uint8_t* chunk_address(uint32_t chunk) const {
+    return weight_.packed + uint64_t{chunk} * kChunkBytes;
   }
 
   const Weight4bit& weight_;
   const Gemm4Tile& tile_;
   unsigned lane_;
   int first_row_;
+  uint32_t copied_rows_[kCopies];
+  uint32_t scaled_rows_[kLaneRows];
 };
 
 // A slice's activations, which its warps load together.
@@ -83,7 +99,9 @@ class MmaActivationLoader {
     const int column = k + vector_ * 8 - tile_.row_class.offset();
     const bool aligned =
         !Tile.ragged || (p_.vector_activations && tile_.row_class.offset() % 8 == 0);
-    if (aligned && column >= 0 && column + 8 <= p_.k) {
+    if constexpr (Tile.is_wide()) {
+      copy_whole_tile(destination, first_row_ + column, column < p_.k ? tile_.tokens : 0);
+    } else if (aligned && column >= 0 && column + 8 <= p_.k) {
       for_each_row(destination,
                    [&](int address, const T* row) { isa::copy_async(address, row + column); });
     } else {
@@ -98,6 +116,20 @@ class MmaActivationLoader {
  private:
   static constexpr int kVectors = Tile.block_k / 8;
   static constexpr int kWarpTokens = kWarpSize / kVectors;
+
+  // Zeros follow the `present` tokens. A turn takes several, since a branch costs more than a copy.
+  WF_DEVICE void copy_whole_tile(int destination, const T* source, int present) const {
+    constexpr int kTogether = min(ceil_div(Tile.tokens, Tile.max_warps - 1), 5);
+    WF_NO_UNROLL
+    for (int token = first_token_; token < Tile.tokens;) {
+      WF_UNROLL
+      for (int i = 0; i < kTogether; ++i, token += token_step_, source += row_step_) {
+        if (token >= Tile.tokens) continue;
+        isa::copy_async_if(token < present,
+                           destination + staged_activations(Tile.block_k, token, vector_), source);
+      }
+    }
+  }
 
   template <class Function>
   WF_DEVICE void for_each_row(int destination, const Function& function) const {

@@ -9,6 +9,7 @@
   WF_FOR_16_BIT(X, gemm4_mma_m8, MmaKernel, Gemm4Variant, Gemm4Method::kMma, 8)              \
   WF_FOR_16_BIT(X, gemm4_mma_m16, MmaKernel, Gemm4Variant, Gemm4Method::kMma, 16)            \
   WF_FOR_16_BIT(X, gemm4_mma_m32, MmaKernel, Gemm4Variant, Gemm4Method::kMma, 32)            \
+  WF_FOR_16_BIT(X, gemm4_mma_m64, MmaKernel, Gemm4Variant, Gemm4Method::kMma, 64)            \
   WF_FOR_16_BIT(X, gemm4_mma_ragged_m8, MmaKernel, Gemm4Variant, Gemm4Method::kRaggedMma, 8) \
   WF_FOR_16_BIT(X, gemm4_mma_ragged_m32, MmaKernel, Gemm4Variant, Gemm4Method::kRaggedMma, 32)
 

@@ -2,6 +2,8 @@
 // finds the tile, adds the slices and stores the result.
 #pragma once
 
+#include <initializer_list>
+
 #include "ops/common/device/activation.h"
 #include "ops/common/prefetch.h"
 #include "ops/matmul/common/device/epilogue.h"
@@ -20,6 +22,14 @@ struct PackedWork {
   int tokens;
   int first_block;
   int end_block;
+  int pair_strips;  // from one pair of strips to the next. 0 repeats the first, if that is the last
+
+  [[nodiscard]] WF_DEVICE PackedWork pair(int index) const {
+    PackedWork other = *this;
+    WF_UNROLL
+    for (int& strip : other.strips) strip += index * pair_strips;
+    return other;
+  }
 
   [[nodiscard]] WF_DEVICE const uint8_t* strip(int index) const {
     return weights[index]->strip(strips[index]);
@@ -30,6 +40,7 @@ struct PackedWork {
 template <int Tokens>
 struct WarpLoop {
   static constexpr int kTokens = Tokens;
+  static constexpr int kPairs = 1;
   static constexpr int kLanes = kWarpSize;
   static constexpr int kMaxThreads = StripTile::max_warps(Tokens) * kWarpSize;
   static constexpr int kTokenBytes = StripTile::kTokenBytes;
@@ -50,33 +61,48 @@ class PackedGemm {
     const Params& p = isa::reread(params);
     isa::pdl_launch_dependents();
     const int x = isa::workgroup_x();
-    const int index = (x >= p.parts[1].first_tile ? 1 : 0) + (x >= p.parts[2].first_tile ? 1 : 0);
+    int index = (x >= p.parts[1].first_tile ? 1 : 0) + (x >= p.parts[2].first_tile ? 1 : 0);
     const PackedPart& part = p.parts[index];
     GemmTile tile = {};
     if (!(p.matmul.ragged == Ragged::kNone ? find_dense(p, tile) : find_expert(p, tile))) return;
 
-    const int warp_rows = p.gated ? packed::kStripRows : StripTile::kRows;
-    tile.row = (x - part.first_tile) * p.schedule.tile_m + uniform(isa::thread_z()) * warp_rows;
-    tile.rows = min(part.weight.rows - tile.row, warp_rows);
+    int pair_rows = p.gated ? packed::kStripRows : StripTile::kRows;
+    tile.row = (x - part.first_tile) * p.schedule.tile_m +
+               uniform(isa::thread_z()) * Loop::kPairs * pair_rows;
+    int rows_left = part.weight.rows - tile.row;
+    tile.rows = min(rows_left, pair_rows);
     const bool idle = Loop::kHasBarriers && tile.rows <= 0;
     const int strip = tile.batch * part.weight.strips + (idle ? 0 : tile.row / packed::kStripRows);
     const PackedPart& second = p.parts[p.gated ? 1 : index];
-    const PackedWork work = {.weights = {&part.weight, &second.weight},
-                             .coded = {&part.coded, &second.coded},
-                             .strips = {strip, p.gated ? strip : strip + 1},
-                             .batch = tile.batch,
-                             .first_token = tile.column,
-                             .tokens = tile.columns,
-                             .first_block = uniform(isa::thread_y()),
-                             .end_block = tile.biased && !idle ? part.weight.blocks : 0};
+    const PackedWork work = {
+        .weights = {&part.weight, &second.weight},
+        .coded = {&part.coded, &second.coded},
+        .strips = {strip, p.gated ? strip : strip + 1},
+        .batch = tile.batch,
+        .first_token = tile.column,
+        .tokens = tile.columns,
+        .first_block = uniform(isa::thread_y()),
+        .end_block = tile.biased && !idle ? part.weight.blocks : 0,
+        .pair_strips = rows_left > pair_rows ? pair_rows / packed::kStripRows : 0};
     const int row_warp = Loop::kHasBarriers ? uniform(isa::thread_z()) : isa::thread_z();
     const int slice = Loop::kHasBarriers ? work.first_block : isa::thread_y();
-    const int accumulators = isa::shared_base() + row_warp * p.slices * p.warp_bytes;
+    int accumulators = isa::shared_base() + row_warp * p.slices * p.warp_bytes;
+    // Vector registers hold these meanwhile, since the loop needs all of AMD's scalar ones.
+    if constexpr (Loop::kPairs > 1) {
+      for (int* field : {&tile.row, &tile.rows, &tile.column, &tile.columns, &tile.batch,
+                         &rows_left, &index, &pair_rows, &accumulators})
+        *field = isa::opaque(*field);
+    }
     if (Loop::kHasBarriers || tile.rows > 0)
       Loop::run(p, work, accumulators + slice * p.warp_bytes);
     isa::pdl_wait();
     isa::barrier();
-    if (tile.rows > 0) finish(isa::reread(p), index, tile, accumulators);
+    WF_NO_UNROLL
+    for (int pair = 0; pair < Loop::kPairs && tile.rows > 0; ++pair) {
+      finish(isa::reread(p), index, tile, accumulators + pair * Loop::kTokens * Loop::kTokenBytes);
+      tile.row += pair_rows;
+      tile.rows = min(rows_left - pair_rows, pair_rows);
+    }
   }
 
  private:

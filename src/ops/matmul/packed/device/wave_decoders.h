@@ -5,13 +5,17 @@
 // do if that is 0. A chunk takes kPlanes MMAs, and row_factor() multiplies the final sums.
 #pragma once
 
+#include "isa/fp4.h"
 #include "ops/matmul/packed/device/wave_scales.h"
 
 namespace wavefit::streamed {
 
 // The two 16-bit values of each byte, high nibble first, with a copy for each bank. It starts
 // shared memory, so with 64 banks a code is simply the second byte of an address.
-template <class T, Target F>
+//
+// With `AsFloats` an entry is the low nibble's value as a float, and its last ten bits are the top
+// of the other's. That is all the bits that an E2M1 value has.
+template <class T, Target F, bool AsFloats = false>
 class ByteTable {
  public:
   // The whole workgroup calls this, and passes a barrier before it looks anything up.
@@ -21,8 +25,9 @@ class ByteTable {
     WF_NO_UNROLL
     for (int i = isa::thread_index(); i < 256 * F.banks / 4; i += isa::thread_count()) {
       const unsigned byte = static_cast<unsigned>(i) / (kRowBytes / 16);
-      const uint32_t pair =
+      uint32_t pair =
           isa::round_pair<T>(isa::shuffle(value, byte / 16), isa::shuffle(value, byte % 16));
+      if (AsFloats) pair = (pair & 0xFFFF0000U) | (pair & 0xFFFFU) >> 6;
       isa::store_shared(isa::shared_base() + 16 * i, Words<4>{{pair, pair, pair, pair}});
     }
   }
@@ -70,19 +75,58 @@ class CodebookDecoder {
   ByteTable<T, F> table_;
 };
 
-// MXFP4 and NVFP4. An MMA spans two groups of NVFP4, so its scales multiply the values, exactly.
-template <class T, Target F, PackedCode Code>
-class E2m1Decoder {
-  static constexpr bool kIsNvfp4 = Code == PackedCode::kNvfp4;
+// Pair `i` of an octet of a packed E2M1 weight. It first makes bytes of neighbours along K.
+template <class Table>
+WF_DEVICE uint32_t look_up_neighbours(const Table& table, const Words<4>& unit, int chunk, int i) {
+  const uint32_t firsts = isa::permute_bytes(unit[i / 2 * 2], unit[i / 2 * 2 + 1], 0x5410);
+  const uint32_t seconds = isa::permute_bytes(unit[i / 2 * 2], unit[i / 2 * 2 + 1], 0x7632);
+  const int shift = chunk % 2 * 4;
+  const uint32_t bytes = isa::select_bits(0xF0F0F0F0U, firsts << (4 - shift), seconds >> shift);
+  return table.look_up(bytes, i % 2 * 2 + chunk / 2);
+}
 
+template <class T, Target F>
+class Mxfp4Decoder {
  public:
   using Codes = UnitLoader<F, 4>;
-  using Scales = WaveScales<F, RecordScale<Code>, kIsNvfp4 ? 2 * kChunks : kChunks>;
-  static constexpr int kGroupChunks = kIsNvfp4 ? 0 : 1;
+  using Scales = WaveScales<F, RecordScale<PackedCode::kMxfp4>, kChunks>;
+  static constexpr int kGroupChunks = 1;
   static constexpr int kPlanes = 1;
   static constexpr bool kHasOffset = false;
 
-  WF_DEVICE E2m1Decoder(const PackedParams& p, Lane<F> lane)
+  WF_DEVICE Mxfp4Decoder(const PackedParams& p, Lane<F> lane) : table_(p.codebook, lane) {}
+
+  [[nodiscard]] WF_DEVICE auto fragment(const Codes::Stored& codes,
+                                        const Scales::Decoded& /*scales*/, int s, int chunk,
+                                        int /*plane*/) const {
+    typename Lane<F>::Fragment pairs;
+    WF_UNROLL
+    for (int i = 0; i < 4 * Codes::kOctets; ++i)
+      pairs[i] = look_up_neighbours(table_, codes.units[s][0][i / 4], chunk, i % 4);
+    return pairs;
+  }
+
+  WF_DEVICE static float row_factor(const PackedWork& /*work*/, int /*s*/, unsigned /*row*/) {
+    return 1.0F;
+  }
+
+ private:
+  ByteTable<T, F> table_;
+};
+
+// An MMA spans two groups, so the scales multiply the values. The products are exact in 16 bits.
+template <class T, Target F>
+class Nvfp4Decoder {
+  static constexpr bool kInFloats = std::is_same_v<T, Bf16>;
+
+ public:
+  using Codes = UnitLoader<F, 4>;
+  using Scales = WaveScales<F, E4m3Scale<kInFloats>, 2 * kChunks>;
+  static constexpr int kGroupChunks = 0;
+  static constexpr int kPlanes = 1;
+  static constexpr bool kHasOffset = false;
+
+  WF_DEVICE Nvfp4Decoder(const PackedParams& p, Lane<F> lane)
       : table_(p.codebook, lane), part_(lane.part()) {}
 
   [[nodiscard]] WF_DEVICE auto fragment(const Codes::Stored& codes, const Scales::Decoded& scales,
@@ -91,50 +135,48 @@ class E2m1Decoder {
     WF_UNROLL
     for (int octet = 0; octet < Codes::kOctets; ++octet) {
       const Words<4>& unit = codes.units[s][0][octet];
-      float scale = 1.0F;
-      if constexpr (kIsNvfp4)
-        scale = scales.factor(s, 2 * chunk, (part_ * Codes::kOctets + octet) / 2);
+      const float scale = scales.factor(s, 2 * chunk, (part_ * Codes::kOctets + octet) / 2);
       WF_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const uint32_t bytes = paired(unit[i / 2 * 2], unit[i / 2 * 2 + 1], chunk % 2);
-        const uint32_t pair = table_.look_up(bytes, i % 2 * 2 + chunk / 2);
-        pairs[4 * octet + i] = kIsNvfp4 ? times(pair, scale) : pair;
+        if constexpr (kInFloats) {
+          pairs[4 * octet + i] = in_floats(unit[i], chunk, scale);
+        } else {
+          pairs[4 * octet + i] = isa::multiply_pairs<T>(look_up_neighbours(table_, unit, chunk, i),
+                                                        bit_cast<uint32_t>(scale));
+        }
       }
     }
     return pairs;
   }
 
   WF_DEVICE static float row_factor(const PackedWork& work, int s, unsigned row) {
-    if (!kIsNvfp4 || work.end_block == 0) return 1.0F;
-    return isa::load<float>(work.strip(s) +
+    if (work.end_block == 0) return 1.0F;
+    return E4m3Scale<kInFloats>::kDivisor *
+           isa::load<float>(work.strip(s) +
                             (work.weights[0]->global_scales + 4 * packed::slot_of(row)));
   }
 
  private:
-  // Makes bytes of neighbours along K: fields `odd` and `odd` + 2 of one word, then of the other.
-  WF_DEVICE static uint32_t paired(uint32_t one, uint32_t other, int odd) {
-    const uint32_t firsts = isa::permute_bytes(one, other, 0x5410);
-    const uint32_t seconds = isa::permute_bytes(one, other, 0x7632);
-    return isa::select_bits(0xF0F0F0F0U, firsts << (4 - 4 * odd), seconds >> 4 * odd);
+  // Of one of a word's two elements. Two chunks share each conversion or lookup.
+  [[nodiscard]] WF_DEVICE float value(uint32_t word, int element, int chunk) const {
+    const int byte = 2 * element + chunk / 2;
+    if constexpr (isa::converts_fp4(F)) return isa::fp4_to_floats(word, byte)[chunk % 2];
+    return bit_cast<float>(table_.look_up(word, byte) << chunk % 2 * 22);
   }
 
-  WF_DEVICE static uint32_t times(uint32_t pair, float scale) {
-    if constexpr (std::is_same_v<T, Fp16>) {
-      return isa::multiply_pairs<T>(pair, isa::round_pair<T>(scale, scale));
-    } else {
-      return isa::permute_bytes(bit_cast<uint32_t>(bit_cast<float>(pair << 16) * scale),
-                                bit_cast<uint32_t>(bit_cast<float>(pair & 0xFFFF0000U) * scale),
-                                0x7632);
-    }
+  // Dropping the products' low halves drops what the table's other value added.
+  [[nodiscard]] WF_DEVICE uint32_t in_floats(uint32_t word, int chunk, float scale) const {
+    return isa::permute_bytes(bit_cast<uint32_t>(value(word, 0, chunk) * scale),
+                              bit_cast<uint32_t>(value(word, 1, chunk) * scale), 0x7632);
   }
 
-  ByteTable<T, F> table_;
+  ByteTable<T, F, kInFloats> table_;
   unsigned part_;
 };
 
 // A nibble goes to the top of the mantissa of 1 or, if it is the low one of a byte, of 1/16. So a
-// code q counts as offset(0) + q / 2^bits, and the loop takes offset(zero) times the activations'
-// sum away.
+// code q counts as a constant plus q / 2^bits, and the loop takes away the activations' sum times
+// what the zero point counts as.
 template <class T, Target F, PackedCode Code, int Groups>
 class IntegerDecoder {
   static constexpr int kBits = bits_of(Code);
@@ -174,10 +216,6 @@ class IntegerDecoder {
     WF_UNROLL
     for (uint32_t& pair : pairs.items) pair = exponents_[0];
     return pairs;
-  }
-
-  WF_DEVICE static float offset(float zero) {
-    return isa::fma(zero, 1.0F / (1 << kBits), kPlanes == 1 ? 1.0F : 17.0F / 16);
   }
 
   WF_DEVICE static float row_factor(const PackedWork& /*work*/, int /*s*/, unsigned /*row*/) {

@@ -11,7 +11,7 @@
 namespace wavefit {
 namespace streamed {
 
-template <class T, Target F, int Tokens, class Decoder>
+template <class T, Target F, int Tokens, class Decoder, int... Pair>
 class Product {
  public:
   // Every wave of the workgroup calls this, even one with no K blocks.
@@ -30,17 +30,21 @@ class Product {
   using Scales = Decoder::Scales;
   using Acc = FragmentAccumulators<FragmentShape{F}>;
   static constexpr auto kType = std::is_same_v<T, Bf16> ? MatrixType::kBf16 : MatrixType::kFp16;
+  static constexpr int kPairs = sizeof...(Pair);
+  static constexpr int kAllStrips = kPairs * kStrips;
   static constexpr int kTiles = Tokens / 16;
   static constexpr int kGroupChunks = Decoder::kGroupChunks;
+  // With no sums to scale in between, two chunks go together, and can share their lookups.
+  static constexpr int kTogether = kGroupChunks == 0 ? 2 : 1;
 
   struct Stage {
-    Codes::Stored codes;
-    Scales::Stored scales;
+    Codes::Stored codes[kPairs];
+    Scales::Stored scales[kPairs];
   };
 
   // One scale group's.
   struct Sums {
-    Acc products[kStrips][kTiles];
+    Acc products[kAllStrips][kTiles];
     Acc activations[kTiles];
   };
 
@@ -53,8 +57,8 @@ class Product {
   WF_DEVICE Product(const PackedParams& p, const PackedWork& work, Lane<F> lane, int block,
                     bool has_more)
       : slices_(p.slices),
-        codes_(p, work, lane, block),
-        scales_(p, work, lane, block),
+        codes_{Codes(p, work.pair(Pair), lane, block)...},
+        scales_{Scales(p, work.pair(Pair), lane, block)...},
         stages_{
             loaded(p.matmul.k - block * packed::kBlockK),
             earlier(has_more, has_more ? packed::kBlockK : p.matmul.k - block * packed::kBlockK)},
@@ -68,15 +72,15 @@ class Product {
 
   [[nodiscard]] WF_DEVICE Stage loaded(int k_left) const {
     Stage stage;
-    codes_.load(stage.codes, k_left);
-    scales_.load(stage.scales, k_left);
+    (codes_[Pair].load(stage.codes[Pair], k_left), ...);
+    (scales_[Pair].load(stage.scales[Pair], k_left), ...);
     return stage;
   }
 
   // If no earlier K block `exists`, this repeats the last loads, which spares the loop a branch.
   WF_DEVICE Stage earlier(bool exists, int k_left = packed::kBlockK) {
-    codes_.move_back(exists ? slices_ : 0);
-    scales_.move_back(exists ? slices_ : 0);
+    (codes_[Pair].move_back(exists ? slices_ : 0), ...);
+    (scales_[Pair].move_back(exists ? slices_ : 0), ...);
     return loaded(k_left);
   }
 
@@ -96,20 +100,25 @@ class Product {
 
   template <bool Loads>
   WF_DEVICE void add_block(const Stage& stage) {
-    const auto scales = scales_.decode(stage.scales);
+    const typename Scales::Decoded scales[] = {scales_[Pair].decode(stage.scales[Pair])...};
     Sums sums;
     WF_UNROLL
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
+    for (int chunk = 0; chunk < kChunks; chunk += kTogether) {
       WF_UNROLL
-      for (int i = 0; i < kStrips * Decoder::kPlanes; ++i) {
-        const int s = i % kStrips;
-        multiply(kGroupChunks > 0 ? sums.products[s] : acc_[s], chunk,
-                 decoder_.fragment(stage.codes, scales, s, chunk, i / kStrips));
+      for (int i = 0; i < kAllStrips * Decoder::kPlanes; ++i) {
+        const int s = i % kAllStrips;
+        WF_UNROLL
+        for (int own = chunk; own < chunk + kTogether; ++own) {
+          multiply(kGroupChunks > 0 ? sums.products[s] : acc_[s], own,
+                   decoder_.fragment(stage.codes[s / kStrips], scales[s / kStrips], s % kStrips,
+                                     own, i / kAllStrips));
+        }
         if constexpr (F.has_few_registers) isa::keep_order();
       }
       if constexpr (Decoder::kHasOffset) multiply(sums.activations, chunk, decoder_.ones());
       isa::keep_order();
-      if (Loads) tokens_.load(chunk);
+      WF_UNROLL
+      for (int own = chunk; Loads && own < chunk + kTogether; ++own) tokens_.load(own);
       if constexpr (kGroupChunks > 0) {
         if ((chunk + 1) % kGroupChunks == 0) add_scaled(sums, scales, chunk / kGroupChunks);
       }
@@ -122,12 +131,12 @@ class Product {
     for (int t = 0; t < kTiles; ++t) acc[t].template mma<kType>(tokens_.fragment(chunk, t), weight);
   }
 
-  WF_DEVICE void add_scaled(Sums& sums, const Scales::Decoded& scales, int group) {
+  WF_DEVICE void add_scaled(Sums& sums, const Scales::Decoded (&scales)[kPairs], int group) {
     WF_UNROLL
-    for (int s = 0; s < kStrips; ++s) {
-      const float factor = scales.factor(s, group);
+    for (int s = 0; s < kAllStrips; ++s) {
+      const float factor = scales[s / kStrips].factor(s % kStrips, group);
       [[maybe_unused]] float offset = 0.0F;
-      if constexpr (Decoder::kHasOffset) offset = Decoder::offset(scales.zero(s, group));
+      if constexpr (Decoder::kHasOffset) offset = scales[s / kStrips].offset(s % kStrips, group);
       WF_UNROLL
       for (int i = 0; i < kTiles * Acc::kCount; ++i) {
         const int t = i / Acc::kCount;
@@ -145,30 +154,31 @@ class Product {
 
   WF_DEVICE void store(const PackedWork& work, Lane<F> lane, int memory) const {
     WF_UNROLL
-    for (int s = 0; s < kStrips; ++s) {
-      const float factor = Decoder::row_factor(work, s, lane.row());
+    for (int s = 0; s < kAllStrips; ++s) {
+      const float factor = Decoder::row_factor(work.pair(s / kStrips), s % kStrips, lane.row());
       WF_UNROLL
       for (int i = 0; i < kTiles * Acc::kCount; ++i) {
         const int token = i / Acc::kCount * 16 + lane.accumulated_token(i % Acc::kCount);
-        isa::store_shared(
-            memory + token * WaveTile::kTokenBytes + 4 * (s * packed::kStripRows + lane.row()),
-            acc_[s][i / Acc::kCount][i % Acc::kCount] * factor);
+        isa::store_shared(memory + (s / kStrips * Tokens + token) * WaveTile::kTokenBytes +
+                              4 * (s % kStrips * packed::kStripRows + lane.row()),
+                          acc_[s][i / Acc::kCount][i % Acc::kCount] * factor);
       }
     }
   }
 
   int slices_;
-  Codes codes_;
-  Scales scales_;
+  Codes codes_[kPairs];
+  Scales scales_[kPairs];
   Stage stages_[2];
   TokenLoader<T, F, kTiles, Codes> tokens_;
   Decoder decoder_;
-  Acc acc_[kStrips][kTiles];
+  Acc acc_[kAllStrips][kTiles];
 };
 
 template <Target F, PackedVariant V>
 struct WaveLoop {
   static constexpr int kTokens = V.tokens;
+  static constexpr int kPairs = V.pairs;
   static constexpr int kLanes = F.wave_size;
   static constexpr int kMaxThreads = WaveTile::max_threads(F, V);
   static constexpr int kTokenBytes = WaveTile::kTokenBytes;
@@ -193,8 +203,10 @@ struct WaveLoop {
       if (p.parts[0].weight.format.group_shift == packed::kBlockShift)
         return With<IntegerDecoder<T, F, V.code, 1>>::run(p, work, memory);
       With<IntegerDecoder<T, F, V.code, kChunks>>::run(p, work, memory);
+    } else if constexpr (V.code == PackedCode::kNvfp4) {
+      With<Nvfp4Decoder<T, F>>::run(p, work, memory);
     } else {
-      With<E2m1Decoder<T, F, V.code>>::run(p, work, memory);
+      With<Mxfp4Decoder<T, F>>::run(p, work, memory);
     }
   }
 
@@ -202,7 +214,8 @@ struct WaveLoop {
   using T = Storage<V.type>;
 
   template <class Decoder>
-  using With = Product<T, F, kTokens, Decoder>;
+  using With = std::conditional_t<kPairs == 1, Product<T, F, kTokens, Decoder, 0>,
+                                  Product<T, F, kTokens, Decoder, 0, 1>>;
 };
 
 template <PackedVariant V>

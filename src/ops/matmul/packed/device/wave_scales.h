@@ -12,7 +12,7 @@ namespace wavefit::streamed {
 
 struct Scale {
   float factor;
-  float zero;  // of an integer code
+  float offset;  // what an integer code's zero point is decoded to
 };
 
 // A row's scale for one group of each K block of a packed weight.
@@ -53,14 +53,15 @@ class RecordScale {
   [[nodiscard]] WF_DEVICE Scale decode(const Stored& stored) const {
     if constexpr (Code == PackedCode::kMxfp4)
       return {scale_value<DeviceAccess>(stored.first, ScaleType::kE8m0), 0.0F};
-    if constexpr (Code == PackedCode::kNvfp4) {  // as fp16, which takes no branch
-      const uint32_t bits = stored.first < 0x7F ? stored.first << 7 : 0x7FFFU;
-      return {scale_value<DeviceAccess>(bits, ScaleType::kFp16) * 0x1p8F, 0.0F};
-    }
     const float fp16 = scale_value<DeviceAccess>(stored.first, ScaleType::kFp16);
-    const auto other = bit_cast<float>(stored.first << 16 | (is_fp32() ? stored.low : 0));
-    return {format_.scale_type == ScaleType::kFp16 ? fp16 : other,
-            static_cast<float>(format_.has_zeros ? stored.zero : 1U << (bits_of(Code) - 1))};
+    const auto other =
+        bit_cast<float>(isa::permute_bytes(stored.low, stored.first, is_fp32() ? 0x5410 : 0x5432));
+    // IntegerDecoder makes kBase + q / 2^bits of a code q.
+    constexpr float kBase = bits_of(Code) == 4 ? 1.0F : 17.0F / 16;
+    const float step = format_.has_zeros ? 1.0F / (1 << bits_of(Code)) : 0.0F;
+    return {
+        format_.scale_type == ScaleType::kFp16 ? fp16 : other,
+        isa::fma(static_cast<float>(stored.zero), step, format_.has_zeros ? kBase : kBase + 0.5F)};
   }
 
  private:
@@ -70,6 +71,22 @@ class RecordScale {
   int block_bytes_;
   const uint8_t* next_;
   int to_zero_;
+};
+
+// NVFP4's go by way of fp16, which takes no branch. Unless `AsFloat`, `factor` is a pair of fp16.
+template <bool AsFloat>
+class E4m3Scale : public RecordScale<PackedCode::kNvfp4> {
+ public:
+  static constexpr float kDivisor = AsFloat ? 0x1p8F : 1.0F;
+
+  using RecordScale::RecordScale;
+
+  [[nodiscard]] WF_DEVICE Scale decode(const Stored& stored) const {
+    const uint32_t bits = stored.first < 0x7F ? stored.first << 7 : 0x7FFFU;
+    if constexpr (AsFloat) return {scale_value<DeviceAccess>(bits, ScaleType::kFp16), 0.0F};
+    constexpr uint32_t kTwice256 = 0x5C005C00;
+    return {bit_cast<float>(isa::multiply_pairs<Fp16>(bits * 0x10001U, kTwice256)), 0.0F};
+  }
 };
 
 // The same for a weight in bitsandbytes' layout.
@@ -156,8 +173,8 @@ class WaveScales {
     [[nodiscard]] WF_DEVICE float factor(int s, int group, unsigned odd = 0) const {
       return fetch(own[(s * Groups + group) / kSixteens].factor, s, group + odd);
     }
-    [[nodiscard]] WF_DEVICE float zero(int s, int group) const {
-      return fetch(own[(s * Groups + group) / kSixteens].zero, s, group);
+    [[nodiscard]] WF_DEVICE float offset(int s, int group) const {
+      return fetch(own[(s * Groups + group) / kSixteens].offset, s, group);
     }
 
     [[nodiscard]] WF_DEVICE float fetch(float value, int s, unsigned group) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/matmul/common/device/epilogue.h"
-#include "ops/matmul/portable/device/fragments.h"
+#include "ops/matmul/portable/device/direct_store.h"
 
 namespace wavefit::portable {
 
@@ -82,7 +82,7 @@ WF_DEVICE void finish_block(const OutputTile& output, bool checks, unsigned inde
 }
 
 // No wave may still be using the stages. On return, none is.
-template <PortableShape S>
+template <class T, PortableShape S>
 WF_DEVICE void store_tile(const WaveAccumulators<S>& acc, const GemmParams& p, const GemmTile& tile,
                           int shared) {
   constexpr int kTileM = S.tile_m();
@@ -91,6 +91,12 @@ WF_DEVICE void store_tile(const WaveAccumulators<S>& acc, const GemmParams& p, c
   const ThreadCoords thread = thread_coords<S>();
   const OutputTile output = output_of(p, matmul_of<true>(p, tile.batch), tile);
   const bool checks = p.schedule.always_check || tile.rows < kTileM || tile.columns < S.tile_n;
+  if constexpr (S.fragment.target.has_mma() && S.variant.size != TileSize::kNarrow) {
+    if (DirectStore<T, S>::suits(output)) {
+      DirectStore<T, S>::run(acc, output, thread, checks);
+      return isa::barrier();  // every warp has read the saved tile
+    }
+  }
   WF_NO_UNROLL
   for (int first = 0; first < tile.columns; first += kEpilogueTileN) {
     stage_accumulators<S>(acc, thread, first, shared);

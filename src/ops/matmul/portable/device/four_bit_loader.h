@@ -1,7 +1,7 @@
 // Dequantizes a 4-bit weight's K blocks into shared memory, to the bits that dequantize_4bit gives.
 #pragma once
 
-#include "ops/common/device/dequant.h"
+#include "ops/common/device/branchless_scales.h"
 #include "ops/common/device/elements.h"
 #include "ops/common/device/unaligned.h"
 #include "ops/matmul/portable/device/fragments.h"
@@ -12,13 +12,15 @@ namespace wavefit::portable {
 // The whole workgroup builds these, once.
 struct FourBitTables {
   WF_DEVICE FourBitTables(const GemmParams& p, int tables)
-      : dequant(CodeTable(p.codebook, tables), p.weight, tables),
-        weight(held_in_registers(p.weight)) {
+      : codes(p.codebook, tables),
+        scales(held_in_registers(p.weight), tables + CodeTables::kScaleTable),
+        packed(isa::opaque(p.weight.packed)) {
     isa::barrier();
   }
 
-  Dequant dequant;
-  Weight4bit weight;
+  CodeTable codes;
+  BranchlessScales scales;
+  const uint8_t* packed;
 };
 
 // A loader as in dense_loader.h. A thread loads spans: contiguous codes, at most a chunk, with one
@@ -40,19 +42,17 @@ class FourBitLoader {
     mask_ = region.mask_from(first);
     const int64_t index = view.index(first);
     chunk_ = static_cast<uint32_t>(index >> kChunkShift);
-    packed_ = tables.weight.packed + index % kChunkElements / 2;
+    packed_ = tables.packed + index % kChunkElements / 2;
     offset_ = kTile.offset(first);
   }
 
   WF_DEVICE static bool is_aligned(const OperandView& view, const FourBitTables& tables) {
-    return wavefit::is_aligned(tables.weight.packed, 16) &&
-           view.index({0, 0}) % kChunkElements == 0;
+    return wavefit::is_aligned(tables.packed, 16) && view.index({0, 0}) % kChunkElements == 0;
   }
 
   template <bool Checked>
   WF_DEVICE void load(int vector, int /*stage*/, int k_block) {
     if (vector > 0) return;
-    uint32_t chunks[kSpans];
     WF_UNROLL
     for (int span = 0; span < kSpans; ++span) {
       const MatrixCoords distance = coords_of(span * O.threads);
@@ -63,20 +63,19 @@ class FourBitLoader {
       inside_[span] = !Checked || mask_.contains(k_block * O.block_k, distance);
       loaded_[span] = Checked ? isa::load_if<Words<kSpanVectors>>(inside_[span], source)
                               : isa::load<Words<kSpanVectors>>(source);
-      chunks[span] = inside_[span] ? chunk : 0;
+      loaded_scales_[span] = tables_.scales.load(inside_[span] ? chunk : 0);
     }
-    GroupScales::load(loaded_scales_, tables_.weight, [&](int span) { return chunks[span]; });
   }
 
   WF_DEVICE void store(int vector, int stage) {
     constexpr OperandTile kTile = O;
     constexpr SharedTile kLayout = O.layout();
     if (vector == 0) {
-      tables_.dequant.scales(scales_, loaded_scales_);
       WF_UNROLL
       for (int span = 0; span < kSpans; ++span) {
         words_[span] = loaded_[span];
-        if (!inside_[span]) scales_[span] = 0.0F;
+        const float scale = tables_.scales.decode(loaded_scales_[span]);
+        scales_[span] = inside_[span] ? scale : 0.0F;
       }
     }
     const int span = vector / kSpanVectors;
@@ -84,7 +83,7 @@ class FourBitLoader {
     float values[OperandTile::kVectorLength];
     WF_UNROLL
     for (int i = 0; i < OperandTile::kVectorLength; ++i)
-      values[i] = tables_.dequant.value(words_[span][word], i, scales_[span]);
+      values[i] = tables_.codes.decode(words_[span][word], i) * scales_[span];
     const int distance = kTile.offset(coords_of(span * O.threads)) ^ 16 * word;
     isa::store_shared(stage + kLayout.combine(offset_, distance), round_vector<T>(values));
   }
@@ -101,9 +100,10 @@ class FourBitLoader {
     for (int i = 0; i < OperandTile::kVectorLength; ++i) {
       const bool inside = i >= begin && i < end;
       const int64_t index = inside ? view.index(coords) + i * stride : 0;
-      const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.weight.packed + index / 2);
-      const float scale = tables_.dequant.scale_of(tables_.weight, index);
-      const float value = tables_.dequant.value(index % 2 == 0 ? byte >> 4 : byte, 1, scale);
+      const uint32_t byte = isa::load_if<uint8_t>(inside, tables_.packed + index / 2);
+      const float scale =
+          tables_.scales.decode(tables_.scales.load(static_cast<uint32_t>(index >> kChunkShift)));
+      const float value = tables_.codes.decode(index % 2 == 0 ? byte >> 4 : byte, 1) * scale;
       vector = shift_bytes(vector, {{isa::round_pair<T>(inside ? value : 0.0F, 0.0F)}}, 2);
     }
     return vector;

@@ -36,7 +36,7 @@ class Gemm {
         const SavedTile saved = kSaves ? SavedTile(tile, shared + kSavedTile) : SavedTile();
         Loop(isa::reread(p), tile, saved, tables, shared).run(acc);
         isa::barrier();
-        store_tile<S>(acc, isa::reread(p), kSaves ? uniform(saved.get()) : tile, shared);
+        store_tile<T, S>(acc, isa::reread(p), kSaves ? uniform(saved.get()) : tile, shared);
       }
     }
   }

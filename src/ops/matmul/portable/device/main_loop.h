@@ -41,7 +41,8 @@ class MainLoop {
       }
       advance_write();
     }
-    if constexpr (kStaggered) return run_staggered(acc);
+    if constexpr (kStaggered && kTileA.smem_stages() == 1) return run_in_one_stage(acc);
+    if constexpr (kStaggered && kTileA.smem_stages() > 1) return run_staggered(acc);
     run_blocks<Load::kUnchecked>(acc, full_blocks_ - kPrefetch);
     run_blocks<Load::kNone>(acc, at_edge ? 0 : k_blocks_);
     if constexpr (kChecked) finish_edge_tile(acc);
@@ -61,13 +62,20 @@ class MainLoop {
   static constexpr int kKSteps = kTileA.k_steps();
   // RDNA lacks the registers, and hides its reads behind other waves.
   static constexpr bool kReadsAhead = kKSteps % 2 == 0 && !S.fragment.target.has_few_registers;
+  // On NVIDIA, copies soon after the barrier would delay the reads that all warps then wait for.
+  static constexpr int kFirstCopyStep = S.fragment.target.has_mma() &&
+                                                S.variant.size != TileSize::kNarrow && !kFourBit &&
+                                                !(kChecked && S.variant.skips_rows())
+                                            ? kKSteps / 2
+                                            : 0;
   static constexpr int kOffsetB = kTileA.bytes();
   static constexpr bool kStaggered = S.is_staggered();
   static_assert(!kStaggered || (kKSteps <= 2 && !kChecked));
 
   using PipelineA =
-      Pipeline<std::conditional_t<kFourBit, FourBitLoader<T, kTileA>, DenseLoader<kTileA>>, kTileA>;
-  using PipelineB = Pipeline<DenseLoader<kTileB>, kTileB>;
+      Pipeline<std::conditional_t<kFourBit, FourBitLoader<T, kTileA>, DenseLoader<kTileA>>, kTileA,
+               kFirstCopyStep>;
+  using PipelineB = Pipeline<DenseLoader<kTileB>, kTileB, kFirstCopyStep>;
 
   struct KStep {
     Fragments<kTileA> mma_a;
@@ -206,13 +214,43 @@ class MainLoop {
     }
   }
 
+  // gfx942's LDS holds one K block of the large tile, so two barriers part its stores from its
+  // reads. Each wave keeps its last K step, to multiply beside the stores or else the first reads.
+  WF_DEVICE void run_in_one_stage(WaveAccumulators<S>& acc) {
+    const bool late = thread_.wave_m > 0;
+    run_one_stage_blocks<Load::kUnchecked, false>(acc, late ? 0 : k_blocks_ - 1);
+    run_one_stage_blocks<Load::kNone, false>(acc, late ? 0 : k_blocks_);
+    run_one_stage_blocks<Load::kUnchecked, true>(acc, k_blocks_ - 1);
+    run_one_stage_blocks<Load::kNone, true>(acc, k_blocks_);
+    multiply_block<false, 1>(acc);
+  }
+
+  template <Load F, bool Late>
+  WF_DEVICE void run_one_stage_blocks(WaveAccumulators<S>& acc, int end) {
+    end = isa::opaque_uniform(end);
+    WF_NO_UNROLL
+    for (; k_block_ < end; ++k_block_) {
+      isa::barrier();
+      load<F>(kAllKSteps, k_block_ + 1, true);
+      advance_write();
+      if (!Late) multiply_block<Late, 1>(acc);
+      isa::barrier();
+      WF_UNROLL
+      for (int k_step = 0; k_step < kKSteps; ++k_step) {
+        if (Late || k_step > 0) multiply_block<Late, 1>(acc);
+        a_.template read<kFragmentsM>(k_steps_[0].mma_a, k_step);
+        b_.template read<kFragmentsN>(k_steps_[0].mma_b, k_step);
+      }
+    }
+  }
+
   // The later wave goes first, since it still has its reads to do.
-  template <bool Late>
+  template <bool Late, int KSteps = kKSteps>
   WF_DEVICE void multiply_block(WaveAccumulators<S>& acc) const {
     isa::keep_order();
     if constexpr (Late) isa::set_priority<1>();
     WF_UNROLL
-    for (int k_step = 0; k_step < kKSteps; ++k_step)
+    for (int k_step = 0; k_step < KSteps; ++k_step)
       multiply<kFragmentsM, kFragmentsN>(acc, k_steps_[k_step]);
     if constexpr (Late) isa::set_priority<0>();
     isa::keep_order();
@@ -220,16 +258,18 @@ class MainLoop {
 
   template <Load F>
   WF_DEVICE void load(int k_step, int k_block, bool stores) {
-    if (stores) {
-      a_.store(k_step);
-      b_.store(k_step);
-      // A load that moved above the store of its registers would need a copy, and so a wait.
-      if constexpr (kTileB.path != LoadPath::kAsync) isa::keep_order();
-    }
-    if constexpr (F != Load::kNone) {
-      a_.template load<F == Load::kChecked>(k_step, k_block);
-      b_.template load<F == Load::kChecked>(k_step, k_block);
-    }
+    load<F>(a_, k_step, k_block, stores);
+    load<F>(b_, k_step, k_block, stores);
+  }
+
+  // One operand's loads are in flight while the other's are waited for.
+  template <Load F, class Operand>
+  WF_DEVICE static void load(Operand& operand, int k_step, int k_block, bool stores) {
+    if (stores) operand.store(k_step);
+    // A load that moved above the store of its registers would need a copy, and so a wait.
+    if constexpr (kTileB.path != LoadPath::kAsync) isa::keep_order();
+    if constexpr (F != Load::kNone) operand.template load<F == Load::kChecked>(k_step, k_block);
+    if constexpr (kTileB.path != LoadPath::kAsync) isa::keep_order();
   }
 
   WF_DEVICE void advance_write() {
@@ -270,11 +310,22 @@ class MainLoop {
 
   template <int Rows, int Columns>
   WF_DEVICE static void multiply(WaveAccumulators<S>& acc, const KStep& k_step) {
-    WF_UNROLL
-    for (int column = 0; column < Columns; ++column) {
+    if constexpr (S.fragment.target.has_mma()) {
+      // Going down and up the rows in turn lets each MMA reuse an operand of the one before.
       WF_UNROLL
-      for (int row = 0; row < Rows; ++row)
-        acc.at[row][column].template mma<kType>(k_step.mma_a[row], k_step.mma_b[column]);
+      for (int i = 0; i < 2 * Columns * Rows; ++i) {
+        const int half = i / Rows % 2;
+        const int column = i / Rows / 2;
+        const int row = half == 0 ? i % Rows : Rows - 1 - i % Rows;
+        acc.at[row][column].template mma_half<kType>(half, k_step.mma_a[row], k_step.mma_b[column]);
+      }
+    } else {
+      WF_UNROLL
+      for (int column = 0; column < Columns; ++column) {
+        WF_UNROLL
+        for (int row = 0; row < Rows; ++row)
+          acc.at[row][column].template mma<kType>(k_step.mma_a[row], k_step.mma_b[column]);
+      }
     }
   }
 

@@ -9,7 +9,8 @@ namespace wavefit::portable {
 // In place of a K step, asks for the whole K block.
 inline constexpr int kAllKSteps = -1;
 
-template <class Loader, OperandTile O>
+// Async copies are spread over the K steps from `FirstCopyStep` on.
+template <class Loader, OperandTile O, int FirstCopyStep>
 class Pipeline {
  public:
   // The async copies that a thread issues for one K block.
@@ -88,9 +89,10 @@ class Pipeline {
 
   // Loads into registers are not spread, since a wait for one may wait for those just after it.
   WF_DEVICE static bool in_k_step(int vector, int k_step) {
-    constexpr int kKSteps =
-        O.path == LoadPath::kAsync || O.path == LoadPath::kDequant ? O.k_steps() : 1;
-    return k_step == kAllKSteps || vector * kKSteps / Loader::kVectors == k_step;
+    constexpr int kKSteps = O.path == LoadPath::kAsync || O.path == LoadPath::kDequant
+                                ? O.k_steps() - FirstCopyStep
+                                : 1;
+    return k_step == kAllKSteps || FirstCopyStep + vector * kKSteps / Loader::kVectors == k_step;
   }
 
   WF_DEVICE static int next_stage(int stage) {

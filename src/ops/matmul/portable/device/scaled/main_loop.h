@@ -26,7 +26,7 @@ class MainLoop {
         token_loader_(p.matmul.mma_b, false, tile.batch, last_k_of(tile), thread.index % kVectors,
                       [&](int i) {
                         return tile.column +
-                               min(thread.index / kVectors + i * kTokensApart, tile.columns - 1);
+                               min(first_token(thread) + i * kTokensApart, tile.columns - 1);
                       }),
         weight_loader_(p.matmul.mma_a, p.a_encoding.preshuffled, tile.batch, last_k_of(tile),
                        shape().vector_of(thread.lane),
@@ -37,7 +37,7 @@ class MainLoop {
                        }),
         scales_(p, tile, thread, last_k_of(tile)),
         shared_(shared),
-        write_(thread.index / kVectors * kPitch + thread.index % kVectors * kVectorBytes),
+        write_(first_token(thread) * kPitch + thread.index % kVectors * kVectorBytes),
         read_(shape().row_of(thread.lane) * kPitch +
               shape().vector_of(thread.lane) * kVectorBytes) {
     const int bytes = kElementBytes * (tile.k_end - last_k_of(tile));
@@ -101,6 +101,12 @@ class MainLoop {
   using Scales = std::conditional_t<S.variant.has_blocks, BlockScales<S>, NoBlockScales<S>>;
   using Mmas = std::make_integer_sequence<int, kMmas>;
   using Layout = Fragment<S>;
+
+  // On AMD, short rows that are written together must be two apart to miss each other's banks.
+  WF_DEVICE static int first_token(const ThreadCoords& thread) {
+    const int row = thread.index / kVectors;
+    return kVectors == 4 && !S.target.has_mma() ? static_cast<int>(exchange_bits(row, 0, 1)) : row;
+  }
 
   WF_DEVICE static int k_blocks_of(const GemmTile& tile) {
     return max<int>(ceil_div<unsigned>(tile.k_end - tile.k_begin, kBlockK), 1);

@@ -50,10 +50,10 @@ class VectorLoader {
 
   // If no earlier K block `exists`, all later loads repeat one that was just made. That spares the
   // loop a branch around them.
-  WF_DEVICE void move_back(bool exists) {
+  WF_DEVICE void move_back(bool exists, int blocks = 1) {
     stride_ = exists ? stride_ : 0;
     WF_UNROLL
-    for (const uint8_t*& row : rows_) row -= BlockVectors * stride_;
+    for (const uint8_t*& row : rows_) row -= blocks * BlockVectors * stride_;
   }
 
   WF_DEVICE void load(KBlock& to, int row, int which) const {
