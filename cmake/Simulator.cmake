@@ -24,7 +24,7 @@ function(wavefit_add_simulator library)
   set_source_files_properties(${modules} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -O2)
   # These are compiled for five families, and spend their time in the simulator, not in their own code.
   set(fivefold ${modules})
-  list(FILTER fivefold INCLUDE REGEX "(gemm_portable|gemm_scaled|packed_wave)[^/]*$")
+  list(FILTER fivefold INCLUDE REGEX "(gemm_portable|gemm_scaled|packed_wave|moe_wave)[^/]*$")
   set_source_files_properties(${fivefold} PROPERTIES COMPILE_OPTIONS -Og)
   target_sources(${library} PRIVATE ${sources} ${modules})
   target_include_directories(${library} SYSTEM PUBLIC "${WAVEFIT_BOOST_INCLUDE}")

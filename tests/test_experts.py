@@ -168,7 +168,7 @@ class Recorder(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_moe", "gpt_oss"])
-def test_it_is_deterministic_with_one_sort_and_no_atomics(device, architecture):
+def test_it_is_deterministic_with_one_call_and_no_atomics(device, architecture):
     layer = layer_of(architecture, device)
     inputs = inputs_for(layer, device, 300)
     first = results(layer, *inputs)
@@ -176,7 +176,7 @@ def test_it_is_deterministic_with_one_sort_and_no_atomics(device, architecture):
         second = results(layer, *inputs)
     for name, value in first.items():
         assert_same_bits(second[name].contiguous(), value.contiguous())
-    assert recorder.names.count("sort") == 1
+    assert recorder.names.count("moe") == 1
     unwanted = ("index_add", "index_put", "scatter_add", "_local_scalar_dense", "nonzero")
     assert not [name for name in recorder.names if any(part in name for part in unwanted)]
 
@@ -223,7 +223,7 @@ def test_a_model_switches_to_it(device, architecture):
     model.set_experts_implementation("wavefit")
     with Recorder() as recorder:
         found = logits(model)
-    assert recorder.names.count("grouped_gemm") == 2
+    assert recorder.names.count("moe") == 1
     assert relative_error(found, expected) < 0.02
 
 

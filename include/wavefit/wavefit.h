@@ -92,7 +92,8 @@ typedef enum wavefit_dtype {
   WAVEFIT_BITS16 = 10,
   WAVEFIT_BITS32 = 11,
   WAVEFIT_BITS64 = 12,
-  WAVEFIT_INT32 = 13 /* for offsets */
+  WAVEFIT_INT32 = 13, /* for offsets and indices */
+  WAVEFIT_INT64 = 14
 } wavefit_dtype;
 
 typedef struct wavefit_tensor {
@@ -493,7 +494,12 @@ WAVEFIT_API wavefit_status wavefit_quantize_8bit(const wavefit_tensor* a, int32_
 
 typedef enum wavefit_activation {
   WAVEFIT_NO_ACTIVATION = 0,
-  WAVEFIT_SWIGLU = 1 /* silu(gate) * up */
+  WAVEFIT_SWIGLU = 1, /* silu(gate) * up */
+  /* The rest are only for wavefit_moe. */
+  WAVEFIT_GEGLU = 2,          /* gelu(gate) * up */
+  WAVEFIT_GEGLU_TANH = 3,     /* the same with GELU's tanh form */
+  WAVEFIT_CLAMPED_SWIGLU = 4, /* g * sigmoid(alpha * g) * (u + 1), with g <= limit, |u| <= limit */
+  WAVEFIT_RELU2 = 5           /* max(up, 0)^2, with no gate */
 } wavefit_activation;
 
 #define WAVEFIT_MAX_MERGED 3
@@ -574,6 +580,76 @@ WAVEFIT_API wavefit_status wavefit_decode_attention(
     const wavefit_tensor* q, const wavefit_tensor* k, const wavefit_tensor* v,
     const wavefit_tensor* k_cache, const wavefit_tensor* v_cache, const wavefit_tensor* positions,
     const wavefit_tensor* out, const wavefit_attention_options* options);
+
+/* ---- Expert layers (docs/moe.md) ---- */
+
+/* A weight of [E, N, K]. Exactly one of `quantized` and `values` is given. */
+typedef struct wavefit_experts {
+  size_t struct_size;
+  const wavefit_weight_4bit* quantized;
+  const wavefit_scaled_weight* values; /* of the type of x, or FP8 or int8 */
+  const wavefit_tensor* scale;         /* of 8-bit values, as in wavefit_grouped_scaled_gemm */
+  const wavefit_tensor* bias;          /* null, or [E, N] of any floating-point type */
+} wavefit_experts;
+
+typedef struct wavefit_moe_options {
+  size_t struct_size;
+  void* stream;
+  wavefit_buffer workspace;
+  int32_t activation;  /* a wavefit_activation; 0 means SwiGLU */
+  int32_t interleaved; /* nonzero if the rows of `up` are gate and up in turn */
+  float alpha;         /* of the clamped SwiGLU; 0 means 1.702 */
+  float limit;         /* the same; 0 means 7 */
+  int32_t batch_invariant; /* nonzero to make a token's bits independent of the other tokens */
+  int32_t reserved;
+} wavefit_moe_options;
+
+WAVEFIT_API wavefit_status wavefit_moe_workspace(
+    const wavefit_tensor* x, const wavefit_tensor* indices, const wavefit_tensor* weights,
+    const wavefit_experts* up, const wavefit_experts* down, const wavefit_tensor* saved,
+    const wavefit_tensor* out, const wavefit_moe_options* options, size_t* bytes);
+
+/* out[t] = the sum over j of weights[t, j] * down[e](activation(up[e](x[t]))), with e = indices[t,
+ * j]. An index outside [0, E) adds nothing.
+ *
+ *   x, out   [T, H], of one type
+ *   indices  [T, top], int32 or int64
+ *   weights  [T, top], of any floating-point type
+ *   up       [E, 2I, H] with the gate's rows first, or [E, I, H] with no gate
+ *   down     [E, H, I]
+ *   saved    null, or [T * top, N of up] like x, which gets what the backward pass needs
+ *
+ * All of those tensors are contiguous. */
+WAVEFIT_API wavefit_status wavefit_moe(const wavefit_tensor* x, const wavefit_tensor* indices,
+                                       const wavefit_tensor* weights, const wavefit_experts* up,
+                                       const wavefit_experts* down, const wavefit_tensor* saved,
+                                       const wavefit_tensor* out,
+                                       const wavefit_moe_options* options);
+
+/* Each has the shape of what it is the gradient of, or is null if it is not wanted. */
+typedef struct wavefit_moe_gradients {
+  size_t struct_size;
+  const wavefit_tensor* x;       /* contiguous, like x */
+  const wavefit_tensor* weights; /* contiguous fp32, as are those of the biases */
+  const wavefit_tensor* up;      /* with any strides, and of any floating-point type */
+  const wavefit_tensor* up_bias;
+  const wavefit_tensor* down;
+  const wavefit_tensor* down_bias;
+} wavefit_moe_gradients;
+
+WAVEFIT_API wavefit_status wavefit_moe_backward_workspace(
+    const wavefit_tensor* x, const wavefit_tensor* indices, const wavefit_tensor* weights,
+    const wavefit_experts* up, const wavefit_experts* down, const wavefit_tensor* saved,
+    const wavefit_tensor* grad_out, const wavefit_moe_gradients* gradients,
+    const wavefit_moe_options* options, size_t* bytes);
+
+/* Takes the arguments of the wavefit_moe that wrote `saved`, on the same device. In place of 8-bit
+ * or preshuffled experts it needs their plain values, in the type of x. */
+WAVEFIT_API wavefit_status wavefit_moe_backward(
+    const wavefit_tensor* x, const wavefit_tensor* indices, const wavefit_tensor* weights,
+    const wavefit_experts* up, const wavefit_experts* down, const wavefit_tensor* saved,
+    const wavefit_tensor* grad_out, const wavefit_moe_gradients* gradients,
+    const wavefit_moe_options* options);
 
 /* ---- A floor for benchmarks ---- */
 

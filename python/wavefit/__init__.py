@@ -15,6 +15,7 @@ from wavefit._eight_bit import cast_transpose, quantize_8bit
 from wavefit._four_bit import dequantize_4bit, gemm_4bit, linear, quantize_4bit
 from wavefit._gemm import gemm, gemm_list, grouped_gemm
 from wavefit._library import cmake_prefix, version
+from wavefit._moe import moe
 from wavefit._packed import PackedWeight, pack_4bit, pack_8bit
 from wavefit._plans import Plan, plan
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
@@ -50,6 +51,7 @@ __all__ = [
     "init",
     "linear",
     "merged_gemm_4bit",
+    "moe",
     "pack_4bit",
     "pack_8bit",
     "plan",

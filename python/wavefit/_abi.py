@@ -19,9 +19,11 @@ DTYPES = FLOAT_DTYPES | FP8_DTYPES | {"int8": 8}
 OPAQUE_DTYPES = {1: 9, 2: 10, 4: 11, 8: 12}
 """By the element's bytes."""
 INT32 = 13
+INDEX_DTYPES = {"int32": INT32, "int64": 14}
 RAGGED_AXES = {"m": 1, "n": 2, "k": 3, None: 0}
 SCALINGS = {"tensor": 1, "row": 2, "1x128": 3, "128x128": 4}
 ACTIVATIONS = {None: 0, "swiglu": 1}
+EXPERT_ACTIVATIONS = {"swiglu": 1, "geglu": 2, "geglu_tanh": 3, "clamped_swiglu": 4, "relu2": 5}
 CODES = {"nf4": 1, "fp4": 2, "int4": 3, "int8": 4, "mxfp4": 5, "nvfp4": 6}
 TUNING_CELLS = (
     *("arch", "units", "op", "dtype", "shape", "tile", "detail"),
@@ -48,6 +50,7 @@ _STREAM_OPTIONS = struct.Struct("=2Q")
 _WORKSPACE_OPTIONS = [struct.Struct(f"=4Q{flags}i{flags % 2 * 4}x") for flags in range(5)]
 _TRANSPOSE_OPTIONS = struct.Struct("=2Q2i")
 _ATTENTION_OPTIONS = struct.Struct("=11Q2fi4x")
+_MOE_OPTIONS = struct.Struct("=4Q2i2fi4x")
 
 ADDRESS_BYTES = 8
 """At the start of a tensor."""
@@ -105,6 +108,20 @@ def workspace_options(stream: int, workspace: tuple[int, int], flags: Sequence[i
 
 def attention_options(stream: int, workspace: tuple[int, int], fields: Sequence[float]) -> bytes:
     return _ATTENTION_OPTIONS.pack(_ATTENTION_OPTIONS.size, stream, *workspace, *fields)
+
+
+def moe_options(stream: int, workspace: tuple[int, int], fields: Sequence[float]) -> bytes:
+    return _MOE_OPTIONS.pack(_MOE_OPTIONS.size, stream, *workspace, *fields)
+
+
+def address_of(packed: bytes | None) -> int:
+    """Valid for as long as the caller keeps `packed`."""
+    return 0 if packed is None else ctypes.cast(ctypes.c_char_p(packed), ctypes.c_void_p).value or 0
+
+
+def pointers(packed: Sequence[bytes | None]) -> bytes:
+    """A struct that has its size, and then only pointers."""
+    return struct.pack(f"={len(packed) + 1}Q", 8 * len(packed) + 8, *map(address_of, packed))
 
 
 def transpose_options(stream: int, bits: int, low_nibble_first: bool) -> bytes:

@@ -126,9 +126,7 @@ def decode_attention(
         None if starts is None else _read_integers(call, starts, "starts"),
         *(call.read_optional(array, name) for name, array in floats.items()),
     )
-    addresses = [
-        ctypes.cast(ctypes.c_char_p(each), ctypes.c_void_p).value or 0 for each in optional
-    ]
+    addresses = map(_abi.address_of, optional)
     numbers = eps, scale or 0, min(window or 0, 2**31 - 1)
     fields = (*_prefetched(prefetch, framework, q), *addresses, *numbers)
     pack = _abi.attention_options

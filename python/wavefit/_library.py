@@ -40,7 +40,8 @@ _OPERANDS: dict[str, list[Any]] = {
     **{name: [_PACKED] * 5 for name in ("grouped_gemm", "grouped_gemm_4bit")},
     **{name: [_PACKED] * 6 for name in ("scaled_gemm", "gemm_8bit")},
     **{name: [_PACKED] * 7 for name in ("grouped_scaled_gemm", "grouped_gemm_8bit")},
-    "decode_attention": [_PACKED] * 7,
+    **{name: [_PACKED] * 7 for name in ("decode_attention", "moe")},
+    "moe_backward": [_PACKED] * 8,
     "merged_gemm_4bit": [_PACKED, c_size_t, *[POINTER(_PACKED)] * 2, _PACKED],
 }
 WITH_WORKSPACE = {

@@ -34,11 +34,11 @@ class Call:
             self._copies.append(array)
         return framework.describe(array, name, dtype)
 
-    def read_dense(self, array: Array, name: str) -> bytes:
+    def read_dense(self, array: Array, name: str, dtype: int = 0) -> bytes:
         """For an array that must be contiguous."""
         self.framework.require(array, name)
         self._copies.append(self.framework.dense(array, array.itemsize))
-        return self.framework.describe(self._copies[-1], name)
+        return self.framework.describe(self._copies[-1], name, dtype)
 
     def read_rows(self, array: Array, name: str) -> bytes:
         """For an array whose leading axes the library joins into evenly spaced rows."""
@@ -54,8 +54,7 @@ class Call:
         self.framework.require(offs, "offs")
         if dtype_name(offs.dtype) != "int32":
             raise TypeError(f"offs is {dtype_name(offs.dtype)}, but must be int32")
-        self._copies.append(self.framework.dense(offs, offs.itemsize))
-        return self.framework.describe(self._copies[-1], "offs", _abi.INT32)
+        return self.read_dense(offs, "offs", _abi.INT32)
 
     def result(
         self, a: Array, shape: Sequence[int], out: Array | None, out_dtype: Any, accumulate: bool

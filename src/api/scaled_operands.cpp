@@ -80,6 +80,13 @@ Scales scales_of(const CheckedTensor& scales, Shape operand, bool stacked, int b
   return {stack, !by_groups && !per_row, per_row};
 }
 
+void check_int8_k(ElementType type, ScaleKind kind, int64_t k) {
+  if (type == ElementType::kInt8 && kind == ScaleKind::kPerRow && k > kMaxInt8K) {
+    refuse("K is ", k, ", but without block scales the limit for int8 is ", kMaxInt8K,
+           ", so that no sum can overflow");
+  }
+}
+
 }  // namespace
 
 ElementType checked_element_type(int32_t dtype, const char* name) {
@@ -136,12 +143,18 @@ CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device d
 }
 
 void check_k(ScaledMatmul& matmul) {
-  if (matmul.a_encoding.type == ElementType::kInt8 && matmul.scale_kind == ScaleKind::kPerRow &&
-      matmul.k > kMaxInt8K) {
-    refuse("K is ", matmul.k, ", but without block scales the limit for int8 is ", kMaxInt8K,
-           ", so that no sum can overflow");
-  }
+  check_int8_k(matmul.a_encoding.type, matmul.scale_kind, matmul.k);
   if (matmul.k == 0) matmul = static_cast<const Matmul&>(matmul);
+}
+
+ScaleKind take_weight_scales(Encoding& encoding, const CheckedWeight& weight,
+                             const CheckedTensor& scales) {
+  const Scales own = scales_of(scales, weight.shape(), true, kScaleBlock);
+  const ScaleKind kind = own.by_blocks ? ScaleKind::kBlocks : ScaleKind::kPerRow;
+  check_int8_k(weight.type, kind, weight.k());
+  encoding.scales = own.stack;
+  encoding.row_shift = own.by_blocks ? kScaleBlockShift : 0;
+  return kind;
 }
 
 std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const CheckedTensor& a,

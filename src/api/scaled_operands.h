@@ -37,6 +37,10 @@ CheckedWeight check_weight(const wavefit_scaled_weight* weight, wavefit_device d
 // Refuses int8 accumulators that might overflow, and makes a GEMM with K = 0 a plain one.
 void check_k(ScaledMatmul& matmul);
 
+// Gives `encoding` the scales of a stack of weights whose inputs will be rounded to suit them.
+ScaleKind take_weight_scales(Encoding& encoding, const CheckedWeight& weight,
+                             const CheckedTensor& scales);
+
 // Gives `matmul`, which has its sizes and A, the weight and both encodings. Returns
 // the footprints of the two scales.
 std::array<Footprint, 2> take_scaled_operands(ScaledMatmul& matmul, const CheckedTensor& a,

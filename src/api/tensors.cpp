@@ -16,9 +16,9 @@ constexpr int64_t kMaxElements = int64_t{1} << 48;
 constexpr struct {
   const char* name;
   int bytes;
-} kDtypes[] = {{"bf16", 2},     {"fp16", 2},     {"fp32", 4}, {"e4m3fn", 1}, {"e5m2", 1},
-               {"e4m3fnuz", 1}, {"e5m2fnuz", 1}, {"int8", 1}, {"bits8", 1},  {"bits16", 2},
-               {"bits32", 4},   {"bits64", 8},   {"int32", 4}};
+} kDtypes[] = {{"bf16", 2},     {"fp16", 2},     {"fp32", 4},  {"e4m3fn", 1}, {"e5m2", 1},
+               {"e4m3fnuz", 1}, {"e5m2fnuz", 1}, {"int8", 1},  {"bits8", 1},  {"bits16", 2},
+               {"bits32", 4},   {"bits64", 8},   {"int32", 4}, {"int64", 8}};
 
 std::string name_of(wavefit_device device) {
   if (device.type == WAVEFIT_CPU && device.index == 0) return "cpu";

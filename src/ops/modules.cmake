@@ -47,6 +47,11 @@ wavefit_module(gemm8 matmul/gemm8 instances.h kernel.h NEEDS nvidia)
 wavefit_module(gemm_fp32 matmul/fp32 instances.h kernel.h)
 wavefit_module(gemm_helpers matmul/common instances.h decode_panel.h reduce.h repack.h upload.h)
 
+wavefit_module(moe_rows fused/moe instances.h sort.h rows.h)
+wavefit_module(moe_packed_mma fused/moe instances.h few_tokens_mma.h NEEDS nvidia)
+wavefit_module(moe_direct_mma fused/moe instances.h few_tokens_mma.h NEEDS nvidia)
+wavefit_module(moe_wave fused/moe instances.h few_tokens_wave.h NEEDS amd)
+
 wavefit_module(quantize quantize instances.h quantize4.h nest_scales.h dequantize4.h quantize8.h)
 wavefit_module(pack pack instances.h kernel.h)
 wavefit_module(norm norm instances.h kernel.h)

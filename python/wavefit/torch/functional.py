@@ -17,10 +17,12 @@ from torch.compiler import is_compiling
 from wavefit._arrays import dtype_name
 from wavefit._format4bit import Format4bit
 from wavefit._gemm import as_experts, refuse_scales
+from wavefit._moe import Experts, Layer, options_of
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch.ops import dense, four_bit, layouts, scaled
 from wavefit.torch.ops.eager import unobserved
+from wavefit.torch.ops.moe import experts_arguments, for_target
 from wavefit.torch.ops.registry import ops, torch_dtype
 
 __all__ = [
@@ -32,6 +34,7 @@ __all__ = [
     "gemm_list",
     "grouped_gemm",
     "linear",
+    "moe",
     "preshuffle",
     "quantize_4bit",
     "quantize_8bit",
@@ -242,3 +245,33 @@ def grouped_gemm(
             a, *arguments, offs, bias, transpose, out_dtype, batch_invariant
         )
     return ops.grouped_gemm.default(a, b, offs, bias, out_dtype, batch_invariant)
+
+
+def moe(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    up: Tensor | Weight4bit | PreshuffledWeight,
+    down: Tensor | Weight4bit | PreshuffledWeight,
+    *,
+    activation: str = "swiglu",
+    up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    interleaved: bool = False,
+    alpha: float | None = None,
+    limit: float | None = None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    """Gradients reach `x`, `weights`, the biases, and experts that are plain tensors of 16 bits."""
+    options = options_of(activation, interleaved, alpha, limit, batch_invariant)
+    both = Experts(up, up_scale, up_bias), Experts(down, down_scale, down_bias)
+    operands = x, indices, weights, *both[0], *both[1]
+    if unobserved(*operands):
+        return Layer(x, indices, weights, for_target(x, both[0]), for_target(x, both[1]), options).forward()
+    saves = torch.is_grad_enabled() and any(
+        each.requires_grad for each in operands if isinstance(each, Tensor)
+    )
+    experts = *experts_arguments(both[0]), *experts_arguments(both[1])
+    return ops.moe.default(x, indices, weights, *experts, *options, saves)[0]

@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from wavefit.torch.functional import grouped_gemm
+from wavefit.torch.functional import grouped_gemm, moe
 from wavefit.torch.nn import widened
+from wavefit.torch.nn.activations import activation_options
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.routing import Projection, by_halves, routed_experts
 from wavefit.torch.nn.shards import Part
@@ -181,6 +182,15 @@ def experts_forward(
 ) -> Tensor:
     """What `experts_implementation="wavefit"` calls."""
     up, down = weight_names(module)
+    dtype = operand_dtype(module, hidden_states)
+    options = activation_options(module)
+    first, second = _whole_weight(module, up), _whole_weight(module, down)
+    if options is not None and first is not None and second is not None:
+        scales = {"up_scale": first[1], "down_scale": second[1]}
+        biases = {"up_bias": _bias(module, up), "down_bias": _bias(module, down)}
+        routing = hidden_states.to(dtype), top_k_index, top_k_weights
+        y = moe(*routing, first[0], second[0], **options, **scales, **biases)
+        return y.to(hidden_states.dtype)
     return routed_experts(
         hidden_states,
         top_k_index,
@@ -189,7 +199,7 @@ def experts_forward(
         projection(module, up),
         module._apply_gate if module.has_gate else module.act_fn,
         projection(module, down),
-        dtype=operand_dtype(module, hidden_states),
+        dtype=dtype,
         down_is_linear=not module.has_bias,
         norm=(
             module._apply_post_expert_norm
@@ -199,8 +209,26 @@ def experts_forward(
     )
 
 
+def _bias(module: Any, name: str) -> Tensor | None:
+    return getattr(module, f"{name}_bias") if module.has_bias else None
+
+
+def _whole_weight(module: Any, name: str) -> tuple[Any, Tensor | None] | None:
+    """As `moe` takes it, with its scale. None if only its own module can multiply by it."""
+    packed = module._modules.get(QUANTIZED_NAMES[name])
+    if packed is None:
+        weight = getattr(module, name)
+        return weight.mT if module.is_transposed else weight, None
+    # Hooks, such as those that offload or gather a weight, run only if the module is called.
+    is_hooked = packed._forward_pre_hooks or packed._forward_hooks or "forward" in vars(packed)
+    if type(packed) is not ExpertsWeight or is_hooked or packed.parts > 1 or not packed.round_inputs:
+        return None
+    stored: Stored = stored_of(packed.weight)
+    return stored.operands()
+
+
 def projection(module: Any, name: str) -> Projection:
-    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    bias = _bias(module, name)
     if QUANTIZED_NAMES[name] in module._modules:
         packed = module._modules[QUANTIZED_NAMES[name]]
         return lambda rows, offs: packed(rows, offs, bias)

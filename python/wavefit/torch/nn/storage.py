@@ -88,8 +88,13 @@ class Stored(ABC):
     @abstractmethod
     def shard(self, part: Part) -> Self: ...
 
-    @abstractmethod
-    def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor: ...
+    def operands(self) -> tuple[Any, Tensor | None]:
+        """The weight and its scale, as the operations take them on its device."""
+        return self.quantized, None
+
+    def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
+        weight, scale = self.operands()
+        return functional.grouped_gemm(rows, weight, offs, bias, scale_b=scale)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -138,9 +143,6 @@ class WeightOnly(Stored):
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return four_bit.linear(x, self._arguments, bias, (True, False))
-
-    def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.grouped_gemm(rows, self.quantized, offs, bias)
 
 
 class FourBit(WeightOnly):
@@ -331,10 +333,8 @@ class EightBit(Stored):
             scale, static = 2 * scale, None if static is None else 2 * static
         return scaled.linear(x, (*self._arguments, static, scale), bias, (None, fast_accum, False))
 
-    def grouped(self, rows: Tensor, offs: Tensor, bias: Tensor | None) -> Tensor:
-        if self._fnuz is not None:
-            return functional.grouped_gemm(rows, self._fnuz, offs, bias, scale_b=2 * self.scale)
-        return functional.grouped_gemm(rows, self.quantized, offs, bias, scale_b=self.scale)
+    def operands(self) -> tuple[Any, Tensor | None]:
+        return (self.quantized, self.scale) if self._fnuz is None else (self._fnuz, 2 * self.scale)
 
 
 def _make_fnuz_too(q: PreshuffledWeight) -> bool:

@@ -59,7 +59,7 @@ def _format(shape: tuple[int, ...], code: str, block_size: int, nested: bool) ->
     return Format4bit(shape, "float32", check_code(code), check_block_size(block_size), nested)
 
 
-def _weight(*arguments: Any) -> Weight4bit:
+def weight_of(*arguments: Any) -> Weight4bit:
     packed, absmax, *nested, shape, code, block_size = arguments
     TORCH.require(packed, "packed")
     if absmax is None:
@@ -109,13 +109,13 @@ def gemm_kernel(
     else:
         y = native.gemm_4bit(a, *arrays, bias, *shape, CODES.get(code), block_size, *options)
     if y is None:
-        q = _weight(*arrays, shape, code, block_size)
+        q = weight_of(*arrays, shape, code, block_size)
         y = _bound_gemm_4bit(a, q, bias, transpose=transpose, batch_invariant=batch_invariant)
     return y
 
 
 def _grouped_kernel(a: Tensor, **rest: Any) -> Any:
-    return grouped_gemm(a, _weight(*[rest.pop(name) for name in _ARGUMENTS]), **rest)
+    return grouped_gemm(a, weight_of(*[rest.pop(name) for name in _ARGUMENTS]), **rest)
 
 
 def _gemm_gradient(call: Any, grad: Tensor) -> Tensor:
@@ -134,7 +134,7 @@ define(
 )
 define(
     f"dequantize_4bit({_WEIGHT}, ScalarType dtype) -> Tensor",
-    lambda dtype, **weight: dequantize_4bit(_weight(*weight.values()), dtype=dtype),
+    lambda dtype, **weight: dequantize_4bit(weight_of(*weight.values()), dtype=dtype),
     lambda packed, shape, dtype, **_: packed.new_empty(shape, dtype=dtype),
 )
 linear: Linear = define_linear(

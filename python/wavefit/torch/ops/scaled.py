@@ -62,7 +62,7 @@ def _gemm_kernel(
     out_dtype = out_dtype or _result_dtype(a)
     quantizes = _quantizes(a, dtype or weight.dtype)
     if quantizes and (torch.version.hip or _simulation.select()) and multiplies_fnuz(a.device):
-        b, scale_a, scale_b = _for_target(a, _weight(weight, shape, dtype), scale_a, scale_b)
+        b, scale_a, scale_b = for_target(a, _weight(weight, shape, dtype), scale_a, scale_b)
         weight, shape, dtype = weight_arguments(b)
     form = (0, 0, 0) if shape is dtype is None else (*(shape or ()), DTYPE_CODES.get(dtype))
     options = DTYPE_CODES.get(out_dtype), fast_accum, batch_invariant
@@ -84,7 +84,7 @@ def grouped_matmul(
 ) -> Any:
     options["out_dtype"] = out_dtype or _result_dtype(a)
     if _quantizes(a, weight.dtype):
-        return _gemm_8bit(a, *_for_target(a, weight, scale_a, scale_b), grouped=True, **options)
+        return _gemm_8bit(a, *for_target(a, weight, scale_a, scale_b), grouped=True, **options)
     b = weight.mT if isinstance(weight, Tensor) else weight
     return grouped_gemm(a, b, scale_a=scale_a, scale_b=scale_b, **options)
 
@@ -130,7 +130,7 @@ def _quantizes(a: Tensor, weight_dtype: torch.dtype) -> bool:
     return weight_dtype.itemsize == 1 != a.itemsize
 
 
-def _for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
+def for_target(a: Tensor, weight: Any, scale_a: Any, scale_b: Any) -> tuple[Any, Any, Any]:
     """For gfx942, an e4m3fn weight as e4m3fnuz. A static scale of the input doubles to match."""
     if scale_b is None or weight.dtype is not torch.float8_e4m3fn or not multiplies_fnuz(a.device):
         return weight, scale_a, scale_b

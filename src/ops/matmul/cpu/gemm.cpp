@@ -28,9 +28,9 @@ struct Scratch {
 
 class Gemm {
  public:
-  explicit Gemm(const ScaledMatmul& matmul)
+  Gemm(const ScaledMatmul& matmul, FloatType type_of_a)
       : matmul_(matmul),
-        mma_a_(matmul.mma_a, matmul.type, matmul.a_encoding),
+        mma_a_(matmul.mma_a, type_of_a, matmul.a_encoding),
         mma_b_(matmul.mma_b, matmul.type, matmul.b_encoding) {}
 
   // Covers `batches` blocks like `first`.
@@ -161,22 +161,24 @@ class Gemm {
 };
 
 // Covers `batches` blocks like `first`.
-void multiply(const ScaledMatmul& matmul, const QuantizedWeight* weight, Block first, int batches) {
-  if (weight == nullptr || matmul.k == 0) return Gemm(matmul).run(first, batches);
+void multiply(const ScaledMatmul& matmul, const QuantizedWeight* weight, FloatType type_of_a,
+              Block first, int batches) {
+  if (weight == nullptr || matmul.k == 0) return Gemm(matmul, type_of_a).run(first, batches);
   for (int i = 0; i < batches; ++i, ++first.batch) quantized_gemm(matmul, *weight, first);
 }
 
 // Groups along the columns, and then zeros for what lies past the last.
-void multiply_groups(const ScaledMatmul& matmul, const QuantizedWeight* weight) {
+void multiply_groups(const ScaledMatmul& matmul, const QuantizedWeight* weight,
+                     FloatType type_of_a) {
   const Span rows = {0, matmul.m};
   int begin = 0;
   for (int group = 0; group < matmul.batches; begin = matmul.ends[group++])
-    multiply(matmul, weight, {group, rows, {begin, matmul.ends[group]}}, 1);
+    multiply(matmul, weight, type_of_a, {group, rows, {begin, matmul.ends[group]}}, 1);
   ScaledMatmul tail = matmul;
   tail.scale_kind = ScaleKind::kNone;
   tail.k = 0;
   tail.bias = {};
-  Gemm(tail).run({0, rows, {begin, matmul.n}}, 1);
+  Gemm(tail, type_of_a).run({0, rows, {begin, matmul.n}}, 1);
 }
 
 }  // namespace
@@ -188,10 +190,14 @@ void gemm(const ScaledMatmul& matmul, const QuantizedWeight* weight) {
       weight == nullptr && (has_groups ? matmul.ragged == Ragged::kM : matmul.n > matmul.m);
   const ScaledMatmul seen = swap ? matmul.transposed() : matmul;
   if (has_groups) {
-    multiply_groups(seen, weight);
+    multiply_groups(seen, weight, seen.type);
   } else {
-    multiply(seen, weight, {0, {0, seen.m}, {0, seen.n}}, seen.batches);
+    multiply(seen, weight, seen.type, {0, {0, seen.m}, {0, seen.n}}, seen.batches);
   }
+}
+
+void mixed_gemm(const ScaledMatmul& matmul, FloatType type_of_a) {
+  multiply_groups(matmul, nullptr, type_of_a);
 }
 
 }  // namespace wavefit::cpu

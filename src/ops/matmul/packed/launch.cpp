@@ -15,8 +15,7 @@ Codebook codebook_of(const QuantizedWeight& weight) {
 
 }  // namespace
 
-void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOperands> gemms,
-                   const Submission& submission) {
+PackedParams packed_params(const PackedPlan& plan, std::span<const PackedOperands> gemms) {
   PackedParams params = {};
   params.matmul = gemms[0].matmul;
   params.schedule = plan.schedule;
@@ -24,7 +23,8 @@ void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOpera
   params.stage = plan.stage;
   params.warp_bytes = plan.warp_bytes;
   params.gated = plan.gated;
-  if (plan.method == PackedMethod::kWave) params.codebook = codebook_of(gemms[0].weight);
+  if (plan.method == PackedMethod::kWave || !gemms[0].weight.packed)
+    params.codebook = codebook_of(gemms[0].weight);
   for (PackedPart& part : params.parts) part.first_tile = INT32_MAX;
   int tile = 0;
   for (size_t i = 0; i < gemms.size(); ++i) {
@@ -39,7 +39,12 @@ void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOpera
         weight.bnb};
     tile = plan.gated ? INT32_MAX : tile + ceil_div(matmul.m, plan.schedule.tile_m);
   }
-  gpu.launch(plan.main(), params, submission);
+  return params;
+}
+
+void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOperands> gemms,
+                   const Submission& submission) {
+  gpu.launch(plan.main(), packed_params(plan, gemms), submission);
 }
 
 }  // namespace wavefit

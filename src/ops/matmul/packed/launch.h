@@ -15,4 +15,6 @@ struct PackedOperands {
 void launch_packed(Gpu& gpu, const PackedPlan& plan, std::span<const PackedOperands> gemms,
                    const Submission& submission);
 
+PackedParams packed_params(const PackedPlan& plan, std::span<const PackedOperands> gemms);
+
 }  // namespace wavefit

@@ -23,6 +23,14 @@ struct PackedWork {
   int first_block;
   int end_block;
   int pair_strips;  // from one pair of strips to the next. 0 repeats the first, if that is the last
+  // If so, shared memory has a word for each token from `token_rows` on, with its row in 16 bits.
+  bool is_routed = false;
+  int token_rows = 0;
+
+  // Of mma_b.
+  [[nodiscard]] WF_DEVICE int token_row(int token) const {
+    return is_routed ? isa::load_shared<uint16_t>(token_rows + 4 * token) : first_token + token;
+  }
 
   [[nodiscard]] WF_DEVICE PackedWork pair(int index) const {
     PackedWork other = *this;
@@ -49,6 +57,22 @@ struct WarpLoop {
   // The first whose sums a thread of the slices adds.
   WF_DEVICE static int token_of(int thread) { return thread / (StripTile::kRows / kFloat4Size); }
 };
+
+// Leaves a strip's mma.sync accumulators in a warp's memory. `factors` are for rows r and r + 8.
+template <int TokenTiles>
+WF_DEVICE void store_strip(const Vector<float, 4> (&acc)[TokenTiles],
+                           const Vector<float, 2>& factors, int strip, unsigned lane, int memory) {
+  const int own = memory + lane % 4 * 2 * StripTile::kTokenBytes + lane / 4 * 4;
+  WF_UNROLL
+  for (int t = 0; t < TokenTiles; ++t) {
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      isa::store_shared(
+          own + (8 * t + i % 2) * StripTile::kTokenBytes + 4 * (16 * strip + i / 2 * 8),
+          acc[t][i] * factors[i / 2]);
+    }
+  }
+}
 
 template <class Loop>
 class PackedGemm {

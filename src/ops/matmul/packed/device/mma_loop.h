@@ -199,20 +199,8 @@ class PackedMmaLoop : public WarpLoop<Tokens> {
   }
 
   WF_DEVICE void store(int accumulators) const {
-    const int own = accumulators + lane_ % 4 * 2 * StripTile::kTokenBytes + lane_ / 4 * 4;
     WF_UNROLL
-    for (int s = 0; s < kStrips; ++s) {
-      const Vector<float, 2> factors = row_factors(s);
-      WF_UNROLL
-      for (int t = 0; t < kTokenTiles; ++t) {
-        WF_UNROLL
-        for (int i = 0; i < 4; ++i) {
-          isa::store_shared(
-              own + (8 * t + i % 2) * StripTile::kTokenBytes + 4 * (16 * s + i / 2 * 8),
-              acc_[s][t][i] * factors[i / 2]);
-        }
-      }
-    }
+    for (int s = 0; s < kStrips; ++s) store_strip(acc_[s], row_factors(s), s, lane_, accumulators);
   }
 
   const PackedParams& p_;

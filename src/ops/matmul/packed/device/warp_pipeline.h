@@ -17,7 +17,8 @@ class WarpPipeline {
         lane_(isa::thread_x()),
         record_bytes_(p.stage.record_bytes),
         tokens_(work.tokens - lane_ / 16),
-        blocks_left_(work.end_block - work.first_block) {
+        blocks_left_(work.end_block - work.first_block),
+        is_routed_(work.is_routed) {
     const int first = work.first_block;
     WF_UNROLL
     for (int s = 0; s < kStrips; ++s) {
@@ -27,7 +28,13 @@ class WarpPipeline {
     }
     const int k = first * packed::kBlockK + lane_ % 16 * packed::kOctet;
     k_left_ = p.matmul.k - k;
-    activations_ = p.matmul.mma_b.at<const T>(work.batch, work.first_token + lane_ / 16, 0) + k;
+    const int row = is_routed_ ? 0 : work.first_token + lane_ / 16;
+    activations_ = p.matmul.mma_b.at<const T>(work.batch, row, 0) + k;
+    WF_UNROLL
+    for (int i = 0; i < Tokens / 2 && is_routed_; ++i) {
+      routed_rows_[i] = work.token_row(min(2 * i + lane_ / 16, work.tokens - 1)) *
+                        static_cast<uint32_t>(p.matmul.mma_b.row_stride);
+    }
   }
 
   // Asks L2 for the first K block, which is allowed before the PDL wait. Where there are few, a
@@ -95,7 +102,8 @@ class WarpPipeline {
     WF_UNROLL
     for (int token = 0; token < Tokens; token += 2, source += 2 * p_.matmul.mma_b.row_stride) {
       isa::copy_through_l1_when(exists && token < tokens_, k_left_ > 0,
-                                first + token * PackedStageMap::kTokenBytes, source);
+                                first + token * PackedStageMap::kTokenBytes,
+                                is_routed_ ? activations_ + routed_rows_[token / 2] : source);
     }
     advance(activations_, p_.slices * packed::kBlockK);
     k_left_ -= p_.slices * packed::kBlockK;
@@ -108,7 +116,9 @@ class WarpPipeline {
   int record_bytes_;
   int tokens_;       // from this lane's first on
   int blocks_left_;  // counting the other slices'
-  int k_left_;       // of this lane
+  bool is_routed_;
+  uint32_t routed_rows_[Tokens / 2] = {};  // where each starts
+  int k_left_;                             // of this lane
   const uint8_t* cells_[kStrips];
   const uint8_t* records_[kStrips];
   const T* activations_;

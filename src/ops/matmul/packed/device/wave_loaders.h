@@ -158,7 +158,7 @@ class TokenLoader {
     const int k = block * packed::kBlockK + Codes::k_of(lane.part(), 0, 0);
     WF_UNROLL
     for (int t = 0; t < Tiles; ++t) {
-      const int token = work.first_token + min<int>(16 * t + lane.loaded_token(), work.tokens - 1);
+      const int token = work.token_row(min<int>(16 * t + lane.loaded_token(), work.tokens - 1));
       next_[t] = p.matmul.mma_b.at<const T>(work.batch, token, 0) + k;
     }
     WF_UNROLL

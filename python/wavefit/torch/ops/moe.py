@@ -1,0 +1,163 @@
+"""The expert layer and its backward pass as operators.
+
+Each takes a weight as five arguments: its values or codes, its other arrays, its shape, its code
+and its block size. The code is empty for a plain tensor, and a type's name for a preshuffled one.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from wavefit._moe import Experts, Layer, Options
+from wavefit._preshuffled import PreshuffledWeight
+from wavefit._weight4bit import Weight4bit
+from wavefit.torch.ops import four_bit, scaled
+from wavefit.torch.ops.layouts import preshuffled, unshuffle
+from wavefit.torch.ops.registry import define, meta_of, ops
+
+_ROUTING = "Tensor x, Tensor indices, Tensor weights"
+_EXPERTS = ", ".join(
+    f"Tensor {name}, Tensor[] {name}_arrays, SymInt[] {name}_shape, str {name}_code, "
+    f"int {name}_block_size, Tensor? {name}_bias"
+    for name in ("up", "down")
+)
+_OPTIONS = "str activation, bool interleaved, float alpha, float limit, bool batch_invariant"
+_LAYER = f"{_ROUTING}, {_EXPERTS}, {_OPTIONS}"
+
+# Positions among a layer's arguments.
+_UP, _DOWN, _OPTIONS_START = slice(3, 9), slice(9, 15), 15
+_WITH_GRADIENTS = 0, 2, 3, 8, 9, 14  # in the order of wavefit_moe_gradients
+_ARRAYS = 4, 10
+
+
+def experts_arguments(experts: Experts) -> tuple[Any, ...]:
+    weight, scale, bias = experts
+    scales = [] if scale is None else [scale]
+    if isinstance(weight, Weight4bit):
+        if scales:
+            raise ValueError("a scale is given, but only FP8 and int8 values take one")
+        packed, *arrays, shape, code, block_size = four_bit.weight_arguments(weight)
+        return packed, [x for x in arrays if x is not None], shape, code, block_size, bias
+    if isinstance(weight, PreshuffledWeight):
+        return weight.data, scales, weight.shape, weight._dtype, 0, bias
+    return weight, scales, weight.shape, "", 0, bias
+
+
+def _experts(arguments: Sequence[Any]) -> Experts:
+    data, arrays, shape, code, block_size, bias = arguments
+    if block_size > 0:
+        rest = [*arrays, *[None] * (len(four_bit.ARRAYS) - 1 - len(arrays))]
+        return Experts(four_bit.weight_of(data, *rest, shape, code, block_size), None, bias)
+    weight = preshuffled(data, shape, getattr(torch, code)) if code else data
+    return Experts(weight, arrays[0] if arrays else None, bias)
+
+
+def for_target(x: Tensor, experts: Experts) -> Experts:
+    if experts.scale is None or isinstance(experts.weight, Weight4bit):
+        return experts
+    weight, _, scale = scaled.for_target(x, experts.weight, None, experts.scale)
+    return Experts(weight, scale, experts.bias)
+
+
+def _plain(x: Tensor, experts: Experts) -> Experts:
+    """As the backward pass takes them."""
+    weight, scale, bias = experts
+    if scale is not None:
+        weight = ops.dequantize_8bit(*scaled.weight_arguments(weight), scale, x.dtype)
+    return Experts(unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight, None, bias)
+
+
+def _layer(arguments: Sequence[Any], prepare: Any) -> Layer:
+    x, indices, weights = arguments[:3]
+    up, down = (prepare(x, _experts(arguments[own])) for own in (_UP, _DOWN))
+    return Layer(x, indices, weights, up, down, Options(*arguments[_OPTIONS_START:]))
+
+
+def _empty_saved(x: Tensor, indices: Tensor, up_shape: Sequence[int], saves: bool) -> Tensor:
+    if len(up_shape) != 3:
+        raise ValueError(f"up has shape {list(up_shape)}, but must have three axes")
+    return x.new_empty((indices.numel() if saves else 0, up_shape[1]))
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    *layer, saves = arguments
+    saved = _empty_saved(layer[0], layer[1], layer[_UP][2], saves)
+    return _layer(layer, for_target).forward(saved if saves else None), saved
+
+
+def _forward_fake(x: Tensor, indices: Tensor, up_shape: Any, saves: bool, **_: Any) -> Any:
+    return x.new_empty(x.shape), _empty_saved(x, indices, up_shape, saves)
+
+
+def _empty_gradients(layer: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """A weight's is laid out like the weight, so that autograd need not copy it."""
+
+    def empty(order: int, like: Tensor) -> Tensor:
+        if like.ndim == 3 and meta_of(like).column_major:
+            return like.new_empty(like.mT.shape).mT
+        return like.new_empty(like.shape, dtype=torch.float32 if order % 2 else None)
+
+    return [empty(i, layer[at]) if wanted[i] else None for i, at in enumerate(_WITH_GRADIENTS)]
+
+
+def _backward(grad: Tensor, saved: Tensor, wanted: Sequence[bool], *layer: Any) -> list[Tensor]:
+    gradients = _empty_gradients(layer, wanted)
+    _layer(layer, _plain).backward(saved, grad, gradients)
+    return [each for each in gradients if each is not None]
+
+
+def _backward_fake(grad: Tensor, saved: Tensor, wanted: Any, **layer: Any) -> list[Tensor]:
+    return [each for each in _empty_gradients(list(layer.values()), wanted) if each is not None]
+
+
+def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    layer = list(inputs[:-1])
+    ctx.tensors = [at for at, each in enumerate(layer) if isinstance(each, Tensor)]
+    ctx.up_arrays = len(layer[_ARRAYS[0]])
+    arrays = [*layer[_ARRAYS[0]], *layer[_ARRAYS[1]]]
+    ctx.save_for_backward(output[1], *(layer[at] for at in ctx.tensors), *arrays)
+    ctx.layer = [None if at in (*ctx.tensors, *_ARRAYS) else x for at, x in enumerate(layer)]
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
+    saved, *tensors = ctx.saved_tensors
+    layer, arrays = list(ctx.layer), tensors[len(ctx.tensors) :]
+    for at, tensor in zip(ctx.tensors, tensors, strict=False):
+        layer[at] = tensor
+    layer[_ARRAYS[0]], layer[_ARRAYS[1]] = arrays[: ctx.up_arrays], arrays[ctx.up_arrays :]
+    if any(array.requires_grad for array in arrays):
+        raise ValueError("a scale requires a gradient, but moe has none for it")
+    wanted = [bool(ctx.needs_input_grad[at]) for at in _WITH_GRADIENTS]
+    if any(wanted[i] and layer[_WITH_GRADIENTS[i]].itemsize == 1 for i in (2, 4)):
+        raise ValueError("a weight requires a gradient, but only one of 16 bits can have it")
+    results: list[Any] = [[None] * len(x) if at in _ARRAYS else None for at, x in enumerate(layer)]
+    if grad is not None:
+        found = iter(ops.moe_backward(grad, saved, wanted, *layer))
+        for at, is_wanted in zip(_WITH_GRADIENTS, wanted, strict=True):
+            results[at] = next(found).to(layer[at].dtype) if is_wanted else None
+    return *results, None
+
+
+def _no_second_derivative(*_: Any) -> None:
+    raise NotImplementedError("wavefit's moe has no second derivative, but routed_experts has")
+
+
+define(
+    f"moe({_LAYER}, bool saves) -> (Tensor, Tensor)",
+    _forward,
+    _forward_fake,
+    backward=(_gradients, _keep),
+    autocast=("x", "up", "down"),
+    positional=True,
+)
+define(
+    f"moe_backward(Tensor grad, Tensor saved, bool[] wanted, {_LAYER}) -> Tensor[]",
+    _backward,
+    _backward_fake,
+    backward=(_no_second_derivative, lambda ctx, inputs, output: None),
+    positional=True,
+)

@@ -1,0 +1,247 @@
+#include "ops/fused/moe/few_tokens.h"
+
+#include <cmath>
+#include <cstdlib>
+
+#include "ops/fused/moe/few_tokens_params.h"
+#include "ops/fused/moe/instances.h"
+#include "ops/matmul/packed/launch.h"
+
+namespace wavefit::moe {
+namespace {
+
+constexpr Instance<FewTokensVariant> kMma[] = {WF_KERNELS_moe_packed_mma(WF_INSTANCE)
+                                                   WF_KERNELS_moe_direct_mma(WF_INSTANCE)};
+constexpr Instance<FewTokensVariant> kWave[] = {WF_KERNELS_moe_wave(WF_INSTANCE)};
+
+int knob(const char* name, int usual) {
+  const char* v = std::getenv(name);
+  return v ? std::atoi(v) : usual;
+}
+
+// Past this mean, experts would often be read twice.
+constexpr int kMaxMeanTokens = 12;
+
+// A row of the activations is found by a 32-bit offset, and a tile of outputs by the grid's y.
+constexpr int kMaxLength = 1 << 20;
+
+std::optional<Layout> layout_of(const Experts& experts) {
+  if (experts.k % packed::kOctet != 0 || experts.k == 0 || experts.k > kMaxLength) return {};
+  if (experts.quantized) {
+    if (const auto& packed = experts.quantized->packed)
+      return packed->format.has_order ? std::nullopt : std::optional(Layout::kPacked);
+    const Weight4bit& weight = experts.quantized->bnb;
+    const bool suits =
+        experts.k % 64 == 0 && weight.block_shift >= 6 && is_aligned(weight.packed, 16);
+    return suits ? std::optional(Layout::kCodebook) : std::nullopt;
+  }
+  const ElementType type = experts.encoding.type;
+  const MatrixStack& values = experts.values;
+  if (values.column_stride != 1 || !is_aligned(values.data, 16) ||
+      (values.batch_stride | values.row_stride | experts.k) * size_of(type) % 16 != 0)
+    return {};
+  if (size_of(type) == 2) return Layout::kDense;
+  if (type == ElementType::kInt8) return Layout::kInt8;
+  return type == ElementType::kE4m3fn ? std::optional(Layout::kE4m3) : std::nullopt;
+}
+
+// One product's kernel, and what its workgroups may be.
+class Kernel {
+ public:
+  static std::optional<Kernel> of(const Layer& layer, const Experts& experts, int tokens,
+                                  const Arch& arch) {
+    const std::optional<Layout> layout = layout_of(experts);
+    if (!layout) return {};
+    const PackedFormat format = experts.quantized && experts.quantized->packed
+                                    ? experts.quantized->packed->format
+                                    : PackedFormat();
+    const bool on_mma = arch.target.has_mma();
+    const FewTokensVariant variant = {layer.type, *layout, format.code, on_mma ? tokens : 16};
+    const char* name = on_mma ? kernel_for(kMma, variant) : kernel_for(kWave, variant);
+    if (name == nullptr || !(on_mma || WaveTile::is_built(arch.target, variant.packed())))
+      return {};
+    return Kernel(name, variant, format, arch);
+  }
+
+  // Of a workgroup, in which each warp holds at most this many tokens.
+  [[nodiscard]] int max_warps(int tokens) const {
+    const int in_registers = arch_.target.has_mma()
+                                 ? variant_.max_warps()
+                                 : WaveTile::max_threads(arch_.target, variant_.packed()) / lanes();
+    return min(in_registers, (arch_.shared_bytes - kListBytes) / plan(1, tokens).warp_bytes);
+  }
+
+  // Tables take long to fill, so more warps share them.
+  [[nodiscard]] int usual_warps() const { return knob("WF_WARPS", table_bytes() > 0 ? 8 : 4); }
+
+  [[nodiscard]] PackedPlan plan(int slices, int tokens) const {
+    PackedPlan plan;
+    const bool on_mma = arch_.target.has_mma();
+    plan.slices = slices;
+    plan.method = on_mma ? PackedMethod::kMma : PackedMethod::kWave;
+    plan.schedule.tile_m = StripTile::kRows;
+    plan.stage = PackedStageMap::of(format_, min(tokens, variant_.tokens));
+    const bool has_stages = on_mma && variant_.layout == Layout::kPacked;
+    plan.warp_bytes =
+        max(has_stages ? StripTile::kStages * plan.stage.bytes : 0,
+            variant_.tokens * (on_mma ? StripTile::kTokenBytes : WaveTile::kTokenBytes));
+    return plan;
+  }
+
+  // Gives `params` the place of its list.
+  [[nodiscard]] Launch launch(FewTokensParams& params, Extent grid, int row_warps) const {
+    params.list = max(row_warps * params.slices * params.warp_bytes, table_bytes()) + 4;
+    return {
+        name_, grid, {lanes(), params.slices, row_warps}, params.list + 4 * params.routing.slots()};
+  }
+
+ private:
+  static constexpr int kListBytes = 4 * (FewTokensParams::kMaxSlots + 1);
+
+  Kernel(const char* name, FewTokensVariant variant, PackedFormat format, const Arch& arch)
+      : name_(name), variant_(variant), format_(format), arch_(arch) {}
+
+  [[nodiscard]] int lanes() const { return arch_.target.wave_size; }
+  [[nodiscard]] int table_bytes() const {
+    if (arch_.target.has_mma())
+      return variant_.layout == Layout::kCodebook ? PairTables::kBytes : 0;
+    return WaveTile::has_tables(variant_.packed()) ? WaveTile::table_bytes(arch_.target) : 0;
+  }
+
+  const char* name_;
+  FewTokensVariant variant_;
+  PackedFormat format_;
+  const Arch& arch_;
+};
+
+struct Operands {
+  const Experts& experts;
+  Product product;
+  const void* rows;
+  void* out;
+};
+
+FewTokensParams params_of(const Layer& layer, const Operands& operands, const PackedPlan& plan) {
+  const Experts& experts = operands.experts;
+  const int outputs = operands.product == Product::kUp ? layer.inner() : layer.hidden();
+  Matmul matmul = {};
+  matmul.mma_a = experts.values;
+  matmul.mma_b = {const_cast<void*>(operands.rows), 0, experts.k, 1};
+  matmul.out = {operands.out, 0, 1, outputs};
+  matmul.bias = experts.bias.transposed();
+  matmul.bias_type = experts.bias_type;
+  matmul.m = experts.n;
+  matmul.k = experts.k;
+  matmul.batches = layer.routing.experts;
+  const PackedOperands gemm = {matmul, experts.quantized.value_or(QuantizedWeight())};
+  FewTokensParams params = {packed_params(plan, {&gemm, 1}),
+                            layer.routing,
+                            layer.activation,
+                            operands.product,
+                            layer.routing.slots() < layer.routing.experts,
+                            outputs,
+                            0,
+                            nullptr,
+                            0};
+  params.a_encoding = experts.encoding;
+  return params;
+}
+
+// An expert's codes, or its values, if those lie together.
+std::span<const char> first_expert(const Experts& experts) {
+  const auto span = [](const void* data, int64_t bytes) {
+    return std::span(static_cast<const char*>(data), bytes);
+  };
+  const int64_t elements = int64_t{experts.n} * experts.k;
+  if (!experts.quantized) {
+    const bool together = experts.values.batch_stride == elements;
+    return span(experts.values.data, together ? elements * size_of(experts.encoding.type) : 0);
+  }
+  const auto& packed = experts.quantized->packed;
+  return packed ? span(packed->data, int64_t{packed->strips} * packed->strip_bytes)
+                : span(experts.quantized->bnb.packed, elements / 2);
+}
+
+// Those that get a token, if tokens choose at random.
+double likely_experts(const Routing& routing) {
+  const double share = min(1.0 * routing.top / routing.experts, 1.0);
+  return routing.experts * (1 - std::pow(1 - share, routing.tokens));
+}
+
+// K is divided until there are enough warps to keep memory busy to the end.
+int slices_for(double warps, int k, int most, const Arch& arch) {
+  const int wanted = static_cast<int>(std::ceil(knob("WF_FILL", 32) * arch.compute_units / warps));
+  int slices = 1;
+  while (2 * slices <= min(most, k / knob("WF_MINK", 256)) && slices < wanted) slices *= 2;
+  return slices;
+}
+
+void multiply_by_experts(Steps& steps, const Layer& layer, const Kernel& kernel,
+                         const Operands& operands) {
+  const int64_t kMaxPrefetchBytes = int64_t{knob("WF_PRE", 24)} << 20;
+  const Routing& routing = layer.routing;
+  const bool is_up = operands.product == Product::kUp;
+  const int pairs = ceil_div(operands.experts.n, StripTile::kRows);
+  const int most = kernel.max_warps(routing.slots());
+  const int slices = slices_for(likely_experts(routing) * pairs, operands.experts.k,
+                                min(most, knob("WF_MAXS", 8)), steps.gpu()->arch());
+  const int row_warps = max(min(kernel.usual_warps(), most) / slices, 1);
+  FewTokensParams params = params_of(layer, operands, kernel.plan(slices, routing.slots()));
+  const std::span<const char> next = first_expert(layer.down);
+  if (is_up && std::ssize(next) * min(routing.slots(), routing.experts) <= kMaxPrefetchBytes) {
+    params.next_weights = next.data();
+    params.next_bytes = static_cast<int>(next.size());
+  }
+  const Extent grid = {ceil_div(pairs, row_warps), min(routing.slots(), routing.experts)};
+  const Launch launch = kernel.launch(params, grid, row_warps);
+  steps.launch(launch, params);
+}
+
+void multiply_and_sum(Steps& steps, const Layer& layer, const Kernel& kernel,
+                      const Operands& operands) {
+  const Routing& routing = layer.routing;
+  const int pairs = ceil_div(layer.hidden(), StripTile::kRows);
+  const int slices = slices_for(1.0 * routing.slots() * pairs, layer.inner(),
+                                kernel.max_warps(1) / routing.top, steps.gpu()->arch());
+  FewTokensParams params = params_of(layer, operands, kernel.plan(slices, 1));
+  const Launch launch = kernel.launch(params, {routing.tokens, pairs}, routing.top);
+  steps.launch(launch, params);
+}
+
+int64_t row_bytes(const Layer& layer, int length) { return int64_t{length} * size_of(layer.type); }
+
+}  // namespace
+
+bool forward_few_tokens(Steps& steps, const Layer& layer, void* out) {
+  const Routing& routing = layer.routing;
+  const bool on_strips = !layer.activation.is_gated() || layer.activation.interleaved ||
+                         layer.inner() % packed::kStripRows == 0;
+  if (steps.gpu() == nullptr || layer.saved != nullptr || layer.batch_invariant || !on_strips || !is_aligned(layer.x, 16) ||
+      routing.slots() >
+          min(FewTokensParams::kMaxSlots, knob("WF_MEAN", kMaxMeanTokens) * routing.experts))
+    return false;
+  const Arch& arch = steps.gpu()->arch();
+  // An expert may well have twice the mean.
+  const int tokens =
+      knob("WF_TOK", routing.tokens <= 8 || routing.slots() <= 4 * routing.experts ? 8 : 16);
+  const std::optional<Kernel> up = Kernel::of(layer, layer.up, tokens, arch);
+  const std::optional<Kernel> down = Kernel::of(layer, layer.down, tokens, arch);
+  if (!up || !down) return false;
+
+  void* hidden = steps.take(routing.slots() * row_bytes(layer, layer.inner()));
+  multiply_by_experts(steps, layer, *up, {layer.up, Product::kUp, layer.x, hidden});
+  // While tokens seldom share an expert, reading it again from L2 costs less than a third launch.
+  if (routing.top <= down->max_warps(1) &&
+      knob("WF_SUM", routing.tokens == 1 || 4 * routing.slots() <= routing.experts)) {
+    multiply_and_sum(steps, layer, *down, {layer.down, Product::kDownAndSum, hidden, out});
+    return true;
+  }
+  void* outputs = steps.take(routing.slots() * row_bytes(layer, layer.hidden()));
+  multiply_by_experts(steps, layer, *down, {layer.down, Product::kDown, hidden, outputs});
+  steps.run(
+      Sum{{routing.tokens, layer.hidden(), is_aligned(out, 16)}, routing, nullptr, outputs, out},
+      layer.type);
+  return true;
+}
+
+}  // namespace wavefit::moe

@@ -1,0 +1,60 @@
+// A whole expert layer, forward and backward.
+#pragma once
+
+#include <optional>
+
+#include "backends/gpu.h"
+#include "ops/fused/moe/activation.h"
+#include "ops/fused/moe/routing.h"
+#include "ops/matmul/common/matmul.h"
+
+namespace wavefit::moe {
+
+// A weight of [E, N, K], and its bias.
+struct Experts {
+  int n = 0;
+  int k = 0;
+  std::optional<QuantizedWeight> quantized;
+  MatrixStack values = {};  // otherwise
+  Encoding encoding = {};
+  FloatType type = FloatType::kBf16;  // of values that are not 8-bit
+  ScaleKind scale_kind = ScaleKind::kNone;
+  MatrixStack bias = {};  // [E, 1, N]; null data if there is none
+  FloatType bias_type = FloatType::kFp32;
+};
+
+struct Layer {
+  const void* x;  // contiguous [T, H], as are `out` and the gradients of both
+  FloatType type;
+  Routing routing;
+  Experts up;
+  Experts down;
+  Activation activation;
+  bool batch_invariant;
+  void* saved;  // contiguous [T * top, N of up]: what the first GEMM gives. Null if it is not kept
+
+  [[nodiscard]] int hidden() const { return down.n; }
+  [[nodiscard]] int inner() const { return down.k; }
+};
+
+// Each has null data if it is not wanted.
+struct ExpertGradients {
+  MatrixStack weight = {};
+  FloatType type = FloatType::kFp32;
+  float* bias = nullptr;  // contiguous [E, N]
+};
+
+struct Gradients {
+  const void* out;  // given
+  void* x;
+  float* weights;
+  ExpertGradients up;
+  ExpertGradients down;
+};
+
+class Steps;
+
+void forward(Steps& steps, const Layer& layer, void* out);
+void backward(Steps& steps, const Layer& layer, const Gradients& gradients);
+
+}  // namespace wavefit::moe

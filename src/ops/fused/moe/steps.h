@@ -1,0 +1,75 @@
+// The steps that an expert layer is made of, on a GPU or the CPU.
+//
+// A layer goes through its steps twice. The first time nothing runs, and they only add up the
+// workspace: the buffers that they take, and after those what the largest GEMM needs.
+#pragma once
+
+#include "ops/fused/moe/layer.h"
+#include "ops/fused/moe/row_tasks.h"
+#include "ops/matmul/route.h"
+
+namespace wavefit::moe {
+
+// Some rows of an 8-bit GEMM's A.
+struct Rounded {
+  uint8_t* values;
+  float* scales;
+  int row_scales;
+};
+
+class Steps {
+ public:
+  // A null `gpu` is the CPU. With `bounds`, the workspace is enough for fewer tokens too.
+  static Steps measuring(Gpu* gpu, bool bounds) { return {gpu, bounds}; }
+  [[nodiscard]] int64_t workspace_bytes() const;
+
+  // The same steps again, to run them.
+  [[nodiscard]] Steps running(void* workspace, const Submission& submission) const;
+
+  [[nodiscard]] Gpu* gpu() const { return gpu_; }
+  [[nodiscard]] bool bounds() const { return bounds_; }
+
+  void* take(int64_t bytes);
+  template <class T>
+  T* take(int64_t count) {
+    return static_cast<T*>(take(count * int64_t{sizeof(T)}));
+  }
+
+  template <class Params>
+  void launch(const Launch& launch, const Params& params) const {
+    if (runs_) gpu_->launch(launch, params, submission_);
+  }
+
+  void sort(const SortParams& params) const;
+
+  template <class Task>
+  void run(const Task& task, FloatType type) const;
+
+  // Contiguous rows, in the type and with the scales that suit `experts`.
+  Rounded round(const void* rows, int count, FloatType type, const Experts& experts);
+
+  void gemm(const MatmulOperands& operands, bool batch_invariant = false);
+
+  // On the CPU, fp32 activations as mma_b times a narrower weight.
+  void mixed_gemm(const ScaledMatmul& matmul, FloatType weight_type) const;
+
+ private:
+  Steps(Gpu* gpu, bool bounds);
+
+  Gpu* gpu_;
+  bool bounds_;
+  bool runs_ = false;
+  char* buffers_;
+  int64_t taken_ = 0;
+  char* gemm_workspace_ = nullptr;
+  int64_t gemm_bytes_ = 0;
+  Submission submission_ = {};
+};
+
+// Inputs want the precision of e4m3, whichever type of its family the weight has.
+constexpr ElementType input_type(ElementType weight) {
+  if (weight == ElementType::kInt8) return weight;
+  return is_fnuz(weight) ? ElementType::kE4m3fnuz : ElementType::kE4m3fn;
+}
+
+}  // namespace wavefit::moe

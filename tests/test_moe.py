@@ -1,0 +1,250 @@
+import numpy as np
+import pytest
+import torch
+
+import wavefit as wf
+import wavefit.torch
+from expert_layers import EIGHT_BITS, KINDS, Layer, expert_loop
+from scaled import fp8_types
+from support import TARGETS, Guarded, assert_same_bits, guarded_copy, relative_error, running_on
+
+ACTIVATIONS = [
+    {},
+    {"interleaved": True},
+    {"activation": "geglu"},
+    {"activation": "geglu_tanh"},
+    {"activation": "relu2"},
+    {"activation": "clamped_swiglu", "interleaved": True},
+    {"activation": "clamped_swiglu", "alpha": 1.1, "limit": 0.5},
+]
+FEW, MANY = 3, 40  # tokens, on either side of the choice of kernels for four experts
+differentiable = wf.torch.functional.moe
+
+
+def check(place, tokens, top=2, **fields):
+    with running_on(place) as device:
+        layer = Layer(device=device, fp8=fp8_types(place)[0], **fields)
+        routed = layer.tokens(tokens, top)
+        out = Guarded(routed[0].shape, layer.dtype, device)
+        layer(*routed, out=out.view)
+    layer.assert_right(out.view, *routed)
+    out.assert_guards_intact()
+
+
+@pytest.mark.parametrize("tokens", [1, 11, MANY])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_format(place, kind, tokens):
+    dtype = torch.float16 if tokens == 11 else torch.bfloat16
+    check(place, tokens, kind=kind, dtype=dtype, biases=tokens != 1, hidden=192, inner=128)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_fp32_on_the_cpu(kind):
+    check("cpu", 9, kind=kind.replace("preshuffled", "dense"), dtype=torch.float32, biases=True)
+
+
+@pytest.mark.parametrize("tokens", [FEW, MANY])
+@pytest.mark.parametrize("options", ACTIVATIONS, ids=str)
+def test_every_activation(place, options, tokens):
+    check(place, tokens, kind="mxfp4", options=options, biases=True, inner=96)
+
+
+@pytest.mark.parametrize(("hidden", "inner"), [(72, 40), (200, 48), (67, 33), (1096, 16)])
+@pytest.mark.parametrize("kind", ["dense", "int4 g32 zeros fp16"])
+def test_odd_sizes(place, kind, hidden, inner):
+    for tokens in (1, FEW, MANY):
+        check(place, tokens, top=3, kind=kind, hidden=hidden, inner=inner, biases=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    ("experts", "top", "hidden", "inner"),
+    [(128, 8, 2048, 768), (8, 2, 2880, 1472), (40, 17, 512, 320), (16, 1, 4096, 1024)],
+)
+def test_sizes_of_models(kind, experts, top, hidden, inner):
+    layer = Layer(kind, "cuda", experts=experts, hidden=hidden, inner=inner, biases=top == 2)
+    for tokens in (1, 2, 5, 16, 33, 100, 257, 3000):
+        routed = layer.tokens(tokens, top)
+        layer.assert_right(layer(*routed), *routed)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 20, MANY])
+@pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
+def test_skipped_and_repeated_indices(place, tokens, index_type):
+    with running_on(place) as device:
+        layer = Layer("int4", device, experts=6, biases=True)
+        x, indices, weights = layer.tokens(tokens, 3)
+        info = torch.iinfo(index_type)
+        # The last would be expert 1 if only its low half were read.
+        choices = [2, 2, 2, 2, 2, 5, -1, 6, info.min, info.max, info.max // 2 + 2]
+        choices = torch.tensor(choices, dtype=index_type, device=device)
+        indices = choices[torch.randint_like(indices, len(choices))]
+        indices[0] = 2
+        indices[1:2] = -1
+        weights[(indices < 0) | (indices >= 6)] = torch.nan
+        y = layer(x, indices, weights)
+    layer.assert_right(y, x, indices, weights)
+    assert not y[1:2].any()
+
+
+@pytest.mark.parametrize("tokens", [FEW, MANY])
+def test_a_token_does_not_spoil_others(place, tokens):
+    with running_on(place) as device:
+        layer = Layer(device=device)
+        x, indices, weights = layer.tokens(tokens)
+        clean = layer(x, indices, weights)
+        x[0] = torch.nan
+        y = layer(x, indices, weights)
+    assert y[0].isnan().all()
+    assert_same_bits(y[1:], clean[1:])
+
+
+def test_no_tokens_and_no_slots(place):
+    with running_on(place) as device:
+        layer = Layer(device=device)
+        assert layer(*layer.tokens(0)).shape == (0, layer.hidden)
+        y = layer(*layer.tokens(5, top=0))
+    assert_same_bits(y, torch.zeros(5, layer.hidden, dtype=layer.dtype))
+
+
+@pytest.mark.parametrize("tokens", [FEW, MANY])
+def test_views_and_types_of_routing_weights(place, tokens):
+    with running_on(place) as device:
+        layer = Layer("nf4", device)
+        x, indices, weights = layer.tokens(tokens)
+        x, indices = guarded_copy(x, offset=1), indices.T.contiguous().T
+        y = layer(x, indices, weights.half())
+    layer.assert_right(y, x, indices, weights.half())
+
+
+@pytest.mark.parametrize("kind", ["dense", "nf4", "int4", "fp8 blocks"])
+def test_batch_invariance(device, kind):
+    layer = Layer(kind, device, hidden=1024, inner=512)
+    routed = layer.tokens(300)
+    whole = layer(*routed, batch_invariant=True)
+    for count in (1, 17):
+        assert_same_bits(layer(*(x[:count] for x in routed), batch_invariant=True), whole[:count])
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(1, 2), (FEW, 3)])
+@pytest.mark.parametrize("target", TARGETS)
+def test_few_tokens_take_few_launches(target, tokens, launches):
+    layer = Layer("int4")
+    with wf.simulate(target) as report:
+        layer(*layer.tokens(tokens))
+    assert len(report.kernels) == launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 700])
+@pytest.mark.parametrize("kind", ["dense", "nf4", "mxfp4", "fp8 blocks"])
+def test_one_graph_serves_every_routing(kind, tokens):
+    layer = Layer(kind, "cuda", experts=16, hidden=512, inner=256)
+    held, graph = layer.tokens(tokens, 4), torch.cuda.CUDAGraph()
+    layer(*held)
+    with torch.cuda.graph(graph):
+        y = layer(*held)
+    for crowded in (False, True):
+        for own, new in zip(held, layer.tokens(tokens, 4), strict=True):
+            own.copy_(new)
+        if crowded:
+            held[1].fill_(3)
+        graph.replay()
+        layer.assert_right(y, *held)
+        assert_same_bits(y, layer(*held))
+
+
+def test_numpy():
+    layer = Layer(dtype=torch.float16)
+    routed = layer.tokens(5)
+    y = wf.moe(*(x.numpy() for x in (*routed, layer.arguments["up"], layer.arguments["down"])))
+    assert isinstance(y, np.ndarray)
+    assert_same_bits(torch.from_numpy(y), layer(*routed))
+
+
+def check_gradients(place, tokens=MANY, moe=differentiable, **fields):
+    with running_on(place) as device:
+        layer = Layer(device=device, fp8=fp8_types(place)[0], **fields)
+        x, indices, weights = layer.tokens(tokens)
+        indices[indices == 1] = -1
+        names = [n for n in layer.values if "bias" in n or layer.kind.startswith("dense")]
+        leaves = [x, weights, *(layer.arguments[name] for name in names)]
+        for leaf in leaves:
+            leaf.requires_grad_()
+        grad = torch.randn_like(x)
+        found = torch.autograd.grad(layer(x, indices, weights, moe), leaves, grad)
+    wide = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    values = layer.values | dict(zip(names, wide[2:], strict=True))
+    y = expert_loop(wide[0], indices, wide[1], **values, **layer.options)
+    expected = torch.autograd.grad(y, wide, grad.double())
+    for name, leaf, own, right in zip(["x", "weights", *names], leaves, found, expected, strict=True):
+        assert (own.shape, own.dtype) == (leaf.shape, leaf.dtype)
+        assert relative_error(own, right) <= layer.limit, name
+
+
+@pytest.mark.parametrize("kind", ["dense", "dense transposed", "nf4", "int4", *EIGHT_BITS[1:]])
+def test_gradients(place, kind):
+    check_gradients(place, kind=kind, biases=True)
+
+
+@pytest.mark.parametrize("options", ACTIVATIONS, ids=str)
+def test_gradients_of_activations(device, options):
+    # Rounding must not move a value across a clamp.
+    check_gradients("cpu", dtype=torch.float32, options=options, hidden=67, inner=33, biases=True)
+    if "limit" not in options:
+        check_gradients(device, FEW, dtype=torch.float16, options=options)
+
+
+@pytest.mark.parametrize("kind", ["dense", "nf4", "fp8 blocks"])
+def test_compiled(device, kind):
+    torch.compiler.reset()
+    compiled = torch.compile(differentiable, fullgraph=True, backend="aot_eager")
+    check_gradients(device, kind=kind, moe=compiled, biases=True)
+
+
+def test_backward_keeps_only_the_rows_before_the_activation():
+    layer, kept = Layer(), []
+    x, indices, weights = layer.tokens(MANY)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        layer(x.requires_grad_(), indices, weights, differentiable)
+    given = {t.data_ptr() for t in (x, indices, weights, *layer.arguments.values()) if t is not None}
+    assert [t.shape for t in kept if t.data_ptr() not in given] == [(2 * MANY, 2 * layer.inner)]
+
+
+def test_gradients_with_no_tokens(device):
+    layer = Layer(device=device, biases=True)
+    leaves = [layer.arguments[name].requires_grad_() for name in layer.values]
+    for gradient in torch.autograd.grad(layer(*layer.tokens(0), differentiable).sum(), leaves):
+        assert not gradient.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda a: {"x": a["x"][None]}, ValueError, r"must be \[T, H\]"),
+        (lambda a: {"x": a["x"][:, :64]}, ValueError, "down has shape"),
+        (lambda a: {"x": a["x"].half()}, TypeError, "like x"),
+        (lambda a: {"indices": a["indices"].float()}, TypeError, "int32 or int64"),
+        (lambda a: {"indices": a["indices"][1:]}, ValueError, "indices has shape"),
+        (lambda a: {"weights": a["weights"][:, :1]}, ValueError, "weights has shape"),
+        (lambda a: {"up": a["up"][1:]}, ValueError, "up has shape"),
+        (lambda a: {"down": a["down"][0]}, ValueError, "three axes"),
+        (lambda a: {"up": a["up"].to(torch.int8)}, ValueError, "up: the scale is missing"),
+        (lambda a: {"down_scale": torch.ones(4)}, ValueError, "down: a scale is given"),
+        (lambda a: {"up_bias": torch.ones(4, 3)}, ValueError, "up: the bias has shape"),
+        (lambda a: {"activation": "relu"}, ValueError, "activation is 'relu'"),
+        (lambda a: {"activation": "relu2"}, ValueError, "up has shape"),
+        (lambda a: {"limit": 3}, ValueError, "only the clamped SwiGLU"),
+        (lambda a: {"activation": "clamped_swiglu", "limit": 0}, ValueError, "positive"),
+        (lambda a: {"workspace": torch.empty(8, dtype=torch.uint8)}, ValueError, "workspace"),
+    ],
+)
+def test_refusals(change, error, message):
+    layer = Layer()
+    arguments = dict(zip(("x", "indices", "weights"), layer.tokens(FEW), strict=True))
+    arguments |= layer.arguments
+    out = torch.ones_like(arguments["x"])
+    with pytest.raises(error, match=message):
+        wf.moe(**arguments | change(arguments), out=out)
+    assert out.eq(1).all()
