@@ -118,6 +118,58 @@ double experts_error(wf::Device device, const std::vector<int32_t>& ends, int64_
   return worst;
 }
 
+// A whole layer of square experts with squared ReLU, in which each token has one expert.
+double moe_error(wf::Device device, int64_t tokens, int64_t experts, int64_t size) {
+  const std::vector<Bf16> w = random_bf16(experts * size * size);
+  const std::vector<Bf16> x = random_bf16(tokens * size);
+  std::vector<int32_t> choices(tokens);
+  for (int64_t t = 0; t < tokens; ++t) choices[t] = static_cast<int32_t>(t * t % experts);
+  const Memory w_memory(device, w);
+  const Memory x_memory(device, x);
+  const Memory indices(device, choices);
+  const Memory ones(device, std::vector<float>(tokens, 1));
+  const Memory y(device, x_memory.buffer().bytes);
+  const Memory saved(device, x_memory.buffer().bytes);
+  const Memory grad_weights(device, ones.buffer().bytes);
+  const auto rows = [&](const Memory& memory) {
+    return wf::tensor(memory.data(), WAVEFIT_BF16, {tokens, size}, device);
+  };
+  const auto slots = [&](const Memory& memory, wavefit_dtype dtype) {
+    return wf::tensor(memory.data(), dtype, {tokens, 1}, device);
+  };
+  const wf::ScaledWeight weight =
+      wf::plain_weight(wf::tensor(w_memory.data(), WAVEFIT_BF16, {experts, size, size}, device));
+  const wf::Tensor saved_view = rows(saved);
+  const wf::ExpertLayer layer = {.x = rows(x_memory),
+                                 .indices = slots(indices, WAVEFIT_INT32),
+                                 .weights = slots(ones, WAVEFIT_FP32),
+                                 .up = {.values = &weight},
+                                 .down = {.values = &weight},
+                                 .saved = &saved_view,
+                                 .activation = WAVEFIT_RELU2};
+  const wf::Tensor grad_view = slots(grad_weights, WAVEFIT_FP32);
+  const wf::MoeGradients wanted = {.weights = &grad_view};
+  const Memory workspace(device, std::max(wf::moe_workspace(layer, rows(y)),
+                                          wf::moe_backward_workspace(layer, rows(y), wanted)));
+  wf::moe(layer, rows(y), {.workspace = workspace.buffer()});
+  // With the result as its own gradient, that of a routing weight is its token's squared norm.
+  wf::moe_backward(layer, rows(y), wanted, {.workspace = workspace.buffer()});
+
+  const auto found = grad_weights.read<float>();
+  double error = 0;
+  for (int64_t t = 0; t < tokens; ++t) {
+    const Bf16* own = &w[choices[t] * size * size];
+    std::vector<double> up(size);
+    std::vector<double> down(size);
+    for (int64_t i = 0; i < size * size; ++i)
+      up[i / size] += widen(own[i]) * widen(x[t * size + i % size]);
+    for (int64_t i = 0; i < size * size; ++i)
+      down[i / size] += widen(own[i]) * std::pow(std::max(up[i % size], 0.0), 2);
+    error += std::abs(found[t] / std::inner_product(down.begin(), down.end(), down.begin(), 0.0) - 1);
+  }
+  return error / static_cast<double>(tokens);
+}
+
 // A matrix or a stack of them in FP8, with a scale for each row.
 struct Fp8Operand {
   Fp8Operand(const Memory& source, wf::Device device, wf::Sizes sizes, wf::Sizes scale_sizes)
@@ -241,6 +293,7 @@ int main() try {
   const double experts = experts_error(device, {37, 37, 150, 200}, 96, 256);
   const double fp8 = fp8_error(device, 16, 200, 320);
   const bool correct = error < 3.5e-3 && experts < 3.5e-3 && fp8 < 0.05 &&
+ moe_error(device, 50, 5, 64) < 8e-3 &&
                        eight_bit_agrees(device, 300, 200) && shard_agrees(device, 40, 192);
   std::cout << "4-bit error " << error << ", experts' error " << experts << ", FP8 error " << fp8
             << ": " << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';

@@ -150,8 +150,11 @@ def test_no_gate_and_a_norm_after_each_expert(device):
 def test_float32(device):
     layer = layer_of("mixtral", device, dtype=torch.float32)
     inputs = inputs_for(layer, device, dtype=torch.float32)
-    with pytest.raises(TypeError, match=r"weights are torch\.float32.*or autocast"):
-        layer(*inputs)
+    if device == "cpu":
+        assert_exact_enough(layer, *inputs, 1e-4)
+    else:
+        with pytest.raises(TypeError, match=r"weights are torch\.float32.*or autocast"):
+            layer(*inputs)
     with torch.autocast(device, torch.bfloat16):
         assert_exact_enough(layer, *inputs, 0.015)
     assert_exact_enough(convert_experts(layer), *inputs, 0.015)
@@ -257,13 +260,15 @@ def test_refusals():
     layer = layer_of("mixtral", "cpu")
     x, indices, weights = inputs_for(layer, "cpu")
     for arguments, message in [
-        ((x[None], indices, weights), r"hidden states have shape \[1, 37, 128\]"),
-        ((x, indices[1:], weights), r"indices have shape \[36, 3\], but must be \[37, k\]"),
-        ((x, indices, weights[:, :2]), r"routing weights have shape \[37, 2\]"),
+        ((x[None], indices, weights), r"x has shape \[1, 37, 128\]"),
+        ((x, indices[1:], weights), r"indices has shape \[36, 3\], but must be \[37, top\]"),
+        ((x, indices, weights[:, :2]), r"weights has shape \[37, 2\]"),
         ((x, weights, weights), "must be int32 or int64"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             layer(*arguments)
+        with pytest.raises((TypeError, ValueError), match=r"have shape|must be int32"):
+            wf.torch.routed_experts(*arguments, 4, None, None, None)
     with pytest.raises(TypeError, match="module is a Linear"):
         convert_experts(torch.nn.Linear(2, 2))
     with pytest.raises(ValueError, match="'int3'"):

@@ -16,6 +16,7 @@ from recorded_graphs import (
 )
 
 import wavefit as wf
+from wavefit.integrations.inference.mixture import mixture
 from support import run_python
 from wavefit.integrations.inference import choice, fused, pool
 from wavefit.integrations.inference import graphs as real_graphs
@@ -39,8 +40,9 @@ ARCHITECTURES = {
     "olmo2": (GROUPED, FORWARD),
     "gpt2": ({}, FORWARD),
     "bloom": ({}, FORWARD),
-    "mixtral": (SLIDING, FORWARD),
-    "qwen3_moe": ({}, FORWARD),
+    "mixtral": (SLIDING, FUSED),
+    "qwen3_moe": ({}, FUSED),
+    "olmoe": ({}, FORWARD),
     "gpt_oss": (MIXED, FORWARD),
     "deepseek_v3": ({}, FORWARD),
 }
@@ -70,12 +72,23 @@ def test_one_graph_serves_prompts_of_any_length_and_padding(architecture, device
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("scheme", [None, "nf4", "fp8", "int8", "int4"])
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3", "qwen3_moe"])
 def test_fused_layers_agree_within_rounding(architecture, scheme, dtype, device, graphs):
-    plain = model_of(architecture, device, scheme, dtype, **GROUPED)
+    # With every expert chosen, rounding cannot change the choice.
+    routing = {"num_experts": 2, "norm_topk_prob": True} if "moe" in architecture else {}
+    plain = model_of(architecture, device, scheme, dtype, **GROUPED, **routing)
     tolerance = {"fp8": FP8_TOLERANCE, "int8": 0.05}.get(scheme, 4 * torch.finfo(dtype).eps)
     assert_same_logits(prepared_copy(plain), plain, tolerance=tolerance)
     assert graphs.take_steps() == FUSED
+
+
+@pytest.mark.parametrize("normalizes", [True, False])
+def test_a_fused_layer_routes_as_the_model_does(device, normalizes):
+    model = model_of("qwen3_moe", device, "nf4", torch.float16, norm_topk_prob=normalizes)
+    block, x = model.model.layers[0].mlp, torch.randn(9, 128, device=device).half()
+    with torch.no_grad():
+        found, expected = mixture(block, x).float(), block(x[None])[0].float()
+    assert (found - expected).norm() < 2e-3 * expected.norm()
 
 
 @pytest.mark.parametrize(

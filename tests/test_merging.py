@@ -155,27 +155,6 @@ def test_a_start_that_rewrites_the_base_weight_is_refused(start):
     assert_same_bits(logits(base), expected)
 
 
-def test_an_adapter_on_experts_is_never_dropped(tmp_path):
-    def config():
-        return peft.LoraConfig(target_modules=["q_proj"], target_parameters=["experts.down_proj"])
-
-    plain = saved(tiny_model("qwen3_moe", torch.float32), tmp_path / "plain")
-    model = trained(peft.get_peft_model(from_pretrained(plain), config()), 0.1)
-    adapter = saved(model, tmp_path / "adapter")
-    base = from_pretrained(plain, "nf4")
-    expected = logits(base)
-    for adapt in (
-        lambda: peft.PeftModel.from_pretrained(base, adapter),
-        lambda: base.load_adapter(adapter),
-        lambda: peft.get_peft_model(base, config()),
-    ):
-        with pytest.raises(ValueError, match="quantised experts take no adapter"):
-            adapt()
-        assert_same_bits(logits(base), expected)
-    kept = peft.PeftModel.from_pretrained(from_pretrained(plain, "int8", skip="experts"), adapter)
-    assert relative_error(logits(kept), logits(model)) < 0.06
-
-
 @pytest.mark.parametrize(("architecture", "target"), [("qwen2", "q_proj"), ("gpt2", "c_fc")])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_converting_a_peft_model_leaves_its_adapters_to_train(architecture, target):

@@ -69,6 +69,23 @@ def test_sizes_of_models(kind, experts, top, hidden, inner):
         layer.assert_right(layer(*routed), *routed)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"activation": "clamped_swiglu", "interleaved": True}])
+@pytest.mark.parametrize("kind", ["dense", "nf4", "int4 g64 fp32", "mxfp4", "nvfp4", *EIGHT_BITS])
+def test_the_epilogue_gives_the_bits_that_training_does(kind, options):
+    for hidden, inner, tokens in ((128, 16, 300), (2048, 1392, 150), (1024, 768, 9000)):
+        layer = Layer(kind, "cuda", experts=9, hidden=hidden, inner=inner, biases=True, options=options)
+        x, indices, weights = layer.tokens(tokens, 3)
+        indices[::7, 1] = -1
+        y = layer(x, indices, weights)
+        layer.assert_right(y, x, indices, weights)
+        assert_same_bits(y, layer(x.requires_grad_(), indices, weights, differentiable).detach())
+
+
+def test_long_runs_of_slots_are_sorted(place):
+    check(place, {"cuda": 40000, "sm_80": 2100}.get(place, 200), 8, experts=9, hidden=32, inner=32)
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 20, MANY])
 @pytest.mark.parametrize("index_type", [torch.int32, torch.int64])
 def test_skipped_and_repeated_indices(place, tokens, index_type):

@@ -186,12 +186,12 @@ def test_a_lost_head_is_not_drawn_at_random(tmp_path, model_class):
 
 
 def test_large_weights_that_stay_dense_are_named(tmp_path):
-    model = tiny_model("llama4_text")
+    model = tiny_model("jetmoe")  # whose attention has experts too
     for call in (lambda: from_pretrained(saved(model, tmp_path), "nf4"), lambda: convert(model)):
-        with pytest.warns(UserWarning, match=r"experts\.gate_up_proj.* stay dense"):
+        with pytest.warns(UserWarning, match=r"experts\.input_linear.* stay dense"):
             call()
     with warnings.catch_warnings(action="error", category=UserWarning):
-        convert(tiny_model("llama4_text"), skip="experts")
+        convert(tiny_model("jetmoe"), skip="experts")
         convert(tiny_model("mixtral"))
 
 

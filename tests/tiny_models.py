@@ -55,6 +55,16 @@ _ARCHITECTURES = {
     "qwen2_moe": _ROUTED
     | {"num_experts": 4, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 128},
     "llama4_text": _ROUTED | {"num_local_experts": 4, "head_dim": 64, "intermediate_size_mlp": 256},
+    "jetmoe": {k: v for k, v in _ROUTED.items() if k != "num_attention_heads"}
+    | {"num_local_experts": 4, "kv_channels": 32},
+    "dbrx": {
+        "vocab_size": 96,
+        "d_model": 128,
+        "n_layers": 2,
+        "n_heads": 2,
+        "attn_config": {"kv_n_heads": 1, "clip_qkv": 8, "rope_theta": 1e4},
+        "ffn_config": {"ffn_hidden_size": 192, "moe_num_experts": 4, "moe_top_k": 2},
+    },
     "qwen3_moe": _ROUTED | {"num_experts": 12, "moe_intermediate_size": 128, "head_dim": 64},
     "gpt_oss": _ROUTED | {"num_local_experts": 4, "intermediate_size": 192, "head_dim": 64},
     "deepseek_v3": _ROUTED

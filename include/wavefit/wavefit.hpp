@@ -719,6 +719,96 @@ inline void decode_attention(const Tensor& q, const Tensor& k, const Tensor& v,
   check(wavefit_decode_attention(&q, &k, &v, &k_cache, &v_cache, &positions, &out, &c_options));
 }
 
+// A weight of [E, N, K]. wavefit_experts says what each means.
+struct Experts {
+  const Weight4bit* quantized = nullptr;
+  const ScaledWeight* values = nullptr;
+  const Tensor* scale = nullptr;
+  const Tensor* bias = nullptr;
+};
+
+// What the forward and the backward pass both take: see wavefit_moe and its options.
+struct ExpertLayer {
+  Tensor x;
+  Tensor indices;
+  Tensor weights;
+  Experts up;
+  Experts down;
+  const Tensor* saved = nullptr;
+  wavefit_activation activation = WAVEFIT_SWIGLU;
+  bool interleaved = false;
+  float alpha = 0;
+  float limit = 0;
+  bool batch_invariant = false;
+};
+
+struct MoeOptions {
+  void* stream = nullptr;
+  Buffer workspace = {};
+};
+
+struct MoeGradients {
+  const Tensor* x = nullptr;
+  const Tensor* weights = nullptr;
+  const Tensor* up = nullptr;
+  const Tensor* up_bias = nullptr;
+  const Tensor* down = nullptr;
+  const Tensor* down_bias = nullptr;
+};
+
+namespace detail {
+
+inline wavefit_experts to_c(const Experts& own) {
+  return {sizeof(wavefit_experts), own.quantized, own.values, own.scale, own.bias};
+}
+
+inline wavefit_moe_options to_c(const ExpertLayer& layer, const MoeOptions& options) {
+  return {sizeof(wavefit_moe_options), options.stream, options.workspace, layer.activation,
+          layer.interleaved ? 1 : 0, layer.alpha, layer.limit, layer.batch_invariant ? 1 : 0, 0};
+}
+
+inline wavefit_moe_gradients to_c(const MoeGradients& own) {
+  return {sizeof(wavefit_moe_gradients), own.x, own.weights, own.up, own.up_bias, own.down,
+          own.down_bias};
+}
+
+template <class Function, class... Rest>
+void call_with(Function function, const ExpertLayer& layer, Rest... rest) {
+  const wavefit_experts up = to_c(layer.up);
+  const wavefit_experts down = to_c(layer.down);
+  check(function(&layer.x, &layer.indices, &layer.weights, &up, &down, layer.saved, rest...));
+}
+
+}  // namespace detail
+
+inline size_t moe_workspace(const ExpertLayer& layer, const Tensor& out) {
+  const auto c_options = detail::to_c(layer, {});
+  size_t bytes = 0;
+  detail::call_with(wavefit_moe_workspace, layer, &out, &c_options, &bytes);
+  return bytes;
+}
+
+inline void moe(const ExpertLayer& layer, const Tensor& out, const MoeOptions& options) {
+  const auto c_options = detail::to_c(layer, options);
+  detail::call_with(wavefit_moe, layer, &out, &c_options);
+}
+
+inline size_t moe_backward_workspace(const ExpertLayer& layer, const Tensor& grad_out,
+                                     const MoeGradients& gradients) {
+  const auto c_options = detail::to_c(layer, {});
+  const auto wanted = detail::to_c(gradients);
+  size_t bytes = 0;
+  detail::call_with(wavefit_moe_backward_workspace, layer, &grad_out, &wanted, &c_options, &bytes);
+  return bytes;
+}
+
+inline void moe_backward(const ExpertLayer& layer, const Tensor& grad_out,
+                         const MoeGradients& gradients, const MoeOptions& options) {
+  const auto c_options = detail::to_c(layer, options);
+  const auto wanted = detail::to_c(gradients);
+  detail::call_with(wavefit_moe_backward, layer, &grad_out, &wanted, &c_options);
+}
+
 // While it lives, this thread's calls on CPU operands run `target`'s kernels in the simulator.
 class Simulation {
  public:

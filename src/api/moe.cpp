@@ -20,7 +20,7 @@ struct LayerArguments {
   const wavefit_experts* down;
 };
 
-moe::Activation activation_of(const wavefit_moe_options& options) {
+Activation activation_of(const wavefit_moe_options& options) {
   const int32_t code =
       options.activation == WAVEFIT_NO_ACTIVATION ? WAVEFIT_SWIGLU : options.activation;
   if (code < WAVEFIT_SWIGLU || code > WAVEFIT_RELU2)
@@ -34,7 +34,7 @@ moe::Activation activation_of(const wavefit_moe_options& options) {
   if (std::isinf(options.alpha)) refuse("alpha is infinite, but must be finite");
   if (options.interleaved != 0 && code == WAVEFIT_RELU2)
     refuse("interleaved is set, but squared ReLU has no gate");
-  return {static_cast<moe::ActivationKind>(code - WAVEFIT_SWIGLU), options.interleaved != 0,
+  return {static_cast<ActivationKind>(code - WAVEFIT_SWIGLU), options.interleaved != 0,
           options.alpha == 0 ? 1.702F : options.alpha, options.limit == 0 ? 7.0F : options.limit};
 }
 

@@ -11,6 +11,8 @@ wavefit_module(hopper_packed_int4 matmul/hopper instances/packed.h kernel.h load
 wavefit_module(hopper_packed_int8 matmul/hopper instances/packed.h kernel.h loader_packed.h NEEDS wgmma)
 wavefit_module(hopper_packed_fp4 matmul/hopper instances/packed.h kernel.h loader_packed.h NEEDS wgmma)
 wavefit_module(hopper_8bit matmul/hopper instances/8bit.h kernel.h loader_scaled.h NEEDS wgmma)
+wavefit_module(hopper_gated matmul/hopper instances/gated.h kernel.h loader_4bit.h loader_scaled.h NEEDS wgmma)
+wavefit_module(hopper_gated_packed matmul/hopper instances/gated.h kernel.h loader_packed.h NEEDS wgmma)
 wavefit_module(hopper_small matmul/hopper/small instances.h kernel.h NEEDS wgmma)
 wavefit_module(hopper_chained matmul/hopper/small instances.h chained.h NEEDS wgmma)
 wavefit_module(hopper_small_8bit matmul/hopper/small instances.h kernel.h NEEDS wgmma)

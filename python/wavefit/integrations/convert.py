@@ -10,7 +10,8 @@ from wavefit.integrations.transformers.pretrained import announce
 from wavefit.torch.nn.experts import quantize_experts
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import inherit
-from wavefit.torch.nn.selection import Selection, Skip, is_conv1d, kept_wide, select
+from wavefit.torch.nn.selection import Selection, Skip, is_conv1d, kept_wide, select, select_blocks
+from wavefit.torch.nn.stacked import fusing
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,17 +43,18 @@ def convert(
     warning names any other large weight that stays dense.
     """
     recipe = Recipe(scheme, block_size, nested, compute_dtype, scaling, trainable, group_size)
-    selection = select(model, skip, quantize_head, kept_wide(model))
-    if trainable:
-        selection.experts = {}
-    _check(model, selection, recipe)
-    selection.warn_of_dense_weights(stacklevel=2)
-    try:
-        for module in selection.experts.values():
-            quantize_experts(module, recipe)
-        _replace_layers(model, selection.layers, recipe)
-    finally:  # a model that ran out of memory half way must still be saved rightly
-        announce(model)
+    with fusing(model, [] if trainable else select_blocks(model, skip)):
+        selection = select(model, skip, quantize_head, kept_wide(model))
+        if trainable:
+            selection.experts = {}
+        _check(model, selection, recipe)
+        selection.warn_of_dense_weights(stacklevel=2)
+        try:
+            for module in selection.experts.values():
+                quantize_experts(module, recipe)
+            _replace_layers(model, selection.layers, recipe)
+        finally:  # a model that ran out of memory half way must still be saved rightly
+            announce(model)
     return model
 
 

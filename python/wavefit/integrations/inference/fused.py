@@ -3,6 +3,7 @@
 A PyTorch kernel between two of them would keep the second from starting early.
 """
 
+import inspect
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from wavefit._decoder import decode_attention, rms_norm
+from wavefit.integrations.inference.mixture import is_mixture, mixture
 from wavefit.integrations.inference.projections import (
     Input,
     Projections,
@@ -25,7 +27,14 @@ from wavefit.integrations.inference.request import Request, Unsupported, require
 from wavefit.integrations.inference.step import Step
 from wavefit.torch.nn.linear_fp8 import LinearFP8
 
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_FAMILIES = {
+    "llama": "Llama",
+    "mistral": "Mistral",
+    "mixtral": "Mixtral",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "qwen3_moe": "Qwen3Moe",
+}
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _MAX_HEAD_SIZE = 256
 # Past this many tokens a prompt keeps the device busy anyway, and its masks would be large.
@@ -38,7 +47,8 @@ _TOLERANCE, _TOLERANCE_8BIT = 0.04, 0.12
 def _groups(layer: Any) -> list[list[nn.Module]]:
     attention, mlp = layer.self_attn, layer.mlp
     qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
-    return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+    dense = [] if hasattr(mlp, "experts") else [[mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]
+    return [qkv, [attention.o_proj], *dense]
 
 
 def _layers(model: Any) -> Any:
@@ -54,7 +64,7 @@ class _Layer:
         self._layer, attention = weakref.proxy(layer), layer.self_attn
         self.groups = [projections(group, dtype) for group in _groups(layer)]
         mask_window = getattr(attention, "sliding_window", None)
-        if attention.config.model_type == "mistral":
+        if attention.config.model_type in ("mistral", "mixtral"):
             mask_window = attention.config.sliding_window
         self._window = min(filter(None, (mask_window, cache_window)), default=None)
 
@@ -83,10 +93,13 @@ class _Layer:
         return [x.unflatten(-1, (-1, layer.self_attn.head_dim)) for x in projected]
 
     def _finish(self, hidden: Tensor, attended: Tensor) -> None:
-        _, out, gate_up, down = self.groups
+        (_, out, *mlp), norm = self.groups, self._layer.post_attention_layernorm
         out.add_to(hidden, out.as_input(attended.flatten(1)))
-        x = _normalize(hidden, self._layer.post_attention_layernorm, gate_up)
-        down.add_to(hidden, gate_up.swiglu(x, down))
+        if mlp:
+            gate_up, down = mlp
+            down.add_to(hidden, gate_up.swiglu(_normalize(hidden, norm, gate_up), down))
+        else:
+            hidden += mixture(self._layer.mlp, rms_norm(hidden, norm.weight, norm.variance_epsilon))
 
 
 class _Copies:
@@ -115,11 +128,12 @@ def _check_architecture(model: Any) -> None:
     for layer in _layers(model):
         require(is_original(layer, "DecoderLayer"), "a layer has been replaced")
         attention = layer.self_attn
-        is_whole = is_original(attention, "Attention") and is_original(layer.mlp, "MLP")
-        require(is_whole, "a layer has been altered")
+        is_mlp = is_original(layer.mlp, "MLP") or is_original(layer.mlp, "SparseMoeBlock")
+        require(is_original(attention, "Attention") and is_mlp, "a layer has been altered")
+        require(not hasattr(layer.mlp, "experts") or is_mixture(layer.mlp), "its experts are not ours")
         require(attention.head_dim <= _MAX_HEAD_SIZE, "its heads are too large")
         norms += layer.input_layernorm, layer.post_attention_layernorm
-        norms += [attention.q_norm, attention.k_norm] if family == "Qwen3" else []
+        norms += [attention.q_norm, attention.k_norm] if family in ("Qwen3", "Qwen3Moe") else []
     require(model.config.hidden_act in ("silu", "swish"), "its activation is not SiLU")
     require(getattr(model.config, "is_causal", True), "its attention is not causal")
     require(dtype in _DTYPES, f"it is in {dtype}")
@@ -141,8 +155,10 @@ def _probe(layer: Any, rotary: Any, like: Tensor) -> None:
     cos, sin = rotary(hidden, positions[:, None])
     cache = DynamicCache()
     cache.update(keys[:, :, :-1], values[:, :, :-1], attention.layer_idx)
-    # The cache's keyword differs between releases of transformers, and its place does not.
-    expected = layer(hidden, None, None, cache, position_embeddings=(cos, sin))[:, 0]
+    # The cache's keyword differs between releases of transformers.
+    keywords = inspect.signature(type(layer).forward).parameters
+    keyword = "cache" if "cache" in keywords else "past_key_values"
+    expected = layer(hidden, position_embeddings=(cos, sin), **{keyword: cache})[:, 0]
 
     fused, found = _Layer(layer, like.dtype), hidden[:, 0].clone()
     fused._window = None  # the original had no mask

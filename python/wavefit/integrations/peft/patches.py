@@ -5,19 +5,19 @@ layer is dense for as long as anything is merged into it.
 """
 
 import contextlib
-import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import wrapt
 from torch import nn
 
+from wavefit.integrations.peft import experts
 from wavefit.integrations.transformers.pretrained import announce
-from wavefit.torch.nn.experts import quantized_experts, weight_names
+from wavefit.torch.nn.experts import quantized_experts, share_configs
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
 from wavefit.torch.nn.replace import dense_layer, inherit
+from wavefit.torch.nn.stacked import unfuse_dense
 from wavefit.torch.nn.weight import FrozenWeightError
 from wavefit.torch.nn.weight_module import has_quantized_layers
 
@@ -27,7 +27,6 @@ Method = Callable[..., Any]
 _UNMERGED = "_wavefit_unmerged"
 _WORKING_COPIES = 3  # in fp32, that PEFT makes of a weight while it merges
 _WRITING = ("PACA", "SHIRA")
-_loading = ContextVar("loading", default=False)
 
 
 @contextlib.contextmanager
@@ -63,7 +62,7 @@ def _holder_of_base(layer: Any) -> Any:
     return layer
 
 
-def _require_room(layer: QuantizedLinear) -> None:
+def _require_room(layer: Any) -> None:
     """Linux would not refuse the memory, but kill the process once that is written."""
     import psutil  # which comes with PEFT
 
@@ -86,6 +85,9 @@ def _merge_layer(merge: Method, layer: Any, args: Any, kwargs: Any) -> Any:
             dense.bias = nn.Parameter(base.bias.detach().clone(), base.bias.requires_grad)
         holder.base_layer = inherit(dense, base)
         vars(dense)[_UNMERGED] = base, []
+    if experts.is_on_quantized_experts(layer):
+        _require_room(base.packed_up)
+        vars(base)[_UNMERGED] = experts.Unmerged(base), []
     if _UNMERGED in vars(holder.base_layer):
         vars(holder.base_layer)[_UNMERGED][1].append(layer)
     try:
@@ -104,13 +106,18 @@ def _unmerge_layer(unmerge: Method, layer: Any, args: Any, kwargs: Any) -> Any:
 def _restore_if_unmerged(holder: Any) -> None:
     dense = holder.base_layer
     quantized, adapters = vars(dense).get(_UNMERGED, (None, ()))
-    if quantized is not None and not any(adapter.merged for adapter in adapters):
-        if (dense.weight.device, dense.weight.dtype) != (
-            quantized.weight.device,
-            quantized.weight.dtype,
-        ):
-            quantized.to(dense.weight.device, dense.weight.dtype)
-        holder.base_layer = quantized.train(dense.training)
+    if quantized is None or any(adapter.merged for adapter in adapters):
+        return
+    if isinstance(quantized, experts.Unmerged):
+        quantized.restore(dense)
+        del vars(dense)[_UNMERGED]
+        return
+    if (dense.weight.device, dense.weight.dtype) != (
+        quantized.weight.device,
+        quantized.weight.dtype,
+    ):
+        quantized.to(dense.weight.device, dense.weight.dtype)
+    holder.base_layer = quantized.train(dense.training)
 
 
 def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
@@ -124,6 +131,7 @@ def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
         for layer in model.modules()
         if getattr(layer, "merged", None) is False
         and not isinstance(getattr(layer, "base_layer", None), QuantizedLinear)
+        and not experts.is_on_quantized_experts(layer)
     ]
     has_4_bits = getattr(model, "is_loaded_in_4bit", False)
     with _all_or_nothing(model):
@@ -138,24 +146,11 @@ def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
                 error.add_note("The model is as it was. Save the adapter, and merge it elsewhere.")
             raise
     if result is not None:
-        for module in model.modules():
-            vars(module).pop(_UNMERGED, None)
+        merged = {m: vars(m).pop(_UNMERGED, [None])[0] for m in model.modules()}
+        share_configs(model, [m for m, kept in merged.items() if isinstance(kept, experts.Unmerged)])
+        unfuse_dense(model)
         announce(model, has_new_dense_layers=True)
     return result
-
-
-def _naming_quantized_experts(targets: Iterable[str] | None, model: nn.Module) -> set[str]:
-    """Those of `target_parameters` that name a weight which is quantised."""
-    experts = quantized_experts(model).items()
-    names = [f".{path}.{name}" for path, module in experts for name in weight_names(module)]
-    return {each for each in targets or () if any(name.endswith(f".{each}") for name in names)}
-
-
-def _experts_error(subject: str) -> ValueError:
-    return ValueError(
-        f"{subject}, but quantised experts take no adapter. Keep them dense with "
-        'skip=["experts"], or call dequantize() on the model.'
-    )
 
 
 def _refuse_writing_methods(model: nn.Module, tuner: Any, method: str) -> None:
@@ -173,12 +168,8 @@ def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
     model, config = arguments(*args, **kwargs)
     if not has_quantized_layers(model):
         return inject(*args, **kwargs)
-    # A saved config may list them and have no weights for them, so a load looks at the weights.
-    asked = _naming_quantized_experts(getattr(config, "target_parameters", None), model)
-    if asked and not _loading.get():
-        raise _experts_error(f"target_parameters has {min(asked)!r}")
     try:
-        with _all_or_nothing(model):
+        with _all_or_nothing(model), experts.looking_dense(model):
             result = inject(*args, **kwargs)
             _refuse_writing_methods(model, tuner, config.peft_type.value)
     except FrozenWeightError:
@@ -188,13 +179,6 @@ def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
             f"{name} is {start!r}, with which {config.peft_type.value} rewrites the base weight, "
             "but that is quantised"
         ) from None
-    # PEFT turns "all-linear", and names such as "down_proj", into target_parameters.
-    implied = _naming_quantized_experts(getattr(config, "target_parameters", None), model)
-    if implied and not _loading.get():
-        warnings.warn("The experts are quantised, so they get no adapter.", stacklevel=2)
-        parameters = [f".{name}" for name, _ in model.named_parameters()]
-        unused = {each for each in implied if not any(p.endswith(f".{each}") for p in parameters)}
-        config.target_parameters = set(config.target_parameters) - unused
     return result
 
 
@@ -203,16 +187,12 @@ def _load(load: Method, owner: Any, args: Any, kwargs: Any) -> Any:
     model = kwargs.get("model", args[0] if args else None) if isinstance(owner, type) else owner
     if not isinstance(model, nn.Module) or not has_quantized_layers(model):
         return load(*args, **kwargs)
-    token = _loading.set(True)
-    try:
-        with _all_or_nothing(model):
-            result = load(*args, **kwargs)
-            paths = [f".{path}." for path in quantized_experts(model)]
-            for key in getattr(result, "unexpected_keys", None) or ():
-                if any(path in f".{key}" for path in paths):
-                    raise _experts_error(f"the adapter has {key!r}")
-    finally:
-        _loading.reset(token)
+    with _all_or_nothing(model):
+        result = load(*args, **kwargs)
+        paths = [f".{path.replace('.base_layer', '')}." for path in quantized_experts(model)]
+        for key in getattr(result, "unexpected_keys", None) or ():
+            if any(path in f".{key}" for path in paths):
+                raise ValueError(f"the adapter has {key!r}, for which the experts have no place")
     return result
 
 
@@ -230,6 +210,10 @@ def _patch(peft: Any) -> None:
         tuners.BaseTuner: {
             "merge_adapter": _merge_model,
             "_unload_and_optionally_merge": _merge_model,
+        },
+        peft.tuners.lora.ParamWrapper: {
+            "get_param": experts.get_param,
+            "_activate_lora": experts.activate,
         },
         peft.PeftModel: {"from_pretrained": _load, "load_adapter": _load},
     }

@@ -1,9 +1,9 @@
 """Finds a transformers checkpoint's files, and reads its tensors one at a time."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import safetensors
@@ -85,6 +85,30 @@ def _refuse_other_files(name: str, files: list[str]) -> None:
             raise ValueError(f"{name} {what}; wavefit reads whole models in safetensors files")
 
 
+Join = Callable[[list[torch.Tensor]], torch.Tensor]
+
+
+class _Joined(NamedTuple):
+    """Answers as an open file of one entry does, and as that entry's header."""
+
+    parts: list[tuple[Any, str]]
+    join: Join
+    shape: tuple[int, ...]
+    type_name: str
+
+    def get_tensor(self, _: str) -> torch.Tensor:
+        return self.join([file.get_tensor(key) for file, key in self.parts])
+
+    def get_slice(self, _: str) -> "_Joined":
+        return self
+
+    def get_shape(self) -> tuple[int, ...]:
+        return self.shape
+
+    def get_dtype(self) -> str:
+        return self.type_name
+
+
 class Safetensors(Tensors):
     """A checkpoint's tensors. Each look-up reads one, as a mapped file would stay in memory."""
 
@@ -132,6 +156,14 @@ class Safetensors(Tensors):
         if key in self._files:
             self._files[new_key] = self._files.pop(key)
             self._stored_keys[new_key] = key
+
+    def join(self, keys: list[str], new_key: str, join: Join) -> None:
+        """Puts one entry in the place of several, which are read only when it is."""
+        parts = [(self._files[key], self._stored_keys.get(key, key)) for key in keys]
+        shape = join([torch.empty(self.shape(key), device="meta") for key in keys]).shape
+        joined = _Joined(parts, join, tuple(shape), self.type_name(keys[0]))
+        self._files = {key: file for key, file in self._files.items() if key not in keys}
+        self._files[new_key] = joined
 
     def _header(self, key: str) -> Any:
         return self._files[key].get_slice(self._stored_keys.get(key, key))

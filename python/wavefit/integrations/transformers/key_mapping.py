@@ -1,7 +1,9 @@
 """Matches a checkpoint's weights to a model's, as transformers would rename and join them."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,9 @@ from transformers import core_model_loading as loading
 from wavefit.formats.base import Shape, Tensors, Weight, check_shape
 from wavefit.formats.fp8 import SCALE_SUFFIX
 from wavefit.formats.registry import Checkpoint
+from wavefit.integrations.transformers.files import Safetensors
 from wavefit.torch.nn.experts import QUANTIZED_NAMES, is_experts, weight_names
+from wavefit.torch.nn.stacked import fuse, stacked_blocks
 
 
 @dataclass
@@ -44,6 +48,30 @@ def stacks_experts(converter: Any) -> bool:
     steps = [(type(op), getattr(op, "dim", None)) for op in getattr(converter, "operations", ())]
     stack, join = (loading.MergeModulelist, 0), (loading.Concatenate, 1)
     return steps in ([stack], [stack, join])
+
+
+def fuse_blocks(model: Any, tensors: Safetensors, wanted: Collection[str]) -> list[str]:
+    """Gives the usual form to the stacked experts that are `wanted` or are quantised already.
+
+    The checkpoint's entries take that form too. Gives the names of those blocks.
+    """
+    fused = []
+    for name, _ in list(stacked_blocks(model)):
+        # A checkpoint may have another prefix than the model.
+        ending = "." + ".".join(name.split(".")[-3:]) + "."
+        found = {f".{key}".partition(ending)[2]: key for key in tensors if ending in f".{key}"}
+        if name not in wanted and "experts.packed_up.weight" not in found:
+            continue
+        experts = fuse(model.get_submodule(name))
+        fused.append(name)
+        for weight, paths in experts.layout.sources.items():
+            if found.keys() >= set(paths) and paths != (f"experts.{weight}",):
+                for path in paths:
+                    check_shape(tensors.shape(found[path]), experts.shapes[path], found[path])
+                key = found[paths[0]].removesuffix(paths[0]) + f"experts.{weight}"
+                join = partial(experts.layout.fused, weight, count=experts.num_experts)
+                tensors.join([found[path] for path in paths], key, join)
+    return fused
 
 
 def find_origins(checkpoint: Checkpoint, model: Any, conversions: list[Any]) -> dict[str, Origin]:

@@ -15,7 +15,7 @@ from wavefit.formats.base import Format, Tensors, Weight, check_shape
 from wavefit.formats.foreign import Foreign
 from wavefit.formats.registry import Checkpoint, read_config, read_side_files
 from wavefit.integrations.transformers.files import HUB_OPTIONS, Safetensors, Source
-from wavefit.integrations.transformers.key_mapping import read_dense, read_quantized
+from wavefit.integrations.transformers.key_mapping import fuse_blocks, read_dense, read_quantized
 from wavefit.integrations.transformers.load_plan import Plan, make_plan, quantized_shape
 from wavefit.integrations.transformers.provenance import Provenance, layout_of
 from wavefit.integrations.transformers.quantizer import Job, WavefitConfig, attach, is_transposed
@@ -24,7 +24,7 @@ from wavefit.torch.nn import experts
 from wavefit.torch.nn.experts import ExpertsWeight
 from wavefit.torch.nn.recipe import Recipe, linear_for
 from wavefit.torch.nn.replace import replace_layer
-from wavefit.torch.nn.selection import kept_wide, select
+from wavefit.torch.nn.selection import kept_wide, select, select_blocks
 from wavefit.torch.nn.storage import Stored
 from wavefit.torch.nn.weight import store
 
@@ -79,7 +79,8 @@ def load(
         checkpoint = Checkpoint(declared, tensors)
         checkpoint.check_keys(name)
         meta_model = _meta_model(source, tensors, model_class, options)
-        job = Job(None if scheme is None else recipe)
+        blocks = [] if scheme is None else select_blocks(meta_model, skip)
+        job = Job(None if scheme is None else recipe, fuse_blocks(meta_model, tensors, blocks))
         wanted = (
             None
             if scheme is None
@@ -95,7 +96,7 @@ def load(
             raise ValueError(
                 f"config.json of {name} says {declared.scheme}, but no weight is quantised"
             )
-        if job.element_sizes:
+        if job.element_sizes or job.blocks:
             options["quantization_config"] = WavefitConfig()
             options["quantization_config"].job = job
         model, report = type(meta_model).from_pretrained(

@@ -18,10 +18,11 @@ from wavefit.formats import native
 from wavefit.formats.registry import read_config
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import staged
-from wavefit.torch.nn.experts import dequantize_experts, quantized_experts, recipe_for
+from wavefit.torch.nn.experts import dequantize_experts, quantized_experts, recipe_for, share_configs
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import dense_layer, replace_layer
 from wavefit.torch.nn.selection import is_conv1d
+from wavefit.torch.nn.stacked import fuse, unfuse_dense
 from wavefit.torch.nn.storage import Stored
 
 
@@ -30,9 +31,11 @@ class Job:
     """One load. All are keyed by the names of the model's dense weights.
 
     `to_quantize` are those that transformers must first rearrange. It leaves them in `done`.
+    `blocks` are the modules whose stacked experts must first take the usual form.
     """
 
     recipe: Recipe | None
+    blocks: list[str] = field(default_factory=list)
     to_quantize: set[str] = field(default_factory=set)
     element_sizes: dict[str, float] = field(default_factory=dict)
     done: dict[str, Stored] = field(default_factory=dict)
@@ -106,6 +109,10 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
                 "offloaded: it must fit on the GPUs, or be on the CPU alone"
             )
 
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        for name in self.job.blocks:
+            fuse(model.get_submodule(name))
+
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         return param_name in self.job.to_quantize
 
@@ -127,17 +134,16 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
         """For `model.dequantize()`."""
         modules = dict(model.named_modules())
         linear = [n for n in save.quantized_layers(model) if isinstance(modules[n], nn.Linear)]
-        if wrapped := [name for name in linear if name.endswith(".base_layer")]:
+        if wrapped := [name for name in (*linear, *quantized_experts(model)) if name.endswith(".base_layer")]:
             raise ValueError(f"{wrapped[0]} is under an adapter; merge or unload that first")
         for name in linear:
             replace_layer(model, name, dense_layer(modules.pop(name), dtype, requires_grad=True))
         restore_conv1d(model)
-        configs = {
-            type(m.config): m.config for m in modules.values() if isinstance(m, PreTrainedModel)
-        }
-        for module in quantized_experts(model).values():
+        experts = quantized_experts(model).values()
+        for module in experts:
             dequantize_experts(module, dtype)
-            module.config = configs.get(type(module.config), module.config)
+        share_configs(model, experts)
+        unfuse_dense(model)
         return model
 
     def remove_quantization_config(self, model: Any) -> None:

@@ -25,6 +25,7 @@ from wavefit.torch.nn.experts import (
     weight_names,
 )
 from wavefit.torch.nn.selection import is_conv1d
+from wavefit.torch.nn.stacked import StackedExperts
 from wavefit.torch.nn.weight_module import WeightModule
 
 
@@ -46,7 +47,7 @@ def _dense_name(model: nn.Module, path: str) -> str:
     if child not in QUANTIZED_NAMES.values():
         return f"{path.replace('.base_layer', '')}.weight"
     names = weight_names(model.get_submodule(parent))
-    return f"{parent}.{next(name for name in names if QUANTIZED_NAMES[name] == child)}"
+    return f"{parent.replace('.base_layer', '')}.{next(name for name in names if QUANTIZED_NAMES[name] == child)}"
 
 
 def may_have_conv1d(model: nn.Module) -> bool:
@@ -155,12 +156,12 @@ def _write_layer(
 
 
 def _splits_into_matrices(model: Any, row_multiple: int) -> bool:
-    """transformers has no such form of Conv1D, nor of experts that are biased or transposed."""
+    """transformers has no such form of Conv1D, nor of experts that are biased or rearranged."""
     if may_have_conv1d(model):
         return False
     for key, name, converter in saved_keys.experts_weights(model):
         experts = model.get_submodule(name.rpartition(".")[0])
-        if experts.has_bias or experts.is_transposed:
+        if experts.has_bias or experts.is_transposed or isinstance(experts, StackedExperts):
             return False
         if converter is not None:
             packed = model.get_submodule(key.removesuffix(".weight"))

@@ -1,6 +1,7 @@
 """transformers' mixture-of-experts layers on wavefit's grouped GEMMs, in 16, 8 or 4 bits."""
 
 import copy
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from wavefit.torch.functional import grouped_gemm, moe
 from wavefit.torch.nn import widened
 from wavefit.torch.nn.activations import activation_options
+from wavefit.torch.nn.low_rank import LowRank, adapted
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.routing import Projection, by_halves, routed_experts
 from wavefit.torch.nn.shards import Part
@@ -177,6 +179,14 @@ def dequantize_experts(module: Any, dtype: torch.dtype) -> None:
         )
 
 
+def share_configs(model: nn.Module, modules: Iterable[Any]) -> None:
+    """Experts that are dense again follow the model's `experts_implementation`."""
+    models = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
+    configs = {type(m.config): m.config for m in models}
+    for module in modules:
+        module.config = configs.get(type(module.config), module.config)
+
+
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
@@ -213,6 +223,11 @@ def _bias(module: Any, name: str) -> Tensor | None:
     return getattr(module, f"{name}_bias") if module.has_bias else None
 
 
+def _adapters(module: Any, name: str) -> list[LowRank]:
+    """PEFT's, during its call."""
+    return getattr(module, f"_low_rank_{name}", [])
+
+
 def _whole_weight(module: Any, name: str) -> tuple[Any, Tensor | None] | None:
     """As `moe` takes it, with its scale. None if only its own module can multiply by it."""
     packed = module._modules.get(QUANTIZED_NAMES[name])
@@ -221,7 +236,9 @@ def _whole_weight(module: Any, name: str) -> tuple[Any, Tensor | None] | None:
         return weight.mT if module.is_transposed else weight, None
     # Hooks, such as those that offload or gather a weight, run only if the module is called.
     is_hooked = packed._forward_pre_hooks or packed._forward_hooks or "forward" in vars(packed)
-    if type(packed) is not ExpertsWeight or is_hooked or packed.parts > 1 or not packed.round_inputs:
+    if type(packed) is not ExpertsWeight or is_hooked or _adapters(module, name):
+        return None
+    if packed.parts > 1 or not packed.round_inputs:
         return None
     stored: Stored = stored_of(packed.weight)
     return stored.operands()
@@ -231,7 +248,7 @@ def projection(module: Any, name: str) -> Projection:
     bias = _bias(module, name)
     if QUANTIZED_NAMES[name] in module._modules:
         packed = module._modules[QUANTIZED_NAMES[name]]
-        return lambda rows, offs: packed(rows, offs, bias)
+        return adapted(lambda rows, offs: packed(rows, offs, bias), _adapters(module, name))
     weight = getattr(module, name)
     b = weight if module.is_transposed else weight.mT
     return lambda rows, offs: grouped_gemm(rows, b, offs, bias)
@@ -244,10 +261,11 @@ def operand_dtype(module: Any, x: Tensor) -> torch.dtype:
         packed: ExpertsWeight = module.packed_down
         return packed.operand_dtype(x.dtype)
     dtype: torch.dtype = module.down_proj.dtype
-    if dtype.itemsize != 2:
+    is_exact = dtype is torch.float32 and x.is_cpu and activation_options(module) is not None
+    if dtype.itemsize != 2 and not is_exact:
         raise TypeError(
             f"the experts' weights are {dtype}, but experts_implementation='wavefit' needs "
-            "bfloat16 or float16 ones, or autocast"
+            "bfloat16 or float16 ones here, or autocast"
         )
     return dtype
 

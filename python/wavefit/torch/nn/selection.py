@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from wavefit.torch.nn.experts import dense_weights, is_experts, weight_names
+from wavefit.torch.nn.stacked import stacked_blocks
 from wavefit.torch.nn.weight_module import WeightModule
 
 Skip = str | Iterable[str] | None
@@ -96,6 +97,12 @@ def select(
         if sum(size > 1 for size in weight.shape) > 1 and weight.numel() >= large
     ]
     return selection
+
+
+def select_blocks(model: nn.Module, skip: Skip) -> list[str]:
+    """Those whose stacked experts `select` will take, once they are fused."""
+    skipped = _skipped(dict(model.named_modules(remove_duplicate=False)), skip)
+    return [name for name, owners in stacked_blocks(model) if skipped.isdisjoint(owners)]
 
 
 def kept_wide(model: nn.Module) -> set[str]:

@@ -19,9 +19,6 @@ int knob(const char* name, int usual) {
   return v ? std::atoi(v) : usual;
 }
 
-// Past this mean, experts would often be read twice.
-constexpr int kMaxMeanTokens = 12;
-
 // A row of the activations is found by a 32-bit offset, and a tile of outputs by the grid's y.
 constexpr int kMaxLength = 1 << 20;
 
@@ -56,7 +53,10 @@ class Kernel {
                                     ? experts.quantized->packed->format
                                     : PackedFormat();
     const bool on_mma = arch.target.has_mma();
-    const FewTokensVariant variant = {layer.type, *layout, format.code, on_mma ? tokens : 16};
+    const int least = *layout == Layout::kCodebook ? 4 : 8;
+    const int taken = on_mma ? (tokens <= least ? least : 2 * least) : 16;
+    if (tokens > taken * 3 / 2) return {};  // experts would often be read twice
+    const FewTokensVariant variant = {layer.type, *layout, format.code, taken};
     const char* name = on_mma ? kernel_for(kMma, variant) : kernel_for(kWave, variant);
     if (name == nullptr || !(on_mma || WaveTile::is_built(arch.target, variant.packed())))
       return {};
@@ -140,26 +140,9 @@ FewTokensParams params_of(const Layer& layer, const Operands& operands, const Pa
                             operands.product,
                             layer.routing.slots() < layer.routing.experts,
                             outputs,
-                            0,
-                            nullptr,
                             0};
   params.a_encoding = experts.encoding;
   return params;
-}
-
-// An expert's codes, or its values, if those lie together.
-std::span<const char> first_expert(const Experts& experts) {
-  const auto span = [](const void* data, int64_t bytes) {
-    return std::span(static_cast<const char*>(data), bytes);
-  };
-  const int64_t elements = int64_t{experts.n} * experts.k;
-  if (!experts.quantized) {
-    const bool together = experts.values.batch_stride == elements;
-    return span(experts.values.data, together ? elements * size_of(experts.encoding.type) : 0);
-  }
-  const auto& packed = experts.quantized->packed;
-  return packed ? span(packed->data, int64_t{packed->strips} * packed->strip_bytes)
-                : span(experts.quantized->bnb.packed, elements / 2);
 }
 
 // Those that get a token, if tokens choose at random.
@@ -169,29 +152,26 @@ double likely_experts(const Routing& routing) {
 }
 
 // K is divided until there are enough warps to keep memory busy to the end.
-int slices_for(double warps, int k, int most, const Arch& arch) {
-  const int wanted = static_cast<int>(std::ceil(knob("WF_FILL", 32) * arch.compute_units / warps));
+int slices_for(double warps, const Experts& experts, int most, const Arch& arch) {
+  const int bits = !experts.quantized          ? 8 * size_of(experts.encoding.type)
+                   : experts.quantized->packed ? bits_of(experts.quantized->packed->format.code)
+                                               : 4;
+  const double wanted = knob("WF_FILL", 8) * bits * arch.compute_units / warps;
+  const int pieces = experts.k / (bits == 4 ? knob("WF_MINK", 1024) : 128);
   int slices = 1;
-  while (2 * slices <= min(most, k / knob("WF_MINK", 256)) && slices < wanted) slices *= 2;
+  while (2 * slices <= min(pieces, most) && slices < wanted) slices *= 2;
   return slices;
 }
 
 void multiply_by_experts(Steps& steps, const Layer& layer, const Kernel& kernel,
                          const Operands& operands) {
-  const int64_t kMaxPrefetchBytes = int64_t{knob("WF_PRE", 24)} << 20;
   const Routing& routing = layer.routing;
-  const bool is_up = operands.product == Product::kUp;
   const int pairs = ceil_div(operands.experts.n, StripTile::kRows);
   const int most = kernel.max_warps(routing.slots());
-  const int slices = slices_for(likely_experts(routing) * pairs, operands.experts.k,
-                                min(most, knob("WF_MAXS", 8)), steps.gpu()->arch());
+  const int slices = slices_for(likely_experts(routing) * pairs, operands.experts,
+                                min(most, knob("WF_MAXS", 4)), steps.gpu()->arch());
   const int row_warps = max(min(kernel.usual_warps(), most) / slices, 1);
   FewTokensParams params = params_of(layer, operands, kernel.plan(slices, routing.slots()));
-  const std::span<const char> next = first_expert(layer.down);
-  if (is_up && std::ssize(next) * min(routing.slots(), routing.experts) <= kMaxPrefetchBytes) {
-    params.next_weights = next.data();
-    params.next_bytes = static_cast<int>(next.size());
-  }
   const Extent grid = {ceil_div(pairs, row_warps), min(routing.slots(), routing.experts)};
   const Launch launch = kernel.launch(params, grid, row_warps);
   steps.launch(launch, params);
@@ -201,8 +181,8 @@ void multiply_and_sum(Steps& steps, const Layer& layer, const Kernel& kernel,
                       const Operands& operands) {
   const Routing& routing = layer.routing;
   const int pairs = ceil_div(layer.hidden(), StripTile::kRows);
-  const int slices = slices_for(1.0 * routing.slots() * pairs, layer.inner(),
-                                kernel.max_warps(1) / routing.top, steps.gpu()->arch());
+  const int slices = slices_for(1.0 * routing.slots() * pairs, layer.down,
+                                min(knob("WF_MAXD", 16), kernel.max_warps(1) / routing.top), steps.gpu()->arch());
   FewTokensParams params = params_of(layer, operands, kernel.plan(slices, 1));
   const Launch launch = kernel.launch(params, {routing.tokens, pairs}, routing.top);
   steps.launch(launch, params);
@@ -216,14 +196,13 @@ bool forward_few_tokens(Steps& steps, const Layer& layer, void* out) {
   const Routing& routing = layer.routing;
   const bool on_strips = !layer.activation.is_gated() || layer.activation.interleaved ||
                          layer.inner() % packed::kStripRows == 0;
-  if (steps.gpu() == nullptr || layer.saved != nullptr || layer.batch_invariant || !on_strips || !is_aligned(layer.x, 16) ||
-      routing.slots() >
-          min(FewTokensParams::kMaxSlots, knob("WF_MEAN", kMaxMeanTokens) * routing.experts))
+  if (steps.gpu() == nullptr || layer.saved != nullptr || layer.batch_invariant || !on_strips ||
+      !is_aligned(layer.x, 16) || routing.slots() > knob("WF_SLOTS", FewTokensParams::kMaxSlots))
     return false;
   const Arch& arch = steps.gpu()->arch();
   // An expert may well have twice the mean.
   const int tokens =
-      knob("WF_TOK", routing.tokens <= 8 || routing.slots() <= 4 * routing.experts ? 8 : 16);
+      knob("WF_TOK", min(routing.tokens, ceil_div(2 * routing.slots(), routing.experts)));
   const std::optional<Kernel> up = Kernel::of(layer, layer.up, tokens, arch);
   const std::optional<Kernel> down = Kernel::of(layer, layer.down, tokens, arch);
   if (!up || !down) return false;

@@ -1,7 +1,7 @@
 // What the host passes to the expert kernels for few tokens.
 #pragma once
 
-#include "ops/fused/moe/activation.h"
+#include "ops/common/activation.h"
 #include "ops/fused/moe/routing.h"
 #include "ops/matmul/packed/config.h"
 
@@ -19,7 +19,7 @@ struct FewTokensVariant {
 
   // On NVIDIA, as many as the registers allow.
   [[nodiscard]] WF_HOST_DEVICE constexpr int max_warps() const {
-    if (layout == Layout::kCodebook) return 8;
+    if (layout == Layout::kCodebook) return tokens == 4 ? 16 : 8;
     if (layout == Layout::kE4m3 || layout == Layout::kInt8) return tokens == 8 ? 12 : 8;
     return tokens == 8 && code != PackedCode::kInt8 ? 16 : 12;
   }
@@ -45,10 +45,6 @@ struct FewTokensParams : PackedParams {
   bool by_slots;  // the grid has the slots along y, and not the experts
   int outputs;    // of each expert
   int list;       // where the workgroup's slots start in shared memory, after their count
-
-  // What the next kernel reads of each expert, if L2 should fetch it meanwhile.
-  const char* next_weights;
-  int next_bytes;
 
   [[nodiscard]] WF_HOST_DEVICE bool is_gated() const {
     return product == Product::kUp && activation.is_gated();

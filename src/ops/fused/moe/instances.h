@@ -25,7 +25,9 @@
 #define WF_KERNELS_moe_packed_mma(X) WF_FOR_PACKED_CODES(WF_MOE_PACKED_MMA, X)
 
 #define WF_KERNELS_moe_direct_mma(X)                                                                \
-  WF_MOE_MMA(X, codebook, kCodebook, PackedCode::kInt4) WF_MOE_MMA(X, dense, kDense, PackedCode::kInt4) \
+  WF_MOE_FEW(X, codebook_mma, FewTokensMma, kCodebook, PackedCode::kInt4, 4)                        \
+  WF_MOE_FEW(X, codebook_mma, FewTokensMma, kCodebook, PackedCode::kInt4, 8)                        \
+  WF_MOE_MMA(X, dense, kDense, PackedCode::kInt4)                                                   \
   WF_MOE_MMA(X, scaled_e4m3, kE4m3, PackedCode::kInt4) WF_MOE_MMA(X, scaled_int8, kInt8, PackedCode::kInt4)
 
 #define WF_KERNELS_moe_wave(X)                   \

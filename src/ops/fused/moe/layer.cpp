@@ -36,26 +36,33 @@ class SortedRows {
                layer_.type);
   }
 
-  // Of the tokens, which `scratch` has room to hold as rows.
-  void multiply_tokens(const Experts& experts, void* scratch, void* out) {
-    if (!rounds_for(experts)) {
-      scatter(layer_.x, scratch);
-      return multiply(scratch, experts, out);
-    }
-    const Rounded tokens = steps_.round(layer_.x, layer_.routing.tokens, layer_.type, experts);
-    const Rounded rows = {static_cast<uint8_t*>(scratch),
-                          steps_.take<float>(int64_t{rows_} * tokens.row_scales),
-                          tokens.row_scales};
-    scatter_bytes(tokens.values, rows.values, experts.k);
-    scatter_bytes(tokens.scales, rows.scales, 4 * rows.row_scales);
-    multiply(rows, experts, out);
+  // Of the tokens, which `scratch` has room to hold as rows. Unless the GEMM can activate its
+  // results, they go to the layer's `saved` or the workspace first.
+  void activate_tokens(void* scratch, void* out) {
+    const Experts& experts = layer_.up;
+    const int inner = layer_.inner();
+    ScaledMatmul matmul = of_tokens(experts, scratch);
+    if (layer_.saved == nullptr && matmul.n > 0 && matmul.k > 0 &&
+        steps_.activated_gemm(operands_of(matmul, experts, true), layer_.activation, out,
+                              layer_.batch_invariant))
+      return;
+    void* saved = matmul.out.data = layer_.saved != nullptr ? layer_.saved : take(experts.n);
+    run(matmul, experts, true);
+    const bool has_vectors = inner % Activate::kVector == 0 && is_aligned(saved, 16);
+    steps_.run(Activate{{rows_, inner, has_vectors},
+                        {layer_.activation, inner},
+                        ends_ + layer_.routing.experts - 1,
+                        saved,
+                        out},
+               layer_.type);
   }
 
   // out = rows x W^T + bias.
   void multiply(const void* rows, const Experts& experts, void* out) {
-    if (rounds_for(experts))
-      return multiply(steps_.round(rows, rows_, layer_.type, experts), experts, out);
-    run(with_bias(by_rows(rows, experts.k, out, experts.n), experts), experts, true);
+    run(rounds_for(experts)
+            ? product(steps_.round(rows, rows_, layer_.type, experts), experts, out)
+            : product(rows, experts, out),
+        experts, true);
   }
 
   // out = rows x W.
@@ -129,31 +136,54 @@ class SortedRows {
     return matmul;
   }
 
-  void multiply(const Rounded& rows, const Experts& experts, void* out) {
-    ScaledMatmul matmul = with_bias(by_rows(rows.values, experts.k, out, experts.n), experts);
+  // These three have all but their weight.
+  [[nodiscard]] ScaledMatmul product(const void* rows, const Experts& experts, void* out) const {
+    return with_bias(by_rows(rows, experts.k, out, experts.n), experts);
+  }
+
+  [[nodiscard]] ScaledMatmul product(const Rounded& rows, const Experts& experts, void* out) const {
+    ScaledMatmul matmul = product(rows.values, experts, out);
     matmul.type = FloatType::kBf16;
     const MatrixStack scales = {rows.scales, 0, rows.row_scales, rows.row_scales > 1 ? 1 : 0};
     matmul.a_encoding = {scales, input_type(experts.encoding.type), 0, false};
-    run(matmul, experts, true);
+    return matmul;
   }
 
-  // `matmul` has all but its weight.
-  void run(const ScaledMatmul& matmul, const Experts& experts, bool transpose) {
-    if (matmul.m == 0 || matmul.n == 0) return;
+  ScaledMatmul of_tokens(const Experts& experts, void* scratch) {
+    if (!rounds_for(experts)) {
+      scatter(layer_.x, scratch);
+      return product(scratch, experts, nullptr);
+    }
+    const Rounded tokens = steps_.round(layer_.x, layer_.routing.tokens, layer_.type, experts);
+    const Rounded rows = {static_cast<uint8_t*>(scratch),
+                          steps_.take<float>(int64_t{rows_} * tokens.row_scales),
+                          tokens.row_scales};
+    scatter_bytes(tokens.values, rows.values, experts.k);
+    scatter_bytes(tokens.scales, rows.scales, 4 * rows.row_scales);
+    return product(rows, experts, nullptr);
+  }
+
+  static MatmulOperands operands_of(const ScaledMatmul& matmul, const Experts& experts,
+                                    bool transpose) {
     MatmulOperands operands = {matmul, {}};
-    if (matmul.k == 0) return steps_.gemm(operands, layer_.batch_invariant);
     if (experts.quantized) {
       operands.take_weight(*experts.quantized, transpose);
-      return steps_.gemm(operands, layer_.batch_invariant);
+    } else {
+      operands.matmul.mma_b = transpose ? experts.values : experts.values.transposed();
+      operands.matmul.b_encoding = experts.encoding;
+      operands.matmul.scale_kind = experts.scale_kind;
     }
-    ScaledMatmul& whole = operands.matmul;
-    whole.mma_b = transpose ? experts.values : experts.values.transposed();
-    whole.b_encoding = experts.encoding;
-    whole.scale_kind = experts.scale_kind;
-    if (!is_mixed()) return steps_.gemm(operands, layer_.batch_invariant);
+    return operands;
+  }
+
+  void run(const ScaledMatmul& matmul, const Experts& experts, bool transpose) {
+    if (matmul.m == 0 || matmul.n == 0) return;
+    if (matmul.k == 0) return steps_.gemm({matmul, {}}, layer_.batch_invariant);
+    MatmulOperands operands = operands_of(matmul, experts, transpose);
+    if (!is_mixed() || experts.quantized) return steps_.gemm(operands, layer_.batch_invariant);
     static constexpr float kOne = 1;
-    whole.a_encoding.scales = {const_cast<float*>(&kOne), 0, 0, 0};
-    steps_.mixed_gemm(whole.transposed(), experts.type);
+    operands.matmul.a_encoding.scales = {const_cast<float*>(&kOne), 0, 0, 0};
+    steps_.mixed_gemm(operands.matmul.transposed(), experts.type);
   }
 
   Steps& steps_;
@@ -178,16 +208,8 @@ void forward(Steps& steps, const Layer& layer, void* out) {
 
   SortedRows sorted(steps, layer);
   void* wide = sorted.take(layer.hidden());
-  void* saved = layer.saved != nullptr ? layer.saved : sorted.take(layer.up.n);
   void* hidden = sorted.take(layer.inner());
-  sorted.multiply_tokens(layer.up, wide, saved);
-  const bool has_vectors = layer.inner() % Activate::kVector == 0 && is_aligned(saved, 16);
-  steps.run(Activate{{routing.slots(), layer.inner(), has_vectors},
-                     {layer.activation, layer.inner()},
-                     sorted.ends() + routing.experts - 1,
-                     saved,
-                     hidden},
-            layer.type);
+  sorted.activate_tokens(wide, hidden);
   sorted.multiply(hidden, layer.down, wide);
   sorted.sum(wide, out, true);
 }

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "backends/gpu.h"
-#include "ops/fused/moe/activation.h"
+#include "ops/common/activation.h"
 #include "ops/fused/moe/routing.h"
 #include "ops/matmul/common/matmul.h"
 

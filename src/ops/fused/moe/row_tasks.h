@@ -5,7 +5,7 @@
 #pragma once
 
 #include "core/matrix.h"
-#include "ops/fused/moe/activation.h"
+#include "ops/common/activation.h"
 #include "ops/fused/moe/routing.h"
 
 namespace wavefit::moe {
@@ -170,9 +170,11 @@ struct Activate : RowTask {
     if (row >= Access::template load<int32_t>(used_rows)) return;
     const auto pair = form.load<Access, T, Width>(from, row, column);
     Elements<float, Width> values;
-    WF_UNROLL
-    for (int i = 0; i < Width; ++i)
-      values.at[i] = form.activation.of<Access>(pair.gate.at[i], pair.up.at[i]).value;
+    form.activation.specialize([&](const Activation& activation) {
+      WF_UNROLL
+      for (int i = 0; i < Width; ++i)
+        values.at[i] = activation.of<Access>(pair.gate.at[i], pair.up.at[i]).value;
+    });
     store_floats<Access, T>(out, int64_t{row} * columns + column, values);
   }
 };
@@ -204,14 +206,16 @@ struct ActivateBackward : RowTask {
     const int64_t index = int64_t{row} * form.inner + column;
     auto pair = form.load<Access, T, Width>(saved, row, column);
     auto values = load_floats<Access, T, Width>(hidden, index);
+    form.activation.specialize([&](const Activation& activation) {
     WF_UNROLL
     for (int i = 0; i < Width; ++i) {
-      const Activated own = form.activation.of<Access>(pair.gate.at[i], pair.up.at[i]);
+      const Activated own = activation.of<Access>(pair.gate.at[i], pair.up.at[i]);
       dot += values.at[i] * own.value;
       pair.gate.at[i] = weight * values.at[i] * own.by_gate;
       pair.up.at[i] = weight * values.at[i] * own.by_up;
       values.at[i] = weight * own.value;
     }
+    });
     form.store<Access, T>(grad_saved, row, column, pair);
     store_floats<Access, T>(hidden, index, values);
     return dot;

@@ -9,6 +9,7 @@
 #include "backends/devices.h"
 #include "ops/fused/moe/instances.h"
 #include "ops/matmul/cpu/gemm.h"
+#include "ops/matmul/hopper/plan.h"
 #include "ops/quantize/launch.h"
 #include "tuning/plan_cache.h"
 
@@ -149,8 +150,34 @@ Rounded Steps::round(const void* rows, int count, FloatType type, const Experts&
 
 void Steps::gemm(const MatmulOperands& operands, bool batch_invariant) {
   const MatmulProblem problem = operands.problem(MatmulOp::kGrouped, {batch_invariant});
-  const MatmulPlan plan =
-      gpu_ == nullptr ? MatmulPlan() : cached_plan<plan_matmul>(problem, gpu_->arch());
+  gemm(problem, gpu_ == nullptr ? MatmulPlan() : cached_plan<plan_matmul>(problem, gpu_->arch()),
+       operands);
+}
+
+bool Steps::activated_gemm(MatmulOperands operands, const Activation& activation, void* out,
+                           bool batch_invariant) {
+  ScaledMatmul& matmul = operands.matmul;
+  if (gpu_ != nullptr && bounds_ && gpu_->arch().has_wgmma)
+    take(int64_t{gpu_->arch().compute_units} * HopperShape{}.gate_bytes());
+  if (gpu_ == nullptr || bounds_ || matmul.out_type != FloatType::kBf16 || std::getenv("WF_APART")) return false;
+  const MatmulProblem problem = operands.problem(MatmulOp::kGrouped, {batch_invariant});
+  MatmulPlan plan = cached_plan<plan_matmul>(problem, gpu_->arch());
+  auto* loop = std::get_if<LoopPlan>(&plan.route);
+  // The later kernels of other plans would not know of the activation.
+  if (loop == nullptr || !loop->hopper || plan.fp32.has(Role::kMain) ||
+      !plan.gather.steps().empty() ||
+      !fuse_activation(loop->swap_ab ? problem.transposed() : GemmProblem(problem), activation, *loop,
+                       *loop->hopper))
+    return false;
+  loop->hopper->gates = take<char>(int64_t{loop->main().grid.x} * loop->hopper->gate_bytes());
+  matmul.out.data = out;
+  (matmul.ragged == Ragged::kM ? matmul.out.row_stride : matmul.out.column_stride) /= 2;
+  gemm(problem, plan, operands);
+  return true;
+}
+
+void Steps::gemm(const MatmulProblem& problem, const MatmulPlan& plan,
+                 const MatmulOperands& operands) {
   if (runs_) return run_matmul(gpu_, problem, plan, operands, gemm_workspace_, submission_);
   const bool has_bound = bounds_ && gpu_ != nullptr;
   gemm_bytes_ =

@@ -50,11 +50,18 @@ class Steps {
 
   void gemm(const MatmulOperands& operands, bool batch_invariant = false);
 
+  // The same with `activation` in the epilogue, whose results go to the contiguous rows of `out`.
+  // If no kernel has that, it does nothing.
+  bool activated_gemm(MatmulOperands operands, const Activation& activation, void* out,
+                      bool batch_invariant);
+
   // On the CPU, fp32 activations as mma_b times a narrower weight.
   void mixed_gemm(const ScaledMatmul& matmul, FloatType weight_type) const;
 
  private:
   Steps(Gpu* gpu, bool bounds);
+
+  void gemm(const MatmulProblem& problem, const MatmulPlan& plan, const MatmulOperands& operands);
 
   Gpu* gpu_;
   bool bounds_;

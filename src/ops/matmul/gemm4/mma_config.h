@@ -19,7 +19,7 @@ struct MmaTile {
 
   // Instructions then limit it more than memory does. It stages a whole tile of tokens, so that a
   // lane reads them all from one address.
-  [[nodiscard]] WF_HOST_DEVICE constexpr bool is_wide() const { return tokens > 8 && !ragged; }
+  [[nodiscard]] WF_HOST_DEVICE constexpr bool is_wide() const { return tokens > 16 && !ragged; }
 };
 
 // Registers limit the warps of the wider tiles.
@@ -30,7 +30,7 @@ WF_HOST_DEVICE constexpr MmaTile mma_tile(const Gemm4Variant& variant) noexcept 
           .rows = 32,
           .block_k = ragged ? 128 : 256,
           .stages = ragged ? 3 : 2,
-          .max_warps = tokens == 8 ? 16 : 8,
+          .max_warps = tokens == 8 ? 16 : (tokens == 16 && !ragged && !variant.merged ? 12 : 8),
           .ragged = ragged};
 }
 

@@ -5,6 +5,7 @@
 #include "core/arithmetic.h"
 #include "core/floats.h"
 #include "formats/packed.h"
+#include "ops/common/activation.h"
 #include "ops/common/tiles.h"
 #include "ops/matmul/hopper/addend_map.h"
 
@@ -52,6 +53,7 @@ struct HopperVariant {
   bool b_mn_major = false;
   bool promotes = false;
   PackedDecoding packed = {};
+  bool gated = false;
 
   bool operator==(const HopperVariant&) const = default;
 };
@@ -221,7 +223,11 @@ struct HopperShape {
   bool cluster_reduce = false;  // a cluster holds a tile's splits, and reduces them
   int pdl_k_blocks = 0;         // of mma_a, prefetched into L2 under PDL
   int64_t counter_offset = -1;  // in the workspace, if tiles are scheduled dynamically
+  Activation activation = {};   // of a gated kernel, which has one kind for each layout
+  char* gates = nullptr;        // gate_bytes() for each of its workgroups
 
+  static constexpr ActivationKind kOfHalves = ActivationKind::kSwiglu;
+  static constexpr ActivationKind kOfInterleaved = ActivationKind::kClampedSwiglu;
   static constexpr int kMaxClusterSplits = 8;  // the largest cluster that every card takes
   static constexpr int kQueueStages = 8;
   static constexpr int kMaxAddendStages = 2;
@@ -244,6 +250,10 @@ struct HopperShape {
   static_assert(kIndex % 16 == 0 && kMaxima + 4 * HopperTile::kConsumerWarps <= kSmemA);
 
   [[nodiscard]] constexpr bool is_dynamic() const { return counter_offset >= 0; }
+
+  [[nodiscard]] WF_HOST_DEVICE constexpr int gate_bytes() const {
+    return 2 * HopperTile::kBlockM * (narrow ? HopperTile::kNarrow : HopperTile::kWide);
+  }
 
   // In half a unit's shared memory, a second one would cost an operand a stage.
   [[nodiscard]] WF_HOST_DEVICE constexpr int addend_stages() const {

@@ -7,6 +7,7 @@
 #include "ops/matmul/hopper/instances/4bit.h"
 #include "ops/matmul/hopper/instances/8bit.h"
 #include "ops/matmul/hopper/instances/dense.h"
+#include "ops/matmul/hopper/instances/gated.h"
 #include "ops/matmul/hopper/instances/packed.h"
 #include "ops/matmul/hopper/instances/realigned.h"
 #include "ops/matmul/hopper/instances/shifted.h"
@@ -60,16 +61,18 @@ constexpr Instance<HopperVariant> kInstances[] = {
     WF_KERNELS_hopper_packed_int4(WF_INSTANCE)
     WF_KERNELS_hopper_packed_int8(WF_INSTANCE)
     WF_KERNELS_hopper_packed_fp4(WF_INSTANCE)
+    WF_KERNELS_hopper_gated(WF_INSTANCE)
+    WF_KERNELS_hopper_gated_packed(WF_INSTANCE)
     // clang-format on
 };
 
 // Null if there is none.
-const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow) {
+const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow, bool gated = false) {
   const PackedDecoding stage =
       problem.packed ? packed_stage(problem, *problem.packed) : PackedStage{};
   return kernel_for(
       kInstances, {problem.mma_a.type, problem.mma_b.type, loader, narrow, problem.mma_a.mn_major(),
-                   problem.mma_b.mn_major(), promotes(problem), stage});
+                   problem.mma_b.mn_major(), promotes(problem), stage, gated});
 }
 
 PipelineShape tma_pipeline(int rows, int box_rows) {
@@ -361,6 +364,21 @@ HopperPlan search_hopper_gemm(const GemmProblem& problem, const Arch& arch, Choo
       schedules_dynamically(best.swap_ab ? problem.transposed() : problem, best, arch))
     best.shape.counter_offset = best.reserve(16);
   return best;
+}
+
+bool fuse_activation(const GemmProblem& problem, const Activation& activation, GemmPlan& plan,
+                     HopperShape& shape) {
+  const char* kernel = kernel_of(problem, shape.loader, shape.narrow, true);
+  const bool by_blocks = problem.scale_kind == ScaleKind::kBlocks && !activation.interleaved;
+  const ActivationKind built =
+      activation.interleaved ? HopperShape::kOfInterleaved : HopperShape::kOfHalves;
+  if (kernel == nullptr || activation.kind != built || problem.ragged != Ragged::kN ||
+      problem.m % (2 * (by_blocks ? kScaleBlock : packed::kStripRows)) != 0)
+    return false;
+  plan.main().kernel = kernel;
+  plan.schedule.tile_m *= activation.interleaved ? 1 : 2;
+  shape.activation = activation;
+  return true;
 }
 
 // A cluster stays inside one GPC. Those have 16 or 18 compute units, and some have fewer.

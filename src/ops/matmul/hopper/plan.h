@@ -27,6 +27,11 @@ PromotedLoops promoted_loops(const GemmProblem& problem, BlockScales scales, boo
 // Has no steps unless the chooser prefers one of this kernel's candidates.
 HopperPlan search_hopper_gemm(const GemmProblem& problem, const Arch& arch, Chooser& chooser);
 
+// Makes a planned grouped GEMM store the activation of mma_a's gate and up rows, if a kernel can.
+// Its output must then be bf16, aligned and column-major. `problem` is after swap_ab.
+bool fuse_activation(const GemmProblem& problem, const Activation& activation, GemmPlan& plan,
+                     HopperShape& shape);
+
 // Whether the Hopper kernels are tried before the portable loop.
 bool is_for_hopper(const GemmProblem& problem, const Arch& arch);
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/common/device/warp.h"
-#include "ops/fused/moe/device/math.h"
+#include "ops/common/device/device_math.h"
 #include "ops/fused/moe/few_tokens_params.h"
 #include "ops/matmul/packed/device/kernel.h"
 
@@ -30,7 +30,6 @@ class FewTokens {
       const PackedWork work = work_of(isa::reread(p), share, first);
       if (Loop::kHasBarriers || share.outputs > 0)
         Loop::run(isa::reread(p), work, accumulators + work.first_block * p.warp_bytes);
-      if (first == 0) prefetch_next(isa::reread(p), share.expert);
       isa::barrier();
       sums ? add_slots(isa::reread(p), share, accumulators)
            : finish(isa::reread(p), share, work, accumulators);
@@ -129,15 +128,6 @@ class FewTokens {
             .pair_strips = 0,
             .is_routed = true,
             .token_rows = share.list + 4 * first};
-  }
-
-  // Memory would otherwise idle while this kernel ends and the next one starts.
-  WF_DEVICE static void prefetch_next(const Params& p, int expert) {
-    const int threads = isa::thread_count();
-    WF_NO_UNROLL
-    for (int byte = (isa::workgroup_x() * threads + isa::thread_index()) * kCacheLineBytes;
-         byte < p.next_bytes; byte += isa::grid_x() * threads * kCacheLineBytes)
-      isa::prefetch_line(p.next_weights + int64_t{expert} * p.next_bytes + byte);
   }
 
   // The sum over slices for one of the 32 rows of a warp's strips, with its bias.

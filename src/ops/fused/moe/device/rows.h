@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/common/device/warp.h"
-#include "ops/fused/moe/device/math.h"
+#include "ops/common/device/device_math.h"
 #include "ops/fused/moe/row_tasks.h"
 
 namespace wavefit::moe {

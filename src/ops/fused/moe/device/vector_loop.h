@@ -10,11 +10,7 @@
 namespace wavefit::moe {
 
 template <class T, Layout L, int Tokens>
-class VectorLoop : public DirectLoop<T, Tokens> {
-  using Base = DirectLoop<T, Tokens>;
-  using Base::kRows;
-  using Base::lane_;
-
+class VectorLoop : public WarpLoop<Tokens> {
  public:
   WF_DEVICE static void run(const PackedParams& p, const PackedWork& work, int memory) {
     VectorLoop loop(p, work);
@@ -32,25 +28,47 @@ class VectorLoop : public DirectLoop<T, Tokens> {
   static constexpr int kBlockK = kSteps * kStepK;
   static constexpr int kScaleSteps = kScaleBlock / kStepK;
   static constexpr float kFactor = L == Layout::kE4m3 && !isa::kConvertsToFp8 ? 256.0F : 1.0F;
+  static constexpr int kTiles = Tokens / 8;
+  using Accumulators = StripSums[kTiles];
 
   WF_DEVICE VectorLoop(const PackedParams& p, const PackedWork& work)
-      : Base(p, work),
+      : lane_(isa::thread_x()),
+        k_(p.matmul.k),
         stride_(p.a_encoding.preshuffled ? preshuffle::kCellBytes : preshuffle::kVectorBytes) {
     WF_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      const int row = Base::row_of(work, i);
+    for (int i = 0; i < kLaneRows; ++i) {
+      const int row = lane_row(work, i);
       const int in_cell = p.a_encoding.preshuffled ? row % preshuffle::kCellRows : 0;
       rows_[i] = static_cast<const uint8_t*>(p.matmul.mma_a.data) +
                  kElementBytes * p.matmul.mma_a.index(work.batch, row - in_cell, 0) +
                  preshuffle::kVectorBytes * in_cell;
     }
+    WF_UNROLL
+    for (int t = 0; t < kTiles; ++t) tokens_[t] = token_at<T>(p, work, 8 * t + lane_ / 4);
+  }
+
+  // Past K, `pairs` must be finite.
+  WF_DEVICE void add(Accumulators& sums, const Words<4> (&pairs)[kLaneRows], int k) const {
+    WF_UNROLL
+    for (int t = 0; t < kTiles; ++t)
+      multiply<T>(sums[t], pairs, isa::load_if<Words<4>>(k < k_, tokens_[t] + k));
+  }
+
+  WF_DEVICE void store(int memory) const {
+    WF_UNROLL
+    for (int strip = 0; strip < StripTile::kStrips; ++strip) {
+      Vector<float, 4> sums[kTiles];
+      WF_UNROLL
+      for (int t = 0; t < kTiles; ++t) sums[t] = acc_[t][strip];
+      store_strip(sums, {{1.0F, 1.0F}}, strip, lane_, memory);
+    }
   }
 
   WF_DEVICE void add_block(const PackedParams& p, const PackedWork& work, int first) {
     const int own = first + lane_ % 4 * kVectorK;
-    Words<4> vectors[kSteps][kRows];
+    Words<4> vectors[kSteps][kLaneRows];
     WF_UNROLL
-    for (int i = 0; i < kSteps * kRows; ++i) {
+    for (int i = 0; i < kSteps * kLaneRows; ++i) {
       const int k = own + i % kSteps * kStepK;
       vectors[i % kSteps][i / kSteps] = isa::load_once(
           k < p.matmul.k, rows_[i / kSteps] + static_cast<unsigned>(k) / kVectorK * stride_);
@@ -58,36 +76,37 @@ class VectorLoop : public DirectLoop<T, Tokens> {
     if constexpr (L == Layout::kDense) {
       WF_UNROLL
       for (int step = 0; step < kSteps; ++step)
-        Base::multiply(this->acc_, vectors[step], own + step * kStepK);
+        add(acc_, vectors[step], own + step * kStepK);
     } else {
       WF_UNROLL
       for (int step = 0; step < kSteps; step += kScaleSteps) {
         const int block = min(first + step * kStepK, p.matmul.k - 1) / kScaleBlock;
-        float scales[kRows];
+        float scales[kLaneRows];
         WF_UNROLL
-        for (int i = 0; i < kRows; ++i)
+        for (int i = 0; i < kLaneRows; ++i)
           scales[i] = kFactor * isa::load<float>(
-                                    p.a_encoding.scale(work.batch, Base::row_of(work, i), block));
+                                    p.a_encoding.scale(work.batch, lane_row(work, i), block));
         add_scale_block(vectors + step, scales, own + step * kStepK);
       }
     }
   }
 
-  WF_DEVICE void add_scale_block(const Words<4> (*vectors)[kRows], const float (&scales)[kRows],
+  WF_DEVICE void add_scale_block(const Words<4> (*vectors)[kLaneRows], const float (&scales)[kLaneRows],
                                  int k) {
-    typename Base::Accumulators sums = {};
+    Accumulators sums = {};
     WF_UNROLL
     for (int octet = 0; octet < 2 * kScaleSteps; ++octet) {
-      Words<4> pairs[kRows];
+      Words<4> pairs[kLaneRows];
       WF_UNROLL
-      for (int i = 0; i < kRows; ++i) {
+      for (int i = 0; i < kLaneRows; ++i) {
         const Words<2> low = widened(vectors[octet / 2][i][octet % 2 * 2]);
         const Words<2> high = widened(vectors[octet / 2][i][octet % 2 * 2 + 1]);
         pairs[i] = {{low[0], low[1], high[0], high[1]}};
       }
-      Base::multiply(sums, pairs, k + octet / 2 * kStepK + octet % 2 * 8);
+      add(sums, pairs, k + octet / 2 * kStepK + octet % 2 * 8);
     }
-    Base::add_scaled(sums, scales);
+    WF_UNROLL
+    for (int t = 0; t < kTiles; ++t) add_scaled(acc_[t], sums[t], scales);
   }
 
   // Four elements, exactly.
@@ -118,8 +137,12 @@ class VectorLoop : public DirectLoop<T, Tokens> {
     return pairs;
   }
 
+  int lane_;
+  int k_;
   unsigned stride_;  // from one vector of a row to the next
-  const uint8_t* rows_[kRows];
+  const uint8_t* rows_[kLaneRows];
+  const T* tokens_[kTiles];
+  Accumulators acc_ = {};
 };
 
 }  // namespace wavefit::moe

@@ -3,12 +3,15 @@
 //   kRoundedVectors, kStreamingVectors  16-bit, aligned; the second with streaming stores
 //   kShiftedVectors, kRoundedElements   16-bit, unaligned; the first only for wide tiles
 //   kAccumulatedVectors                 the first, after adding what the output held
+//   kGatedVectors, kInterleavedVectors  the first, after an activation: see gating.h
+//   kGate                               held for the next tile
 //   kExact                              fp32, or more than a vector of bias to apply
 //   kPartial                            split-K partials, to the workspace
 #pragma once
 
 #include "ops/common/device/unaligned.h"
 #include "ops/matmul/hopper/device/exact_store.h"
+#include "ops/matmul/hopper/device/gating.h"
 #include "ops/matmul/hopper/device/pipeline.h"
 
 namespace wavefit {
@@ -221,7 +224,7 @@ WF_DEVICE void store_unaligned(const uint32_t (&pairs)[Pairs], const OutputTile&
 // into half as many registers, which frees the accumulators, and is stored a chunk at a time during
 // the next tile. The first `Eager` chunks go at once, where the main loop has no registers for
 // them.
-template <int MaxWidth, int Eager, bool AccumulatesVectors>
+template <int MaxWidth, int Eager, bool AccumulatesVectors, bool Gated>
 class WarpEpilogue {
  public:
   using Accumulators = isa::WideAccumulators<MaxWidth>;
@@ -258,7 +261,7 @@ class WarpEpilogue {
     const WorkTile& taken = WorkTile::at(work);
     const OutputTile& output = taken.output;
     lane_ = isa::fresh_lane();
-    if (taken.path == StorePath::kPartial || taken.path == StorePath::kExact) {
+    if (!Gated && (taken.path == StorePath::kPartial || taken.path == StorePath::kExact)) {
       if (output.row_major) {
         store_unrounded<true>(acc, work);
       } else {
@@ -281,7 +284,13 @@ class WarpEpilogue {
         add_output<false>(acc, taken);
       }
     }
-    if (output.out.type == FloatType::kBf16) {
+    if (Gated && taken.path == StorePath::kGate) {
+      hold_gate(acc, taken);
+      return release(queue_barrier);
+    }
+    if (Gated && taken.path == StorePath::kGatedVectors) {
+      activate(acc, taken);
+    } else if (Gated || output.out.type == FloatType::kBf16) {
       round<Bf16>(acc);
     } else {
       round<Fp16>(acc);
@@ -289,7 +298,7 @@ class WarpEpilogue {
     work_ = work;
     queue_barrier_ = queue_barrier;
     column_ = 0;
-    if (MaxWidth == HopperTile::kWide && taken.path == StorePath::kShiftedVectors) {
+    if (!Gated && MaxWidth == HopperTile::kWide && taken.path == StorePath::kShiftedVectors) {
       // Opaque, or the main loop would keep all that follows from them.
       store_unaligned(pairs_, output, isa::opaque(first_row_), isa::opaque(staging_));
       release(queue_barrier_);
@@ -308,7 +317,9 @@ class WarpEpilogue {
   WF_DEVICE void store_next_chunk() {
     lane_ = isa::fresh_lane();
     const WorkTile& work = WorkTile::at(work_);
-    if (work.output.row_major) {
+    if constexpr (Gated) {
+      store_gated<First, End>(work);
+    } else if (work.output.row_major) {
       store_rounded<true, First, End>(work);
     } else {
       store_rounded<false, First, End>(work);
@@ -442,6 +453,57 @@ class WarpEpilogue {
       } else {
         copy_out<false, uint16_t, 16>(work, first + lane_ / 16, lane_ % 16, 2);
       }
+    }
+  }
+
+  // Of a lane's four pairs from `first` on.
+  WF_DEVICE static char* held_at(const WorkTile& work, int first) {
+    return work.gates + 16 * isa::thread_x() + first * 4 * HopperTile::kConsumerWarps * kWarpSize;
+  }
+
+  WF_DEVICE void hold_gate(const Accumulators& acc, const WorkTile& work) {
+    round<Bf16>(acc);
+    const int columns = work.tile.columns;
+    WF_UNROLL
+    for (int i = 0; i < Eager * kChunkPairs; i += 4) {
+      isa::store_if(4 * i < columns, held_at(work, i),
+                    Words<4>{{pairs_[i], pairs_[i + 1], pairs_[i + 2], pairs_[i + 3]}});
+    }
+  }
+
+  // The last columns come first, which hides the loads of the others.
+  WF_DEVICE void activate(const Accumulators& acc, const WorkTile& work) {
+    const int columns = isa::uniform(work.tile.columns);
+    WF_UNROLL
+    for (int i = 0; i < Eager * kChunkPairs; i += 4) {
+      const Words<4> held = isa::load_once(4 * i < columns, held_at(work, i));
+      WF_UNROLL
+      for (int j = 0; j < 4; ++j) pairs_[i + j] = held[j];
+    }
+    WF_UNROLL
+    for (int first = kPairs - 8; first >= 0; first -= 8) {
+      if (4 * first >= columns) continue;
+      WF_UNROLL
+      for (int i = first; i < first + 8; ++i)
+        pairs_[i] = activate_pair(pairs_[i], acc.values[2 * i], acc.values[2 * i + 1]);
+    }
+  }
+
+  template <int First, int End>
+  WF_DEVICE void store_gated(const WorkTile& work) const {
+    constexpr int kStep = kChunkColumns / 4;
+    stage_rounded<false, First, End>();
+    const int row = lane_ % 2 * 8;
+    if (work.path == StorePath::kGatedVectors)
+      return copy_out<false, Words<4>, 4>(work, lane_ / 2, row, kStep);
+    const OutputTile& output = work.output;
+    WF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const int column = column_ + i * kStep + lane_ / 2;
+      const auto both = isa::load_shared<Words<4>>(rounded_at(16 * lane_, 512 * i));
+      isa::store_if(column < output.outer && first_row_ + row < output.inner,
+                    output.out.at(column, (first_row_ + row) / 2),
+                    activate_interleaved(both, work.activation));
     }
   }
 

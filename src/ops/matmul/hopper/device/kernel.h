@@ -41,13 +41,14 @@ WF_DEVICE GemmTile first_tile_of(const HopperParams& p) {
   return is_dense(p) ? own_share(p.shape, dense_tile(p, worker_index(p))) : GemmTile{};
 }
 
+template <bool Gated>
 class TileScheduler {
  public:
   WF_DEVICE static void run(const HopperParams& p, int base) {
     Pipeline queue = work_queue(base);
     const int worker = worker_index(p);
     const int workers = isa::grid_x() >> (p.shape.cluster - 1);
-    if (is_dense(p)) {
+    if (!Gated && is_dense(p)) {
       TileCounter counter;
       WF_NO_UNROLL
       for (int index = worker; index < p.schedule.work_tiles();) {
@@ -82,7 +83,14 @@ class TileScheduler {
     int stride = 2 * (workers - worker) - 1;
     WF_NO_UNROLL
     for (int index = worker; groups.find(p, index, group); stride = 2 * workers - stride) {
-      write(p, base, queue, group.tile(index, p.schedule.raster_group));
+      GemmTile tile = group.tile(index, p.schedule.raster_group);
+      if (Gated && !p.shape.activation.interleaved) {
+        tile = gate_of(tile);
+        write(p, base, queue, tile);
+        if (p.tile_counter != nullptr) counter.wait(base);
+        tile.row += p.matmul.m / 2;
+      }
+      write(p, base, queue, tile);
       // Back and forth, so that no worker keeps getting the same part of each round.
       index = p.tile_counter != nullptr ? counter.next(p, base, workers) : index + stride;
     }
@@ -101,6 +109,7 @@ class TileScheduler {
               .rows(cluster_rank(p.shape) * HopperTile::kBlockM, HopperTile::kBlockM);
       work.output = output;
       work.path = path_for(p.shape, tile, output);
+      if constexpr (Gated) point_at_activations(work, p, tile.row);
       isa::arrive(queue.full());
     }
     isa::warp_barrier();
@@ -128,7 +137,7 @@ class TileScheduler {
 // ---- The kernel ----
 
 template <class T, int MaxWidth, template <class, bool, bool> class Loader, bool AMnMajor,
-          bool BMnMajor>
+          bool BMnMajor, bool Gated>
 class HopperGemm {
   using LoaderA = Loader<T, AMnMajor, MaxWidth == HopperTile::kNarrow>;
 
@@ -179,7 +188,7 @@ class HopperGemm {
     } else {
       isa::shrink_registers<kWide ? 56 : 64>();
       if (warp == kConsumers) {
-        TileScheduler::run(p, base);
+        TileScheduler<Gated>::run(p, base);
       } else if (warp == kConsumers + 1) {
         TmaProducer<MmaOperand::kB, BMnMajor, isa::EightBitTypes<T>>::run(p, base, first_tile);
       } else if (warp < kConsumers + 2 + LoaderA::kProducerWarps) {
@@ -206,7 +215,7 @@ class HopperGemm {
   // When the main loop ends.
   static constexpr bool kWgmmaInFlight = !kPromotes && !kUsesMmaSync && !kHasFixedWidths;
   static constexpr int kEagerChunks = !kWide || kPromotes ? MaxWidth / 64 : kInRegisters ? 2 : 0;
-  static constexpr bool kHasClusterReduce = has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
+  static constexpr bool kHasClusterReduce = !Gated && has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
 
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     LoaderA loader(p, base, warp);
@@ -216,7 +225,7 @@ class HopperGemm {
     const int first_rank = isa::uniform(p.shape.cluster_reduce ? isa::rank_in_cluster() : 0);
     Pipeline mma_a = a_pipeline(p.shape, base);
     Pipeline mma_b = b_pipeline(p.shape, base);
-    WarpEpilogue<MaxWidth, kEagerChunks, !kInRegisters> epilogue(base + p.shape.staging(), warp);
+    WarpEpilogue<MaxWidth, kEagerChunks, !kInRegisters && !Gated, Gated> epilogue(base + p.shape.staging(), warp);
     Accumulators acc = {};
     isa::pdl_wait();
     WF_NO_UNROLL
@@ -338,7 +347,7 @@ struct HopperKernel {
   template <HopperVariant V>
   using For = HopperGemm<std::conditional_t<V.mma_a == ElementType::kBf16, Bf16, Fp16>,
                          V.narrow ? HopperTile::kNarrow : HopperTile::kWide, Loader, V.a_mn_major,
-                         V.b_mn_major>;
+                         V.b_mn_major, V.gated>;
 };
 
 }  // namespace wavefit

@@ -109,6 +109,9 @@ enum class StorePath : uint8_t {
   kShiftedVectors,
   kRoundedElements,
   kAccumulatedVectors,
+  kGate,
+  kGatedVectors,
+  kInterleavedVectors,
   kExact,
   kPartial
 };
@@ -118,6 +121,8 @@ struct WorkTile {
   GemmTile tile;
   StorePath path;
   OutputTile output;
+  Activation activation;  // these two are for a gated kernel
+  char* gates;
 
   // Or else the store reads it itself.
   [[nodiscard]] WF_DEVICE bool has_staged_bias() const {

@@ -16,13 +16,19 @@ class TileCounter {
     isa::init_barrier(base + HopperShape::kIndexBarrier, 1);
   }
 
-  // Call it once after each work tile. It waits until the producer is near that tile's end.
+  // Until the producer is near the last work tile's end.
+  WF_DEVICE void wait(int base) {
+    isa::wait_for_phase(base + HopperShape::kNearTileEnd, parities_ & 1);
+    parities_ ^= 1;
+  }
+
+  // Call this or else wait(), once after each work tile.
   WF_DEVICE int next(const HopperParams& p, int base, int workers) {
     const int barrier = base + HopperShape::kIndexBarrier;
     const int message = base + HopperShape::kIndex;
-    const int parity = parity_;
-    parity_ ^= 1;
-    isa::wait_for_phase(base + HopperShape::kNearTileEnd, parity);
+    const int parity = parities_ >> 1;
+    parities_ ^= 2;
+    wait(base);
     if (cluster_rank(p.shape) != 0) {
       if (isa::elected()) {
         isa::arrive_expecting(barrier, 16);
@@ -44,7 +50,7 @@ class TileCounter {
   }
 
  private:
-  int parity_ = 0;
+  int parities_ = 0;  // of the two barriers
 };
 
 }  // namespace wavefit

@@ -3,7 +3,7 @@
 
 #include "core/arithmetic.h"
 
-namespace wavefit::moe {
+namespace wavefit {
 
 // In the order of wavefit_activation, from WAVEFIT_SWIGLU on.
 enum class ActivationKind : uint8_t { kSwiglu, kGeglu, kGegluTanh, kClampedSwiglu, kRelu2 };
@@ -21,6 +21,13 @@ struct Activation {
   float limit;
 
   [[nodiscard]] WF_HOST_DEVICE bool is_gated() const { return kind != ActivationKind::kRelu2; }
+
+  // Calls `use` with this. The commonest is a constant, which spares each element the branches.
+  template <class Use>
+  WF_HOST_DEVICE void specialize(const Use& use) const {
+    if (kind == ActivationKind::kSwiglu) return use(Activation{ActivationKind::kSwiglu, false, 0, 0});
+    use(*this);
+  }
 
   // Comparisons keep a NaN, where min and max might not. `Math` has exp2 and reciprocal.
   template <class Math>
@@ -71,4 +78,4 @@ struct Activation {
   }
 };
 
-}  // namespace wavefit::moe
+}  // namespace wavefit

@@ -2,7 +2,7 @@
 
 #include "ops/common/device/access.h"
 
-namespace wavefit::moe {
+namespace wavefit {
 
 // Adds what the activations need.
 struct DeviceMath : DeviceAccess {
@@ -10,4 +10,4 @@ struct DeviceMath : DeviceAccess {
   WF_DEVICE static float reciprocal(float value) { return isa::reciprocal(value); }
 };
 
-}  // namespace wavefit::moe
+}  // namespace wavefit
