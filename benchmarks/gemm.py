@@ -1,4 +1,4 @@
-"""Times the dense, grouped, packed and many-token NF4 GEMMs on a GPU beside their peers, to a CSV."""
+"""Times dense, grouped, packed and many-token NF4 GEMMs on a GPU beside their peers, to a CSV."""
 
 import argparse
 from collections.abc import Callable, Iterator

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from gemm import random, reads
 
 import wavefit as wf
-from gemm import random, reads
 from recording import Row, write_results
 from wavefit._timing import Calls, median_microseconds
 from wavefit.torch.nn.recipe import Recipe
@@ -65,13 +65,18 @@ def layers(name: str, model: Model, scheme: str) -> Iterator[Row]:
         if not error <= (0.12 if scheme == "fp8" else 0.016):
             raise RuntimeError(f"{name} in {scheme} is wrong, with an error of {error:.1e}")
         # Each call takes the experts that those before it did not, so the cache is cold.
-        routings = [(chosen + first) % model.experts for first in range(0, model.experts, len(used))]
+        routings = [
+            (chosen + first) % model.experts for first in range(0, model.experts, len(used))
+        ]
         contenders: dict[str, Calls] = {
             "wavefit": [partial(layer, x, indices, weights) for indices in routings],
             "floor": reads((w_up.nbytes + w_down.nbytes) * len(used) // model.experts),
         }
         if tokens == TOKENS[-1]:
-            rows, w = random(tokens * model.top, model.hidden), random(3 * model.inner, model.hidden)
+            rows, w = (
+                random(tokens * model.top, model.hidden),
+                random(3 * model.inner, model.hidden),
+            )
             contenders["dense"] = [partial(torch.mm, rows, w.T)]
         shape = tokens, model.hidden, model.inner
         yield f"{name} {scheme}", shape, median_microseconds(contenders, on_gpu=True)

@@ -16,9 +16,9 @@ os.environ |= {"WAVEFIT_ARCH": "sm_80", "DISABLE_MMA_V3": "1"}
 import torch
 import triton
 import triton.language as tl
+from gemm import GROUPED, Experts, Shape, checked_and_timed, operand_pairs, random, reads
 
 import wavefit as wf
-from gemm import GROUPED, Experts, Shape, checked_and_timed, operand_pairs, random, reads
 from recording import Row, write_results
 from wavefit._timing import Calls, cold_copies
 
@@ -53,8 +53,8 @@ extern "C" __global__ void bare_mma(const uint4* values, float* out, int turns) 
 """
 
 
-@triton.autotune(TRITON_TILES, key=["m", "n", "k"])
-@triton.jit
+@triton.autotune(TRITON_TILES, key=["m", "n", "k"])  # type: ignore[untyped-decorator]
+@triton.jit  # type: ignore[untyped-decorator]
 def triton_kernel(  # type: ignore[no-untyped-def]
     a, w, out, m, n, k, tile_m: tl.constexpr, tile_n: tl.constexpr, tile_k: tl.constexpr
 ):

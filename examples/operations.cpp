@@ -165,7 +165,8 @@ double moe_error(wf::Device device, int64_t tokens, int64_t experts, int64_t siz
       up[i / size] += widen(own[i]) * widen(x[t * size + i % size]);
     for (int64_t i = 0; i < size * size; ++i)
       down[i / size] += widen(own[i]) * std::pow(std::max(up[i % size], 0.0), 2);
-    error += std::abs(found[t] / std::inner_product(down.begin(), down.end(), down.begin(), 0.0) - 1);
+    error +=
+        std::abs(found[t] / std::inner_product(down.begin(), down.end(), down.begin(), 0.0) - 1);
   }
   return error / static_cast<double>(tokens);
 }
@@ -293,8 +294,8 @@ int main() try {
   const double experts = experts_error(device, {37, 37, 150, 200}, 96, 256);
   const double fp8 = fp8_error(device, 16, 200, 320);
   const bool correct = error < 3.5e-3 && experts < 3.5e-3 && fp8 < 0.05 &&
- moe_error(device, 50, 5, 64) < 8e-3 &&
-                       eight_bit_agrees(device, 300, 200) && shard_agrees(device, 40, 192);
+                       moe_error(device, 50, 5, 64) < 8e-3 && eight_bit_agrees(device, 300, 200) &&
+                       shard_agrees(device, 40, 192);
   std::cout << "4-bit error " << error << ", experts' error " << experts << ", FP8 error " << fp8
             << ": " << (correct ? "correct" : "WRONG") << " on " << device_label(device) << '\n';
   return correct ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 import torch.nn.functional as F
+from packed_weights import FORMATS, random_plain
 
 import wavefit as wf
-from packed_weights import FORMATS, random_plain
 from support import decode, random_weight
 
 EIGHT_BITS = ["fp8 rows", "fp8 blocks", "int8 rows"]

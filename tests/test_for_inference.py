@@ -16,10 +16,10 @@ from recorded_graphs import (
 )
 
 import wavefit as wf
-from wavefit.integrations.inference.mixture import mixture
 from support import run_python
 from wavefit.integrations.inference import choice, fused, pool
 from wavefit.integrations.inference import graphs as real_graphs
+from wavefit.integrations.inference.mixture import mixture
 
 pytestmark = pytest.mark.filterwarnings("error:generate")
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from expert_layers import EIGHT_BITS, KINDS, Layer, expert_loop
+from scaled import fp8_types
 
 import wavefit as wf
 import wavefit.torch
-from expert_layers import EIGHT_BITS, KINDS, Layer, expert_loop
-from scaled import fp8_types
 from support import TARGETS, Guarded, assert_same_bits, guarded_copy, relative_error, running_on
 
 ACTIVATIONS = [
@@ -31,10 +31,10 @@ def check(place, tokens, top=2, **fields):
     out.assert_guards_intact()
 
 
-@pytest.mark.parametrize("tokens", [1, 11, MANY])
+@pytest.mark.parametrize("tokens", [1, 4, 11, MANY])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_format(place, kind, tokens):
-    dtype = torch.float16 if tokens == 11 else torch.bfloat16
+    dtype = torch.float16 if tokens in (4, 11) else torch.bfloat16
     check(place, tokens, kind=kind, dtype=dtype, biases=tokens != 1, hidden=192, inner=128)
 
 
@@ -74,7 +74,9 @@ def test_sizes_of_models(kind, experts, top, hidden, inner):
 @pytest.mark.parametrize("kind", ["dense", "nf4", "int4 g64 fp32", "mxfp4", "nvfp4", *EIGHT_BITS])
 def test_the_epilogue_gives_the_bits_that_training_does(kind, options):
     for hidden, inner, tokens in ((128, 16, 300), (2048, 1392, 150), (1024, 768, 9000)):
-        layer = Layer(kind, "cuda", experts=9, hidden=hidden, inner=inner, biases=True, options=options)
+        layer = Layer(
+            kind, "cuda", experts=9, hidden=hidden, inner=inner, biases=True, options=options
+        )
         x, indices, weights = layer.tokens(tokens, 3)
         indices[::7, 1] = -1
         y = layer(x, indices, weights)
@@ -103,6 +105,15 @@ def test_skipped_and_repeated_indices(place, tokens, index_type):
         y = layer(x, indices, weights)
     layer.assert_right(y, x, indices, weights)
     assert not y[1:2].any()
+
+
+@pytest.mark.parametrize("kind", ["dense", "nf4", "mxfp4"])
+def test_one_expert_may_have_all_of_few_tokens(place, kind):
+    with running_on(place) as device:
+        layer = Layer(kind, device, experts=24)
+        x, indices, weights = layer.tokens(17)
+        y = layer(x, indices.fill_(5), weights)
+    layer.assert_right(y, x, indices, weights)
 
 
 @pytest.mark.parametrize("tokens", [FEW, MANY])
@@ -195,7 +206,9 @@ def check_gradients(place, tokens=MANY, moe=differentiable, **fields):
     values = layer.values | dict(zip(names, wide[2:], strict=True))
     y = expert_loop(wide[0], indices, wide[1], **values, **layer.options)
     expected = torch.autograd.grad(y, wide, grad.double())
-    for name, leaf, own, right in zip(["x", "weights", *names], leaves, found, expected, strict=True):
+    for name, leaf, own, right in zip(
+        ["x", "weights", *names], leaves, found, expected, strict=True
+    ):
         assert (own.shape, own.dtype) == (leaf.shape, leaf.dtype)
         assert relative_error(own, right) <= layer.limit, name
 
@@ -225,7 +238,9 @@ def test_backward_keeps_only_the_rows_before_the_activation():
     x, indices, weights = layer.tokens(MANY)
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
         layer(x.requires_grad_(), indices, weights, differentiable)
-    given = {t.data_ptr() for t in (x, indices, weights, *layer.arguments.values()) if t is not None}
+    given = {
+        t.data_ptr() for t in (x, indices, weights, *layer.arguments.values()) if t is not None
+    }
     assert [t.shape for t in kept if t.data_ptr() not in given] == [(2 * MANY, 2 * layer.inner)]
 
 

@@ -58,7 +58,10 @@ def test_they_are_quantised_on_loading_and_saved(tmp_path, architecture, scheme)
 
 def test_skipped_ones_and_failures_leave_them_as_they_were(tmp_path, architecture):
     model = loud_model(architecture)
-    before, skip = copy.deepcopy(model.state_dict()), {"llama4_text": "experts"}.get(architecture, "mlp")
+    before, skip = (
+        copy.deepcopy(model.state_dict()),
+        {"llama4_text": "experts"}.get(architecture, "mlp"),
+    )
     assert not quantized_experts(from_pretrained(saved(model, tmp_path), "nf4", skip=skip))
     assert not quantized_experts(convert(copy.deepcopy(model), skip=skip))
     with pytest.raises(ValueError, match="meta"):
@@ -68,8 +71,38 @@ def test_skipped_ones_and_failures_leave_them_as_they_were(tmp_path, architectur
     }
 
 
+def test_dense_ones_follow_experts_implementation(device, tmp_path, architecture):
+    folder, inputs, found = saved(loud_model(architecture), tmp_path), tokens(device), []
+    for choice in ("eager", "wavefit"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float16, experts_implementation=choice
+        ).to(device)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            model(inputs, labels=inputs).loss.backward()
+        assert any("wavefit::" in event.name for event in profile.events()) == (choice == "wavefit")
+        found.append(
+            torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+        )
+    assert relative_error(*found) < 5e-3
+
+
+def test_they_compile_as_one_graph(architecture):
+    if architecture == "jetmoe":
+        pytest.skip("its router reads a tensor on the host")
+    model, x = convert(tiny_model(architecture)), torch.randn(2, 5, 128).bfloat16()
+    block = model.get_submodule(next(iter(quantized_experts(model))).rpartition(".")[0])
+    torch.compiler.reset()
+    with torch.no_grad():
+        assert_same_bits(
+            torch.compile(block, fullgraph=True, backend="aot_eager")(x)[0], block(x)[0]
+        )
+
+
 def test_the_routers_loss_is_still_found(architecture):
     model = convert(loud_model(architecture))
     found = model(tokens(), labels=tokens(), output_router_logits=True).loss
     model.dequantize()
-    assert relative_error(found, model(tokens(), labels=tokens(), output_router_logits=True).loss) < 1e-5
+    assert (
+        relative_error(found, model(tokens(), labels=tokens(), output_router_logits=True).loss)
+        < 1e-5
+    )

@@ -596,10 +596,10 @@ typedef struct wavefit_moe_options {
   size_t struct_size;
   void* stream;
   wavefit_buffer workspace;
-  int32_t activation;  /* a wavefit_activation; 0 means SwiGLU */
-  int32_t interleaved; /* nonzero if the rows of `up` are gate and up in turn */
-  float alpha;         /* of the clamped SwiGLU; 0 means 1.702 */
-  float limit;         /* the same; 0 means 7 */
+  int32_t activation;      /* a wavefit_activation; 0 means SwiGLU */
+  int32_t interleaved;     /* nonzero if the rows of `up` are gate and up in turn */
+  float alpha;             /* of the clamped SwiGLU; 0 means 1.702 */
+  float limit;             /* the same; 0 means 7 */
   int32_t batch_invariant; /* nonzero to make a token's bits independent of the other tokens */
   int32_t reserved;
 } wavefit_moe_options;

@@ -763,12 +763,24 @@ inline wavefit_experts to_c(const Experts& own) {
 }
 
 inline wavefit_moe_options to_c(const ExpertLayer& layer, const MoeOptions& options) {
-  return {sizeof(wavefit_moe_options), options.stream, options.workspace, layer.activation,
-          layer.interleaved ? 1 : 0, layer.alpha, layer.limit, layer.batch_invariant ? 1 : 0, 0};
+  return {sizeof(wavefit_moe_options),
+          options.stream,
+          options.workspace,
+          layer.activation,
+          layer.interleaved ? 1 : 0,
+          layer.alpha,
+          layer.limit,
+          layer.batch_invariant ? 1 : 0,
+          0};
 }
 
 inline wavefit_moe_gradients to_c(const MoeGradients& own) {
-  return {sizeof(wavefit_moe_gradients), own.x, own.weights, own.up, own.up_bias, own.down,
+  return {sizeof(wavefit_moe_gradients),
+          own.x,
+          own.weights,
+          own.up,
+          own.up_bias,
+          own.down,
           own.down_bias};
 }
 

@@ -269,7 +269,9 @@ def moe(
     both = Experts(up, up_scale, up_bias), Experts(down, down_scale, down_bias)
     operands = x, indices, weights, *both[0], *both[1]
     if unobserved(*operands):
-        return Layer(x, indices, weights, for_target(x, both[0]), for_target(x, both[1]), options).forward()
+        return Layer(
+            x, indices, weights, for_target(x, both[0]), for_target(x, both[1]), options
+        ).forward()
     saves = torch.is_grad_enabled() and any(
         each.requires_grad for each in operands if isinstance(each, Tensor)
     )

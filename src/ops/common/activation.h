@@ -25,7 +25,8 @@ struct Activation {
   // Calls `use` with this. The commonest is a constant, which spares each element the branches.
   template <class Use>
   WF_HOST_DEVICE void specialize(const Use& use) const {
-    if (kind == ActivationKind::kSwiglu) return use(Activation{ActivationKind::kSwiglu, false, 0, 0});
+    if (kind == ActivationKind::kSwiglu)
+      return use(Activation{ActivationKind::kSwiglu, false, 0, 0});
     use(*this);
   }
 

@@ -130,7 +130,9 @@ def _check_architecture(model: Any) -> None:
         attention = layer.self_attn
         is_mlp = is_original(layer.mlp, "MLP") or is_original(layer.mlp, "SparseMoeBlock")
         require(is_original(attention, "Attention") and is_mlp, "a layer has been altered")
-        require(not hasattr(layer.mlp, "experts") or is_mixture(layer.mlp), "its experts are not ours")
+        require(
+            not hasattr(layer.mlp, "experts") or is_mixture(layer.mlp), "its experts are not ours"
+        )
         require(attention.head_dim <= _MAX_HEAD_SIZE, "its heads are too large")
         norms += layer.input_layernorm, layer.post_attention_layernorm
         norms += [attention.q_norm, attention.k_norm] if family in ("Qwen3", "Qwen3Moe") else []

@@ -39,7 +39,7 @@ def _placeholder(module: Any, name: str) -> Tensor:
 
 @contextlib.contextmanager
 def looking_dense(model: nn.Module) -> Iterator[None]:
-    """Adapters that are added meanwhile get the names and shapes that they would on dense experts."""
+    """Adapters that are added meanwhile get the names and shapes of those on dense experts."""
     experts = [(module, module.is_transposed) for module in quantized_experts(model).values()]
     try:
         for module, _ in experts:
@@ -92,7 +92,9 @@ class Unmerged:
 
     def __init__(self, module: Any) -> None:
         self._config = module.config
-        self._packed = {name: module._modules[QUANTIZED_NAMES[name]] for name in weight_names(module)}
+        self._packed = {
+            name: module._modules[QUANTIZED_NAMES[name]] for name in weight_names(module)
+        }
         dtype = module.packed_down.weight.dtype
         dequantize_experts(module, dtype)
         for name in self._packed:

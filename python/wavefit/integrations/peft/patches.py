@@ -147,7 +147,9 @@ def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
             raise
     if result is not None:
         merged = {m: vars(m).pop(_UNMERGED, [None])[0] for m in model.modules()}
-        share_configs(model, [m for m, kept in merged.items() if isinstance(kept, experts.Unmerged)])
+        share_configs(
+            model, [m for m, kept in merged.items() if isinstance(kept, experts.Unmerged)]
+        )
         unfuse_dense(model)
         announce(model, has_new_dense_layers=True)
     return result

@@ -1,6 +1,7 @@
 """What wavefit adds to transformers, once that is imported."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -8,6 +9,7 @@ import wrapt
 from torch import nn
 
 from wavefit.torch.nn.experts import IMPLEMENTATION, experts_forward
+from wavefit.torch.nn.stacked import LAYOUTS, dense_forward, layout_of
 from wavefit.torch.nn.weight import QuantizedWeight
 from wavefit.torch.nn.weight_module import has_quantized_layers
 
@@ -50,6 +52,29 @@ def _register_experts(moe: ModuleType) -> None:
         moe.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)
 
 
+def _keep_config(init: Method, block: Any, args: Any, kwargs: Any) -> None:
+    init(*args, **kwargs)
+    block._wavefit_config = args[0] if args else kwargs["config"]
+
+
+def _run_stacked(forward: Method, block: Any, args: Any, kwargs: Any) -> Any:
+    config = getattr(block, "_wavefit_config", None)
+    is_chosen = getattr(config, "_experts_implementation", None) == IMPLEMENTATION
+    if is_chosen and (layout := layout_of(block)):
+        return dense_forward(block, layout, *args, *kwargs.values())
+    return forward(*args, **kwargs)
+
+
+def _extend_block(name: str, modeling: ModuleType) -> None:
+    """Makes it follow `experts_implementation`."""
+    if hasattr(modeling, name):
+        wrapt.wrap_function_wrapper(getattr(modeling, name), "__init__", _keep_config)
+        wrapt.wrap_function_wrapper(getattr(modeling, name), "forward", _run_stacked)
+
+
 def install() -> None:
     wrapt.register_post_import_hook(_extend_models, "transformers.modeling_utils")
     wrapt.register_post_import_hook(_register_experts, "transformers.integrations.moe")
+    for name, layout in LAYOUTS.items():
+        modeling = f"transformers.models.{layout.model_type}.modeling_{layout.model_type}"
+        wrapt.register_post_import_hook(partial(_extend_block, name), modeling)

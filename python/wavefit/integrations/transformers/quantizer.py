@@ -18,7 +18,12 @@ from wavefit.formats import native
 from wavefit.formats.registry import read_config
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import staged
-from wavefit.torch.nn.experts import dequantize_experts, quantized_experts, recipe_for, share_configs
+from wavefit.torch.nn.experts import (
+    dequantize_experts,
+    quantized_experts,
+    recipe_for,
+    share_configs,
+)
 from wavefit.torch.nn.recipe import Recipe
 from wavefit.torch.nn.replace import dense_layer, replace_layer
 from wavefit.torch.nn.selection import is_conv1d
@@ -134,7 +139,9 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
         """For `model.dequantize()`."""
         modules = dict(model.named_modules())
         linear = [n for n in save.quantized_layers(model) if isinstance(modules[n], nn.Linear)]
-        if wrapped := [name for name in (*linear, *quantized_experts(model)) if name.endswith(".base_layer")]:
+        if wrapped := [
+            name for name in (*linear, *quantized_experts(model)) if name.endswith(".base_layer")
+        ]:
             raise ValueError(f"{wrapped[0]} is under an adapter; merge or unload that first")
         for name in linear:
             replace_layer(model, name, dense_layer(modules.pop(name), dtype, requires_grad=True))

@@ -47,7 +47,8 @@ def _dense_name(model: nn.Module, path: str) -> str:
     if child not in QUANTIZED_NAMES.values():
         return f"{path.replace('.base_layer', '')}.weight"
     names = weight_names(model.get_submodule(parent))
-    return f"{parent.replace('.base_layer', '')}.{next(name for name in names if QUANTIZED_NAMES[name] == child)}"
+    (name,) = (name for name in names if QUANTIZED_NAMES[name] == child)
+    return f"{parent.replace('.base_layer', '')}.{name}"
 
 
 def may_have_conv1d(model: nn.Module) -> bool:

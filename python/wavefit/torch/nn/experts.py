@@ -196,10 +196,9 @@ def experts_forward(
     options = activation_options(module)
     first, second = _whole_weight(module, up), _whole_weight(module, down)
     if options is not None and first is not None and second is not None:
-        scales = {"up_scale": first[1], "down_scale": second[1]}
-        biases = {"up_bias": _bias(module, up), "down_bias": _bias(module, down)}
-        routing = hidden_states.to(dtype), top_k_index, top_k_weights
-        y = moe(*routing, first[0], second[0], **options, **scales, **biases)
+        options |= {"up_scale": first[1], "down_scale": second[1]}
+        options |= {"up_bias": _bias(module, up), "down_bias": _bias(module, down)}
+        y = moe(hidden_states.to(dtype), top_k_index, top_k_weights, first[0], second[0], **options)
         return y.to(hidden_states.dtype)
     return routed_experts(
         hidden_states,

@@ -23,7 +23,9 @@ class LowRank(NamedTuple):
             return grouped_gemm(grouped_gemm(rows, a.mT, offs), b.mT, offs)
         # No grouped GEMM has fp32 weights, so each row meets every expert's and keeps its own.
         index = torch.arange(rows.shape[0], dtype=offs.dtype, device=offs.device)
-        is_own = (index[:, None] < offs) & (index[:, None] >= offs - offs.diff(prepend=offs[:1] * 0))
+        is_own = (index[:, None] < offs) & (
+            index[:, None] >= offs - offs.diff(prepend=offs[:1] * 0)
+        )
         narrow = torch.einsum("tk,erk->ter", rows, a).masked_fill(~is_own[..., None], 0)
         return torch.einsum("ter,enr->tn", narrow, b)
 

@@ -64,9 +64,11 @@ def for_target(x: Tensor, experts: Experts) -> Experts:
 def _plain(x: Tensor, experts: Experts) -> Experts:
     """As the backward pass takes them."""
     weight, scale, bias = experts
-    if scale is not None:
+    if scale is not None and not isinstance(weight, Weight4bit):
         weight = ops.dequantize_8bit(*scaled.weight_arguments(weight), scale, x.dtype)
-    return Experts(unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight, None, bias)
+    return Experts(
+        unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight, None, bias
+    )
 
 
 def _layer(arguments: Sequence[Any], prepare: Any) -> Layer:

@@ -1,7 +1,6 @@
 #include "ops/fused/moe/few_tokens.h"
 
 #include <cmath>
-#include <cstdlib>
 
 #include "ops/fused/moe/few_tokens_params.h"
 #include "ops/fused/moe/instances.h"
@@ -13,11 +12,6 @@ namespace {
 constexpr Instance<FewTokensVariant> kMma[] = {WF_KERNELS_moe_packed_mma(WF_INSTANCE)
                                                    WF_KERNELS_moe_direct_mma(WF_INSTANCE)};
 constexpr Instance<FewTokensVariant> kWave[] = {WF_KERNELS_moe_wave(WF_INSTANCE)};
-
-int knob(const char* name, int usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoi(v) : usual;
-}
 
 // A row of the activations is found by a 32-bit offset, and a tile of outputs by the grid's y.
 constexpr int kMaxLength = 1 << 20;
@@ -42,21 +36,27 @@ std::optional<Layout> layout_of(const Experts& experts) {
   return type == ElementType::kE4m3fn ? std::optional(Layout::kE4m3) : std::nullopt;
 }
 
+// Or 0, where experts would often be read twice and sorting is quicker.
+int tile_tokens(Layout layout, const Routing& routing, bool on_mma) {
+  // An expert may well have twice the mean.
+  const int likely = min(routing.tokens, ceil_div(2 * routing.slots(), routing.experts));
+  if (on_mma && layout == Layout::kCodebook) return likely < 4 || routing.tokens == 4 ? 4 : 0;
+  if (on_mma && likely <= 8) return 8;
+  return likely <= 24 ? 16 : 0;
+}
+
 // One product's kernel, and what its workgroups may be.
 class Kernel {
  public:
-  static std::optional<Kernel> of(const Layer& layer, const Experts& experts, int tokens,
-                                  const Arch& arch) {
+  static std::optional<Kernel> of(const Layer& layer, const Experts& experts, const Arch& arch) {
     const std::optional<Layout> layout = layout_of(experts);
     if (!layout) return {};
     const PackedFormat format = experts.quantized && experts.quantized->packed
                                     ? experts.quantized->packed->format
                                     : PackedFormat();
     const bool on_mma = arch.target.has_mma();
-    const int least = *layout == Layout::kCodebook ? 4 : 8;
-    const int taken = on_mma ? (tokens <= least ? least : 2 * least) : 16;
-    if (tokens > taken * 3 / 2) return {};  // experts would often be read twice
-    const FewTokensVariant variant = {layer.type, *layout, format.code, taken};
+    const int tokens = tile_tokens(*layout, layer.routing, on_mma);
+    const FewTokensVariant variant = {layer.type, *layout, format.code, tokens};
     const char* name = on_mma ? kernel_for(kMma, variant) : kernel_for(kWave, variant);
     if (name == nullptr || !(on_mma || WaveTile::is_built(arch.target, variant.packed())))
       return {};
@@ -71,8 +71,10 @@ class Kernel {
     return min(in_registers, (arch_.shared_bytes - kListBytes) / plan(1, tokens).warp_bytes);
   }
 
-  // Tables take long to fill, so more warps share them.
-  [[nodiscard]] int usual_warps() const { return knob("WF_WARPS", table_bytes() > 0 ? 8 : 4); }
+  // AMD's tables take long to fill, so more warps share them.
+  [[nodiscard]] int usual_warps() const {
+    return !arch_.target.has_mma() && table_bytes() > 0 ? 8 : 4;
+  }
 
   [[nodiscard]] PackedPlan plan(int slices, int tokens) const {
     PackedPlan plan;
@@ -151,13 +153,14 @@ double likely_experts(const Routing& routing) {
   return routing.experts * (1 - std::pow(1 - share, routing.tokens));
 }
 
-// K is divided until there are enough warps to keep memory busy to the end.
+// K is divided until there are enough warps to keep memory busy to the end. The more bytes a warp
+// reads, the longer the last ones take.
 int slices_for(double warps, const Experts& experts, int most, const Arch& arch) {
   const int bits = !experts.quantized          ? 8 * size_of(experts.encoding.type)
                    : experts.quantized->packed ? bits_of(experts.quantized->packed->format.code)
                                                : 4;
-  const double wanted = knob("WF_FILL", 8) * bits * arch.compute_units / warps;
-  const int pieces = experts.k / (bits == 4 ? knob("WF_MINK", 1024) : 128);
+  const double wanted = 8.0 * bits * arch.compute_units / warps;
+  const int pieces = experts.k / (bits == 4 ? 1024 : 128);
   int slices = 1;
   while (2 * slices <= min(pieces, most) && slices < wanted) slices *= 2;
   return slices;
@@ -168,8 +171,8 @@ void multiply_by_experts(Steps& steps, const Layer& layer, const Kernel& kernel,
   const Routing& routing = layer.routing;
   const int pairs = ceil_div(operands.experts.n, StripTile::kRows);
   const int most = kernel.max_warps(routing.slots());
-  const int slices = slices_for(likely_experts(routing) * pairs, operands.experts,
-                                min(most, knob("WF_MAXS", 4)), steps.gpu()->arch());
+  const int slices = slices_for(likely_experts(routing) * pairs, operands.experts, min(most, 4),
+                                steps.gpu()->arch());
   const int row_warps = max(min(kernel.usual_warps(), most) / slices, 1);
   FewTokensParams params = params_of(layer, operands, kernel.plan(slices, routing.slots()));
   const Extent grid = {ceil_div(pairs, row_warps), min(routing.slots(), routing.experts)};
@@ -182,7 +185,7 @@ void multiply_and_sum(Steps& steps, const Layer& layer, const Kernel& kernel,
   const Routing& routing = layer.routing;
   const int pairs = ceil_div(layer.hidden(), StripTile::kRows);
   const int slices = slices_for(1.0 * routing.slots() * pairs, layer.down,
-                                min(knob("WF_MAXD", 16), kernel.max_warps(1) / routing.top), steps.gpu()->arch());
+                                kernel.max_warps(1) / routing.top, steps.gpu()->arch());
   FewTokensParams params = params_of(layer, operands, kernel.plan(slices, 1));
   const Launch launch = kernel.launch(params, {routing.tokens, pairs}, routing.top);
   steps.launch(launch, params);
@@ -197,21 +200,18 @@ bool forward_few_tokens(Steps& steps, const Layer& layer, void* out) {
   const bool on_strips = !layer.activation.is_gated() || layer.activation.interleaved ||
                          layer.inner() % packed::kStripRows == 0;
   if (steps.gpu() == nullptr || layer.saved != nullptr || layer.batch_invariant || !on_strips ||
-      !is_aligned(layer.x, 16) || routing.slots() > knob("WF_SLOTS", FewTokensParams::kMaxSlots))
+      !is_aligned(layer.x, 16) || routing.slots() > FewTokensParams::kMaxSlots)
     return false;
   const Arch& arch = steps.gpu()->arch();
-  // An expert may well have twice the mean.
-  const int tokens =
-      knob("WF_TOK", min(routing.tokens, ceil_div(2 * routing.slots(), routing.experts)));
-  const std::optional<Kernel> up = Kernel::of(layer, layer.up, tokens, arch);
-  const std::optional<Kernel> down = Kernel::of(layer, layer.down, tokens, arch);
+  const std::optional<Kernel> up = Kernel::of(layer, layer.up, arch);
+  const std::optional<Kernel> down = Kernel::of(layer, layer.down, arch);
   if (!up || !down) return false;
 
   void* hidden = steps.take(routing.slots() * row_bytes(layer, layer.inner()));
   multiply_by_experts(steps, layer, *up, {layer.up, Product::kUp, layer.x, hidden});
   // While tokens seldom share an expert, reading it again from L2 costs less than a third launch.
   if (routing.top <= down->max_warps(1) &&
-      knob("WF_SUM", routing.tokens == 1 || 4 * routing.slots() <= routing.experts)) {
+      (routing.tokens == 1 || 2 * routing.slots() <= routing.experts)) {
     multiply_and_sum(steps, layer, *down, {layer.down, Product::kDownAndSum, hidden, out});
     return true;
   }

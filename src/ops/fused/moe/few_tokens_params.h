@@ -19,9 +19,9 @@ struct FewTokensVariant {
 
   // On NVIDIA, as many as the registers allow.
   [[nodiscard]] WF_HOST_DEVICE constexpr int max_warps() const {
-    if (layout == Layout::kCodebook) return tokens == 4 ? 16 : 8;
-    if (layout == Layout::kE4m3 || layout == Layout::kInt8) return tokens == 8 ? 12 : 8;
-    return tokens == 8 && code != PackedCode::kInt8 ? 16 : 12;
+    const bool has_bytes =
+        code == PackedCode::kInt8 || layout == Layout::kE4m3 || layout == Layout::kInt8;
+    return tokens <= 8 && !has_bytes ? 16 : 12;
   }
 
   [[nodiscard]] WF_HOST_DEVICE constexpr PackedVariant packed() const {

@@ -15,20 +15,18 @@
 #define WF_MOE_FEW(X, name, Kernel, layout, code, tokens) \
   WF_FOR_16_BIT(X, moe_##name##_m##tokens, moe::Kernel, moe::FewTokensVariant, moe::Layout::layout, code, tokens)
 
-#define WF_MOE_MMA(X, name, layout, code)                   \
-  WF_MOE_FEW(X, name##_mma, FewTokensMma, layout, code, 8)  \
-  WF_MOE_FEW(X, name##_mma, FewTokensMma, layout, code, 16)
+#define WF_MOE_MMA(X, name, ...) WF_MOE_FEW(X, name##_mma, FewTokensMma, __VA_ARGS__)
 
-#define WF_MOE_PACKED_MMA(name, code, X) WF_MOE_MMA(X, name, kPacked, code)
+#define WF_MOE_PACKED_MMA(name, code, X) WF_MOE_MMA(X, name, kPacked, code, 8) WF_MOE_MMA(X, name, kPacked, code, 16)
 #define WF_MOE_PACKED_WAVE(name, code, X) WF_MOE_FEW(X, name##_wave, FewTokensWave, kPacked, code, 16)
 
 #define WF_KERNELS_moe_packed_mma(X) WF_FOR_PACKED_CODES(WF_MOE_PACKED_MMA, X)
 
-#define WF_KERNELS_moe_direct_mma(X)                                                                \
-  WF_MOE_FEW(X, codebook_mma, FewTokensMma, kCodebook, PackedCode::kInt4, 4)                        \
-  WF_MOE_FEW(X, codebook_mma, FewTokensMma, kCodebook, PackedCode::kInt4, 8)                        \
-  WF_MOE_MMA(X, dense, kDense, PackedCode::kInt4)                                                   \
-  WF_MOE_MMA(X, scaled_e4m3, kE4m3, PackedCode::kInt4) WF_MOE_MMA(X, scaled_int8, kInt8, PackedCode::kInt4)
+#define WF_KERNELS_moe_direct_mma(X)                       \
+  WF_MOE_MMA(X, codebook, kCodebook, PackedCode::kInt4, 4) \
+  WF_MOE_MMA(X, dense, kDense, PackedCode::kInt4, 8)       \
+  WF_MOE_MMA(X, scaled_e4m3, kE4m3, PackedCode::kInt4, 8)  \
+  WF_MOE_MMA(X, scaled_int8, kInt8, PackedCode::kInt4, 8)
 
 #define WF_KERNELS_moe_wave(X)                   \
   WF_FOR_PACKED_CODES(WF_MOE_PACKED_WAVE, X)     \

@@ -59,9 +59,8 @@ class SortedRows {
 
   // out = rows x W^T + bias.
   void multiply(const void* rows, const Experts& experts, void* out) {
-    run(rounds_for(experts)
-            ? product(steps_.round(rows, rows_, layer_.type, experts), experts, out)
-            : product(rows, experts, out),
+    run(rounds_for(experts) ? product(steps_.round(rows, rows_, layer_.type, experts), experts, out)
+                            : product(rows, experts, out),
         experts, true);
   }
 

@@ -207,14 +207,14 @@ struct ActivateBackward : RowTask {
     auto pair = form.load<Access, T, Width>(saved, row, column);
     auto values = load_floats<Access, T, Width>(hidden, index);
     form.activation.specialize([&](const Activation& activation) {
-    WF_UNROLL
-    for (int i = 0; i < Width; ++i) {
-      const Activated own = activation.of<Access>(pair.gate.at[i], pair.up.at[i]);
-      dot += values.at[i] * own.value;
-      pair.gate.at[i] = weight * values.at[i] * own.by_gate;
-      pair.up.at[i] = weight * values.at[i] * own.by_up;
-      values.at[i] = weight * own.value;
-    }
+      WF_UNROLL
+      for (int i = 0; i < Width; ++i) {
+        const Activated own = activation.of<Access>(pair.gate.at[i], pair.up.at[i]);
+        dot += values.at[i] * own.value;
+        pair.gate.at[i] = weight * values.at[i] * own.by_gate;
+        pair.up.at[i] = weight * values.at[i] * own.by_up;
+        values.at[i] = weight * own.value;
+      }
     });
     form.store<Access, T>(grad_saved, row, column, pair);
     store_floats<Access, T>(hidden, index, values);

@@ -159,15 +159,15 @@ bool Steps::activated_gemm(MatmulOperands operands, const Activation& activation
   ScaledMatmul& matmul = operands.matmul;
   if (gpu_ != nullptr && bounds_ && gpu_->arch().has_wgmma)
     take(int64_t{gpu_->arch().compute_units} * HopperShape{}.gate_bytes());
-  if (gpu_ == nullptr || bounds_ || matmul.out_type != FloatType::kBf16 || std::getenv("WF_APART")) return false;
+  if (gpu_ == nullptr || bounds_ || matmul.out_type != FloatType::kBf16) return false;
   const MatmulProblem problem = operands.problem(MatmulOp::kGrouped, {batch_invariant});
   MatmulPlan plan = cached_plan<plan_matmul>(problem, gpu_->arch());
   auto* loop = std::get_if<LoopPlan>(&plan.route);
   // The later kernels of other plans would not know of the activation.
   if (loop == nullptr || !loop->hopper || plan.fp32.has(Role::kMain) ||
       !plan.gather.steps().empty() ||
-      !fuse_activation(loop->swap_ab ? problem.transposed() : GemmProblem(problem), activation, *loop,
-                       *loop->hopper))
+      !fuse_activation(loop->swap_ab ? problem.transposed() : GemmProblem(problem), activation,
+                       *loop, *loop->hopper))
     return false;
   loop->hopper->gates = take<char>(int64_t{loop->main().grid.x} * loop->hopper->gate_bytes());
   matmul.out.data = out;

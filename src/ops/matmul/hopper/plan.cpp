@@ -67,7 +67,8 @@ constexpr Instance<HopperVariant> kInstances[] = {
 };
 
 // Null if there is none.
-const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow, bool gated = false) {
+const char* kernel_of(const GemmProblem& problem, LoaderKind loader, bool narrow,
+                      bool gated = false) {
   const PackedDecoding stage =
       problem.packed ? packed_stage(problem, *problem.packed) : PackedStage{};
   return kernel_for(

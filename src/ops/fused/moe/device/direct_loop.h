@@ -28,7 +28,8 @@ WF_DEVICE const T* token_at(const PackedParams& p, const PackedWork& work, int t
 
 // `pairs` has eight values of each of the lane's rows, and `token` the eight that they meet.
 template <class T>
-WF_DEVICE void multiply(StripSums& sums, const Words<4> (&pairs)[kLaneRows], const Words<4>& token) {
+WF_DEVICE void multiply(StripSums& sums, const Words<4> (&pairs)[kLaneRows],
+                        const Words<4>& token) {
   WF_UNROLL
   for (int i = 0; i < kLaneRows; ++i) {
     const int strip = i % StripTile::kStrips;

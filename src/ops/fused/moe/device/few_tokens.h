@@ -2,8 +2,8 @@
 // indices, and reads their rows in place. Its warps run a small-M `Loop`, as in PackedGemm.
 #pragma once
 
-#include "ops/common/device/warp.h"
 #include "ops/common/device/device_math.h"
+#include "ops/common/device/warp.h"
 #include "ops/fused/moe/few_tokens_params.h"
 #include "ops/matmul/packed/device/kernel.h"
 

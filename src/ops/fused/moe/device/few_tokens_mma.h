@@ -9,11 +9,11 @@
 namespace wavefit::moe {
 
 template <FewTokensVariant V, class T = Storage<V.type>>
-using FewTokensMma = FewTokens<
-    T,
-    std::conditional_t<V.layout == Layout::kPacked, PackedMmaLoop<T, V.code, V.tokens>,
-                       std::conditional_t<V.layout == Layout::kCodebook, CodebookLoop<T, V.tokens>,
-                                          VectorLoop<T, V.layout, V.tokens>>>,
-    V.max_warps() * kWarpSize>;
+using FewTokensMma =
+    FewTokens<T,
+              std::conditional_t<V.layout == Layout::kPacked, PackedMmaLoop<T, V.code, V.tokens>,
+                                 std::conditional_t<V.layout == Layout::kCodebook, CodebookLoop<T>,
+                                                    VectorLoop<T, V.layout>>>,
+              V.max_warps() * kWarpSize>;
 
 }  // namespace wavefit::moe

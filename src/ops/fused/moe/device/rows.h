@@ -1,8 +1,8 @@
 // Runs a task of row_tasks.h. A warp takes a row, and the grid's y divides its columns.
 #pragma once
 
-#include "ops/common/device/warp.h"
 #include "ops/common/device/device_math.h"
+#include "ops/common/device/warp.h"
 #include "ops/fused/moe/row_tasks.h"
 
 namespace wavefit::moe {

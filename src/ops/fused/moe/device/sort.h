@@ -20,7 +20,8 @@ struct Sort {
     WF_NO_UNROLL
     for (int slot = isa::workgroup_x() * isa::thread_count() + isa::thread_x();
          slot < p.routing.slots(); slot += isa::grid_x() * isa::thread_count()) {
-      if (p.routing.expert<DeviceAccess>(slot) < 0) isa::store(p.places + slot, int{Routing::kNone});
+      if (p.routing.expert<DeviceAccess>(slot) < 0)
+        isa::store(p.places + slot, int{Routing::kNone});
     }
   }
 
@@ -88,7 +89,8 @@ struct Sort {
       Index experts[kTogether];
       WF_UNROLL
       for (int i = 0; i < kTogether; ++i)
-        experts[i] = i * kWarpSize < slots - first ? isa::load<Index>(indices + i * kWarpSize) : ~Index{0};
+        experts[i] =
+            i * kWarpSize < slots - first ? isa::load<Index>(indices + i * kWarpSize) : ~Index{0};
       WF_UNROLL
       for (int i = 0; i < kTogether; ++i) visit(first + i * kWarpSize, experts[i]);
     }

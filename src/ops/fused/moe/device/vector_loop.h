@@ -9,8 +9,8 @@
 
 namespace wavefit::moe {
 
-template <class T, Layout L, int Tokens>
-class VectorLoop : public WarpLoop<Tokens> {
+template <class T, Layout L>
+class VectorLoop : public WarpLoop<8> {
  public:
   WF_DEVICE static void run(const PackedParams& p, const PackedWork& work, int memory) {
     VectorLoop loop(p, work);
@@ -28,12 +28,11 @@ class VectorLoop : public WarpLoop<Tokens> {
   static constexpr int kBlockK = kSteps * kStepK;
   static constexpr int kScaleSteps = kScaleBlock / kStepK;
   static constexpr float kFactor = L == Layout::kE4m3 && !isa::kConvertsToFp8 ? 256.0F : 1.0F;
-  static constexpr int kTiles = Tokens / 8;
-  using Accumulators = StripSums[kTiles];
 
   WF_DEVICE VectorLoop(const PackedParams& p, const PackedWork& work)
       : lane_(isa::thread_x()),
         k_(p.matmul.k),
+        token_(token_at<T>(p, work, lane_ / 4)),
         stride_(p.a_encoding.preshuffled ? preshuffle::kCellBytes : preshuffle::kVectorBytes) {
     WF_UNROLL
     for (int i = 0; i < kLaneRows; ++i) {
@@ -43,23 +42,17 @@ class VectorLoop : public WarpLoop<Tokens> {
                  kElementBytes * p.matmul.mma_a.index(work.batch, row - in_cell, 0) +
                  preshuffle::kVectorBytes * in_cell;
     }
-    WF_UNROLL
-    for (int t = 0; t < kTiles; ++t) tokens_[t] = token_at<T>(p, work, 8 * t + lane_ / 4);
   }
 
   // Past K, `pairs` must be finite.
-  WF_DEVICE void add(Accumulators& sums, const Words<4> (&pairs)[kLaneRows], int k) const {
-    WF_UNROLL
-    for (int t = 0; t < kTiles; ++t)
-      multiply<T>(sums[t], pairs, isa::load_if<Words<4>>(k < k_, tokens_[t] + k));
+  WF_DEVICE void add(StripSums& sums, const Words<4> (&pairs)[kLaneRows], int k) const {
+    multiply<T>(sums, pairs, isa::load_if<Words<4>>(k < k_, token_ + k));
   }
 
   WF_DEVICE void store(int memory) const {
     WF_UNROLL
     for (int strip = 0; strip < StripTile::kStrips; ++strip) {
-      Vector<float, 4> sums[kTiles];
-      WF_UNROLL
-      for (int t = 0; t < kTiles; ++t) sums[t] = acc_[t][strip];
+      const Vector<float, 4> sums[] = {acc_[strip]};
       store_strip(sums, {{1.0F, 1.0F}}, strip, lane_, memory);
     }
   }
@@ -75,8 +68,7 @@ class VectorLoop : public WarpLoop<Tokens> {
     }
     if constexpr (L == Layout::kDense) {
       WF_UNROLL
-      for (int step = 0; step < kSteps; ++step)
-        add(acc_, vectors[step], own + step * kStepK);
+      for (int step = 0; step < kSteps; ++step) add(acc_, vectors[step], own + step * kStepK);
     } else {
       WF_UNROLL
       for (int step = 0; step < kSteps; step += kScaleSteps) {
@@ -84,16 +76,16 @@ class VectorLoop : public WarpLoop<Tokens> {
         float scales[kLaneRows];
         WF_UNROLL
         for (int i = 0; i < kLaneRows; ++i)
-          scales[i] = kFactor * isa::load<float>(
-                                    p.a_encoding.scale(work.batch, lane_row(work, i), block));
+          scales[i] =
+              kFactor * isa::load<float>(p.a_encoding.scale(work.batch, lane_row(work, i), block));
         add_scale_block(vectors + step, scales, own + step * kStepK);
       }
     }
   }
 
-  WF_DEVICE void add_scale_block(const Words<4> (*vectors)[kLaneRows], const float (&scales)[kLaneRows],
-                                 int k) {
-    Accumulators sums = {};
+  WF_DEVICE void add_scale_block(const Words<4> (*vectors)[kLaneRows],
+                                 const float (&scales)[kLaneRows], int k) {
+    StripSums sums = {};
     WF_UNROLL
     for (int octet = 0; octet < 2 * kScaleSteps; ++octet) {
       Words<4> pairs[kLaneRows];
@@ -105,8 +97,7 @@ class VectorLoop : public WarpLoop<Tokens> {
       }
       add(sums, pairs, k + octet / 2 * kStepK + octet % 2 * 8);
     }
-    WF_UNROLL
-    for (int t = 0; t < kTiles; ++t) add_scaled(acc_[t], sums[t], scales);
+    add_scaled(acc_, sums, scales);
   }
 
   // Four elements, exactly.
@@ -139,10 +130,10 @@ class VectorLoop : public WarpLoop<Tokens> {
 
   int lane_;
   int k_;
+  const T* token_;
   unsigned stride_;  // from one vector of a row to the next
   const uint8_t* rows_[kLaneRows];
-  const T* tokens_[kTiles];
-  Accumulators acc_ = {};
+  StripSums acc_ = {};
 };
 
 }  // namespace wavefit::moe

@@ -215,7 +215,8 @@ class HopperGemm {
   // When the main loop ends.
   static constexpr bool kWgmmaInFlight = !kPromotes && !kUsesMmaSync && !kHasFixedWidths;
   static constexpr int kEagerChunks = !kWide || kPromotes ? MaxWidth / 64 : kInRegisters ? 2 : 0;
-  static constexpr bool kHasClusterReduce = !Gated && has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
+  static constexpr bool kHasClusterReduce =
+      !Gated && has_cluster_reduce(!kWide, kInRegisters, BMnMajor);
 
   WF_DEVICE static void consume(const Params& p, int base, int warp) {
     LoaderA loader(p, base, warp);
@@ -225,7 +226,8 @@ class HopperGemm {
     const int first_rank = isa::uniform(p.shape.cluster_reduce ? isa::rank_in_cluster() : 0);
     Pipeline mma_a = a_pipeline(p.shape, base);
     Pipeline mma_b = b_pipeline(p.shape, base);
-    WarpEpilogue<MaxWidth, kEagerChunks, !kInRegisters && !Gated, Gated> epilogue(base + p.shape.staging(), warp);
+    WarpEpilogue<MaxWidth, kEagerChunks, !kInRegisters && !Gated, Gated> epilogue(
+        base + p.shape.staging(), warp);
     Accumulators acc = {};
     isa::pdl_wait();
     WF_NO_UNROLL

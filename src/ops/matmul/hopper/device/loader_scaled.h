@@ -142,8 +142,8 @@ class ScaledLoaderA : public TmaLoaderA<T, MnMajor, Narrow> {
 };
 
 template <HopperVariant V>
-using Hopper8BitKernel =
-    HopperGemm<EightBit<V.mma_a, V.mma_b, V.promotes>,
-               V.narrow ? HopperTile::kNarrow : HopperTile::kWide, ScaledLoaderA, false, false, V.gated>;
+using Hopper8BitKernel = HopperGemm<EightBit<V.mma_a, V.mma_b, V.promotes>,
+                                    V.narrow ? HopperTile::kNarrow : HopperTile::kWide,
+                                    ScaledLoaderA, false, false, V.gated>;
 
 }  // namespace wavefit
