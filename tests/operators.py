@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from expert_layers import Layer, expert_loop
 from packed_weights import FORMATS, random_plain
 from scaled import scales_for
 
@@ -124,6 +126,20 @@ def plain_scaled_case(device):
     return Case(F.scaled_gemm, inputs, lambda a, w: a @ w.t())
 
 
+def moe_case(device, kind):
+    layer = Layer(kind, device, biases=True)
+    x, indices, weights = layer.tokens(40)
+    names = ["up_bias", "down_bias", *(["up", "down"] if kind == "dense" else [])]
+
+    def call(function, operands, x, weights, *own):
+        routed = x, indices[: len(x)], weights[: len(x)]
+        return function(*routed, **operands | dict(zip(names, own, strict=True)))
+
+    inputs = [x[:24].clone(), weights, *(layer.arguments[name] for name in names)]
+    calls = partial(call, F.moe, layer.arguments), partial(call, expert_loop, layer.values)
+    return Case(calls[0], inputs, calls[1])
+
+
 def transpose_case(device):
     inputs = [normal(device, 24, 3, 5)]
     return Case(lambda x: F.transpose(x, (1, -1, 0)), inputs, lambda x: x.permute(1, 2, 0))
@@ -159,10 +175,13 @@ CASES = {
     "grouped-block": lambda d: scaled_case(d, FP8, "block", (3,)),
     "grouped-int8": lambda d: scaled_case(d, torch.int8, "row", (3,), shuffled=False),
     "grouped-preshuffled-bf16": lambda d: scaled_case(d, torch.bfloat16, None, (3,)),
+    "moe": lambda d: moe_case(d, "dense"),
+    "moe-4bit": lambda d: moe_case(d, "nf4"),
 }
 ONE_OF_EACH = [
     *("transpose", "gemm-linear", "grouped-m", "list"),
     *("4bit", "grouped-4bit", "packed", "grouped-packed", "scaled-block", "grouped-block"),
+    *("moe", "moe-4bit"),
 ]
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from operators import CASES, FP8, ONE_OF_EACH, F, ends_on, normal, with_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 import wavefit as wf
@@ -53,6 +54,10 @@ def test_every_operator_passes_opcheck(device):
         conversions(device)
         for case in cases:
             case.call(*(x.requires_grad_() for x in case.inputs))
+    with Recorder() as backward:
+        with_gradients(cases[-2].call, cases[-2].inputs)
+    operator, args = backward.calls[-1]  # which has no gradient of its own
+    recorder.calls.append((operator, tree_map_only(torch.Tensor, torch.detach, args)))
     assert {operator.name() for operator, _ in recorder.calls} == {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("wavefit::")
     }

@@ -153,12 +153,23 @@ double likely_experts(const Routing& routing) {
   return routing.experts * (1 - std::pow(1 - share, routing.tokens));
 }
 
+int code_bits(const Experts& experts) {
+  if (!experts.quantized) return 8 * size_of(experts.encoding.type);
+  return experts.quantized->packed ? bits_of(experts.quantized->packed->format.code) : 4;
+}
+
+// Each slot then reads its own expert. While few share one, that costs less than a third launch.
+bool sums_in_down(const Layer& layer) {
+  constexpr double kLaunchBytes = 12e6;
+  const double repeats = layer.routing.slots() - likely_experts(layer.routing);
+  return repeats * layer.down.n * layer.down.k * code_bits(layer.down) / 8 <= kLaunchBytes &&
+         (layer.routing.tokens == 1 || 2 * layer.routing.slots() <= layer.routing.experts);
+}
+
 // K is divided until there are enough warps to keep memory busy to the end. The more bytes a warp
 // reads, the longer the last ones take.
 int slices_for(double warps, const Experts& experts, int most, const Arch& arch) {
-  const int bits = !experts.quantized          ? 8 * size_of(experts.encoding.type)
-                   : experts.quantized->packed ? bits_of(experts.quantized->packed->format.code)
-                                               : 4;
+  const int bits = code_bits(experts);
   const double wanted = 8.0 * bits * arch.compute_units / warps;
   const int pieces = experts.k / (bits == 4 ? 1024 : 128);
   int slices = 1;
@@ -171,8 +182,9 @@ void multiply_by_experts(Steps& steps, const Layer& layer, const Kernel& kernel,
   const Routing& routing = layer.routing;
   const int pairs = ceil_div(operands.experts.n, StripTile::kRows);
   const int most = kernel.max_warps(routing.slots());
-  const int slices = slices_for(likely_experts(routing) * pairs, operands.experts, min(most, 4),
-                                steps.gpu()->arch());
+  const int slices =
+      slices_for(likely_experts(routing) * pairs, operands.experts,
+                 min(most, code_bits(operands.experts) == 16 ? 8 : 4), steps.gpu()->arch());
   const int row_warps = max(min(kernel.usual_warps(), most) / slices, 1);
   FewTokensParams params = params_of(layer, operands, kernel.plan(slices, routing.slots()));
   const Extent grid = {ceil_div(pairs, row_warps), min(routing.slots(), routing.experts)};
@@ -209,9 +221,7 @@ bool forward_few_tokens(Steps& steps, const Layer& layer, void* out) {
 
   void* hidden = steps.take(routing.slots() * row_bytes(layer, layer.inner()));
   multiply_by_experts(steps, layer, *up, {layer.up, Product::kUp, layer.x, hidden});
-  // While tokens seldom share an expert, reading it again from L2 costs less than a third launch.
-  if (routing.top <= down->max_warps(1) &&
-      (routing.tokens == 1 || 2 * routing.slots() <= routing.experts)) {
+  if (routing.top <= down->max_warps(1) && sums_in_down(layer)) {
     multiply_and_sum(steps, layer, *down, {layer.down, Product::kDownAndSum, hidden, out});
     return true;
   }

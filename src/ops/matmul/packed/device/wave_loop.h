@@ -36,6 +36,9 @@ class Product {
   static constexpr int kGroupChunks = Decoder::kGroupChunks;
   // With no sums to scale in between, two chunks go together, and can share their lookups.
   static constexpr int kTogether = kGroupChunks == 0 ? 2 : 1;
+  // With a scale for each chunk, RDNA3 has no registers for a second K block.
+  static constexpr int kStages =
+      F.repeats_operands() && kGroupChunks == 1 && Decoder::kHasOffset ? 1 : 2;
 
   struct Stage {
     Codes::Stored codes[kPairs];
@@ -59,9 +62,10 @@ class Product {
       : slices_(p.slices),
         codes_{Codes(p, work.pair(Pair), lane, block)...},
         scales_{Scales(p, work.pair(Pair), lane, block)...},
-        stages_{
-            loaded(p.matmul.k - block * packed::kBlockK),
-            earlier(has_more, has_more ? packed::kBlockK : p.matmul.k - block * packed::kBlockK)},
+        stages_{loaded(p.matmul.k - block * packed::kBlockK),
+                kStages == 1 ? Stage{}
+                             : earlier(has_more, has_more ? packed::kBlockK
+                                                          : p.matmul.k - block * packed::kBlockK)},
         tokens_(p, work, lane, block),
         decoder_(p, lane) {
     Scales::fill_tables(work);
@@ -90,8 +94,8 @@ class Product {
       WF_UNROLL
       for (int i = 0; i < 2; ++i) {
         tokens_.move_back(blocks > i + 1 ? slices_ : 0);
-        add_block<true>(stages_[i]);
-        stages_[i] = earlier(blocks > i + 2);
+        add_block<true>(stages_[i % kStages]);
+        stages_[i % kStages] = earlier(blocks > i + kStages);
         isa::keep_order();
       }
     }
