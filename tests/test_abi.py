@@ -46,6 +46,16 @@ def workspace_options(*flags):
 
 
 STREAM_OPTIONS = _abi.stream_options(11), {"stream": 11}
+
+
+def pointers(*names):
+    return _abi.pointers(POINTED_TO[: len(names)]), dict(
+        zip(names, map(_abi.address_of, POINTED_TO), strict=False)
+    )
+
+
+POINTED_TO = [bytes([i]) * 8 for i in range(6)]
+MOE_FIELDS = ["activation", "interleaved", "alpha", "limit", "batch_invariant"]
 PACKED = {
     "tensor": (PACKED_TENSOR, TENSOR),
     "weight_4bit": (
@@ -82,6 +92,12 @@ PACKED = {
         "untransposed", "batch_invariant", "extra_workgroup", "accumulate"
     ),
     "merged_gemm_options": workspace_options("activation"),
+    "moe_options": (
+        _abi.moe_options(11, (12, 13), list(numbered(MOE_FIELDS).values())),
+        workspace_options()[1] | numbered(MOE_FIELDS),
+    ),
+    "experts": pointers("quantized", "values", "scale", "bias"),
+    "moe_gradients": pointers("x", "weights", "up", "up_bias", "down", "down_bias"),
     "row_options": (_abi.workspace_options(11, (51, 52)), {"stream": 11} | numbered(PREFETCH)),
     "attention_options": (
         _abi.attention_options(11, (12, 13), list(numbered(ATTENTION_FIELDS).values())),

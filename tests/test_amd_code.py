@@ -204,6 +204,8 @@ def test_the_simulators_counts_are_a_run_of_the_compiled_code(target):
     exempt += "|attention_.*"
     # These stride over a weight, so their waves' shares differ.
     exempt += "|pack_(codes|scales)|unpack|dequantize_packed"
+    # What their waves do depends on the routing.
+    exempt += "|moe_.*"
     # Only their first waves fill the tables of runs or rows.
     exempt += "|transpose_gather_.*|transpose_packed.*_spanning_.*"
     assert {name for name in compiled(target) if not re.fullmatch(exempt, name)} == checked

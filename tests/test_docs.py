@@ -1,6 +1,7 @@
 """The manual: its code runs, its links lead somewhere, and it names all that is public."""
 
 import argparse
+import os
 import re
 import runpy
 import shlex
@@ -78,6 +79,7 @@ def test_a_command_runs_or_if_it_times_things_is_accepted(command, monkeypatch, 
         script = ROOT / arguments[0]
         monkeypatch.syspath_prepend(script.parent)
         monkeypatch.setattr(sys, "argv", arguments)
+        monkeypatch.setattr(os, "environ", os.environ.copy())  # which a script may change
         assert_arguments_are_accepted(
             lambda: runpy.run_path(str(script), run_name="__main__"), monkeypatch
         )

@@ -14,7 +14,7 @@ class BranchlessScales {
   WF_DEVICE BranchlessScales(const Weight4bit& weight, int code)
       : codes_(static_cast<const uint8_t*>(weight.absmax)),
         factors_(weight.nested() ? weight.nested_absmax : static_cast<float*>(weight.absmax)),
-        shift_(weight.block_shift - kChunkShift),
+        shift_(isa::opaque(weight.block_shift - kChunkShift)),
         factor_shift_(weight.nested() ? kNestedShift : 0),
         code_(code),
         mask_(weight.nested() ? 0xFF : 0) {

@@ -15,7 +15,8 @@ struct RowKernel {
     static constexpr int kMaxThreads = RowTask::kThreads;
     static constexpr int kMinResident = 1;
 
-    WF_DEVICE static void run(const Task& task) {
+    WF_DEVICE static void run(const Task& params) {
+      const Task& task = isa::reread(params);
       isa::pdl_wait();
       isa::pdl_launch_dependents();
       constexpr int kWarps = kMaxThreads / kWarpSize;
@@ -35,14 +36,14 @@ struct RowKernel {
       for (int column = (isa::workgroup_y() * kWarpSize + lane) * Width; column < task.columns;
            column += isa::grid_y() * kWarpSize * Width) {
         if constexpr (SumsRows<Task>) {
-          sum += task.template run<DeviceMath, Storage<Type>, Width>(row, column);
+          sum += isa::reread(task).template run<DeviceMath, Storage<Type>, Width>(row, column);
         } else {
           task.template run<DeviceMath, Storage<Type>, Width>(row, column);
         }
       }
       if constexpr (SumsRows<Task>) {
         sum = warp_sum(sum);
-        if (lane == 0) task.template finish<DeviceMath>(row, sum);
+        if (lane == 0) isa::reread(task).template finish<DeviceMath>(row, sum);
       }
     }
   };
