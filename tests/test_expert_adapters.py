@@ -87,6 +87,32 @@ def test_it_merges(tmp_path, architecture, targets):
         assert relative_error(logits(each), expected) < 1e-4
 
 
+def test_target_modules_alone_leave_the_experts_out(tmp_path):
+    base = twins("qwen3_moe")[0]
+    # PEFT would refuse dropout on the experts.
+    config = peft.LoraConfig(
+        target_modules=["q_proj", "down_proj"], lora_dropout=0.1, init_lora_weights=False
+    )
+    with pytest.warns(UserWarning, match="only if target_parameters names"):
+        model = peft.get_peft_model(copy.deepcopy(base), config).eval()
+    model.peft_config["default"].target_parameters = BOTH  # as release 0.1.0 could save it
+    again = peft.PeftModel.from_pretrained(base, saved(model, tmp_path))
+    assert again.state_dict().keys() == model.state_dict().keys()
+    assert_same_bits(logits(again), logits(model))
+
+
+def test_an_adapter_on_more_than_the_experts_is_loaded_whole(tmp_path, recwarn):
+    base, dense = twins("qwen3_moe")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(dense, config).eval()
+    assert any("experts.lora_A" in key for key in model.state_dict())
+    own = copy.deepcopy(base)
+    own.load_adapter(saved(model, tmp_path))
+    for each in (own, peft.PeftModel.from_pretrained(base, tmp_path)):
+        assert relative_error(logits(each), logits(model)) < 1e-4
+    assert not [each for each in recwarn if "unexpected" in str(each.message)]
+
+
 def test_two_adapters_add_up():
     models = [adapted(base) for base in twins("qwen3_moe")]
     for model in models:

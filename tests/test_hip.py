@@ -118,7 +118,8 @@ def test_every_kernel_is_in_the_code_for_its_card(target, code, chip):
         {path.name.split(".")[0] for path in NATIVE.glob(f"hip/*.{name}.hsaco")}
         for name in (code, "gfx942")
     )
-    only_cdna = {"gemm_portable_large", "gemm_portable_wide"}
+    only_cdna = {"gemm_portable_large", "gemm_portable_wide", "packed_wave_tall"}
+    only_cdna |= {"gemm_scaled_large", "gemm_scaled_sliced"}
     assert all_modules - built == (set() if code.startswith("gfx9") else only_cdna)
     assert loads == [f"load device=0 machine=224 chip={chip:#x}"] * len(built)
 

@@ -1,3 +1,5 @@
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,10 @@ from scaled import fp8_types
 import wavefit as wf
 import wavefit.torch
 from support import TARGETS, Guarded, assert_same_bits, guarded_copy, relative_error, running_on
+from wavefit._library import lib
+from wavefit._moe import Experts, Options
+from wavefit._moe import Layer as Described
+from wavefit._torch_arrays import TORCH
 
 ACTIVATIONS = [
     {},
@@ -181,6 +187,21 @@ def test_one_graph_serves_every_routing(kind, tokens):
         graph.replay()
         layer.assert_right(y, *held)
         assert_same_bits(y, layer(*held))
+
+
+@pytest.mark.parametrize("kind", ["dense", "nf4", "int4 act-order", "fp8 blocks"])
+def test_the_workspace_that_c_asks_for_serves_fewer_tokens(device, kind):
+    layer, asked = Layer(kind, device, experts=8, hidden=512, inner=256), ctypes.c_size_t()
+    routed = layer.tokens(600)
+    both = (Experts(layer.arguments[x], layer.arguments[f"{x}_scale"]) for x in ("up", "down"))
+    described = Described(*routed, *both, Options())
+    operands = *described._operands, None, TORCH.describe(routed[0], "out")
+    assert lib.wavefit_moe_workspace(*operands, None, asked) == 0
+    workspace = Guarded((asked.value,), torch.uint8, device, offset=3)
+    for count in (600, 599, 130, 20, 1):
+        fewer = [x[:count] for x in routed]
+        layer.assert_right(layer(*fewer, workspace=workspace.view), *fewer)
+    workspace.assert_guards_intact()
 
 
 def test_numpy():

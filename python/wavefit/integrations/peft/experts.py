@@ -29,6 +29,17 @@ def is_on_quantized_experts(layer: Any) -> bool:
     return name is not None and name in layer.get_base_layer()._modules
 
 
+def named_by(config: Any, model: nn.Module) -> set[str]:
+    """Those of its `target_parameters` that name a weight which is quantised."""
+    names = [
+        f".{path.replace('.base_layer', '')}.{name}"
+        for path, module in quantized_experts(model).items()
+        for name in weight_names(module)
+    ]
+    targets = getattr(config, "target_parameters", None) or ()
+    return {each for each in targets if any(name.endswith(f".{each}") for name in names)}
+
+
 def _placeholder(module: Any, name: str) -> Tensor:
     packed = module._modules[QUANTIZED_NAMES[name]]
     matrices, rows, columns = packed.weight.shape

@@ -5,7 +5,10 @@ layer is dense for as long as anything is merged into it.
 """
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +30,8 @@ Method = Callable[..., Any]
 _UNMERGED = "_wavefit_unmerged"
 _WORKING_COPIES = 3  # in fp32, that PEFT makes of a weight while it merges
 _WRITING = ("PACA", "SHIRA")
+# During a load: whether quantised experts get a place for the adapter's weights.
+_loads_experts: ContextVar[bool | None] = ContextVar("loads_experts", default=None)
 
 
 @contextlib.contextmanager
@@ -170,8 +175,11 @@ def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
     model, config = arguments(*args, **kwargs)
     if not has_quantized_layers(model):
         return inject(*args, **kwargs)
+    is_loading = _loads_experts.get() is not None
+    adapts_experts = _loads_experts.get() if is_loading else experts.named_by(config, model)
+    experts_shown = experts.looking_dense(model) if adapts_experts else contextlib.nullcontext()
     try:
-        with _all_or_nothing(model), experts.looking_dense(model):
+        with _all_or_nothing(model), experts_shown:
             result = inject(*args, **kwargs)
             _refuse_writing_methods(model, tuner, config.peft_type.value)
     except FrozenWeightError:
@@ -181,6 +189,16 @@ def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
             f"{name} is {start!r}, with which {config.peft_type.value} rewrites the base weight, "
             "but that is quantised"
         ) from None
+    # PEFT turns "all-linear", and names such as "down_proj", into target_parameters.
+    if not (adapts_experts or is_loading) and (implied := experts.named_by(config, model)):
+        warnings.warn(
+            "The experts are quantised, so they get an adapter only if target_parameters names "
+            "their weights.",
+            stacklevel=2,
+        )
+        parameters = [f".{name}" for name, _ in model.named_parameters()]
+        unused = {each for each in implied if not any(p.endswith(f".{each}") for p in parameters)}
+        config.target_parameters = set(config.target_parameters) - unused
     return result
 
 
@@ -189,12 +207,30 @@ def _load(load: Method, owner: Any, args: Any, kwargs: Any) -> Any:
     model = kwargs.get("model", args[0] if args else None) if isinstance(owner, type) else owner
     if not isinstance(model, nn.Module) or not has_quantized_layers(model):
         return load(*args, **kwargs)
-    with _all_or_nothing(model):
-        result = load(*args, **kwargs)
-        paths = [f".{path.replace('.base_layer', '')}." for path in quantized_experts(model)]
-        for key in getattr(result, "unexpected_keys", None) or ():
-            if any(path in f".{key}" for path in paths):
-                raise ValueError(f"the adapter has {key!r}, for which the experts have no place")
+    attempt = partial(_load_whole, partial(load, *args, **kwargs), model)
+    if _loads_experts.get() is not None or not quantized_experts(model):
+        return attempt(bool(_loads_experts.get()))
+    # A saved config may list the experts and have no weights for them, so the weights decide.
+    with contextlib.suppress(ValueError):
+        with warnings.catch_warnings(record=True) as held:  # which are untrue if this one fails
+            result = attempt(False)
+        for each in held:
+            warnings.showwarning(each.message, each.category, each.filename, each.lineno)
+        return result
+    return attempt(True)
+
+
+def _load_whole(load: Callable[[], Any], model: nn.Module, with_experts: bool) -> Any:
+    token = _loads_experts.set(with_experts)
+    try:
+        with _all_or_nothing(model):
+            result = load()
+            paths = [f".{path.replace('.base_layer', '')}." for path in quantized_experts(model)]
+            for key in getattr(result, "unexpected_keys", None) or ():
+                if any(path in f".{key}" for path in paths):
+                    raise ValueError(f"the adapter has {key!r}, for which experts have no place")
+    finally:
+        _loads_experts.reset(token)
     return result
 
 

@@ -19,11 +19,11 @@ class BranchlessScales {
         code_(code),
         mask_(weight.nested() ? 0xFF : 0) {
     const bool nested = weight.nested();
-    const float offset = isa::load<float>(nested ? weight.nested_offset : isa::zeros());
+    const auto offset = isa::load<float>(nested ? weight.nested_offset : isa::zeros());
     offset_ = nested ? offset : -0.0F;
     WF_NO_UNROLL
     for (int i = isa::thread_x(); i < kNestedCodeSize; i += isa::thread_count()) {
-      const float entry = isa::load<float>(nested ? weight.nested_code + i : isa::zeros());
+      const auto entry = isa::load<float>(nested ? weight.nested_code + i : isa::zeros());
       isa::store_shared(code_ + 4 * i, nested ? entry : 1.0F);
     }
   }

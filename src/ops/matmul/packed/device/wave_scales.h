@@ -81,6 +81,7 @@ class E4m3Scale : public RecordScale<PackedCode::kNvfp4> {
 
   using RecordScale::RecordScale;
 
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): callers are templates
   [[nodiscard]] WF_DEVICE Scale decode(const Stored& stored) const {
     const uint32_t bits = stored.first < 0x7F ? stored.first << 7 : 0x7FFFU;
     if constexpr (AsFloat) return {scale_value<DeviceAccess>(bits, ScaleType::kFp16), 0.0F};
