@@ -165,10 +165,11 @@ bool Steps::activated_gemm(MatmulOperands operands, const Activation& activation
   auto* loop = std::get_if<LoopPlan>(&plan.route);
   // The later kernels of other plans would not know of the activation.
   if (loop == nullptr || plan.fp32.has(Role::kMain) || !plan.gather.steps().empty()) return false;
-  std::optional<HopperShape>& shape = loop->hopper;
+  if (!loop->hopper) return false;
+  HopperShape& shape = *loop->hopper;
   const GemmProblem seen = loop->swap_ab ? problem.transposed() : GemmProblem(problem);
-  if (!shape || !fuse_activation(seen, activation, *loop, *shape)) return false;
-  shape->gates = take<char>(int64_t{loop->main().grid.x} * shape->gate_bytes());
+  if (!fuse_activation(seen, activation, *loop, shape)) return false;
+  shape.gates = take<char>(int64_t{loop->main().grid.x} * shape.gate_bytes());
   matmul.out.data = out;
   (matmul.ragged == Ragged::kM ? matmul.out.row_stride : matmul.out.column_stride) /= 2;
   gemm(problem, plan, operands);
