@@ -9,7 +9,6 @@ import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from wavefit.torch.nn.experts import (
@@ -19,6 +18,7 @@ from wavefit.torch.nn.experts import (
     weight_names,
 )
 from wavefit.torch.nn.low_rank import LowRank
+from wavefit.torch.nn.replace import moved_like, placeholder
 from wavefit.torch.nn.stacked import StackedExperts
 
 Method = Callable[..., Any]
@@ -43,8 +43,8 @@ def named_by(config: Any, model: nn.Module) -> set[str]:
 def _placeholder(module: Any, name: str) -> Tensor:
     packed = module._modules[QUANTIZED_NAMES[name]]
     matrices, rows, columns = packed.weight.shape
-    one = torch.zeros((), dtype=packed.weight.dtype, device=packed.weight.device)
-    dense = one.expand(matrices // packed.parts, rows * packed.parts, columns)
+    shape = matrices // packed.parts, rows * packed.parts, columns
+    dense = placeholder(shape, packed.weight.dtype, packed.weight.device)
     return dense.mT if module.is_transposed else dense
 
 
@@ -117,7 +117,5 @@ class Unmerged:
     def restore(self, module: Any) -> None:
         for name, packed in self._packed.items():
             dense = module._parameters.pop(name)
-            if (dense.device, dense.dtype) != (packed.weight.device, packed.weight.dtype):
-                packed.to(dense.device, dense.dtype)
-            setattr(module, QUANTIZED_NAMES[name], packed.train(module.training))
+            setattr(module, QUANTIZED_NAMES[name], moved_like(packed, dense, module.training))
         module.config = self._config

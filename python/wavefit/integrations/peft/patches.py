@@ -19,7 +19,7 @@ from wavefit.integrations.peft import experts
 from wavefit.integrations.transformers.pretrained import announce
 from wavefit.torch.nn.experts import quantized_experts, share_configs
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
-from wavefit.torch.nn.replace import dense_layer, inherit
+from wavefit.torch.nn.replace import dense_layer, inherit, moved_like
 from wavefit.torch.nn.stacked import unfuse_dense
 from wavefit.torch.nn.weight import FrozenWeightError
 from wavefit.torch.nn.weight_module import has_quantized_layers
@@ -116,13 +116,8 @@ def _restore_if_unmerged(holder: Any) -> None:
     if isinstance(quantized, experts.Unmerged):
         quantized.restore(dense)
         del vars(dense)[_UNMERGED]
-        return
-    if (dense.weight.device, dense.weight.dtype) != (
-        quantized.weight.device,
-        quantized.weight.dtype,
-    ):
-        quantized.to(dense.weight.device, dense.weight.dtype)
-    holder.base_layer = quantized.train(dense.training)
+    else:
+        holder.base_layer = moved_like(quantized, dense.weight, dense.training)
 
 
 def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:

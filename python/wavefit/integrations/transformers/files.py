@@ -162,7 +162,8 @@ class Safetensors(Tensors):
         parts = [(self._files[key], self._stored_keys.get(key, key)) for key in keys]
         shape = join([torch.empty(self.shape(key), device="meta") for key in keys]).shape
         joined = _Joined(parts, join, tuple(shape), self.type_name(keys[0]))
-        self._files = {key: file for key, file in self._files.items() if key not in keys}
+        for key in keys:
+            del self._files[key]
         self._files[new_key] = joined
 
     def _header(self, key: str) -> Any:

@@ -18,8 +18,9 @@ from wavefit.integrations.transformers.key_mapping import (
     find_origins,
     stays_quantized,
 )
-from wavefit.integrations.transformers.quantizer import Job, is_transposed, placeholder
+from wavefit.integrations.transformers.quantizer import Job, is_transposed
 from wavefit.torch.nn import experts
+from wavefit.torch.nn.replace import placeholder
 from wavefit.torch.nn.selection import Selection, select
 
 

@@ -25,7 +25,7 @@ from wavefit.torch.nn.experts import (
     share_configs,
 )
 from wavefit.torch.nn.recipe import Recipe
-from wavefit.torch.nn.replace import dense_layer, replace_layer
+from wavefit.torch.nn.replace import dense_layer, placeholder, replace_layer
 from wavefit.torch.nn.selection import is_conv1d
 from wavefit.torch.nn.stacked import fuse, unfuse_dense
 from wavefit.torch.nn.storage import Stored
@@ -51,11 +51,6 @@ class Job:
         return (recipe_for(module, self.recipe) if dense.ndim == 3 else self.recipe).quantized(
             dense
         )
-
-
-def placeholder(shape: Any, dtype: torch.dtype | None, device: Any) -> Tensor:
-    """Stands for a weight until loading ends. It has the right device, and takes no memory."""
-    return torch.zeros((), dtype=dtype, device=device).expand(shape)
 
 
 def is_transposed(module: Any) -> bool:

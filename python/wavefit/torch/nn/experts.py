@@ -17,7 +17,7 @@ from wavefit.torch.nn.routing import Projection, by_halves, routed_experts
 from wavefit.torch.nn.shards import Part
 from wavefit.torch.nn.storage import Stored
 from wavefit.torch.nn.weight import QuantizedWeight, stored_of
-from wavefit.torch.nn.weight_module import WeightModule, autocasts
+from wavefit.torch.nn.weight_module import WeightModule, autocasts, pretrained_models
 
 Experts = TypeVar("Experts", bound=nn.Module)
 
@@ -181,8 +181,7 @@ def dequantize_experts(module: Any, dtype: torch.dtype) -> None:
 
 def share_configs(model: nn.Module, modules: Iterable[Any]) -> None:
     """Experts that are dense again follow the model's `experts_implementation`."""
-    models = [m for m in model.modules() if hasattr(type(m), "get_output_embeddings")]
-    configs = {type(m.config): m.config for m in models}
+    configs = {type(m.config): m.config for m in pretrained_models(model)}
     for module in modules:
         module.config = configs.get(type(module.config), module.config)
 

@@ -33,6 +33,18 @@ def inherit(new: nn.Module, old: Any) -> nn.Module:
     return new
 
 
+def placeholder(shape: Any, dtype: torch.dtype | None, device: Any) -> torch.Tensor:
+    """Stands for a dense weight. It has the right device, and takes no memory."""
+    return torch.zeros((), dtype=dtype, device=device).expand(shape)
+
+
+def moved_like(quantized: Any, weight: torch.Tensor, training: bool) -> Any:
+    """A layer that was set aside, after any moves and casts of the dense `weight` in its place."""
+    if (weight.device, weight.dtype) != (quantized.weight.device, quantized.weight.dtype):
+        quantized.to(weight.device, weight.dtype)
+    return quantized.train(training)
+
+
 def replace_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
     model.set_submodule(name, inherit(layer, model.get_submodule(name)))
 

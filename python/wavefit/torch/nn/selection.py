@@ -11,7 +11,7 @@ from torch import nn
 
 from wavefit.torch.nn.experts import dense_weights, is_experts, weight_names
 from wavefit.torch.nn.stacked import stacked_blocks
-from wavefit.torch.nn.weight_module import WeightModule
+from wavefit.torch.nn.weight_module import WeightModule, pretrained_models
 
 Skip = str | Iterable[str] | None
 
@@ -108,7 +108,7 @@ def select_blocks(model: nn.Module, skip: Skip) -> list[str]:
 def kept_wide(model: nn.Module) -> set[str]:
     """The parameters that a transformers architecture says need more than 16 bits."""
     lists = ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
-    owners = [model, *_pretrained_models(model)]
+    owners = [model, *pretrained_models(model)]
     parts = {part for m in owners for each in lists for part in getattr(m, each, None) or ()}
     names = dict(model.named_parameters(remove_duplicate=False))
     return {name for name in names for part in parts if f".{part}." in f".{name}."}
@@ -124,13 +124,9 @@ def _is_plain_linear(module: nn.Module) -> bool:
     return (is_linear or is_conv1d(module)) and "weight" in module._parameters and not is_patched
 
 
-def _pretrained_models(model: nn.Module) -> list[Any]:
-    return [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]
-
-
 def _heads(model: nn.Module) -> Iterator[nn.Module]:
     """Of transformers models: the output embeddings, and the few layers after the base model."""
-    for each in _pretrained_models(model):
+    for each in pretrained_models(model):
         if isinstance(head := each.get_output_embeddings(), nn.Module):
             yield head
         base = getattr(each, "base_model", each)

@@ -172,7 +172,8 @@ def dense_forward(block: nn.Module, layout: Layout, hidden_states: Tensor) -> An
     *up, down = (w.mT if layout.is_transposed else w for w in views)
 
     def project(matrices: Sequence[Tensor], rows: Tensor, offs: Tensor) -> Tensor:
-        return torch.cat([grouped_gemm(rows, w.mT, offs) for w in matrices], 1)
+        parts = [grouped_gemm(rows, w.mT, offs) for w in matrices]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
 
     def experts(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         routed = x.flatten(0, -2), indices, weights

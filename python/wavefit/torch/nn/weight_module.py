@@ -176,3 +176,8 @@ class WeightModule(nn.Module):
 
 def has_quantized_layers(model: nn.Module) -> bool:
     return any(isinstance(module, WeightModule) for module in model.modules())
+
+
+def pretrained_models(model: nn.Module) -> list[Any]:
+    """Those of transformers. Naming their class would import it."""
+    return [each for each in model.modules() if hasattr(type(each), "get_output_embeddings")]

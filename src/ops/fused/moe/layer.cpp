@@ -18,7 +18,6 @@ class SortedRows {
     steps.sort({layer.routing, ends_, places_});
   }
 
-  [[nodiscard]] const int32_t* ends() const { return ends_; }
   [[nodiscard]] const int32_t* places() const { return places_; }
 
   void* take(int length) { return steps_.take(int64_t{rows_} * length * size_of(layer_.type)); }
