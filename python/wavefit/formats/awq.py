@@ -10,7 +10,7 @@ from wavefit._packed_format import Parts
 from wavefit._plain_weight import PlainWeight
 from wavefit._transpose import transpose
 from wavefit.formats import auto_round, words
-from wavefit.formats.base import Notes, UnsupportedFormatError, Weight
+from wavefit.formats.base import Notes, Shape, Tensors, UnsupportedFormatError, Weight
 from wavefit.formats.entries import FLOATS, Entries
 from wavefit.formats.foreign import Foreign
 
@@ -48,6 +48,10 @@ class AWQ(Foreign):
         if auto_round.packing(self.fields):
             return auto_round.config_without(self.fields, names)
         return super().config_without(names)
+
+    def shape(self, tensors: Tensors, key: str) -> Shape:
+        k, width = self.entries_of(tensors, key).shape("qweight", 2)
+        return 8 * width, k
 
     def decode(self, entries: Entries) -> Weight:
         k, width = entries.shape("qweight", 2)

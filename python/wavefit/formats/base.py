@@ -148,6 +148,10 @@ class Format:
         """Raises if the weight is not of `shape`."""
         raise NotImplementedError
 
+    def shape(self, tensors: Tensors, key: str) -> Shape:
+        """A format whose `read` must rearrange the codes answers from the entries' shapes."""
+        return tuple(self.read(tensors, key).quantized.shape)
+
     def dequantize(self, tensors: Tensors, key: str) -> Tensor:
         """In float32."""
         raise NotImplementedError

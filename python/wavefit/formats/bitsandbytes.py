@@ -10,7 +10,6 @@ from torch import Tensor
 from wavefit import _checkpoint4bit
 from wavefit._arrays import dtype_name
 from wavefit._format4bit import NESTED_BLOCKS, check_code
-from wavefit._four_bit import dequantize_4bit
 from wavefit._weight4bit import Weight4bit
 from wavefit.formats.base import (
     COMPUTE_DTYPES,
@@ -22,6 +21,7 @@ from wavefit.formats.base import (
     Weight,
     check_shape,
 )
+from wavefit.formats.packed import values_of
 
 
 class Bitsandbytes(Format):
@@ -64,8 +64,7 @@ class Bitsandbytes(Format):
         return Weight(q.stored_as(torch.uint8))  # or stacked experts might differ in it
 
     def dequantize(self, tensors: Tensors, key: str) -> Tensor:
-        dense: Tensor = dequantize_4bit(self.read(tensors, key).quantized, dtype=torch.float32)
-        return dense
+        return values_of(self.read(tensors, key))
 
     def can_stack(self, tensors: Tensors, keys: Sequence[str], shape: Shape, parts: int) -> bool:
         block_size = Weight4bit.from_state_dict(tensors, keys[0]).block_size
@@ -81,11 +80,16 @@ class Bitsandbytes(Format):
                     f"{key!r} is {q.code} in blocks of {q.block_size}, but {first_key!r} is "
                     f"{first.code} in blocks of {first.block_size}"
                 )
-        arrays = {
-            "packed": torch.cat([q.packed for q in matrices.values()]),
-            "absmax": torch.cat([plain_scales(q) for q in matrices.values()]),
-        }
-        return Weight(Weight4bit(replace(first._format, shape=shape, nested=False), arrays))
+        return Weight(end_to_end(list(matrices.values()), shape))
+
+
+def end_to_end(weights: Sequence[Weight4bit], shape: Shape) -> Weight4bit:
+    """One weight with plain scales, from several that each end with a whole block."""
+    arrays = {
+        "packed": torch.cat([q.packed for q in weights]),
+        "absmax": torch.cat([plain_scales(q) for q in weights]),
+    }
+    return Weight4bit(replace(weights[0]._format, shape=shape, nested=False), arrays)
 
 
 def plain_scales(q: Weight4bit) -> Tensor:

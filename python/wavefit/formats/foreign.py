@@ -133,8 +133,11 @@ class Foreign(Format):
             return []
         return [stem + name for name in (*self.MARKS, *self.OTHERS) if stem + name in tensors]
 
+    def entries_of(self, tensors: Tensors, key: str) -> Entries:
+        return Entries(tensors, self.stem(key) or key)
+
     def read(self, tensors: Tensors, key: str, shape: Shape | None = None) -> Weight:
-        weight = self.decode(Entries(tensors, self.stem(key) or key))
+        weight = self.decode(self.entries_of(tensors, key))
         check_shape(weight.quantized.shape, shape, key)
         return weight
 

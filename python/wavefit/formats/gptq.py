@@ -10,7 +10,7 @@ from torch import Tensor
 from wavefit._packed_format import Parts
 from wavefit._plain_weight import PlainWeight
 from wavefit.formats import auto_round, words
-from wavefit.formats.base import Notes, UnsupportedFormatError, Weight
+from wavefit.formats.base import Notes, Shape, Tensors, UnsupportedFormatError, Weight
 from wavefit.formats.entries import FLOATS, Entries
 from wavefit.formats.foreign import Foreign, section
 
@@ -58,13 +58,11 @@ class GPTQ(Foreign):
         head = {"lm_head": False} if "lm_head" in names else {}
         return self.fields | head | {"dynamic": skipped | section(self.fields, "dynamic")}
 
+    def shape(self, tensors: Tensors, key: str) -> Shape:
+        return self._sizes(self.entries_of(tensors, key))[:2]
+
     def decode(self, entries: Entries) -> Weight:
-        rows, n = entries.shape("qweight", 2)
-        # The tensors show which of the config's widths a layer has.
-        widths = sorted({each["bits"] for each in self._settings})
-        zero_words = entries.shape("qzeros", 2)[1] if entries.has("qzeros") else None
-        bits = next((x for x in widths if words.word_count(n, x) == zero_words), widths[0])
-        k = entries.shape("g_idx", 1)[0] if entries.has("g_idx") else rows * 32 // bits
+        n, k, bits = self._sizes(entries)
         size = entries.group_size("scales", 0, k, self._group_sizes())
         groups, zeros = -(-k // size), None
         scales = entries.read("scales", FLOATS, (groups, n))
@@ -110,6 +108,15 @@ class GPTQ(Foreign):
         dynamic = section(self.fields, "dynamic")
         overrides = [section(dynamic, each) for each in dynamic if not each.startswith(_SKIP)]
         return [self.fields | each for each in overrides] + auto_round.settings(self.fields)
+
+    def _sizes(self, entries: Entries) -> tuple[int, int, int]:
+        """N, K, and which of the config's widths the tensors show that a layer has."""
+        rows, n = entries.shape("qweight", 2)
+        widths = sorted({each["bits"] for each in self._settings})
+        zero_words = entries.shape("qzeros", 2)[1] if entries.has("qzeros") else None
+        bits = next((x for x in widths if words.word_count(n, x) == zero_words), widths[0])
+        k = entries.shape("g_idx", 1)[0] if entries.has("g_idx") else rows * 32 // bits
+        return n, k, bits
 
     def _group_sizes(self) -> set[int]:
         return {words.checked_group(each.get("group_size", -1), "GPTQ") for each in self._settings}

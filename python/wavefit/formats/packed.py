@@ -29,10 +29,12 @@ class PackedEntries(Format):
 
 
 def values_of(weight: Weight) -> Tensor:
-    """Of a plain weight of any width, in float32."""
-    if weight.scale is not None:
-        return dequantized(weight.quantized, weight.scale, torch.float32)
-    dense: Tensor = dequantize_4bit(pack(weight.quantized), dtype=torch.float32)
+    """Of a weight as any format reads it, in float32."""
+    q, scale, _ = weight
+    if scale is not None:
+        return dequantized(q, scale, torch.float32)
+    q = pack(q) if isinstance(q, PlainWeight) else q
+    dense: Tensor = dequantize_4bit(q, dtype=torch.float32)
     return dense
 
 

@@ -110,9 +110,18 @@ class _Joined(NamedTuple):
 
 
 class Safetensors(Tensors):
-    """A checkpoint's tensors. Each look-up reads one, as a mapped file would stay in memory."""
+    """A checkpoint's tensors. Each look-up reads one, as a mapped file would stay in memory.
 
-    def __init__(self, source: Source, variant: str | None, stack: contextlib.ExitStack) -> None:
+    With the `backend` "mmap", a reader of part of a tensor reads only that part.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        variant: str | None,
+        stack: contextlib.ExitStack,
+        backend: str = "pread",
+    ) -> None:
         self._files: dict[str, Any] = {}
         self._stored_keys: dict[str, str] = {}
         tag = f".{variant}" if variant else ""
@@ -120,7 +129,7 @@ class Safetensors(Tensors):
         is_whole = source.find(whole) is not None
         if is_whole or source.find(index) is None:
             whole = whole if is_whole or variant else _autogptq_file(source) or whole
-            file = _open(source.require(whole), stack)
+            file = _open(source.require(whole), stack, backend)
             self._files = dict.fromkeys(file.keys(), file)
             return
         shards = source.read_json(index).get("weight_map")
@@ -129,7 +138,8 @@ class Safetensors(Tensors):
                 f"{index} of {source.name} needs a weight_map from tensors to the names of "
                 "safetensors files beside it"
             )
-        files = {name: _open(source.require(name), stack) for name in sorted(set(shards.values()))}
+        names = sorted(set(shards.values()))
+        files = {name: _open(source.require(name), stack, backend) for name in names}
         held = {name: set(file.keys()) for name, file in files.items()}
         for key, name in shards.items():
             if key not in held[name]:
@@ -188,8 +198,8 @@ def _is_shard(name: object) -> bool:
     return isinstance(name, str) and name.endswith(".safetensors") and Path(name).name == name
 
 
-def _open(path: str, stack: contextlib.ExitStack) -> Any:
+def _open(path: str, stack: contextlib.ExitStack, backend: str) -> Any:
     try:
-        return stack.enter_context(safetensors.safe_open(path, framework="pt", backend="pread"))
+        return stack.enter_context(safetensors.safe_open(path, framework="pt", backend=backend))
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is truncated or is not a safetensors file ({error})") from None
