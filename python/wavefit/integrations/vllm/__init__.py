@@ -1,0 +1,1 @@
+"""Serves a model under vLLM. Only `loader` and `methods` import vLLM."""

@@ -1,0 +1,176 @@
+"""The real vLLM, which must generate what `from_pretrained` does. scripts/test-vllm runs these."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from foreign_checkpoints import VARIANTS, Variant, gptq, gptq_config
+from generate import NEW_TOKENS, PROMPTS, SMALL
+from tiny_models import saved, tiny_model
+
+import wavefit as wf
+from support import run
+
+# Two ranks can cut every block of FP8, and they share the one KV head.
+LLAMA = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+}
+
+
+def converted(architecture, scheme, folder, sizes=None, **options):
+    model = tiny_model(architecture, torch.float32, **sizes or {})
+    saved(wf.torch.convert(model, scheme, **options), folder)
+
+
+def act_order(architecture, orders, folder, sizes=None):
+    writer = partial(gptq, group=32, sym=False, orders=orders)
+    config = gptq_config(group_size=32, sym=False, desc_act=True)
+    Variant(architecture, writer, config, sizes=sizes or {}).write(folder)
+
+
+LLAMAS = {
+    "nf4": partial(converted, "llama", "nf4", sizes=LLAMA),
+    "gptq": partial(act_order, "llama", "own", sizes=LLAMA),
+    "fp8": partial(converted, "llama", "fp8", sizes=LLAMA, scaling="block"),
+}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def start(folder, check=True, **settings):
+    script = Path(__file__).with_name("generate.py")
+    arguments = folder, json.dumps(settings), folder / "result"
+    return run(sys.executable, script, *arguments, check=check)
+
+
+def serve(folder, **settings):
+    start(folder, **settings)
+    return json.loads((folder / "result").read_text())
+
+
+def opened(folder, *scheme, dtype=torch.float32, **options):
+    return wf.torch.from_pretrained(folder, *scheme, dtype=dtype, **options)
+
+
+@torch.no_grad()
+def assert_generates_as(found, model, tolerance=1e-3):
+    """Greedy tokens alone could hide a small error, so their probabilities count too."""
+    for prompt, tokens, logprobs in zip(PROMPTS, found["tokens"], found["logprobs"], strict=True):
+        expected, scores = [], []
+        for _ in range(NEW_TOKENS):
+            best = model(torch.tensor([prompt + expected])).logits[0, -1].log_softmax(0).max(0)
+            expected.append(best.indices.item())
+            scores.append(best.values.item())
+        assert tokens == expected
+        assert logprobs == pytest.approx(scores, abs=tolerance)
+
+
+def assert_is_shared(found, model, ranks):
+    weights = [w for w in model.parameters() if isinstance(w, wf.torch.QuantizedWeight)]
+    shares = [held / sum(w.nbytes for w in weights) for held in found["bytes"]]
+    assert len(shares) == ranks
+    assert all(0.95 < share * ranks < 1.2 for share in shares)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", LLAMAS)
+def test_a_stored_llama(name, ranks, tmp_path):
+    LLAMAS[name](tmp_path)
+    found, model = serve(tmp_path, tensor_parallel_size=ranks), opened(tmp_path)
+    # A difference in the last bit of an input can change how it is rounded to FP8.
+    assert_generates_as(found, model, 0.1 if name == "fp8" else 1e-3)
+    assert_is_shared(found, model, ranks)
+
+
+@pytest.mark.parametrize(
+    ("write", "by_experts"),
+    [
+        pytest.param(partial(converted, "qwen3_moe", "int4"), True, id="qwen3, by experts"),
+        pytest.param(partial(act_order, "qwen3_moe", "shared"), False, id="qwen3, act-order"),
+        pytest.param(partial(converted, "qwen2_moe", "nf4"), False, id="shared experts, biases"),
+        pytest.param(VARIANTS["gpt-oss"].write, False, id="gpt-oss"),
+    ],
+)
+def test_experts_on_two_ranks(write, by_experts, tmp_path):
+    write(tmp_path)
+    found = serve(tmp_path, tensor_parallel_size=2, enable_expert_parallel=by_experts)
+    assert_generates_as(found, model := opened(tmp_path))
+    assert_is_shared(found, model, 2)
+
+
+def test_a_plain_checkpoint_is_quantised_as_it_loads_and_never_reloaded(tmp_path):
+    saved(tiny_model("mixtral", torch.float32), tmp_path)
+    options = {"scheme": "int4", "group_size": 32, "skip": ["o_proj"]}
+    found = serve(tmp_path, additional_config={"wavefit": options}, calls=[["reload_weights"]])
+    assert_generates_as(found, model := opened(tmp_path, **options))
+    assert_is_shared(found, model, 1)
+    assert "takes neither new weights" in found["refusals"][0]
+
+
+def test_a_compiled_model(tmp_path):
+    converted("llama", "nf4", tmp_path, LLAMA, quantize_head=True)
+    found = serve(tmp_path, enforce_eager=False)
+    assert_generates_as(found, opened(tmp_path))
+
+
+def test_a_cut_through_a_block_is_refused_at_start_up(tmp_path):
+    converted("llama", "fp8", tmp_path, LLAMA | {"intermediate_size": 384}, scaling="block")
+    result = start(tmp_path, check=False, tensor_parallel_size=2)
+    assert result.returncode
+    words = "multiples of 128, but a rank takes 192. Use --tensor-parallel-size 1"
+    assert words in result.stdout + result.stderr
+
+
+def test_it_acts_only_when_it_is_asked_for(tmp_path):
+    saved(model := tiny_model("llama", torch.float32), tmp_path)
+    found = serve(tmp_path, quantization=None)
+    assert_generates_as(found, model)
+    assert not found["is_active"]
+
+
+def small_flags(**changes):
+    flags = []
+    for name, value in (SMALL | changes).items():
+        flags += ["--" + name.replace("_", "-")]
+        flags += [] if value is True else [value if isinstance(value, str) else json.dumps(value)]
+    return flags
+
+
+def test_a_server_answers_a_chat_request(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    name, log = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "log"
+    command = [Path(sys.executable).with_name("vllm"), "serve", name, "--quantization", "wavefit"]
+    command += small_flags(host="127.0.0.1", port=port, kv_cache_memory_bytes=2**25)
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = {"model": name, "messages": [question], "temperature": 0, "max_tokens": 8}
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}/v1/chat/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            while "Application startup complete" not in log.read_text():
+                assert server.poll() is None, log.read_text()
+                time.sleep(1)
+            answer = json.load(direct.open(request))
+        finally:
+            server.terminate()
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+    assert "WavefitLoader" in log.read_text()
