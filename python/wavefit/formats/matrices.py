@@ -143,8 +143,7 @@ def unstack(weight: Weight, count: int) -> list[Weight]:
         pairs = zip(q.packed.view(count, -1, 1), plain_scales(q).view(count, -1), strict=True)
         return [Weight(Weight4bit(flat, {"packed": x, "absmax": y})) for x, y in pairs]
     if not isinstance(q, PlainWeight):
-        if scaling_of(scale, q.shape) == "tensor":
-            scale = scale.reshape(-1, 1, 1).expand(*q.shape[:2], 1)
+        scale = scale.expand(count, 1, 1) if scale.numel() == 1 else scale
         return [Weight(*pair) for pair in zip(split(q), split(scale), strict=True)]
     *by_rows, order = q.parts
     arrays = [x if x is None else split(x) for x in by_rows]

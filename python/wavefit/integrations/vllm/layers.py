@@ -122,8 +122,8 @@ class ExpertLayer:
             indices = self._map[indices]
         if self._is_fused:
             (up, up_scale), (down, down_scale) = map(_operands, self.weights)
-            options = self._options | {"up_scale": up_scale, "down_scale": down_scale}
-            return moe(x, indices, weights, up, down, **options)
+            operands = x, indices, weights, up, down
+            return moe(*operands, up_scale=up_scale, down_scale=down_scale, **self._options)
         up_bias, down_bias = self._options.get("up_bias"), self._options.get("down_bias")
         first, second = map(self._projection, self.weights, (up_bias, down_bias))
         steps = first, self._activation, second
