@@ -20,8 +20,8 @@ LINES = [
 ]
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_arguments(description: str, output: Path) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("model", nargs="?", default=MODEL, help=f"a name or folder; default {MODEL}")
     add("--text", type=Path, help="a UTF-8 file with an example on each line; default four lines")
@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--batch-size", type=int, default=4, help="default 4")
     add("--length", type=int, default=128, help="the most tokens of an example; default 128")
     add("--learning-rate", type=float, default=2e-3, help="default 0.002")
-    add("--output", type=Path, default=Path("qlora-output"), help="default qlora-output")
+    add("--output", type=Path, default=output, help=f"default {output}")
     args = parser.parse_args()
     if min(args.steps, args.batch_size) < 1 or args.length < 2:
         parser.error("--steps and --batch-size must be at least 1, and --length at least 2")
@@ -53,7 +53,7 @@ def continuation(model: Any, tokenizer: Any, line: str) -> str:
 
 
 def main() -> None:
-    args = parse_arguments()
+    args = parse_arguments(__doc__, Path("qlora-output"))
     transformers.set_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)

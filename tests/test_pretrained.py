@@ -300,7 +300,7 @@ def test_a_device_map_is_sized_by_the_quantised_model(tmp_path):
     room = {"cpu": math.ceil(plain.get_memory_footprint() * 0.4)}
     model = from_pretrained(saved(plain, tmp_path / "a"), "nf4", device_map="auto", max_memory=room)
     from_pretrained(saved(model, tmp_path / "b"), device_map="auto", max_memory=room)
-    with pytest.raises(ValueError, match="cannot be offloaded"):
+    with pytest.raises(ValueError, match="there is no offload_folder"):
         from_pretrained(tmp_path / "a", "fp8", device_map="auto", max_memory=room)
 
 

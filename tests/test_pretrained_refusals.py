@@ -178,7 +178,7 @@ def test_arguments(originals):
     refused(originals / "plain", "no module of that name", "nf4", skip="lm_haed")
     refused(originals / "plain", "give a scheme instead", quantization_config={"bits": 4})
     refused(originals / "plain", "GGUF", gguf_file="a.gguf")
-    refused(originals / "plain", "cannot be offloaded", "nf4", device_map={"": "disk"})
+    refused(originals / "plain", "there is no offload_folder", "nf4", device_map={"": "disk"})
     refused(originals / "nf4", "scheme is 'fp8', but", "fp8")
     with pytest.raises(TypeError, match="model is a Linear"):
         wf.torch.save_pretrained(torch.nn.Linear(1, 1), originals)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
-from tiny_models import logits, saved, tiny_model, tokens, with_bitsandbytes
+from tiny_models import logits, saved, tiny_model, tokens, with_bitsandbytes, with_tokenizer
 
 import wavefit as wf
 from support import ROOT, assert_same_bits, relative_error, run
@@ -123,11 +123,7 @@ def test_adapters_start_in_full_precision():
 
 @pytest.mark.subprocess
 def test_the_example(tmp_path):
-    folder = saved(tiny_model("llama"), tmp_path / "tiny")
-    letters = {chr(code): code - 32 for code in range(33, 127)} | {"<end>": 0, "Ġ": 95}
-    transformers.GPT2Tokenizer(
-        vocab=letters, merges=[], unk_token="<end>", bos_token="<end>", eos_token="<end>"
-    ).save_pretrained(folder)
+    folder = with_tokenizer(saved(tiny_model("llama"), tmp_path / "tiny"))
     script = ROOT / "examples/qlora.py"
     output = run(sys.executable, script, folder, "--steps", 6, "--length", 16, cwd=tmp_path).stdout
     first, last = map(float, re.search(r"Loss: (\S+) at first, (\S+) at last", output).groups())

@@ -113,6 +113,14 @@ def saved(model, folder, **options):
     return folder
 
 
+def with_tokenizer(folder):
+    letters = {chr(code): code - 32 for code in range(33, 127)} | {"<end>": 0, "Ġ": 95}
+    transformers.GPT2Tokenizer(
+        vocab=letters, merges=[], unk_token="<end>", bos_token="<end>", eos_token="<end>"
+    ).save_pretrained(folder)
+    return folder
+
+
 def edit_config(folder, **changes):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))

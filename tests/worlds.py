@@ -207,33 +207,34 @@ CHECKS = {
 
 
 def checks_of(world):
-    return [name for name in CHECKS if name != "compiled" or world == 2]
+    return {name: check for name, check in CHECKS.items() if name != "compiled" or world == 2}
 
 
-def run_process(rank, world, folder):
+def run_process(rank, world, checks, folder, backend="gloo"):
     """Stops at a failure, after which the processes would no longer be in step."""
     store = dist.FileStore(str(folder / "store"), world)
     timeout = datetime.timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world, timeout=timeout)
     outcomes = {}
-    for name in checks_of(world):
+    for name, check in checks.items():
         torch.manual_seed(0)
         try:
-            CHECKS[name]()
+            check()
             outcomes[name] = "passed"
         except BaseException:
             outcomes[name] = traceback.format_exc()
             break
     (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    if len(outcomes) == len(checks_of(world)):
+    if len(outcomes) == len(checks):
         dist.barrier()
 
 
-def run_world(world):
+def run_world(world, checks):
     with tempfile.TemporaryDirectory() as name:
         folder, forking = Path(name), multiprocessing.get_context("fork")
         processes = [
-            forking.Process(target=run_process, args=(rank, world, folder)) for rank in range(world)
+            forking.Process(target=run_process, args=(rank, world, checks, folder))
+            for rank in range(world)
         ]
         for process in processes:
             process.start()
@@ -246,4 +247,4 @@ if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     EXPERTS.update({name: experts_of(name, 11) for name in ("qwen3_moe", "gpt_oss")})
-    json.dump({world: run_world(world) for world in WORLDS}, sys.stdout)
+    json.dump({world: run_world(world, checks_of(world)) for world in WORLDS}, sys.stdout)

@@ -16,6 +16,7 @@ import wrapt
 from torch import nn
 
 from wavefit.integrations.peft import experts
+from wavefit.integrations.transformers.offload import refuse_offloaded
 from wavefit.integrations.transformers.pretrained import announce
 from wavefit.torch.nn.experts import quantized_experts, share_configs
 from wavefit.torch.nn.quantized_linear import QuantizedLinear
@@ -30,6 +31,10 @@ Method = Callable[..., Any]
 _UNMERGED = "_wavefit_unmerged"
 _WORKING_COPIES = 3  # in fp32, that PEFT makes of a weight while it merges
 _WRITING = ("PACA", "SHIRA")
+_NO_ADAPTER = (
+    "an adapter cannot be added",
+    "Add it to the model on the CPU, and then call accelerate.dispatch_model.",
+)
 # During a load: whether quantised experts get a place for the adapter's weights.
 _loads_experts: ContextVar[bool | None] = ContextVar("loads_experts", default=None)
 
@@ -134,6 +139,7 @@ def _merge_model(merge: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
         and not experts.is_on_quantized_experts(layer)
     ]
     has_4_bits = getattr(model, "is_loaded_in_4bit", False)
+    refuse_offloaded(model, "an adapter cannot be merged or unloaded", "Do that first.")
     with _all_or_nothing(model):
         try:
             model.is_loaded_in_4bit = False  # or IA3 refuses, for fear of the rounding
@@ -170,6 +176,7 @@ def _inject(inject: Method, tuner: Any, args: Any, kwargs: Any) -> Any:
     model, config = arguments(*args, **kwargs)
     if not has_quantized_layers(model):
         return inject(*args, **kwargs)
+    refuse_offloaded(model, *_NO_ADAPTER)
     is_loading = _loads_experts.get() is not None
     adapts_experts = _loads_experts.get() if is_loading else experts.named_by(config, model)
     experts_shown = experts.looking_dense(model) if adapts_experts else contextlib.nullcontext()
@@ -202,6 +209,7 @@ def _load(load: Method, owner: Any, args: Any, kwargs: Any) -> Any:
     model = kwargs.get("model", args[0] if args else None) if isinstance(owner, type) else owner
     if not isinstance(model, nn.Module) or not has_quantized_layers(model):
         return load(*args, **kwargs)
+    refuse_offloaded(model, *_NO_ADAPTER)
     attempt = partial(_load_whole, partial(load, *args, **kwargs), model)
     if _loads_experts.get() is not None or not quantized_experts(model):
         return attempt(bool(_loads_experts.get()))

@@ -17,13 +17,14 @@ from wavefit.formats.registry import Checkpoint, read_config, read_side_files
 from wavefit.integrations.transformers.files import HUB_OPTIONS, Safetensors, Source
 from wavefit.integrations.transformers.key_mapping import fuse_blocks, read_dense, read_quantized
 from wavefit.integrations.transformers.load_plan import Plan, make_plan, quantized_shape
+from wavefit.integrations.transformers.offload import offload_tied_weights, offloading_hook
 from wavefit.integrations.transformers.provenance import Provenance, layout_of
 from wavefit.integrations.transformers.quantizer import Job, WavefitConfig, attach, is_transposed
 from wavefit.integrations.transformers.save import by_dense_names, quantized_layers
 from wavefit.torch.nn import experts
 from wavefit.torch.nn.experts import ExpertsWeight
 from wavefit.torch.nn.recipe import Recipe, linear_for
-from wavefit.torch.nn.replace import replace_layer
+from wavefit.torch.nn.replace import placeholder, replace_layer
 from wavefit.torch.nn.selection import kept_wide, select, select_blocks
 from wavefit.torch.nn.storage import Stored
 from wavefit.torch.nn.weight import store
@@ -99,6 +100,7 @@ def load(
         if job.element_sizes or job.blocks:
             options["quantization_config"] = WavefitConfig()
             options["quantization_config"].job = job
+            job.offload_folder = options.get("offload_folder")
         model, report = type(meta_model).from_pretrained(
             None,
             config=meta_model.config,
@@ -109,6 +111,7 @@ def load(
         _check_complete(model, report["missing_keys"], name, model_class is not None)
         for key, expected in meta_model.named_parameters():  # transformers 5.17 does not check
             check_shape(model.get_parameter(key).shape, expected.shape, key)
+        offload_tied_weights(model)
         compute_dtype = recipe.compute_dtype or declared.compute_dtype
         # The largest first, while there is most room for their dense forms.
         for key in sorted(job.element_sizes, key=lambda key: -model.get_parameter(key).numel()):
@@ -225,12 +228,13 @@ def _release_freed_memory() -> None:
         trim(ctypes.c_size_t(0))
 
 
-def _quantize(model: Any, name: str, tensors: Tensors, plan: Plan, job: Job) -> Stored | None:
+def _quantize(
+    module: Any, name: str, like: torch.Tensor, tensors: Tensors, plan: Plan, job: Job
+) -> Stored | None:
     """None for a new head, which is still to train."""
     if name not in plan.plain:
         return job.done.pop(name, None)
-    dense = read_dense(tensors, plan.plain[name], model.get_parameter(name))
-    module = model.get_submodule(name.rpartition(".")[0])
+    dense = read_dense(tensors, plan.plain[name], like)
     if is_transposed(module):
         dense = transpose(dense)  # here, so that the original goes before the result comes
     return job.quantized(dense, module)
@@ -249,6 +253,10 @@ def _install(
     """Replaces a placeholder by its quantised weight."""
     path, _, attribute = name.rpartition(".")
     module, dense = model.get_submodule(path), model.get_parameter(name)
+    if hook := offloading_hook(module):
+        dense = placeholder(dense.shape, dense.dtype, hook.execution_device)
+    elif dense.is_meta:
+        raise ValueError(f"device_map offloads {name} alone, but must name whole layers")
     settings, rounds = {"compute_dtype": compute_dtype}, True
     stored: Stored | None
     if name in plan.stored:
@@ -259,7 +267,7 @@ def _install(
             rounds = checkpoint.declared.rounds_inputs(
                 checkpoint.tensors, plan.stored[name].keys[0]
             )
-    elif (stored := _quantize(model, name, checkpoint.tensors, plan, job)) and job.recipe:
+    elif (stored := _quantize(module, name, dense, checkpoint.tensors, plan, job)) and job.recipe:
         settings["scaling"] = job.recipe.scaling
     else:
         return
@@ -267,6 +275,9 @@ def _install(
         parts = stored.shape[0] // len(dense)
         packed = ExpertsWeight(stored, dense.dtype, compute_dtype, parts, rounds)
         experts.adopt(module, attribute, packed)
+        if hook:  # so that one call of `moe` has both weights
+            hook.place_submodules = True
+            hook.init_hook(module)
     else:
         settings["round_inputs"] = rounds
         layer = linear_for(stored).from_stored(stored, module.bias, dense.dtype, **settings)

@@ -1,4 +1,4 @@
-"""What wavefit adds to transformers, once that is imported."""
+"""What wavefit adds to transformers and accelerate, once they are imported."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +10,7 @@ from torch import nn
 
 from wavefit.torch.nn.experts import IMPLEMENTATION, experts_forward
 from wavefit.torch.nn.stacked import LAYOUTS, dense_forward, layout_of
-from wavefit.torch.nn.weight import QuantizedWeight
-from wavefit.torch.nn.weight_module import has_quantized_layers
+from wavefit.torch.nn.weight_module import WeightModule, has_quantized_layers
 
 Method = Callable[..., Any]
 
@@ -32,8 +31,11 @@ def _count_parameters(count: Method, model: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _count_bytes(count: Method, model: Any, args: Any, kwargs: Any) -> Any:
-    weights = [weight for weight in model.parameters() if isinstance(weight, QuantizedWeight)]
-    return count(*args, **kwargs) + sum(w.nbytes - w.numel() * w.element_size() for w in weights)
+    layers = [m for m in model.modules() if isinstance(m, WeightModule) and m.stored is not None]
+    return count(*args, **kwargs) + sum(
+        sum(x.nbytes for x in layer.stored.tensors.values()) - weight.numel() * weight.itemsize
+        for weight, layer in {layer.weight: layer for layer in layers}.items()
+    )
 
 
 def _extend_models(modeling: ModuleType) -> None:
@@ -45,6 +47,24 @@ def _extend_models(modeling: ModuleType) -> None:
     }
     for name, wrapper in wrappers.items():
         wrapt.wrap_function_wrapper(modeling.PreTrainedModel, name, wrapper)
+
+
+def _prepare(prepare: Method, accelerator: Any, args: Any, kwargs: Any) -> Any:
+    plugin = getattr(accelerator.state, "fsdp_plugin", None)
+    models = [each for each in args if isinstance(each, nn.Module)]
+    if plugin is not None and any(map(has_quantized_layers, models)):
+        if plugin.fsdp_version != 2:
+            raise ValueError("fsdp_version is 1, but must be 2 for wavefit's quantised layers")
+        if plugin.cpu_ram_efficient_loading:
+            raise ValueError(
+                "cpu_ram_efficient_loading is set, but every process must load wavefit's quantised "
+                "layers itself"
+            )
+    return prepare(*args, **kwargs)
+
+
+def _extend_accelerator(accelerator: ModuleType) -> None:
+    wrapt.wrap_function_wrapper(accelerator.Accelerator, "prepare", _prepare)
 
 
 def _register_experts(moe: ModuleType) -> None:
@@ -74,6 +94,7 @@ def _extend_block(name: str, modeling: ModuleType) -> None:
 
 def install() -> None:
     wrapt.register_post_import_hook(_extend_models, "transformers.modeling_utils")
+    wrapt.register_post_import_hook(_extend_accelerator, "accelerate.accelerator")
     wrapt.register_post_import_hook(_register_experts, "transformers.integrations.moe")
     for name, layout in LAYOUTS.items():
         modeling = f"transformers.models.{layout.model_type}.modeling_{layout.model_type}"

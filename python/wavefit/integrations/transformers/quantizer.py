@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps
+from transformers.integrations.accelerate import get_device
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -18,6 +19,7 @@ from wavefit.formats import native
 from wavefit.formats.registry import read_config
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import staged
+from wavefit.integrations.transformers.offload import on_disk, refuse_offloaded, showing_offloaded
 from wavefit.torch.nn.experts import (
     dequantize_experts,
     quantized_experts,
@@ -44,6 +46,11 @@ class Job:
     to_quantize: set[str] = field(default_factory=set)
     element_sizes: dict[str, float] = field(default_factory=dict)
     done: dict[str, Stored] = field(default_factory=dict)
+    device_map: dict[str, Any] | None = None
+    offload_folder: Any = None
+
+    def goes_to_disk(self, name: str) -> bool:
+        return name in self.element_sizes and get_device(self.device_map, name) == "disk"
 
     def quantized(self, dense: Tensor, module: nn.Module) -> Stored:
         """`dense` is a weight of `module`, as [..., N, K]."""
@@ -78,13 +85,18 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
         return self
 
     def convert(self, tensors: dict[str, Any], model: Any, **_: Any) -> dict[str, Any]:
-        for name in self.job.to_quantize.intersection(tensors):
+        job = self.job
+        for name in job.element_sizes.keys() & tensors.keys():
             dense = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
-            module = model.get_submodule(name.rpartition(".")[0])
-            self.job.done[name] = self.job.quantized(
-                dense.mT if is_transposed(module) else dense, module
+            goes_to_disk = job.goes_to_disk(name)
+            if name in job.to_quantize:
+                module = model.get_submodule(name.rpartition(".")[0])
+                stored = job.quantized(dense.mT if is_transposed(module) else dense, module)
+                job.done[name] = on_disk(stored, job.offload_folder) if goes_to_disk else stored
+            # transformers would write a whole placeholder to the disk.
+            tensors[name] = placeholder(
+                0 if goes_to_disk else dense.shape, dense.dtype, dense.device
             )
-            tensors[name] = placeholder(dense.shape, dense.dtype, dense.device)
         return tensors
 
 
@@ -102,19 +114,20 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
     def validate_environment(self, *_: Any, device_map: Any = None, **options: Any) -> None:
         if self.pre_quantized:
             raise ValueError("this checkpoint is in wavefit's format: use wf.torch.from_pretrained")
-        places = set(map(str, device_map.values())) if isinstance(device_map, dict) else set()
-        if "disk" in places or ("cpu" in places and len(places) > 1):
+        if not isinstance(device_map, dict):  # it comes again once it is planned
+            return
+        if "disk" in device_map.values() and self.job.offload_folder is None:
             raise ValueError(
-                f"device_map puts the model on {sorted(places)}, but quantised layers cannot be "
-                "offloaded: it must fit on the GPUs, or be on the CPU alone"
+                "device_map puts some of the model on the disk, but there is no offload_folder"
             )
+        self.job.device_map = device_map
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         for name in self.job.blocks:
             fuse(model.get_submodule(name))
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self.job.to_quantize
+        return param_name in self.job.to_quantize or self.job.goes_to_disk(param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         return self.job.element_sizes.get(param_name, param.element_size())
@@ -132,6 +145,7 @@ class WavefitQuantizer(HfQuantizer):  # type: ignore[misc]
 
     def _dequantize(self, model: Any, dtype: torch.dtype) -> Any:
         """For `model.dequantize()`."""
+        refuse_offloaded(model, "a model cannot be dequantised", "Load it with no device_map.")
         modules = dict(model.named_modules())
         linear = [n for n in save.quantized_layers(model) if isinstance(modules[n], nn.Linear)]
         if wrapped := [
@@ -184,7 +198,8 @@ def attach(model: Any) -> None:
         if quantizer is not None:
             quantizer.remove_quantization_config(model)
         return
-    config = WavefitConfig(**save.describe(model, layers))
+    with showing_offloaded(model):
+        config = WavefitConfig(**save.describe(model, layers))
     model.hf_quantizer = quantizer or WavefitQuantizer(config, pre_quantized=False)
     model.hf_quantizer.quantization_config = config
     model.config.quantization_config = config
@@ -202,10 +217,19 @@ def save_whole(
     write: Callable[..., Any], model: Any, save_directory: Any, *args: Any, **options: Any
 ) -> None:
     """Runs transformers' own `write`, so that a failure leaves the folder as it was."""
-    attach(model)  # its layers may have changed since
+    is_sharded = any(layer.is_sharded for layer in save.quantized_layers(model).values())
+    if not is_sharded:
+        attach(model)  # its layers may have changed since
+    elif not getattr(
+        model, "_hf_peft_config_loaded", False
+    ):  # with which only the adapter is saved
+        raise ValueError(
+            "save_pretrained cannot write quantised layers that FSDP has sharded. Save the adapter "
+            "alone, or the whole model with torch.distributed.checkpoint."
+        )
     if Path(save_directory).is_file():
         raise NotADirectoryError(f"{save_directory} is a file, but must be a folder")
-    with staged(Path(save_directory)) as staging:
+    with staged(Path(save_directory)) as staging, showing_offloaded(model):
         upload = model._upload_modified_files
 
         def upload_marked(*args: Any, **options: Any) -> Any:

@@ -122,8 +122,15 @@ class LinearFP8(QuantizedLinear):
     def _as_static_scale(self, scale: Tensor, name: str) -> Tensor:
         if scale.numel() != 1:
             raise ValueError(f"{name} has shape {list(scale.shape)}, but must have one element")
-        device = scale.device if self.weight.is_meta else self.weight.device
+        device = scale.device if self.weight.is_meta else self._input_device
         return scale.detach().to(device, torch.float32, copy=True)
+
+    @property
+    def _input_device(self) -> torch.device:
+        """FSDP may keep a shard on the CPU between calls."""
+        weight: Any = self.weight
+        place = weight.device_mesh.device_type if self.is_sharded else weight.device
+        return torch.empty(0, device=place).device
 
     def _apply(self, fn: Move, recurse: bool = True) -> Self:
         with hidden(self._buffers, _ACTIVATION_SCALE):
@@ -132,22 +139,22 @@ class LinearFP8(QuantizedLinear):
             self.activation_scale = without_casts(fn, static.device)(static)
         return self
 
-    def _load_from_state_dict(
+    def _load_entries(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
         """A state dict with an 8-bit weight also says whether the inputs have a static scale."""
         key, held = prefix + _ACTIVATION_SCALE, self.activation_scale
         if prefix + "weight_scale_inv" not in state_dict:
             kept = {} if held is None or prefix + "weight" not in state_dict else {key: held}
-            super()._load_from_state_dict(kept | state_dict, prefix, local_metadata, *rest)
+            super()._load_entries(kept | state_dict, prefix, local_metadata, *rest)
             return
         others = dict(state_dict)
         static = self._as_static_scale(others.pop(key), repr(key)) if key in others else None
         with hidden(self._buffers, _ACTIVATION_SCALE):
-            super()._load_from_state_dict(others, prefix, local_metadata, *rest)
+            super()._load_entries(others, prefix, local_metadata, *rest)
         if static is None:
-            if held is not None:
+            if held is not None and not self.is_sharded:
                 self.weight.keep_for_graphs(held)  # type: ignore[attr-defined]
-        elif held is not None and held.device == self.weight.device:
+        elif held is not None and held.device == self._input_device:
             static = held.copy_(static.view_as(held))
-        self.activation_scale = None if static is None else static.to(self.weight.device)
+        self.activation_scale = None if static is None else static.to(self._input_device)

@@ -10,12 +10,19 @@ from torch import Tensor
 
 from wavefit import _plain_weight
 from wavefit._packed import PackedWeight, pack
-from wavefit._packed_format import FP4_GROUPS, USUAL_GROUP, PackedFormat
+from wavefit._packed_format import FP4_GROUPS, USUAL_GROUP, PackedFormat, Parts
 from wavefit.formats.rounding import format_for, rounded
 from wavefit.torch.nn.shards import Part, shard_packed
 from wavefit.torch.nn.storage import WeightOnly
 
 _NAN_BYTE = 0xFF  # repeated, it is NaN in every type of scale
+
+
+class _Checked(_plain_weight.PlainWeight):
+    """Its values have been packed before."""
+
+    def check_values(self) -> None:
+        pass
 
 
 class Packed(WeightOnly):
@@ -50,6 +57,14 @@ class Packed(WeightOnly):
 
     def state_dict(self, key: str) -> dict[str, Tensor]:
         return self.quantized.state_dict(key)
+
+    def rebuilt(self, entries: Mapping[str, Tensor]) -> Self:
+        nibbles = self.bits == 4
+        arrays = {
+            name: entries[_plain_weight.SUFFIXES[name]].view(getattr(torch, dtype))
+            for name, (_, dtype) in self.form.arrays(nibbles).items()
+        }
+        return type(self)(pack(_Checked(self.form, Parts(**arrays), nibbles)))
 
     @property
     def bits(self) -> int:

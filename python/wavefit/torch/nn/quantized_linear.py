@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from wavefit.torch.nn.shards import Part
 from wavefit.torch.nn.storage import Move, Stored
 from wavefit.torch.nn.weight_module import WeightModule
+from wavefit.torch.nn.weight_shard import refuse_sharded
 
 
 class QuantizedLinear(WeightModule, nn.Linear):
@@ -90,6 +91,8 @@ class QuantizedLinear(WeightModule, nn.Linear):
         raise NotImplementedError
 
     def _first_call(self, input: Tensor) -> Tensor:
+        if self.is_sharded:
+            refuse_sharded("a call")
         if self.weight.is_meta:
             if not input.is_meta:
                 raise ValueError("the weight is on meta, but must be loaded before a call")
@@ -105,7 +108,7 @@ class QuantizedLinear(WeightModule, nn.Linear):
         source, was_meta = self.weight.device, self.weight.is_meta
         super()._apply(fn, recurse)
         weight = self.weight
-        if weight.is_meta and self.stored is not None:  # with no bytes to keep, it is as new
+        if weight.is_meta and not was_meta and self.stored is not None:  # with no bytes, it is new
             dense = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
             self.weight = nn.Parameter(dense, requires_grad=False)
         elif weight.device != source and not (self.trainable or weight.is_meta or was_meta):

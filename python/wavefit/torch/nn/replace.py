@@ -52,6 +52,6 @@ def replace_layer(model: nn.Module, name: str, layer: nn.Module) -> None:
 def dense_layer(layer: Any, dtype: torch.dtype, requires_grad: bool) -> nn.Linear:
     """With the values of a quantised layer's weight, and its very bias."""
     dense = nn.Linear(layer.in_features, layer.out_features, False, device="meta")
-    dense.weight = nn.Parameter(layer.weight.dequantize(dtype), requires_grad)
+    dense.weight = nn.Parameter(layer.dequantize(dtype), requires_grad)
     dense.bias = layer.bias
     return dense

@@ -1,5 +1,6 @@
 """The ways in which a layer's weight is stored. Each reads, writes, cuts and multiplies its own."""
 
+import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
@@ -12,7 +13,9 @@ from wavefit import _checkpoint4bit
 from wavefit._arrays import dtype_name
 from wavefit._checkpoints import entry
 from wavefit._eight_bit import quantize_8bit, scales_shape, target_name
+from wavefit._format4bit import CODEBOOKS
 from wavefit._four_bit import quantize_4bit
+from wavefit._plain_weight import STATE_SUFFIX
 from wavefit._preshuffled import PreshuffledWeight, preshuffle, unshuffle
 from wavefit._weight4bit import Weight4bit
 from wavefit.formats.fp8 import SCALE_SUFFIX
@@ -23,6 +26,8 @@ from wavefit.torch.ops import four_bit, scaled
 from wavefit.torch.ops.scales import multiplies_fnuz
 
 SCALINGS = {"tensor": "tensor", "row": "row", "block": "128x128"}
+JSON_SUFFIXES = (*(_checkpoint4bit.state_key("", code) for code in CODEBOOKS), STATE_SUFFIX)
+"""Of the keys of those entries of a state dict that hold text."""
 Move = Callable[[Tensor], Tensor]
 
 
@@ -60,6 +65,10 @@ class Stored(ABC):
 
     @abstractmethod
     def state_dict(self, key: str) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def rebuilt(self, entries: Mapping[str, Tensor]) -> Self:
+        """From `state_dict("")` of a weight in its format. It checks nothing, so it never waits."""
 
     @property
     @abstractmethod
@@ -176,6 +185,8 @@ class FourBit(WeightOnly):
         return cls(Weight4bit.from_state_dict(entries, key))
 
     def state_dict(self, key: str) -> dict[str, Tensor]:
+        if self.device.type == "meta":  # where the JSON has no offset to give
+            return {key: self.tensors["packed"]}
         entries = self.quantized.state_dict(key)
         state_key = _checkpoint4bit.state_key(key, self.quantized.code)
         if self._text is None:
@@ -183,6 +194,15 @@ class FourBit(WeightOnly):
                 self._text = entries[state_key].new_empty(0)
         entries[state_key] = self._text.resize_as_(entries[state_key]).copy_(entries[state_key])
         return entries
+
+    def rebuilt(self, entries: Mapping[str, Tensor]) -> Self:
+        suffixes = _checkpoint4bit._ARRAY_SUFFIXES
+        tensors = {name: entries[suffixes[name]] for name in self.tensors if name in suffixes}
+        if self.quantized.nested:
+            text = entries[_checkpoint4bit.state_key("", self.quantized.code)]
+            offset = json.loads(bytes(text.tolist()))["nested_offset"]
+            tensors["nested_offset"] = tensors["nested_absmax"].new_full((1,), offset)
+        return self.of(self.form, tensors)
 
     def note_write(self, holder: Stored) -> None:
         # Earlier state dicts share the tensors, so their JSON, which has the offset, must follow.
@@ -285,6 +305,9 @@ class EightBit(Stored):
             else unshuffle(self.quantized)
         )
         return {key: weight, key + SCALE_SUFFIX: self.scale.clone()}
+
+    def rebuilt(self, entries: Mapping[str, Tensor]) -> Self:
+        return type(self)(preshuffle(entries[""]), entries[SCALE_SUFFIX].clone(), False)
 
     @property
     def layout(self) -> Hashable:

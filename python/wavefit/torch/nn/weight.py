@@ -22,7 +22,7 @@ from wavefit.torch.nn.storage import EightBit, FourBit, Stored
 aten = torch.ops.aten
 
 PICKLE_VERSION = 2
-_LABELS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+LABELS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _TENSOR_DATA: Any = torch._C.TensorBase.data
 
 
@@ -37,7 +37,7 @@ def _refuse_write(how: str) -> NoReturn:
     )
 
 
-def _wrapper(cls: Any, shape: Any, **options: Any) -> Any:
+def wrapper(cls: Any, shape: Any, **options: Any) -> Any:
     # Autograd cannot make an inference tensor a view of an ordinary one.
     with (
         torch.inference_mode(False)
@@ -108,7 +108,7 @@ def _broadcast(func: Any, tensors: list[Tensor], *rest: Any) -> Any:
 class _View(_Decoded):
     def __new__(cls, decoded: Tensor, write: Any = None) -> Self:
         layout = {"strides": decoded.stride(), "storage_offset": decoded.storage_offset()}
-        view: Self = _wrapper(
+        view: Self = wrapper(
             cls, decoded.shape, dtype=decoded.dtype, device=decoded.device, **layout
         )
         return view
@@ -153,7 +153,7 @@ class QuantizedWeight(_Decoded):
         """From a `Stored`, or as `nn.Parameter` is called, which is how accelerate moves one."""
         is_parameter = isinstance(source, QuantizedWeight)
         stored, dtype = (source._stored, source.dtype) if is_parameter else (source, dtype)
-        weight: Self = _wrapper(cls, stored.shape, dtype=dtype, device=stored.device)
+        weight: Self = wrapper(cls, stored.shape, dtype=dtype, device=stored.device)
         weight._hold(stored)
         weight._retired = {}
         weight._is_param = is_parameter
@@ -205,10 +205,12 @@ class QuantizedWeight(_Decoded):
 
     def _own_operation(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         packet, stored = func.overloadpacket, self._stored
-        if packet in (aten.detach, aten.alias):
+        # FSDP2 takes the whole of a gathered weight with as_strided.
+        is_whole = packet is aten.as_strided and [*args] == [[*self.shape], [*self.stride()], 0]
+        if is_whole or packet in (aten.detach, aten.alias):
             return QuantizedWeight(stored, self.dtype)
         dtype = kwargs.get("dtype") or self.dtype
-        if packet in (aten.clone, aten._to_copy) and dtype in _LABELS:
+        if packet in (aten.clone, aten._to_copy) and dtype in LABELS:
             device = kwargs.get("device") or self.device
             return QuantizedWeight(stored.moved(lambda x: x.to(device, copy=True)), dtype)
         if packet is aten.copy_:
@@ -228,7 +230,7 @@ class QuantizedWeight(_Decoded):
             return self.overwrite(given)
         if isinstance(values, _Decoded):
             values = values._values_now()
-        dtype = values.dtype if values.dtype in _LABELS[:3] else torch.float32
+        dtype = values.dtype if values.dtype in LABELS[:3] else torch.float32
         values = values.detach().to(self.device, dtype).expand(self.shape)
         # Quantising its own values again would change them a little.
         if not self.is_meta and not torch.equal(values, self.dequantize(dtype)):
@@ -318,8 +320,15 @@ class QuantizedWeight(_Decoded):
         quant_state=SimpleNamespace(bitsandbytes__nf4=None, bitsandbytes__fp4=None),
     )
 
-    def _fqn_modifiers(self) -> dict[str, str]:
-        return dict.fromkeys(vars(self._entries), "_entries")
+    @classmethod
+    def _fqn_modifiers(cls) -> dict[str, str]:
+        return dict.fromkeys(vars(cls._entries), "_entries")
+
+
+def accept_entry_keys(sharded: Any) -> None:
+    """Leads torch.distributed.checkpoint away on the DTensor of a sharded weight too."""
+    sharded._entries = QuantizedWeight._entries
+    sharded._fqn_modifiers = QuantizedWeight._fqn_modifiers
 
 
 def store(quantized: Any, scale: Any) -> Stored:

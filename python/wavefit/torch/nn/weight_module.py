@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from wavefit._arrays import dtype_name
 from wavefit.torch.nn.storage import Move, Stored
 from wavefit.torch.nn.weight import PICKLE_VERSION, QuantizedWeight, unpickle
+from wavefit.torch.nn.weight_shard import refuse_sharded, shard_of, sharded_entries, whole_entry
 
 # The parameter that each weight of a version 1 pickle became, so that tied layers stay tied.
 _migrated: "weakref.WeakKeyDictionary[Any, weakref.ref[Any]]" = weakref.WeakKeyDictionary()
@@ -57,9 +58,17 @@ class WeightModule(nn.Module):
 
     @property
     def stored(self) -> Any:
-        """None while the weight is dense."""
+        """None while the weight is dense, and on the meta device while it is sharded."""
         weight = self._parameters.get("weight")
-        return weight._stored if isinstance(weight, QuantizedWeight) else None
+        if isinstance(weight, QuantizedWeight):
+            return weight._stored
+        shard = shard_of(weight)
+        return None if shard is None else shard.parts.stored
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether FSDP has left it only a part of the weight just now."""
+        return shard_of(self._parameters.get("weight")) is not None
 
     @property
     def quantized(self) -> Any:
@@ -68,6 +77,8 @@ class WeightModule(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values."""
+        if self.is_sharded:
+            refuse_sharded("dequantize")
         values: Tensor = self.weight.dequantize(dtype or self.dense_dtype)  # type: ignore[call-arg]
         return values
 
@@ -90,7 +101,7 @@ class WeightModule(nn.Module):
         weight, stored = self.weight, self.stored
         dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
         self.dense_dtype = fn(torch.empty(0, dtype=self.dense_dtype, device=weight.device)).dtype
-        if stored is None:
+        if stored is None or self.is_sharded:
             super()._apply(fn, recurse)
             return self
         moved = stored.moved(without_casts(fn, weight.device))
@@ -106,17 +117,32 @@ class WeightModule(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.stored is not None:
+        if self.is_sharded:
+            destination.update(sharded_entries(self.weight, prefix + "weight"))
+        elif self.stored is not None:
             destination.update(self.stored.state_dict(prefix + "weight"))
 
-    def _load_from_state_dict(
+    def _load_from_state_dict(self, *args: Any) -> None:
+        """The hooks come first, since FSDP's puts the shard back in a gathered weight's place."""
+        hooks = self._load_state_dict_pre_hooks
+        for hook in hooks.values():
+            hook(*args)
+        self._load_state_dict_pre_hooks = {}
+        try:
+            self._load_entries(*args)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
+
+    def _load_entries(
         self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *rest: Any
     ) -> None:
         key, weight = prefix + "weight", self.weight
         kind = self._kind if self.stored is None else type(self.stored)
         keys = kind.keys(state_dict, key)
         assigns = local_metadata.get("assign_to_params_buffers") or weight.is_meta
-        new = self._incoming(kind, state_dict, key, keys)
+        # Whole, so that they are checked like any others.
+        entries = {name: whole_entry(state_dict[name]) for name in keys}
+        new = self._incoming(kind, entries, key, keys)
         if new is None:
             super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
             return
@@ -124,7 +150,9 @@ class WeightModule(nn.Module):
             raise ValueError(
                 f"{key!r} has shape {list(new.shape)}, but the layer's is {list(weight.shape)}"
             )
-        if assigns:
+        if (shard := shard_of(weight)) is not None:
+            shard.overwrite(new, key)
+        elif assigns:
             self._adopt(new, weight.dtype)
         elif isinstance(weight, QuantizedWeight):
             weight.overwrite(new)
