@@ -23,9 +23,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import wavefit as wf
 
-# The base weights never change, so a checkpoint needs only the adapter and its optimiser.
-ADAPTER_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
-
 
 def say(text: str) -> None:
     if dist.get_rank() == 0:
@@ -52,8 +49,10 @@ def sharded_model(name: str, device: str) -> Any:
 
 
 def state_of(model: Any, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    weights, moments = get_state_dict(model, optimizer, options=ADAPTER_ONLY)
-    return {"model": weights, "optimizer": moments}
+    """The base weights never change, so a checkpoint needs only the adapter and its optimiser."""
+    weights, moments = get_state_dict(model, optimizer)
+    adapter = {key: x for key, x in weights.items() if "lora_" in key}
+    return {"model": adapter, "optimizer": moments}
 
 
 def resume(model: Any, optimizer: torch.optim.Optimizer, output: Path) -> int:
@@ -67,7 +66,7 @@ def resume(model: Any, optimizer: torch.optim.Optimizer, output: Path) -> int:
             optimizer,
             model_state_dict=state["model"],
             optim_state_dict=state["optimizer"],
-            options=ADAPTER_ONLY,
+            options=StateDictOptions(strict=False),
         )
         say(f"Resuming after step {max(saved)}")
     return max(saved, default=0)

@@ -38,7 +38,7 @@ import wavefit as wf
 from support import assert_same_bits
 from wavefit.torch import Linear4bit, LinearFP8, LinearPacked
 
-WORLDS = {"cpu": [2, 1, 3], "cuda": [1]}
+WORLDS = {"cpu": [2, 1, 3, 4], "cuda": [1]}
 DEVICE, FOLDER = "cpu", Path()
 WIDTH = 203  # which neither 2 nor 3 divides, nor any block or group
 FULL = StateDictOptions(full_state_dict=True)
@@ -183,7 +183,7 @@ def check_lazy_tied_and_cast_layers():
     model, twin = sharded(make()).bfloat16(), make()
     assert model[1].base.is_sharded
     assert model[2].base[0].weight is model[2].base[1].weight
-    twin[1].base.quantize()
+    twin.to(DEVICE)[1].base.quantize()
     assert_trains_alike(model, twin.bfloat16())
 
 
@@ -270,6 +270,12 @@ def check_refusals():
     layer = fully_shard(LinearPacked.from_quantized(plain.pack()), mesh=mesh)
     with pytest.raises(dcp.CheckpointException, match="cannot change its format"):
         dcp.load(layer.state_dict(), checkpoint_id=FOLDER / "zeros")
+
+
+def check_resharding_to_fewer_processes():
+    mesh = init_device_mesh(DEVICE, (dist.get_world_size(),))
+    with pytest.raises(ValueError, match="reshard_after_forward is a number"):
+        fully_shard(Block(converted("nf4")), mesh=mesh, reshard_after_forward=2)
 
 
 def check_saving():
@@ -452,6 +458,8 @@ EVERY = {
 
 
 def checks_of(device, world):
+    if world == 4:  # the fewest that can
+        return {"resharding to fewer": check_resharding_to_fewer_processes}
     if world != WORLDS[device][0]:
         return EVERY
     return FIRST | EVERY | {"trainer": check_the_trainer}  # last, as it sets variables for good

@@ -52,6 +52,15 @@ class Job:
     def goes_to_disk(self, name: str) -> bool:
         return name in self.element_sizes and get_device(self.device_map, name) == "disk"
 
+    def quantize_and_keep(self, name: str, dense: Tensor, module: nn.Module) -> None:
+        """One that is to be offloaded is quantised where the model will compute, like the rest."""
+        gpus = [x for x in (self.device_map or {}).values() if str(x) not in ("cpu", "disk")]
+        stored = self.quantized(dense.to(gpus[0]) if gpus and dense.is_cpu else dense, module)
+        stored = stored.moved(lambda x: x.to(dense.device))
+        self.done[name] = (
+            on_disk(stored, self.offload_folder) if self.goes_to_disk(name) else stored
+        )
+
     def quantized(self, dense: Tensor, module: nn.Module) -> Stored:
         """`dense` is a weight of `module`, as [..., N, K]."""
         assert self.recipe is not None
@@ -88,14 +97,12 @@ class _Quantize(ConversionOps):  # type: ignore[misc]
         job = self.job
         for name in job.element_sizes.keys() & tensors.keys():
             dense = tensors[name][0] if isinstance(tensors[name], list) else tensors[name]
-            goes_to_disk = job.goes_to_disk(name)
             if name in job.to_quantize:
                 module = model.get_submodule(name.rpartition(".")[0])
-                stored = job.quantized(dense.mT if is_transposed(module) else dense, module)
-                job.done[name] = on_disk(stored, job.offload_folder) if goes_to_disk else stored
+                job.quantize_and_keep(name, dense.mT if is_transposed(module) else dense, module)
             # transformers would write a whole placeholder to the disk.
             tensors[name] = placeholder(
-                0 if goes_to_disk else dense.shape, dense.dtype, dense.device
+                0 if job.goes_to_disk(name) else dense.shape, dense.dtype, dense.device
             )
         return tensors
 

@@ -41,7 +41,7 @@ def _on_meta(x: Tensor) -> Tensor:
     return torch.empty_like(x, device="meta")
 
 
-class Layout:
+class ShardLayout:
     """Where a rank's bytes have each array. Arrays are cut as `torch.chunk` cuts them.
 
     `stored` and `arrays` describe the whole weight, on the meta device. An array's name is what its
@@ -104,14 +104,16 @@ class WeightShard(Tensor):
         shard: Self = wrapper(cls, like.shape, dtype=like.dtype, device=raw.device)
         return shard
 
-    def __init__(self, like: Tensor, raw: Tensor, parts: Layout, texts: dict[str, Tensor]) -> None:
+    def __init__(
+        self, like: Tensor, raw: Tensor, parts: ShardLayout, texts: dict[str, Tensor]
+    ) -> None:
         self.raw, self.parts, self.texts = raw, parts, texts
 
     @classmethod
     def cut(cls, weight: QuantizedWeight, rank: int, ranks: int, raw_options: Any) -> Self:
         """`raw_options` are those of `torch.zeros`, and say where the bytes are to be."""
         arrays, texts = _entries_of(weight._stored)
-        parts = Layout(weight._stored, arrays, rank, ranks)
+        parts = ShardLayout(weight._stored, arrays, rank, ranks)
         raw = torch.zeros(parts.nbytes, dtype=torch.uint8, **raw_options)
         # With the first rank's shape, FSDP finds nothing to pad.
         like = torch.empty(weight.shape, dtype=weight.dtype, device="meta").chunk(ranks)[0]
