@@ -21,7 +21,9 @@ PAGES = {
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 # These install or build the project. .ci/run and test_packaging.py do the same.
-INSTALLING = ("scripts/demo", "scripts/test", "pip install .", "cmake ")
+INSTALLING = ("scripts/demo", "scripts/test", "pip install .", "pip install '.[", "cmake ")
+# tests/engine has vLLM, and checks these.
+SERVING = "vllm serve "
 
 
 def blocks(language, pages=PAGES):
@@ -33,7 +35,7 @@ def commands():
     lines = [part for code in blocks("sh") for part in re.split(r"&&|\n", code)]
     lines += re.findall(r"\| `(wavefit [^`[]+)` \|", "".join(PAGES.values()))
     bare = (re.sub(r"^(\w+=\S+ )+|\s+#.*", "", line.strip()) for line in lines)
-    return sorted({line for line in bare if line and not line.startswith(INSTALLING)})
+    return sorted({line for line in bare if line and not line.startswith((*INSTALLING, SERVING))})
 
 
 class Accepted(BaseException):

@@ -1,6 +1,9 @@
 """The real vLLM, which must generate what `from_pretrained` does. scripts/test-vllm runs these."""
 
+import csv
 import json
+import re
+import shlex
 import socket
 import subprocess
 import sys
@@ -9,6 +12,7 @@ import urllib.request
 from functools import partial
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from foreign_checkpoints import VARIANTS, Variant, gptq, gptq_config
@@ -16,7 +20,7 @@ from generate import NEW_TOKENS, PROMPTS, SMALL
 from tiny_models import saved, tiny_model
 
 import wavefit as wf
-from support import run
+from support import ROOT, run
 
 # Two ranks can cut every block of FP8, and they share the one KV head.
 LLAMA = {
@@ -26,6 +30,8 @@ LLAMA = {
     "num_key_value_heads": 1,
     "head_dim": 128,
 }
+# Half of a smaller weight would be padded to the size of the whole.
+WIDE = {"moe_intermediate_size": 256, "head_dim": 128}
 
 
 def converted(architecture, scheme, folder, sizes=None, **options):
@@ -99,8 +105,8 @@ def test_a_stored_llama(name, ranks, tmp_path):
 @pytest.mark.parametrize(
     ("write", "by_experts"),
     [
-        pytest.param(partial(converted, "qwen3_moe", "int4"), True, id="qwen3, by experts"),
-        pytest.param(partial(act_order, "qwen3_moe", "shared"), False, id="qwen3, act-order"),
+        pytest.param(partial(converted, "qwen3_moe", "int4", sizes=WIDE), True, id="qwen3, by experts"),
+        pytest.param(partial(act_order, "qwen3_moe", "shared", sizes=WIDE), False, id="qwen3, act-order"),
         pytest.param(partial(converted, "qwen2_moe", "nf4"), False, id="shared experts, biases"),
         pytest.param(VARIANTS["gpt-oss"].write, False, id="gpt-oss"),
     ],
@@ -125,6 +131,14 @@ def test_a_compiled_model(tmp_path):
     converted("llama", "nf4", tmp_path, LLAMA, quantize_head=True)
     found = serve(tmp_path, enforce_eager=False)
     assert_generates_as(found, opened(tmp_path))
+
+
+def test_a_lora_adapter(tmp_path):
+    converted("llama", "nf4", tmp_path, LLAMA)
+    config = peft.LoraConfig(target_modules=["v_proj", "down_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(opened(tmp_path), config).eval()
+    adapter = saved(model, tmp_path / "adapter")
+    assert_generates_as(serve(tmp_path, enable_lora=True, adapter=str(adapter)), model)
 
 
 def test_a_cut_through_a_block_is_refused_at_start_up(tmp_path):
@@ -174,3 +188,30 @@ def test_a_server_answers_a_chat_request(tmp_path):
             server.terminate()
     assert "Paris" in answer["choices"][0]["message"]["content"]
     assert "WavefitLoader" in log.read_text()
+
+
+def test_the_manuals_commands_are_accepted():
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from wavefit.integrations.vllm.options import Options
+
+    parser = make_arg_parser(FlexibleArgumentParser())
+    lines = re.findall("^vllm serve (.*)", (ROOT / "docs/serving.md").read_text(), re.MULTILINE)
+    commands = [parser.parse_args(shlex.split(line)) for line in lines]
+    assert {each.quantization for each in commands} == {"wavefit"}
+    options = [Options.parse(each.additional_config.get("wavefit", {})) for each in commands]
+    assert [each.recipe.scheme for each in options if each.recipe] == ["int4"]
+
+
+def test_the_benchmark_times_both_kinds_of_kernel(tmp_path):
+    saved(tiny_model("llama", torch.float32, num_hidden_layers=1), tmp_path)
+    sizes = "--sequences", 1, 2, "--prompt", 4, "--tokens", 3, "--repeats", 1
+    script, engine = ROOT / "benchmarks/serving.py", json.dumps(SMALL)
+    output = run(sys.executable, script, tmp_path, *sizes, "--engine", engine, "--csv").stdout
+    rows = list(csv.DictReader(output.splitlines()))
+    found = [(row["sequences"], row["kernels"], row["quantization"]) for row in rows]
+    assert found == [(n, *each) for n in "12" for each in (("wavefit", "wavefit"), ("vllm", ""))]
+    for row in rows:  # a batch takes longer than the two gaps between a sequence's tokens
+        seconds = 3 * int(row["sequences"]) / float(row["tokens_per_second"])
+        assert 0 < 2e-3 * float(row["ms_between_tokens"]) < seconds
