@@ -29,11 +29,15 @@ def measure(args: argparse.Namespace, kernels: str, quantization: str | None) ->
         args.model, quantization=quantization, disable_log_stats=False, **usual | args.engine
     )
     vocabulary = range(engine.model_config.get_vocab_size())
-    greedy = SamplingParams(temperature=0, max_tokens=args.tokens, ignore_eos=True, detokenize=False)
+    greedy = SamplingParams(
+        temperature=0, max_tokens=args.tokens, ignore_eos=True, detokenize=False
+    )
 
     def batch(count: int, seed: int) -> tuple[float, float]:
         draw = random.Random(seed)
-        prompts = [{"prompt_token_ids": draw.choices(vocabulary, k=args.prompt)} for _ in range(count)]
+        prompts = [
+            {"prompt_token_ids": draw.choices(vocabulary, k=args.prompt)} for _ in range(count)
+        ]
         start = time.perf_counter()
         answers = engine.generate(prompts, greedy, use_tqdm=False)
         seconds = time.perf_counter() - start
@@ -44,7 +48,9 @@ def measure(args: argparse.Namespace, kernels: str, quantization: str | None) ->
     rows = []
     for count in args.sequences:
         say(f"{kernels}: {count} sequences")
-        rates, gaps = zip(*[batch(count, seed) for seed in range(args.repeats + 1)][1:], strict=True)
+        rates, gaps = zip(
+            *[batch(count, seed) for seed in range(args.repeats + 1)][1:], strict=True
+        )
         rows.append(
             {
                 "model": args.model,

@@ -11,6 +11,7 @@ from foreign_checkpoints import (
     VARIANTS,
     WEIGHT_ONLY,
     Variant,
+    by_name,
     gptq,
     gptq_config,
 )
@@ -73,7 +74,8 @@ def captured(layer, *calls):
 
     def backend(graph, inputs):
         graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        name = "inductor" if calls[0][0].is_cuda else "aot_eager"
+        return torch._dynamo.lookup_backend(name)(graph, inputs)
 
     torch._dynamo.reset()
     compiled = torch.compile(lambda *x: layer(*x), backend=backend, fullgraph=True, dynamic=False)
@@ -211,15 +213,15 @@ class Rank:
         self.pieces = pieces
         return linear_layer(self.reader, pieces, torch.float32, "cpu")
 
-    def experts(self, count, hidden, inner):
+    def experts(self, experts, hidden, inner):
         def load(entries, up, down):
-            for expert in range(count):
+            for local, expert in enumerate(experts):
                 *first, last = (entries[f"{LAYER}.mlp.experts.{expert}.{x}.weight"] for x in NAMES)
-                for place, weight in zip(up[expert].chunk(2), first, strict=True):
+                for place, weight in zip(up[local].chunk(2), first, strict=True):
                     place.copy_(self.own(weight, 0))
-                down[expert] = self.own(last, 1)
+                down[local] = self.own(last, 1)
 
-        inner //= self.ranks
+        count, inner = len(experts), inner // self.ranks
         like, pieces = self.record([(count, 2 * inner, hidden), (count, hidden, inner)], load)
         return expert_layer(self.reader, pieces, like, "cpu")
 
@@ -243,6 +245,9 @@ def check_ranks(folder, exact, ranks, limit, **options):
     last = "self_attn.o_proj" if is_mixture else "mlp.down_proj"
     whole = block.get_submodule(last).weight.detach()
     wide = torch.randn(5, whole.shape[1])
+    if is_mixture:
+        up, down = (w.detach() for w in block.mlp.experts.parameters())
+        call = routed(7, len(down))
     for rank in (Rank(folder, index, ranks, **options) for index in range(ranks)):
         joined = rank.linear(exact, QKV, 0)
         weights = [rank.own(block.get_submodule(name).weight.detach(), 0) for name in QKV]
@@ -252,9 +257,7 @@ def check_ranks(folder, exact, ranks, limit, **options):
         total += multiply(split, wide if takes_all else rank.own(wide, 1))
         held.append([joined, split])
         if is_mixture:
-            up, down = (w.detach() for w in block.mlp.experts.parameters())
-            call = routed(7, len(down)) if rank.rank == 0 else call  # noqa: F821
-            held[-1].append(rank.experts(*down.shape))
+            held[-1].append(rank.experts(range(len(down)), *down.shape[1:]))
             experts_total += held[-1][-1](*call)
     assert error(total, wide.double() @ whole.double().T) < limit
     if is_mixture:
@@ -262,14 +265,14 @@ def check_ranks(folder, exact, ranks, limit, **options):
     return held
 
 
-# Two ranks would cut their blocks or their short groups.
-UNCUT = re.compile("block|short group|fp8 experts of|fp8 weights, experts")
+# Two ranks would cut their blocks of FP8, or their groups at a column that is no multiple of 32.
+UNCUT = re.compile("modelopt blocks|short group|fp8 experts of|fp8 weights, experts")
 
 
 @pytest.mark.parametrize("name", [name for name in VARIANTS if name != "gpt-oss"])
 def test_the_ranks_parts_of_any_format_make_the_whole(name, tmp_path):
     exact = VARIANTS[name].write(tmp_path)
-    ranks = 1 if UNCUT.search(name) and name != "ct int8 weights by block" else 2
+    ranks = 1 if UNCUT.search(name) else 2
     limit = 1e-5 if name in WEIGHT_ONLY else 0.1 if name in ROUNDING_INPUTS else 0.01
     (layers, *_) = check_ranks(tmp_path, exact, ranks, limit)
     assert any(isinstance(layer, JoinedLinear | ExpertLayer) for layer in layers)
@@ -315,6 +318,34 @@ def test_a_plain_checkpoint_gets_the_values_of_from_pretrained(scheme, tmp_path)
         tmp_path, exact, 1, 0.1 if scheme == "fp8" else 1e-5, **options
     )
     assert {w.scheme for layer in (*linears, experts) for w in layer.weights} == {scheme}
+
+
+@pytest.mark.parametrize("experts", [range(12), range(6, 12)])
+def test_whole_experts_keep_their_nested_scales(experts, tmp_path):
+    exact = stored(tmp_path, "qwen3_moe", "nf4").get_submodule(f"{LAYER}.mlp.experts")
+    layer = Rank(tmp_path).experts(experts, 128, 128)
+    for weight, values in zip(layer.weights, exact.parameters(), strict=True):
+        assert weight.quantized.nested
+        assert torch.equal(weight.dequantize(torch.float32), values[experts.start :])
+
+
+def test_a_weight_that_is_split_only_to_be_joined_is_not_cut(llama):
+    key = f"{LAYER}.mlp.up_proj.weight"
+
+    def load(entries, parameter):
+        for place, part in zip(parameter.split(100), entries[key].split(100), strict=True):
+            place.copy_(part)
+
+    _, (pieces,) = Rank(llama[0]).record([(256, 128)], load)
+    assert pieces == [Region(key, 0, range(256), range(128))]
+
+
+def test_experts_that_cannot_be_stacked_are_dequantised_with_a_warning(tmp_path):
+    writer = by_name(**{"1.w3": partial(gptq, group=32), "": gptq})
+    config = gptq_config(dynamic={r".*1\.w3": {"group_size": 32}})
+    exact = Variant("mixtral", writer, config).write(tmp_path)
+    with pytest.warns(UserWarning, match="differ in format"):
+        check_ranks(tmp_path, exact, 2, 1e-5)
 
 
 def test_skipped_modules_stay_dense_beside_the_others(tmp_path):

@@ -26,11 +26,32 @@ class Probe:
         weights = [w for x in methods if getattr(x, "built", None) for w in x.built.weights]
         return sum(x.nbytes for w in weights for x in getattr(w, "tensors", {}).values())
 
-    def refusal(self, method, *arguments):
-        try:
-            getattr(self, method)(*arguments)
-        except NotImplementedError as error:
-            return str(error)
+    def graphs(self):
+        from vllm.compilation.counter import compilation_counter
+
+        return compilation_counter.num_piecewise_graphs_seen
+
+    def refusals(self):
+        import torch
+        from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+
+        model = self.get_model()
+        update = [
+            (f"model.layers.0.self_attn.{x}_proj.weight", torch.ones(128, 128)) for x in "qkv"
+        ]
+        messages = []
+        for change in (
+            lambda: get_bound_model_loader(model).on_sleep(2),
+            lambda: model.load_weights(update),
+            self.reload_weights,
+            lambda: self.reload_weights(weights_iterator=iter(update)),
+        ):
+            try:
+                change()
+                messages.append("accepted")
+            except NotImplementedError as error:
+                messages.append(str(error))
+        return messages
 
 
 def main(folder, settings, result):
@@ -38,7 +59,7 @@ def main(folder, settings, result):
     from vllm.lora.request import LoRARequest
 
     settings = {"quantization": "wavefit"} | SMALL | json.loads(settings)
-    adapter, calls = settings.pop("adapter", None), settings.pop("calls", [])
+    adapter, probes = settings.pop("adapter", None), settings.pop("probes", [])
     engine = LLM(
         folder, skip_tokenizer_init=True, worker_extension_cls="generate.Probe", **settings
     )
@@ -56,7 +77,7 @@ def main(folder, settings, result):
             for x in answers
         ],
         "bytes": engine.collective_rpc("quantized_bytes"),
-        "refusals": [engine.collective_rpc("refusal", args=tuple(call))[0] for call in calls],
+        **{name: engine.collective_rpc(name)[0] for name in probes},
         "is_active": "wavefit.torch" in sys.modules,
     }
     Path(result).write_text(json.dumps(found))

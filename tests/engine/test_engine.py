@@ -105,8 +105,12 @@ def test_a_stored_llama(name, ranks, tmp_path):
 @pytest.mark.parametrize(
     ("write", "by_experts"),
     [
-        pytest.param(partial(converted, "qwen3_moe", "int4", sizes=WIDE), True, id="qwen3, by experts"),
-        pytest.param(partial(act_order, "qwen3_moe", "shared", sizes=WIDE), False, id="qwen3, act-order"),
+        pytest.param(
+            partial(converted, "qwen3_moe", "int4", sizes=WIDE), True, id="qwen3, by experts"
+        ),
+        pytest.param(
+            partial(act_order, "qwen3_moe", "shared", sizes=WIDE), False, id="qwen3, act-order"
+        ),
         pytest.param(partial(converted, "qwen2_moe", "nf4"), False, id="shared experts, biases"),
         pytest.param(VARIANTS["gpt-oss"].write, False, id="gpt-oss"),
     ],
@@ -121,16 +125,49 @@ def test_experts_on_two_ranks(write, by_experts, tmp_path):
 def test_a_plain_checkpoint_is_quantised_as_it_loads_and_never_reloaded(tmp_path):
     saved(tiny_model("mixtral", torch.float32), tmp_path)
     options = {"scheme": "int4", "group_size": 32, "skip": ["o_proj"]}
-    found = serve(tmp_path, additional_config={"wavefit": options}, calls=[["reload_weights"]])
+    found = serve(tmp_path, additional_config={"wavefit": options}, probes=["refusals"])
     assert_generates_as(found, model := opened(tmp_path, **options))
     assert_is_shared(found, model, 1)
-    assert "takes neither new weights" in found["refusals"][0]
+    assert ["takes neither new weights" in each for each in found["refusals"]] == [True] * 4
 
 
-def test_a_compiled_model(tmp_path):
-    converted("llama", "nf4", tmp_path, LLAMA, quantize_head=True)
-    found = serve(tmp_path, enforce_eager=False)
-    assert_generates_as(found, opened(tmp_path))
+def test_a_compiled_model_shares_its_cache_only_with_the_same_formats(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path / "cache"))
+    folder, counts = tmp_path / "model", []
+    for block_size in (64, 64, 128):  # their configs are the same
+        converted("llama", "nf4", folder, LLAMA, quantize_head=True, block_size=block_size)
+        found = serve(folder, enforce_eager=False)
+        assert_generates_as(found, opened(folder, compute_dtype=torch.float32))
+        counts.append(len(list(tmp_path.glob("cache/torch_compile_cache/*"))))
+    assert counts == [1, 1, 2]
+
+
+def test_compiled_experts_with_act_order_on_two_ranks_in_16_bits(tmp_path):
+    act_order("qwen3_moe", "shared", tmp_path, WIDE)
+    settings = {"tensor_parallel_size": 2, "dtype": "float16", "enforce_eager": False}
+    found = serve(tmp_path, **settings, probes=["graphs"])
+    assert_generates_as(found, model := opened(tmp_path), 0.05)
+    assert_is_shared(found, model, 2)
+    assert found["graphs"] > 1
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "words"),
+    [
+        ("gptq by row", {"load_format": "dummy"}, "does not work with --load-format dummy"),
+        ("modelopt mixed", {"kv_cache_dtype": "fp8"}, "does not apply the checkpoint's scales"),
+        (
+            "ct mxfp4 experts",
+            {"enable_lora": True},
+            "does not work with LoRA on a model of experts",
+        ),
+    ],
+)
+def test_a_setting_that_would_go_wrong_is_refused(name, settings, words, tmp_path):
+    VARIANTS[name].write(tmp_path)
+    result = start(tmp_path, check=False, **settings)
+    assert result.returncode
+    assert words in result.stderr
 
 
 def test_a_lora_adapter(tmp_path):

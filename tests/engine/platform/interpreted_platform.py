@@ -21,6 +21,14 @@ def __getattr__(attribute):
             """The wheel has none for a CPU."""
 
         @classmethod
+        def check_and_update_config(cls, config):
+            """Keeps the piecewise compilation that a GPU has, though with no Inductor."""
+            mode = config.compilation_config.mode
+            super().check_and_update_config(config)
+            if config.lora_config is None:
+                config.compilation_config.mode, config.compilation_config.compile_sizes = mode, []
+
+        @classmethod
         def get_attn_backend_cls(cls, *arguments, **options):
             return AttentionBackendEnum.TRITON_ATTN.get_path()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from wavefit._plain_weight import PlainWeight
-from wavefit.formats.base import Weight
+from wavefit.formats.base import Shape, Weight
 from wavefit.formats.matrices import can_stack, stack
 from wavefit.integrations.vllm.checkpoint import Reader
 from wavefit.integrations.vllm.layers import Device, ExpertLayer, JoinedLinear, is_dense
@@ -48,16 +48,12 @@ def expert_layer(
     """The `pieces` of up and of down would fill dense weights `like` these."""
     every = [*pieces[0], *pieces[1]]
     stored = _stored(reader, every)
+    shapes = tuple(like[0].shape), tuple(like[1].shape)
     if len(stored) == len(every):
-        has_bias = options.get("up_bias") is not None
-        up, down = _parts(reader, stored[: len(pieces[0])], stored[len(pieces[0]) :], has_bias)
-        if can_stack(up) and can_stack(down):
-            up_weight, down_weight = (
-                stack(dict(enumerate(x)), tuple(y.shape))
-                for x, y in zip((up, down), like, strict=True)
-            )
+        regions = stored[: len(pieces[0])], stored[len(pieces[0]) :]
+        if both := _stacks(reader, regions, shapes, options.get("up_bias") is not None):
             rounds = reader.rounds_inputs(stored)
-            return ExpertLayer(up_weight, down_weight, device, round_inputs=rounds, **options)
+            return ExpertLayer(both[0], both[1], device, round_inputs=rounds, **options)
     if stored:
         warnings.warn(
             f"the experts beside {stored[0].key!r} differ in format, so they cannot be stacked, "
@@ -65,11 +61,24 @@ def expert_layer(
             stacklevel=1,
         )
     recipe = None if any(isinstance(x, Region) for x in every) else reader.experts_recipe
-    recipe = recipe and recipe.for_depths(*like[1].shape[1:])
-    up_weight, down_weight = (
+    recipe = recipe and recipe.for_depths(*shapes[1][1:])
+    up, down = (
         _quantized(_dense(reader, x, y, device), recipe) for x, y in zip(pieces, like, strict=True)
     )
-    return ExpertLayer(up_weight, down_weight, device, **options)
+    return ExpertLayer(up, down, device, **options)
+
+
+def _stacks(
+    reader: Reader, regions: Sequence[Sequence[Region]], shapes: Sequence[Shape], has_bias: bool
+) -> list[Weight] | None:
+    """Up and down, or None if their matrices differ in format."""
+    whole = list(filter(None, map(reader.whole_experts, regions, shapes)))
+    if len(whole) == len(regions):
+        return whole
+    parts = _parts(reader, regions[0], regions[1], has_bias)
+    if not all(map(can_stack, parts)):
+        return None
+    return [stack(dict(enumerate(x)), shape) for x, shape in zip(parts, shapes, strict=True)]
 
 
 def _parts(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from wavefit._plain_weight import PlainWeight
+from wavefit._weight4bit import Weight4bit
 from wavefit.formats.base import Format, Weight
 from wavefit.formats.matrices import unstack
 from wavefit.formats.packed import values_of
@@ -22,6 +23,7 @@ from wavefit.torch.nn.shards import cut, cut_multiple
 _OWN_EXPERTS = re.compile(r"(.*)\.packed_(?:up|down)\.weight")
 # Their dense experts stay stacked, as [E, K, N].
 _TRANSPOSED_EXPERTS = ("gpt_oss", "llama4", "llama4_text")
+_CONV1D = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")  # which GPT-2 has as [K, N]
 
 
 class CutError(ValueError):
@@ -52,7 +54,7 @@ class Reader:
         self.linear_recipe = None if self.formats else options.recipe or Recipe("nf4")
         self.experts_recipe = options.recipe or self.linear_recipe
         self.skipped = {key for pattern in options.skip for key in self._matches(pattern)}
-        self._are_experts_transposed = config.get("model_type") in _TRANSPOSED_EXPERTS
+        self._model_type = config.get("model_type")
         # The pieces of one weight are read one after another.
         self.read = functools.lru_cache(1)(self._read)
         self._matrices = functools.lru_cache(1)(self._unstack)
@@ -90,7 +92,7 @@ class Reader:
         """With act-order, a cut along K takes the columns that `columns` gives."""
         if region.key not in self.formats:
             return Weight(self.dense(region))
-        if region.is_transposed:  # as GPT-2 does with its dense weights, which are [K, N]
+        if region.is_transposed:  # it expects [K, N], and a square weight would pass unseen
             raise ValueError(f"vLLM's model transposes {region.key!r}, which is quantised")
         weight = self.matrix(region)
         for axis, indices in enumerate((region.rows, region.columns)):
@@ -102,6 +104,17 @@ class Reader:
                 )
             weight = cut(weight, axis, indices)
         return weight
+
+    def whole_experts(self, regions: Sequence[Region], shape: Sequence[int]) -> Weight | None:
+        """If they are a run of a stack with nested scales, which a cut by matrices would lose."""
+        key, start, count = regions[0].key, regions[0].matrix, shape[0]
+        run = [Region(key, start + i, range(shape[1]), range(shape[2])) for i in range(count)]
+        if list(regions) != run:
+            return None
+        q = self.read(key).quantized
+        if not (isinstance(q, Weight4bit) and q.nested and q.shape[1:] == tuple(shape[1:])):
+            return None
+        return cut(Weight(q), 0, range(start, start + count))
 
     def columns(self, region: Region) -> Tensor | None:
         """Those that its part has, if act-order makes them other than its own."""
@@ -154,9 +167,9 @@ class Reader:
     def _as_dense(
         self, key: str, x: Tensor, expert_names: Sequence[str | None]
     ) -> Iterator[tuple[str, Tensor]]:
-        """wavefit's own format stacks the experts under names of its own."""
+        """With the names and the axes that the weight would have in a dense checkpoint."""
         own = _OWN_EXPERTS.fullmatch(key)
-        if x.ndim == 3 and self._are_experts_transposed:
+        if x.ndim == 3 and self._model_type in _TRANSPOSED_EXPERTS:
             usual = key.replace("packed_up.weight", "gate_up_proj")
             yield usual.replace("packed_down.weight", "down_proj"), x.mT
         elif own:
@@ -167,4 +180,4 @@ class Reader:
                 for name, matrix in zip(names, matrices, strict=True):
                     yield f"{own[1]}.{expert}.{name}.weight", matrix
         else:
-            yield key, x
+            yield key, x.t() if self._model_type == "gpt2" and key.endswith(_CONV1D) else x

@@ -14,6 +14,7 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
+from wavefit._devices import init
 from wavefit.formats.native import METHOD
 from wavefit.integrations.transformers.files import Source
 from wavefit.integrations.vllm.checkpoint import CutError, Reader
@@ -39,30 +40,37 @@ class WavefitLoader(DefaultModelLoader):  # type: ignore[misc]
             for name, layer in model.named_modules()
             if isinstance(getattr(layer, "quant_method", None), Method)
         }
-        if not layers and model_config.quantization != METHOD:
-            return super().load_weights(model, model_config)  # type: ignore[no-any-return]
         if any(layer.quant_method.built for layer in layers.values()):
             refuse_reload()
-        self._is_ours, config = True, get_current_vllm_config()
+        self._is_ours = bool(layers) or model_config.quantization == METHOD
+        if self._is_ours:
+            self._load(model, layers, model_config, get_current_vllm_config())
+        else:
+            super().load_weights(model, model_config)
+
+    def _load(self, model: Any, layers: dict[str, Any], model_config: Any, config: Any) -> None:
         options = Options.parse(config.additional_config.get(METHOD, {}))
-        hub = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
+        hub = {
+            "revision": model_config.revision,
+            "token": model_config.hf_token,
+            "cache_dir": self.load_config.download_dir,
+        }
+        device = torch.empty(0, device=config.device_config.device).device  # with its index
+        init(device)  # before vLLM measures the free memory, or captures a graph
         with contextlib.ExitStack() as stack:
             reader = Reader(Source(model_config.model, hub), options, stack)
             _check_cache(reader, config.cache_config.cache_dtype)
-            recorder = Recorder(
-                [x for each in layers.values() for x in _weights(each)], reader.values
-            )
-            with recorder:
+            parameters = [x for each in layers.values() for x in _weights(each)]
+            with (recorder := Recorder(parameters, reader.values)):
                 entries = reader.stream(recorder, model_config.dtype, _expert_names(model))
                 loaded = model.load_weights(entries)
-            _build(layers, reader, recorder, torch.device(config.device_config.device))
+            _build(layers, reader, recorder, device)
         if self.enable_weights_track is not False:
             self.track_weights_loading(model, loaded)
         # vLLM keeps compiled graphs under a hash of its config, which knows nothing of formats.
-        layouts = [getattr(each.quant_method, "built", None) for each in layers.values()]
-        digest = hashlib.sha256(repr([each and each.layout for each in layouts]).encode())
+        built = [getattr(each.quant_method, "built", None) for each in layers.values()]
+        digest = hashlib.sha256(repr([each and each.layout for each in built]).encode())
         config.additional_config.setdefault("wavefit_layouts", []).append(digest.hexdigest())
-        return None
 
     def get_all_weights(self, model_config: Any, model: Any) -> Iterator[tuple[str, Tensor]]:
         """For wavefit's models, only a reload asks for these."""

@@ -65,7 +65,14 @@ class Recorder(TorchDispatchMode):
             end = rows.stop
         if end < parameter.shape[:-1].numel():
             raise ValueError(f"the checkpoint has nothing for {name}, from row {end}")
-        return [found[rows] for rows in runs]
+        pieces: list[Piece] = []
+        for rows in runs:
+            piece, shares_matrix = found[rows], rows.start % parameter.shape[-2]
+            if shares_matrix and (whole := _together(pieces[-1], piece)):
+                pieces[-1] = whole
+            else:
+                pieces.append(piece)
+        return pieces
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -144,6 +151,15 @@ class Recorder(TorchDispatchMode):
 
     def _is_parameter(self, x: Any) -> bool:
         return isinstance(x, Tensor) and x.is_meta and _storage(x) in self._pieces
+
+
+def _together(first: Piece, second: Piece) -> Region | None:
+    """A model splits a stored QKV only to join it again, and its format may not take that cut."""
+    if not (isinstance(first, Region) and isinstance(second, Region)) or first.is_transposed:
+        return None
+    if second != first._replace(rows=range(first.rows.stop, second.rows.stop)):
+        return None
+    return first._replace(rows=range(first.rows.start, second.rows.stop))
 
 
 def _storage(x: Tensor) -> int:
