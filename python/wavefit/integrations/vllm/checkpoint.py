@@ -66,7 +66,8 @@ class Reader:
 
         Skipped weights get placeholders too, so that their pieces can be told from the others.
         """
-        others = [key for key in self._keys if key not in self.formats and key[-4:] != "bias"]
+        # Only the model knows which biases it has.
+        others = [x for x in self._keys if x not in self.formats and not x.endswith("bias")]
         spare = self._checkpoint.declared.spare(self.tensors, others)
         for key in self._keys:
             if key in self.formats:
