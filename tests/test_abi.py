@@ -54,7 +54,7 @@ def pointers(*names):
     )
 
 
-POINTED_TO = [bytes([i]) * 8 for i in range(6)]
+POINTED_TO = [bytes([i]) * 8 for i in range(9)]
 MOE_FIELDS = ["activation", "interleaved", "alpha", "limit", "batch_invariant"]
 PACKED = {
     "tensor": (PACKED_TENSOR, TENSOR),
@@ -97,7 +97,17 @@ PACKED = {
         workspace_options()[1] | numbered(MOE_FIELDS),
     ),
     "experts": pointers("quantized", "values", "scale", "bias"),
-    "moe_gradients": pointers("x", "weights", "up", "up_bias", "down", "down_bias"),
+    "moe_gradients": pointers(
+        "x",
+        "weights",
+        "up",
+        "up_bias",
+        "down",
+        "down_bias",
+        "down_outputs",
+        "down_inputs",
+        "offsets",
+    ),
     "row_options": (_abi.workspace_options(11, (51, 52)), {"stream": 11} | numbered(PREFETCH)),
     "attention_options": (
         _abi.attention_options(11, (12, 13), list(numbered(ATTENTION_FIELDS).values())),

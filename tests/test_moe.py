@@ -1,10 +1,12 @@
 import ctypes
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from expert_layers import EIGHT_BITS, KINDS, Layer, expert_loop
 from scaled import fp8_types
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import wavefit as wf
 import wavefit.torch
@@ -88,6 +90,79 @@ def test_the_epilogue_gives_the_bits_that_training_does(kind, options):
         y = layer(x, indices, weights)
         layer.assert_right(y, x, indices, weights)
         assert_same_bits(y, layer(x.requires_grad_(), indices, weights, differentiable).detach())
+
+
+FOUR_BITS = ["nf4", "fp4", "int4", "int4 g32 zeros fp16", "int4 g64 fp32", "mxfp4", "nvfp4"]
+
+
+def many_tiles(kind, hidden=1088, inner=576, **fields):
+    """A layer with enough tiles for Hopper's kernel in both products."""
+    return Layer(kind, "cuda", experts=48, hidden=hidden, inner=inner, biases=True, **fields)
+
+
+def kernels_of(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        result = call()
+        torch.cuda.synchronize()
+    return result, [event.name for event in profile.events() if event.name.startswith("moe_")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", ACTIVATIONS, ids=str)
+@pytest.mark.parametrize("kind", FOUR_BITS)
+def test_hoppers_kernel_for_few_tokens(hopper, kind, options):
+    for dtype in (torch.bfloat16, torch.float16):
+        layer = many_tiles(kind, dtype=dtype, options=options)
+        for tokens in (30, 200):
+            routed = layer.tokens(tokens, 4)
+            out = Guarded(routed[0].shape, dtype, "cuda")
+            _, kernels = kernels_of(partial(layer, *routed, out=out.view))
+            assert sum("hopper" in name for name in kernels) == 2
+            layer.assert_right(out.view, *routed)
+            out.assert_guards_intact()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("hidden", "inner"), [(1096, 400), (72, 1456), (5000, 16), (1000, 200)])
+def test_tiles_that_are_not_whole(hidden, inner, interleaved):
+    for kind in ("int4 g32 zeros fp16", "int4 by row"):
+        layer = many_tiles(kind, hidden, inner, options={"interleaved": interleaved})
+        routed = layer.tokens(77, 3)
+        layer.assert_right(layer(*routed), *routed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["nf4", "int4", "mxfp4"])
+def test_any_routing_of_many_tiles(kind):
+    layer = many_tiles(kind)
+    for tokens in (24, 128):
+        x, indices, weights = layer.tokens(tokens, 8)
+        for other in (indices.clamp(max=5), indices * 3 - 20, indices * 0 + 47, indices * 0 - 1):
+            y = layer(x, other, weights)
+            layer.assert_right(y, x, other, weights)
+            assert_same_bits(y, layer(x, other, weights))
+        clean = layer(x, indices, weights)
+        x[0] = torch.nan
+        y = layer(x, indices, weights)
+        assert y[0].isnan().all()
+        assert_same_bits(y[1:], clean[1:])
+
+
+@pytest.mark.parametrize("kind", EIGHT_BITS)
+def test_each_token_is_rounded_by_its_own_scale(place, kind):
+    with running_on(place) as device:
+        layer = Layer(kind, device, fp8=fp8_types(place)[0], hidden=384, inner=256)
+        x, indices, weights = layer.tokens(MANY)
+        indices[::3, 0] = -1
+        x *= torch.logspace(-6, 3, MANY, device=device)[:, None]
+        x[7] = 0
+        clean = layer(x, indices, weights)
+        layer.assert_right(clean, x, indices, weights)
+        x[1, 5], x[2, 300] = torch.nan, torch.inf
+        y = layer(x, indices, weights)
+    assert not y[1:3].isfinite().any()
+    assert_same_bits(y[3:], clean[3:])
 
 
 def test_long_runs_of_slots_are_sorted(place):
@@ -263,6 +338,42 @@ def test_backward_keeps_only_the_rows_before_the_activation():
         t.data_ptr() for t in (x, indices, weights, *layer.arguments.values()) if t is not None
     }
     assert [t.shape for t in kept if t.data_ptr() not in given] == [(2 * MANY, 2 * layer.inner)]
+
+
+def test_the_kept_rows_are_freed_before_the_last_gradient(monkeypatch):
+    layer, kept, were_freed = Layer(), [], []
+    down = layer.arguments["down"].requires_grad_()
+    find = wavefit.torch.ops.moe.grouped_gradient
+    monkeypatch.setattr(
+        wavefit.torch.ops.moe,
+        "grouped_gradient",
+        lambda *args: were_freed.append(kept[0].expired()) or find(*args),
+    )
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: kept.append(StorageWeakRef(t.untyped_storage())) or t.detach(), lambda t: t
+    ):
+        y = layer(*layer.tokens(MANY), differentiable).sum()
+    first, second = (torch.autograd.grad(y, down, retain_graph=keep)[0] for keep in (True, False))
+    assert_same_bits(first, second)
+    assert were_freed == [False, True]
+
+
+def test_downs_gradient_at_once_or_from_its_operands(device):
+    layer = Layer(device=device)
+    x, indices, weights = layer.tokens(MANY)
+    indices[::5] = -1
+    both = (Experts(layer.arguments[name]) for name in ("up", "down"))
+    described = Described(x, indices, weights, *both, Options())
+    saved = x.new_empty(2 * MANY, 2 * layer.inner)
+    grad = described.forward(saved)
+    whole = torch.empty_like(layer.arguments["down"])
+    described.backward(saved, grad, [*[None] * 4, whole, *[None] * 4])
+    outputs, inputs = (x.new_empty(2 * MANY, size) for size in (layer.hidden, layer.inner))
+    offs = x.new_empty(layer.experts, dtype=torch.int32)
+    described.backward(saved, grad, [*[None] * 6, outputs, inputs, offs])
+    assert_same_bits(wf.grouped_gemm(outputs.T, inputs, offs), whole)
+    with pytest.raises(ValueError, match="down_inputs"):
+        described.backward(saved, grad, [*[None] * 6, outputs, None, offs])
 
 
 def test_gradients_with_no_tokens(device):

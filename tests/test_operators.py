@@ -56,7 +56,8 @@ def test_every_operator_passes_opcheck(device):
             case.call(*(x.requires_grad_() for x in case.inputs))
     with Recorder() as backward:
         with_gradients(cases[-2].call, cases[-2].inputs)
-    operator, args = backward.calls[-1]  # which has no gradient of its own
+    # It has no gradient of its own.
+    [(operator, args)] = [call for call in backward.calls if "moe_backward" in call[0].name()]
     recorder.calls.append((operator, tree_map_only(torch.Tensor, torch.detach, args)))
     assert {operator.name() for operator, _ in recorder.calls} == {
         name for name in torch._C._dispatch_get_all_op_names() if name.startswith("wavefit::")

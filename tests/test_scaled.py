@@ -234,3 +234,18 @@ def test_a_graph_follows_its_operands():
     scale_a *= 2
     graph.replay()
     assert_same_bits(y, 2 * before)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("of_a", ["row", "tensor"])
+@pytest.mark.parametrize("preshuffled", [False, True])
+def test_one_scale_for_each_token_and_blocks_for_the_weight(of_a, preshuffled):
+    e4m3 = fp8_types("cuda")[0]
+    options = {"dtypes": (e4m3, e4m3), "scaling": (of_a, "block"), "preshuffled": preshuffled}
+    for m, n, k in ((5, 300, 7168), (40, 4096, 520), (200, 130, 9000), (1000, 2000, 1024)):
+        check_scaled("cuda", m, n, k, **options)
+        check_scaled("cuda", m, n, k, **options, bias_dtype=torch.float32, out_dtype=torch.float32)
+    for sizes in ([3, 0, 17, 40], [*range(10, 600, 37)]):
+        check_scaled(
+            "cuda", None, 520, 1100, **options, sizes=sizes, tail=9, bias_dtype=torch.bfloat16
+        )

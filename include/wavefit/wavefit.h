@@ -635,6 +635,12 @@ typedef struct wavefit_moe_gradients {
   const wavefit_tensor* up_bias;
   const wavefit_tensor* down;
   const wavefit_tensor* down_bias;
+  /* Give these three and not `down` to find its gradient later, when `saved` and the workspace are
+   * free: it is the grouped GEMM of down_outputs^T and down_inputs. Rows past the last offset are
+   * not written. */
+  const wavefit_tensor* down_outputs; /* contiguous [T * top, H], like x */
+  const wavefit_tensor* down_inputs;  /* contiguous [T * top, I], like x */
+  const wavefit_tensor* offsets;      /* contiguous int32 [E] */
 } wavefit_moe_gradients;
 
 WAVEFIT_API wavefit_status wavefit_moe_backward_workspace(

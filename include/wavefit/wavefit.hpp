@@ -754,6 +754,9 @@ struct MoeGradients {
   const Tensor* up_bias = nullptr;
   const Tensor* down = nullptr;
   const Tensor* down_bias = nullptr;
+  const Tensor* down_outputs = nullptr;
+  const Tensor* down_inputs = nullptr;
+  const Tensor* offsets = nullptr;
 };
 
 namespace detail {
@@ -781,7 +784,10 @@ inline wavefit_moe_gradients to_c(const MoeGradients& own) {
           own.up,
           own.up_bias,
           own.down,
-          own.down_bias};
+          own.down_bias,
+          own.down_outputs,
+          own.down_inputs,
+          own.offsets};
 }
 
 template <class Function, class... Rest>

@@ -112,10 +112,11 @@ class Layer:
         self._run("moe", rest, workspace)
         return delivered(target, out, framework)
 
-    def backward(self, saved: Array, grad: Array, gradients: Sequence[Array | None]) -> None:
-        """Fills those of x, the routing weights, up, its bias, down and its bias."""
+    def backward(self, saved: Array, grad: Array, results: Sequence[Array | None]) -> None:
+        """Fills the fields of `wavefit_moe_gradients`, in their order."""
         call = self._call
-        wanted = self._pointers([call.read_optional(each, "a gradient") for each in gradients])
+        floats = [call.read_optional(each, "a gradient") for each in results[:-1]]
+        wanted = self._pointers([*floats, call.read_offsets(results[-1])])
         rest = call.read_dense(saved, "saved"), call.read_dense(grad, "grad_out"), wanted
         self._run("moe_backward", rest, None)
 

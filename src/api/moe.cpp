@@ -77,7 +77,7 @@ class MoeCall {
   MoeCall& backward(const wavefit_tensor* saved, const wavefit_tensor* grad_out,
                     const wavefit_moe_gradients& wanted) {
     take_saved(input(saved, "saved"));
-    moe::Gradients gradients = {like_x(input(grad_out, "grad_out")), nullptr, nullptr, {}, {}};
+    moe::Gradients gradients = {like_x(input(grad_out, "grad_out")), nullptr, nullptr, {}, {}, {}};
     if (wanted.x != nullptr) gradients.x = like_x(output(wanted.x, "the gradient of x"));
     gradients.weights =
         floats(wanted.weights, "the gradient of weights", tokens_, layer_.routing.top);
@@ -86,6 +86,7 @@ class MoeCall {
     gradients.down =
         expert_gradients(layer_.down, wanted.down, wanted.down_bias,
                          {"down", "the gradient of down", "the gradient of down's bias"});
+    gradients.down_operands = down_operands(wanted);
     pass_ = [gradients](moe::Steps& steps, const moe::Layer& layer) {
       moe::backward(steps, layer, gradients);
     };
@@ -259,6 +260,22 @@ class MoeCall {
     gradients.weight = as_stack(tensor);
     gradients.type = tensor.float_type();
     return gradients;
+  }
+
+  moe::DownOperands down_operands(const wavefit_moe_gradients& wanted) {
+    if (wanted.down_outputs == nullptr && wanted.down_inputs == nullptr &&
+        wanted.offsets == nullptr)
+      return {};
+    const auto rows = [&](const wavefit_tensor* tensor, const char* name, int length) {
+      return matrix(output(tensor, name), layer_.routing.slots(), length, dtype_, " like x");
+    };
+    const CheckedTensor offsets = output(wanted.offsets, "offsets");
+    const int64_t experts[] = {layer_.routing.experts};
+    require_dtype(offsets, WAVEFIT_INT32, "");
+    require_shape(offsets, {experts});
+    return {rows(wanted.down_outputs, "down_outputs", layer_.hidden()),
+            rows(wanted.down_inputs, "down_inputs", layer_.inner()),
+            static_cast<int32_t*>(offsets.view.data)};
   }
 
   wavefit_moe_options options_;

@@ -199,6 +199,11 @@ WF_DEVICE bool all_agree(bool vote) { return __all_sync(~0U, vote) != 0; }
 // Gives the count before.
 WF_DEVICE int atomic_increment(int32_t* counter) { return atomicAdd(counter, 1); }
 
+// Atomically, on an int.
+WF_DEVICE void increment_shared(int address) {
+  asm volatile("red.shared.add.s32 [%0], 1;" ::"r"(address) : "memory");
+}
+
 // A whole warpgroup gives up registers, or waits for those that others give up.
 template <int Registers>
 WF_DEVICE void shrink_registers() {

@@ -106,15 +106,21 @@ WF_DEVICE void store(void* address, const T& value) {
 }
 
 // Sixteen bytes that are not read again, and so stay out of L1; or zeros unless `inside`.
-WF_DEVICE Words<4> load_once(bool inside, const void* address) {
-  Words<4> words = {};
-  asm volatile(
-      "{ .reg .pred inside; setp.ne.s32 inside, %5, 0;"
-      "@inside ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-      : "l"(address), "r"(static_cast<int>(inside)));
-  return words;
+#define WF_LOAD_ONCE(hint)                                                         \
+  Words<4> words = {};                                                             \
+  asm volatile(                                                                    \
+      "{ .reg .pred inside; setp.ne.s32 inside, %5, 0;"                            \
+      "@inside ld.global.L1::no_allocate" hint ".v4.b32 {%0, %1, %2, %3}, [%4]; }" \
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])             \
+      : "l"(address), "r"(static_cast<int>(inside)));                              \
+  return words
+WF_DEVICE Words<4> load_once(bool inside, const void* address) { WF_LOAD_ONCE(""); }
+
+// The same, and has L2 fetch the vectors around it too.
+WF_DEVICE Words<4> load_once_reading_ahead(bool inside, const void* address) {
+  WF_LOAD_ONCE(".L2::256B");
 }
+#undef WF_LOAD_ONCE
 
 // For a whole wave that reads one address, which no running kernel writes.
 template <class T>

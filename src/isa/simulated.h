@@ -100,6 +100,10 @@ inline Words<4> load_once(bool inside, const void* address, WF_SITE) {
   return load_if<Words<4>>(inside, address, site);
 }
 
+inline Words<4> load_once_reading_ahead(bool inside, const void* address, WF_SITE) {
+  return load_once(inside, address, site);
+}
+
 template <class T>
 void store_if(bool inside, void* address, const T& value, WF_SITE) {
   sim::count_bounds_check();

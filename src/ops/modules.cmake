@@ -49,8 +49,9 @@ wavefit_module(gemm8 matmul/gemm8 instances.h kernel.h NEEDS nvidia)
 wavefit_module(gemm_fp32 matmul/fp32 instances.h kernel.h)
 wavefit_module(gemm_helpers matmul/common instances.h decode_panel.h reduce.h repack.h upload.h)
 
-wavefit_module(moe_rows fused/moe instances.h sort.h rows.h)
+wavefit_module(moe_rows fused/moe instances.h round_rows.h sort.h rows.h)
 wavefit_module(moe_packed_mma fused/moe instances.h few_tokens_mma.h NEEDS nvidia)
+wavefit_module(moe_hopper fused/moe instances.h hopper.h NEEDS wgmma)
 wavefit_module(moe_direct_mma fused/moe instances.h few_tokens_mma.h NEEDS nvidia)
 wavefit_module(moe_wave fused/moe instances.h few_tokens_wave.h NEEDS amd)
 

@@ -5,6 +5,7 @@ and its block size. The code is empty for a plain tensor, and a type's name for 
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from wavefit._moe import Experts, Layer, Options
 from wavefit._preshuffled import PreshuffledWeight
 from wavefit._weight4bit import Weight4bit
 from wavefit.torch.ops import four_bit, scaled
+from wavefit.torch.ops.dense import grouped_gradient
 from wavefit.torch.ops.layouts import preshuffled, unshuffle
 from wavefit.torch.ops.registry import define, meta_of, ops
 
@@ -29,6 +31,7 @@ _LAYER = f"{_ROUTING}, {_EXPERTS}, {_OPTIONS}"
 # Positions among a layer's arguments.
 _UP, _DOWN, _OPTIONS_START = slice(3, 9), slice(9, 15), 15
 _WITH_GRADIENTS = 0, 2, 3, 8, 9, 14  # in the order of wavefit_moe_gradients
+_DOWN_GRADIENT = 4  # among those
 _ARRAYS = 4, 10
 
 
@@ -93,25 +96,41 @@ def _forward_fake(x: Tensor, indices: Tensor, up_shape: Any, saves: bool, **_: A
     return x.new_empty(x.shape), _empty_saved(x, indices, up_shape, saves)
 
 
-def _empty_gradients(layer: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:
-    """A weight's is laid out like the weight, so that autograd need not copy it."""
+def _defers_down(x: Tensor, wanted: Sequence[bool]) -> bool:
+    """A grouped GEMM takes no fp32."""
+    return wanted[_DOWN_GRADIENT] and x.dtype != torch.float32
 
-    def empty(order: int, like: Tensor) -> Tensor:
+
+def _empty_results(layer: Sequence[Any], wanted: Sequence[bool]) -> list[Tensor | None]:
+    """A weight's gradient is laid out like the weight, so that autograd need not copy it.
+
+    If down's is left for later, the operands of its GEMM come last.
+    """
+    defers = _defers_down(layer[0], wanted)
+
+    def empty(order: int, like: Tensor) -> Tensor | None:
+        if not wanted[order] or (defers and order == _DOWN_GRADIENT):
+            return None
         if like.ndim == 3 and meta_of(like).column_major:
             return like.new_empty(like.mT.shape).mT
         return like.new_empty(like.shape, dtype=torch.float32 if order % 2 else None)
 
-    return [empty(i, layer[at]) if wanted[i] else None for i, at in enumerate(_WITH_GRADIENTS)]
+    gradients = [empty(order, layer[at]) for order, at in enumerate(_WITH_GRADIENTS)]
+    if not defers:
+        return [*gradients, None, None, None]
+    x, indices, (experts, *lengths) = layer[0], layer[1], layer[_DOWN][2]
+    rows = (x.new_empty((indices.numel(), length)) for length in lengths)
+    return [*gradients, *rows, x.new_empty((experts,), dtype=torch.int32)]
 
 
 def _backward(grad: Tensor, saved: Tensor, wanted: Sequence[bool], *layer: Any) -> list[Tensor]:
-    gradients = _empty_gradients(layer, wanted)
-    _layer(layer, _plain).backward(saved, grad, gradients)
-    return [each for each in gradients if each is not None]
+    results = _empty_results(layer, wanted)
+    _layer(layer, _plain).backward(saved, grad, results)
+    return [each for each in results if each is not None]
 
 
 def _backward_fake(grad: Tensor, saved: Tensor, wanted: Any, **layer: Any) -> list[Tensor]:
-    return [each for each in _empty_gradients(list(layer.values()), wanted) if each is not None]
+    return [each for each in _empty_results(list(layer.values()), wanted) if each is not None]
 
 
 def _keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -137,10 +156,18 @@ def _gradients(ctx: Any, grad: Tensor, _: Any) -> tuple[Any, ...]:
     if any(wanted[i] and layer[_WITH_GRADIENTS[i]].itemsize == 1 for i in (2, 4)):
         raise ValueError("a weight requires a gradient, but only one of 16 bits can have it")
     results: list[Any] = [[None] * len(x) if at in _ARRAYS else None for at, x in enumerate(layer)]
-    if grad is not None:
-        found = iter(ops.moe_backward(grad, saved, wanted, *layer))
-        for at, is_wanted in zip(_WITH_GRADIENTS, wanted, strict=True):
-            results[at] = next(found).to(layer[at].dtype) if is_wanted else None
+    if grad is None:
+        return *results, None
+    found = ops.moe_backward(grad, saved, wanted, *layer)
+    if _defers_down(layer[0], wanted):
+        # Memory peaks once both weights have their gradients, so all else goes first.
+        del saved
+        ctx.maybe_clear_saved_tensors()
+        *found, outputs, inputs, offs = found
+        down = grouped_gradient(layer[_DOWN.start], outputs.mT, inputs, offs)
+        found.insert(sum(wanted[:_DOWN_GRADIENT]), down)
+    for at, gradient in zip(compress(_WITH_GRADIENTS, wanted), found, strict=True):
+        results[at] = gradient.to(layer[at].dtype)
     return *results, None
 
 

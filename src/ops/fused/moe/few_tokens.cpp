@@ -1,8 +1,7 @@
 #include "ops/fused/moe/few_tokens.h"
 
-#include <cmath>
-
 #include "ops/fused/moe/few_tokens_params.h"
+#include "ops/fused/moe/hopper_kernel.h"
 #include "ops/fused/moe/instances.h"
 #include "ops/matmul/packed/launch.h"
 
@@ -38,8 +37,7 @@ std::optional<Layout> layout_of(const Experts& experts) {
 
 // Or 0, where experts would often be read twice and sorting is quicker.
 int tile_tokens(Layout layout, const Routing& routing, bool on_mma) {
-  // An expert may well have twice the mean.
-  const int likely = min(routing.tokens, ceil_div(2 * routing.slots(), routing.experts));
+  const int likely = routing.likely_slots();
   if (on_mma && layout == Layout::kCodebook) return likely < 4 || routing.tokens == 4 ? 4 : 0;
   if (on_mma && likely <= 8) return 8;
   return likely <= 24 ? 16 : 0;
@@ -48,15 +46,12 @@ int tile_tokens(Layout layout, const Routing& routing, bool on_mma) {
 // One product's kernel, and what its workgroups may be.
 class Kernel {
  public:
-  static std::optional<Kernel> of(const Layer& layer, const Experts& experts, const Arch& arch) {
-    const std::optional<Layout> layout = layout_of(experts);
-    if (!layout) return {};
-    const PackedFormat format = experts.quantized && experts.quantized->packed
-                                    ? experts.quantized->packed->format
-                                    : PackedFormat();
+  static std::optional<Kernel> of(const Layer& layer, const Experts& experts, Layout layout,
+                                  const Arch& arch) {
+    const PackedFormat format = experts.packed_format();
     const bool on_mma = arch.target.has_mma();
-    const int tokens = tile_tokens(*layout, layer.routing, on_mma);
-    const FewTokensVariant variant = {layer.type, *layout, format.code, tokens};
+    const int tokens = tile_tokens(layout, layer.routing, on_mma);
+    const FewTokensVariant variant = {layer.type, layout, format.code, tokens};
     const char* name = on_mma ? kernel_for(kMma, variant) : kernel_for(kWave, variant);
     if (name == nullptr || !(on_mma || WaveTile::is_built(arch.target, variant.packed())))
       return {};
@@ -93,8 +88,11 @@ class Kernel {
   // Gives `params` the place of its list.
   [[nodiscard]] Launch launch(FewTokensParams& params, Extent grid, int row_warps) const {
     params.list = max(row_warps * params.slices * params.warp_bytes, table_bytes()) + 4;
-    return {
-        name_, grid, {lanes(), params.slices, row_warps}, params.list + 4 * params.routing.slots()};
+    int shared_bytes = params.list + 4 * params.routing.slots();
+    // Workgroups that start early would otherwise crowd onto the first units to be free.
+    if (params.waits_late && grid.x * grid.y <= arch_.compute_units)
+      shared_bytes = max(shared_bytes, arch_.shared_bytes / 2 + 1024);
+    return {name_, grid, {lanes(), params.slices, row_warps}, shared_bytes};
   }
 
  private:
@@ -121,6 +119,7 @@ struct Operands {
   Product product;
   const void* rows;
   void* out;
+  bool waits_late = false;
 };
 
 FewTokensParams params_of(const Layer& layer, const Operands& operands, const PackedPlan& plan) {
@@ -144,13 +143,8 @@ FewTokensParams params_of(const Layer& layer, const Operands& operands, const Pa
                             outputs,
                             0};
   params.a_encoding = experts.encoding;
+  params.waits_late = operands.waits_late;
   return params;
-}
-
-// Those that get a token, if tokens choose at random.
-double likely_experts(const Routing& routing) {
-  const double share = min(1.0 * routing.top / routing.experts, 1.0);
-  return routing.experts * (1 - std::pow(1 - share, routing.tokens));
 }
 
 int code_bits(const Experts& experts) {
@@ -159,10 +153,11 @@ int code_bits(const Experts& experts) {
 }
 
 // Each slot then reads its own expert. While few share one, that costs less than a third launch.
-bool sums_in_down(const Layer& layer) {
-  constexpr double kLaunchBytes = 12e6;
-  const double repeats = layer.routing.slots() - likely_experts(layer.routing);
-  return repeats * layer.down.n * layer.down.k * code_bits(layer.down) / 8 <= kLaunchBytes &&
+// Hopper's kernel cannot sum, but makes up for half of that launch.
+bool sums_in_down(const Layer& layer, bool has_hopper_kernel) {
+  const double launch_bytes = has_hopper_kernel ? 6e6 : 12e6;
+  const double repeats = layer.routing.slots() - layer.routing.likely_experts();
+  return repeats * layer.down.n * layer.down.k * code_bits(layer.down) / 8 <= launch_bytes &&
          (layer.routing.tokens == 1 || 2 * layer.routing.slots() <= layer.routing.experts);
 }
 
@@ -183,7 +178,7 @@ void multiply_by_experts(Steps& steps, const Layer& layer, const Kernel& kernel,
   const int pairs = ceil_div(operands.experts.n, StripTile::kRows);
   const int most = kernel.max_warps(routing.slots());
   const int slices =
-      slices_for(likely_experts(routing) * pairs, operands.experts,
+      slices_for(routing.likely_experts() * pairs, operands.experts,
                  min(most, code_bits(operands.experts) == 16 ? 8 : 4), steps.gpu()->arch());
   const int row_warps = max(min(kernel.usual_warps(), most) / slices, 1);
   FewTokensParams params = params_of(layer, operands, kernel.plan(slices, routing.slots()));
@@ -203,6 +198,34 @@ void multiply_and_sum(Steps& steps, const Layer& layer, const Kernel& kernel,
   steps.launch(launch, params);
 }
 
+// The kernels that can take one of the two products.
+struct Kernels {
+  std::optional<HopperKernel> hopper;
+  std::optional<Kernel> portable;
+
+  Kernels(const Layer& layer, const Experts& experts, const Arch& arch)
+      : Kernels(layer, experts, layout_of(experts), arch) {}
+
+  [[nodiscard]] bool has_any() const { return hopper || portable; }
+
+  void multiply(Steps& steps, const Layer& layer, const Operands& operands) const {
+    if (hopper) {
+      PackedPlan plan;
+      plan.schedule.tile_m = StripTile::kRows;
+      plan.stage = PackedStageMap::of(operands.experts.packed_format(), hopper->tokens());
+      hopper->launch(steps, params_of(layer, operands, plan));
+    } else if (portable) {
+      multiply_by_experts(steps, layer, *portable, operands);
+    }
+  }
+
+ private:
+  Kernels(const Layer& layer, const Experts& experts, std::optional<Layout> layout,
+          const Arch& arch)
+      : hopper(layout ? HopperKernel::of(layer, experts, *layout, arch) : std::nullopt),
+        portable(layout ? Kernel::of(layer, experts, *layout, arch) : std::nullopt) {}
+};
+
 int64_t row_bytes(const Layer& layer, int length) { return int64_t{length} * size_of(layer.type); }
 
 }  // namespace
@@ -215,20 +238,26 @@ bool forward_few_tokens(Steps& steps, const Layer& layer, void* out) {
       !is_aligned(layer.x, 16) || routing.slots() > FewTokensParams::kMaxSlots)
     return false;
   const Arch& arch = steps.gpu()->arch();
-  const std::optional<Kernel> up = Kernel::of(layer, layer.up, arch);
-  const std::optional<Kernel> down = Kernel::of(layer, layer.down, arch);
-  if (!up || !down) return false;
+  const Kernels up(layer, layer.up, arch);
+  const Kernels down(layer, layer.down, arch);
+  if (!up.has_any() || !down.has_any()) return false;
 
   void* hidden = steps.take(routing.slots() * row_bytes(layer, layer.inner()));
-  multiply_by_experts(steps, layer, *up, {layer.up, Product::kUp, layer.x, hidden});
-  if (routing.top <= down->max_warps(1) && sums_in_down(layer)) {
-    multiply_and_sum(steps, layer, *down, {layer.down, Product::kDownAndSum, hidden, out});
+  up.multiply(steps, layer, {layer.up, Product::kUp, layer.x, hidden});
+  // After the shortest kernel of all, an early start costs more than it hides.
+  const bool is_shortest = routing.tokens == 1 && code_bits(layer.up) == 4 && !up.hopper;
+  const bool waits_late = arch.has_pdl && !is_shortest;
+  if (down.portable && routing.top <= down.portable->max_warps(1) &&
+      sums_in_down(layer, down.hopper.has_value())) {
+    multiply_and_sum(steps, layer, *down.portable,
+                     {layer.down, Product::kDownAndSum, hidden, out, waits_late});
     return true;
   }
   void* outputs = steps.take(routing.slots() * row_bytes(layer, layer.hidden()));
-  multiply_by_experts(steps, layer, *down, {layer.down, Product::kDown, hidden, outputs});
+  down.multiply(steps, layer, {layer.down, Product::kDown, hidden, outputs, waits_late});
   steps.run(
-      Sum{{routing.tokens, layer.hidden(), is_aligned(out, 16)}, routing, nullptr, outputs, out},
+      SumSlots{
+          {routing.tokens, layer.hidden(), is_aligned(out, 16)}, routing, nullptr, outputs, out},
       layer.type);
   return true;
 }

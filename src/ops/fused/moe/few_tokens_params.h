@@ -46,6 +46,9 @@ struct FewTokensParams : PackedParams {
   int outputs;    // of each expert
   int list;       // where the workgroup's slots start in shared memory, after their count
 
+  // The previous kernel is this layer's, so all but mma_b may be read before the PDL wait.
+  bool waits_late = false;
+
   [[nodiscard]] WF_HOST_DEVICE bool is_gated() const {
     return product == Product::kUp && activation.is_gated();
   }

@@ -9,11 +9,11 @@ namespace {
 
 class SortedRows {
  public:
-  SortedRows(Steps& steps, const Layer& layer)
+  SortedRows(Steps& steps, const Layer& layer, int32_t* ends = nullptr)
       : steps_(steps),
         layer_(layer),
         rows_(layer.routing.slots()),
-        ends_(steps.take<int32_t>(layer.routing.experts)),
+        ends_(ends != nullptr ? ends : steps.take<int32_t>(layer.routing.experts)),
         places_(steps.take<int32_t>(rows_)) {
     steps.sort({layer.routing, ends_, places_});
   }
@@ -48,17 +48,14 @@ class SortedRows {
     void* saved = matmul.out.data = layer_.saved != nullptr ? layer_.saved : take(experts.n);
     run(matmul, experts, true);
     const bool has_vectors = inner % Activate::kVector == 0 && is_aligned(saved, 16);
-    steps_.run(Activate{{rows_, inner, has_vectors},
-                        {layer_.activation, inner},
-                        ends_ + layer_.routing.experts - 1,
-                        saved,
-                        out},
-               layer_.type);
+    steps_.run(
+        Activate{{rows_, inner, has_vectors}, {layer_.activation, inner}, used_rows(), saved, out},
+        layer_.type);
   }
 
   // out = rows x W^T + bias.
   void multiply(const void* rows, const Experts& experts, void* out) {
-    run(rounds_for(experts) ? product(steps_.round(rows, rows_, layer_.type, experts), experts, out)
+    run(rounds_for(experts) ? product(rounded(rows, experts), experts, out)
                             : product(rows, experts, out),
         experts, true);
   }
@@ -98,6 +95,8 @@ class SortedRows {
     matmul.bias_type = experts.bias_type;
     return matmul;
   }
+
+  [[nodiscard]] const int32_t* used_rows() const { return ends_ + layer_.routing.experts - 1; }
 
   // The CPU multiplies fp32 inputs as they are.
   [[nodiscard]] bool is_mixed() const {
@@ -147,10 +146,27 @@ class SortedRows {
     return matmul;
   }
 
+  Rounded rounded(const void* rows, const Experts& experts) {
+    if (!steps_.rounds_at_once(rows, layer_.type, experts))
+      return steps_.round(rows, rows_, layer_.type, experts);
+    const Rounded own = {steps_.take<uint8_t>(int64_t{rows_} * experts.k),
+                         steps_.take<float>(rows_), 1};
+    steps_.round_at_once({rows, own.values, own.scales, used_rows(), nullptr, 1, experts.k, {}},
+                         rows_, layer_.type, experts);
+    return own;
+  }
+
   ScaledMatmul of_tokens(const Experts& experts, void* scratch) {
     if (!rounds_for(experts)) {
       scatter(layer_.x, scratch);
       return product(scratch, experts, nullptr);
+    }
+    if (steps_.rounds_at_once(layer_.x, layer_.type, experts)) {
+      const Rounded rows = {static_cast<uint8_t*>(scratch), steps_.take<float>(rows_), 1};
+      steps_.round_at_once(
+          {layer_.x, rows.values, rows.scales, nullptr, places_, layer_.routing.top, experts.k, {}},
+          layer_.routing.tokens, layer_.type, experts);
+      return product(rows, experts, nullptr);
     }
     const Rounded tokens = steps_.round(layer_.x, layer_.routing.tokens, layer_.type, experts);
     const Rounded rows = {static_cast<uint8_t*>(scratch),
@@ -219,14 +235,16 @@ void backward(Steps& steps, const Layer& layer, const Gradients& gradients) {
     write_zeros(steps, gradients.weights, routing.tokens, routing.top, FloatType::kFp32);
     return write_zeros(steps, gradients.x, routing.tokens, layer.hidden(), layer.type);
   }
-  SortedRows sorted(steps, layer);
+  const DownOperands& kept = gradients.down_operands;
+  SortedRows sorted(steps, layer, kept.ends);
   void* wide = sorted.take(layer.hidden());
-  void* hidden = sorted.take(layer.inner());
+  void* grad_rows = kept.ends != nullptr ? kept.outputs : wide;
+  void* hidden = kept.ends != nullptr ? kept.inputs : sorted.take(layer.inner());
   void* grad_saved = sorted.take(layer.up.n);
   auto* row_weights = steps.take<float>(routing.slots());
 
-  sorted.scatter(gradients.out, wide);
-  sorted.multiply_back(wide, layer.down, hidden);
+  sorted.scatter(gradients.out, grad_rows);
+  sorted.multiply_back(grad_rows, layer.down, hidden);
   const bool dots_bias = gradients.weights != nullptr && layer.down.bias.data != nullptr;
   const int width = dots_bias ? layer.hidden() : 0;
   const bool has_vectors = (layer.inner() | width) % ActivateBackward::kVector == 0 &&
@@ -245,8 +263,8 @@ void backward(Steps& steps, const Layer& layer, const Gradients& gradients) {
                              layer.down.bias_type,
                              width},
             layer.type);
-  sorted.weight_gradient(wide, hidden, layer.down, gradients.down);
-  sorted.bias_gradient(wide, row_weights, layer.down, gradients.down.bias);
+  sorted.weight_gradient(grad_rows, hidden, layer.down, gradients.down);
+  sorted.bias_gradient(grad_rows, row_weights, layer.down, gradients.down.bias);
 
   if (gradients.up.weight.data != nullptr) sorted.scatter(layer.x, wide);
   sorted.weight_gradient(grad_saved, wide, layer.up, gradients.up);

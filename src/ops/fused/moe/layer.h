@@ -21,6 +21,11 @@ struct Experts {
   ScaleKind scale_kind = ScaleKind::kNone;
   MatrixStack bias = {};  // [E, 1, N]; null data if there is none
   FloatType bias_type = FloatType::kFp32;
+
+  // Any other layout gets that of int4.
+  [[nodiscard]] PackedFormat packed_format() const {
+    return quantized && quantized->packed ? quantized->packed->format : PackedFormat();
+  }
 };
 
 struct Layer {
@@ -44,12 +49,21 @@ struct ExpertGradients {
   float* bias = nullptr;  // contiguous [E, N]
 };
 
+// The operands of the grouped GEMM that gives down's gradient. They are null if they are not
+// wanted.
+struct DownOperands {
+  void* outputs = nullptr;
+  void* inputs = nullptr;
+  int32_t* ends = nullptr;
+};
+
 struct Gradients {
   const void* out;  // given
   void* x;
   float* weights;
   ExpertGradients up;
   ExpertGradients down;
+  DownOperands down_operands;
 };
 
 class Steps;

@@ -2,6 +2,8 @@
 // expert get a row each, in the order of their experts.
 #pragma once
 
+#include <cmath>
+
 #include "core/arithmetic.h"
 #include "core/floats.h"
 
@@ -39,6 +41,14 @@ struct Routing {
   FloatType weight_type;
 
   [[nodiscard]] WF_HOST_DEVICE int slots() const { return tokens * top; }
+
+  // Those that get a token, if tokens choose at random.
+  [[nodiscard]] double likely_experts() const {
+    return experts * (1 - std::pow(1 - min(1.0 * top / experts, 1.0), tokens));
+  }
+
+  // What one expert may well have: twice the mean.
+  [[nodiscard]] int likely_slots() const { return min(tokens, ceil_div(2 * slots(), experts)); }
 
   template <class Access>
   [[nodiscard]] WF_HOST_DEVICE int expert(int slot) const {

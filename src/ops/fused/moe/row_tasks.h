@@ -71,48 +71,65 @@ struct Scatter : RowTask {
   }
 };
 
-// Adds the rows of each token's slots, in the slots' order.
-struct Sum : RowTask {
+// Adds the rows of each token's slots, in the slots' order. Unless they are sorted, slot i has row
+// i.
+template <bool Sorted>
+struct SumOf : RowTask {
   Routing routing;        // its weights may be null, for ones
-  const int32_t* places;  // or null, if slot i has row i
+  const int32_t* places;  // if they are sorted
   const void* from;
   void* out;
 
   template <class Access, class T, int Width>
   WF_HOST_DEVICE void run(int token, int column) const {
-    constexpr int kTogether = 4;
+    // Many tokens need few registers, and few tokens need few round trips to memory.
+    constexpr int kTogether = Sorted || sizeof(T) > 2 ? 4 : 8;
     Elements<float, Width> sums = {};
     WF_NO_UNROLL
     for (int first = 0; first < routing.top; first += kTogether) {
-      // No branch lies between the loads. A slot with no row reads row 0, which may hold anything.
-      int place[kTogether];
-      float weight[kTogether];
+      const auto slot_of = [&](int j) {
+        return token * routing.top + min(first + j, routing.top - 1);
+      };
+      // No branch lies between the loads. A slot with no expert reads a row that may hold anything.
+      int places_or_experts[kTogether];
       Elements<float, Width> values[kTogether];
       WF_UNROLL
       for (int j = 0; j < kTogether; ++j) {
-        const int slot = token * routing.top + min(first + j, routing.top - 1);
-        place[j] = first + j < routing.top ? place_of<Access>(slot) : Routing::kNone;
-        weight[j] = routing.weights == nullptr ? 1.0F : routing.weight<Access>(slot);
+        places_or_experts[j] = Sorted ? Access::template load<int32_t>(places + slot_of(j))
+                                      : routing.expert<Access>(slot_of(j));
+        const int64_t row = Sorted ? max(places_or_experts[j], 0) : slot_of(j);
+        values[j] = load_floats<Access, T, Width>(from, row * columns + column);
       }
-      WF_UNROLL
-      for (int j = 0; j < kTogether; ++j)
-        values[j] =
-            load_floats<Access, T, Width>(from, int64_t{max(place[j], 0)} * columns + column);
+      float weights[kTogether];
+      load_weights<Access>(weights, slot_of);
       WF_UNROLL
       for (int i = 0; i < kTogether * Width; ++i) {
         const int j = i / Width;
-        sums.at[i % Width] += place[j] < 0 ? 0.0F : weight[j] * values[j].at[i % Width];
+        const bool counts = first + j < routing.top && places_or_experts[j] >= 0;
+        sums.at[i % Width] += counts ? weights[j] * values[j].at[i % Width] : 0.0F;
       }
     }
     store_floats<Access, T>(out, int64_t{token} * columns + column, sums);
   }
 
-  template <class Access>
-  [[nodiscard]] WF_HOST_DEVICE int place_of(int slot) const {
-    if (places != nullptr) return Access::template load<int32_t>(places + slot);
-    return routing.expert<Access>(slot) < 0 ? Routing::kNone : slot;
+  // Behind one branch on their type, so that no load waits for another.
+  template <class Access, int Count, class SlotOf>
+  WF_HOST_DEVICE void load_weights(float (&weights)[Count], const SlotOf& slot_of) const {
+    const auto load_as = [&]<class W>(W) {
+      WF_UNROLL
+      for (int j = 0; j < Count; ++j)
+        weights[j] = load_floats<Access, W, 1>(routing.weights, slot_of(j)).at[0];
+    };
+    WF_UNROLL
+    for (float& weight : weights) weight = 1;
+    if (routing.weights == nullptr) return;
+    if (routing.weight_type == FloatType::kFp32) return load_as(Fp32());
+    routing.weight_type == FloatType::kBf16 ? load_as(Bf16()) : load_as(Fp16());
   }
 };
+
+using Sum = SumOf<true>;
+using SumSlots = SumOf<false>;
 
 // The rows that the first GEMM gives, which have gate and up unless the activation has no gate.
 struct Preactivations {

@@ -40,6 +40,7 @@ const char* kernel_of(FloatType /*type*/) {
   }
 WF_KERNEL_OF(activate, Activate)
 WF_KERNEL_OF(sum, Sum)
+WF_KERNEL_OF(sum_slots, SumSlots)
 WF_KERNEL_OF(activate_backward, ActivateBackward)
 WF_KERNEL_OF(sum_experts, SumExperts)
 #undef WF_KERNEL_OF
@@ -72,6 +73,19 @@ void sort_on_cpu(const SortParams& p) {
   for (int slot = 0; slot < routing.slots(); ++slot) {
     if (p.places[slot] >= 0) p.places[slot] = next[p.places[slot]]++;
   }
+}
+
+// On Hopper a GEMM takes a fifth less time with one scale for a token, and e4m3 has the range.
+bool rounds_by_blocks(const Experts& experts, const Arch& arch) {
+  const ElementType weight = experts.encoding.type;
+  return experts.scale_kind == ScaleKind::kBlocks &&
+         !(arch.has_wgmma && has_tile_scales(weight, input_type(weight)));
+}
+
+Type8 rounded_type(const Experts& experts) {
+  const ElementType element = input_type(experts.encoding.type);
+  if (element == ElementType::kInt8) return Type8::kInt8;
+  return is_fnuz(element) ? Type8::kE4m3fnuz : Type8::kE4m3fn;
 }
 
 }  // namespace
@@ -114,38 +128,48 @@ void Steps::run(const Task& task, FloatType type) const {
     });
   }
   // Columns are divided only as far as it takes to give every unit many workgroups.
-  constexpr int kMaxGridX = 1 << 20;
-  const int grid_x = min(ceil_div(task.rows, RowTask::kThreads / 32), kMaxGridX);
+  const int grid_y = min(ceil_div(task.rows, RowTask::kThreads / 32), kMaxGridY);
   const int turns = ceil_div(task.columns, 32 * (task.has_vectors ? Task::kVector : 1));
-  const int wanted = SumsRows<Task> ? 1 : ceil_div(32 * gpu_->arch().compute_units, grid_x);
-  const int grid_y = turns == 0 ? 1 : ceil_div(turns, ceil_div(turns, wanted));
+  const int wanted = SumsRows<Task> ? 1 : ceil_div(32 * gpu_->arch().compute_units, grid_y);
+  const int grid_x = turns == 0 ? 1 : ceil_div(turns, ceil_div(turns, wanted));
   launch({kernel_of<Task>(type), {grid_x, grid_y}, {RowTask::kThreads}}, task);
 }
 
 template void Steps::run(const Scatter&, FloatType) const;
 template void Steps::run(const Sum&, FloatType) const;
+template void Steps::run(const SumSlots&, FloatType) const;
 template void Steps::run(const Activate&, FloatType) const;
 template void Steps::run(const ActivateBackward&, FloatType) const;
 template void Steps::run(const SumExperts&, FloatType) const;
 
 Rounded Steps::round(const void* rows, int count, FloatType type, const Experts& experts) {
-  const bool by_blocks = experts.scale_kind == ScaleKind::kBlocks;
+  const bool by_blocks = rounds_by_blocks(experts, arch_of(gpu_));
   const int row_scales = by_blocks ? ceil_div(experts.k, kScaleBlock) : 1;
   const int64_t elements = int64_t{count} * experts.k;
   const Rounded rounded = {take<uint8_t>(elements), take<float>(int64_t{count} * row_scales),
                            row_scales};
   if (!runs_) return rounded;
-  const ElementType element = input_type(experts.encoding.type);
-  const Type8 target = element == ElementType::kInt8 ? Type8::kInt8
-                       : is_fnuz(element)            ? Type8::kE4m3fnuz
-                                                     : Type8::kE4m3fn;
   const Scaling scaling = by_blocks ? Scaling::kBlock1x128 : Scaling::kRow;
   const auto* first = static_cast<const uint8_t*>(rows);
   const FloatMatrices a = {
-      {first, first + elements * size_of(type)}, 1, count, experts.k, type, target};
+      {first, first + elements * size_of(type)}, 1, count, experts.k, type, rounded_type(experts)};
   quantize8(gpu_, plan_quantize8({1, count, experts.k, type, scaling}, arch_of(gpu_)),
             {a, scaling, rounded.values, rounded.scales, {}}, nullptr, submission_);
   return rounded;
+}
+
+bool Steps::rounds_at_once(const void* rows, FloatType type, const Experts& experts) const {
+  return gpu_ != nullptr && !bounds_ && type != FloatType::kFp32 && is_aligned(rows, 16) &&
+         !rounds_by_blocks(experts, gpu_->arch()) && experts.k % RoundParams::kVector == 0 &&
+         experts.k <= RoundParams::kMaxThreads * RoundParams::kThreadElements;
+}
+
+void Steps::round_at_once(RoundParams given, int count, FloatType type,
+                          const Experts& experts) const {
+  constexpr Instance<FloatType> kEach[] = {WF_MOE_ROUND(WF_INSTANCE)};
+  given.format = format_of(rounded_type(experts));
+  const int threads = round_up(ceil_div(given.columns, RoundParams::kThreadElements), 64);
+  launch({kernel_for(kEach, type), {count}, {threads}, threads / 32 * 4}, given);
 }
 
 void Steps::gemm(const MatmulOperands& operands, bool batch_invariant) {

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "ops/fused/moe/layer.h"
+#include "ops/fused/moe/round_params.h"
 #include "ops/fused/moe/row_tasks.h"
 #include "ops/matmul/route.h"
 
@@ -27,6 +28,7 @@ class Steps {
   [[nodiscard]] Steps running(void* workspace, const Submission& submission) const;
 
   [[nodiscard]] Gpu* gpu() const { return gpu_; }
+  [[nodiscard]] bool runs() const { return runs_; }
   [[nodiscard]] bool bounds() const { return bounds_; }
 
   void* take(int64_t bytes);
@@ -47,6 +49,10 @@ class Steps {
 
   // Contiguous rows, in the type and with the scales that suit `experts`.
   Rounded round(const void* rows, int count, FloatType type, const Experts& experts);
+
+  // The same in one pass, if a kernel has that. `given` lacks only its format.
+  [[nodiscard]] bool rounds_at_once(const void* rows, FloatType type, const Experts& experts) const;
+  void round_at_once(RoundParams given, int count, FloatType type, const Experts& experts) const;
 
   void gemm(const MatmulOperands& operands, bool batch_invariant = false);
 

@@ -40,12 +40,13 @@ OperandForm layout_of(const MatrixStack& operand, int rows, int element_bytes,
 }
 
 OperandForm form_of(const MatrixStack& operand, const Encoding& encoding, int rows,
-                    const Matmul& matmul) {
+                    const ScaledMatmul& matmul) {
   OperandForm form = encoding.preshuffled
                          ? OperandForm{.batches = matmul.batches, .preshuffled = true}
                          : layout_of(operand, rows, size_of(encoding.type), matmul);
   form.type = encoding.type;
   form.row_shift = encoding.row_shift;
+  form.one_k_scale = matmul.scale_kind == ScaleKind::kBlocks && encoding.scales.column_stride == 0;
   return form;
 }
 

@@ -20,6 +20,7 @@ struct OperandForm {
   bool preshuffled = false;               // and so aligned and K-major
   bool far_batches = false;  // it is not aligned, and its batches span 2^31 elements or nearly
   uint8_t row_shift = 0;     // of its scales
+  bool one_k_scale = false;  // among block scales, its own are the same all along K
 
   [[nodiscard]] bool mn_major() const { return major == Major::kMN; }
   bool operator==(const OperandForm&) const = default;

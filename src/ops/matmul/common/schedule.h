@@ -21,6 +21,10 @@ struct GemmSchedule {
   int granule;                // a group's tiles share its ragged axis evenly, in multiples of this
   bool always_check = false;  // bounds checks even in whole tiles
 
+  // On Hopper, groups from this column on take narrower tiles, so that workers end closer together.
+  static constexpr int kLastWaveTileN = 160;
+  int last_wave = INT32_MAX;
+
   [[nodiscard]] WF_HOST_DEVICE constexpr int work_tiles() const {
     return whole_tiles + split_tiles * splits;
   }

@@ -59,8 +59,14 @@ struct HopperVariant {
 };
 
 // The activations' block scales vary along the tile's columns or its rows. In the second case each
-// half of a tile lies in one block of the weight, or may straddle two.
-enum class BlockScales : uint8_t { kNone, kByColumn, kByRow, kStraddling };
+// half of a tile lies in one block of the weight, or may straddle two. If each column has one scale
+// for all of K, that waits for the epilogue, and a K block has one for the whole tile.
+enum class BlockScales : uint8_t { kNone, kByColumn, kByRow, kStraddling, kByTile };
+
+// Only DeepSeek's types have loops for the last.
+WF_HOST_DEVICE constexpr bool has_tile_scales(ElementType mma_a, ElementType mma_b) {
+  return mma_a == ElementType::kE4m3fn && mma_b == ElementType::kE4m3fn;
+}
 
 // The widths for which a promoting kernel has a loop.
 struct PromotedLoops {
@@ -78,9 +84,12 @@ struct PromotedLoops {
   // A width with no loop takes the next one up. The extra columns are never stored.
   [[nodiscard]] WF_HOST_DEVICE constexpr int width_for(int columns) const {
     // In the order of BlockScales.
-    constexpr int kWide[][7] = {
-        {64, 96, 112, 128, 160, 192, 224}, {64, 128, 192}, {64, 128}, {112, 160, 192}};
-    constexpr int kNarrow[][7] = {{16, 32, 48}, {16, 32}, {32}, {}};
+    constexpr int kWide[][7] = {{64, 96, 112, 128, 160, 192, 224},
+                                {64, 128, 192},
+                                {64, 128},
+                                {112, 160, 192},
+                                {64, 96, 128, 160, 192, 224}};
+    constexpr int kNarrow[][7] = {{16, 32, 48}, {16, 32}, {32}, {}, {16, 32}};
     for (const int width : (narrow ? kNarrow : kWide)[static_cast<int>(scales)]) {
       if (width >= columns) return width;
     }

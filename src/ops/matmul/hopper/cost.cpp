@@ -28,8 +28,9 @@ struct Constants {
                             {0.45, 1.6, 1.22, 0.00227, 5.53, 0.597, 1.1, 2.26, 1.16, 1.02},
                             {0.596, 1.46, 1.79, 0.00277, 1.08, 1.0, 1.11, 1.58, 1.15, 0.99},
                             {0.304, 1.2, 1.22, 0.00227, 4.2, 1.09, 1.3, 2.25, 1.13, 1.03}};
-  double block_scale_factors[4] = {0.927, 1.58, 0.908, 0.992};  // in the order of BlockScales
-  double unpaired_realigned_factor = 1.04;                      // on a wide tile's multiplications
+  double block_scale_factors[5] = {0.927, 1.58, 0.908, 0.992,
+                                   0.927};  // in the order of BlockScales
+  double unpaired_realigned_factor = 1.04;  // on a wide tile's multiplications
   double split_scale_factor = 1.07;
   double accumulate_per_column = 0.0132;
   double narrow_mn_major_factor = 1.17;  // on its time in memory

@@ -26,7 +26,11 @@ struct Choice {
 
 BlockScales block_scales_of(const GemmProblem& problem, int width) {
   if (problem.scale_kind != ScaleKind::kBlocks) return BlockScales::kNone;
-  if (problem.mma_a.row_shift != 0) return BlockScales::kByColumn;
+  if (problem.mma_a.row_shift != 0) {
+    const bool by_tile =
+        problem.mma_b.one_k_scale && has_tile_scales(problem.mma_a.type, problem.mma_b.type);
+    return by_tile ? BlockScales::kByTile : BlockScales::kByColumn;
+  }
   const bool within_blocks =
       width >= problem.n || std::has_single_bit(static_cast<unsigned>(width));
   return within_blocks ? BlockScales::kByRow : BlockScales::kStraddling;
@@ -117,17 +121,19 @@ int room_for(const HopperShape& shape, const Arch& arch) {
 // With the fewest stages.
 HopperShape shape_for(const GemmProblem& problem, const Choice& choice,
                       const GemmSchedule& schedule) {
+  const BlockScales block_scales = block_scales_of(problem, choice.width);
   HopperShape shape = {
       .loader = choice.loader,
       .cluster = choice.cluster,
       .narrow = choice.narrow,
-      .block_scales = block_scales_of(problem, choice.width),
+      .block_scales = block_scales,
       .k_shift = std::countr_zero<unsigned>(kBoxRowBytes / size_of(problem.mma_b.type)),
       .mma_a = a_pipeline(problem, choice),
       .mma_b = b_pipeline(problem, choice),
-      .addend_bytes = problem.scale_kind == ScaleKind::kPerRow
-                          ? AddendMap::kRowScales + 4 * HopperTile::kBlockM
-                          : AddendMap::kColumnScales,
+      .addend_bytes =
+          problem.scale_kind == ScaleKind::kPerRow || block_scales == BlockScales::kByTile
+              ? AddendMap::kRowScales + 4 * HopperTile::kBlockM
+              : AddendMap::kColumnScales,
       .streaming_stores = problem.is_grouped()};
   if (!problem.is_grouped() && problem.batches == 1) {
     shape.mma_a.read_once = schedule.tiles_n == 1 && schedule.tiles_m > 1;
@@ -252,7 +258,10 @@ class Search {
     GemmSchedule schedule =
         whole_tiles(problem, choice.cluster * HopperTile::kBlockM, choice.width);
     schedule.raster_group = kRasterColumns / choice.width;
-    schedule.granule = HopperTile::kWidthStep;
+    // Where each width has a loop of its own, the wider ones lie two steps apart.
+    const bool is_coarse =
+        choice.width == HopperTile::kWide && (promotes(problem) || problem.packed);
+    schedule.granule = (is_coarse ? 2 : 1) * HopperTile::kWidthStep;
     const HopperShape shape = shape_for(problem, choice, schedule);
     if (shape.bytes() > room_for(shape, arch_)) return;
     const TimeFloor floor = hopper_floor(problem, schedule, shape, choice.per_unit, arch_);
@@ -379,6 +388,14 @@ bool fuse_activation(const GemmProblem& problem, const Activation& activation, G
   plan.main().kernel = kernel;
   plan.schedule.tile_m *= activation.interleaved ? 1 : 2;
   shape.activation = activation;
+  // A work tile of gate and up is so long that a unit would idle for a tenth of the kernel.
+  if (shape.is_dynamic() && plan.schedule.tile_n == HopperTile::kWide && !activation.interleaved) {
+    const int workers = plan.main().grid.x / shape.cluster;
+    const int tiles_m = ceil_div(problem.m, plan.schedule.tile_m);
+    plan.schedule.last_wave =
+        problem.n - workers * HopperTile::kWide / tiles_m *
+                        (std::getenv("WF_LAST") ? std::atoi(std::getenv("WF_LAST")) : 10) / 10;
+  }
   return true;
 }
 

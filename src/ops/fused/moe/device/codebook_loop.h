@@ -21,6 +21,7 @@ class CodebookLoop : public WarpLoop<4> {
     const int step = p.slices * kBlockK;
     int k = work.first_block * kBlockK;
     Block blocks[kStages];
+    isa::pdl_wait();
     WF_UNROLL
     for (int i = 0; i < kStages; ++i) loop.load(blocks[i], weight, k + i * step, end);
     const PairTable table(isa::shared_base(), loop.lane_);
@@ -67,8 +68,8 @@ class CodebookLoop : public WarpLoop<4> {
     const int own = min((k >> kChunkShift) + static_cast<int>(lane_ % 4), last_chunk_);
     WF_UNROLL
     for (int i = 0; i < kLaneRows; ++i)
-      to.chunks[i] =
-          isa::load_once(k < end, weight.packed + uint64_t{rows_[i] + own} * kChunkBytes);
+      to.chunks[i] = isa::load_once_reading_ahead(
+          k < end, weight.packed + uint64_t{rows_[i] + own} * kChunkBytes);
     GroupScales::load(to.scales, weight, [&](int i) {
       return (lane_ % 2 == 0 ? rows_[2 * i] : rows_[2 * i + 1]) + own;
     });

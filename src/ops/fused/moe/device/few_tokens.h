@@ -3,7 +3,7 @@
 #pragma once
 
 #include "ops/common/device/device_math.h"
-#include "ops/common/device/warp.h"
+#include "ops/fused/moe/device/slot_list.h"
 #include "ops/fused/moe/few_tokens_params.h"
 #include "ops/matmul/packed/device/kernel.h"
 
@@ -18,8 +18,10 @@ class FewTokens {
 
   WF_DEVICE static void run(const Params& params) {
     const Params& p = isa::reread(params);
-    isa::pdl_wait();
-    isa::pdl_launch_dependents();
+    if (!p.waits_late) {
+      isa::pdl_wait();
+      isa::pdl_launch_dependents();
+    }
     const bool sums = p.product == Product::kDownAndSum;
     const Share share = sums ? share_of_token(p) : share_of_expert(p);
     const int row_warp = uniform(isa::thread_z());
@@ -30,10 +32,13 @@ class FewTokens {
       const PackedWork work = work_of(isa::reread(p), share, first);
       if (Loop::kHasBarriers || share.outputs > 0)
         Loop::run(isa::reread(p), work, accumulators + work.first_block * p.warp_bytes);
+      isa::pdl_launch_dependents();
       isa::barrier();
       sums ? add_slots(isa::reread(p), share, accumulators)
            : finish(isa::reread(p), share, work, accumulators);
     }
+    // Or the kernel could end before the previous one, if no slot has an expert.
+    if (isa::workgroup_x() == 0 && isa::workgroup_y() == 0) isa::pdl_wait();
   }
 
  private:
@@ -69,7 +74,19 @@ class FewTokens {
     const int expert = p.by_slots ? uniform(p.routing.expert<DeviceMath>(y)) : y;
     if (expert < 0) return {};
     const int list = isa::shared_base() + p.list;
-    if (isa::thread_index() < kWarpSize) list_slots(p, expert, list);
+    if (p.routing.tokens == 1 && p.by_slots) {
+      // One token's experts seldom repeat, so each slot goes alone.
+      if (isa::thread_index() == 0) {
+        isa::store_shared(list, entry(p, y));
+        isa::store_shared(list - 4, 1);
+      }
+    } else if (isa::thread_index() < kWarpSize) {
+      const int count = list_slots(
+          isa::thread_x(), p.routing.slots(), expert,
+          [&](int slot) { return p.routing.expert<DeviceMath>(slot); },
+          [&](int place, int slot) { isa::store_shared(list + 4 * place, entry(p, slot)); });
+      if (isa::thread_x() == kWarpSize - 1) isa::store_shared(list - 4, count);
+    }
     isa::barrier();
     if (p.by_slots && isa::load_shared<int>(list) >> 16 != y) return {};
     const int row_warps = isa::thread_count() / (Loop::kLanes * p.slices);
@@ -77,31 +94,6 @@ class FewTokens {
         (isa::workgroup_x() * row_warps + uniform(isa::thread_z())) * p.warp_outputs();
     return {expert, first, min(p.outputs - first, p.warp_outputs()),
             uniform(isa::load_shared<int>(list - 4)), list};
-  }
-
-  WF_DEVICE static void list_slots(const Params& p, int expert, int list) {
-    constexpr int kTogether = 8;
-    const int lane = isa::thread_x();
-    const int slots = p.routing.slots();
-    uint32_t marks = 0;
-    int count = 0;
-    WF_NO_UNROLL
-    for (int first = 0; first * kWarpSize < slots; first += kTogether) {
-      WF_UNROLL
-      for (int i = 0; i < kTogether; ++i) {
-        const int slot = (first + i) * kWarpSize + lane;
-        const int named = p.routing.expert<DeviceMath>(min(slot, slots - 1));
-        const int found = named == expert && slot < slots ? 1 : 0;
-        marks |= static_cast<uint32_t>(found) << (first + i);
-        count += found;
-      }
-    }
-    const int end = warp_scan(count, [](int a, int b) { return a + b; });
-    if (lane == kWarpSize - 1) isa::store_shared(list - 4, end);
-    WF_NO_UNROLL
-    for (int slot = lane, place = end - count; marks != 0; marks >>= 1, slot += kWarpSize) {
-      if (marks % 2 != 0) isa::store_shared(list + 4 * place++, entry(p, slot));
-    }
   }
 
   // The weight's row for a warp's first output, and how far from it the second strip starts.

@@ -1,4 +1,5 @@
-// Runs a task of row_tasks.h. A warp takes a row, and the grid's y divides its columns.
+// Runs a task of row_tasks.h. A warp takes a row. The grid's x divides its columns, so that a row's
+// pieces reach memory together.
 #pragma once
 
 #include "ops/common/device/device_math.h"
@@ -21,8 +22,8 @@ struct RowKernel {
       isa::pdl_launch_dependents();
       constexpr int kWarps = kMaxThreads / kWarpSize;
       WF_NO_UNROLL
-      for (int64_t row = isa::workgroup_x() * kWarps + isa::thread_x() / kWarpSize; row < task.rows;
-           row += isa::grid_x() * kWarps) {
+      for (int64_t row = isa::workgroup_y() * kWarps + isa::thread_x() / kWarpSize; row < task.rows;
+           row += isa::grid_y() * kWarps) {
         task.has_vectors ? take<Task::kVector>(task, static_cast<int>(row))
                          : take<1>(task, static_cast<int>(row));
       }
@@ -33,8 +34,8 @@ struct RowKernel {
       const int lane = isa::thread_x() % kWarpSize;
       [[maybe_unused]] float sum = 0;
       WF_NO_UNROLL
-      for (int column = (isa::workgroup_y() * kWarpSize + lane) * Width; column < task.columns;
-           column += isa::grid_y() * kWarpSize * Width) {
+      for (int column = (isa::workgroup_x() * kWarpSize + lane) * Width; column < task.columns;
+           column += isa::grid_x() * kWarpSize * Width) {
         if constexpr (SumsRows<Task>) {
           sum += isa::reread(task).template run<DeviceMath, Storage<Type>, Width>(row, column);
         } else {

@@ -63,9 +63,10 @@ class VectorLoop : public WarpLoop<8> {
     WF_UNROLL
     for (int i = 0; i < kSteps * kLaneRows; ++i) {
       const int k = own + i % kSteps * kStepK;
-      vectors[i % kSteps][i / kSteps] = isa::load_once(
+      vectors[i % kSteps][i / kSteps] = isa::load_once_reading_ahead(
           k < p.matmul.k, rows_[i / kSteps] + static_cast<unsigned>(k) / kVectorK * stride_);
     }
+    isa::pdl_wait();
     if constexpr (L == Layout::kDense) {
       WF_UNROLL
       for (int step = 0; step < kSteps; ++step) add(acc_, vectors[step], own + step * kStepK);

@@ -34,8 +34,8 @@ struct Group {
 // stream is writing lead out of bounds. What lies past the last end is one more group, with K = 0
 // and no bias.
 //
-// `CachesTiling` saves each search three divisions, and costs three registers.
-template <bool CachesTiling = false>
+// `OnHopper`, it spends three registers to save each search three divisions.
+template <bool OnHopper = false>
 class GroupScheduler {
  public:
   // Finds the group that has tile `index`, if there is one. Indices must not decrease.
@@ -48,9 +48,9 @@ class GroupScheduler {
     const GemmTile whole = extent_of(p, groups_so_far_ - kWarpSize + lane,
                                      isa::shuffle(own_begin_, lane), isa::shuffle(own_end_, lane));
     const Tiling tiling =
-        CachesTiling ? Tiling{isa::shuffle(tiling_.tiles_m, lane),
-                              isa::shuffle(tiling_.tiles_n, lane), isa::shuffle(tiling_.size, lane)}
-                     : tiling_of(p, whole);
+        OnHopper ? Tiling{isa::shuffle(tiling_.tiles_m, lane), isa::shuffle(tiling_.tiles_n, lane),
+                          isa::shuffle(tiling_.size, lane)}
+                 : tiling_of(p, whole);
     const Ragged ragged = p.matmul.ragged;
     group = {.whole = whole,
              .first_tile = isa::shuffle(own_end_tile_, lane) - tiling.tiles_m * tiling.tiles_n,
@@ -119,7 +119,9 @@ class GroupScheduler {
       return {};
     }
     const auto tiles_m = ceil_div<unsigned>(whole.rows, p.schedule.tile_m);
-    const auto tiles_n = ceil_div<unsigned>(whole.columns, p.schedule.tile_n);
+    const bool is_last = OnHopper && whole.column >= p.schedule.last_wave;
+    const auto tiles_n = ceil_div<unsigned>(
+        whole.columns, is_last ? GemmSchedule::kLastWaveTileN : p.schedule.tile_n);
     const bool along_m = matmul.ragged == Ragged::kM;
     const auto size = ceil_div<unsigned>(along_m ? whole.rows : whole.columns,
                                          max(along_m ? tiles_m : tiles_n, 1));

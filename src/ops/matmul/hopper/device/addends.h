@@ -80,12 +80,14 @@ class Addends {
   int columns_;
 };
 
-// `threads` threads start the copies of a tile's scales.
+// `threads` threads start the copies of a tile's scales. Block scales are left to the main loop.
 WF_DEVICE void copy_scales(const GemmParams& p, const GemmTile& tile, int address, int thread,
                            int threads) {
   WF_NO_UNROLL
   for (int i = thread; i < max(tile.rows, tile.columns); i += threads) {
-    isa::copy_word_if(i < tile.rows, address + AddendMap::kRowScales + 4 * i,
+    const int of_row = address + AddendMap::kRowScales + 4 * i;
+    if (i < tile.rows && p.a_encoding.row_shift != 0) isa::store_shared(of_row, 1.0F);
+    isa::copy_word_if(i < tile.rows && p.a_encoding.row_shift == 0, of_row,
                       p.a_encoding.scale(tile.batch, tile.row + i, 0));
     isa::copy_word_if(i < tile.columns, address + AddendMap::kColumnScales + 4 * i,
                       p.b_encoding.scale(tile.batch, tile.column + i, 0));

@@ -35,6 +35,24 @@ struct RowScaleProducer {
   }
 };
 
+struct TileScaleProducer {
+  static constexpr int kArrivals = 1;
+
+  WF_DEVICE static void load_tile(const HopperParams& p, const GemmTile& tile, Pipeline& pipeline) {
+    const bool copies = isa::fresh_lane() == 0;
+    const float* scale = p.a_encoding.scale(tile.batch, tile.row, tile.k_begin >> kScaleBlockShift);
+    WF_NO_UNROLL
+    for (int k_block = k_blocks_of(p.shape, tile); k_block > 0; --k_block, pipeline.advance()) {
+      pipeline.wait_until_empty();
+      isa::copy_word_if(copies && tile.rows > 0, pipeline.stage() + p.shape.scales_in_stage(),
+                        scale);
+      if (copies) isa::arrive_after_copies(pipeline.full());
+      isa::warp_barrier();
+      scale += p.a_encoding.scales.column_stride;
+    }
+  }
+};
+
 // Where they vary by column, the stage gets each column's combined scale.
 template <int MaxWidth>
 class ColumnScaleProducer {
@@ -117,6 +135,7 @@ class ScaledLoaderA : public TmaLoaderA<T, MnMajor, Narrow> {
 
   WF_DEVICE static int arrivals(const HopperParams& p) {
     if (p.shape.block_scales == BlockScales::kNone) return 1;
+    if (p.shape.block_scales == BlockScales::kByTile) return 1 + TileScaleProducer::kArrivals;
     return 1 + (p.shape.block_scales == BlockScales::kByColumn ? Columns::kArrivals
                                                                : RowScaleProducer::kArrivals);
   }
@@ -129,6 +148,8 @@ class ScaledLoaderA : public TmaLoaderA<T, MnMajor, Narrow> {
     for_each_work_tile(base, first_tile, [&](const GemmTile& tile) {
       if (p.shape.block_scales == BlockScales::kByColumn) {
         Columns::load_tile(p, tile, pipeline);
+      } else if (p.shape.block_scales == BlockScales::kByTile) {
+        TileScaleProducer::load_tile(p, tile, pipeline);
       } else if (p.shape.block_scales != BlockScales::kNone) {
         RowScaleProducer::load_tile(p, tile, pipeline);
       }

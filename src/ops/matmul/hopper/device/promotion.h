@@ -76,6 +76,24 @@ class ScaledAdder<BlockScales::kByColumn, Width> {
 };
 
 template <int Width>
+class ScaledAdder<BlockScales::kByTile, Width> {
+ public:
+  static constexpr bool kReadsLate = false;
+
+  WF_DEVICE static int lane_offset() { return 0; }
+  WF_DEVICE ScaledAdder(int scales, int /*own*/, int /*first*/)
+      : scale_(isa::load_shared<float>(scales)) {
+    isa::touch(scale_);
+  }
+  WF_DEVICE void add(float& acc, float block_acc, int /*index*/) const {
+    isa::add_in_place(acc, block_acc, scale_);
+  }
+
+ private:
+  float scale_;
+};
+
+template <int Width>
 class ScaledAdder<BlockScales::kNone, Width> {
  public:
   static constexpr bool kReadsLate = false;
@@ -105,6 +123,9 @@ class Promotion {
   WF_DEVICE void add(Accumulators& acc, int num_n16_tiles, int k_blocks) {
     using enum BlockScales;
     if (num_n16_tiles == 0) return skip(k_blocks);
+    if constexpr (has_tile_scales(T::kTypeA, T::kTypeB)) {
+      if (shape_.block_scales == kByTile) return add_as<kByTile>(acc, num_n16_tiles, k_blocks);
+    }
     if (!kIntegers && shape_.block_scales == kNone) {
       add_as<kNone>(acc, num_n16_tiles, k_blocks);
     } else if (shape_.block_scales == kByColumn) {

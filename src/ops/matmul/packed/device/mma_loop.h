@@ -1,13 +1,7 @@
-// A warp's share of a small-M GEMM, on mma.sync. The weight takes the 16-row side.
-//
-// Each of a row's four lanes loads a whole unit, and so has eight neighbours along K where the
-// instruction expects another order. That is harmless, because it loads the activations likewise.
-//
-// No weight is rounded. An integer's scale multiplies its group's fp32 accumulators, and the
-// product of E2M1 and its scale is exact in 16 bits.
+// A warp's share of a small-M GEMM, on mma.sync and through a pipeline of its own.
 #pragma once
 
-#include "ops/common/device/packed_pairs.h"
+#include "ops/matmul/packed/device/mma_strips.h"
 #include "ops/matmul/packed/device/warp_pipeline.h"
 
 namespace wavefit {
@@ -17,199 +11,56 @@ class PackedMmaLoop : public WarpLoop<Tokens> {
  public:
   // `memory` is the warp's own, and ends up with its accumulators.
   WF_DEVICE static void run(const PackedParams& p, const PackedWork& work, int memory) {
-    PackedMmaLoop loop(p, work);
+    Strips strips(p.parts[0].weight, isa::thread_x());
     Pipeline pipeline(p, work, memory);
     pipeline.prefetch();
     isa::pdl_wait();
     pipeline.fill();
-    loop.load_factors();
-    if (is_integer(Code) && loop.weight_.format.group_shift == packed::kBlockShift) {
-      loop.add_blocks<1>(pipeline);
+    WF_UNROLL
+    for (int s = 0; s < StripTile::kStrips; ++s)
+      strips.load_factors(s, *work.weights[s], work.batch, work.strips[s]);
+    if (strips.has_one_group()) {
+      add_blocks<1>(p, work, pipeline, strips);
     } else {
-      loop.add_blocks<kChunks>(pipeline);
+      add_blocks<Strips::kChunks>(p, work, pipeline, strips);
     }
-    loop.store(memory);
+    WF_UNROLL
+    for (int s = 0; s < StripTile::kStrips; ++s) {
+      // With no K blocks, a factor that is not finite must not count.
+      const bool is_idle = !is_integer(Code) && work.end_block == 0;
+      store_strip(strips.accumulators(s),
+                  is_idle ? Vector<float, 2>{{1.0F, 1.0F}} : strips.row_factors(s), s,
+                  isa::thread_x(), memory);
+    }
   }
 
  private:
-  using Pairs = PackedPairs<T, Code>;
-  static constexpr int kStrips = StripTile::kStrips;
-  static constexpr int kTokenTiles = Tokens / 8;
-  static constexpr int kChunks = packed::kBlockK / 32;  // each is one field of four units
-  static constexpr int kCells = kChunks / Pairs::kFields;
-  using Pipeline = WarpPipeline<T, kCells, Tokens>;
-  using Accumulators = Vector<float, 4>[kStrips][kTokenTiles];
+  using Strips = MmaStrips<T, Code, Tokens>;
+  using Pipeline = WarpPipeline<T, Strips::kCells, Tokens>;
 
-  // Of rows r and r + 8, as they lie in a record.
-  struct Record {
-    uint32_t scales;
-    uint32_t lows;
-    uint32_t zeros;
-  };
-
-  WF_DEVICE PackedMmaLoop(const PackedParams& p, const PackedWork& work)
-      : p_(p), work_(work), weight_(p.parts[0].weight), lane_(isa::thread_x()) {}
-
-  WF_DEVICE void load_factors() {
-    WF_UNROLL
-    for (int s = 0; s < kStrips && !is_integer(Code); ++s) {
-      ranges_[s] = {isa::load<float>(work_.weights[s]->largest(work_.batch))};
-      if constexpr (Code == PackedCode::kNvfp4) {
-        global_scales_[s] =
-            isa::load<Vector<float, 2>>(work_.strip(s) + (weight_.global_scales + lane_ / 4 * 8));
-      }
-    }
-  }
-
-  // Of a lane's scales in a record. Two lanes of a row hold one group of NVFP4, and two the next.
-  [[nodiscard]] WF_DEVICE unsigned offset_in_record() const {
-    if constexpr (is_integer(Code)) return lane_ / 4 * 4;
-    return lane_ / 4 * 2 + (Code == PackedCode::kNvfp4 ? lane_ / 2 % 2 * 16 : 0);
-  }
-
-  // `own` is at this lane's scales in the K block's first record.
-  [[nodiscard]] WF_DEVICE Record read_record(int own, int chunk) const {
-    if constexpr (!is_integer(Code)) {
-      return {isa::load_shared<uint16_t>(own + (Code == PackedCode::kNvfp4 ? 32 : 16) * chunk), 0,
-              0};
-    } else {
-      const PackedFormat& format = weight_.format;
-      own += (32 * chunk >> format.group_shift) * weight_.record_bytes;
-      Record record = {isa::load_shared<uint32_t>(own), 0, (Pairs::kDefaultZeros & 0xFF) * 0x101};
-      if (format.scale_type == ScaleType::kFp32)
-        record.lows = isa::load_shared<uint32_t>(own + 2 * packed::kStripRows);
-      if (format.has_zeros)
-        record.zeros = isa::load_shared<uint16_t>(own + format.zeros_in_record() - lane_ / 4 * 2);
-      return record;
-    }
-  }
-
-  // What a pair's code is combined with: its zero points, or the scales of E2M1.
-  [[nodiscard]] WF_DEVICE uint32_t operand_of(const Record& record, int s, int field) const {
-    if constexpr (is_integer(Code)) return Pairs::zeros(widen_bytes(record.zeros, 0, 1), field);
-    const uint32_t halves = widen_bytes(record.scales, 0, 1);
-    if constexpr (Code == PackedCode::kNvfp4 && Pairs::kIsBf16) {
-      // These bits are worth 2^-120 of the scale, and 2^238 is beyond bf16.
-      return isa::multiply_pairs<T>(isa::multiply_pairs<T>(halves << 4, 0x7F007F00U), 0x77007700U);
-    } else if constexpr (Code == PackedCode::kNvfp4) {
-      return isa::multiply_pairs<T>(halves << 7, 0x78007800U);  // 2^-8 of the scale, times 2^15
-    } else if constexpr (Pairs::kIsBf16) {
-      return (halves + (Pairs::kDeficit - ranges_[s].exponent()) * 0x10001U) << 7;
-    } else {
-      const float factor = ranges_[s].down() * power_of_two(Pairs::kDeficit);
-      return isa::round_pair<T>(bit_cast<float>(halves << 23) * factor,
-                                bit_cast<float>(halves >> 16 << 23) * factor);
-    }
-  }
-
-  // `Groups` is how many records a lane needs for a K block. Where registers allow, a stage is
-  // read whole, so that it can be filled again while its K block is multiplied.
+  // Where registers allow, a stage is filled again while its K block is multiplied.
   template <int Groups>
-  WF_DEVICE void add_blocks(Pipeline& pipeline) {
+  WF_DEVICE static void add_blocks(const PackedParams& p, const PackedWork& work,
+                                   Pipeline& pipeline, Strips& strips) {
     constexpr bool kReadsWhole = Groups == 1 || Tokens == 8 || !is_integer(Code);
-    int activations[kTokenTiles];
+    const unsigned lane = isa::thread_x();
+    typename Strips::Offsets offsets = {
+        .cells = static_cast<int>(16 * lane),
+        .cell_pitch = Pipeline::kBlockBytes,
+        .records = StripTile::kStrips * Pipeline::kBlockBytes + strips.offset_in_record(),
+        .record_pitch = p.stage.record_bytes,
+        .tokens = {}};
     WF_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t)
-      activations[t] = PackedStageMap::vector(min(8 * t + lane_ / 4, work_.tokens - 1), lane_ % 4);
+    for (int t = 0; t < Strips::kTokenTiles; ++t) {
+      offsets.tokens[t] = p.stage.activations +
+                          PackedStageMap::vector(min(8 * t + lane / 4, work.tokens - 1), lane % 4);
+    }
     WF_NO_UNROLL
-    for (int block = work_.first_block; block < work_.end_block; block += p_.slices) {
-      const int stage = pipeline.wait();
-      const auto record_of = [&](int s, int group) {
-        return read_record(stage + kStrips * Pipeline::kBlockBytes + s * p_.stage.record_bytes +
-                               offset_in_record(),
-                           group);
-      };
-      Words<4> units[kStrips][kCells][2];
-      Record records[kStrips][Groups];
-      Words<4> b[kChunks][kTokenTiles];
-      WF_UNROLL
-      for (int s = 0; s < kStrips; ++s) {
-        WF_UNROLL
-        for (int group = 0; group < Groups && kReadsWhole; ++group)
-          records[s][group] = record_of(s, group);
-        WF_UNROLL
-        for (int i = 0; i < 2 * kCells; ++i) {
-          units[s][i / 2][i % 2] = isa::load_shared<Words<4>>(
-              stage + 16 * lane_ + s * Pipeline::kBlockBytes + i * packed::kCellBytes / 2);
-        }
-      }
-      WF_UNROLL
-      for (int i = 0; i < kChunks * kTokenTiles; ++i) {
-        const int chunk = i / kTokenTiles;
-        b[chunk][i % kTokenTiles] = isa::load_shared<Words<4>>(
-            stage + p_.stage.activations + (activations[i % kTokenTiles] ^ chunk % 2 * 64) +
-            chunk / 2 * 128);
-      }
-      if (kReadsWhole) pipeline.refill();
-
-      Accumulators unscaled = {};
-      WF_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        WF_UNROLL
-        for (int s = 0; s < kStrips; ++s) {
-          const Record record = kReadsWhole ? records[s][chunk % Groups] : record_of(s, chunk);
-          multiply(is_integer(Code) ? unscaled[s] : acc_[s], units[s][chunk / Pairs::kFields],
-                   chunk % Pairs::kFields, operand_of(record, s, chunk % Pairs::kFields), b[chunk]);
-          if (is_integer(Code) && (Groups > 1 || chunk == kChunks - 1))
-            add_scaled(acc_[s], unscaled[s], record);
-        }
-      }
-      if (!kReadsWhole) pipeline.refill();
+    for (int block = work.first_block; block < work.end_block; block += p.slices) {
+      strips.template add_block<Groups, kReadsWhole>(pipeline.wait(), offsets,
+                                                     [&] { pipeline.refill(); });
     }
   }
-
-  WF_DEVICE static void multiply(Vector<float, 4> (&sums)[kTokenTiles], const Words<4> (&units)[2],
-                                 int field, uint32_t operand, const Words<4> (&b)[kTokenTiles]) {
-    WF_UNROLL
-    for (int step = 0; step < 2; ++step) {
-      Words<4> a;
-      WF_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t own = isa::repeat_half(operand, i % 2);
-        const uint32_t word = units[i % 2][2 * step + i / 2];
-        a[i] = is_integer(Code) ? Pairs::centred(word, field, own)
-                                : isa::multiply_pairs<T>(Pairs::raw(word, field), own);
-      }
-      WF_UNROLL
-      for (int t = 0; t < kTokenTiles; ++t)
-        isa::mma_16x8x16<T>(sums[t], a, b[t][2 * step], b[t][2 * step + 1]);
-    }
-  }
-
-  // A lane's four accumulators are two tokens of row r, then the same two of row r + 8.
-  WF_DEVICE void add_scaled(Vector<float, 4> (&acc)[kTokenTiles],
-                            Vector<float, 4> (&unscaled)[kTokenTiles], const Record& record) const {
-    const Vector<float, 2> scales =
-        scales_in(record.scales, record.lows, weight_.format.scale_type);
-    WF_UNROLL
-    for (int t = 0; t < kTokenTiles; ++t) {
-      WF_UNROLL
-      for (int i = 0; i < 4; ++i) acc[t][i] = isa::fma(unscaled[t][i], scales[i / 2], acc[t][i]);
-      unscaled[t] = {};
-    }
-  }
-
-  // Of rows r and r + 8.
-  [[nodiscard]] WF_DEVICE Vector<float, 2> row_factors(int s) const {
-    if (is_integer(Code) || work_.end_block == 0)
-      return {{Pairs::kCentredDivisor, Pairs::kCentredDivisor}};
-    if (Code == PackedCode::kMxfp4) return {{ranges_[s].up(), ranges_[s].up()}};
-    const float factor = ranges_[s].checked(power_of_two(Pairs::kDeficit - Pairs::kNvfp4Headroom));
-    return {{global_scales_[s][0] * factor, global_scales_[s][1] * factor}};
-  }
-
-  WF_DEVICE void store(int accumulators) const {
-    WF_UNROLL
-    for (int s = 0; s < kStrips; ++s) store_strip(acc_[s], row_factors(s), s, lane_, accumulators);
-  }
-
-  const PackedParams& p_;
-  const PackedWork& work_;
-  const PackedWeight& weight_;  // for what all parts share
-  unsigned lane_;
-  ScaleRange ranges_[kStrips] = {};
-  Vector<float, 2> global_scales_[kStrips] = {};
-  Accumulators acc_ = {};
 };
 
 template <PackedVariant V>
