@@ -73,13 +73,17 @@ def reads(nbytes: int) -> Calls:
     return [partial(read_memory, random(nbytes // 2)) for _ in cold_copies(nbytes, on_gpu=True)]
 
 
+def check(name: str, found: torch.Tensor, expected: torch.Tensor, limit: float) -> None:
+    error = (found - expected).norm() / expected.norm()
+    if not error <= limit:
+        raise RuntimeError(f"{name} is wrong, with an error of {error:.1e}")
+
+
 def checked_and_timed(contenders: dict[str, Calls], expected: torch.Tensor) -> Times:
     """Holds the first call of each of wavefit's contenders to `expected`."""
     for name, calls in contenders.items():
         if name.startswith("wavefit"):
-            error = (torch.as_tensor(calls[0]()) - expected).norm() / expected.norm()
-            if not error <= 3.5e-3:
-                raise RuntimeError(f"{name} is wrong, with an error of {error:.1e}")
+            check(name, torch.as_tensor(calls[0]()), expected, 3.5e-3)
     return median_microseconds(contenders, on_gpu=True)
 
 

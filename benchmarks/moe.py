@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from gemm import random, reads
+from gemm import check, random, reads
+from torch import Tensor
 
 import wavefit as wf
 from recording import Row, write_results
@@ -35,7 +36,7 @@ TOKENS = 1, 8, 64, 512, 4096
 class Weight:
     def __init__(self, scheme: str, *shape: int) -> None:
         self.values = random(*shape) * shape[-1] ** -0.5
-        self.operands: tuple[Any, torch.Tensor | None] = self.values, None
+        self.operands: tuple[Any, Tensor | None] = self.values, None
         if scheme != "bf16":
             stored = Recipe(scheme, scaling="block" if scheme == "fp8" else "row").quantized(
                 self.values
@@ -43,12 +44,21 @@ class Weight:
             self.operands, self.values = stored.operands(), stored.dequantize(torch.bfloat16)
 
 
-def first_token(
-    x: torch.Tensor, indices: torch.Tensor, weights: torch.Tensor, up: Weight, down: Weight
-) -> torch.Tensor:
-    gate, value = (up.values[indices[0]].float() @ x[0].float()).chunk(2, 1)
+def routings_for(model: Model, tokens: int) -> tuple[Tensor, list[Tensor], int]:
+    """The routing weights, the indices for several calls, and how many experts each call uses.
+
+    Each call takes the experts that those before it did not, so the cache is cold.
+    """
+    weights, chosen = random(tokens, model.experts).float().softmax(1).topk(model.top)
+    used, chosen = chosen.unique(return_inverse=True)
+    firsts = range(0, model.experts, len(used))
+    return weights, [(chosen + first) % model.experts for first in firsts], len(used)
+
+
+def first_token(x: Tensor, indices: Tensor, weights: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    gate, value = (up[indices[0]].float() @ x[0].float()).chunk(2, 1)
     hidden = torch.nn.functional.silu(gate) * value * weights[0, :, None]
-    return torch.einsum("ehi,ei->h", down.values[indices[0]].float(), hidden)
+    return torch.einsum("ehi,ei->h", down[indices[0]].float(), hidden)
 
 
 def layers(name: str, model: Model, scheme: str) -> Iterator[Row]:
@@ -57,20 +67,14 @@ def layers(name: str, model: Model, scheme: str) -> Iterator[Row]:
     (w_up, up_scale), (w_down, down_scale) = up.operands, down.operands
     layer = partial(wf.moe, up=w_up, down=w_down, up_scale=up_scale, down_scale=down_scale)
     for tokens in TOKENS:
-        x, scores = random(tokens, model.hidden), random(tokens, model.experts).float()
-        weights, chosen = scores.softmax(1).topk(model.top)
-        used, chosen = chosen.unique(return_inverse=True)
-        expected = first_token(x, chosen, weights, up, down)
-        error = (layer(x, chosen, weights)[0] - expected).norm() / expected.norm()
-        if not error <= (0.12 if scheme == "fp8" else 0.016):
-            raise RuntimeError(f"{name} in {scheme} is wrong, with an error of {error:.1e}")
-        # Each call takes the experts that those before it did not, so the cache is cold.
-        routings = [
-            (chosen + first) % model.experts for first in range(0, model.experts, len(used))
-        ]
+        x = random(tokens, model.hidden)
+        weights, routings, used = routings_for(model, tokens)
+        expected = first_token(x, routings[0], weights, up.values, down.values)
+        limit = 0.12 if scheme == "fp8" else 0.016
+        check(f"{name} in {scheme}", layer(x, routings[0], weights)[0], expected, limit)
         contenders: dict[str, Calls] = {
             "wavefit": [partial(layer, x, indices, weights) for indices in routings],
-            "floor": reads((w_up.nbytes + w_down.nbytes) * len(used) // model.experts),
+            "floor": reads((w_up.nbytes + w_down.nbytes) * used // model.experts),
         }
         if tokens == TOKENS[-1]:
             rows, w = (
