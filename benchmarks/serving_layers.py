@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from gemm import check, random
 from humming.layer import HummingLayer
-from humming.testing.data import generate_moe_tensors
+from humming.testing.data import generate_moe_tensors, random_fill_tensor
 from humming.tune import get_heuristics_config
 from moe import MODELS, Model, first_token, routings_for
 
@@ -63,7 +63,7 @@ class Humming:
         schema = {"dtype": "int4", "group_size": GROUP, "has_zero_point": False}
         layer = HummingLayer(n, x.shape[1], schema, num_experts=experts, torch_dtype=x.dtype).cuda()
         for each in layer.parameters():
-            each.data.uniform_() if each.is_floating_point() else each.data.random_(-(2**31), None)
+            random_fill_tensor(each.data)
         layer.transform()
         kind = "dense" if experts is None else "indexed"
         tuning = get_heuristics_config(layer.humming_config, shape_m=len(x) * top, gemm_type=kind)

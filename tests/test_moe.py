@@ -112,7 +112,8 @@ def kernels_of(call):
 @pytest.mark.parametrize("kind", FOUR_BITS)
 def test_hoppers_kernel_for_few_tokens(hopper, kind, options):
     for dtype in (torch.bfloat16, torch.float16):
-        layer = many_tiles(kind, dtype=dtype, options=options)
+        inner = 832 if options.get("activation") == "relu2" else 576  # which has no gate's rows
+        layer = many_tiles(kind, inner=inner, dtype=dtype, options=options)
         for tokens in (30, 200):
             routed = layer.tokens(tokens, 4)
             out = Guarded(routed[0].shape, dtype, "cuda")
@@ -147,6 +148,18 @@ def test_any_routing_of_many_tiles(kind):
         y = layer(x, indices, weights)
         assert y[0].isnan().all()
         assert_same_bits(y[1:], clean[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["nf4", "int4 g32 zeros fp16"])
+def test_the_most_slots_that_hoppers_kernel_takes(hopper, kind):
+    layer = Layer(kind, "cuda", experts=128, hidden=384, inner=256)
+    for tokens, launches in ((129, 2), (256, 2), (257, 0)):
+        x, indices, weights = layer.tokens(tokens, 8)
+        for own in (indices, indices * 0 + 127):
+            y, kernels = kernels_of(partial(layer, x, own, weights))
+            assert sum("hopper" in name for name in kernels) == launches
+            layer.assert_right(y, x, own, weights)
 
 
 @pytest.mark.parametrize("kind", EIGHT_BITS)

@@ -29,7 +29,9 @@ def offloading(model, device, place):
     body = model.base_model_prefix
     names = [f"{body}.{name}" for name, _ in model.base_model.named_children()] + ["lm_head"]
     own = {f"{body}.{name}": device for name in model.base_model._parameters}
-    return own | {name: device if name.endswith(("norm", "ln_f")) else place for name in names}
+    return own | {
+        name: device if name.endswith(("norm", "norm_f", "ln_f")) else place for name in names
+    }
 
 
 def weights_of(model):
@@ -122,6 +124,17 @@ def test_removing_the_hooks_brings_the_quantised_weights_back(tmp_path, architec
     expected = weights_of(from_pretrained(folder, "nf4"))
     for weight, other in zip(weights_of(model), expected, strict=True):
         assert_same_bits(weight.dequantize(), other.dequantize())
+
+
+def test_tied_weights_that_are_kept_in_memory_are_saved_once(tmp_path):
+    model = wf.torch.convert(tiny_model("llama"), "nf4")
+    expected = read_tensors(saved(model, tmp_path / "a"))
+    kept = dict.fromkeys(("lm_head.weight", "model.embed_tokens.weight"), model.lm_head.weight.data)
+    device_map = offloading(model, "cpu", "disk")
+    accelerate.dispatch_model(model, device_map, state_dict=kept, offload_dir=tmp_path / "offload")
+    found = read_tensors(saved(model, tmp_path / "b"))
+    assert found.keys() == expected.keys()
+    assert_same_bits(found["model.embed_tokens.weight"], kept["lm_head.weight"])
 
 
 def test_a_planned_map_generates_the_same_tokens(tmp_path):

@@ -51,6 +51,22 @@ def offload_tied_weights(model: Any) -> None:
             index.setdefault(name, index[source])
 
 
+@contextlib.contextmanager
+def tying_offloaded(model: Any) -> Iterator[None]:
+    """Offloading unties the parameters, but safetensors refuses two that share the CPU's memory."""
+    with contextlib.ExitStack() as stack:
+        first: dict[Any, Tensor] = {}
+        kept = []  # so that no address is used again
+        for name in {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}:
+            path, _, own = name.rpartition(".")
+            module = model.get_submodule(path)
+            if (hook := offloading_hook(module)) and (parameter := getattr(module, own)).is_meta:
+                kept.append(hook.weights_map[own])
+                stack.callback(module._parameters.__setitem__, own, parameter)
+                module._parameters[own] = first.setdefault(kept[-1].data_ptr(), parameter)
+        yield
+
+
 def _offloaded(model: nn.Module) -> Iterator[tuple[Any, Any, str]]:
     """Each quantised layer that is offloaded, its hook, and the hook's name for its weight."""
     for module in model.modules():

@@ -19,7 +19,12 @@ from wavefit.formats import native
 from wavefit.formats.registry import read_config
 from wavefit.integrations.transformers import save
 from wavefit.integrations.transformers.atomic_save import staged
-from wavefit.integrations.transformers.offload import on_disk, refuse_offloaded, showing_offloaded
+from wavefit.integrations.transformers.offload import (
+    on_disk,
+    refuse_offloaded,
+    showing_offloaded,
+    tying_offloaded,
+)
 from wavefit.torch.nn.experts import (
     dequantize_experts,
     quantized_experts,
@@ -236,7 +241,7 @@ def save_whole(
         )
     if Path(save_directory).is_file():
         raise NotADirectoryError(f"{save_directory} is a file, but must be a folder")
-    with staged(Path(save_directory)) as staging, showing_offloaded(model):
+    with staged(Path(save_directory)) as staging, showing_offloaded(model), tying_offloaded(model):
         upload = model._upload_modified_files
 
         def upload_marked(*args: Any, **options: Any) -> Any:

@@ -48,6 +48,7 @@ class Kernel {
  public:
   static std::optional<Kernel> of(const Layer& layer, const Experts& experts, Layout layout,
                                   const Arch& arch) {
+    if (layer.routing.slots() > FewTokensParams::kMaxSlots) return {};
     const PackedFormat format = experts.packed_format();
     const bool on_mma = arch.target.has_mma();
     const int tokens = tile_tokens(layout, layer.routing, on_mma);
@@ -235,7 +236,7 @@ bool forward_few_tokens(Steps& steps, const Layer& layer, void* out) {
   const bool on_strips = !layer.activation.is_gated() || layer.activation.interleaved ||
                          layer.inner() % packed::kStripRows == 0;
   if (steps.gpu() == nullptr || layer.saved != nullptr || layer.batch_invariant || !on_strips ||
-      !is_aligned(layer.x, 16) || routing.slots() > FewTokensParams::kMaxSlots)
+      !is_aligned(layer.x, 16))
     return false;
   const Arch& arch = steps.gpu()->arch();
   const Kernels up(layer, layer.up, arch);

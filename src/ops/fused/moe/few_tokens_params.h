@@ -37,7 +37,7 @@ enum class Product : uint8_t {
 
 // `matmul` has the weight as mma_a. The columns of its `out` are slots, or tokens if it sums.
 struct FewTokensParams : PackedParams {
-  static constexpr int kMaxSlots = 32 * 32;  // a lane marks those that it has read in one word
+  static constexpr int kMaxSlots = 1024;
 
   Routing routing;
   Activation activation;

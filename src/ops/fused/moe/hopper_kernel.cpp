@@ -40,7 +40,8 @@ std::optional<HopperKernel> HopperKernel::of(const Layer& layer, const Experts& 
   // With few tiles the other kernel does better, since it divides K.
   const double tiles = routing.likely_experts() * ceil_div(experts.n, 2 * ExpertTile::kBoxRows);
   const int least_tiles = (layout == Layout::kCodebook ? 2 : 1) * arch.compute_units;
-  if (!arch.has_wgmma || routing.experts > ExpertTile::kMaxExperts || tiles < least_tiles ||
+  if (!arch.has_wgmma || routing.experts > ExpertTile::kMaxExperts ||
+      routing.slots() > ExpertTile::kMaxSlots || tiles < least_tiles ||
       routing.likely_slots() > kMostSlots)
     return {};
   const FewTokensVariant variant = {layer.type, layout, experts.packed_format().code,

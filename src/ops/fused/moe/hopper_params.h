@@ -17,6 +17,7 @@ struct ExpertTile {
   static constexpr int kThreads = 32 * (kConsumerWarps + kWarpgroups);
   static constexpr int kStages = 12;  // of all together. More only make memory less efficient
   static constexpr int kMaxExperts = 4096;
+  static constexpr int kMaxSlots = 2048;
 };
 
 // One K block. A tile's first stage also has its slots, in 16 bits each.

@@ -22,7 +22,8 @@ struct GemmSchedule {
   bool always_check = false;  // bounds checks even in whole tiles
 
   // On Hopper, groups from this column on take narrower tiles, so that workers end closer together.
-  static constexpr int kLastWaveTileN = 160;
+  // Only a tile that is nearly as wide as can be is worth halving.
+  static constexpr int kLastWaveTileN = 208;
   int last_wave = INT32_MAX;
 
   [[nodiscard]] WF_HOST_DEVICE constexpr int work_tiles() const {

@@ -392,9 +392,7 @@ bool fuse_activation(const GemmProblem& problem, const Activation& activation, G
   if (shape.is_dynamic() && plan.schedule.tile_n == HopperTile::kWide && !activation.interleaved) {
     const int workers = plan.main().grid.x / shape.cluster;
     const int tiles_m = ceil_div(problem.m, plan.schedule.tile_m);
-    plan.schedule.last_wave =
-        problem.n - workers * HopperTile::kWide / tiles_m *
-                        (std::getenv("WF_LAST") ? std::atoi(std::getenv("WF_LAST")) : 10) / 10;
+    plan.schedule.last_wave = problem.n - workers / 2 * HopperTile::kWide / tiles_m;
   }
   return true;
 }

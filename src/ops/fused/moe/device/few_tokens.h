@@ -81,7 +81,7 @@ class FewTokens {
         isa::store_shared(list - 4, 1);
       }
     } else if (isa::thread_index() < kWarpSize) {
-      const int count = list_slots(
+      const int count = list_slots<FewTokensParams::kMaxSlots, Loop::kLanes>(
           isa::thread_x(), p.routing.slots(), expert,
           [&](int slot) { return p.routing.expert<DeviceMath>(slot); },
           [&](int place, int slot) { isa::store_shared(list + 4 * place, entry(p, slot)); });

@@ -66,7 +66,7 @@ class SlotGroups {
 
   // A warp writes them to shared memory, in 16 bits each.
   WF_DEVICE void list(const SlotGroup& group, int lane, int address) const {
-    list_slots(
+    list_slots<ExpertTile::kMaxSlots>(
         lane, map_.slots, group.expert,
         [&](int slot) { return isa::load_shared<int>(map_.expert(slot)); },
         [&](int place, int slot) {
