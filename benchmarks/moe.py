@@ -30,7 +30,7 @@ MODELS = {
     "Mixtral-8x7B": Model(4096, 14336, 8, 2, ("int4",)),
     "DeepSeek-V3/8": Model(7168, 2048, 32, 4, ("fp8",)),
 }
-TOKENS = 1, 8, 64, 512, 4096
+TOKENS = 1, 8, 64, 256, 512, 4096
 
 
 class Weight:

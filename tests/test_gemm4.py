@@ -18,6 +18,7 @@ from support import (
     guarded_copy,
     random_weight,
     relative_error,
+    running_on,
     with_packed_offset,
 )
 
@@ -102,6 +103,16 @@ def test_positive_data_stays_within_the_limit_over_a_long_k(device, dtype, trans
     a = torch.rand(5, 28672, device=device).to(dtype)
     reference = a.double() @ (decode(q).t() if transpose else decode(q)).double()
     assert relative_error(wf.gemm_4bit(a, q, transpose=transpose), reference) <= ERROR_LIMITS[dtype]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("m", [1, 8, 300])
+def test_inputs_of_one_sign_do_not_add_up_the_rounding_of_the_code(place, dtype, m):
+    with running_on(place) as device:
+        q = wf.quantize_4bit(torch.randn(256, 1024, device=device))
+        a = torch.randn(m if device == "cuda" else min(m, 20), 1024, device=device).relu().to(dtype)
+        y = wf.gemm_4bit(a, q)
+    assert relative_error(y, a.double() @ decode(q).t().double()) <= ERROR_LIMITS[dtype]
 
 
 @pytest.mark.parametrize(("weight_scale", "input_scale"), [(1e-7, 1e3), (1e5, 1e-3)])

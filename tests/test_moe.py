@@ -114,7 +114,7 @@ def test_hoppers_kernel_for_few_tokens(hopper, kind, options):
     for dtype in (torch.bfloat16, torch.float16):
         inner = 832 if options.get("activation") == "relu2" else 576  # which has no gate's rows
         layer = many_tiles(kind, inner=inner, dtype=dtype, options=options)
-        for tokens in (30, 200):
+        for tokens in (30, 180):
             routed = layer.tokens(tokens, 4)
             out = Guarded(routed[0].shape, dtype, "cuda")
             _, kernels = kernels_of(partial(layer, *routed, out=out.view))

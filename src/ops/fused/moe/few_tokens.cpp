@@ -132,6 +132,7 @@ FewTokensParams params_of(const Layer& layer, const Operands& operands, const Pa
   matmul.out = {operands.out, 0, 1, outputs};
   matmul.bias = experts.bias.transposed();
   matmul.bias_type = experts.bias_type;
+  matmul.type = layer.type;
   matmul.m = experts.n;
   matmul.k = experts.k;
   matmul.batches = layer.routing.experts;

@@ -11,7 +11,7 @@ namespace {
 constexpr Instance<FewTokensVariant> kInstances[] = {WF_KERNELS_moe_hopper(WF_INSTANCE)};
 
 // Of an expert. Past this it would be decoded so often that sorting is quicker.
-constexpr int kMostSlots = 36;
+int most_slots(Layout layout) { return layout == Layout::kCodebook ? 36 : 32; }
 
 void map_weight(Gpu& gpu, Layout layout, HopperFewTokensParams& params) {
   const PackedPart& part = params.parts[0];
@@ -42,7 +42,7 @@ std::optional<HopperKernel> HopperKernel::of(const Layer& layer, const Experts& 
   const int least_tiles = (layout == Layout::kCodebook ? 2 : 1) * arch.compute_units;
   if (!arch.has_wgmma || routing.experts > ExpertTile::kMaxExperts ||
       routing.slots() > ExpertTile::kMaxSlots || tiles < least_tiles ||
-      routing.likely_slots() > kMostSlots)
+      routing.likely_slots() > most_slots(layout))
     return {};
   const FewTokensVariant variant = {layer.type, layout, experts.packed_format().code,
                                     routing.likely_slots() <= 8 ? 8 : 16};

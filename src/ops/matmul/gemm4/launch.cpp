@@ -1,5 +1,6 @@
 #include "ops/matmul/gemm4/launch.h"
 
+#include "ops/matmul/common/rounded_codebook.h"
 #include "ops/matmul/gemm4/params.h"
 
 namespace wavefit {
@@ -42,6 +43,13 @@ void launch_wgmma(Gpu& gpu, const Gemm4Plan& plan, const Gemm4TileParams& tiled,
   gpu.launch(plan.main(), Gemm4UnalignedParams{params, longer_map, shifted.step}, submission);
 }
 
+Codebook codebook_for(const Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
+                      const Weight4bit& weight) {
+  const bool in_fp32 = plan.method == Gemm4Method::kUntransposed ||
+                       (plan.method == Gemm4Method::kSimt && !gpu.arch().target.has_dot2);
+  return rounded_codebook(weight.code, in_fp32 ? FloatType::kFp32 : problem.type);
+}
+
 }  // namespace
 
 Gemm4Operands gemm4_operands(const Matmul& matmul, const Weight4bit& weight, bool transpose) {
@@ -71,7 +79,7 @@ void launch_merged(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
     }
     return params;
   };
-  const Gemm4Params params = {gemms[0], codebook(gemms[0].weight.code), 1,
+  const Gemm4Params params = {gemms[0], codebook_for(gpu, problem, plan, gemms[0].weight), 1,
                               problem.vector_activations};
   if (plan.method == Gemm4Method::kSimt) return gpu.launch(plan.main(), merged(params), submission);
   const Gemm4TileParams tiled = {params, plan.schedule, nullptr, {}};
@@ -90,7 +98,7 @@ void launch_gemm4(Gpu& gpu, const Gemm4Problem& problem, const Gemm4Plan& plan,
   const Gemm4Operands operands = gemm4_operands(matmul, weight, problem.transpose);
   const Gemm4Experts experts = {matmul.ends, problem.experts, problem.experts > 0 ? problem.n : 0,
                                 matmul.bias.batch_stride};
-  const Gemm4Params params = {operands, codebook(weight.code), plan.classes,
+  const Gemm4Params params = {operands, codebook_for(gpu, problem, plan, weight), plan.classes,
                               problem.vector_activations};
   if (plan.method == Gemm4Method::kSimt || plan.method == Gemm4Method::kUntransposed) {
     gpu.launch(plan.main(), params, submission);

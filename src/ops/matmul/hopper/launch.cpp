@@ -1,6 +1,7 @@
 #include "ops/matmul/hopper/launch.h"
 
 #include "ops/matmul/common/launch.h"
+#include "ops/matmul/common/rounded_codebook.h"
 #include "ops/matmul/hopper/tensor_maps.h"
 
 namespace wavefit {

@@ -7,14 +7,6 @@
 
 namespace wavefit {
 
-// The kernels round a code to 16 bits before they scale it. Stretched, FP4's codes are exact there,
-// and NF4's lose a third less. Gives the factor on the scales that makes up for it.
-inline float stretch_codebook(GemmParams& params) {
-  const float stretch = params.weight.code == Code4::kFp4 ? 1.5F : 1.1171875F;
-  for (float& value : params.codebook.values) value *= stretch;
-  return 1 / stretch;
-}
-
 struct OperandMaps {
   TensorMap mma_a;
   TensorMap mma_b;

@@ -1,13 +1,14 @@
 #include "ops/matmul/packed/launch.h"
 
 #include "formats/packed_reader.h"
+#include "ops/matmul/common/rounded_codebook.h"
 #include "ops/matmul/packed/config.h"
 
 namespace wavefit {
 namespace {
 
-Codebook codebook_of(const QuantizedWeight& weight) {
-  if (!weight.packed) return codebook(weight.bnb.code);
+Codebook codebook_of(const QuantizedWeight& weight, FloatType type) {
+  if (!weight.packed) return rounded_codebook(weight.bnb.code, type);
   Codebook e2m1 = {};
   for (uint32_t code = 0; code < 16; ++code) e2m1.values[code] = e2m1_value(code);
   return e2m1;
@@ -24,7 +25,7 @@ PackedParams packed_params(const PackedPlan& plan, std::span<const PackedOperand
   params.warp_bytes = plan.warp_bytes;
   params.gated = plan.gated;
   if (plan.method == PackedMethod::kWave || !gemms[0].weight.packed)
-    params.codebook = codebook_of(gemms[0].weight);
+    params.codebook = codebook_of(gemms[0].weight, params.matmul.type);
   for (PackedPart& part : params.parts) part.first_tile = INT32_MAX;
   int tile = 0;
   for (size_t i = 0; i < gemms.size(); ++i) {

@@ -137,8 +137,8 @@ bool has_small_m(const MatmulProblem& gemm, const Arch& arch) {
   const int tokens = tile_tokens(problem, arch);
   // The portable main loop reads NF4 and FP4, where a packed weight would need panels.
   const int tile_limit = problem.has_codebook ? kMaxTokens : 4 * kMaxTokens;
-  // Experts' tiles hold twice the mean, and Hopper's loop is quicker than tiles of 32.
-  const int limit = has_loop                                          ? (problem.ragged ? 8 : 16)
+  // Experts' tiles hold twice the mean, and Hopper's loop is quicker than all but tiles of 8.
+  const int limit = has_loop                                          ? (problem.ragged ? 4 : 16)
                     : method_of(problem, arch) == PackedMethod::kSimt ? simt_limit
                                                                       : tile_limit;
   const int64_t tiles = token_tiles(problem, tokens);

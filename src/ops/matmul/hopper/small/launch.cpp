@@ -1,5 +1,6 @@
 #include "ops/matmul/hopper/small/launch.h"
 
+#include "ops/matmul/common/rounded_codebook.h"
 #include "ops/matmul/hopper/plan.h"
 #include "ops/matmul/hopper/small/params.h"
 #include "ops/matmul/hopper/tensor_maps.h"
