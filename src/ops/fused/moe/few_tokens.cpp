@@ -80,9 +80,8 @@ class Kernel {
     plan.schedule.tile_m = StripTile::kRows;
     plan.stage = PackedStageMap::of(format_, min(tokens, variant_.tokens));
     const bool has_stages = on_mma && variant_.layout == Layout::kPacked;
-    plan.warp_bytes =
-        max(has_stages ? StripTile::kStages * plan.stage.bytes : 0,
-            variant_.tokens * (on_mma ? StripTile::kTokenBytes : WaveTile::kTokenBytes));
+    const int sums = variant_.tokens * (on_mma ? StripTile::kTokenBytes : WaveTile::kTokenBytes);
+    plan.warp_bytes = has_stages ? max(StripTile::kStages * plan.stage.bytes, sums) : sums;
     return plan;
   }
 
