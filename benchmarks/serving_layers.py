@@ -12,9 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from gemm import check, random
-from humming.layer import HummingLayer
-from humming.testing.data import generate_moe_tensors, random_fill_tensor
-from humming.tune import get_heuristics_config
 from moe import MODELS, Model, first_token, routings_for
 
 import wavefit as wf
@@ -60,6 +57,10 @@ class Humming:
     """A random layer on the rows `x`, with the configuration that Humming chooses for them."""
 
     def __init__(self, x: torch.Tensor, n: int, experts: int | None = None, top: int = 1) -> None:
+        from humming.layer import HummingLayer
+        from humming.testing.data import random_fill_tensor
+        from humming.tune import get_heuristics_config
+
         schema = {"dtype": "int4", "group_size": GROUP, "has_zero_point": False}
         layer = HummingLayer(n, x.shape[1], schema, num_experts=experts, torch_dtype=x.dtype).cuda()
         for each in layer.parameters():
@@ -73,6 +74,8 @@ class Humming:
 
     def routed(self, indices: torch.Tensor) -> Call:
         """The tokens are sorted here, which is not timed."""
+        from humming.testing.data import generate_moe_tensors
+
         *_, ids, experts, count = generate_moe_tensors(indices, *self._sorting)
         sorting = {"sorted_ids": ids, "expert_ids": experts, "num_tokens_padded": count}
         return partial(self.call, **sorting, top_k=self._top)
