@@ -50,7 +50,8 @@ def activated(h, activation="swiglu", interleaved=False, alpha=1.702, limit=7.0,
     return F.gelu(gate, approximate="tanh" if activation == "geglu_tanh" else "none") * up
 
 
-def expert_loop(x, indices, weights, up, down, up_bias=None, down_bias=None, **options):
+def expert_loop(x, indices, weights, up, down, up_bias=None, down_bias=None, gate=None, **options):
+    up = up if gate is None else torch.cat([gate, up], 1)
     total = x * 0
     for e in range(len(up)):
         rows, slots = torch.where(indices == e)
@@ -69,6 +70,7 @@ class Layer:
     hidden: int = 128
     inner: int = 64
     biases: bool = False
+    gate_apart: bool = False
     fp8: torch.dtype = torch.float8_e4m3fn
     options: dict = field(default_factory=dict)
 
@@ -84,6 +86,8 @@ class Layer:
             if self.biases:
                 bias = torch.randn(self.experts, shape[0], device=self.device).to(self.dtype) / 4
                 self.arguments[f"{name}_bias"], self.values[f"{name}_bias"] = bias, bias.double()
+        for own in (self.arguments, self.values) if self.gate_apart else ():
+            own["gate"], own["up"] = (half.clone() for half in own["up"].chunk(2, 1))
 
     @property
     def limit(self):

@@ -54,7 +54,7 @@ def pointers(*names):
     )
 
 
-POINTED_TO = [bytes([i]) * 8 for i in range(9)]
+POINTED_TO = [bytes([i]) * 8 for i in range(10)]
 MOE_FIELDS = ["activation", "interleaved", "alpha", "limit", "batch_invariant"]
 PACKED = {
     "tensor": (PACKED_TENSOR, TENSOR),
@@ -96,7 +96,7 @@ PACKED = {
         _abi.moe_options(11, (12, 13), list(numbered(MOE_FIELDS).values())),
         workspace_options()[1] | numbered(MOE_FIELDS),
     ),
-    "experts": pointers("quantized", "values", "scale", "bias"),
+    "experts": pointers("quantized", "values", "scale", "bias", "gate"),
     "moe_gradients": pointers(
         "x",
         "weights",
@@ -104,6 +104,7 @@ PACKED = {
         "up_bias",
         "down",
         "down_bias",
+        "gate",
         "down_outputs",
         "down_inputs",
         "offsets",

@@ -64,6 +64,29 @@ def test_odd_sizes(place, kind, hidden, inner):
         check(place, tokens, top=3, kind=kind, hidden=hidden, inner=inner, biases=True)
 
 
+@pytest.mark.parametrize(("hidden", "inner"), [(128, 64), (67, 33)])
+@pytest.mark.parametrize("kind", ["dense", "dense transposed"])
+def test_a_gate_apart_from_up(place, kind, hidden, inner):
+    fields = {"kind": kind, "hidden": hidden, "inner": inner, "biases": True, "gate_apart": True}
+    check(place, FEW, **fields)
+    check_gradients(place, **fields)
+    if place == "cpu":
+        check_gradients(place, dtype=torch.float32, **fields)
+
+
+def test_a_gate_alone_may_train_under_autocast(device):
+    layer = Layer(device=device, gate_apart=True)
+    routed, gate = layer.tokens(MANY), layer.arguments["gate"].requires_grad_()
+    [expected] = torch.autograd.grad(layer(*routed, differentiable).sum(), gate)
+    layer.arguments["gate"] = wide = gate.detach().float().requires_grad_()
+    with torch.autocast(device, torch.bfloat16):
+        y = layer(*routed, differentiable)
+    assert_same_bits(torch.autograd.grad(y.sum(), wide)[0], expected.float())
+    exact = layer.values["gate"].requires_grad_()
+    layer.reference(*routed).sum().backward()
+    assert relative_error(expected, exact.grad) <= layer.limit
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
@@ -340,6 +363,8 @@ def test_compiled(device, kind):
     torch.compiler.reset()
     compiled = torch.compile(differentiable, fullgraph=True, backend="aot_eager")
     check_gradients(device, kind=kind, moe=compiled, biases=True)
+    if kind == "dense":
+        check_gradients(device, moe=compiled, gate_apart=True)
 
 
 def test_backward_keeps_only_the_rows_before_the_activation():
@@ -380,13 +405,15 @@ def test_downs_gradient_at_once_or_from_its_operands(device):
     saved = x.new_empty(2 * MANY, 2 * layer.inner)
     grad = described.forward(saved)
     whole = torch.empty_like(layer.arguments["down"])
-    described.backward(saved, grad, [*[None] * 4, whole, *[None] * 4])
+    described.backward(saved, grad, [*[None] * 4, whole, *[None] * 5])
     outputs, inputs = (x.new_empty(2 * MANY, size) for size in (layer.hidden, layer.inner))
     offs = x.new_empty(layer.experts, dtype=torch.int32)
-    described.backward(saved, grad, [*[None] * 6, outputs, inputs, offs])
+    described.backward(saved, grad, [*[None] * 7, outputs, inputs, offs])
     assert_same_bits(wf.grouped_gemm(outputs.T, inputs, offs), whole)
     with pytest.raises(ValueError, match="down_inputs"):
-        described.backward(saved, grad, [*[None] * 6, outputs, None, offs])
+        described.backward(saved, grad, [*[None] * 7, outputs, None, offs])
+    with pytest.raises(ValueError, match="up has no gate"):
+        described.backward(saved, grad, [*[None] * 6, whole, *[None] * 3])
 
 
 def test_gradients_with_no_tokens(device):
@@ -394,6 +421,10 @@ def test_gradients_with_no_tokens(device):
     leaves = [layer.arguments[name].requires_grad_() for name in layer.values]
     for gradient in torch.autograd.grad(layer(*layer.tokens(0), differentiable).sum(), leaves):
         assert not gradient.any()
+
+
+def apart(arguments):
+    return dict(zip(("gate", "up"), arguments["up"].chunk(2, 1), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -412,6 +443,12 @@ def test_gradients_with_no_tokens(device):
         (lambda a: {"up_bias": torch.ones(4, 3)}, ValueError, "up: the bias has shape"),
         (lambda a: {"activation": "relu"}, ValueError, "activation is 'relu'"),
         (lambda a: {"activation": "relu2"}, ValueError, "up has shape"),
+        (lambda a: {"gate": a["up"]}, ValueError, "up has shape"),
+        (lambda a: apart(a) | {"gate": a["up"]}, ValueError, "gate has shape"),
+        (lambda a: apart(a) | {"gate": apart(a)["up"].half()}, TypeError, "like the other rows"),
+        (lambda a: apart(a) | {"up": wf.quantize_4bit(apart(a)["up"])}, ValueError, "its own"),
+        (lambda a: apart(a) | {"interleaved": True}, ValueError, "gate is given apart"),
+        (lambda a: apart(a) | {"activation": "relu2"}, ValueError, "squared ReLU has none"),
         (lambda a: {"limit": 3}, ValueError, "only the clamped SwiGLU"),
         (lambda a: {"activation": "clamped_swiglu", "limit": 0}, ValueError, "positive"),
         (lambda a: {"workspace": torch.empty(8, dtype=torch.uint8)}, ValueError, "workspace"),

@@ -79,7 +79,8 @@ def test_dense_ones_follow_experts_implementation(device, tmp_path, architecture
         ).to(device)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             model(inputs, labels=inputs).loss.backward()
-        assert any("wavefit::" in event.name for event in profile.events()) == (choice == "wavefit")
+        names = {event.name for event in profile.events()}
+        assert ("wavefit::moe" in names) == (choice == "wavefit")
         found.append(
             torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
         )

@@ -590,6 +590,9 @@ typedef struct wavefit_experts {
   const wavefit_scaled_weight* values; /* of the type of x, or FP8 or int8 */
   const wavefit_tensor* scale;         /* of 8-bit values, as in wavefit_grouped_scaled_gemm */
   const wavefit_tensor* bias;          /* null, or [E, N] of any floating-point type */
+  /* Null, or in `up` the gate's N / 2 rows. `values` then has only the other rows, and both are
+   * plain tensors of one type, with no scale. */
+  const wavefit_tensor* gate;
 } wavefit_experts;
 
 typedef struct wavefit_moe_options {
@@ -635,6 +638,7 @@ typedef struct wavefit_moe_gradients {
   const wavefit_tensor* up_bias;
   const wavefit_tensor* down;
   const wavefit_tensor* down_bias;
+  const wavefit_tensor* gate; /* if it is given apart from up */
   /* Give these three and not `down` to find its gradient later, when `saved` and the workspace are
    * free: it is the grouped GEMM of down_outputs^T and down_inputs. Rows past the last offset are
    * not written. */

@@ -725,6 +725,7 @@ struct Experts {
   const ScaledWeight* values = nullptr;
   const Tensor* scale = nullptr;
   const Tensor* bias = nullptr;
+  const Tensor* gate = nullptr;
 };
 
 // What the forward and the backward pass both take: see wavefit_moe and its options.
@@ -754,6 +755,7 @@ struct MoeGradients {
   const Tensor* up_bias = nullptr;
   const Tensor* down = nullptr;
   const Tensor* down_bias = nullptr;
+  const Tensor* gate = nullptr;
   const Tensor* down_outputs = nullptr;
   const Tensor* down_inputs = nullptr;
   const Tensor* offsets = nullptr;
@@ -762,7 +764,7 @@ struct MoeGradients {
 namespace detail {
 
 inline wavefit_experts to_c(const Experts& own) {
-  return {sizeof(wavefit_experts), own.quantized, own.values, own.scale, own.bias};
+  return {sizeof(wavefit_experts), own.quantized, own.values, own.scale, own.bias, own.gate};
 }
 
 inline wavefit_moe_options to_c(const ExpertLayer& layer, const MoeOptions& options) {
@@ -785,6 +787,7 @@ inline wavefit_moe_gradients to_c(const MoeGradients& own) {
           own.up_bias,
           own.down,
           own.down_bias,
+          own.gate,
           own.down_outputs,
           own.down_inputs,
           own.offsets};

@@ -19,6 +19,7 @@ class Experts(NamedTuple):
     weight: Array | Weight4bit | PreshuffledWeight
     scale: Array | None = None
     bias: Array | None = None
+    gate: Array | None = None
 
 
 class Options(NamedTuple):
@@ -44,6 +45,7 @@ def moe(
     down_scale: Array | None = None,
     up_bias: Array | None = None,
     down_bias: Array | None = None,
+    gate: Array | None = None,
     out: Array | None = None,
     interleaved: bool = False,
     alpha: float | None = None,
@@ -56,12 +58,13 @@ def moe(
     `x` is [T, H], and `indices` (int32 or int64) and `weights` are [T, top]. An index outside
     [0, E) adds nothing. `up` is [E, 2I, H] with the gate's rows first, or gate and up in turn if
     `interleaved`, and `down` is [E, H, I]. An 8-bit weight needs its scale, and a bias is [E, N].
+    With a plain `gate` of [E, I, H], `up` has only the other rows.
 
     `activation` is "swiglu", "geglu", "geglu_tanh", "relu2" (with an `up` of [E, I, H]) or
     "clamped_swiglu", which is gpt-oss's, and whose `alpha` and `limit` are 1.702 and 7 by default.
     """
     options = options_of(activation, interleaved, alpha, limit, batch_invariant)
-    both = Experts(up, up_scale, up_bias), Experts(down, down_scale, down_bias)
+    both = Experts(up, up_scale, up_bias, gate), Experts(down, down_scale, down_bias)
     return Layer(x, indices, weights, *both, options).forward(out=out, workspace=workspace)
 
 
@@ -138,7 +141,8 @@ class Layer:
         else:
             forms = None, describe_weight(call, weight, name)
         scale = call.read_optional(experts.scale, f"{name}_scale")
-        return self._pointers([*forms, scale, call.read_optional(experts.bias, f"{name}_bias")])
+        bias = call.read_optional(experts.bias, f"{name}_bias")
+        return self._pointers([*forms, scale, bias, call.read_optional(experts.gate, "gate")])
 
     def _pointers(self, packed: Sequence[bytes | None]) -> bytes:
         self._pointed_to.append(packed)

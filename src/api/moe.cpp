@@ -57,7 +57,13 @@ class MoeCall {
     if (down[1] != x.view.sizes[1])
       refuse("down has shape ", Shape{down}, ", but must be [E, ", x.view.sizes[1],
              ", I], since x has shape ", x.shape);
-    const Sizes wanted = {down[0], down[2] * (layer_.activation.is_gated() ? 2 : 1), down[1]};
+    if (layer_.down.gate) refuse("down has a gate, but only up takes one");
+    if (layer_.up.gate && !layer_.activation.is_gated())
+      refuse("gate is given, but squared ReLU has none");
+    if (layer_.up.gate && layer_.activation.interleaved)
+      refuse("interleaved is set, but gate is given apart from up");
+    const bool has_both = layer_.activation.is_gated() && !layer_.up.gate;
+    const Sizes wanted = {down[0], down[2] * (has_both ? 2 : 1), down[1]};
     if (up != wanted)
       refuse("up has shape ", Shape{up}, ", but must have shape ", Shape{wanted},
              ", since down has shape ", Shape{down});
@@ -77,7 +83,8 @@ class MoeCall {
   MoeCall& backward(const wavefit_tensor* saved, const wavefit_tensor* grad_out,
                     const wavefit_moe_gradients& wanted) {
     take_saved(input(saved, "saved"));
-    moe::Gradients gradients = {like_x(input(grad_out, "grad_out")), nullptr, nullptr, {}, {}, {}};
+    moe::Gradients gradients = {};
+    gradients.out = like_x(input(grad_out, "grad_out"));
     if (wanted.x != nullptr) gradients.x = like_x(output(wanted.x, "the gradient of x"));
     gradients.weights =
         floats(wanted.weights, "the gradient of weights", tokens_, layer_.routing.top);
@@ -86,6 +93,10 @@ class MoeCall {
     gradients.down =
         expert_gradients(layer_.down, wanted.down, wanted.down_bias,
                          {"down", "the gradient of down", "the gradient of down's bias"});
+    if (wanted.gate != nullptr && !layer_.up.gate)
+      refuse("the gradient of gate is wanted, but up has no gate apart");
+    gradients.gate =
+        expert_gradients(layer_.up, wanted.gate, nullptr, {"up", "the gradient of gate", ""});
     gradients.down_operands = down_operands(wanted);
     pass_ = [gradients](moe::Steps& steps, const moe::Layer& layer) {
       moe::backward(steps, layer, gradients);
@@ -177,9 +188,11 @@ class MoeCall {
           given.quantized != nullptr ? take_quantized(experts, given) : take_values(experts, given);
       if (experts.scale_kind == ScaleKind::kNone && given.scale != nullptr)
         refuse("a scale is given, but only FP8 and int8 values take one");
+      if (given.gate != nullptr) take_gate(experts, given, sizes);
       if (given.bias != nullptr) {
         const CheckedTensor bias = strided(given.bias, "the bias", read_);
-        require_shape(bias, {std::span(sizes).first(2)});
+        const int64_t outputs[] = {sizes[0], experts.n};
+        require_shape(bias, {outputs});
         experts.bias = {bias.view.data, stride_from_end(bias, -2), 0, stride_from_end(bias, -1)};
         experts.bias_type = bias.float_type();
       }
@@ -187,6 +200,16 @@ class MoeCall {
     } catch (const StatusError& error) {
       fail(error.status(), name, ": ", error.what());
     }
+  }
+
+  void take_gate(moe::Experts& experts, const wavefit_experts& given, const Sizes& sizes) {
+    if (experts.quantized || experts.scale_kind != ScaleKind::kNone || experts.encoding.preshuffled)
+      refuse("gate is given, but a quantised or preshuffled weight must hold its own");
+    const CheckedTensor gate = strided(given.gate, "gate", read_);
+    require_dtype(gate, given.values->tensor.dtype, " like the other rows");
+    require_shape(gate, {sizes});
+    experts.gate = as_stack(gate);
+    experts.n *= 2;
   }
 
   static Sizes take_sizes(moe::Experts& experts, Shape shape) {
@@ -253,7 +276,7 @@ class MoeCall {
     if (layer_.type == FloatType::kFp32 && gpu_ != nullptr)
       fail(WAVEFIT_INVALID_TYPE, "x is fp32, but on a GPU ", names[1], " needs bf16 or fp16");
     const CheckedTensor tensor = strided(weight, names[1], written_);
-    const Sizes sizes = {layer_.routing.experts, experts.n, experts.k};
+    const Sizes sizes = {layer_.routing.experts, experts.n / experts.parts(), experts.k};
     require_shape(tensor, {sizes});
     require_distinct_elements(tensor);
     check_matmul_sizes({experts.n, experts.k, layer_.routing.slots(), sizes[0], Ragged::kK});

@@ -259,6 +259,7 @@ def moe(
     down_scale: Tensor | None = None,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    gate: Tensor | None = None,
     interleaved: bool = False,
     alpha: float | None = None,
     limit: float | None = None,
@@ -266,7 +267,7 @@ def moe(
 ) -> Tensor:
     """Gradients reach `x`, `weights`, the biases, and experts that are plain tensors of 16 bits."""
     options = options_of(activation, interleaved, alpha, limit, batch_invariant)
-    both = Experts(up, up_scale, up_bias), Experts(down, down_scale, down_bias)
+    both = Experts(up, up_scale, up_bias, gate), Experts(down, down_scale, down_bias)
     operands = x, indices, weights, *both[0], *both[1]
     if unobserved(*operands):
         return Layer(
@@ -276,4 +277,4 @@ def moe(
         each.requires_grad for each in operands if isinstance(each, Tensor)
     )
     experts = *experts_arguments(both[0]), *experts_arguments(both[1])
-    return ops.moe.default(x, indices, weights, *experts, *options, saves)[0]
+    return ops.moe.default(x, indices, weights, *experts, gate, *options, saves)[0]

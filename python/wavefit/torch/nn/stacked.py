@@ -162,7 +162,7 @@ def stacked_blocks(model: nn.Module) -> Iterator[tuple[str, list[str]]]:
 
 
 def dense_forward(block: nn.Module, layout: Layout, hidden_states: Tensor) -> Any:
-    """On the block's own weights, in place. `moe` cannot take gate and up from two tensors."""
+    """On the block's own weights, in place."""
     count, function = attrgetter(layout.num_experts, layout.activation)(block)
     views = (
         layout.fused(name, [attrgetter(path)(block)], count)
@@ -177,8 +177,9 @@ def dense_forward(block: nn.Module, layout: Layout, hidden_states: Tensor) -> An
 
     def experts(x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         routed = x.flatten(0, -2), indices, weights
-        if len(up) == 1 and (name := gated_activation(function)):
-            return moe(*routed, up[0], down, activation=name).view(x.shape)
+        if name := gated_activation(function):
+            gate = up[0] if len(up) > 1 else None
+            return moe(*routed, up[-1], down, gate=gate, activation=name).view(x.shape)
         steps = partial(project, up), partial(_gated, function), partial(project, [down])
         return routed_experts(*routed, count, *steps).view(x.shape)
 

@@ -26,17 +26,17 @@ _EXPERTS = ", ".join(
     for name in ("up", "down")
 )
 _OPTIONS = "str activation, bool interleaved, float alpha, float limit, bool batch_invariant"
-_LAYER = f"{_ROUTING}, {_EXPERTS}, {_OPTIONS}"
+_LAYER = f"{_ROUTING}, {_EXPERTS}, Tensor? gate, {_OPTIONS}"
 
 # Positions among a layer's arguments.
-_UP, _DOWN, _OPTIONS_START = slice(3, 9), slice(9, 15), 15
-_WITH_GRADIENTS = 0, 2, 3, 8, 9, 14  # in the order of wavefit_moe_gradients
+_UP, _DOWN, _GATE, _OPTIONS_START = slice(3, 9), slice(9, 15), 15, 16
+_WITH_GRADIENTS = 0, 2, 3, 8, 9, 14, _GATE  # in the order of wavefit_moe_gradients
 _DOWN_GRADIENT = 4  # among those
 _ARRAYS = 4, 10
 
 
 def experts_arguments(experts: Experts) -> tuple[Any, ...]:
-    weight, scale, bias = experts
+    weight, scale, bias, _ = experts
     scales = [] if scale is None else [scale]
     if isinstance(weight, Weight4bit):
         if scales:
@@ -61,12 +61,12 @@ def for_target(x: Tensor, experts: Experts) -> Experts:
     if experts.scale is None or isinstance(experts.weight, Weight4bit):
         return experts
     weight, _, scale = scaled.for_target(x, experts.weight, None, experts.scale)
-    return Experts(weight, scale, experts.bias)
+    return experts._replace(weight=weight, scale=scale)
 
 
 def _plain(x: Tensor, experts: Experts) -> Experts:
     """As the backward pass takes them."""
-    weight, scale, bias = experts
+    weight, scale, bias, _ = experts
     if scale is not None and not isinstance(weight, Weight4bit):
         weight = ops.dequantize_8bit(*scaled.weight_arguments(weight), scale, x.dtype)
     return Experts(
@@ -77,23 +77,28 @@ def _plain(x: Tensor, experts: Experts) -> Experts:
 def _layer(arguments: Sequence[Any], prepare: Any) -> Layer:
     x, indices, weights = arguments[:3]
     up, down = (prepare(x, _experts(arguments[own])) for own in (_UP, _DOWN))
+    up = up._replace(gate=arguments[_GATE])
     return Layer(x, indices, weights, up, down, Options(*arguments[_OPTIONS_START:]))
 
 
-def _empty_saved(x: Tensor, indices: Tensor, up_shape: Sequence[int], saves: bool) -> Tensor:
+def _empty_saved(
+    x: Tensor, indices: Tensor, up_shape: Sequence[int], gate: Tensor | None, saves: bool
+) -> Tensor:
     if len(up_shape) != 3:
         raise ValueError(f"up has shape {list(up_shape)}, but must have three axes")
-    return x.new_empty((indices.numel() if saves else 0, up_shape[1]))
+    return x.new_empty((indices.numel() if saves else 0, up_shape[1] * (1 if gate is None else 2)))
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     *layer, saves = arguments
-    saved = _empty_saved(layer[0], layer[1], layer[_UP][2], saves)
+    saved = _empty_saved(layer[0], layer[1], layer[_UP][2], layer[_GATE], saves)
     return _layer(layer, for_target).forward(saved if saves else None), saved
 
 
-def _forward_fake(x: Tensor, indices: Tensor, up_shape: Any, saves: bool, **_: Any) -> Any:
-    return x.new_empty(x.shape), _empty_saved(x, indices, up_shape, saves)
+def _forward_fake(
+    x: Tensor, indices: Tensor, up_shape: Any, gate: Tensor | None, saves: bool, **_: Any
+) -> Any:
+    return x.new_empty(x.shape), _empty_saved(x, indices, up_shape, gate, saves)
 
 
 def _defers_down(x: Tensor, wanted: Sequence[bool]) -> bool:
@@ -180,7 +185,7 @@ define(
     _forward,
     _forward_fake,
     backward=(_gradients, _keep),
-    autocast=("x", "up", "down"),
+    autocast=("x", "up", "down", "gate"),
     positional=True,
 )
 define(

@@ -79,6 +79,8 @@ def define(
 
 def autocast_to(device_type: str, value: Any) -> Any:
     """A tensor, or a list of them, as autocast gives it to a GEMM."""
+    if value is None:
+        return None
     if isinstance(value, list):
         return [autocast_to(device_type, item) for item in value]
     dtype = torch.get_autocast_dtype(device_type)

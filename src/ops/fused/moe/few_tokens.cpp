@@ -17,6 +17,7 @@ constexpr int kMaxLength = 1 << 20;
 
 std::optional<Layout> layout_of(const Experts& experts) {
   if (experts.k % packed::kOctet != 0 || experts.k == 0 || experts.k > kMaxLength) return {};
+  if (experts.gate) return {};
   if (experts.quantized) {
     if (const auto& packed = experts.quantized->packed)
       return packed->format.has_order ? std::nullopt : std::optional(Layout::kPacked);

@@ -41,12 +41,18 @@ class SortedRows {
     const Experts& experts = layer_.up;
     const int inner = layer_.inner();
     ScaledMatmul matmul = of_tokens(experts, scratch);
-    if (layer_.saved == nullptr && matmul.n > 0 && matmul.k > 0 &&
+    if (layer_.saved == nullptr && !experts.gate && matmul.n > 0 && matmul.k > 0 &&
         steps_.activated_gemm(operands_of(matmul, experts, true), layer_.activation, out,
                               layer_.batch_invariant))
       return;
-    void* saved = matmul.out.data = layer_.saved != nullptr ? layer_.saved : take(experts.n);
-    run(matmul, experts, true);
+    void* saved = layer_.saved != nullptr ? layer_.saved : take(experts.n);
+    for (int i = 0; i < experts.parts(); ++i) {
+      const Experts part = experts.part(i);
+      matmul.n = part.n;
+      matmul.out = columns_of(saved, experts, i);
+      matmul.bias = part.bias;
+      run(matmul, part, true);
+    }
     const bool has_vectors = inner % Activate::kVector == 0 && is_aligned(saved, 16);
     steps_.run(
         Activate{{rows_, inner, has_vectors}, {layer_.activation, inner}, used_rows(), saved, out},
@@ -62,15 +68,21 @@ class SortedRows {
 
   // out = rows x W.
   void multiply_back(const void* rows, const Experts& experts, void* out) {
-    run(by_rows(rows, experts.n, out, experts.k), experts, false);
+    for (int i = 0; i < experts.parts(); ++i) {
+      const Experts part = experts.part(i);
+      Matmul matmul = by_rows(rows, part.n, out, part.k);
+      matmul.mma_a = columns_of(rows, experts, i);
+      matmul.epilogue.accumulate = i > 0;
+      run(matmul, part, false);
+    }
   }
 
   // Each expert's outputs^T x inputs.
-  void weight_gradient(const void* outputs, const void* inputs, const Experts& experts,
+  void weight_gradient(const void* outputs, const void* inputs, const Experts& experts, int part,
                        const ExpertGradients& gradients) {
     if (gradients.weight.data == nullptr || experts.n == 0 || experts.k == 0) return;
-    Matmul matmul = grouped(experts.n, experts.k, rows_, Ragged::kK);
-    matmul.mma_a = matrix(outputs, experts.n).transposed();
+    Matmul matmul = grouped(experts.n / experts.parts(), experts.k, rows_, Ragged::kK);
+    matmul.mma_a = columns_of(outputs, experts, part).transposed();
     matmul.mma_b = matrix(inputs, experts.k).transposed();
     matmul.out = gradients.weight;
     matmul.out_type = gradients.type;
@@ -88,6 +100,13 @@ class SortedRows {
  private:
   static MatrixStack matrix(const void* rows, int length) {
     return {const_cast<void*>(rows), 0, length, 1};
+  }
+
+  // Of [rows, N], those that belong to one part of the weight.
+  [[nodiscard]] MatrixStack columns_of(const void* rows, const Experts& experts, int part) const {
+    MatrixStack columns = matrix(rows, experts.n);
+    columns.advance(part * experts.n / experts.parts(), layer_.type);
+    return columns;
   }
 
   static Matmul with_bias(Matmul matmul, const Experts& experts) {
@@ -263,11 +282,13 @@ void backward(Steps& steps, const Layer& layer, const Gradients& gradients) {
                              layer.down.bias_type,
                              width},
             layer.type);
-  sorted.weight_gradient(grad_rows, hidden, layer.down, gradients.down);
+  sorted.weight_gradient(grad_rows, hidden, layer.down, 0, gradients.down);
   sorted.bias_gradient(grad_rows, row_weights, layer.down, gradients.down.bias);
 
-  if (gradients.up.weight.data != nullptr) sorted.scatter(layer.x, wide);
-  sorted.weight_gradient(grad_saved, wide, layer.up, gradients.up);
+  if (gradients.up.weight.data != nullptr || gradients.gate.weight.data != nullptr)
+    sorted.scatter(layer.x, wide);
+  sorted.weight_gradient(grad_saved, wide, layer.up, 0, gradients.gate);
+  sorted.weight_gradient(grad_saved, wide, layer.up, layer.up.parts() - 1, gradients.up);
   sorted.bias_gradient(grad_saved, nullptr, layer.up, gradients.up.bias);
   if (gradients.x == nullptr) return;
   sorted.multiply_back(grad_saved, layer.up, wide);

@@ -21,6 +21,19 @@ struct Experts {
   ScaleKind scale_kind = ScaleKind::kNone;
   MatrixStack bias = {};  // [E, 1, N]; null data if there is none
   FloatType bias_type = FloatType::kFp32;
+  std::optional<MatrixStack> gate;  // the first N / 2 rows, if `values` has only the rest
+
+  // The tensors that hold the rows, each as a weight of its own.
+  [[nodiscard]] int parts() const { return gate ? 2 : 1; }
+  [[nodiscard]] Experts part(int index) const {
+    if (!gate) return *this;
+    Experts own = *this;
+    own.n /= 2;
+    own.gate.reset();
+    if (index == 0) own.values = *gate;
+    if (index == 1 && bias.data != nullptr) own.bias.advance(own.n * bias.column_stride, bias_type);
+    return own;
+  }
 
   // Any other layout gets that of int4.
   [[nodiscard]] PackedFormat packed_format() const {
@@ -63,6 +76,7 @@ struct Gradients {
   float* weights;
   ExpertGradients up;
   ExpertGradients down;
+  ExpertGradients gate;  // which has no bias of its own
   DownOperands down_operands;
 };
 
