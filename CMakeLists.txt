@@ -92,7 +92,7 @@ function(wavefit_back_end name folder remedy)
 endfunction()
 
 wavefit_back_end(cuda cuda "Install the CUDA toolkit, ${WAVEFIT_OLDEST_NVCC} or later, and put nvcc on PATH or set CUDACXX.")
-wavefit_back_end(hip hip "Install clang 22 with lld (clang-22 and lld-22), or ROCm 7.")
+wavefit_back_end(hip hip "Install clang 22 with lld (clang-22 and lld-22) or ROCm 7, and libzstd.")
 wavefit_back_end(simulator sim "Install it.")
 
 add_library(wavefit SHARED)

@@ -2,6 +2,7 @@
 
 find_program(WAVEFIT_CLANG NAMES clang++-22 clang++-23 amdclang++ clang++ HINTS ENV ROCM_PATH
              PATHS /opt/rocm PATH_SUFFIXES bin llvm/bin)
+find_library(WAVEFIT_ZSTD NAMES libzstd.so.1 zstd)
 
 set(WAVEFIT_ALL_HIP_TARGETS gfx942 gfx950 gfx1100 gfx1201 gfx11-generic gfx12-generic)
 set(WAVEFIT_HIP_TARGETS "" CACHE STRING "Such as gfx942;gfx950. Empty means this machine's cards, or else all")
@@ -15,6 +16,10 @@ function(wavefit_hip_obstacle result)
   set(${result} "" PARENT_SCOPE)
   if(NOT WAVEFIT_CLANG)
     set(${result} "clang was not found" PARENT_SCOPE)
+    return()
+  endif()
+  if(NOT WAVEFIT_ZSTD)
+    set(${result} "libzstd was not found" PARENT_SCOPE)
     return()
   endif()
   execute_process(COMMAND "${WAVEFIT_CLANG}" ${WAVEFIT_HIP_FLAGS} --offload-arch=gfx950
@@ -51,20 +56,27 @@ function(wavefit_add_hip library)
   endif()
   message(STATUS "wavefit: AMD targets: ${WAVEFIT_HIP_TARGETS}")
   set(folder "${PROJECT_BINARY_DIR}/hip")
+  set(compress "${PROJECT_SOURCE_DIR}/cmake/compress_code_object.cmake")
   set(listing "")
   foreach(module IN LISTS WAVEFIT_MODULES)
     wavefit_targets_of(targets ${module} ${WAVEFIT_HIP_TARGETS})
     foreach(target IN LISTS targets)
       set(image "${folder}/${module}.${target}.hsaco")
       wavefit_compile_for_amd("${WAVEFIT_MODULE_FOLDER}/${module}.cu" ${target} "${image}")
-      string(MAKE_C_IDENTIFIER "hip_${module}_${target}" symbol)
-      string(APPEND listing "WF_CODE_OBJECT(${symbol}, ${module}, \"${target}\", \"${image}\")\n")
-      list(APPEND images "${image}")
+      add_custom_command(
+        OUTPUT "${image}.zst" "${image}.h"
+        COMMAND "${CMAKE_COMMAND}" "-DIMAGE=${image}" -DMODULE=${module} -DAMD_TARGET=${target} -P "${compress}"
+        DEPENDS "${image}" "${compress}"
+        VERBATIM)
+      string(APPEND listing "#include \"${image}.h\"\n")
+      list(APPEND images "${image}.zst")
     endforeach()
   endforeach()
   file(CONFIGURE OUTPUT "${folder}/hip_code_objects.inc" CONTENT "${listing}")
 
-  target_sources(${library} PRIVATE src/backends/hip/device.cpp src/backends/hip/runtime.cpp ${images})
-  set_source_files_properties(src/backends/hip/device.cpp PROPERTIES OBJECT_DEPENDS "${images}")
+  target_sources(${library} PRIVATE src/backends/hip/code_objects.cpp src/backends/hip/device.cpp
+                 src/backends/hip/runtime.cpp ${images})
+  set_source_files_properties(src/backends/hip/code_objects.cpp PROPERTIES OBJECT_DEPENDS "${images}")
+  target_link_libraries(${library} PUBLIC "${WAVEFIT_ZSTD}")
   target_include_directories(${library} PRIVATE "${folder}")
 endfunction()

@@ -24,7 +24,8 @@ AMD_TARGETS = ["gfx942", "gfx950", "gfx1100", "gfx1201"]
 TARGETS = [*AMD_TARGETS, "sm_80"]
 NATIVE = Path(os.environ.get("WAVEFIT_BUILD", ROOT / "build/python"))
 _HIP_LIST = NATIVE / "hip/hip_code_objects.inc"
-HIP_BUILDS = set(re.findall(r'"(gfx[^"]+)"', _HIP_LIST.read_text() if _HIP_LIST.exists() else ""))
+_HIP_IMAGES = _HIP_LIST.read_text() if _HIP_LIST.exists() else ""
+HIP_BUILDS = set(re.findall(r"\.(gfx[\w-]+)\.hsaco", _HIP_IMAGES))
 needs_hip_build = pytest.mark.skipif(not HIP_BUILDS, reason="the HIP back end was not built")
 BLOCK_SIZES = [32, 64, 128, 256, 512, 1024, 2048, 4096]
 ERROR_LIMITS = {torch.bfloat16: 3.5e-3, torch.float16: 5e-4, torch.float32: 1e-5}

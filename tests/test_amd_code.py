@@ -21,7 +21,7 @@ from support import (
     needs_hip_build,
     with_packed_offset,
 )
-from wavefit._disassembly import resources
+from wavefit._disassembly import code_object, resources
 from wavefit._tuning import Trial
 
 pytestmark = needs_hip_build
@@ -46,6 +46,14 @@ def compiled(target):
     return {
         name: listing for path in code_objects(target) for name, listing in kernels(path).items()
     }
+
+
+@pytest.mark.parametrize("target", [if_built(target) for target in AMD_TARGETS])
+def test_the_library_gives_back_the_code_that_was_compiled(target):
+    for path in code_objects(target):
+        assert code_object(min(resources(path)), target) == path.read_bytes()
+    with pytest.raises(RuntimeError, match="this build has no such for"):
+        code_object("such", target)
 
 
 @pytest.mark.parametrize("target", BUILT)

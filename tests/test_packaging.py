@@ -44,6 +44,8 @@ def test_the_wheel_has_every_back_end_and_needs_no_compiler_or_driver(tmp_path):
     library = tmp_path / "site/wavefit/lib/libwavefit.so.0"
     needed = dict(re.findall(r"(\S+) => (\S+)", run("ldd", library).stdout))
     assert needed.pop("libgomp.so.1").startswith(str(tmp_path))
+    [zstd] = (name for name in needed if name.startswith("libzstd"))
+    assert needed.pop(zstd).startswith(str(tmp_path))
     assert set(needed) <= {"libc.so.6", "libgcc_s.so.1", "libm.so.6", "libstdc++.so.6"}
     assert all(target.encode() in library.read_bytes() for target in HIP_BUILDS)
     assert library.stat().st_size < 40e6

@@ -1,44 +1,14 @@
-#include <elf.h>
-
-#include <algorithm>
-#include <cstring>
 #include <string_view>
 
-#include "backends/embed.h"
+#include "backends/hip/code_objects.h"
 #include "backends/hip/hip.h"
 #include "backends/hip/runtime.h"
 #include "backends/lazy.h"
 #include "core/arithmetic.h"
 #include "core/error.h"
 
-// The build writes this list, with a line WF_CODE_OBJECT(symbol, module, "target", "path") for
-// each.
-#define WF_CODE_OBJECT(symbol, module, target, path) WF_EMBED(symbol, path)
-#include "hip_code_objects.inc"
-#undef WF_CODE_OBJECT
-
 namespace wavefit::hip {
 namespace {
-
-struct CodeObject {
-  std::string_view module;
-  std::string_view target;
-  const unsigned char* image;
-};
-
-constexpr CodeObject kCodeObjects[] = {
-#define WF_CODE_OBJECT(symbol, module, target, path) {#module, target, symbol},
-#include "hip_code_objects.inc"
-#undef WF_CODE_OBJECT
-};
-
-// Null if it was not built.
-const unsigned char* image_of(std::string_view module, std::string_view target) {
-  for (const CodeObject& object : kCodeObjects) {
-    if (object.module == module && object.target == target) return object.image;
-  }
-  return nullptr;
-}
 
 // A card's own code loads on any runtime. The generic code of its generation needs a newer one.
 struct Card {
@@ -61,7 +31,7 @@ const Card& find_card(std::string_view name, int runtime_version) {
   std::string obstacle = "wavefit needs gfx942, gfx950, RDNA3 or RDNA4";
   for (const Card& target : kCards) {
     if (!name.starts_with(target.prefix)) continue;
-    if (std::ranges::count(kCodeObjects, target.code, &CodeObject::target) == 0) {
+    if (!is_built(target.code)) {
       obstacle =
           concat("wavefit was built without it; add ", target.code, " to WAVEFIT_HIP_TARGETS");
     } else if (target.code.ends_with("generic") && runtime_version < kLoadsGenericCode) {
@@ -130,7 +100,7 @@ class Device final : public Gpu {
     const Current current(index_);
     for (const KernelEntry& entry : kernel_table()) {
       // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the names are literals
-      if (image_of(entry.module, code_) != nullptr) loaded(entry.name.data());
+      if (is_built(entry.module, code_)) loaded(entry.name.data());
     }
   }
 
@@ -145,7 +115,7 @@ class Device final : public Gpu {
     const auto load = [&](std::string_view module) {
       const RelaxedCapture relaxed(api_.hipThreadExchangeStreamCaptureMode, kRelaxedCapture);
       void* handle = nullptr;
-      check(api_.hipModuleLoadData(&handle, image_of(module, code_)), "load ",
+      check(api_.hipModuleLoadData(&handle, image_of(module, code_).data()), "load ",
             concat(kernel, " for ", code_).c_str());
       return handle;
     };
@@ -184,12 +154,9 @@ Gpu& device(int index) { return open_once<Device>(index, device_count()); }
 
 std::span<const unsigned char> code_object(std::string_view kernel, std::string_view target) {
   const int index = find_kernel(kernel);
-  const unsigned char* image = index < 0 ? nullptr : image_of(kernel_table()[index].module, target);
-  if (image == nullptr) fail(WAVEFIT_UNAVAILABLE, "this build has no ", kernel, " for ", target);
-  Elf64_Ehdr header;
-  std::memcpy(&header, image, sizeof(header));
-  // The linker puts the section headers last.
-  return {image, header.e_shoff + size_t{header.e_shnum} * header.e_shentsize};
+  if (index < 0 || !is_built(kernel_table()[index].module, target))
+    fail(WAVEFIT_UNAVAILABLE, "this build has no ", kernel, " for ", target);
+  return image_of(kernel_table()[index].module, target);
 }
 
 }  // namespace wavefit::hip
