@@ -86,8 +86,9 @@ class Layer:
             if self.biases:
                 bias = torch.randn(self.experts, shape[0], device=self.device).to(self.dtype) / 4
                 self.arguments[f"{name}_bias"], self.values[f"{name}_bias"] = bias, bias.double()
-        for own in (self.arguments, self.values) if self.gate_apart else ():
-            own["gate"], own["up"] = (half.clone() for half in own["up"].chunk(2, 1))
+        if self.gate_apart:
+            for own in (self.arguments, self.values):
+                own["gate"], own["up"] = (half.clone() for half in own["up"].chunk(2, 1))
 
     @property
     def limit(self):

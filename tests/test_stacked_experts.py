@@ -80,6 +80,7 @@ def test_dense_ones_follow_experts_implementation(device, tmp_path, architecture
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             model(inputs, labels=inputs).loss.backward()
         names = {event.name for event in profile.events()}
+        assert any("wavefit::" in name for name in names) == (choice == "wavefit")
         assert ("wavefit::moe" in names) == (choice == "wavefit")
         found.append(
             torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])

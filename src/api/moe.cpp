@@ -276,7 +276,7 @@ class MoeCall {
     if (layer_.type == FloatType::kFp32 && gpu_ != nullptr)
       fail(WAVEFIT_INVALID_TYPE, "x is fp32, but on a GPU ", names[1], " needs bf16 or fp16");
     const CheckedTensor tensor = strided(weight, names[1], written_);
-    const Sizes sizes = {layer_.routing.experts, experts.n / experts.parts(), experts.k};
+    const Sizes sizes = {layer_.routing.experts, experts.part_n(), experts.k};
     require_shape(tensor, {sizes});
     require_distinct_elements(tensor);
     check_matmul_sizes({experts.n, experts.k, layer_.routing.slots(), sizes[0], Ragged::kK});

@@ -277,4 +277,4 @@ def moe(
         each.requires_grad for each in operands if isinstance(each, Tensor)
     )
     experts = *experts_arguments(both[0]), *experts_arguments(both[1])
-    return ops.moe.default(x, indices, weights, *experts, gate, *options, saves)[0]
+    return ops.moe.default(x, indices, weights, *experts, *options, saves)[0]

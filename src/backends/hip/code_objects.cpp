@@ -60,11 +60,11 @@ bool is_built(std::string_view module, std::string_view target) {
 }
 
 std::span<const unsigned char> image_of(std::string_view module, std::string_view target) {
-  if (!is_built(module, target))
+  const CodeObject* object = find(module, target);
+  if (object == std::end(kCodeObjects))
     fail(WAVEFIT_INTERNAL_ERROR, "this build has no ", module, " for ", target);
   // The runtime may read an image long after loading it.
   static auto* const images = new LazyTable<const unsigned char*>(std::ssize(kCodeObjects));
-  const CodeObject* object = find(module, target);
   const auto index = static_cast<int>(object - kCodeObjects);
   return {images->get(index, [&] { return decompress(*object); }), object->bytes};
 }

@@ -2,6 +2,7 @@
 
 Each takes a weight as five arguments: its values or codes, its other arrays, its shape, its code
 and its block size. The code is empty for a plain tensor, and a type's name for a preshuffled one.
+Its bias and its gate follow, as in `wavefit_experts`.
 """
 
 from collections.abc import Sequence
@@ -22,62 +23,61 @@ from wavefit.torch.ops.registry import define, meta_of, ops
 _ROUTING = "Tensor x, Tensor indices, Tensor weights"
 _EXPERTS = ", ".join(
     f"Tensor {name}, Tensor[] {name}_arrays, SymInt[] {name}_shape, str {name}_code, "
-    f"int {name}_block_size, Tensor? {name}_bias"
+    f"int {name}_block_size, Tensor? {name}_bias, Tensor? {name}_gate"
     for name in ("up", "down")
 )
 _OPTIONS = "str activation, bool interleaved, float alpha, float limit, bool batch_invariant"
-_LAYER = f"{_ROUTING}, {_EXPERTS}, Tensor? gate, {_OPTIONS}"
+_LAYER = f"{_ROUTING}, {_EXPERTS}, {_OPTIONS}"
 
 # Positions among a layer's arguments.
-_UP, _DOWN, _GATE, _OPTIONS_START = slice(3, 9), slice(9, 15), 15, 16
-_WITH_GRADIENTS = 0, 2, 3, 8, 9, 14, _GATE  # in the order of wavefit_moe_gradients
+_UP, _DOWN, _GATE, _OPTIONS_START = slice(3, 10), slice(10, 17), 9, 17
+_WITH_GRADIENTS = 0, 2, 3, 8, 10, 15, _GATE  # in the order of wavefit_moe_gradients
 _DOWN_GRADIENT = 4  # among those
-_ARRAYS = 4, 10
+_ARRAYS = 4, 11
 
 
 def experts_arguments(experts: Experts) -> tuple[Any, ...]:
-    weight, scale, bias, _ = experts
+    weight, scale, bias, gate = experts
     scales = [] if scale is None else [scale]
     if isinstance(weight, Weight4bit):
         if scales:
             raise ValueError("a scale is given, but only FP8 and int8 values take one")
         packed, *arrays, shape, code, block_size = four_bit.weight_arguments(weight)
-        return packed, [x for x in arrays if x is not None], shape, code, block_size, bias
+        return packed, [x for x in arrays if x is not None], shape, code, block_size, bias, gate
     if isinstance(weight, PreshuffledWeight):
-        return weight.data, scales, weight.shape, weight._dtype, 0, bias
-    return weight, scales, weight.shape, "", 0, bias
+        return weight.data, scales, weight.shape, weight._dtype, 0, bias, gate
+    return weight, scales, weight.shape, "", 0, bias, gate
 
 
 def _experts(arguments: Sequence[Any]) -> Experts:
-    data, arrays, shape, code, block_size, bias = arguments
+    data, arrays, shape, code, block_size, bias, gate = arguments
     if block_size > 0:
         rest = [*arrays, *[None] * (len(four_bit.ARRAYS) - 1 - len(arrays))]
-        return Experts(four_bit.weight_of(data, *rest, shape, code, block_size), None, bias)
+        return Experts(four_bit.weight_of(data, *rest, shape, code, block_size), None, bias, gate)
     weight = preshuffled(data, shape, getattr(torch, code)) if code else data
-    return Experts(weight, arrays[0] if arrays else None, bias)
+    return Experts(weight, arrays[0] if arrays else None, bias, gate)
 
 
 def for_target(x: Tensor, experts: Experts) -> Experts:
     if experts.scale is None or isinstance(experts.weight, Weight4bit):
         return experts
     weight, _, scale = scaled.for_target(x, experts.weight, None, experts.scale)
-    return experts._replace(weight=weight, scale=scale)
+    return Experts(weight, scale, experts.bias, experts.gate)
 
 
 def _plain(x: Tensor, experts: Experts) -> Experts:
     """As the backward pass takes them."""
-    weight, scale, bias, _ = experts
+    weight, scale, bias, gate = experts
     if scale is not None and not isinstance(weight, Weight4bit):
         weight = ops.dequantize_8bit(*scaled.weight_arguments(weight), scale, x.dtype)
     return Experts(
-        unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight, None, bias
+        unshuffle(weight) if isinstance(weight, PreshuffledWeight) else weight, None, bias, gate
     )
 
 
 def _layer(arguments: Sequence[Any], prepare: Any) -> Layer:
     x, indices, weights = arguments[:3]
     up, down = (prepare(x, _experts(arguments[own])) for own in (_UP, _DOWN))
-    up = up._replace(gate=arguments[_GATE])
     return Layer(x, indices, weights, up, down, Options(*arguments[_OPTIONS_START:]))
 
 
@@ -96,9 +96,9 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 
 def _forward_fake(
-    x: Tensor, indices: Tensor, up_shape: Any, gate: Tensor | None, saves: bool, **_: Any
+    x: Tensor, indices: Tensor, up_shape: Any, up_gate: Tensor | None, saves: bool, **_: Any
 ) -> Any:
-    return x.new_empty(x.shape), _empty_saved(x, indices, up_shape, gate, saves)
+    return x.new_empty(x.shape), _empty_saved(x, indices, up_shape, up_gate, saves)
 
 
 def _defers_down(x: Tensor, wanted: Sequence[bool]) -> bool:
@@ -185,7 +185,7 @@ define(
     _forward,
     _forward_fake,
     backward=(_gradients, _keep),
-    autocast=("x", "up", "down", "gate"),
+    autocast=("x", "up", "up_gate", "down"),
     positional=True,
 )
 define(

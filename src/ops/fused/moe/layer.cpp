@@ -81,7 +81,7 @@ class SortedRows {
   void weight_gradient(const void* outputs, const void* inputs, const Experts& experts, int part,
                        const ExpertGradients& gradients) {
     if (gradients.weight.data == nullptr || experts.n == 0 || experts.k == 0) return;
-    Matmul matmul = grouped(experts.n / experts.parts(), experts.k, rows_, Ragged::kK);
+    Matmul matmul = grouped(experts.part_n(), experts.k, rows_, Ragged::kK);
     matmul.mma_a = columns_of(outputs, experts, part).transposed();
     matmul.mma_b = matrix(inputs, experts.k).transposed();
     matmul.out = gradients.weight;
@@ -105,7 +105,7 @@ class SortedRows {
   // Of [rows, N], those that belong to one part of the weight.
   [[nodiscard]] MatrixStack columns_of(const void* rows, const Experts& experts, int part) const {
     MatrixStack columns = matrix(rows, experts.n);
-    columns.advance(part * experts.n / experts.parts(), layer_.type);
+    columns.advance(int64_t{part} * experts.part_n(), layer_.type);
     return columns;
   }
 

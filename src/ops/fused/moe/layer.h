@@ -25,10 +25,11 @@ struct Experts {
 
   // The tensors that hold the rows, each as a weight of its own.
   [[nodiscard]] int parts() const { return gate ? 2 : 1; }
+  [[nodiscard]] int part_n() const { return n / parts(); }
   [[nodiscard]] Experts part(int index) const {
     if (!gate) return *this;
     Experts own = *this;
-    own.n /= 2;
+    own.n = part_n();
     own.gate.reset();
     if (index == 0) own.values = *gate;
     if (index == 1 && bias.data != nullptr) own.bias.advance(own.n * bias.column_stride, bias_type);
